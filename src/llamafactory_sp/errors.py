@@ -1,0 +1,25 @@
+"""The error that users can fix, and the wording that its messages share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """A mistake in the options, the data or the launch. The message gives the value, the cause and the remedy."""
+
+
+def refuse(problems: Iterable[str]) -> None:
+    """Report every problem at once, so that users do not meet them one launch at a time."""
+    if message := "\n".join(problems):
+        raise UserError(message)
+
+
+def nearest_hint(name: str, choices: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the closest choice; empty if none is close."""
+    matches = get_close_matches(name, list(choices), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, for quoting inside ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
