@@ -1,0 +1,1 @@
+"""Ring attention: the schedule, the transport and the kernels."""

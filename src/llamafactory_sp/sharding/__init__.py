@@ -1,0 +1,1 @@
+"""Which rank holds which tokens, and the process groups that connect the ranks."""

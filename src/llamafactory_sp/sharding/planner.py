@@ -1,0 +1,76 @@
+"""Choosing a plan: keep as many samples whole as an even load allows, and split the rest."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llamafactory_sp.sharding.plan import Plan
+from llamafactory_sp.sharding.zigzag import chunk_length
+
+# How far the busiest rank may lie above the mean. Cost sets the time of a step, and tokens set its memory.
+COST_TOLERANCE = 0.02
+TOKEN_TOLERANCE = 0.10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planner:
+    size: int
+    crossover: float
+    """The sample length at which attention costs as much as the rest of a layer."""
+    split_all: bool = False
+
+    def cost(self, length: int) -> float:
+        return length + length * length / self.crossover
+
+    def rank_costs(self, plan: Plan) -> list[float]:
+        shared = sum(self.cost(len(rows) * self.size) for rows in plan.split_rows) / self.size
+        return [shared + sum(self.cost(len(rows)) for rows in plan.whole_rows(rank)) for rank in range(self.size)]
+
+    def plan(self, lengths: Sequence[int]) -> Plan:
+        """A pure function, so every rank of a group arrives at the same plan without talking."""
+        assert all(length > 0 for length in lengths)
+        owners: list[int | None] = [0 if self.size == 1 else None] * len(lengths)
+        if self.size > 1 and lengths and not self.split_all:
+            longest_first = sorted(range(len(lengths)), key=lambda sample: -lengths[sample])
+            ranks = self._place_shortest([lengths[sample] for sample in longest_first])
+            for sample, rank in zip(longest_first[len(lengths) - len(ranks) :], ranks, strict=True):
+                owners[sample] = rank
+        return Plan(self.size, tuple(lengths), tuple(owners))
+
+    def _place_shortest(self, lengths: list[int]) -> list[int]:
+        """Split the longest samples one by one until the others deal out evenly; return the ranks of those others."""
+        mean_cost = sum(map(self.cost, lengths)) / self.size
+        mean_tokens = sum(lengths) / self.size
+        shared_cost, shared_tokens = 0.0, 0
+
+        def excess(whole_cost: float, whole_tokens: int) -> float:
+            """At most 1 if a rank with this much whole work is within both tolerances."""
+            return max(
+                ((shared_cost + whole_cost) / mean_cost - 1) / COST_TOLERANCE,
+                ((shared_tokens + whole_tokens) / mean_tokens - 1) / TOKEN_TOLERANCE,
+            )
+
+        # Padding can put tiny batches out of tolerance whatever we do. Then the least uneven choice wins.
+        best_excess, best_ranks = math.inf, []
+        for split_count, length in enumerate(lengths):
+            if excess(self.cost(length), length) < best_excess:
+                ranks, cost, tokens = self._deal(lengths[split_count:])
+                if excess(cost, tokens) < best_excess:
+                    best_excess, best_ranks = excess(cost, tokens), ranks
+                if best_excess <= 1:
+                    return best_ranks
+            rows = 2 * chunk_length(length, self.size)
+            shared_cost += self.cost(rows * self.size) / self.size
+            shared_tokens += rows
+        return [] if excess(0, 0) < best_excess else best_ranks
+
+    def _deal(self, lengths: list[int]) -> tuple[list[int], float, int]:
+        """Give each sample to the idlest rank. Returns their ranks, and the highest cost and token count."""
+        loads = [(0.0, 0, rank) for rank in range(self.size)]
+        ranks = []
+        for length in lengths:
+            cost, tokens, rank = loads[0]
+            heapq.heapreplace(loads, (cost + self.cost(length), tokens + length, rank))
+            ranks.append(rank)
+        return ranks, max(cost for cost, _, _ in loads), max(tokens for _, tokens, _ in loads)

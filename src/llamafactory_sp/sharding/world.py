@@ -1,0 +1,135 @@
+"""The ranks of a job: joining them, agreeing among them, and cutting them into groups."""
+
+import atexit
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from llamafactory_sp.errors import UserError, refuse
+
+T = TypeVar("T")
+
+# Ranks wait here while one of them tokenises, however long that takes. Gloo still notices a dead peer at once.
+_CONTROL_TIMEOUT = timedelta(days=14)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """The consecutive ranks that share a micro-batch."""
+
+    size: int = 1
+    rank: int = 0
+    index: int = 0
+    """Which of the job's groups this is: the data-parallel rank."""
+    count: int = 1
+    process_group: dist.ProcessGroup | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class World:
+    """Every rank of the job. The default is one process on its own."""
+
+    size: int = 1
+    rank: int = 0
+    local_rank: int = 0
+    uses_gpu: bool = False
+    timeout: timedelta | None = None
+    control: dist.ProcessGroup | None = None
+    """A gloo group for counts, errors and flags, which NCCL could carry only through the GPU."""
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda", self.local_rank) if self.uses_gpu else torch.device("cpu")
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def sum(self, *values: float) -> list[float]:
+        total = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(total, group=self.control)
+        return total.tolist()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Wait for every rank to finish the block. A UserError on any of them is raised on all of them."""
+        message = ""
+        try:
+            yield
+        except UserError as error:
+            message = str(error)
+        refuse(dict.fromkeys(filter(None, self.gather(message))))
+
+    def form_groups(self, size: int) -> Group:
+        assert self.size % size == 0
+        process_group = None
+        if size > 1:
+            process_group, _ = dist.new_subgroups(size, timeout=self.timeout)
+            # NCCL connects a group on first use and needs every member for that.
+            dist.all_reduce(torch.zeros(1, device=self.device), group=process_group)
+        index, rank = divmod(self.rank, size)
+        return Group(size=size, rank=rank, index=index, count=self.size // size, process_group=process_group)
+
+
+def launched_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def launched_local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", "0"))
+
+
+def join_world(*, use_cpu: bool, timeout: timedelta) -> World:
+    """Connect the launched ranks, over NCCL on GPUs and gloo otherwise."""
+    gpus = 0 if use_cpu else torch.cuda.device_count()
+    local_rank = launched_local_rank()
+    if local_rank < gpus:
+        torch.cuda.set_device(local_rank)
+    if "RANK" not in os.environ and not dist.is_initialized():
+        return World(uses_gpu=gpus > 0)
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if gpus else "gloo", timeout=timeout)
+        atexit.register(leave_world)
+    world = World(
+        size=dist.get_world_size(),
+        rank=dist.get_rank(),
+        local_rank=local_rank,
+        uses_gpu=gpus > 0,
+        timeout=timeout,
+        control=cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)),
+    )
+    with world.together():
+        if 0 < gpus <= local_rank:
+            raise UserError(
+                f"More ranks were launched than this machine has GPUs ({gpus}). "
+                f"Use --nproc_per_node {gpus}, or set use_cpu: true to run every rank on the CPU."
+            )
+    return world
+
+
+def meet_other_ranks(timeout: timedelta) -> bool:
+    """Wait for every launched rank to call this too, joined or not. False if some never do."""
+    try:
+        # Connecting a gloo group needs all of its members.
+        if dist.is_initialized():
+            dist.new_group(backend="gloo", timeout=timeout)
+        elif launched_size() > 1:
+            dist.init_process_group("gloo", timeout=timeout)
+    except (RuntimeError, ValueError):
+        return False
+    return True
+
+
+def leave_world() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,52 @@
+"""Zigzag order: of 2P chunks, rank r holds chunks r and 2P-1-r, so that causal attention costs every rank the same."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def chunk_length(length: int, size: int) -> int:
+    """The length of one chunk, once `length` is padded to a multiple of 2 x `size`."""
+    return -(-length // (2 * size))
+
+
+def rank_ranges(length: int, size: int, rank: int) -> tuple[range, range]:
+    """The positions of a rank's early and late chunk. Those from `length` on are padding."""
+    chunk = chunk_length(length, size)
+    late = 2 * size - 1 - rank
+    return range(rank * chunk, (rank + 1) * chunk), range(late * chunk, (late + 1) * chunk)
+
+
+def zigzag_split(values: Sequence[T], size: int, pad_value: T) -> list[list[T]]:
+    """Cut `values` into `size` shards of equal length, after padding their end to a multiple of 2 x `size`.
+
+    >>> zigzag_split([1, 2, 3, 4, 5, 6, 7], 2, pad_value=0)
+    [[1, 2, 7, 0], [3, 4, 5, 6]]
+    """
+    if size < 1:
+        raise ValueError(f"size must be at least 1, not {size}.")
+    length = len(values)
+    return [
+        [values[i] if i < length else pad_value for chunk in rank_ranges(length, size, rank) for i in chunk]
+        for rank in range(size)
+    ]
+
+
+def zigzag_merge(shards: Sequence[Sequence[T]], length: int) -> list[T]:
+    """The inverse of `zigzag_split`: the `length` original values in their order, without the padding.
+
+    >>> zigzag_merge([[1, 2, 7, 0], [3, 4, 5, 6]], 7)
+    [1, 2, 3, 4, 5, 6, 7]
+    """
+    if len(shards) == 0 or length < 0:
+        raise ValueError("zigzag_merge needs at least one shard and a length of 0 or more.")
+    chunk = chunk_length(length, len(shards))
+    if any(len(shard) != 2 * chunk for shard in shards):
+        raise ValueError(
+            f"{length} values split {len(shards)} ways give shards of {2 * chunk}, "
+            f"but these hold {[len(shard) for shard in shards]}."
+        )
+    early = [value for shard in shards for value in shard[:chunk]]
+    late = [value for shard in reversed(shards) for value in shard[chunk:]]
+    return (early + late)[:length]
