@@ -1,0 +1,1 @@
+"""Options: declared once, read from files and flags, and validated."""

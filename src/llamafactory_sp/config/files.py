@@ -1,0 +1,128 @@
+"""Reading YAML and JSON settings files."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from llamafactory_sp.config.text import read_small_text
+from llamafactory_sp.errors import UserError
+
+MAX_CHARACTERS = 4 * 2**20
+MAX_DEPTH = 100
+MAX_YAML_VALUES = 100_000
+"""Counted with every alias expanded."""
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1 takes 1e-5 for a string. People mean a number."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9.]+[eE][-+]?[0-9]+$"), "-+0123456789.")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Top-level YAML scalars stay text, for the option's own type to read: `save_strategy: no` is not a boolean."""
+    if path.suffix.lower() == ".json":
+        return read_json_object(path)
+    return parse_yaml(read_small_text(path, MAX_CHARACTERS), str(path), is_config=True)
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        for key, value in pairs:
+            if merged.setdefault(key, value) != value:
+                raise UserError(f"{path}: {key} is set twice, to different values. Remove one.")
+        return merged
+
+    try:
+        content = json.loads(read_small_text(path, MAX_CHARACTERS), object_pairs_hook=without_conflicts)
+        if is_too_deep(content):
+            raise RecursionError
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}:{error.lineno}: invalid JSON: {explain_json_error(error)}.") from None
+    except ValueError as error:
+        raise UserError(f"{path}: invalid JSON: {error}.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold one JSON object, in braces.")
+    return content
+
+
+def explain_json_error(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[max(error.pos - 80, 0) : error.pos].rstrip(), error.doc[error.pos : error.pos + 1]
+    if before.endswith(",") and after in ("]", "}"):
+        return f"a trailing comma before column {error.colno}; remove it"
+    if after in ("/", "#"):
+        return f"a comment at column {error.colno}; JSON allows none"
+    if after in ("'", "\N{LEFT DOUBLE QUOTATION MARK}"):
+        return f"the quote {after} at column {error.colno}; JSON needs plain double quotes"
+    return f"{error.msg.removesuffix(' at')} at column {error.colno}"
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        containers = [
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        ]
+        level = [child for container in containers for child in container]
+        if not level:
+            return False
+    return True
+
+
+def parse_yaml(text: str, where: str, *, is_config: bool = False) -> Any:
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if root is None:
+            return {}
+        _check_limits(root, where)
+        return _config_from(root, loader, where) if is_config else loader.construct_document(root)
+    except RecursionError:
+        raise UserError(f"{where} is nested deeper than the limit of {MAX_DEPTH} levels.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(
+            f"{where}{line}: invalid YAML: {error.context or ''} {error.problem}.".replace("  ", " ")
+        ) from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{where}: invalid YAML: {' '.join(str(error).split())}") from None
+
+
+def _check_limits(root: yaml.Node, where: str) -> None:
+    pending, count = [(root, 1)], 1
+    while pending:
+        node, depth = pending.pop()
+        if isinstance(node, yaml.ScalarNode):
+            continue
+        children = node.value if isinstance(node, yaml.SequenceNode) else [part for pair in node.value for part in pair]
+        count += len(children)
+        if depth > MAX_DEPTH:
+            raise RecursionError
+        if count > MAX_YAML_VALUES:
+            raise UserError(f"{where} expands to more than the limit of {MAX_YAML_VALUES:,} values. Use fewer aliases.")
+        pending += [(child, depth + 1) for child in children]
+
+
+def _config_from(root: yaml.Node, loader: _Loader, where: str) -> dict[str, Any]:
+    if not isinstance(root, yaml.MappingNode):
+        raise UserError(f"{where} must hold lines of `option: value`, with a space after each colon.")
+
+    def value_of(node: yaml.Node) -> Any:
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag.endswith(":null") else node.value
+        return loader.construct_object(node, deep=True)
+
+    written: dict[str, str] = {}
+    for key, node in root.value:
+        name, value = str(key.value), repr(value_of(node))
+        if name != "<<" and written.setdefault(name, value) != value:
+            raise UserError(f"{where}:{key.start_mark.line + 1}: {name} is set twice, to different values. Remove one.")
+    loader.flatten_mapping(root)
+    return {str(key.value): value_of(node) for key, node in root.value}

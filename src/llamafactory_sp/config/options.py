@@ -1,0 +1,156 @@
+"""Every option of ours, declared once. Parsing, `--help` and the reference page all read these classes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """Run"""
+
+    stage: Literal["sft", "pt"] = "sft"
+    """Supervised fine-tuning on conversations, or pre-training on plain text."""
+    finetuning_type: Literal["lora", "full", "freeze"] = "lora"
+    """Which weights are trained."""
+    pure_bf16: bool = False
+    """Keep the weights in bfloat16 too. Plain `bf16` computes in bfloat16 and keeps trainable weights in float32."""
+    disable_shuffling: bool = False
+    """Train on the rows in their order."""
+    overwrite_output_dir: bool = False
+    """Start again instead of resuming. Earlier checkpoints move to `previous-run-N/` in the output folder."""
+    plot_loss: bool = False
+    """Draw `training_loss.png` and `training_eval_loss.png`."""
+    logging_dir: str | None = None
+    """Where TensorBoard writes, under `report_to: tensorboard`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelOptions:
+    """Sequence parallelism"""
+
+    sequence_parallel_size: int = 1
+    """Ranks that share one micro-batch. It must divide the number of launched ranks."""
+    sequence_parallel_mode: Literal["zigzag-ring"] = "zigzag-ring"
+    """How the ranks of a group compute attention together."""
+    sequence_parallel_split: Literal["auto", "all"] = "auto"
+    """`auto` keeps as many samples whole on one rank as an even load allows. `all` splits every sample."""
+    ring_engine: Literal["native", "ring-flash-attn"] = "native"
+    """Whose ring runs the split samples. `ring-flash-attn` needs GPUs, a 16-bit type and the `flash` extra."""
+    keep_attention_results: bool = True
+    """Keep attention results across activation checkpointing, which about doubles what checkpoints hold."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """Model"""
+
+    model_name_or_path: str = ""
+    """A model on the Hugging Face Hub, or a folder. Required."""
+    model_revision: str = "main"
+    """The branch, tag or commit of a hub model."""
+    cache_dir: str | None = None
+    """Where downloads and tokenised data are kept, instead of the Hugging Face cache."""
+    trust_remote_code: bool = False
+    """Allow code from the model's repository to run."""
+    flash_attn: Literal["auto", "disabled", "sdpa", "fa2", "fa3"] = "auto"
+    """The preferred kernel: the flash-attn package (`fa2`), torch's (`sdpa`), or none that is fused (`disabled`)."""
+    rope_scaling: Literal["linear", "dynamic", "yarn", "llama3"] | None = None
+    """Stretch the rotary positions when `cutoff_len` exceeds the model's length."""
+    add_tokens: tuple[str, ...] = ()
+    """Ordinary tokens to add to the tokenizer."""
+    add_special_tokens: tuple[str, ...] = ()
+    """Special tokens to add to the tokenizer."""
+    resize_vocab: bool = False
+    """Grow the embeddings to fit the tokenizer. Adding tokens through the two options above implies it."""
+    split_special_tokens: bool = False
+    """Encode special tokens found inside your text as plain text. The template's own stay special."""
+    train_from_scratch: bool = False
+    """Start from random weights."""
+    disable_gradient_checkpointing: bool = False
+    """Turn activation checkpointing off."""
+    use_reentrant_gc: bool = False
+    """Checkpointing is always non-reentrant, with the same results. `true` is noted in the log."""
+    use_unsloth_gc: bool = False
+    """Offload activation checkpoints to host memory."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """Data"""
+
+    dataset: tuple[str, ...] = ()
+    """Names from `dataset_info.json`, or paths of files or folders."""
+    eval_dataset: tuple[str, ...] = ()
+    """The same, for evaluation."""
+    dataset_dir: str = "data"
+    """The folder that holds `dataset_info.json`."""
+    template: str | None = None
+    """The chat format. Without it, the model's own chat template is used."""
+    cutoff_len: int = 2048
+    """The most tokens in a sample, and in a pack."""
+    overlong_samples: Literal["truncate", "drop", "error"] = "truncate"
+    """What happens to a sample longer than `cutoff_len`."""
+    skip_invalid_samples: bool = False
+    """Skip rows that cannot be read, instead of stopping."""
+    max_samples: int | None = None
+    """Use only the first rows of each dataset."""
+    val_size: float = 0.0
+    """Samples held out for evaluation: a fraction, or a count above 1."""
+    packing: bool | None = None
+    """Fill each row with several samples, which never see each other. On by default for `stage: pt`."""
+    neat_packing: bool = False
+    """Implies `packing`. Under `stage: pt` it keeps texts apart instead of joining them."""
+    train_on_prompt: bool = False
+    """Label the prompts too."""
+    mask_history: bool = False
+    """Label the last answer only."""
+    default_system: str | None = None
+    """The system text for conversations that have none, instead of the template's."""
+    enable_thinking: bool = True
+    """For thinking templates: `false` removes thoughts and puts an empty, unlabelled block before each answer."""
+    preserve_thinking: bool = False
+    """Keep the thoughts of earlier answers under `mask_history`."""
+    tool_format: Literal["default", "qwen", "llama3"] | None = None
+    """How tools and calls are written, instead of the template's way."""
+    mix_strategy: Literal["concat", "interleave_under", "interleave_over"] = "concat"
+    """Join the datasets, or alternate among them until the first (`under`) or the last (`over`) runs out."""
+    interleave_probs: tuple[float, ...] = ()
+    """The chance of drawing from each dataset when interleaving."""
+    tokenized_path: str | None = None
+    """A folder of tokenised samples: loaded if it is there, and written otherwise."""
+    overwrite_cache: bool = False
+    """Tokenise again even if the cache holds this data."""
+    preprocessing_num_workers: int | None = None
+    """Processes that tokenise. Without it, one process uses the tokenizer's own threads."""
+    preprocessing_batch_size: int = 1000
+    """Rows handed to the tokenizer at a time. It never changes the result."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    run: RunOptions = field(default_factory=RunOptions)
+    parallel: ParallelOptions = field(default_factory=ParallelOptions)
+    model: ModelOptions = field(default_factory=ModelOptions)
+    data: DataOptions = field(default_factory=DataOptions)
+    trainer: Mapping[str, Any] = field(default_factory=dict)
+    """Every field of transformers' `TrainingArguments`, given or default."""
+    given: frozenset[str] = frozenset()
+    """The names that the user set."""
+
+    @property
+    def packs(self) -> bool:
+        return self.data.neat_packing or (self.run.stage == "pt" if self.data.packing is None else self.data.packing)
+
+    @property
+    def shuffles(self) -> bool:
+        return not self.run.disable_shuffling and self.trainer["train_sampling_strategy"] != "sequential"
+
+    @property
+    def evaluates(self) -> bool:
+        return self.trainer["do_eval"] or self.trainer["eval_on_start"] or self.trainer["eval_strategy"] != "no"
+
+
+SECTIONS: dict[str, Any] = {
+    section.name: section.type for section in fields(Options) if section.name not in ("trainer", "given")
+}

@@ -1,0 +1,77 @@
+"""From a mapping of names and values to typed, checked options."""
+
+import logging
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from llamafactory_sp.config.names import declared_types, trainer_defaults
+from llamafactory_sp.config.options import SECTIONS, Options
+from llamafactory_sp.config.upstream import BYPASSED, LACKING, RENAMED
+from llamafactory_sp.config.validation import option_problems
+from llamafactory_sp.config.values import BOOLEAN_WORDS, read_value
+from llamafactory_sp.errors import UserError, nearest_hint, refuse
+
+logger = logging.getLogger(__name__)
+
+
+def parse_options(raw: Mapping[str, Any]) -> Options:
+    values: dict[str, Any] = {}
+    problems = []
+    for name, value in raw.items():
+        try:
+            _add_value(values, str(name), value)
+        except UserError as error:
+            problems.append(str(error))
+    refuse(problems)
+    _translate(values)
+
+    sections = {
+        name: section(**{field.name: values[field.name] for field in fields(section) if field.name in values})
+        for name, section in SECTIONS.items()
+    }
+    trainer = {name: values.get(name, default) for name, default in trainer_defaults().items()}
+    options = Options(**sections, trainer=trainer, given=frozenset(values))
+    refuse(option_problems(options))
+    return options
+
+
+def _add_value(values: dict[str, Any], written_name: str, value: Any) -> None:
+    name = RENAMED.get(written_name, written_name)
+    if name not in declared_types():
+        message = f"{name} is not an option.{nearest_hint(name, declared_types())}"
+        if not BOOLEAN_WORDS.get(os.environ.get("ALLOW_EXTRA_ARGS", "").lower()):
+            raise UserError(message)
+        logger.warning("%s It is passed over, as ALLOW_EXTRA_ARGS is set.", message)
+        return
+    if value is None or (value == "" and name != "default_system"):
+        return
+    if name == "parallelism_config":  # no type that a config could spell
+        raise UserError(f"{name} is not supported: {BYPASSED[name]}. Remove it.")
+    value = read_value(written_name, value, declared_types()[name])
+    if name in LACKING and value != LACKING[name]:
+        raise UserError(f"{written_name} is a LLaMA-Factory option that llamafactory-sp does not have. Remove it.")
+    if name in BYPASSED and value != trainer_defaults()[name]:
+        raise UserError(f"{name} is not supported: {BYPASSED[name]}. Remove it.")
+    if values.setdefault(name, value) != value:
+        raise UserError(f"{name} is set twice, under an old name too, to different values. Remove one.")
+
+
+def _translate(values: dict[str, Any]) -> None:
+    # Launchers also put the local rank in the environment, and we find out for ourselves whether a disk is shared.
+    values.pop("local_rank", None)
+    values.pop("data_shared_file_system", None)
+    if not values.pop("shuffle_for_sequence_parallel", True):
+        values["disable_shuffling"] = True
+    if "deepspeed_config" in values:
+        raise UserError(f"deepspeed_config is not supported: {BYPASSED['deepspeed']}. Remove it.")
+    if ratio := values.pop("warmup_ratio", 0):
+        if not 0 < ratio <= 1:
+            raise UserError(f"warmup_ratio={ratio} must lie between 0 and 1.")
+        if values.get("warmup_steps"):
+            logger.warning("warmup_steps wins over warmup_ratio, as in LLaMA-Factory.")
+        else:
+            # transformers reads a warmup_steps below 1 as a ratio.
+            values["warmup_steps"] = min(ratio, math.nextafter(1, 0))

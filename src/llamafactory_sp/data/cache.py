@@ -1,0 +1,156 @@
+"""The cache of tokenised datasets: a folder for each, named by a hash of all that decides its content."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.data.encoding import RowEncoder, encode_rows
+from llamafactory_sp.data.folders import atomic_folder
+from llamafactory_sp.data.mixing import draw_rows
+from llamafactory_sp.data.reading.row import Row
+from llamafactory_sp.data.reading.sources import Source
+from llamafactory_sp.data.report import LISTED_PROBLEMS, Report
+from llamafactory_sp.data.samples import SCHEMA, SampleFile, Samples, Selection
+from llamafactory_sp.data.templates.setup import Tokenisation
+from llamafactory_sp.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_SAMPLES, _DRAW, _SUMMARY = "samples.arrow", "draw.npy", "summary.json"
+_NOT_ABOUT_CONTENT = (
+    *("dataset", "eval_dataset", "dataset_dir", "val_size", "mix_strategy", "interleave_probs", "tokenized_path"),
+    *("packing", "neat_packing", "overwrite_cache", "preprocessing_num_workers", "preprocessing_batch_size"),
+)
+
+
+class TokenisedDataset(NamedTuple):
+    """Small enough to send to other ranks, which open the files themselves."""
+
+    name: str
+    samples_path: Path
+    report: Report
+    draw_path: Path | None = None
+
+    def in_file_order(self) -> SampleFile:
+        return SampleFile(self.samples_path, self.name)
+
+    def samples(self) -> Samples:
+        """In the order of the `num_samples` draw, if there was one."""
+        file = self.in_file_order()
+        if self.draw_path is None:
+            return file
+        rows = np.load(self.draw_path)
+        places = np.searchsorted(file.rows, rows).clip(max=len(file.rows) - 1)
+        return Selection([file], places[file.rows[places] == rows])
+
+
+class SampleCache:
+    def __init__(self, tokenisation: Tokenisation, options: Options, job_id: str) -> None:
+        from datasets import config
+
+        self._tokenisation, self._options = tokenisation, options
+        self._job_id = job_id
+        self._root = (
+            Path(options.model.cache_dir or config.HF_DATASETS_CACHE).expanduser().absolute() / "llamafactory_sp"
+        )
+        tokenizer = tokenisation.tokenizer
+        self._settings_hash = _hash(
+            _code_hash(),
+            tokenizer.backend_tokenizer.to_str(),
+            tokenizer.chat_template,
+            tokenizer.special_tokens_map,
+            options.run.stage,
+            options.run.stage == "pt" and options.packs,
+            options.model.split_special_tokens,
+            {name: value for name, value in asdict(options.data).items() if name not in _NOT_ABOUT_CONTENT},
+        )
+
+    def get(self, source: Source) -> TokenisedDataset:
+        entry = source.entry
+        seed = self._options.trainer["seed"] if entry.num_samples else None
+        folder = self._root / _hash(self._settings_hash, entry, seed, source.fingerprint())
+        summary = _read_summary(folder)
+        # Another machine of this job may have just overwritten a cache that we share with it.
+        if summary is None or (self._options.data.overwrite_cache and summary["job_id"] != self._job_id):
+            logger.info("Tokenising %s.", entry.name)
+            with atomic_folder(folder, "Free some space, or set cache_dir.", replace=folder.exists()) as draft:
+                summary = self._build(source, draft)
+        report = Report.from_json(summary["report"])
+        return TokenisedDataset(entry.name, folder / _SAMPLES, report, folder / _DRAW if entry.num_samples else None)
+
+    def _build(self, source: Source, folder: Path) -> dict[str, Any]:
+        data, report = self._options.data, Report()
+        encoder = RowEncoder(source.entry, self._tokenisation, self._options)
+        rows = self._chosen_rows(source, folder)
+        with pa.ipc.new_file(str(folder / _SAMPLES), SCHEMA) as writer:
+            for batch in encode_rows(rows, encoder, data.preprocessing_batch_size, data.preprocessing_num_workers or 1):
+                writer.write_batch(batch.samples)
+                report.add(batch.report)
+                if len(report.fatal) > LISTED_PROBLEMS:
+                    break
+        _check(source.entry.name, report)
+        summary = {"job_id": self._job_id, "bytes": (folder / _SAMPLES).stat().st_size, "report": report.to_json()}
+        (folder / _SUMMARY).write_text(json.dumps(summary))
+        return summary
+
+    def _chosen_rows(self, source: Source, folder: Path) -> Iterator[Row]:
+        max_samples, num_samples = self._options.data.max_samples, source.entry.num_samples
+        if num_samples is None:
+            return islice(source.rows(), max_samples)
+        drawn = draw_rows(sum(1 for _ in source.rows()), num_samples, self._options.trainer["seed"])[:max_samples] + 1
+        np.save(folder / _DRAW, drawn)
+        wanted = set(drawn.tolist())
+        return (row for row in source.rows() if row.number in wanted)
+
+
+def _check(name: str, report: Report) -> None:
+    if report.fatal:
+        listed = [str(skip) for skip in report.fatal[:LISTED_PROBLEMS]]
+        if len(report.fatal) > LISTED_PROBLEMS:
+            listed.append("... and more.")
+        is_overlong = "overlong_samples" in report.fatal[0].reason
+        remedy = (
+            "Raise cutoff_len, or change overlong_samples."
+            if is_overlong
+            else "Mend them, or set skip_invalid_samples: true."
+        )
+        raise UserError("\n".join([f"The dataset {name} has rows that cannot be used:", *listed, remedy]))
+    if not report.rows:
+        raise UserError(f"The dataset {name} is empty.")
+    if not report.samples:
+        firsts = {skip.reason: skip for skip in reversed(report.skipped)}
+        reasons = Counter(skip.reason for skip in report.skipped).most_common(3)
+        listed = [f"{firsts[reason]} ({count:,} rows)" for reason, count in reasons]
+        raise UserError(
+            "\n".join([f"No row of the dataset {name} is left, as all {report.rows:,} were skipped:", *listed])
+        )
+
+
+def _read_summary(folder: Path) -> dict[str, Any] | None:
+    """None unless the folder is whole. A power cut can leave a renamed folder with short files."""
+    try:
+        summary = json.loads((folder / _SUMMARY).read_text())
+        return summary if (folder / _SAMPLES).stat().st_size == summary["bytes"] else None
+    except (OSError, ValueError):
+        return None
+
+
+@cache
+def _code_hash() -> str:
+    """With this in the key, a changed template or reader can never be served stale samples."""
+    return _hash(*(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
+
+
+def _hash(*parts: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())

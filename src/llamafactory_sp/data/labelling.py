@@ -1,0 +1,49 @@
+"""From the turns of a dialogue to one sample: cut to the budget, and labelled."""
+
+from typing import NamedTuple
+
+from llamafactory_sp.config.options import DataOptions
+from llamafactory_sp.data.samples import IGNORED
+from llamafactory_sp.data.templates.interface import Dialogue
+
+
+class Labelled(NamedTuple):
+    input_ids: list[int]
+    labels: list[int]
+    uncut_length: int
+
+
+def label_dialogue(dialogue: Dialogue, options: DataOptions) -> Labelled:
+    """Turns are taken in order until the budget is spent; under `mask_history` the last comes first."""
+    direction = -1 if options.mask_history else 1
+    budget, kept = options.cutoff_len, []
+    for place, (source, target) in enumerate(dialogue.turns[::direction]):
+        if len(source) + len(target) > budget:
+            source_length, target_length = share_budget(len(source), len(target), budget)
+            source, target = source[:source_length], target[:target_length]
+        budget -= len(source) + len(target)
+        kept.append((source, target, place == 0 or not options.mask_history))
+        if budget == 0:
+            break
+
+    input_ids: list[int] = []
+    labels: list[int] = []
+    for source, target, is_trained in kept[::direction]:
+        input_ids += source + target
+        labels += source if options.train_on_prompt else [IGNORED] * len(source)
+        labels += target if is_trained else [IGNORED] * len(target)
+    trailer = dialogue.trailer[:budget]
+    uncut_length = sum(len(source) + len(target) for source, target in dialogue.turns) + len(trailer)
+    return Labelled([*input_ids, *trailer], labels + [IGNORED] * len(trailer), uncut_length)
+
+
+def share_budget(source: int, target: int, budget: int) -> tuple[int, int]:
+    """A side that needs under half of the budget stays whole. Otherwise they share it in proportion."""
+    if 2 * target < budget:
+        limit = budget
+    elif 2 * source < budget:
+        limit = budget - source
+    else:
+        limit = int(budget * (target / (source + target)))  # in floating point, to round as LLaMA-Factory does
+    target = min(target, limit)
+    return min(source, max(budget - target, 0)), target

@@ -1,0 +1,140 @@
+"""The whole way from options to packs. One rank of each machine tokenises, and every rank maps the result."""
+
+import logging
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.data.cache import SampleCache, TokenisedDataset
+from llamafactory_sp.data.mixing import hold_out, mix
+from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.reading.catalog import DatasetEntry, find_dataset
+from llamafactory_sp.data.reading.sources import Indexable, MemorySource, Source, open_source
+from llamafactory_sp.data.report import Report
+from llamafactory_sp.data.samples import Blocks, Samples, Selection
+from llamafactory_sp.data.templates.setup import Tokenisation
+from llamafactory_sp.data.tokenized_path import MANIFEST, load_tokenized, save_tokenized, upstream_sources
+from llamafactory_sp.errors import UserError
+from llamafactory_sp.sharding.world import World
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    train: Packs | None
+    eval: Packs | None
+    datasets: list[TokenisedDataset]
+    fingerprint: str
+    """Of the training samples' lengths and a spread of their tokens."""
+
+
+class _Tokenised(NamedTuple):
+    splits: dict[str, list[TokenisedDataset]]
+    is_finished: bool
+    """Already mixed, split and cut into blocks, as what comes from a tokenized_path is."""
+
+
+def prepare_data(
+    options: Options, tokenisation: Tokenisation, world: World, in_memory: Mapping[str, Indexable] | None = None
+) -> PreparedData:
+    job_id = world.gather(uuid.uuid4().hex)[0]
+    tokenised = None
+    # Rank 0 goes first. Where the disk is shared, the other machines then find its work done.
+    for is_my_turn in (world.rank == 0, world.rank != 0 and world.local_rank == 0):
+        with world.together():
+            if is_my_turn:
+                tokenised = _tokenise(options, tokenisation, in_memory or {}, job_id)
+    # Only rank 0 reports, and a long list of skipped rows need not travel.
+    from_leaders = world.gather(tokenised and _without_reports(tokenised))
+    tokenised = tokenised or from_leaders[world.rank - world.local_rank]
+    assert tokenised is not None
+
+    with world.together():
+        splits = _assemble(tokenised, options)
+        packs = {split: _pack(samples, options) for split, samples in splits.items()}
+    fingerprints = {split: _fingerprint(samples) for split, samples in splits.items()}
+    if any(other != fingerprints for other in world.gather(fingerprints)):
+        raise UserError("The machines of this job hold different data. Copy the same files to each of them.")
+    datasets = [dataset for split in tokenised.splits.values() for dataset in split]
+    return PreparedData(packs.get("train"), packs.get("eval"), datasets, fingerprints.get("train", ""))
+
+
+def _tokenise(
+    options: Options, tokenisation: Tokenisation, in_memory: Mapping[str, Indexable], job_id: str
+) -> _Tokenised:
+    cache = SampleCache(tokenisation, options, job_id)
+    folder = Path(options.data.tokenized_path).expanduser() if options.data.tokenized_path else None
+    if folder and folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        if in_memory:
+            raise UserError(f"tokenized_path {folder} would be loaded instead of the dataset passed in. Choose one.")
+        logger.info("Loading samples from %s. The datasets' files are not read.", folder)
+        if (folder / MANIFEST).exists():
+            stored = load_tokenized(folder, options, tokenisation.tokenizer)
+            return _Tokenised({split: [dataset] for split, dataset in stored.items()}, is_finished=True)
+        logger.warning("LLaMA-Factory wrote %s, so its tokens cannot be checked against the data options.", folder)
+        as_stored = replace(options, data=replace(options.data, packing=False, neat_packing=False, max_samples=None))
+        cache = SampleCache(tokenisation, as_stored, job_id)
+        sources = upstream_sources(folder)
+        return _Tokenised({split: list(map(cache.get, sources[split])) for split in sources}, is_finished=True)
+
+    splits = {split: list(map(cache.get, sources)) for split, sources in _sources(options, in_memory).items()}
+    tokenised = _Tokenised(splits, is_finished=False)
+    if folder:
+        save_tokenized(folder, _assemble(tokenised, options), options, tokenisation.tokenizer)
+        logger.info("Saved the tokenised samples to %s.", folder)
+    return tokenised
+
+
+def _sources(options: Options, in_memory: Mapping[str, Indexable]) -> dict[str, list[Source]]:
+    data = options.data
+    sources: dict[str, list[Source]] = {}
+    for split, names in (("train", data.dataset), ("eval", data.eval_dataset)):
+        if split in in_memory:
+            sources[split] = [MemorySource(DatasetEntry(name=f"{split}_dataset"), in_memory[split])]
+        elif names:
+            entries = [find_dataset(name, Path(data.dataset_dir).expanduser()) for name in names]
+            sources[split] = [open_source(entry, options.model.cache_dir) for entry in entries]
+    if not sources or (data.val_size and "train" not in sources):
+        raise UserError("dataset is missing. Give a name from dataset_info.json, or the path of a file.")
+    return sources
+
+
+def _without_reports(tokenised: _Tokenised) -> _Tokenised:
+    splits = tokenised.splits.items()
+    return tokenised._replace(
+        splits={split: [d._replace(report=Report()) for d in datasets] for split, datasets in splits}
+    )
+
+
+def _assemble(tokenised: _Tokenised, options: Options) -> dict[str, Samples]:
+    data, seed = options.data, options.trainer["seed"]
+    parts = {split: [dataset.samples() for dataset in datasets] for split, datasets in tokenised.splits.items()}
+    splits: dict[str, Samples] = {split: Selection(parts[split]) for split in parts}
+    if tokenised.is_finished:
+        return splits
+    if "train" in parts:
+        splits["train"] = mix(parts["train"], data, seed)
+    if data.val_size:
+        splits["train"], splits["eval"] = hold_out(splits["train"], data.val_size, seed)
+    if options.run.stage == "pt" and options.packs:
+        return {split: Blocks(texts, data.cutoff_len, keep_apart=data.neat_packing) for split, texts in splits.items()}
+    return splits
+
+
+def _pack(samples: Samples, options: Options) -> Packs:
+    return Packs.fitted(samples, options.data.cutoff_len) if options.packs else Packs.one_sample_each(samples)
+
+
+def _fingerprint(samples: Samples) -> str:
+    count = len(samples.lengths)
+    digest = xxhash.xxh3_128(samples.lengths.astype("<i8").tobytes())
+    for index in range(0, count, max(count // 1000, 1)):
+        for values in samples[index]:
+            digest.update(values.astype("<i4").tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Finding datasets, reading their rows, and making conversations of them."""

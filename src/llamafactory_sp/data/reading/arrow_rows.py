@@ -1,0 +1,36 @@
+"""Parquet and Arrow rows."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from llamafactory_sp.data.reading.row import Record
+from llamafactory_sp.errors import UserError, first_line
+
+_ROWS_AT_A_TIME = 256
+
+
+def read_table(path: Path) -> Iterator[Record]:
+    from datasets import Dataset
+
+    try:
+        for batch in _batches(path):
+            # Through `datasets`, which decodes the columns that it stored as JSON.
+            has_json = b"Json" in (batch.schema.metadata or {}).get(b"huggingface", b"")
+            for value in Dataset(pa.Table.from_batches([batch])) if has_json else batch.to_pylist():
+                yield Record(value, size=batch.nbytes // len(batch))
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{path} is damaged, or is not a {path.suffix[1:]} file: {first_line(error)}") from None
+
+
+def _batches(path: Path) -> Iterator[pa.RecordBatch]:
+    if path.suffix.lower() == ".parquet":
+        yield from pq.ParquetFile(path).iter_batches(_ROWS_AT_A_TIME)
+        return
+    with pa.memory_map(str(path)) as file:
+        is_stream = file.read(6) != b"ARROW1"
+        file.seek(0)
+        reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+        yield from reader.read_all().to_batches(_ROWS_AT_A_TIME)

@@ -1,0 +1,130 @@
+"""Reading one cell of a row: as text, as embedded JSON, as tool schemas or as tool calls."""
+
+import json
+import math
+import re
+from decimal import Decimal
+from typing import Any
+
+from llamafactory_sp.data.conversation import Answer, InvalidRow, ToolCall, UnusableRow
+from llamafactory_sp.data.reading.json_rows import WrittenNumber, parse_json
+
+TEXT_ONLY = "but only text can be trained on"
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA_PARTS = ("image", "image_url", "input_image", "video", "video_url", "audio", "input_audio")
+_LEADING_THOUGHT = re.compile(r"\s*(<think>.*?</think>\s*)", re.DOTALL)
+
+
+def is_missing(value: Any) -> bool:
+    # pandas writes an empty cell as NaN.
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def as_text(value: Any, what: str) -> str:
+    if isinstance(value, str):
+        return value
+    if is_missing(value):
+        return ""
+    if isinstance(value, WrittenNumber):
+        return value.text
+    if isinstance(value, bool | int | float | Decimal):
+        return str(value).lower()
+    if isinstance(value, list) and all(
+        isinstance(part, str) or (isinstance(part, dict) and "type" in part) for part in value
+    ):
+        return "".join(_part_text(part, what) for part in value)
+    raise UnusableRow(f"{what} is {describe(value)}, not text")
+
+
+def as_tool_reply(value: Any) -> str:
+    """Tools often answer in JSON, which some datasets store as it is."""
+    try:
+        if not isinstance(value, list) or (value and all(isinstance(part, dict) for part in value)):
+            return as_text(value, "a tool's reply")
+    except UnusableRow:
+        pass
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def as_structure(value: Any, what: str) -> Any:
+    """CSV files, and some JSON ones, hold lists and objects as JSON text."""
+    if not isinstance(value, str):
+        return None if is_missing(value) else value
+    if not value.strip():
+        return None
+    record = parse_json(value)
+    if record.problem:
+        raise UnusableRow(f"{what} holds {record.problem}")
+    return record.value
+
+
+def as_tools(value: Any) -> list[dict[str, Any]] | None:
+    if not value:
+        return None
+    schemas = as_structure(value, "tools")
+    if schemas is None:
+        return None
+    tools = []
+    for schema in schemas if isinstance(schemas, list) else [schemas]:
+        is_wrapped = isinstance(schema, dict) and schema.get("type") == "function" and "function" in schema
+        tool = schema if is_wrapped else {"type": "function", "function": schema}
+        if not isinstance(tool["function"], dict) or not isinstance(tool["function"].get("name"), str):
+            raise UnusableRow("a tool's schema is not an object with a name")
+        tools.append(_checked_json(tool))
+    return tools
+
+
+def as_openai_calls(value: Any) -> tuple[ToolCall, ...]:
+    calls = as_structure(value, "tool_calls") or []
+    return tuple(
+        ToolCall(call.name, as_structure(call.arguments, f"the arguments of {call.name}") or {})
+        for call in _calls(calls)
+    )
+
+
+def as_function_turn(value: Any) -> Answer:
+    """A function_call turn: JSON, which may follow a thought, or stand in <tool_call> tags after some text."""
+    if not isinstance(value, str):
+        return Answer("", _calls(value))
+    text, *tagged = value.split("<tool_call>")
+    if tagged and not text.lstrip().startswith(("{", "[")):
+        bodies, tails = zip(*(part.partition("</tool_call>")[::2] for part in tagged), strict=True)
+        text += "".join(tail for tail in tails[:-1] if tail.strip()) + tails[-1]
+    elif thought := _LEADING_THOUGHT.match(value):
+        text, bodies = thought[1], (value[thought.end() :],)
+    else:
+        text, bodies = "", (value,)
+    return Answer(text, tuple(call for body in bodies for call in _calls(as_structure(body, "a function call"))))
+
+
+def describe(value: Any) -> str:
+    names = {dict: "an object", list: "a list", str: "text", type(None): "null"}
+    return names.get(type(value), "a number" if isinstance(value, int | float) else f"of type {type(value).__name__}")
+
+
+def _calls(value: Any) -> tuple[ToolCall, ...]:
+    calls = []
+    for item in value if isinstance(value, list) else [value]:
+        call = (item.get("function") or item) if isinstance(item, dict) else None
+        if not isinstance(call, dict) or not isinstance(call.get("name"), str) or "arguments" not in call:
+            raise UnusableRow("a function call is not an object with a name and arguments")
+        calls.append(ToolCall(call["name"], _checked_json(call["arguments"])))
+    return tuple(calls)
+
+
+def _checked_json(value: Any) -> Any:
+    try:
+        json.dumps(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UnusableRow(f"a tool or a call cannot be written as JSON: {error}") from None
+    return value
+
+
+def _part_text(part: str | dict[str, Any], what: str) -> str:
+    if isinstance(part, str):
+        return part
+    if part["type"] in _TEXT_PARTS and "text" in part:
+        return as_text(part["text"], what)
+    if part["type"] in _MEDIA_PARTS:
+        raise InvalidRow(f"{what} has a part of type {part['type']}, {TEXT_ONLY}")
+    raise UnusableRow(f"{what} has a part of type {part['type']!r} without text that we can read")

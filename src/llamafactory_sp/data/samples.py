@@ -1,0 +1,106 @@
+"""Tokenised samples: their Arrow files, and views that choose among them or cut them into blocks."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+IGNORED = -100
+SCHEMA = pa.schema(
+    {"row": pa.int64(), "length": pa.int64(), "input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())}
+)
+
+
+class Sample(NamedTuple):
+    input_ids: np.ndarray
+    labels: np.ndarray
+    """Not shifted yet, and IGNORED where masked."""
+
+
+class Samples(Protocol):
+    lengths: np.ndarray
+
+    def __getitem__(self, index: int) -> Sample: ...
+
+    def origin(self, index: int) -> tuple[str, int]:
+        """The dataset and the row that a sample comes from."""
+        ...
+
+
+def record_batch(rows: Sequence[int], input_ids: Sequence[Any], labels: Sequence[Any]) -> pa.RecordBatch:
+    return pa.record_batch([rows, [len(ids) for ids in input_ids], input_ids, labels], schema=SCHEMA)
+
+
+class SampleFile:
+    """Memory-mapped, so the ranks of a machine share one copy."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self._path, self._name = path, name
+        self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+        self.lengths = self._table["length"].to_numpy()
+        self.rows = self._table["row"].to_numpy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SampleFile, (self._path, self._name)
+
+    def __getitem__(self, index: int) -> Sample:
+        return Sample(*(self._table[column][index].values.to_numpy() for column in Sample._fields))
+
+    def origin(self, index: int) -> tuple[str, int]:
+        return self._name, int(self.rows[index])
+
+
+class Selection:
+    """Samples chosen by their index in the parts laid end to end."""
+
+    def __init__(self, parts: Sequence[Samples], indices: np.ndarray | None = None) -> None:
+        lengths = np.concatenate([part.lengths for part in parts])
+        self._parts = parts
+        self._starts = np.cumsum([0, *(len(part.lengths) for part in parts)])
+        self._indices = np.arange(len(lengths)) if indices is None else indices
+        self.lengths = lengths[self._indices]
+
+    def __getitem__(self, index: int) -> Sample:
+        part, place = self._locate(index)
+        return part[place]
+
+    def origin(self, index: int) -> tuple[str, int]:
+        part, place = self._locate(index)
+        return part.origin(place)
+
+    def _locate(self, index: int) -> tuple[Samples, int]:
+        part = _interval(self._starts, self._indices[index])
+        return self._parts[part], int(self._indices[index] - self._starts[part])
+
+
+class Blocks:
+    """Pre-training texts as one stream of tokens, cut into samples of at most `length`. No token is dropped."""
+
+    def __init__(self, texts: Samples, length: int, *, keep_apart: bool) -> None:
+        self._texts = texts
+        self._text_edges = edges = np.cumsum(np.r_[0, texts.lengths])
+        if keep_apart:
+            inner = [np.arange(edges[i], edges[i + 1], length) for i in np.flatnonzero(texts.lengths > length).tolist()]
+            self._edges = np.unique(np.concatenate([edges, *inner]))
+        else:
+            self._edges = np.r_[np.arange(0, edges[-1], length), edges[-1]]
+        self.lengths = np.diff(self._edges)
+
+    def __getitem__(self, index: int) -> Sample:
+        start, stop = self._edges[index : index + 2]
+        input_ids, labels = [], []
+        for text in range(_interval(self._text_edges, start), _interval(self._text_edges, stop - 1) + 1):
+            sample, offset = self._texts[text], self._text_edges[text]
+            inside = slice(max(start - offset, 0), stop - offset)
+            input_ids.append(sample.input_ids[inside])
+            labels.append(sample.labels[inside])
+        return Sample(np.concatenate(input_ids), np.concatenate(labels))
+
+    def origin(self, index: int) -> tuple[str, int]:
+        return self._texts.origin(_interval(self._text_edges, self._edges[index]))
+
+
+def _interval(edges: np.ndarray, position: int) -> int:
+    return int(np.searchsorted(edges, position, side="right")) - 1

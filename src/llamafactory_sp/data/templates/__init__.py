@@ -1,0 +1,1 @@
+"""Chat formats: from a conversation to the token ids of its prompts and answers."""

@@ -1,0 +1,64 @@
+"""The chat template that is saved with the model, so that it is prompted the way it was trained."""
+
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+from llamafactory_sp.data.templates.declared import EMPTY_THOUGHT, DeclaredFormat
+from llamafactory_sp.data.templates.table import Frame
+from llamafactory_sp.data.templates.tools import WORDING, to_json
+
+_SYSTEM, _USER, _ANSWER = ({"role": role, "content": "Hello."} for role in ("system", "user", "assistant"))
+_TOOL = {"type": "function", "function": {"name": "now", "description": "The time.", "parameters": {"properties": {}}}}
+
+
+def install_chat_template(tokenizer: Any, chat_format: DeclaredFormat) -> bool:
+    """Keep the tokenizer's own template if it prompts as ours does, since it may know more. True if it was replaced."""
+    ours = jinja_source(chat_format)
+    probes: list[tuple[Any, Any]] = [([_USER], None), ([_SYSTEM, _USER], None), ([_SYSTEM, _USER], [_TOOL])]
+    if not chat_format.template.thinks:  # thinking models drop earlier thoughts from a prompt, by design
+        probes.append(([_USER, _ANSWER, _USER], None))
+
+    def prompts(source: str | None) -> list[str]:
+        return [
+            tokenizer.apply_chat_template(
+                messages, tools, chat_template=source, add_generation_prompt=True, tokenize=False
+            )
+            for messages, tools in probes
+        ]
+
+    try:
+        if tokenizer.chat_template and prompts(None) == prompts(ours):
+            return False
+    except (jinja2.TemplateError, TypeError, ValueError):
+        pass
+    tokenizer.chat_template = ours
+    return True
+
+
+def jinja_source(chat_format: DeclaredFormat) -> str:
+    def ends(frame: Frame) -> list[str]:
+        return [frame.before, frame.after + "".join(chat_format.resolve(frame.then))]
+
+    template = chat_format.template
+    settings = {
+        "prefix": chat_format.prefix,
+        "default_system": chat_format.default_system,
+        "system_frame": ends(template.system),
+        "user_frame": ends(template.user),
+        "assistant_frame": ends(template.assistant),
+        "call_frame": ends(chat_format.call_frame),
+        "observation_frame": ends(template.observation or template.user),
+        "between_users": "\n",
+        "between_replies": template.between_replies,
+        "tool_style": chat_format.tool_style,
+        "wording": WORDING[chat_format.tool_style],
+        "thinks": template.thinks,
+        "thinking_enabled": chat_format.enable_thinking,
+        "thinks_in_history": chat_format.thinks_in_history,
+        "empty_thought": EMPTY_THOUGHT,
+    }
+    # Each value is a JSON literal, which Jinja reads as data: a default_system cannot become template code.
+    header = "".join(f"{{%- set {name} = {to_json(value)} -%}}\n" for name, value in settings.items())
+    return header + files(__package__).joinpath("chat.jinja").read_text(encoding="utf-8")
