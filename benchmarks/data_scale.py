@@ -1,0 +1,97 @@
+"""Time and memory of preparing JSON lines at two sizes, against the tokenizer alone; and packing a million lengths."""
+
+import json
+import multiprocessing
+import os
+import random
+import tempfile
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORDS = (Path(__file__).parents[1] / "LICENSE").read_text().split()
+
+
+def write_rows(path, count):
+    rng = random.Random(0)
+    with path.open("w") as file:
+        for _ in range(count):
+            texts = [" ".join(rng.choices(WORDS, k=rng.randint(10, 150))) for _ in range(2)]
+            file.write(json.dumps({"instruction": texts[0], "output": texts[1]}) + "\n")
+
+
+def prepare(path):
+    """Seconds, and the growth in MiB of the memory that is not a mapped file."""
+    from llamafactory_sp.config.parsing import parse_options
+    from llamafactory_sp.data.prepare import prepare_data
+    from llamafactory_sp.sharding.world import World
+    from llamafactory_sp.training.preparation import describe_model
+
+    options = parse_options({"model_name_or_path": MODEL, "template": "chatml", "dataset": path, "packing": True})
+    tokenisation = describe_model(options).tokenisation
+    readings, done = [private_memory()], threading.Event()
+
+    def watch():
+        while not done.wait(0.1):
+            readings.append(private_memory())
+
+    threading.Thread(target=watch).start()
+    start = time.perf_counter()
+    prepare_data(options, tokenisation, World())
+    done.set()
+    return time.perf_counter() - start, (max(readings) - readings[0]) / 2**20
+
+
+def private_memory():
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
+def tokenizer_alone(path):
+    """Only the calls are timed: not reading, parsing or putting markup round the text."""
+    from transformers import AutoTokenizer
+
+    tokenizer, seconds = AutoTokenizer.from_pretrained(MODEL), 0.0
+    with path.open() as file:
+        while rows := [json.loads(line) for line in islice(file, 1000)]:
+            texts = [f"<|im_start|>user\n{row['instruction']}<|im_end|>\n<|im_start|>assistant\n" for row in rows]
+            texts += [f"{row['output']}<|im_end|>\n" for row in rows]
+            start = time.perf_counter()
+            tokenizer(texts, add_special_tokens=False, return_attention_mask=False)
+            seconds += time.perf_counter() - start
+    return seconds
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def time_packing():
+    from llamafactory_sp.data.packing import Packs
+
+    lengths = np.random.default_rng(0).lognormal(5.5, 0.8, 1_000_000).clip(1, 4096).astype(int)
+    for capacity in (8192, 131072):
+        start = time.perf_counter()
+        fill = Packs.fitted(SimpleNamespace(lengths=lengths), capacity).lengths.mean() / capacity
+        print(f"1,000,000 lengths into packs of {capacity:,}: {time.perf_counter() - start:.1f}s, {fill:.2%} full")
+
+
+if __name__ == "__main__":
+    print(f"{'rows':>8}{'file':>10}{'prepare':>10}{'tokenizer':>11}{'ratio':>7}{'memory':>11}")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["HF_DATASETS_CACHE"] = folder
+        for count in (50_000, 500_000):
+            path = Path(folder, f"{count}.jsonl")
+            write_rows(path, count)
+            (ours, memory), theirs = in_new_process(prepare, path), in_new_process(tokenizer_alone, path)
+            size = path.stat().st_size / 2**20
+            print(f"{count:>8,}{size:>6.0f} MiB{ours:>9.1f}s{theirs:>10.1f}s{ours / theirs:>7.2f}{memory:>7.0f} MiB")
+    time_packing()

@@ -1,0 +1,1 @@
+"""Loading a transformers model and connecting it to our attention and loss."""

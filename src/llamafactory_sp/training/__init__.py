@@ -1,0 +1,1 @@
+"""The run: the Trainer, its arguments, its logs and its output folder."""

@@ -1,0 +1,110 @@
+"""From our options to transformers' `TrainingArguments`, on the devices that the job really has."""
+
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from llamafactory_sp.attention.kernels.selection import select_kernel
+from llamafactory_sp.attention.library_ring import load_zigzag_module
+from llamafactory_sp.attention.micro_batch import AttentionSettings
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.errors import UserError, refuse
+from llamafactory_sp.sharding.world import World
+
+logger = logging.getLogger(__name__)
+
+
+def training_arguments(options: Options, world: World) -> Any:
+    refuse(_device_problems(options, world))
+    values = dict(options.trainer)
+    # Without use_cpu, launched CPU ranks would train as unrelated processes.
+    values["use_cpu"] = not world.uses_gpu
+    if not world.uses_gpu and values["tf32"]:
+        logger.warning("tf32 is passed over on the CPU.")
+        values["tf32"] = None
+    values["do_eval"] = options.evaluates
+    values["ddp_backend"] = None  # the ranks are connected already
+    values |= _checkpointing(options, world)
+    if options.run.logging_dir:
+        os.environ["TENSORBOARD_LOGGING_DIR"] = options.run.logging_dir
+    try:
+        arguments = TrainingArguments(**values)
+    except (ValueError, TypeError, OSError, ImportError) as error:
+        raise UserError(str(error).strip()) from None
+    accelerator = arguments.accelerator_config
+    if accelerator.split_batches or accelerator.dispatch_batches or accelerator.gradient_accumulation_kwargs:
+        raise UserError(
+            "accelerator_config cannot change how batches are split, dispatched or accumulated. Remove those keys."
+        )
+    return arguments
+
+
+def attention_settings(options: Options, arguments: Any, world: World, head_width: int) -> AttentionSettings:
+    preference, dtype = options.model.flash_attn, compute_dtype(options)
+    kernel = select_kernel(preference, world.device, dtype, head_width)
+    if preference == "fa3" or (preference == "fa2" and kernel.name != "flash-attn"):
+        logger.warning("flash_attn=%s is not available here. Falling back to %s.", preference, kernel.name)
+    if options.parallel.ring_engine == "ring-flash-attn":
+        _check_library_ring(kernel.name)
+    logger.info("Attention kernel: %s, in %s.", kernel.name, str(dtype).removeprefix("torch."))
+    return AttentionSettings(
+        kernel_preference=preference,
+        engine=options.parallel.ring_engine,
+        keep_results=arguments.activation_checkpointing and options.parallel.keep_attention_results,
+    )
+
+
+def compute_dtype(options: Options) -> torch.dtype:
+    if options.trainer["bf16"] or options.run.pure_bf16:
+        return torch.bfloat16
+    return torch.float16 if options.trainer["fp16"] else torch.float32
+
+
+def _check_library_ring(kernel_name: str) -> None:
+    remedy = "Install the flash extra and train in bf16 on GPUs, or use ring_engine: native."
+    if kernel_name != "flash-attn":
+        raise UserError(
+            f"ring_engine=ring-flash-attn needs the flash-attn kernel, but {kernel_name} would run. {remedy}"
+        )
+    try:
+        load_zigzag_module()
+    except ImportError as error:
+        raise UserError(f"ring_engine=ring-flash-attn could not be loaded: {error}. {remedy}") from None
+
+
+def _device_problems(options: Options, world: World) -> Iterator[str]:
+    trainer, backend = options.trainer, "nccl" if world.uses_gpu else "gloo"
+    if trainer["ddp_backend"] not in (None, backend):
+        yield f"ddp_backend={trainer['ddp_backend']} does not fit these devices, which use {backend}. Remove it."
+    if trainer["fp16"] and not world.uses_gpu:
+        yield "fp16 needs a GPU. Use bf16, which works on the CPU too."
+    if world.uses_gpu and not torch.distributed.is_initialized() and (gpus := torch.cuda.device_count()) > 1:
+        yield (
+            f"One process sees {gpus} GPUs. Launch it with torchrun --nproc_per_node {gpus}, "
+            "or choose one GPU with CUDA_VISIBLE_DEVICES."
+        )
+
+
+def _checkpointing(options: Options, world: World) -> dict[str, Any]:
+    asked = options.trainer["activation_checkpointing"]
+    is_on = bool(asked) or not options.model.disable_gradient_checkpointing
+    if is_on and asked is False:
+        logger.warning(
+            "Activation checkpointing stays on, as in LLaMA-Factory, unless disable_gradient_checkpointing is set."
+        )
+    settings = options.trainer["activation_checkpointing_kwargs"] or {}
+    if not isinstance(settings, dict):
+        raise UserError(f"activation_checkpointing_kwargs must be a mapping, not {settings!r}.")
+    settings = dict(settings)
+    if settings.get("use_reentrant") or options.model.use_reentrant_gc:
+        logger.warning("Activation checkpointing is always non-reentrant. The results are the same.")
+    if settings.pop("offload", False) or options.model.use_unsloth_gc:
+        if world.uses_gpu:
+            settings["offload"] = True
+        else:
+            logger.warning("Offloading checkpoints is passed over on the CPU, where they are in host memory already.")
+    return {"activation_checkpointing": is_on, "activation_checkpointing_kwargs": settings | {"use_reentrant": False}}

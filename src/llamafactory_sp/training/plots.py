@@ -1,0 +1,53 @@
+"""Loss curves, as pictures and as one line of text."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+def series(history: Sequence[dict[str, Any]], name: str) -> dict[int, float]:
+    return {entry["step"]: entry[name] for entry in history if name in entry}
+
+
+def save_plots(history: Sequence[dict[str, Any]], folder: Path) -> list[Path]:
+    from matplotlib.figure import Figure  # not pyplot, which would look for a screen
+    from matplotlib.ticker import MaxNLocator
+
+    paths = []
+    for name in ("loss", "eval_loss"):
+        if not (values := series(history, name)):
+            continue
+        figure = Figure(layout="constrained")
+        axes = figure.subplots()
+        if name == "loss":
+            axes.plot(list(values), list(values.values()), color="C0", alpha=0.35, label="raw")
+            axes.plot(list(values), _smoothed(list(values.values())), color="C0", label="smoothed")
+            axes.legend()
+        else:
+            axes.plot(list(values), list(values.values()), marker="o")
+        axes.set(xlabel="step", ylabel=name.replace("_", " "))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        paths.append(folder / f"training_{name}.png")
+        figure.savefig(paths[-1], dpi=100)
+    return paths
+
+
+def sparkline(values: Sequence[float], width: int = 60) -> str:
+    means = np.array([part.mean() for part in np.array_split(np.nan_to_num(values), min(len(values), width))])
+    heights = (means - means.min()) / (np.ptp(means) or 1) * (len(_BARS) - 1)
+    return "".join(_BARS[round(height)] for height in heights)
+
+
+def _smoothed(values: list[float]) -> list[float]:
+    """An exponential moving average that looks back over about the square root of the number of points."""
+    decay = 1 - 1 / math.sqrt(len(values))
+    averages, total, weight = [], 0.0, 0.0
+    for value in values:
+        total, weight = decay * total + value, decay * weight + 1
+        averages.append(total / weight)
+    return averages

@@ -1,0 +1,90 @@
+import pytest
+import torch
+
+from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
+from llamafactory_sp.attention.kernels.tiled import TiledKernel
+from llamafactory_sp.attention.ring import NativeRing
+from llamafactory_sp.attention.schedule import Schedule
+from tests.support.attention import (
+    make_plan,
+    random_problem,
+    relative_errors,
+    ring_in_process,
+    run_engine,
+    shard_of,
+    textbook,
+)
+
+MIXED = [150, 1, 2, 33, 7, 9, 64, 8]
+
+
+@pytest.mark.parametrize("kernel", [CpuFlashKernel(), TiledKernel(tile=11)], ids=["fused", "tiled"])
+@pytest.mark.parametrize("split_all", [False, True])
+@pytest.mark.parametrize("size", [1, 3, 8, 16])
+def test_output_and_gradients_match_the_textbook(size, split_all, kernel):
+    problem = random_problem(MIXED)
+    results = ring_in_process(problem, make_plan(MIXED, size, split_all), kernel)
+    torch.testing.assert_close(results, textbook(problem, MIXED), rtol=1e-11, atol=1e-11)
+
+
+@pytest.mark.parametrize(("heads", "key_heads"), [(7, 1), (14, 2)])
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_head_counts_do_not_limit_the_size(size, heads, key_heads):
+    problem = random_problem([37], heads, key_heads)
+    results = ring_in_process(problem, make_plan([37], size), CpuFlashKernel())
+    torch.testing.assert_close(results, textbook(problem, [37]), rtol=1e-11, atol=1e-11)
+
+
+def test_scores_far_apart_do_not_overflow():
+    problem = random_problem([64])
+    problem.key[:8] *= 200
+    results = ring_in_process(problem.to(torch.float32), make_plan([64], 4), CpuFlashKernel())
+    assert max(relative_errors(results, textbook(problem, [64]))) < 1e-3
+
+
+def test_bfloat16_error_does_not_grow_with_the_size():
+    problem = random_problem([512], width=32).to(torch.bfloat16)
+    expected = textbook(problem, [512])
+    alone, ring = (
+        relative_errors(ring_in_process(problem, make_plan([512], size), CpuFlashKernel()), expected) for size in (1, 8)
+    )
+    assert all(error <= 2 * baseline for error, baseline in zip(ring, alone, strict=True))
+
+
+class Recorder(CpuFlashKernel):
+    """Is both the kernel and the transport of one rank, to show the order of their calls."""
+
+    def __init__(self):
+        self.events, self.sent = [], []
+
+    def forward(self, *args):
+        self.events.append("compute")
+        return super().forward(*args)
+
+    def backward(self, *args):
+        self.events.append("compute")
+        return super().backward(*args)
+
+    def shift(self, tensor):
+        self.events.append("send")
+        self.sent.append(tuple(tensor.shape))
+        return lambda: self.events.append("wait") or tensor.clone()
+
+
+def record(lengths, size):
+    recorder, plan = Recorder(), make_plan(lengths, size)
+    engine = NativeRing(Schedule(plan, 1, torch.device("cpu")), recorder, recorder)
+    run_engine(engine, shard_of(random_problem(lengths), plan, 1))
+    return recorder
+
+
+def test_transfers_overlap_the_kernels_and_carry_only_split_unexpanded_keys():
+    recorder = record([120, 5, 5, 5], 3)
+    forward = "send compute wait send compute wait compute"
+    backward = "send compute wait send compute send wait compute wait send wait"
+    assert " ".join(recorder.events) == f"{forward} {backward}"
+    assert set(recorder.sent) == {(2, 40, 2, 8)}
+
+
+def test_whole_samples_need_no_transfer():
+    assert record([20, 20, 20], 3).events == ["compute", "compute"]

@@ -1,0 +1,161 @@
+import math
+from pathlib import Path
+
+import pytest
+from transformers import TrainingArguments
+
+from llamafactory_sp import UserError
+from llamafactory_sp.config.command_line import read_command_line
+from llamafactory_sp.config.parsing import parse_options
+from llamafactory_sp.config.reference import markdown_page
+from llamafactory_sp.config.validation import launch_problems
+
+ROOT = Path(__file__).parents[2]
+YAML = 'cutoff_len: 64\nsave_strategy: no\nlearning_rate: "1e-5"\ndataset: [a, b]\nrun_name: 007\ntemplate:\n'
+
+
+@pytest.fixture
+def parse(tmp_path):
+    def parse_with_file(line="FILE", content=YAML, name="run.yaml"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return parse_options(
+            read_command_line([str(tmp_path / name) if word == "FILE" else word for word in line.split()])
+        )
+
+    return parse_with_file
+
+
+@pytest.mark.parametrize(
+    "content", [YAML, YAML.encode("utf-8-sig"), YAML.encode("utf-16"), "---\r\n" + YAML.replace("\n", " \r\n\r\n")]
+)
+def test_yaml_means_what_it_says(parse, content):
+    options = parse(content=content, name="RUN.YML")
+    assert (options.data.cutoff_len, options.data.dataset, options.data.template) == (64, ("a", "b"), None)
+    assert [options.trainer[name] for name in ("save_strategy", "learning_rate", "run_name")] == ["no", 1e-5, "007"]
+
+
+def test_json_and_nested_values(parse):
+    assert parse(content='{"cutoff_len": 64, "save_strategy": false}', name="run.json").trainer["save_strategy"] == "no"
+    assert parse(content="lr_scheduler_kwargs: {min_lr: 1e-6}").trainer["lr_scheduler_kwargs"] == {"min_lr": 1e-6}
+    assert parse('--lr_scheduler_kwargs {"min_lr":1e-6}').trainer["lr_scheduler_kwargs"] == {"min_lr": 1e-6}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "FILE --cutoff_len 9 --bf16 --packing True",
+        "--cutoff_len=9 --packing true --bf16 FILE",
+        "cutoff_len=9 FILE bf16=true packing=yes",
+        "--local_rank=4 FILE --cutoff-len 9 --bf16 packing=True",
+        "--bf16 --packing 1 FILE --local-rank 4 cutoff_len=9",
+    ],
+)
+def test_files_flags_and_overrides_mix_and_the_command_line_wins(parse, line):
+    options = parse(line)
+    assert (options.data.cutoff_len, options.trainer["bf16"], options.data.packing) == (9, True, True)
+    assert options.data.dataset == ("a", "b")
+
+
+def test_flag_spellings(parse):
+    options = parse(
+        "FILE --weight_decay 0. --max_steps -1 --dataset c,d --report_to x y --no_remove_unused_columns run_name=null"
+    )
+    assert options.data.dataset == ("c", "d")
+    names = ("weight_decay", "max_steps", "report_to", "remove_unused_columns", "run_name")
+    assert [options.trainer[name] for name in names] == [0.0, -1, ["x", "y"], False, None]
+
+
+def test_old_names(parse):
+    options = parse("--evaluation_strategy epoch --no_cuda --shuffle_for_sequence_parallel false --save_safetensors")
+    assert (options.trainer["eval_strategy"], options.trainer["use_cpu"], options.shuffles) == ("epoch", True, False)
+    assert parse("FILE --evaluation_strategy epoch", "eval_strategy: steps").trainer["eval_strategy"] == "epoch"
+
+
+@pytest.mark.parametrize("ratio", [0.03, 0.5, 1.0])
+def test_warmup_ratio_rounds_up(parse, ratio):
+    warmup_steps = parse(f"--warmup_ratio {ratio}").trainer["warmup_steps"]
+    assert TrainingArguments(warmup_steps=warmup_steps, use_cpu=True).get_warmup_steps(101) == math.ceil(ratio * 101)
+
+
+def test_options_that_we_lack_pass_at_their_default(parse):
+    assert parse("--use_galore false --galore_rank 16 --neftune_noise_alpha null --cutoff_len 9").data.cutoff_len == 9
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--cutof_len 9", r"cutof_len is not an option. Did you mean cutoff_len\?"),
+        ("--cutoff_len long", "cutoff_len must be a whole number, not 'long'"),
+        ("--cutoff_len", "--cutoff_len needs a value"),
+        ("--learning_rate nan", "learning_rate must be a number"),
+        ("--sequence_parallel_size 0", "must be at least 1"),
+        ("--lr_scheduler_type cosin", r"Did you mean cosine\?"),
+        ("--use_galore", "use_galore is a LLaMA-Factory option"),
+        ("--neftune_noise_alpha 5", "neftune_noise_alpha is not supported"),
+        ("--auto_find_batch_size --torch_compile --do_predict", r"(?s)auto_find_batch_size.*torch_compile.*do_predict"),
+        ("--parallelism_config x", "parallelism_config is not supported"),
+        ("--train_sampling_strategy group_by_length", "Use random or sequential"),
+        ("--val_size 0.1 --eval_dataset a", "Choose one"),
+        ("--interleave_probs 0.5,0.5", "needs mix_strategy"),
+        ("--stage pt --mask_history", "no meaning under stage: pt"),
+        ("train.py", "neither a .yaml"),
+        ("gone.yaml", "gone.yaml: No such file"),
+    ],
+)
+def test_a_bad_option_is_named(parse, line, message):
+    with pytest.raises(UserError, match=message):
+        parse(line)
+
+
+def test_unknown_keys_can_be_allowed(parse, monkeypatch, caplog):
+    monkeypatch.setenv("ALLOW_EXTRA_ARGS", "1")
+    assert parse("--mine 3 --cutoff_len 9").data.cutoff_len == 9
+    assert "mine is not an option" in caplog.text
+
+
+ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 30))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("cutoff_len: 1\ncutoff_len: 2", "run.yaml:2: cutoff_len is set twice"),
+        ("a: 1\n\tb: 2", "run.yaml:2: invalid YAML"),
+        ("cutoff_len:64", "option: value"),
+        ("run_name: Grüße".encode("cp1252"), "run.yaml:1: .*legacy encoding"),
+        (ALIAS_BOMB, "Use fewer aliases"),
+        ("a: &a [*a]", "limit of 100 levels"),
+        ("a: " + "[" * 5000, "limit of 100 levels"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_file_is_named(parse, content, message):
+    with pytest.raises(UserError, match=message):
+        parse(content=content)
+
+
+@pytest.mark.parametrize(
+    ("line", "ranks", "message"),
+    [
+        (
+            "--sequence_parallel_size 4",
+            6,
+            "sequence_parallel_size=4 does not divide the 6 launched ranks. Use 1, 2, 3 or 6.",
+        ),
+        ("--sequence_parallel_size 2", 1, "torchrun --nproc_per_node 2 src/train.py"),
+        ("", 1, "Neither do_train nor do_eval"),
+        ("--do_eval", 1, "Set eval_dataset or val_size"),
+    ],
+)
+def test_launch_problems(parse, line, ranks, message):
+    assert message in "\n".join(launch_problems(parse(line), ranks))
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_example_configs_are_valid(path):
+    options = parse_options(read_command_line([str(path)]))
+    assert list(launch_problems(options, options.parallel.sequence_parallel_size)) == []
+
+
+def test_the_reference_page_is_current():
+    assert (ROOT / "docs" / "options.md").read_text() == markdown_page() + "\n", "run `make docs`"

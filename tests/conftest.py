@@ -1,0 +1,65 @@
+import logging
+import os
+import sys
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Ranks are forked from this process, and neither CUDA nor a pool of threads survives a fork.
+if "--gpu" not in sys.argv:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+_cache = tempfile.TemporaryDirectory(prefix="llamafactory-sp-tests-")
+os.environ["HF_DATASETS_CACHE"] = _cache.name
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="leave the GPUs visible, for tests/gpu")
+
+
+def pytest_unconfigure():
+    _cache.cleanup()
+
+
+@pytest.fixture(autouse=True)
+def _show_our_log(caplog):
+    caplog.set_level(logging.INFO, "llamafactory_sp")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Saves a tiny random model once for each family and settings, and returns its folder."""
+    from tests.support.models import save_tiny_model
+
+    folders = {}
+
+    def folder_of(model_type="llama", **settings):
+        key = repr((model_type, settings))
+        if key not in folders:
+            folders[key] = save_tiny_model(tmp_path_factory.mktemp(model_type), model_type, **settings)
+        return folders[key]
+
+    return folder_of
+
+
+@pytest.fixture
+def run_options(tiny_model, tmp_path):
+    """The least that trains."""
+    return {
+        "model_name_or_path": str(tiny_model()),
+        "output_dir": str(tmp_path / "out"),
+        "do_train": True,
+        "finetuning_type": "full",
+        "template": "chatml",
+        "cutoff_len": 128,
+        "per_device_train_batch_size": 1,
+        "num_train_epochs": 1,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }

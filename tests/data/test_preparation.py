@@ -1,0 +1,218 @@
+"""Cutting, mixing, holding out, caching and storing samples."""
+
+import json
+import multiprocessing
+import os
+import signal
+from collections import Counter
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+
+from llamafactory_sp import UserError
+from llamafactory_sp.data import cache, encoding
+from tests.support.data import Prepared, chat, json_lines
+from tests.support.ranks import join_cpu_world, run_ranks, this_rank
+
+
+def numbered(prefix, count):
+    return [chat(prefix, str(number)) for number in range(count)]
+
+
+@pytest.fixture
+def plain(data_options, tmp_path):
+    for name, count in (("a", 10), ("b", 4)):
+        (tmp_path / f"{name}.jsonl").write_text(json_lines(numbered(name, count)))
+    return data_options | {"template": "empty", "dataset": "a.jsonl"}
+
+
+def test_overlong_samples_are_cut_dropped_or_refused(prepare):
+    rows, options = [chat("a", "b"), chat("c" * 20, "dd")], {"template": "empty", "cutoff_len": 8}
+    cut = prepare(rows, **options)
+    assert (cut.texts(), cut.report.truncated, cut.report.tokens_cut) == (["ab", "ccccccdd"], 1, 14)
+    dropped = prepare(rows, overlong_samples="drop", **options)
+    assert (dropped.texts(), dropped.report.skipped[0].row) == (["ab"], 2)
+    with pytest.raises(UserError, match=r"rows.jsonl:2: 22 tokens exceed cutoff_len=8"):
+        prepare(rows, overlong_samples="error", **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "blocks"),
+    [
+        ({}, ["abcd", "e$f$", "gh$"]),
+        ({"neat_packing": True}, ["abcd", "e$", "f$", "gh$"]),
+        ({"packing": False}, ["abcd", "f$", "gh$"]),
+    ],
+)
+def test_pretraining_blocks(prepare, options, blocks):
+    prepared = prepare("abcde\nf\ngh", "data.txt", stage="pt", template=None, cutoff_len=4, **options)
+    assert [text.replace("<|endoftext|>", "$") for text in prepared.labelled()] == blocks
+
+
+@pytest.mark.parametrize("val_size", [0.25, 3])
+def test_the_held_out_samples_are_those_that_datasets_picks(plain, val_size):
+    prepared = Prepared(plain | {"val_size": val_size, "seed": 7, "packing": True})
+    expected = datasets.Dataset.from_dict({"text": Prepared(plain).texts()}).train_test_split(val_size, seed=7)
+    assert (prepared.texts(), prepared.texts("eval")) == (
+        list(expected["train"]["text"]),
+        list(expected["test"]["text"]),
+    )
+
+
+def test_mixing(plain):
+    both = plain | {"dataset": "a.jsonl, b.jsonl"}
+    assert Prepared(both | {"max_samples": 2}).texts() == ["a0", "a1", "b0", "b1"]
+    assert " ".join(Prepared(both | {"mix_strategy": "interleave_under"}).texts()) == "a0 b0 a1 b1 a2 b2 a3 b3"
+    over = Prepared(both | {"mix_strategy": "interleave_over", "interleave_probs": "0.2,0.8"}).texts()
+    assert set(over) == set(Prepared(both).texts())
+    assert sum(text[0] == "b" for text in over) > 2 * sum(text[0] == "a" for text in over)
+
+
+def test_num_samples_draws_every_row_before_repeating(prepare):
+    def drawn(count, **options):
+        return prepare(numbered("a", 10), entry={"formatting": "openai", "num_samples": count}, **options).texts()
+
+    assert len(set(drawn(4))) == 4
+    assert drawn(4) != drawn(4, seed=1)
+    assert drawn(4, max_samples=2) == drawn(4)[:2]
+    assert (len(drawn(25)), len(set(drawn(25)[:10]))) == (25, 10)
+
+
+def test_workers_and_batch_size_change_nothing(prepare):
+    rows = json_lines([*numbered("a", 30), chat("unanswered")]) + '{"instruction": "pi", "output": 3.10}'
+    alone = prepare(rows)
+    parallel = prepare(rows, preprocessing_num_workers=3, preprocessing_batch_size=4, overwrite_cache=True)
+    assert (parallel.samples(), parallel.report) == (alone.samples(), alone.report)
+
+
+def test_the_cache_is_used_only_while_content_tokenizer_and_options_stand(prepare, caplog):
+    def tokenises(rows, **options):
+        caplog.clear()
+        prepare(rows, **options)
+        return "Tokenising" in caplog.text
+
+    rows = numbered("a", 3)
+    assert tokenises(rows)
+    assert not tokenises(rows, packing=True, val_size=2, learning_rate=1)
+    assert tokenises(numbered("b", 3))
+    for change in ({"template": "qwen"}, {"cutoff_len": 9}, {"add_tokens": "user"}, {"overwrite_cache": True}):
+        assert tokenises(rows, **change)
+
+
+def test_an_interrupted_or_damaged_cache_is_never_used(plain, monkeypatch):
+    def die_after_a_batch():
+        def dying(*args):
+            yield next(encoding.encode_rows(*args))
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        monkeypatch.setattr(cache, "encode_rows", dying)
+        Prepared(plain | {"preprocessing_batch_size": 2})
+
+    process = multiprocessing.get_context("fork").Process(target=die_after_a_batch)
+    process.start()
+    process.join(60)
+    assert process.exitcode == -signal.SIGKILL
+    prepared = Prepared(plain)
+    assert len(prepared.texts()) == 10
+    os.truncate(prepared.data.datasets[0].samples_path, 100)
+    assert len(Prepared(plain).texts()) == 10
+
+
+@pytest.mark.parametrize(("shared_disk", "tokenisers"), [(True, [0]), (False, [0, 2])])
+def test_one_rank_for_each_disk_tokenises(plain, caplog, tmp_path, shared_disk, tokenisers):
+    def one_rank():
+        folder = tmp_path / f"cache-{0 if shared_disk else this_rank() // 2}"
+        texts = Prepared(plain | {"cache_dir": folder, "overwrite_cache": True}, world=join_cpu_world()).texts()
+        return texts, "Tokenising" in caplog.text
+
+    results = run_ranks(4, one_rank, ranks_per_machine=2)
+    assert [rank for rank, (_, tokenised) in enumerate(results) if tokenised] == tokenisers
+    assert all(texts == [f"a{number}" for number in range(10)] for texts, _ in results)
+
+
+def test_ranks_outwait_their_collective_timeout_for_a_slow_tokeniser(plain, monkeypatch):
+    import time
+    from datetime import timedelta
+
+    from llamafactory_sp.sharding.world import join_world
+
+    monkeypatch.setattr(cache, "encode_rows", lambda *args: time.sleep(4) or encoding.encode_rows(*args))
+    short = timedelta(seconds=3)
+    assert run_ranks(2, lambda: len(Prepared(plain, world=join_world(use_cpu=True, timeout=short)).texts())) == [10, 10]
+
+
+@pytest.mark.parametrize(
+    ("second", "message"), [("b.jsonl", "hold different data"), ("gone.jsonl", "gone.jsonl is not a file")]
+)
+def test_a_fault_on_one_machine_stops_every_rank(plain, second, message):
+    def one_rank():
+        with pytest.raises(UserError) as caught:
+            Prepared(plain | {"dataset": ("a.jsonl", second)[this_rank() // 2]}, world=join_cpu_world())
+        return str(caught.value)
+
+    assert all(message in error for error in run_ranks(4, one_rank, ranks_per_machine=2))
+
+
+def test_tokenized_path_is_written_then_loaded_without_the_files(plain, tmp_path):
+    options = plain | {"tokenized_path": tmp_path / "kept", "val_size": 2}
+    first = Prepared(options)
+    (tmp_path / "a.jsonl").unlink()
+    again = Prepared(options | {"dataset": None, "val_size": None})
+    assert (again.samples(), again.samples("eval")) == (first.samples(), first.samples("eval"))
+    with pytest.raises(UserError, match="written with cutoff_len=2048, not 64"):
+        Prepared(options | {"cutoff_len": 64})
+    manifest = tmp_path / "kept" / "llamafactory_sp.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    with pytest.raises(UserError, match=r"format version 99.*Upgrade"):
+        Prepared(options)
+
+
+def test_a_stored_folder_of_format_1_opens(data_options):
+    prepared = Prepared(data_options | {"template": "empty", "tokenized_path": Path(__file__).parent / "tokenized_v1"})
+    assert (prepared.texts(), prepared.labelled(), prepared.texts("eval")) == (["ab", "cdef"], ["b", "ef"], ["gh"])
+
+
+def test_a_packed_tokenized_path_from_llama_factory_comes_apart(data_options, tmp_path):
+    row = {"input_ids": [5, 6, 7, 8, 9, 0], "labels": [-100, 6, -100, 8, 9, -100], "images": None}
+    neat = row | {"attention_mask": [1, 1, 2, 2, 2, 0], "position_ids": [0, 1, 2, 3, 4, 5]}
+    by_position = row | {"attention_mask": [1, 1, 1, 1, 1, 0], "position_ids": [0, 1, 0, 1, 2, 0]}
+    splits = {"train": datasets.Dataset.from_list([neat]), "validation": datasets.Dataset.from_list([by_position])}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "theirs")
+    prepared = Prepared(data_options | {"tokenized_path": tmp_path / "theirs"})
+    assert prepared.samples() == prepared.samples("eval") == [([5, 6], [-100, 6]), ([7, 8, 9], [-100, 8, 9])]
+
+
+class Squares(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return {"input_ids": torch.tensor([3 + index, 9])}
+
+
+@pytest.mark.parametrize(
+    "rows", [Squares(), datasets.Dataset.from_dict({"input_ids": [[3, 9], [4, 9]]}), [[3, 9], [4, 9]]], ids=type
+)
+def test_python_rows_of_tokens(data_options, rows):
+    assert Prepared(data_options, {"train": rows}).samples() == [([3, 9], [3, 9]), ([4, 9], [4, 9])]
+
+
+def test_python_rows_of_conversations(data_options):
+    rows = numbered("a", 2)
+    for dataset in (rows, datasets.Dataset.from_list(rows), [row["messages"] for row in rows]):
+        assert Counter(Prepared(data_options | {"template": "empty"}, {"train": dataset}).texts()) == {"a0": 1, "a1": 1}
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"input_ids": [1, 999]}, "holds 999"),
+        ({"input_ids": [1, 2], "labels": [1]}, "1 values for 2"),
+        ({"input_ids": [[1]]}, "flat list"),
+    ],
+)
+def test_bad_token_rows_are_named(data_options, row, message):
+    with pytest.raises(UserError, match=f"train_dataset:1: .*{message}"):
+        Prepared(data_options, {"train": [row]})

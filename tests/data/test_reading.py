@@ -1,0 +1,220 @@
+"""Files as people save them give the samples of clean ones, and whatever cannot be read is named."""
+
+import csv
+import io
+import json
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from llamafactory_sp import UserError
+from llamafactory_sp.data.reading import lines
+from tests.support.data import Prepared, chat, json_lines
+
+ROWS = [
+    {"instruction": 'Say "hi", then; stop.\nNow.', "input": "", "output": "Grüß dich\u2028你好"},
+    {"instruction": "Add.", "input": "1.5 + 1.6", "output": "3.10"},
+]
+EXPECTED = ['Say "hi", then; stop.\nNow.Grüß dich\u2028你好', "Add.\n1.5 + 1.63.10"]
+LINES, ARRAY = json_lines(ROWS), json.dumps(ROWS, ensure_ascii=False, indent=2)
+
+
+def as_csv(delimiter=",", ending="\n", header=("instruction", "input", "output")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *(row.values() for row in ROWS)])
+    return text.getvalue().replace("\n", ending)
+
+
+def as_table(write):
+    sink = io.BytesIO()
+    write(pa.Table.from_pylist(ROWS), sink)
+    return sink.getvalue()
+
+
+def write_ipc(new_writer):
+    def write(table, sink):
+        with new_writer(sink, table.schema) as writer:
+            writer.write_table(table)
+
+    return write
+
+
+SAVED_AS = {
+    "clean.jsonl": LINES,
+    "clean.json": ARRAY,
+    "clean.csv": as_csv(),
+    "clean.parquet": as_table(pq.write_table),
+    "stream.arrow": as_table(write_ipc(pa.ipc.new_stream)),
+    "file.arrow": as_table(write_ipc(pa.ipc.new_file)),
+    "bom.jsonl": LINES.encode("utf-8-sig"),
+    "bom.json": ARRAY.encode("utf-8-sig"),
+    "utf16.jsonl": LINES.encode("utf-16"),
+    "utf16-unmarked.json": ARRAY.encode("utf-16-be"),
+    "crlf-and-blanks.jsonl": "\r\n" + LINES.replace("}\n", "}\r\n \r\n"),
+    "lines.json": LINES,
+    "array.jsonl": ARRAY,
+    "indented-objects.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "UPPER.JSONL": LINES,
+    "mixed-unused.jsonl": json_lines([ROWS[0] | {"id": 1}, ROWS[1] | {"id": {"a": "b"}}]),
+    "no-input.jsonl": LINES.replace('"input": "", ', ""),
+    "null-input.jsonl": LINES.replace('"input": ""', '"input": null'),
+    "numeric-answer.jsonl": LINES.replace('"3.10"', "3.10"),
+    "semicolons.csv": as_csv(";"),
+    "excel.CSV": ("sep=;\r\n" + as_csv(";", "\r\n") + ";;\r\n").encode("utf-8-sig"),
+    "tabs.csv": as_csv("\t").encode("utf-16"),
+    "loose-header.csv": as_csv(header=("Instruction", " input", "OUTPUT ")),
+}
+
+
+@pytest.mark.parametrize("entry", [None, {}], ids=["path", "entry"])
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_ways_of_saving_give_the_same_samples(prepare, name, entry):
+    assert prepare(SAVED_AS[name], name, entry, template="empty").texts() == EXPECTED
+
+
+def test_a_folder_is_read_in_sorted_order(data_options, tmp_path):
+    (tmp_path / "parts").mkdir()
+    for name, content in (("b.json", json.dumps(ROWS[1:])), ("a.jsonl", json_lines(ROWS[:1])), (".DS_Store", "?")):
+        (tmp_path / "parts" / name).write_text(content)
+    assert Prepared(data_options | {"dataset": "parts", "template": "empty"}).texts() == EXPECTED
+
+
+def test_a_dataset_repository_is_loaded_by_split(data_options, tmp_path):
+    (tmp_path / "repository").mkdir()
+    for split, rows in (("train", ROWS[:1]), ("test", ROWS)):
+        datasets.Dataset.from_list(rows).to_parquet(tmp_path / "repository" / f"{split}.parquet")
+    entry = {"hf_hub_url": str(tmp_path / "repository"), "split": "test", "file_name": "loses.json"}
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"hub": entry}), encoding="utf-16")
+    assert Prepared(data_options | {"dataset": "hub", "template": "empty"}).texts() == EXPECTED
+
+
+def test_messages_in_their_many_spellings(prepare):
+    parts = [{"type": "text", "text": "a\n"}, {"type": "text", "text": "b"}]
+    rows = [
+        chat("a\nb", "7"),
+        chat(parts, 7),
+        {
+            "messages": [
+                {"role": role, "content": text} for role, text in (("User", "a"), ("USER", "b"), ("Assistant", "7"))
+            ]
+        },
+        {"conversations": [{"from": "Human", "value": "a\nb"}, {"from": "GPT", "value": "7"}]},
+        {"messages": json.dumps(chat("a\nb", "7")["messages"])},
+    ]
+    assert prepare(rows, template="default").texts() == ["Human: a\nb<|endoftext|>\nAssistant:7<|endoftext|>\n"] * 5
+
+
+def test_tool_arguments_that_differ_by_row_gain_no_nulls(prepare):
+    def row(arguments):
+        call = {
+            "role": "assistant",
+            "content": None,
+            "tool_calls": [{"function": {"name": "f", "arguments": arguments}}],
+        }
+        return {"messages": [{"role": "user", "content": "?"}, call]}
+
+    labelled = prepare([row({"a": 1}), row({"b": "é"})], template="empty").labelled()
+    assert labelled == ['Action: f\nAction Input: {"a": 1}', 'Action: f\nAction Input: {"b": "é"}']
+
+
+def test_a_text_file_has_a_row_a_line(prepare):
+    prepared = prepare("one\r\n\r\ntwo\r\n", "data.txt", {"columns": {"prompt": "text"}}, stage="pt", packing=False)
+    assert prepared.labelled() == ["one<|im_end|>", "two<|im_end|>"]
+
+
+def test_an_undeclared_system_column_is_ignored_with_a_warning(prepare):
+    prepared = prepare([ROWS[1] | {"system": "Be brief."}], entry={}, template="empty")
+    assert prepared.texts() == EXPECTED[1:]
+    assert "`system` column that is ignored" in next(prepared.report.warnings())
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", LINES + '{"instruction": "cut', r"a.jsonl:3: invalid JSON"),
+        ("a.jsonl", "{broken\n" + LINES, r"a.jsonl:1: invalid JSON"),
+        ("a.jsonl", LINES + "7\n", r"a.jsonl:3: the row is a number"),
+        ("a.json", ARRAY.replace('"3.10"', '"3.10",'), r"a.json:11: invalid JSON: a trailing comma"),
+        ("a.json", ARRAY[:-1], r"a.json:12: invalid JSON"),
+        ("a.jsonl", LINES.encode("gb18030"), r"a.jsonl:1: .*legacy encoding"),
+        ("a.csv", as_csv().encode("cp1252", "replace"), r"a.csv:2: .*legacy encoding"),
+        ("a.jsonl", LINES.encode("utf-16")[:-1], r"a.jsonl: the text is cut short"),
+        ("a.csv", "Export of May\n\n" + as_csv(), r"a.csv:1: a title stands above the header on line 3"),
+        ("a.csv", as_csv() + "a,b,c,d\n", r"a.csv:5: 4 cells under a header of 3"),
+        ("a.csv", as_csv() + '"open,b,c\n', r"a.csv:5: invalid CSV"),
+        ("a.csv", "question,answer\na,b\n", r"a.csv:1: the header .* has none of the columns"),
+        ("a.parquet", "not parquet", r"a.parquet is damaged"),
+        ("a.xlsx", "?", r"a.xlsx is not a kind of file"),
+        ("a.jsonl", LINES + '{"a": ' + "[" * 200 + "]" * 200 + "}", r"a.jsonl:3: .*limit of 100 levels"),
+        ("a.json", "[" * 100_000, r"a.json:1: .*limit of 100 levels"),
+        ("a.jsonl", json_lines([chat("<image>", "a") | {"images": ["a.png"]}]), r"a.jsonl:1: the row has images"),
+        ("a.jsonl", "", r"a.jsonl is empty"),
+        ("a.jsonl", '{"question": "?", "answer": "!"}', r"(?s)No row .*a.jsonl:1: .*only question, answer"),
+    ],
+    ids=lambda value: value[:40] if isinstance(value, str) else "",
+)
+def test_what_cannot_be_read_is_named(prepare, name, content, message):
+    with pytest.raises(UserError, match=message):
+        prepare(content, name)
+
+
+def test_the_first_twenty_unreadable_rows_are_listed_or_all_are_skipped(prepare):
+    content = LINES + "{broken}\n" * 30
+    with pytest.raises(UserError, match=r"(?s)rows.jsonl:22: .*and more.*skip_invalid_samples") as caught:
+        prepare(content)
+    assert str(caught.value).count("invalid JSON") == 20
+    prepared = prepare(content, skip_invalid_samples=True, template="empty")
+    assert (prepared.texts(), len(prepared.report.skipped)) == (EXPECTED, 30)
+
+
+def test_a_row_past_the_size_limit_does_not_take_the_next_with_it(prepare, monkeypatch):
+    monkeypatch.setattr(lines, "MAX_ROW_CHARACTERS", 200)
+    prepared = prepare(json_lines([chat("x" * 999, "y")]) + LINES, skip_invalid_samples=True, template="empty")
+    assert prepared.texts() == EXPECTED
+    assert "longer than the limit" in prepared.report.skipped[0].reason
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        (chat("a"), "does not end with an answer"),
+        (chat(), "is empty"),
+        (chat("a", None), "neither text nor a call"),
+        (chat("a", {"b": 1}), "turn 2 is an object"),
+        (chat("\ud83d", "b"), "surrogate"),
+        ({"messages": chat("a", "b")["messages"][::-1]}, "turn 1 is from assistant"),
+        ({"messages": [{"role": "narrator", "content": "a"}]}, "role 'narrator'"),
+        ({"messages": ["a", "b"]}, "list of message objects"),
+        (chat("a", "b") | {"tools": "[oops"}, "tools holds invalid JSON"),
+        (chat("a", "b") | {"tools": [{"name": "f", "parameters": 3}]}, "not a JSON schema"),
+        (
+            {"conversations": [{"from": "human", "value": "a"}, {"from": "function_call", "value": "{}"}]},
+            "function call",
+        ),
+        ({"instruction": "a"}, "no `output`"),
+        ({"instruction": "a", "output": "b", "history": ["c"]}, "history is not"),
+        ({"instruction": "a", "chosen": "b", "rejected": "c"}, "preference pair"),
+    ],
+)
+def test_an_unusable_row_is_skipped_with_its_reason(prepare, row, reason):
+    prepared = prepare("\n" + LINES + json.dumps(row), template="empty")
+    (skip,) = prepared.report.skipped
+    assert (prepared.texts(), skip.row, skip.line) == (EXPECTED, 3, 4)
+    assert reason in skip.reason
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"formating": "alpaca"}, "Did you mean formatting"),
+        ({"columns": {"promt": "a"}}, "Did you mean prompt"),
+        ({"formatting": "chat"}, "Use alpaca, sharegpt, openai"),
+        ({"file_name": "gone.json"}, "gone.json does not exist"),
+        ({"ranking": True}, "preference pairs"),
+    ],
+)
+def test_a_bad_entry_is_named(prepare, entry, message):
+    with pytest.raises(UserError, match=f"dataset_info.json, entry mine: .*{message}"):
+        prepare(LINES, entry=entry)

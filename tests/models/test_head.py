@@ -1,0 +1,53 @@
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from llamafactory_sp.models import head
+
+
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_TOKENS", 8)
+
+
+def random_inputs(tokens, dtype=torch.float64):
+    torch.manual_seed(0)
+    tensors = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in ((tokens, 6), (50, 6), (50,))]
+    return tensors, torch.randint(50, (tokens,))
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("tokens", [0, 1, 8, 29])
+def test_loss_and_gradients_match_torch(tokens, smoothing):
+    tensors, targets = random_inputs(tokens)
+    ours = head.summed_cross_entropy(*tensors, targets, smoothing)
+    theirs = functional.cross_entropy(functional.linear(*tensors), targets, reduction="sum", label_smoothing=smoothing)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(torch.autograd.grad(3 * ours, tensors), torch.autograd.grad(3 * theirs, tensors))
+
+
+def test_many_bfloat16_chunks_add_up_in_float32():
+    tensors, targets = random_inputs(8000, torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = head.summed_cross_entropy(*tensors, targets)
+        at_once = functional.cross_entropy(functional.linear(*tensors), targets, reduction="sum")
+    exact = functional.cross_entropy(functional.linear(*tensors), targets, reduction="sum")
+    ours, theirs, truth = (torch.autograd.grad(value, tensors[1])[0] for value in (loss, at_once, exact))
+    assert (ours - truth).norm() < 1.5 * (theirs - truth).norm()
+
+
+def test_logits_never_exist_for_more_than_a_chunk():
+    rows = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args, kwargs=None):
+            result = operator(*args, **kwargs or {})
+            if torch.is_tensor(result) and result.ndim == 2 and result.shape[1] == 50:
+                rows.append(len(result))
+            return result
+
+    tensors, targets = random_inputs(100)
+    with Watch():
+        head.summed_cross_entropy(*tensors, targets).backward()
+    assert max(rows) == 8

@@ -1,0 +1,78 @@
+from collections import Counter
+from itertools import accumulate
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llamafactory_sp import zigzag_split
+from llamafactory_sp.sharding.plan import PADDING
+from llamafactory_sp.sharding.planner import Planner
+
+small_plans = st.builds(
+    lambda lengths, size, split_all: Planner(size=size, crossover=20, split_all=split_all).plan(lengths),
+    st.lists(st.integers(1, 30), max_size=8),
+    st.integers(1, 6),
+    st.booleans(),
+)
+
+
+@given(small_plans)
+def test_every_token_is_held_once_and_no_shard_is_empty(plan):
+    shards = [plan.token_index(rank).tolist() for rank in range(plan.size)]
+    assert all(shards)
+    assert sorted(token for shard in shards for token in shard if token != PADDING) == list(range(sum(plan.lengths)))
+
+
+@given(small_plans)
+def test_every_allowed_pair_is_computed_once(plan):
+    tokens = [plan.token_index(rank).tolist() for rank in range(plan.size)]
+    computed = Counter(
+        (tokens[rank][query], tokens[source][key])
+        for rank in range(plan.size)
+        for source in range(plan.size)
+        for block in plan.blocks(rank, source)
+        for row, query in enumerate(block.queries)
+        for key in (block.keys[: row + 1] if block.causal else block.keys)
+        if tokens[rank][query] != PADDING
+    )
+    samples = zip(accumulate(plan.lengths, initial=0), plan.lengths, strict=False)
+    allowed = [(start + q, start + k) for start, length in samples for q in range(length) for k in range(q + 1)]
+    assert computed == Counter(allowed)
+
+
+@given(st.integers(1, 100), st.integers(2, 8))
+def test_a_split_sample_lies_in_zigzag_order(length, size):
+    plan = Planner(size=size, crossover=20, split_all=True).plan([length])
+    assert [plan.token_index(rank).tolist() for rank in range(size)] == zigzag_split(range(length), size, PADDING)
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 10**6), st.sampled_from([2, 3, 4, 8, 16, 64]), st.floats(0.3, 2.5))
+def test_long_tailed_batches_load_the_ranks_evenly(seed, size, spread):
+    drawn = np.random.default_rng(seed).lognormal(7, spread, 2000).clip(1, 2**16).astype(int)
+    lengths = drawn[drawn.cumsum() <= 2**17].tolist()
+    plan = Planner(size=size, crossover=60_000).plan(lengths)
+
+    def work(rank):
+        blocks = [block for source in range(size) for block in plan.blocks(rank, source)]
+        pairs = sum(len(block.queries) * len(block.keys) / (2 if block.causal else 1) for block in blocks)
+        return len(plan.token_index(rank)) + 2 * pairs / 60_000
+
+    loads = [work(rank) for rank in range(size)]
+    assert max(loads) <= 1.03 * np.mean(loads)
+    assert max(len(plan.token_index(rank)) for rank in range(size)) <= 1.1 * sum(lengths) / size
+
+
+@pytest.mark.parametrize(
+    ("lengths", "split"),
+    [([400, 410, 390, 400], []), ([6000, 200, 200, 200, 200], [6000]), ([8192], [8192]), ([900, 900, 900], [900])],
+)
+def test_only_what_an_even_load_needs_is_split(lengths, split):
+    plan = Planner(size=2, crossover=5000).plan(lengths)
+    assert [length for length, owner in zip(lengths, plan.owners, strict=True) if owner is None] == split
+
+
+def test_split_all_splits_short_samples_too():
+    assert Planner(size=2, crossover=5000, split_all=True).plan([1, 400, 400]).owners == (None, None, None)

@@ -1,0 +1,78 @@
+"""Attention problems, their textbook solution, and the way to and from shards."""
+
+from typing import NamedTuple
+
+import torch
+
+from llamafactory_sp.attention.kernels.interface import Qkv
+from llamafactory_sp.attention.ring import NativeRing
+from llamafactory_sp.attention.schedule import Schedule
+from llamafactory_sp.sharding.planner import Planner
+from tests.support.ranks import run_virtual_ranks
+
+SCALE = 0.3
+
+
+class Problem(NamedTuple):
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    grad_output: torch.Tensor
+
+    def to(self, *args):
+        return Problem(*(tensor.to(*args) for tensor in self))
+
+
+def make_plan(lengths, size, split_all=False):
+    return Planner(size=size, crossover=100, split_all=split_all).plan(lengths)
+
+
+def random_problem(lengths, heads=4, key_heads=2, width=8):
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(sum(lengths), count, width) for count in (heads, key_heads, key_heads, heads)]
+    return Problem(*(torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes))
+
+
+def textbook(problem, lengths):
+    """The output and the three gradients, by autograd through a dense softmax in float64."""
+    query, key, value = inputs = [tensor.double().clone().requires_grad_() for tensor in problem[:3]]
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    allowed = torch.block_diag(*(torch.ones(length, length).tril() for length in lengths)).bool().to(query.device)
+    scores = (torch.einsum("qhd,khd->hqk", query, key) * SCALE).masked_fill(~allowed, -torch.inf)
+    output = torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
+    return [output.detach(), *torch.autograd.grad(output, inputs, problem.grad_output.double())]
+
+
+def shard_of(problem, plan, rank):
+    """Padding rows hold large inputs, so that a leak from them would show, and no gradient."""
+    index = torch.from_numpy(plan.token_index(rank))
+    fills = (3.0, 3.0, 99.0, 0.0)
+    return Problem(
+        *(torch.cat([t, torch.full_like(t[:1], fill)])[index] for t, fill in zip(problem, fills, strict=True))
+    )
+
+
+def unshard(results, plan):
+    index = torch.cat([torch.from_numpy(plan.token_index(rank)) for rank in range(plan.size)])
+    order = index.argsort()[(index < 0).sum() :]
+    return [torch.cat(shards)[order] for shards in zip(*results, strict=True)]
+
+
+def run_engine(engine, shard):
+    inputs = Qkv(*shard[:3])
+    merged = engine.forward(inputs, SCALE)
+    return [merged.output, *engine.backward(shard.grad_output, inputs, merged, SCALE)]
+
+
+def ring_in_process(problem, plan, kernel):
+    def one_rank(rank, transport):
+        engine = NativeRing(Schedule(plan, rank, problem.query.device), transport, kernel)
+        return run_engine(engine, shard_of(problem, plan, rank))
+
+    return unshard(run_virtual_ranks(plan.size, one_rank), plan)
+
+
+def relative_errors(results, expected):
+    return [
+        ((ours.double() - theirs).norm() / theirs.norm()).item() for ours, theirs in zip(results, expected, strict=True)
+    ]

@@ -1,0 +1,39 @@
+"""Preparing data as `train` and `inspect` do."""
+
+import json
+from pathlib import Path
+
+from llamafactory_sp.config.parsing import parse_options
+from llamafactory_sp.data.prepare import prepare_data
+from llamafactory_sp.sharding.world import World
+from llamafactory_sp.training.preparation import describe_model
+
+ORACLE = Path(__file__).parents[1] / "data" / "oracle"
+
+
+class Prepared:
+    def __init__(self, raw, in_memory=None, world=None):
+        options = parse_options(raw)
+        tokenisation = describe_model(options).tokenisation
+        self.tokenizer = tokenisation.tokenizer
+        self.data = prepare_data(options, tokenisation, world or World(), in_memory)
+        self.report = self.data.datasets[0].report
+
+    def samples(self, split="train"):
+        samples = getattr(self.data, split).samples
+        return [(samples[i].input_ids.tolist(), samples[i].labels.tolist()) for i in range(len(samples.lengths))]
+
+    def texts(self, split="train"):
+        return [self.tokenizer.decode(ids) for ids, _ in self.samples(split)]
+
+    def labelled(self):
+        return [self.tokenizer.decode([label for label in labels if label != -100]) for _, labels in self.samples()]
+
+
+def chat(*turns):
+    """An OpenAI-style row whose turns alternate between the user and the assistant."""
+    return {"messages": [{"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)]}
+
+
+def json_lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)

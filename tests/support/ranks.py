@@ -1,0 +1,125 @@
+"""Running a function as the ranks of a job: in forked processes over gloo, or in threads of this process."""
+
+import multiprocessing
+import os
+import pickle
+import queue
+import socket
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import pytest
+
+import llamafactory_sp.training.run  # noqa: F401 (imported once here, so that forked ranks need not)
+from llamafactory_sp.sharding.world import join_world
+
+TIMEOUT = 120
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def run_ranks(size, function, *, ranks_per_machine=None, timeout=TIMEOUT):
+    """Each rank's result. A rank sees what torchrun would set, and joins the others itself."""
+    context, port, local_size = multiprocessing.get_context("fork"), free_port(), ranks_per_machine or size
+    receivers, processes = {}, []
+    for rank in range(size):
+        environment = {
+            "RANK": rank,
+            "WORLD_SIZE": size,
+            "LOCAL_RANK": rank % local_size,
+            "LOCAL_WORLD_SIZE": local_size,
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": port,
+        }
+        receiver, sender = context.Pipe(duplex=False)
+        processes.append(context.Process(target=_rank_main, args=(function, environment, sender)))
+        processes[-1].start()
+        sender.close()
+        receivers[receiver] = rank
+    try:
+        return _collect(receivers, time.monotonic() + timeout)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def run_group(size, function, timeout=TIMEOUT):
+    """Calls `function(group)` on the ranks of one group."""
+    return run_ranks(size, lambda: function(join_cpu_world().form_groups(size)), timeout=timeout)
+
+
+def join_cpu_world():
+    return join_world(use_cpu=True, timeout=timedelta(seconds=TIMEOUT))
+
+
+def this_rank():
+    return int(os.environ["RANK"])
+
+
+class RankDied(AssertionError):
+    pass
+
+
+def _rank_main(function, environment, sender):
+    os.environ |= {name: str(value) for name, value in environment.items()}
+    try:
+        # By value: multiprocessing would send tensors through shared memory that dies with this process.
+        outcome = pickle.dumps((function(), None))
+    except BaseException:
+        outcome = pickle.dumps((None, traceback.format_exc()))
+    sender.send_bytes(outcome)
+    time.sleep(TIMEOUT)  # leaving now would cut off the ranks that are still working
+
+
+def _collect(receivers, deadline):
+    results = {}
+    while receivers:
+        ready = wait(receivers, max(deadline - time.monotonic(), 0))
+        assert ready, f"ranks {sorted(receivers.values())} hang"
+        for receiver in ready:
+            rank = receivers.pop(receiver)
+            try:
+                results[rank], failure = pickle.loads(receiver.recv_bytes())
+            except EOFError:
+                raise RankDied(f"rank {rank} died") from None
+            if failure:
+                pytest.fail(f"rank {rank} failed:\n{failure[-2500:]}", pytrace=False)
+    return [results[rank] for rank in sorted(results)]
+
+
+class _ThreadTransport:
+    """Like NCCL, it takes contiguous tensors only and matches transfers by the order in which they were posted."""
+
+    def __init__(self, inbox, outbox):
+        self._inbox, self._outbox = inbox, outbox
+        self._posted, self._received = 0, []
+
+    def shift(self, tensor):
+        assert tensor.is_contiguous()
+        self._outbox.put(tensor.clone())
+        number, self._posted = self._posted, self._posted + 1
+
+        def arrival():
+            while len(self._received) <= number:
+                self._received.append(self._inbox.get(timeout=TIMEOUT / 4))
+            incoming = self._received[number]
+            assert (incoming.shape, incoming.dtype) == (tensor.shape, tensor.dtype)
+            return incoming
+
+        return arrival
+
+
+def run_virtual_ranks(size, function):
+    """Calls `function(rank, transport)` in a thread for each rank, so that one device can play a whole group."""
+    inboxes = [queue.SimpleQueue() for _ in range(size)]
+    transports = [_ThreadTransport(inboxes[rank], inboxes[(rank + 1) % size]) for rank in range(size)]
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(function, range(size), transports))

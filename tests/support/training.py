@@ -1,0 +1,72 @@
+"""Training through the public API, and the reference: stock transformers, one sample at a time."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional
+from transformers import AutoModelForCausalLM
+
+import llamafactory_sp
+from tests.support.ranks import run_ranks
+
+PLAIN_SGD = {"optim": "sgd", "lr_scheduler_type": "constant", "max_grad_norm": 0}
+# One huge step leaves the gradient in the saved weights, far above their rounding error.
+ONE_REVEALING_STEP = PLAIN_SGD | {"learning_rate": 1024.0, "max_steps": 1}
+
+
+def train_on_ranks(size, options, **datasets):
+    return run_ranks(size, lambda: llamafactory_sp.train(options, **datasets))[0]
+
+
+def logged(options, name):
+    history = json.loads(Path(options["output_dir"], "trainer_state.json").read_text())["log_history"]
+    return [entry[name] for entry in history if name in entry]
+
+
+def load_stock(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+
+
+def stock_loss(model, rows, smoothing=0.0):
+    total, count = 0, 0
+    for row in rows:
+        targets = torch.tensor(row.get("labels", row["input_ids"])[1:], dtype=torch.long)
+        logits = model(input_ids=torch.tensor([row["input_ids"]])).logits[0, :-1]
+        total = total + functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+        count += int((targets != -100).sum())
+    return total / max(count, 1)
+
+
+def stock_sgd_losses(model, steps, learning_rate):
+    optimizer, losses = torch.optim.SGD(model.parameters(), learning_rate), []
+    for rows in steps:
+        optimizer.zero_grad()
+        loss = stock_loss(model, rows)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def assert_gradients_equal(ours, reference, tolerance=1e-5):
+    assert ours.keys() == reference.keys()
+    whole = torch.cat([gradient.flatten() for gradient in reference.values()]).norm()
+    for name, gradient in reference.items():
+        assert (ours[name] - gradient).norm() <= tolerance * (gradient.norm() + 0.1 * whole), name
+
+
+def assert_step_matches_stock(options, rows, tolerance=1e-5, before=None, after=None):
+    """For a run with ONE_REVEALING_STEP over all of `rows`."""
+    before = before or load_stock(options["model_name_or_path"])
+    after = dict((after or load_stock(options["output_dir"])).named_parameters())
+    loss = stock_loss(before, rows, options.get("label_smoothing_factor", 0.0))
+    loss.backward()
+    assert logged(options, "loss") == pytest.approx([loss.item()], rel=tolerance)
+    trained = {name: weight for name, weight in before.named_parameters() if weight.requires_grad}
+    ours = {name: (weight - after[name]).detach() / options["learning_rate"] for name, weight in trained.items()}
+    assert_gradients_equal(ours, {name: weight.grad for name, weight in trained.items()}, tolerance)
+    norm = torch.cat([weight.grad.flatten() for weight in trained.values()]).norm().item()
+    assert logged(options, "grad_norm") == pytest.approx([norm], rel=tolerance)
+    assert all(torch.equal(weight, after[name]) for name, weight in before.named_parameters() if name not in trained)
