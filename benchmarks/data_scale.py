@@ -23,7 +23,7 @@ def write_rows(path, count):
     rng = random.Random(0)
     with path.open("w") as file:
         for _ in range(count):
-            texts = [" ".join(rng.choices(WORDS, k=rng.randint(10, 150))) for _ in range(2)]
+            texts = [" ".join(rng.choices(WORDS, k=rng.randint(10, 70))) for _ in range(2)]
             file.write(json.dumps({"instruction": texts[0], "output": texts[1]}) + "\n")
 
 
