@@ -3,9 +3,24 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+MISTAKE = 2
+"""The exit status after a UserError."""
+
 
 class UserError(Exception):
     """A mistake in the options, the data or the launch. The message gives the value, the cause and the remedy."""
+
+
+class RankError(UserError):
+    """One that a single rank met in the middle of work, such as a full disk. The others cannot be told."""
+
+
+class Stopped(SystemExit):
+    """A signal asked the run to stop, and it has saved a checkpoint."""
+
+    def __init__(self, signal: int, message: str) -> None:
+        super().__init__(128 + signal)
+        self.status, self.message = 128 + signal, message
 
 
 def refuse(problems: Iterable[str]) -> None:

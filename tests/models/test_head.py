@@ -17,20 +17,32 @@ def random_inputs(tokens, dtype=torch.float64):
     return tensors, torch.randint(50, (tokens,))
 
 
-@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize(("scale", "softcap", "smoothing"), [(1, None, 0), (0.3, None, 0.1), (2, 3, 0.1)])
 @pytest.mark.parametrize("tokens", [0, 1, 8, 29])
-def test_loss_and_gradients_match_torch(tokens, smoothing):
+@pytest.mark.parametrize("path", ["summed", "per token", "any head"])
+def test_loss_and_gradients_match_torch(path, tokens, scale, softcap, smoothing):
     tensors, targets = random_inputs(tokens)
-    ours = head.summed_cross_entropy(*tensors, targets, smoothing)
-    theirs = functional.cross_entropy(functional.linear(*tensors), targets, reduction="sum", label_smoothing=smoothing)
+    rule, weights = head.LossRule(scale=scale, softcap=softcap, smoothing=smoothing), torch.randn(tokens).double()
+    logits = functional.linear(*tensors) * scale
+    logits = torch.tanh(logits / softcap) * softcap if softcap else logits
+    theirs = functional.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+    if path == "summed":
+        ours, theirs = 3 * head.summed_loss(*tensors, targets, rule), 3 * theirs.sum()
+    elif path == "per token":
+        ours, theirs = head.token_losses(*tensors, targets, rule) @ weights, theirs @ weights
+    else:
+        ours = head.token_losses_through(
+            lambda rows: functional.linear(rows, *tensors[1:]), tensors[0], targets, rule, 40
+        )
+        ours, theirs = ours @ weights, theirs @ weights
     torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(torch.autograd.grad(3 * ours, tensors), torch.autograd.grad(3 * theirs, tensors))
+    torch.testing.assert_close(torch.autograd.grad(ours, tensors), torch.autograd.grad(theirs, tensors))
 
 
 def test_many_bfloat16_chunks_add_up_in_float32():
     tensors, targets = random_inputs(8000, torch.float32)
     with torch.autocast("cpu", torch.bfloat16):
-        loss = head.summed_cross_entropy(*tensors, targets)
+        loss = head.summed_loss(*tensors, targets, head.LossRule())
         at_once = functional.cross_entropy(functional.linear(*tensors), targets, reduction="sum")
     exact = functional.cross_entropy(functional.linear(*tensors), targets, reduction="sum")
     ours, theirs, truth = (torch.autograd.grad(value, tensors[1])[0] for value in (loss, at_once, exact))
@@ -49,5 +61,5 @@ def test_logits_never_exist_for_more_than_a_chunk():
 
     tensors, targets = random_inputs(100)
     with Watch():
-        head.summed_cross_entropy(*tensors, targets).backward()
+        head.summed_loss(*tensors, targets, head.LossRule()).backward()
     assert max(rows) == 8

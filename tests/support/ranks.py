@@ -74,7 +74,7 @@ def _rank_main(function, environment, sender):
         # By value: multiprocessing would send tensors through shared memory that dies with this process.
         outcome = pickle.dumps((function(), None))
     except BaseException:
-        outcome = pickle.dumps((None, traceback.format_exc()))
+        outcome = pickle.dumps((None, traceback.format_exc(chain=False)))
     sender.send_bytes(outcome)
     time.sleep(TIMEOUT)  # leaving now would cut off the ranks that are still working
 
@@ -91,7 +91,7 @@ def _collect(receivers, deadline):
             except EOFError:
                 raise RankDied(f"rank {rank} died") from None
             if failure:
-                pytest.fail(f"rank {rank} failed:\n{failure[-2500:]}", pytrace=False)
+                pytest.fail(f"rank {rank} failed:\n{failure[-1500:]}", pytrace=False)
     return [results[rank] for rank in sorted(results)]
 
 

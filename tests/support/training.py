@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
@@ -70,3 +71,21 @@ def assert_step_matches_stock(options, rows, tolerance=1e-5, before=None, after=
     norm = torch.cat([weight.grad.flatten() for weight in trained.values()]).norm().item()
     assert logged(options, "grad_norm") == pytest.approx([norm], rel=tolerance)
     assert all(torch.equal(weight, after[name]) for name, weight in before.named_parameters() if name not in trained)
+
+
+def save_adapter(base_folder, folder, load=load_stock, **settings):
+    """One whose second matrices are not zero, as a new one's are, so that every weight gets a gradient."""
+    torch.manual_seed(1)
+    settings = {"target_modules": "all-linear", "init_lora_weights": False, "r": 4, "task_type": "CAUSAL_LM"} | settings
+    get_peft_model(load(base_folder), LoraConfig(**settings)).save_pretrained(folder, save_embedding_layers=False)
+    return folder
+
+
+def load_with_adapter(base_folder, folder, load=load_stock):
+    return PeftModel.from_pretrained(load(base_folder), folder, is_trainable=True)
+
+
+def assert_adapter_step_matches_stock(options, rows, tolerance=1e-5, load=load_stock):
+    base = options["model_name_or_path"]
+    before, after = (load_with_adapter(base, options[name], load) for name in ("adapter_name_or_path", "output_dir"))
+    assert_step_matches_stock(options, rows, tolerance, before, after)

@@ -23,6 +23,8 @@ class RunOptions:
     """Draw `training_loss.png` and `training_eval_loss.png`."""
     logging_dir: str | None = None
     """Where TensorBoard writes, under `report_to: tensorboard`."""
+    log_dir: str | None = None
+    """A folder for one log per rank, `rank-N.log`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +75,62 @@ class ModelOptions:
     """Checkpointing is always non-reentrant, with the same results. `true` is noted in the log."""
     use_unsloth_gc: bool = False
     """Offload activation checkpoints to host memory."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraOptions:
+    """LoRA"""
+
+    adapter_name_or_path: tuple[str, ...] = ()
+    """Adapters to start from. The last goes on training with its own settings, and the others are merged first."""
+    create_new_adapter: bool = False
+    """Merge all of those adapters, and train a new one."""
+    lora_rank: int = 8
+    """The rank of the adapter's matrices."""
+    lora_alpha: int | None = None
+    """The adapter's scale, times its rank. Twice the rank if left out."""
+    lora_dropout: float = 0.0
+    """Dropout before the adapter."""
+    lora_target: tuple[str, ...] = ("all",)
+    """The layers to adapt. `all` is every linear layer but the head, the projector and a frozen vision tower."""
+    additional_target: tuple[str, ...] = ()
+    """Modules to train in full and save with the adapter. New tokens add the embeddings and the head."""
+    use_rslora: bool = False
+    """Divide `lora_alpha` by the square root of the rank instead."""
+    use_dora: bool = False
+    """Learn each weight's magnitude apart from its direction."""
+    quantization_bit: int | None = None
+    """QLoRA: hold the base model in 4 or 8 bits. Needs the `qlora` extra."""
+    quantization_method: Literal["bnb", "bitsandbytes"] = "bnb"
+    """The library that quantises."""
+    quantization_type: Literal["nf4", "fp4"] = "nf4"
+    """The 4-bit number format."""
+    double_quantization: bool = True
+    """Quantise the 4-bit scales too."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FreezeOptions:
+    """Freeze tuning"""
+
+    freeze_trainable_layers: int = 2
+    """How many of the last layers are trained. A negative number counts the first layers."""
+    freeze_trainable_modules: tuple[str, ...] = ("all",)
+    """The parts of those layers that are trained, such as `mlp` or `self_attn`."""
+    freeze_extra_modules: tuple[str, ...] = ()
+    """Modules outside the layers that are trained too, such as `embed_tokens` or `lm_head`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    """Export"""
+
+    export_dir: str | None = None
+    """The folder that `export` writes."""
+    export_size: int = 5
+    """The largest weights file, in GB."""
+    export_device: Literal["cpu", "auto"] = "cpu"
+    """Where adapters are merged. `auto` uses the GPUs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +191,9 @@ class Options:
     parallel: ParallelOptions = field(default_factory=ParallelOptions)
     model: ModelOptions = field(default_factory=ModelOptions)
     data: DataOptions = field(default_factory=DataOptions)
+    lora: LoraOptions = field(default_factory=LoraOptions)
+    freeze: FreezeOptions = field(default_factory=FreezeOptions)
+    export: ExportOptions = field(default_factory=ExportOptions)
     trainer: Mapping[str, Any] = field(default_factory=dict)
     """Every field of transformers' `TrainingArguments`, given or default."""
     given: frozenset[str] = frozenset()

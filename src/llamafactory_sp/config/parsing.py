@@ -10,7 +10,7 @@ from typing import Any
 from llamafactory_sp.config.names import declared_types, trainer_defaults
 from llamafactory_sp.config.options import SECTIONS, Options
 from llamafactory_sp.config.upstream import BYPASSED, LACKING, RENAMED
-from llamafactory_sp.config.validation import option_problems
+from llamafactory_sp.config.validation import idle_options, option_problems
 from llamafactory_sp.config.values import BOOLEAN_WORDS, read_value
 from llamafactory_sp.errors import UserError, nearest_hint, refuse
 
@@ -35,6 +35,8 @@ def parse_options(raw: Mapping[str, Any]) -> Options:
     trainer = {name: values.get(name, default) for name, default in trainer_defaults().items()}
     options = Options(**sections, trainer=trainer, given=frozenset(values))
     refuse(option_problems(options))
+    for notice in idle_options(options):
+        logger.warning("%s", notice)
     return options
 
 
@@ -50,7 +52,10 @@ def _add_value(values: dict[str, Any], written_name: str, value: Any) -> None:
         return
     if name == "parallelism_config":  # no type that a config could spell
         raise UserError(f"{name} is not supported: {BYPASSED[name]}. Remove it.")
-    value = read_value(written_name, value, declared_types()[name])
+    if name in ("deepspeed", "fsdp") and str(value).lower() in BOOLEAN_WORDS:
+        value = BOOLEAN_WORDS[str(value).lower()]
+    else:
+        value = read_value(written_name, value, declared_types()[name])
     if name in LACKING and value != LACKING[name]:
         raise UserError(f"{written_name} is a LLaMA-Factory option that llamafactory-sp does not have. Remove it.")
     if name in BYPASSED and value != trainer_defaults()[name]:
@@ -65,8 +70,7 @@ def _translate(values: dict[str, Any]) -> None:
     values.pop("data_shared_file_system", None)
     if not values.pop("shuffle_for_sequence_parallel", True):
         values["disable_shuffling"] = True
-    if "deepspeed_config" in values:
-        raise UserError(f"deepspeed_config is not supported: {BYPASSED['deepspeed']}. Remove it.")
+    _translate_deepspeed(values)
     if ratio := values.pop("warmup_ratio", 0):
         if not 0 < ratio <= 1:
             raise UserError(f"warmup_ratio={ratio} must lie between 0 and 1.")
@@ -75,3 +79,13 @@ def _translate(values: dict[str, Any]) -> None:
         else:
             # transformers reads a warmup_steps below 1 as a ratio.
             values["warmup_steps"] = min(ratio, math.nextafter(1, 0))
+
+
+def _translate_deepspeed(values: dict[str, Any]) -> None:
+    given, path = values.pop("deepspeed", None), values.pop("deepspeed_config", None)
+    if given is True and path is None:
+        raise UserError("--deepspeed needs a config: write --deepspeed FILE, or add --deepspeed_config FILE.")
+    if path is not None and given not in (True, None, path):
+        raise UserError("deepspeed and deepspeed_config disagree. Remove one.")
+    if path or given:
+        values["deepspeed"] = path or given

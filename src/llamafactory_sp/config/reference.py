@@ -67,6 +67,7 @@ def markdown_page() -> str:
     lines += [f"| `{old}` | `{new}` |" for old, new in RENAMED.items() if new not in LACKING]
     lines += [
         "| `warmup_ratio` | `warmup_steps` of ceil(ratio x total steps) |",
+        "| `deepspeed_config`, after a bare `--deepspeed` | `deepspeed` |",
         "| `shuffle_for_sequence_parallel: false` | `disable_shuffling: true` |",
         "",
         "## LLaMA-Factory options that we lack",

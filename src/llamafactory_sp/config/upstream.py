@@ -38,10 +38,7 @@ BYPASSED = {
     "length_column_name": "lengths come from the tokenised samples",
     "include_for_metrics": "evaluation computes the loss alone",
     "batch_eval_metrics": "evaluation computes the loss alone",
-    "enable_jit_checkpoint": "ranks would save at different steps",
-    "deepspeed": "only DDP is available",
-    "fsdp": "only DDP is available",
-    "fsdp_config": "only DDP is available",
+    "enable_jit_checkpoint": "SIGTERM always saves, at a step that all ranks agree on",
 }
 """`TrainingArguments` fields that we cannot honour, with the reason. Each is refused unless it holds its default."""
 
@@ -51,11 +48,6 @@ LACKING: dict[str, Any] = {
     "streaming": False, "buffer_size": 16384, "eval_num_beams": None, "ignore_pad_token_for_loss": True,
     "eval_on_each_dataset": False,
     # adapters
-    "adapter_name_or_path": None, "additional_target": None, "lora_alpha": None, "lora_dropout": 0.0, "lora_rank": 8,
-    "lora_target": "all", "use_rslora": False, "use_dora": False, "create_new_adapter": False,
-    "freeze_trainable_layers": 2, "freeze_trainable_modules": "all", "freeze_extra_modules": None,
-    "quantization_method": "bnb", "quantization_bit": None, "quantization_type": "nf4", "double_quantization": True,
-    "export_dir": None, "export_size": 5, "export_device": "cpu",
     "adapter_folder": None, "loraplus_lr_ratio": None, "loraplus_lr_embedding": 1e-6, "pissa_init": False,
     "pissa_iter": 16, "pissa_convert": False, "module_dropout": 0.0, "oft_rank": 0, "oft_block_size": 32,
     "oft_target": "all", "use_llama_pro": False, "quantization_device_map": None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from typing import Any
 
 from llamafactory_sp.config.options import SECTIONS, Options
 
@@ -23,6 +24,9 @@ _MINIMUMS = {
     "ddp_timeout": 1,
     "seed": 0,
     "data_seed": 0,
+    "lora_rank": 1,
+    "lora_dropout": 0,
+    "export_size": 1,
 }
 _CHAT_ONLY = ("train_on_prompt", "mask_history", "default_system", "tool_format", "preserve_thinking")
 
@@ -37,7 +41,36 @@ def option_problems(options: Options) -> Iterator[str]:
     if options.run.stage == "pt":
         yield from (f"{name} has no meaning under stage: pt. Remove it." for name in _CHAT_ONLY if values[name])
     yield from _data_problems(options)
+    yield from _tuning_problems(options)
     yield from _trainer_problems(options)
+
+
+def idle_options(options: Options) -> Iterator[str]:
+    """LLaMA-Factory configs often keep the settings of another method, so these are pointed out and not refused."""
+    method = options.run.finetuning_type
+    for section, applies, cause in (
+        (options.lora, method == "lora", f"finetuning_type: {method}"),
+        (options.freeze, method == "freeze", f"finetuning_type: {method}"),
+    ):
+        if not applies and (changed := changed_options(section)):
+            yield f"Without effect under {cause}: {', '.join(changed)}."
+
+
+def changed_options(section: Any) -> list[str]:
+    return [name for name, value in asdict(section).items() if value != getattr(type(section), name)]
+
+
+def _tuning_problems(options: Options) -> Iterator[str]:
+    lora = options.lora
+    for name in ("adapter_name_or_path", "quantization_bit"):
+        if getattr(lora, name) and options.run.finetuning_type != "lora":
+            yield f"{name} needs finetuning_type: lora."
+    if lora.quantization_bit not in (None, 4, 8):
+        yield f"quantization_bit={lora.quantization_bit} must be 4 or 8."
+    if lora.lora_dropout >= 1:
+        yield f"lora_dropout={lora.lora_dropout} must be below 1."
+    if lora.quantization_bit and options.model.train_from_scratch:
+        yield "quantization_bit needs trained weights. Remove it, or train_from_scratch."
 
 
 def _data_problems(options: Options) -> Iterator[str]:
@@ -66,6 +99,10 @@ def _trainer_problems(options: Options) -> Iterator[str]:
         )
     if trainer["label_smoothing_factor"] > 1:
         yield f"label_smoothing_factor={trainer['label_smoothing_factor']} must be at most 1."
+    if trainer["deepspeed"] and trainer["fsdp"]:
+        yield "deepspeed and fsdp are two engines. Choose one."
+    if trainer["fsdp_config"] and not trainer["fsdp"]:
+        yield "fsdp_config needs fsdp: true."
     if trainer["seed"] >= 2**32:
         yield f"seed={trainer['seed']} must be below 2**32."
     if options.run.pure_bf16 and trainer["fp16"]:
@@ -98,5 +135,5 @@ def launch_problems(options: Options, world_size: int) -> Iterator[str]:
         yield "There is no step to train. Set num_train_epochs or max_steps above 0."
     if options.evaluates and not (data.eval_dataset or data.val_size or data.tokenized_path):
         yield "Evaluation is on, but has no data. Set eval_dataset or val_size."
-    if options.run.finetuning_type != "full":
-        yield f"finetuning_type={options.run.finetuning_type} is not available. Set finetuning_type: full."
+    if options.export.export_dir:
+        yield "export_dir belongs to `llamafactory-sp export`. Remove it to train."

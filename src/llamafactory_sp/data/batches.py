@@ -1,5 +1,6 @@
 """Building this rank's shard of each micro-batch."""
 
+import signal
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -14,7 +15,7 @@ from llamafactory_sp.data.sampler import StepSampler
 from llamafactory_sp.data.samples import IGNORED, Sample
 from llamafactory_sp.sharding.plan import PADDING, Plan
 from llamafactory_sp.sharding.planner import Planner
-from llamafactory_sp.sharding.world import Group
+from llamafactory_sp.sharding.world import Group, World
 
 Shard = dict[str, Any]
 """A dict, so that the Trainer moves its tensors and counts its tokens. `build_shard` lists the keys."""
@@ -38,6 +39,13 @@ def build_shard(samples: Sequence[Sample], plan: Plan, rank: int, pad_id: int) -
         "targets": labels[labelled_rows],
         "plan": plan,
     }
+
+
+def agree_on_shapes(shards: Sequence[Shard], world: World) -> None:
+    """Tell each shard the largest sizes on any rank, as ZeRO-3 and FSDP2 need all to call a module equally often."""
+    sizes = [{"most_tokens": shard["input_ids"].shape[1], "most_labelled": len(shard["targets"])} for shard in shards]
+    for shard, of_ranks in zip(shards, zip(*world.gather(sizes), strict=True), strict=True):
+        shard |= {name: max(of_rank[name] for of_rank in of_ranks) for name in of_ranks[0]}
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,13 @@ class ShardLoader:
         self._order = _EpochOrder(sampler, group.index)
         # With a generator of its own, the loader leaves the random state that dropout uses alone.
         self._loader = DataLoader(
-            dataset, None, sampler=self._order, collate_fn=dict, generator=torch.Generator(), **worker_settings
+            dataset,
+            None,
+            sampler=self._order,
+            collate_fn=dict,
+            generator=torch.Generator(),
+            worker_init_fn=_ignore_stop_signals,
+            **worker_settings,
         )
 
     def __len__(self) -> int:
@@ -83,6 +97,12 @@ class ShardLoader:
 
     def skip_once(self, micro_batches: int) -> None:
         self._order.skipped = micro_batches
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    """Launchers signal a rank's workers too, and the rank needs them to finish its step and save."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
 
 
 @dataclass

@@ -29,6 +29,11 @@ class Packs:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def describe(self, members: list[int], most: int = 20) -> str:
+        """Where some samples come from, for a message."""
+        places = [f"{name} row {row}" for name, row in map(self.samples.origin, members[:most])]
+        return ", ".join(places) + (f" and {len(members) - most} more" if len(members) > most else "")
+
     def members(self, packs: list[int]) -> list[int]:
         return [
             sample for pack in packs for sample in self._members[self._edges[pack] : self._edges[pack + 1]].tolist()

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-import xxhash
-
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.cache import SampleCache, TokenisedDataset
+from llamafactory_sp.data.fingerprint import quick_fingerprint
 from llamafactory_sp.data.mixing import hold_out, mix
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.reading.catalog import DatasetEntry, find_dataset
@@ -30,8 +29,6 @@ class PreparedData:
     train: Packs | None
     eval: Packs | None
     datasets: list[TokenisedDataset]
-    fingerprint: str
-    """Of the training samples' lengths and a spread of their tokens."""
 
 
 class _Tokenised(NamedTuple):
@@ -58,11 +55,11 @@ def prepare_data(
     with world.together():
         splits = _assemble(tokenised, options)
         packs = {split: _pack(samples, options) for split, samples in splits.items()}
-    fingerprints = {split: _fingerprint(samples) for split, samples in splits.items()}
+    fingerprints = {split: quick_fingerprint(samples) for split, samples in splits.items()}
     if any(other != fingerprints for other in world.gather(fingerprints)):
         raise UserError("The machines of this job hold different data. Copy the same files to each of them.")
     datasets = [dataset for split in tokenised.splits.values() for dataset in split]
-    return PreparedData(packs.get("train"), packs.get("eval"), datasets, fingerprints.get("train", ""))
+    return PreparedData(packs.get("train"), packs.get("eval"), datasets)
 
 
 def _tokenise(
@@ -129,12 +126,3 @@ def _assemble(tokenised: _Tokenised, options: Options) -> dict[str, Samples]:
 
 def _pack(samples: Samples, options: Options) -> Packs:
     return Packs.fitted(samples, options.data.cutoff_len) if options.packs else Packs.one_sample_each(samples)
-
-
-def _fingerprint(samples: Samples) -> str:
-    count = len(samples.lengths)
-    digest = xxhash.xxh3_128(samples.lengths.astype("<i8").tobytes())
-    for index in range(0, count, max(count // 1000, 1)):
-        for values in samples[index]:
-            digest.update(values.astype("<i4").tobytes())
-    return digest.hexdigest()

@@ -3,14 +3,18 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from accelerate import init_empty_weights
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-from llamafactory_sp.config.options import ModelOptions, Options
+from llamafactory_sp.config.options import LoraOptions, ModelOptions, Options
+from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.errors import UserError, first_line
+from llamafactory_sp.models.adapters import apply_base_changes
 
 logger = logging.getLogger(__name__)
 
@@ -20,14 +24,18 @@ def load_config(options: Options) -> Any:
         raise UserError("model_name_or_path is missing. Name a model on the Hugging Face Hub, or a folder.")
     with _explained("config", options.model):
         config = AutoConfig.from_pretrained(options.model.model_name_or_path, **_hub_settings(options.model))
+    apply_base_changes(config, options.lora.adapter_name_or_path)
     if options.model.rope_scaling:
         _scale_rope(config.get_text_config(), options.model.rope_scaling, options.data.cutoff_len)
     return config
 
 
-def load_tokenizer(options: ModelOptions) -> Any:
+def load_tokenizer(all_options: Options) -> Any:
+    """An adapter's own if it has one, since it may have learned added tokens."""
+    options = all_options.model
+    saved = [name for name in all_options.lora.adapter_name_or_path if Path(name, "tokenizer.json").is_file()]
     with _explained("tokenizer", options):
-        tokenizer = AutoTokenizer.from_pretrained(options.model_name_or_path, **_hub_settings(options))
+        tokenizer = AutoTokenizer.from_pretrained([options.model_name_or_path, *saved][-1], **_hub_settings(options))
     if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.vocab_size <= len(tokenizer.all_special_tokens):
         raise UserError(f"{options.model_name_or_path} has no usable tokenizer. Add its tokenizer.json to the folder.")
     tokenizer.add_tokens(list(options.add_tokens))
@@ -35,17 +43,50 @@ def load_tokenizer(options: ModelOptions) -> Any:
     return tokenizer
 
 
-def load_weights(config: Any, options: ModelOptions, dtype: torch.dtype, vocabulary_size: int) -> Any:
+def load_weights(
+    config: Any, options: ModelOptions, dtype: torch.dtype | str, *, hollow: bool = False, **placement: Any
+) -> Any:
+    """A hollow model has its buffers but no weights, for a rank that will be sent its shards."""
     with _explained("weights", options):
-        if options.train_from_scratch:
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=options.trust_remote_code)
-        else:
-            model = AutoModelForCausalLM.from_pretrained(
-                options.model_name_or_path, config=config, dtype=dtype, **_hub_settings(options)
+        if not (hollow or options.train_from_scratch):
+            return AutoModelForCausalLM.from_pretrained(
+                options.model_name_or_path, config=config, dtype=dtype, **placement, **_hub_settings(options)
             )
-    if vocabulary_size > config.get_text_config().vocab_size:
-        model.resize_token_embeddings(vocabulary_size, pad_to_multiple_of=64)
-    return model
+        with init_empty_weights(include_buffers=False) if hollow else nullcontext():
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=options.trust_remote_code)
+        model.tie_weights()
+        return model
+
+
+def quantisation(options: LoraOptions, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """The `placement` that loads a QLoRA base model."""
+    if options.quantization_bit is None:
+        return {}
+    settings = BitsAndBytesConfig(
+        load_in_8bit=options.quantization_bit == 8,
+        load_in_4bit=options.quantization_bit == 4,
+        bnb_4bit_compute_dtype=dtype,
+        bnb_4bit_quant_type=options.quantization_type,
+        bnb_4bit_use_double_quant=options.double_quantization,
+    )
+    return {"quantization_config": settings, "device_map": {"": device}}
+
+
+def grow_vocabulary(model: Any, size: int) -> bool:
+    if size <= model.config.get_text_config().vocab_size:
+        return False
+    has_weights = not model.get_input_embeddings().weight.is_meta
+    model.resize_token_embeddings(size, pad_to_multiple_of=64, mean_resizing=has_weights)
+    return True
+
+
+def add_stop_tokens(model: Any, tokenisation: Tokenisation) -> None:
+    tokenizer, _, chat_format = tokenisation
+    known = model.generation_config.eos_token_id
+    stop_ids = [known] if isinstance(known, int) else list(known or ())
+    trained = tokenizer.convert_tokens_to_ids(list(chat_format.stop_tokens)) if chat_format else []
+    if new := [token for token in trained if token not in stop_ids]:
+        model.generation_config.eos_token_id = new + stop_ids
 
 
 def _hub_settings(options: ModelOptions) -> dict[str, Any]:

@@ -2,10 +2,13 @@
 
 import logging
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.errors import UserError, refuse
+from llamafactory_sp.models.adapters import check_adapter
+from llamafactory_sp.models.tuning import adapters_to_merge
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +29,6 @@ _FEATURE_OF_SETTING = {
     "num_local_experts": "a mixture of experts",
     "num_experts": "a mixture of experts",
     "n_routed_experts": "a mixture of experts",
-    "quantization_config": "quantised weights",
 }
 
 
@@ -39,7 +41,9 @@ def check_model(config: Any, options: Options, vocabulary_size: int) -> None:
             f"{name} ({config.model_type}) cannot be trained exactly under sharding and packing: {cause}. "
             f"Use a model of type {', '.join(TESTED_MODEL_TYPES)} without such features."
         )
-    refuse(_size_problems(config, options, vocabulary_size))
+    refuse([*_size_problems(config, options, vocabulary_size), *_quantisation_problems(config, options)])
+    for adapter in options.lora.adapter_name_or_path:
+        check_adapter(adapter)
     if cutoff_len > config.max_position_embeddings:
         logger.warning(
             "cutoff_len=%d exceeds the %d positions that %s was trained on. Consider rope_scaling.",
@@ -77,8 +81,30 @@ def _size_problems(config: Any, options: Options, vocabulary_size: int) -> Itera
             f"cutoff_len={options.data.cutoff_len} is past the {positions} learned positions of "
             f"{model.model_name_or_path}. Set cutoff_len: {positions} or less."
         )
-    if vocabulary_size > config.vocab_size and not (model.resize_vocab or model.add_tokens or model.add_special_tokens):
+    may_grow = model.resize_vocab or model.add_tokens or model.add_special_tokens or options.lora.adapter_name_or_path
+    if vocabulary_size > config.vocab_size and not may_grow:
         yield (
             f"With the template's special tokens the tokenizer has {vocabulary_size} tokens, but the model only "
             f"{config.vocab_size}. Choose the model's own template, or set resize_vocab: true."
         )
+
+
+def is_quantised(config: Any, options: Options) -> bool:
+    return bool(options.lora.quantization_bit or getattr(config, "quantization_config", None))
+
+
+def _quantisation_problems(config: Any, options: Options) -> Iterator[str]:
+    if not is_quantised(config, options):
+        return
+    name, stored = options.model.model_name_or_path, getattr(config, "quantization_config", None)
+    if stored and (stored.get("quant_method") != "bitsandbytes" or options.run.finetuning_type != "lora"):
+        yield (
+            f"{name} holds weights quantised by {stored.get('quant_method')}, and only bitsandbytes weights can be "
+            "trained, with LoRA. Use a 16-bit copy of the model."
+        )
+    elif stored and options.lora.quantization_bit:
+        yield f"{name} is quantised already. Remove quantization_bit."
+    elif find_spec("bitsandbytes") is None:
+        yield "Quantised weights need bitsandbytes. Install the qlora extra."
+    if adapters_to_merge(options):
+        yield "Adapters cannot be merged into quantised weights. Merge them with `export` first."

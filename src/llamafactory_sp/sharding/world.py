@@ -70,6 +70,12 @@ class World:
             message = str(error)
         refuse(dict.fromkeys(filter(None, self.gather(message))))
 
+    def barrier(self) -> None:
+        self.sum(0)
+
+    def gloo_group(self) -> dist.ProcessGroup:
+        return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=self.timeout))
+
     def form_groups(self, size: int) -> Group:
         assert self.size % size == 0
         process_group = None

@@ -14,13 +14,16 @@ from llamafactory_sp.attention.micro_batch import AttentionSettings
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.sharding.world import World
+from llamafactory_sp.training.console import muted
+from llamafactory_sp.training.engines.choice import Engine
+from llamafactory_sp.training.engines.deepspeed import check_against_arguments
 
 logger = logging.getLogger(__name__)
 
 
-def training_arguments(options: Options, world: World) -> Any:
+def training_arguments(options: Options, world: World, engine: Engine, is_folder_shared: bool) -> Any:
     refuse(_device_problems(options, world))
-    values = dict(options.trainer)
+    values = dict(options.trainer) | engine.arguments
     # Without use_cpu, launched CPU ranks would train as unrelated processes.
     values["use_cpu"] = not world.uses_gpu
     if not world.uses_gpu and values["tf32"]:
@@ -28,11 +31,14 @@ def training_arguments(options: Options, world: World) -> Any:
         values["tf32"] = None
     values["do_eval"] = options.evaluates
     values["ddp_backend"] = None  # the ranks are connected already
+    values["save_on_each_node"] = not is_folder_shared
+    values["save_total_limit"] = None  # the Trainer would delete old checkpoints before the new one is complete
     values |= _checkpointing(options, world)
     if options.run.logging_dir:
         os.environ["TENSORBOARD_LOGGING_DIR"] = options.run.logging_dir
     try:
-        arguments = TrainingArguments(**values)
+        with muted("transformers.training_args", "prefer `fsdp_config"):  # ours keeps the attention results
+            arguments = TrainingArguments(**values)
     except (ValueError, TypeError, OSError, ImportError) as error:
         raise UserError(str(error).strip()) from None
     accelerator = arguments.accelerator_config
@@ -40,6 +46,8 @@ def training_arguments(options: Options, world: World) -> Any:
         raise UserError(
             "accelerator_config cannot change how batches are split, dispatched or accumulated. Remove those keys."
         )
+    if engine.is_deepspeed:
+        check_against_arguments(arguments)
     return arguments
 
 
@@ -80,6 +88,9 @@ def _device_problems(options: Options, world: World) -> Iterator[str]:
     trainer, backend = options.trainer, "nccl" if world.uses_gpu else "gloo"
     if trainer["ddp_backend"] not in (None, backend):
         yield f"ddp_backend={trainer['ddp_backend']} does not fit these devices, which use {backend}. Remove it."
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if launched != "no" and not trainer.get(launched):
+        yield f"accelerate was launched with mixed precision {launched}, but the options were not. Set bf16 or fp16."
     if trainer["fp16"] and not world.uses_gpu:
         yield "fp16 needs a GPU. Use bf16, which works on the CPU too."
     if world.uses_gpu and not torch.distributed.is_initialized() and (gpus := torch.cuda.device_count()) > 1:

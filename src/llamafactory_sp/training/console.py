@@ -3,13 +3,20 @@
 import logging
 import os
 import re
+import socket
 import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from itertools import groupby
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO, cast
 
 from tqdm import tqdm
 
 from llamafactory_sp.data.samples import IGNORED, Sample
+from llamafactory_sp.errors import UserError
+from llamafactory_sp.sharding.world import World
 
 # Control characters, the marks that reorder text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -22,22 +29,81 @@ def printable(text: str) -> str:
 
 
 class _Handler(logging.Handler):
+    """The terminal hears the first rank. The others write to their own logs, if they have any."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno == logging.WARNING else ""
-        tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
+        line = ("Warning: " if record.levelno == logging.WARNING else "") + printable(record.getMessage())
+        if _is_first_rank():
+            tqdm.write(line, file=sys.stderr)
+        elif isinstance(sys.stderr, _Copying):
+            print(line, file=sys.stderr.file)
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
 
 
 def set_up_logging() -> None:
-    is_first_rank = os.environ.get("RANK", "0") == "0"
     logger = logging.getLogger("llamafactory_sp")
-    logger.setLevel(logging.INFO if is_first_rank else logging.ERROR)
+    logger.setLevel(logging.INFO)
     if not logger.hasHandlers():
         logger.addHandler(_Handler())
-    if not is_first_rank:
+    if not _is_first_rank():
         from transformers.utils import logging as transformers_logging
 
         transformers_logging.set_verbosity_error()
         transformers_logging.disable_progress_bar()
+
+
+@contextmanager
+def muted(logger_name: str, phrase: str) -> Iterator[None]:
+    """Drop a library's advice where it does not apply to us."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return phrase not in record.getMessage()
+
+    logging.getLogger(logger_name).addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        logging.getLogger(logger_name).removeFilter(is_wanted)
+
+
+class _Copying:
+    def __init__(self, stream: TextIO, file: TextIO) -> None:
+        self._stream, self.file = stream, file
+
+    def write(self, text: str) -> int:
+        if not text.startswith("\r"):  # a progress bar drawing itself again
+            with suppress(OSError, ValueError):
+                self.file.write(text)
+        return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def rank_log(folder: str | None, world: World) -> Iterator[None]:
+    """Copy what this rank prints, and the error that ends it, to its file in `folder`."""
+    if folder is None:
+        yield
+        return
+    path = Path(folder).expanduser() / f"rank-{world.rank}.log"
+    with world.together():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
+        except OSError as error:
+            raise UserError(f"log_dir {folder} cannot be written: {error.strerror}. Choose another.") from None
+    stdout, stderr = (cast(TextIO, _Copying(stream, file)) for stream in (sys.stdout, sys.stderr))
+    with file, redirect_stdout(stdout), redirect_stderr(stderr):
+        print(f"Rank {world.rank} of {world.size}: process {os.getpid()} on {socket.gethostname()}.", file=file)
+        try:
+            yield
+        except Exception as error:
+            print(f"Error: {error}" if isinstance(error, UserError) else traceback.format_exc(), file=file)
+            raise
 
 
 def show_sample(sample: Sample, tokenizer: Any) -> str:

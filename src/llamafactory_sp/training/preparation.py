@@ -16,7 +16,7 @@ class ModelDescription(NamedTuple):
 
 def describe_model(options: Options) -> ModelDescription:
     config = load_config(options)
-    return ModelDescription(config, set_up_tokenisation(load_tokenizer(options.model), options))
+    return ModelDescription(config, set_up_tokenisation(load_tokenizer(options), options))
 
 
 def data_warnings(data: PreparedData) -> Iterator[str]:

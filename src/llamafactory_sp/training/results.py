@@ -4,24 +4,39 @@ import logging
 from pathlib import Path
 
 from llamafactory_sp.data.prepare import PreparedData
+from llamafactory_sp.training.checkpoints.record import RunIdentity, read_record
+from llamafactory_sp.training.checkpoints.resuming import RenamedWeights
+from llamafactory_sp.training.checkpoints.saving import CheckpointKeeper
+from llamafactory_sp.training.console import muted
 from llamafactory_sp.training.output_folder import SKIPPED_FILE, output_folder
 from llamafactory_sp.training.plots import save_plots, series, sparkline
 from llamafactory_sp.training.preparation import data_warnings
+from llamafactory_sp.training.stopping import StopOnSignal
 from llamafactory_sp.training.trainer import ShardTrainer
 
 logger = logging.getLogger(__name__)
 
 
-def train_and_record(trainer: ShardTrainer, resumed: Path | None) -> dict[str, float]:
+def train_and_record(trainer: ShardTrainer, run: RunIdentity, resumed: Path | None) -> dict[str, float]:
+    options, world = trainer.options, trainer.layout.world
+    trainer.keeper = CheckpointKeeper(world, run, trainer.ledger, options.trainer["save_total_limit"])
+    stop = StopOnSignal(world, restarts=options.run.overwrite_output_dir)
+    trainer.add_callback(trainer.keeper)
+    trainer.add_callback(stop)
+    if run.engine == "DDP":
+        trainer.add_callback(RenamedWeights(resumed))
+    skipped_weights = muted("transformers.trainer", "keys in the checkpoint model loaded")  # RenamedWeights loads them
     if resumed:
         logger.info("Resuming from %s.", resumed)
-    metrics = trainer.train(resume_from_checkpoint=resumed and str(resumed)).metrics
-    trainer.save_model()
-    trainer.save_state()
-    if trainer.meter.steps:
-        trainer.save_metrics("train", metrics)
-    else:
-        logger.info("That checkpoint is at the last step, so nothing was left to train.")
+        trainer.ledger.unlogged = read_record(resumed).unlogged_steps
+    with trainer.keeper.explaining_write_failures(output_folder(options)), stop.listening(), skipped_weights:
+        metrics = trainer.train(resume_from_checkpoint=resumed and str(resumed)).metrics
+        trainer.save_model()
+        trainer.save_state()
+        if trainer.meter.steps:
+            trainer.save_metrics("train", metrics)
+        else:
+            logger.info("That checkpoint is at the last step, so nothing was left to train.")
     return metrics
 
 

@@ -7,28 +7,31 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import set_seed
-
 from llamafactory_sp.config.files import read_config
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.config.parsing import parse_options
 from llamafactory_sp.config.validation import launch_problems
+from llamafactory_sp.data.fingerprint import full_fingerprint
+from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData, prepare_data
 from llamafactory_sp.data.reading.sources import Indexable
 from llamafactory_sp.data.sampler import training_sampler
-from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.models.bridge import connect
 from llamafactory_sp.models.cost import head_width, planner_for
-from llamafactory_sp.models.loading import load_weights
 from llamafactory_sp.models.support import check_model
-from llamafactory_sp.sharding.world import join_world
+from llamafactory_sp.sharding.heartbeat import heartbeat
+from llamafactory_sp.sharding.world import World, join_world
 from llamafactory_sp.training.arguments import attention_settings, training_arguments
-from llamafactory_sp.training.console import set_up_logging, show_sample
+from llamafactory_sp.training.assembly import assemble_model
+from llamafactory_sp.training.checkpoints.record import RunIdentity
+from llamafactory_sp.training.checkpoints.resuming import check_resumable, checkpoint_to_resume
+from llamafactory_sp.training.console import rank_log, set_up_logging, show_sample
+from llamafactory_sp.training.engines.choice import choose_engine, engine_problems, engines_reset_afterwards
 from llamafactory_sp.training.log_file import LogFile
-from llamafactory_sp.training.output_folder import checkpoint_to_resume, claim_folder, output_folder, write_skipped
-from llamafactory_sp.training.preparation import data_warnings, describe_model
+from llamafactory_sp.training.objective import NextToken
+from llamafactory_sp.training.output_folder import claim_folder, is_folder_shared, output_folder, write_skipped
+from llamafactory_sp.training.preparation import ModelDescription, data_warnings, describe_model
 from llamafactory_sp.training.results import evaluate_and_record, report_closing, train_and_record
 from llamafactory_sp.training.trainer import Layout, ShardTrainer
 
@@ -63,48 +66,78 @@ def train(
 
 def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> dict[str, float]:
     world = join_world(use_cpu=options.trainer["use_cpu"], timeout=timedelta(seconds=options.trainer["ddp_timeout"]))
+    with rank_log(options.run.log_dir, world), heartbeat(world), engines_reset_afterwards():
+        with world.together():
+            refuse(launch_problems(options, world.size))
+        arguments, description, layout = lay_out(options, world)
+        resumed = checkpoint_to_resume(options, world)
+        tokenizer, folder = description.tokenisation.tokenizer, output_folder(options)
+
+        data = prepare_data(options, description.tokenisation, world, in_memory)
+        with world.together():
+            _check_splits(data, options, layout.group.count)
+        identity = _identity(data.train, options, layout) if data.train and arguments.do_train else None
+        with world.together():
+            if identity and resumed:
+                check_resumable(resumed, identity, ignore_data=arguments.ignore_data_skip)
+            if world.rank == 0:
+                write_skipped(folder, data.datasets)
+                _introduce(data, tokenizer)
+
+        with world.together():
+            model = assemble_model(description, options, layout.engine, world)
+            connect(model)
+        with world.together():
+            if arguments.do_train and arguments.should_save:
+                claim_folder(folder, resumed)
+        trainer = ShardTrainer(
+            options=options,
+            layout=layout,
+            objective=NextToken(),
+            model=model,
+            args=arguments,
+            train_dataset=data.train,
+            eval_dataset=data.eval,
+            processing_class=tokenizer,
+            callbacks=[LogFile()],
+        )
+        metrics = train_and_record(trainer, identity, resumed) if identity else {}
+        if arguments.do_eval:
+            metrics |= evaluate_and_record(trainer)
+        report_closing(trainer, data)
+        return metrics
+
+
+def lay_out(options: Options, world: World) -> tuple[Any, ModelDescription, Layout]:
+    """The Trainer's arguments, the model without its weights, and how the ranks will share the work."""
+    is_shared = is_folder_shared(output_folder(options), world)
     with world.together():
-        refuse(launch_problems(options, world.size))
-        arguments = training_arguments(options, world)
-        config, tokenisation = describe_model(options)
-        tokenizer = tokenisation.tokenizer
-        check_model(config, options, len(tokenizer))
+        description = describe_model(options)
+        check_model(description.config, options, len(description.tokenisation.tokenizer))
+    config = description.config
+    with world.together():
+        engine = choose_engine(options, world)
+        refuse(engine_problems(engine, config, options, is_shared))
+        arguments = training_arguments(options, world, engine, is_shared)
         attention = attention_settings(options, arguments, world, head_width(config))
-        resumed = checkpoint_to_resume(options)
     group = world.form_groups(options.parallel.sequence_parallel_size)
+    planner = planner_for(config, options.parallel)
+    return arguments, description, Layout(world=world, group=group, planner=planner, attention=attention, engine=engine)
 
-    data = prepare_data(options, tokenisation, world, in_memory)
-    with world.together():
-        _check_splits(data, options, group.count)
-        if world.rank == 0:
-            write_skipped(output_folder(options), data.datasets)
-            _introduce(data, tokenizer)
 
-    with world.together():
-        set_seed(arguments.seed)  # new weights must be the same on every rank
-        dtype = torch.bfloat16 if options.run.pure_bf16 else torch.float32
-        model = load_weights(config, options.model, dtype, len(tokenizer))
-        _add_stop_tokens(model, tokenisation)
-        connect(model)
-    with world.together():
-        if arguments.do_train and arguments.should_save:
-            claim_folder(output_folder(options), resumed)
-
-    trainer = ShardTrainer(
-        options=options,
-        layout=Layout(world=world, group=group, planner=planner_for(config, options.parallel), attention=attention),
-        model=model,
-        args=arguments,
-        train_dataset=data.train,
-        eval_dataset=data.eval,
-        processing_class=tokenizer,
-        callbacks=[LogFile()],
+def _identity(packs: Packs, options: Options, layout: Layout) -> RunIdentity:
+    sampler = training_sampler(packs.lengths, options, layout.group.count)
+    order = "the files" if sampler.seed is None else f"seed {sampler.seed}"
+    return RunIdentity(
+        stage=options.run.stage,
+        finetuning_type=options.run.finetuning_type,
+        engine=layout.engine.name,
+        world_size=layout.world.size,
+        rows_per_step=sampler.rows_per_step,
+        data=full_fingerprint(packs, layout.world),
+        order=order + (" with dataloader_drop_last" if sampler.drop_last else ""),
+        has_optimizer=not options.trainer["save_only_model"],
     )
-    metrics = train_and_record(trainer, resumed) if arguments.do_train else {}
-    if arguments.do_eval:
-        metrics |= evaluate_and_record(trainer)
-    report_closing(trainer, data)
-    return metrics
 
 
 def _check_splits(data: PreparedData, options: Options, groups: int) -> None:
@@ -136,12 +169,3 @@ def _introduce(data: PreparedData, tokenizer: Any) -> None:
     print(
         f"First sample, with its labelled part between ⟦ and ⟧:\n{show_sample(first.samples[0], tokenizer)}", flush=True
     )
-
-
-def _add_stop_tokens(model: Any, tokenisation: Tokenisation) -> None:
-    tokenizer, _, chat_format = tokenisation
-    known = model.generation_config.eos_token_id
-    stop_ids = [known] if isinstance(known, int) else list(known or ())
-    trained = tokenizer.convert_tokens_to_ids(list(chat_format.stop_tokens)) if chat_format else []
-    if new := [token for token in trained if token not in stop_ids]:
-        model.generation_config.eos_token_id = new + stop_ids

@@ -3,25 +3,37 @@
 To DDP every rank is an ordinary data-parallel rank. Only the loader and the loss scale know about groups.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from torch.distributed.fsdp import StateDictType
 from transformers import Trainer, TrainerCallback
 
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.data.batches import Shard, ShardDataset, ShardLoader
+from llamafactory_sp.data.batches import Shard, ShardDataset, ShardLoader, agree_on_shapes
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.sampler import StepSampler, training_sampler
+from llamafactory_sp.models.adapters import save_base_changes
 from llamafactory_sp.models.bridge import ShardTask
+from llamafactory_sp.models.head import LossRule
 from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.sharding.world import Group, World
+from llamafactory_sp.training.checkpoints.saving import CheckpointKeeper, check_weights
+from llamafactory_sp.training.engines.choice import Engine
+from llamafactory_sp.training.engines.fsdp import adapt_accelerator
+from llamafactory_sp.training.ledger import Ledger
 from llamafactory_sp.training.meter import Meter
+from llamafactory_sp.training.objective import Objective
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +42,7 @@ class Layout:
     group: Group
     planner: Planner
     attention: AttentionSettings
+    engine: Engine
 
 
 class _SeedDropout(TrainerCallback):
@@ -43,12 +56,18 @@ class _SeedDropout(TrainerCallback):
 class ShardTrainer(Trainer):
     loss_is_scaled_for_ga = True
 
-    def __init__(self, *, options: Options, layout: Layout, **settings: Any) -> None:
+    def __init__(self, *, options: Options, layout: Layout, objective: Objective, **settings: Any) -> None:
+        self.options, self.layout, self.objective = options, layout, objective
         super().__init__(**settings)
-        self.options, self.layout = options, layout
-        self.meter = Meter(layout.world)
-        self.add_callback(self.meter)
-        self.add_callback(_SeedDropout)
+        self.meter, self.ledger = Meter(layout.world), Ledger(layout.world, self.train_dataset)
+        self.keeper: CheckpointKeeper | None = None
+        for callback in (self.meter, self.ledger, _SeedDropout):
+            self.add_callback(callback)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        if self.layout.engine.name == "FSDP2":
+            adapt_accelerator(self)
 
     def get_train_dataloader(self) -> ShardLoader:
         packs = self.train_dataset
@@ -69,44 +88,66 @@ class ShardTrainer(Trainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Shard], num_batches: int, device: torch.device
     ) -> tuple[list[Shard], int]:
-        """This rank's shards for one optimizer step, and the labelled tokens of that step on all ranks."""
+        """This rank's shards for one optimizer step, and what the objective counts in that step on all ranks."""
         if self.state.global_step >= self.state.max_steps:
             return [], 0  # resumed from the end, where the Trainer would otherwise take one step more
         shards = list(islice(epoch_iterator, num_batches))
-        labelled, tokens = self.layout.world.sum(
-            sum(len(shard["targets"]) for shard in shards), sum(int(shard["attention_mask"].sum()) for shard in shards)
+        agree_on_shapes(shards, self.layout.world)
+        count, tokens = self.layout.world.sum(
+            sum(map(self.objective.count, shards)), sum(int(shard["attention_mask"].sum()) for shard in shards)
         )
         self.meter.count(int(tokens))
-        return shards, int(labelled)
+        return shards, int(count)
 
     def compute_loss(self, model: nn.Module, inputs: Shard, num_items_in_batch: int) -> Tensor:
-        # The engines average gradients over all ranks, and we want their sum.
-        return self._summed_loss(model, inputs) * (self.layout.world.size / max(num_items_in_batch, 1))
+        sums = self.objective.sums(inputs, partial(self.run_model, model, inputs))
+        shares = {name: total / max(num_items_in_batch, 1) for name, total in sums.items()}
+        self.ledger.add(shares, inputs["members"])
+        return (
+            shares["loss"] * self.layout.world.size
+        )  # the engines average gradients over ranks, and we want their sum
 
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **settings: Any) -> Any:
-        """The mean over all labelled tokens, where the Trainer would take a mean of batch means."""
-        self._eval_totals = torch.zeros(2, dtype=torch.float64, device=self.args.device)
+        """The mean over the whole dataset, where the Trainer would take a mean of batch means."""
+        self._eval_count = 0
+        self._eval_sums: dict[str, float] = defaultdict(float)
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **settings)
-        loss, labelled = self.layout.world.sum(*self._eval_totals.tolist())
-        output.metrics[f"{metric_key_prefix}_loss"] = loss / max(labelled, 1)
+        count, *totals = self.layout.world.sum(self._eval_count, *self._eval_sums.values())
+        for name, total in zip(self._eval_sums, totals, strict=True):
+            output.metrics[f"{metric_key_prefix}_{name}"] = total / max(count, 1)
         return output
 
     @torch.no_grad()
     def prediction_step(self, model: nn.Module, inputs: Shard, *args: Any, **settings: Any) -> tuple[None, None, None]:
-        shard = {
-            name: value.to(self.args.device) if isinstance(value, Tensor) else value for name, value in inputs.items()
-        }
-        self._eval_totals[0] += self._summed_loss(model, shard)
-        self._eval_totals[1] += len(shard["targets"])
+        agree_on_shapes([inputs], self.layout.world)
+        shard = send_to_device(inputs, self.args.device)
+        self._eval_count += self.objective.count(shard)
+        for name, total in self.objective.sums(shard, partial(self.run_model, model, shard)).items():
+            self._eval_sums[name] += total.item()
         return None, None, None
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        super().log(logs | self.meter.read() if "loss" in logs else logs, start_time)
+        super().log(logs | self.ledger.drain() | self.meter.read() if "loss" in logs else logs, start_time)
 
-    def _summed_loss(self, model: nn.Module, shard: Shard) -> Tensor:
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Also the first thing that the Trainer does for a checkpoint."""
+        args, folder = self.args, Path(output_dir or self.args.output_dir)
+        check_weights(self.model, self.layout.world, self.state.global_step)
+        if _internal_call and self.keeper:
+            self.keeper.begin(folder, args.should_save)
+        elif self.is_fsdp_enabled:
+            self.accelerator.state.fsdp_plugin.state_dict_type = StateDictType.FULL_STATE_DICT
+        on_each_node = args.save_on_each_node
+        args.save_on_each_node &= not self.layout.engine.shards_weights  # only the first rank gathers them
+        super().save_model(output_dir, _internal_call)
+        args.save_on_each_node = on_each_node
+        if args.should_save and self.options.run.finetuning_type == "lora":
+            save_base_changes(self.model, folder)
+
+    def run_model(self, model: nn.Module, shard: Shard, *, per_token: bool = False) -> Tensor:
         attention = MicroBatchAttention(shard["plan"], self.layout.group, self.layout.attention)
-        task = ShardTask(attention, shard["labelled_rows"], shard["targets"], self.args.label_smoothing_factor)
-        return model(input_ids=shard["input_ids"], position_ids=shard["position_ids"], shard_task=task)
+        rule = LossRule(smoothing=self.args.label_smoothing_factor)
+        return model(input_ids=shard["input_ids"], shard_task=ShardTask(shard, attention, rule, per_token=per_token))
 
     def _loader(self, packs: Packs, sampler: StepSampler) -> ShardLoader:
         group, args = self.layout.group, self.args

@@ -1,0 +1,39 @@
+"""Building the model that the trainer gets: weights, adapter and our attention."""
+
+from typing import Any
+
+import torch
+from transformers import set_seed
+
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.models.adapters import read_base_changes
+from llamafactory_sp.models.loading import add_stop_tokens, grow_vocabulary, load_weights, quantisation
+from llamafactory_sp.models.tuning import choose_trainable
+from llamafactory_sp.sharding.world import World
+from llamafactory_sp.training.arguments import compute_dtype
+from llamafactory_sp.training.engines.choice import Engine
+from llamafactory_sp.training.preparation import ModelDescription
+
+
+def assemble_model(description: ModelDescription, options: Options, engine: Engine, world: World) -> Any:
+    config, tokenisation = description
+    seed, narrow = options.trainer["seed"], compute_dtype(options)
+    # DeepSpeed keeps its own float32 copy of what it trains.
+    trained = narrow if options.run.pure_bf16 or engine.is_deepspeed else torch.float32
+    # Frozen weights are held narrow, unless that would round weights which are saved again.
+    method = options.run.finetuning_type
+    stored = narrow if method == "lora" or (method == "freeze" and config.dtype == narrow) else trained
+    sent_from_first_rank = engine.name == "FSDP2" and engine.arguments["fsdp_config"]["cpu_ram_efficient_loading"]
+
+    set_seed(seed)  # new weights must be the same on every rank
+    placement = quantisation(options.lora, narrow, world.device)
+    model = load_weights(config, options.model, stored, hollow=sent_from_first_rank and world.rank > 0, **placement)
+    adapters_need = read_base_changes(options.lora.adapter_name_or_path).get("vocab_size", 0)
+    has_new_tokens = grow_vocabulary(model, max(len(tokenisation.tokenizer), adapters_need))
+    add_stop_tokens(model, tokenisation)
+    set_seed(seed)  # and under every engine
+    model = choose_trainable(model, options, has_new_tokens=has_new_tokens)
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.dtype != trained:
+            parameter.data = parameter.data.to(trained)
+    return model

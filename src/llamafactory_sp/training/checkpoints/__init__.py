@@ -1,0 +1,1 @@
+"""Checkpoints that are complete or invisible, and resuming from them."""

@@ -1,0 +1,75 @@
+"""Our record in a checkpoint. It is written last, so a checkpoint that has one is complete."""
+
+import json
+import os
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from llamafactory_sp.config.files import read_json_object
+from llamafactory_sp.errors import UserError
+
+RECORD = "llamafactory_sp.json"
+UNFINISHED = "UNFINISHED"
+"""Written first, which tells a save that was cut short from another tool's checkpoint."""
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunIdentity:
+    """What a run must share with the checkpoint that it continues."""
+
+    stage: str
+    finetuning_type: str
+    engine: str
+    world_size: int
+    rows_per_step: int
+    data: str
+    order: str
+    has_optimizer: bool
+
+
+@dataclass(frozen=True)
+class Record:
+    run: RunIdentity
+    unlogged_steps: list[dict[str, float]]
+
+
+def checkpoint_folders(folder: Path) -> dict[int, Path]:
+    """Complete or not, by step, oldest first."""
+    found = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.glob("checkpoint-*") if path.is_dir())
+    return dict(sorted((int(match[1]), folder / match[0]) for match in found if match))
+
+
+def is_complete(checkpoint: Path) -> bool:
+    return (checkpoint / RECORD).is_file()
+
+
+def was_cut_short(checkpoint: Path) -> bool:
+    return not is_complete(checkpoint) and ((checkpoint / UNFINISHED).exists() or not any(checkpoint.iterdir()))
+
+
+def read_record(checkpoint: Path) -> Record:
+    content: dict[str, Any] = read_json_object(checkpoint / RECORD)
+    if content.get("format_version") != FORMAT_VERSION:
+        raise UserError(f"{checkpoint} comes from a newer llamafactory-sp. Upgrade to resume from it.")
+    return Record(RunIdentity(**content["run"]), content["unlogged_steps"])
+
+
+def seal(checkpoint: Path, record: Record) -> None:
+    """The marker becomes the record in one rename."""
+    marker = checkpoint / UNFINISHED
+    marker.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(record)}, indent=2))
+    for path in checkpoint.rglob("*"):
+        _flush(path)  # so that a power cut cannot leave a record without its files
+    marker.rename(checkpoint / RECORD)
+    _flush(checkpoint)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,112 @@
+"""Saving around the Trainer's own writes: marking, sealing and rotating."""
+
+import errno
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch.distributed.checkpoint import CheckpointException
+from torch.distributed.tensor import DTensor
+from transformers import TrainerCallback
+
+from llamafactory_sp.errors import RankError, UserError, first_line
+from llamafactory_sp.sharding.world import World
+from llamafactory_sp.training.checkpoints.record import (
+    RECORD,
+    UNFINISHED,
+    Record,
+    RunIdentity,
+    checkpoint_folders,
+    is_complete,
+    seal,
+)
+from llamafactory_sp.training.ledger import Ledger
+
+
+class CheckpointKeeper(TrainerCallback):
+    def __init__(self, world: World, run: RunIdentity, ledger: Ledger, limit: int | None) -> None:
+        self._world, self._run, self._ledger, self._limit = world, run, ledger, limit
+        self._writing: Path | None = None
+        self._saved_step = -1
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+        self._saved_step = state.global_step
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+        if state.global_step == self._saved_step:
+            control.should_save = False  # never write into a complete checkpoint
+
+    def begin(self, checkpoint: Path, is_writer: bool) -> None:
+        self._writing = checkpoint
+        if is_writer:
+            checkpoint.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):
+                (checkpoint / RECORD).rename(checkpoint / UNFINISHED)
+            (checkpoint / UNFINISHED).touch()
+        self._world.barrier()
+
+    def on_save(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+        assert self._writing is not None
+        self._world.barrier()
+        if args.should_save:
+            seal(self._writing, Record(self._run, self._ledger.unlogged))
+        self._writing, self._saved_step = None, state.global_step
+        self._world.barrier()  # every machine has the new one before any gives up an old one
+        if args.should_save and self._limit and self._limit > 0:
+            self._rotate(Path(args.output_dir), self._limit, state.best_model_checkpoint)
+
+    @contextmanager
+    def explaining_write_failures(self, folder: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError, SafetensorError, CheckpointException) as error:
+            if (cause := _write_failure(error)) is None:
+                raise
+            if self._writing and not is_complete(self._writing):
+                shutil.rmtree(self._writing, ignore_errors=True)
+            kept = [path.name for path in checkpoint_folders(folder).values() if is_complete(path)]
+            way_on = f"The earlier checkpoints are whole: the same command resumes from {kept[-1]}." if kept else ""
+            raise RankError(
+                f"{self._writing or folder} could not be written: {cause}. Free some space. {way_on}".strip()
+            ) from None
+
+    @staticmethod
+    def _rotate(folder: Path, limit: int, best: str | None) -> None:
+        complete = [path for path in checkpoint_folders(folder).values() if is_complete(path)]
+        expendable = [path for path in complete[:-1] if not best or path.name != Path(best).name]
+        for path in expendable[: max(len(complete) - limit, 0)]:
+            discard(path)
+
+
+def discard(checkpoint: Path) -> None:
+    """Renamed first, so that a kill cannot leave half of it looking like a checkpoint."""
+    doomed = checkpoint.with_name(f".deleting-{checkpoint.name}")
+    shutil.rmtree(doomed, ignore_errors=True)
+    checkpoint.rename(doomed)
+    shutil.rmtree(doomed)
+
+
+def check_weights(model: torch.nn.Module, world: World, step: int) -> None:
+    """A finite loss can still have had an infinite gradient."""
+    trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
+    held = (
+        weight.to_local() if isinstance(weight, DTensor) else getattr(weight, "ds_tensor", weight) for weight in trained
+    )
+    if world.sum(sum(not weight.isfinite().all() for weight in held))[0]:
+        raise UserError(f"The weights are not finite after step {step}, and were not saved. Lower learning_rate.")
+
+
+def _write_failure(error: BaseException) -> str | None:
+    """Each library that writes has its own way to report a full disk."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return f"the disk is full ({cause.strerror})"
+        cause = cause.__context__
+    if any(sign in str(error) for sign in ("(os error", "[Errno 28]", "file write failed", "unexpected pos")):
+        return f"the disk is full or failing ({first_line(error)})"
+    return None

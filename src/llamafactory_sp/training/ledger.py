@@ -1,0 +1,41 @@
+"""Each step's loss over all ranks, for the log and for stopping when it is not finite."""
+
+import math
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from transformers import TrainerCallback
+
+from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.errors import UserError
+from llamafactory_sp.sharding.world import World
+
+
+class Ledger(TrainerCallback):
+    def __init__(self, world: World, packs: Packs) -> None:
+        self._world, self._packs = world, packs
+        self._micro_batches: list[tuple[dict[str, Tensor], np.ndarray]] = []
+        self.unlogged: list[dict[str, float]] = []
+        """The steps since the last log line. Checkpoints store them, so that resuming changes no logged mean."""
+
+    def add(self, shares: dict[str, Tensor], members: np.ndarray) -> None:
+        """`shares` holds this rank's part of each of the step's figures."""
+        self._micro_batches.append(({name: share.detach() for name, share in shares.items()}, members))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+        micro_batches, self._micro_batches = self._micro_batches, []
+        names = list(micro_batches[0][0])
+        totals = self._world.sum(*(sum(shares[name].item() for shares, _ in micro_batches) for name in names))
+        self.unlogged.append(dict(zip(names, totals, strict=True)))
+        if not math.isfinite(loss := self.unlogged[-1]["loss"]):
+            mine = [int(i) for shares, members in micro_batches if not shares["loss"].isfinite() for i in members]
+            members = sorted({member for of_rank in self._world.gather(mine) for member in of_rank})
+            raise UserError(
+                f"The loss is {loss} at step {state.global_step}, on {self._packs.describe(members)}. "
+                "The damaged weights were not saved. Check those rows, or lower learning_rate."
+            )
+
+    def drain(self) -> dict[str, float]:
+        steps, self.unlogged = self.unlogged, []
+        return {name: sum(step[name] for step in steps) / len(steps) for name in steps[0]}

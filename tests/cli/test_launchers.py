@@ -1,0 +1,147 @@
+"""Every way of starting a job, as real processes on loopback."""
+
+import json
+import os
+import re
+import signal
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import yaml
+from transformers import AutoTokenizer
+
+from llamafactory_sp.cli.main import main
+from llamafactory_sp.config.files import read_config
+from llamafactory_sp.config.parsing import parse_options
+from tests.support.commands import ROOT, TRAIN_SCRIPT, finish, run_command, started
+from tests.support.data import json_lines
+from tests.support.ranks import free_port, run_ranks
+from tests.support.training import ONE_REVEALING_STEP, assert_step_matches_stock
+
+TEXTS = ["The tide turns at noon, and the ferry waits for it. " * 2, "Bring a coat."]
+ZERO2 = ROOT / "configs" / "deepspeed" / "zero2.json"
+
+
+class Job:
+    def __init__(self, run_options, folder):
+        (folder / "rows.jsonl").write_text(json_lines({"text": text} for text in TEXTS))
+        self.options = run_options | ONE_REVEALING_STEP | {"stage": "pt", "packing": False, "max_grad_norm": 1e9}
+        self.options |= {"dataset": str(folder / "rows.jsonl"), "per_device_train_batch_size": 2}
+        self.config = folder / "job.yaml"
+        self.config.write_text(yaml.safe_dump(self.options | {"sequence_parallel_size": 2, "template": None}))
+
+    def check(self, **settings):
+        tokenizer = AutoTokenizer.from_pretrained(self.options["model_name_or_path"])
+        rows = [{"input_ids": tokenizer.encode(text + tokenizer.eos_token)} for text in TEXTS]
+        assert_step_matches_stock(self.options | settings, rows)
+
+
+@pytest.fixture
+def job(run_options, tmp_path):
+    return Job(run_options, tmp_path)
+
+
+def loopback():
+    return "--master_addr", "127.0.0.1", "--master_port", free_port()
+
+
+def test_torchrun_with_three_ranks_and_a_flag_over_the_file(job):
+    run_command("torchrun", "--nproc_per_node", 3, *loopback(), TRAIN_SCRIPT, "--sequence_parallel_size", 3, job.config)
+    job.check()
+
+
+def test_a_bare_torchrun_is_told_the_command():
+    output = run_command("torchrun", *loopback(), TRAIN_SCRIPT, "--sequence_parallel_size", 2, status=1)
+    assert output.count("torchrun --nproc_per_node 2 src/train.py --sequence_parallel_size 2") == 1
+    assert "llamafactory_sp/" not in output
+
+
+def test_a_size_that_does_not_divide_the_ranks_is_reported_once(job, capfd):
+    assert run_ranks(3, lambda: main(["train", str(job.config)])) == [2, 2, 2]
+    assert (
+        capfd.readouterr().err == "Error: sequence_parallel_size=2 does not divide the 3 launched ranks. Use 1 or 3.\n"
+    )
+
+
+def test_the_deepspeed_launcher(job):
+    run_command(
+        "deepspeed", "--num_gpus", 2, *loopback(), TRAIN_SCRIPT, job.config, "--deepspeed", "--deepspeed_config", ZERO2
+    )
+    job.check()
+
+
+def test_accelerate_launch(job):
+    ranks = "--multi_gpu", "--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()
+    run_command("accelerate", "launch", *ranks, TRAIN_SCRIPT, job.config)
+    job.check()
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "deepspeed"])
+def test_a_group_across_two_machines_without_a_shared_folder(job, tmp_path, launcher):
+    (tmp_path / "hosts").write_text("first slots=1\nsecond slots=1\n")
+    nodes = ("--nnodes", 2) if launcher == "torchrun" else ("--hostfile", tmp_path / "hosts", "--no_ssh")
+    command = launcher, *nodes, *loopback()
+    own = "output_dir=out", "cache_dir=cache", *(() if launcher == "torchrun" else ("--deepspeed", ZERO2))
+    with ExitStack() as stack:
+        machines = []
+        for node in range(2):
+            (folder := tmp_path / f"machine-{node}").mkdir()
+            machines.append(
+                stack.enter_context(started(*command, "--node_rank", node, TRAIN_SCRIPT, job.config, *own, cwd=folder))
+            )
+        for machine in machines:
+            finish(machine)
+    for node in range(2):
+        job.check(output_dir=tmp_path / f"machine-{node}" / "out")
+
+
+def wait_for_a_step(job, process):
+    log = Path(job.options["output_dir"], "trainer_log.jsonl")
+    while not log.exists():
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.1)
+
+
+def test_our_launcher_saves_on_sigterm_and_then_finishes_cleanly(job, tmp_path):
+    command = "llamafactory-sp", "train", job.config, "learning_rate=0.01", "--log_dir", tmp_path / "logs", "tf32=true"
+    with started(*command, "max_steps=100000", "dataloader_num_workers=1") as process:
+        wait_for_a_step(job, process)
+        process.terminate()
+        last_line = finish(process, 128 + signal.SIGTERM).splitlines()[-1]
+    step = int(re.fullmatch(r"Stopped after saving checkpoint-(\d+)\. The same command resumes\.", last_line)[1])
+
+    output = run_command(*command, f"max_steps={step + 1}", "disable_tqdm=false")
+    assert [output.count(phrase) for phrase in ("Resuming from", "tf32 is passed over", "First sample")] == [1, 1, 1]
+    assert not re.search("Traceback|destroy_process_group|nccl|UserWarning", output)
+    assert json.loads(Path(job.options["output_dir"], "trainer_state.json").read_text())["global_step"] == step + 1
+    assert all("Resuming from" in (tmp_path / "logs" / f"rank-{rank}.log").read_text() for rank in range(2))
+
+
+def test_our_launcher_ends_with_the_rank_that_died(job, tmp_path):
+    command = "llamafactory-sp", "train", job.config, "learning_rate=0.01", "--log_dir", tmp_path / "logs"
+    with started(*command, "max_steps=100000") as process:
+        wait_for_a_step(job, process)
+        os.kill(int(re.search(r"process (\d+)", (tmp_path / "logs" / "rank-1.log").read_text())[1]), signal.SIGKILL)
+        output = finish(process, 1)
+    assert output.splitlines()[-1].startswith("Error: rank 1 was killed")
+    assert "Traceback" not in output
+
+
+def test_our_launcher_prints_a_mistake_last_and_once(job):
+    output = run_command("llamafactory-sp", "train", job.config, "dataset=nowhere", status=2)
+    assert output.count("Error") == 1
+    assert re.match("Error: .*nowhere", output.splitlines()[-1])
+
+
+def test_env(capsys):
+    assert main(["env"]) == 0
+    assert re.search(r"(?s)transformers: +5.*Attention in bfloat16: +torch CPU flash", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda path: path.stem)
+def test_example_configs_parse_without_a_warning(path, caplog):
+    deepspeed = parse_options(read_config(path)).trainer["deepspeed"]
+    assert deepspeed is None or (ROOT / deepspeed).is_file()
+    assert caplog.messages == []

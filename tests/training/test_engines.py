@@ -1,0 +1,127 @@
+"""DeepSpeed and FSDP2 over gloo, against stock transformers in one process."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+
+import llamafactory_sp
+from llamafactory_sp.training import run
+from tests.support.engines import ENGINES
+from tests.support.models import token_rows
+from tests.support.ranks import run_ranks
+from tests.support.training import (
+    ONE_REVEALING_STEP,
+    assert_adapter_step_matches_stock,
+    assert_step_matches_stock,
+    load_stock,
+    logged,
+    save_adapter,
+    stock_loss,
+    train_on_ranks,
+)
+
+ROWS = token_rows((101, 30), (64, 4), (9, 9), (1, 1), (12, 0), (13, 2), (37, 20))
+
+
+@pytest.fixture
+def one_step(run_options):
+    layout = {"sequence_parallel_size": 2, "per_device_train_batch_size": 3, "gradient_accumulation_steps": 3}
+    # DeepSpeed works out the gradient's norm only when it clips.
+    return run_options | ONE_REVEALING_STEP | layout | {"max_grad_norm": 1e9}
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_every_engine_gives_the_stock_step(one_step, tmp_path, engine, ranks, method):
+    options = one_step | ENGINES[engine] | {"finetuning_type": method}
+    if method == "lora":
+        options["adapter_name_or_path"] = str(save_adapter(options["model_name_or_path"], tmp_path / "adapter"))
+    train_on_ranks(ranks, options, train_dataset=ROWS)
+    (assert_step_matches_stock if method == "full" else assert_adapter_step_matches_stock)(options, ROWS)
+
+
+@pytest.mark.parametrize("engine", ["zero2", "zero3", "fsdp2"])
+def test_bfloat16_with_a_tied_head_stays_near_float32(one_step, tiny_model, engine):
+    options = one_step | ENGINES[engine] | {"bf16": True, "model_name_or_path": tiny_model(tie_word_embeddings=True)}
+    train_on_ranks(2, options, train_dataset=ROWS)
+    assert_step_matches_stock(options, ROWS, tolerance=0.05)
+
+
+@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
+def test_no_rank_but_the_first_ever_holds_the_whole_model(one_step, monkeypatch, engine):
+    seen = {}
+    assemble, train = run.assemble_model, run.train_and_record
+
+    def spy_on_loading(*args):
+        model = assemble(*args)
+        seen["loaded"] = sum(weight.numel() for weight in model.parameters() if not weight.is_meta)
+        return model
+
+    def spy_on_training(trainer, *args):
+        metrics = train(trainer, *args)
+        weight = trainer.model.model.layers[0].mlp.up_proj.weight
+        seen["held"] = (weight.to_local() if isinstance(weight, DTensor) else weight.ds_tensor).numel()
+        seen["rotary"] = trainer.model.model.rotary_emb.inv_freq.dtype
+        return metrics
+
+    monkeypatch.setattr(run, "assemble_model", spy_on_loading)
+    monkeypatch.setattr(run, "train_and_record", spy_on_training)
+    options = one_step | ENGINES[engine] | {"bf16": True}
+    _, second = run_ranks(2, lambda: llamafactory_sp.train(options, train_dataset=ROWS) and seen)
+    assert second == {"loaded": 0, "held": 32 * 48 // 2, "rotary": torch.float32}
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("engine", ["zero2", "zero3", "fsdp2"])
+def test_evaluation(one_step, engine, trains):
+    options = one_step | ENGINES[engine] | {"do_train": trains, "do_eval": True, "learning_rate": 0.1}
+    metrics = train_on_ranks(2, options, train_dataset=ROWS, eval_dataset=ROWS)
+    model = load_stock(options["output_dir" if trains else "model_name_or_path"])
+    assert metrics["eval_loss"] == pytest.approx(stock_loss(model, ROWS).item(), rel=1e-5)
+
+
+def test_a_users_own_config_follows_the_ddp_curve(run_options, tmp_path):
+    own = {
+        "train_batch_size": 4,
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 2,
+        "optimizer": {"type": "AdamW", "params": {"lr": 0.01, "betas": "auto", "eps": 1e-8, "weight_decay": "auto"}},
+        "flops_profiler": {"enabled": True, "profile_step": 1, "output_file": str(tmp_path / "profile.txt")},
+        "zero_optimization": {"stage": 2, "reduce_bucket_size": 1000},
+    }
+    (tmp_path / "ds.json").write_text(json.dumps(own))
+    options = run_options | {"sequence_parallel_size": 2, "gradient_accumulation_steps": 2, "learning_rate": 0.01}
+    curves = []
+    for engine in ({}, {"deepspeed": True, "deepspeed_config": tmp_path / "ds.json"}):
+        train_on_ranks(2, options | engine | {"overwrite_output_dir": True}, train_dataset=ROWS)
+        curves.append(logged(options, "loss"))
+    assert curves[1] == pytest.approx(curves[0], rel=1e-4)
+    assert "Flops Profiler" in Path(tmp_path, "profile.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"deepspeed": {"train_batch_size": 9}},
+            r"is 9 in the DeepSpeed config, but batch 3 x accumulation 3 x 2 ranks .* is 18",
+        ),
+        ({"deepspeed": {"bf16": {"enabled": True}}}, "contradicts the options:\n  bf16.enabled=True, but bf16"),
+        ({"deepspeed": {"tensor_parallel": {"autotp_size": 2}}}, "tensor_parallel"),
+        ({"deepspeed": "nowhere.json"}, "nowhere.json"),
+        (ENGINES["zero3"] | {"finetuning_type": "lora", "quantization_bit": 4}, "cannot be sharded by ZeRO-3"),
+        ({"fsdp": True, "fsdp_config": {"version": 1}}, "Only FSDP2"),
+    ],
+)
+def test_refusals_come_before_the_weights(one_step, tiny_model, settings, message):
+    options = one_step | settings | {"model_name_or_path": tiny_model(weights=False)}
+
+    def one_rank():
+        with pytest.raises(llamafactory_sp.UserError, match=message):
+            llamafactory_sp.train(options, train_dataset=ROWS)
+
+    run_ranks(2, one_rank)

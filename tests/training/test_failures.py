@@ -1,0 +1,236 @@
+"""Kills, signals, full disks and bad losses, and resuming after them."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import llamafactory_sp
+from llamafactory_sp.errors import Stopped
+from llamafactory_sp.training.checkpoints import saving
+from llamafactory_sp.training.trainer import ShardTrainer
+from tests.support.engines import ENGINES
+from tests.support.models import token_rows
+from tests.support.ranks import RankDied, run_ranks, this_rank
+from tests.support.training import load_stock, logged, train_on_ranks
+
+ROWS = token_rows(*((10 + 7 * number, 5) for number in range(7)))
+SCHEDULE = {"max_steps": 6, "save_strategy": "steps", "save_steps": 2, "logging_steps": 3, "learning_rate": 0.01}
+_curves = {}
+
+
+@pytest.fixture
+def options(run_options):
+    return (
+        run_options | SCHEDULE | {"sequence_parallel_size": 2, "gradient_accumulation_steps": 2, "save_total_limit": 1}
+    )
+
+
+def uninterrupted(options, tmp_path):
+    key = repr(options | {"output_dir": None})
+    if key not in _curves:
+        options = options | {"output_dir": tmp_path / "uninterrupted"}
+        train_on_ranks(2, options, train_dataset=ROWS)
+        _curves[key] = logged(options, "loss")
+    return _curves[key]
+
+
+def checkpoints(options):
+    return sorted(path.name for path in Path(options["output_dir"]).glob("checkpoint-*"))
+
+
+def before_call(patch, owner, name, action, when):
+    """Runs `action` ahead of each call of `owner.name` whose arguments satisfy `when`."""
+    original = getattr(owner, name)
+
+    def patched(*args, **settings):
+        if when(*args):
+            action()
+        return original(*args, **settings)
+
+    patch.setattr(owner, name, patched)
+
+
+def at_step(step, rank=1):
+    return lambda trainer, *rest: trainer.state.global_step == step - 1 and this_rank() == rank
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+MOMENTS = {
+    "in a step": (ShardTrainer, "compute_loss", at_step(4)),
+    "between a save's files": (
+        torch,
+        "save",
+        lambda content, path, *rest: "checkpoint-4" in str(path) and "optim" in str(path),
+    ),
+    "before sealing": (saving, "seal", lambda path, record: path.name == "checkpoint-4"),
+    "while rotating": (shutil, "rmtree", lambda path, *rest: ".deleting" in str(path) and Path(path).exists()),
+}
+
+
+@pytest.mark.parametrize(
+    ("engine", "moment"),
+    [*((engine, moment) for engine in ("ddp", "zero3") for moment in MOMENTS), ("fsdp2", "before sealing")],
+)
+def test_the_same_command_after_a_kill_gives_the_uninterrupted_curve(options, tmp_path, monkeypatch, engine, moment):
+    options |= ENGINES[engine]
+    owner, name, when = MOMENTS[moment]
+    with monkeypatch.context() as patch:
+        before_call(patch, owner, name, die, when)
+        with pytest.raises(RankDied):
+            train_on_ranks(2, options, train_dataset=ROWS)
+    before_call(monkeypatch, ShardTrainer, "compute_loss", die, at_step(1))  # it must not start again
+    train_on_ranks(2, options, train_dataset=ROWS)
+    monkeypatch.undo()
+    assert logged(options, "loss") == pytest.approx(uninterrupted(options, tmp_path), rel=1e-6)
+    assert [path.name for path in Path(options["output_dir"]).glob("*checkpoint*")] == ["checkpoint-6"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_to_one_rank_saves_on_all(options, tmp_path, monkeypatch, number):
+    def one_rank():
+        before_call(monkeypatch, ShardTrainer, "compute_loss", lambda: os.kill(os.getpid(), number), at_step(3))
+        with pytest.raises(Stopped) as stop:
+            llamafactory_sp.train(options, train_dataset=ROWS)
+        return stop.value.code
+
+    assert run_ranks(2, one_rank) == [128 + number] * 2
+    assert checkpoints(options) == ["checkpoint-3"]
+    train_on_ranks(2, options, train_dataset=ROWS)
+    assert logged(options, "loss") == uninterrupted(options, tmp_path)
+
+
+def test_a_rank_that_is_stuck_ends_once_another_has_failed(options, monkeypatch):
+    def one_rank():
+        before_call(monkeypatch, ShardTrainer, "compute_loss", lambda: time.sleep(100), at_step(2, rank=0))
+        before_call(monkeypatch, ShardTrainer, "compute_loss", lambda: 1 / 0, at_step(2, rank=1))
+        with pytest.raises(ZeroDivisionError):
+            llamafactory_sp.train(options, train_dataset=ROWS)
+
+    with pytest.raises(RankDied, match="rank 0"):
+        run_ranks(2, one_rank, timeout=60)
+
+
+@pytest.mark.parametrize("limit", [20_000, 180_000], ids=["in the weights", "in the optimizer"])
+def test_a_full_disk_leaves_the_earlier_checkpoint(options, tmp_path, monkeypatch, limit):
+    def one_rank():
+        def fill_disk():
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+        before_call(monkeypatch, ShardTrainer, "compute_loss", fill_disk, at_step(3, rank=0))
+        with pytest.raises(
+            llamafactory_sp.UserError, match=r"checkpoint-4 .* disk is full.* resumes from checkpoint-2"
+        ):
+            llamafactory_sp.train(options | {"sequence_parallel_size": 1}, train_dataset=ROWS)
+
+    run_ranks(1, one_rank)
+    assert checkpoints(options) == ["checkpoint-2"]
+    train_on_ranks(2, options, train_dataset=ROWS)
+    assert logged(options, "loss") == pytest.approx(uninterrupted(options, tmp_path), rel=1e-5)
+
+
+def test_a_non_finite_loss_names_its_rows_and_saves_nothing(options, tmp_path):
+    poisoned = shutil.copytree(options["model_name_or_path"], tmp_path / "poisoned")
+    model = load_stock(poisoned)
+    model.get_input_embeddings().weight.data[1] = torch.nan
+    model.save_pretrained(poisoned)
+    options |= {"model_name_or_path": poisoned, "disable_shuffling": True}
+
+    def one_rank():
+        with pytest.raises(llamafactory_sp.UserError, match=r"nan at step 4, on train_dataset row 8\. "):
+            llamafactory_sp.train(options, train_dataset=[*ROWS, {"input_ids": [5, 1, 7, 9]}])
+
+    run_ranks(2, one_rank)
+    assert checkpoints(options) == ["checkpoint-2"]
+    assert not Path(options["output_dir"], "model.safetensors").exists()
+
+
+def test_weights_that_overflow_are_not_saved(run_options):
+    options = run_options | SCHEDULE | {"save_steps": 1, "optim": "sgd", "learning_rate": 3e38, "max_grad_norm": 0}
+    with pytest.raises(llamafactory_sp.UserError, match="weights are not finite after step 1"):
+        llamafactory_sp.train(options | {"weight_decay": 10}, train_dataset=token_rows((9, 1)))
+    assert checkpoints(options) == []
+
+
+def stop_after_step_two(options, ranks=2):
+    train_on_ranks(ranks, options | {"save_total_limit": None}, train_dataset=ROWS)
+    for later in checkpoints(options)[1:]:
+        shutil.rmtree(Path(options["output_dir"], later))
+    return logged(options, "loss")
+
+
+@pytest.mark.parametrize(
+    ("settings", "ranks", "size"),
+    [
+        ({}, 1, 1),
+        ({}, 4, 4),
+        ({"finetuning_type": "lora"}, 4, 2),
+        (ENGINES["zero2"], 2, 1),
+        (ENGINES["fsdp2"], 4, 4),
+        (ENGINES["zero3"] | {"finetuning_type": "lora"}, 2, 1),
+        (ENGINES["fsdp2"] | {"finetuning_type": "lora"}, 2, 1),
+    ],
+    ids=["1 rank", "4 ranks", "lora", "zero2", "fsdp2", "zero3 lora", "fsdp2 lora"],
+)
+def test_resuming_under_another_layout(options, settings, ranks, size):
+    options |= settings
+    expected = stop_after_step_two(options)
+    layout = {"sequence_parallel_size": size, "gradient_accumulation_steps": 2 * size // ranks}
+    train_on_ranks(ranks, options | layout, train_dataset=ROWS)
+    assert logged(options, "loss") == pytest.approx(expected, rel=1e-5)
+
+
+def test_what_cannot_be_resumed_is_refused_with_the_way_out(options):
+    options |= {"sequence_parallel_size": 1}
+    stop_after_step_two(options, ranks=1)
+    record = Path(options["output_dir"], "checkpoint-2", "llamafactory_sp.json")
+    saved = json.loads(record.read_text())
+    assert (saved["format_version"], saved["run"]["data"]) == (1, "DIGEST")
+
+    def refused(message, rows=ROWS, **settings):
+        with pytest.raises(llamafactory_sp.UserError, match=f"(?s){message}.*overwrite_output_dir"):
+            llamafactory_sp.train(options | settings, train_dataset=rows)
+
+    refused("data has changed", [*ROWS[:-1], ROWS[-1] | {"input_ids": [9, *ROWS[-1]["input_ids"][1:]]}])
+    refused("took 2 rows a step, and this run takes 3", gradient_accumulation_steps=3)
+    refused("order of seed 42, and now of seed 1", seed=1)
+    refused("finetuning_type is full", finetuning_type="lora")
+    record.write_text(json.dumps(saved | {"run": saved["run"] | {"engine": "ZeRO-2", "world_size": 8}}))
+    refused("engine is ZeRO-2.*for 8 ranks")
+    record.unlink()
+    refused("not written by llamafactory-sp")
+    assert checkpoints(options) == ["checkpoint-2"]
+
+
+def test_rotation_keeps_the_best_and_the_last(options):
+    options |= {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "learning_rate": 0.05}
+    metrics = train_on_ranks(2, options, train_dataset=ROWS, eval_dataset=token_rows((3, 0), (50, 40))[1:])
+    losses = logged(options, "eval_loss")
+    assert min(losses) < losses[-1]
+    assert checkpoints(options) == [f"checkpoint-{2 + 2 * losses.index(min(losses))}", "checkpoint-6"]
+    assert metrics["eval_loss"] == min(losses)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero3"])
+def test_two_machines_without_a_shared_folder_resume_from_what_both_have(options, tmp_path, engine):
+    options |= ENGINES[engine]
+
+    def one_machine():
+        own = {name: tmp_path / f"machine-{this_rank()}" / name for name in ("output_dir", "cache_dir")}
+        llamafactory_sp.train(options | own | {"save_total_limit": None}, train_dataset=ROWS)
+
+    run_ranks(2, one_machine, ranks_per_machine=1)
+    shutil.rmtree(tmp_path / "machine-1" / "output_dir" / "checkpoint-6")
+    run_ranks(2, one_machine, ranks_per_machine=1)
+    curve = logged({"output_dir": tmp_path / "machine-0" / "output_dir"}, "loss")
+    assert curve == pytest.approx(uninterrupted(options, tmp_path), rel=1e-6)
+    assert (tmp_path / "machine-1" / "output_dir" / "checkpoint-6" / "llamafactory_sp.json").exists()
