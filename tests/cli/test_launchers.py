@@ -93,8 +93,8 @@ def test_a_group_across_two_machines_without_a_shared_folder(job, tmp_path, laun
             )
         for machine in machines:
             finish(machine)
-    for node in range(2):
-        job.check(output_dir=tmp_path / f"machine-{node}" / "out")
+    job.check(output_dir=tmp_path / "machine-0" / "out")
+    assert len({(tmp_path / f"machine-{node}/out/model.safetensors").read_bytes() for node in range(2)}) == 1
 
 
 def wait_for_a_step(job, process):

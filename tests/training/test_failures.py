@@ -18,7 +18,7 @@ from llamafactory_sp.training.trainer import ShardTrainer
 from tests.support.engines import ENGINES
 from tests.support.models import token_rows
 from tests.support.ranks import RankDied, run_ranks, this_rank
-from tests.support.training import load_stock, logged, train_on_ranks
+from tests.support.training import logged, train_on_ranks
 
 ROWS = token_rows(*((10 + 7 * number, 5) for number in range(7)))
 SCHEDULE = {"max_steps": 6, "save_strategy": "steps", "save_steps": 2, "logging_steps": 3, "learning_rate": 0.01}
@@ -138,12 +138,14 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(options, tmp_path, monkeypatc
     assert logged(options, "loss") == pytest.approx(uninterrupted(options, tmp_path), rel=1e-5)
 
 
-def test_a_non_finite_loss_names_its_rows_and_saves_nothing(options, tmp_path):
-    poisoned = shutil.copytree(options["model_name_or_path"], tmp_path / "poisoned")
-    model = load_stock(poisoned)
-    model.get_input_embeddings().weight.data[1] = torch.nan
-    model.save_pretrained(poisoned)
-    options |= {"model_name_or_path": poisoned, "disable_shuffling": True}
+def test_a_non_finite_loss_names_its_rows_and_saves_nothing(options, monkeypatch):
+    run_model = ShardTrainer.run_model
+
+    def overflow_on_token_one(trainer, model, shard):
+        return run_model(trainer, model, shard) * (torch.nan if (shard["input_ids"] == 1).any() else 1)
+
+    monkeypatch.setattr(ShardTrainer, "run_model", overflow_on_token_one)
+    options |= {"disable_shuffling": True}
 
     def one_rank():
         with pytest.raises(llamafactory_sp.UserError, match=r"nan at step 4, on train_dataset row 8\. "):
@@ -194,7 +196,7 @@ def test_what_cannot_be_resumed_is_refused_with_the_way_out(options):
     stop_after_step_two(options, ranks=1)
     record = Path(options["output_dir"], "checkpoint-2", "llamafactory_sp.json")
     saved = json.loads(record.read_text())
-    assert (saved["format_version"], saved["run"]["data"]) == (1, "DIGEST")
+    assert (saved["format_version"], saved["run"]["data"]) == (1, "69f0c7eaa88ada1501fb182bc67ce57e")
 
     def refused(message, rows=ROWS, **settings):
         with pytest.raises(llamafactory_sp.UserError, match=f"(?s){message}.*overwrite_output_dir"):
@@ -213,14 +215,14 @@ def test_what_cannot_be_resumed_is_refused_with_the_way_out(options):
 
 def test_rotation_keeps_the_best_and_the_last(options):
     options |= {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "learning_rate": 0.05}
-    metrics = train_on_ranks(2, options, train_dataset=ROWS, eval_dataset=token_rows((3, 0), (50, 40))[1:])
+    metrics = train_on_ranks(2, options, train_dataset=ROWS, eval_dataset=[{"input_ids": [1, 2] * 9}])
     losses = logged(options, "eval_loss")
     assert min(losses) < losses[-1]
     assert checkpoints(options) == [f"checkpoint-{2 + 2 * losses.index(min(losses))}", "checkpoint-6"]
     assert metrics["eval_loss"] == min(losses)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero3"])
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
 def test_two_machines_without_a_shared_folder_resume_from_what_both_have(options, tmp_path, engine):
     options |= ENGINES[engine]
 

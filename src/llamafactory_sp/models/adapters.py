@@ -80,6 +80,7 @@ def merge_adapters(model: Any, names: Sequence[str]) -> Any:
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     if was_tied and head.weight.equal(embedding.weight):
         head.weight = embedding.weight
-    elif was_tied:
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = (
+        head.weight is embedding.weight
+    )
     return model

@@ -61,6 +61,8 @@ class ShardTrainer(Trainer):
         super().__init__(**settings)
         self.meter, self.ledger = Meter(layout.world), Ledger(layout.world, self.train_dataset)
         self.keeper: CheckpointKeeper | None = None
+        # save_pretrained would write on the job's first rank alone, and not on each machine that needs a copy.
+        self.model.should_save_on_this_rank = bool
         for callback in (self.meter, self.ledger, _SeedDropout):
             self.add_callback(callback)
 

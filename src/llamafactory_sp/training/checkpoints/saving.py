@@ -1,6 +1,7 @@
 """Saving around the Trainer's own writes: marking, sealing and rotating."""
 
 import errno
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -53,6 +54,8 @@ class CheckpointKeeper(TrainerCallback):
         assert self._writing is not None
         self._world.barrier()
         if args.should_save:
+            if args.save_on_each_node:
+                _make_loadable_alone(self._writing, self._world.size)
             seal(self._writing, Record(self._run, self._ledger.unlogged))
         self._writing, self._saved_step = None, state.global_step
         self._world.barrier()  # every machine has the new one before any gives up an old one
@@ -80,6 +83,15 @@ class CheckpointKeeper(TrainerCallback):
         expendable = [path for path in complete[:-1] if not best or path.name != Path(best).name]
         for path in expendable[: max(len(complete) - limit, 0)]:
             discard(path)
+
+
+def _make_loadable_alone(checkpoint: Path, world_size: int) -> None:
+    """A DeepSpeed rank reads only its own shard, but insists on seeing all of them, and the file that names them."""
+    for shards in checkpoint.glob("global_step*"):
+        (checkpoint / "latest").write_text(shards.name)
+        for own in list(shards.glob("*zero_pp_rank_*_optim_states.pt"))[:1]:
+            for rank in range(world_size):
+                (shards / re.sub(r"pp_rank_\d+", f"pp_rank_{rank}", own.name)).touch()
 
 
 def discard(checkpoint: Path) -> None:

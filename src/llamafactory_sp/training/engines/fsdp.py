@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from accelerate import DistributedType, FullyShardedDataParallelPlugin
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.config.options import Options
@@ -31,5 +31,6 @@ def adapt_accelerator(trainer: Any) -> None:
         plugin = FullyShardedDataParallelPlugin(**arguments.fsdp_plugin_args)
         if arguments.mixed_precision != "no":
             plugin.set_mixed_precision(arguments.mixed_precision)
-        accelerator.state.fsdp_plugin, accelerator.state.distributed_type = plugin, DistributedType.FSDP
+        accelerator.state.fsdp_plugin = plugin
+        accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
         trainer.is_fsdp_enabled = True
