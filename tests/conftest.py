@@ -34,14 +34,17 @@ def _show_our_log(caplog):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """Saves a tiny random model once for each family and settings, and returns its folder."""
+    from llamafactory_sp.models.families import VISION_FAMILIES
     from tests.support.models import save_tiny_model
+    from tests.support.vision import save_tiny_vision_model
 
     folders = {}
 
     def folder_of(model_type="llama", **settings):
         key = repr((model_type, settings))
         if key not in folders:
-            folders[key] = save_tiny_model(tmp_path_factory.mktemp(model_type), model_type, **settings)
+            save = save_tiny_vision_model if model_type in VISION_FAMILIES else save_tiny_model
+            folders[key] = save(tmp_path_factory.mktemp(model_type), model_type, **settings)
         return folders[key]
 
     return folder_of

@@ -38,3 +38,7 @@ def nearest_hint(name: str, choices: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, for quoting inside ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -7,6 +7,7 @@ from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.attention.kernels.cuda import FlashAttnKernel, TorchFlashKernel
 from llamafactory_sp.attention.kernels.selection import select_kernel
 from llamafactory_sp.attention.library_ring import LibraryRing, load_zigzag_module
+from llamafactory_sp.attention.micro_batch import _build_engine
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.attention.transport import DistributedTransport
@@ -39,6 +40,12 @@ def test_flash_attn_calls(flash_attn, size, split_all):
     problem = random_problem(LENGTHS)
     results = ring_in_process(problem, make_plan(LENGTHS, size, split_all), FlashAttnKernel())
     assert max(relative_errors(results, textbook(problem, LENGTHS))) < 1e-6  # the log-sum-exp is float32
+
+
+def test_flash_attn_calls_with_a_window_and_softcap(flash_attn):
+    problem = random_problem(LENGTHS)
+    results = ring_in_process(problem, make_plan(LENGTHS, 3), FlashAttnKernel(), window=16, softcap=0.7)
+    assert max(relative_errors(results, textbook(problem, LENGTHS, 16, softcap=0.7))) < 1e-6
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-6), (torch.bfloat16, 1e-2)])
@@ -80,7 +87,8 @@ def test_ring_flash_attn_as_the_engine(flash_attn, dtype, tolerance, lengths):
     problem, plan = random_problem(lengths).to(dtype), make_plan(lengths, 3)
 
     def one_rank(group):
-        engine = LibraryRing(plan, group.rank, group.process_group, FlashAttnKernel(), CPU)
+        engine = _build_engine(plan, group, FlashAttnKernel(), CPU, None, use_library=True)
+        assert isinstance(getattr(engine, "split", engine), LibraryRing)
         return run_engine(engine, shard_of(problem, plan, group.rank))
 
     results = unshard(run_group(3, one_rank), plan)

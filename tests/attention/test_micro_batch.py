@@ -3,9 +3,11 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
+from llamafactory_sp.attention.kernels.interface import Qkv, Scoring
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
 from llamafactory_sp.sharding.world import Group
-from tests.support.attention import SCALE, make_plan, random_problem, textbook
+from tests.support.attention import SCALE, SCORING, make_plan, random_problem, shard_of, textbook, unshard
+from tests.support.ranks import run_group
 
 LENGTHS = [20, 11]
 
@@ -17,15 +19,15 @@ def kernel_inputs(monkeypatch):
     return calls
 
 
-def make_attention(keep=False):
-    return MicroBatchAttention(make_plan(LENGTHS, 1), Group(), AttentionSettings(keep_results=keep))
+def make_attention(keep=False, offload=False):
+    return MicroBatchAttention(make_plan(LENGTHS, 1), Group(), AttentionSettings(keep_results=keep, offload=offload))
 
 
-@pytest.mark.parametrize(("keep", "calls"), [(True, 1), (False, 2)])
-def test_kept_results_spare_the_recomputation(kernel_inputs, keep, calls):
-    problem, attention = random_problem(LENGTHS), make_attention(keep)
+@pytest.mark.parametrize(("keep", "offload", "calls"), [(True, False, 1), (True, True, 1), (False, False, 2)])
+def test_kept_results_spare_the_recomputation(kernel_inputs, keep, offload, calls):
+    problem, attention = random_problem(LENGTHS), make_attention(keep, offload)
     inputs = [tensor.clone().requires_grad_() for tensor in problem[:3]]
-    output = checkpoint(attention, "layer", *inputs, SCALE, use_reentrant=False)
+    output = checkpoint(attention, "layer", Qkv(*inputs), SCORING, use_reentrant=False)
     attention.finish_forward()
     gradients = torch.autograd.grad(output, inputs, problem.grad_output)
     torch.testing.assert_close([output, *gradients], textbook(problem, LENGTHS))
@@ -37,7 +39,9 @@ def test_a_layer_that_attends_twice_does_not_mix_up_its_results():
         problem, attention = random_problem(LENGTHS), make_attention(keep)
         hidden = query = problem.query.requires_grad_()
         for _ in range(2):
-            hidden = checkpoint(attention, "shared", hidden, problem.key, problem.value, SCALE, use_reentrant=False)
+            hidden = checkpoint(
+                attention, "shared", Qkv(hidden, problem.key, problem.value), SCORING, use_reentrant=False
+            )
         attention.finish_forward()
         return torch.autograd.grad(hidden, query, problem.grad_output)
 
@@ -47,5 +51,43 @@ def test_a_layer_that_attends_twice_does_not_mix_up_its_results():
 def test_autocast_reaches_the_kernel_as_one_16_bit_type(kernel_inputs):
     query, key, value, _ = random_problem(LENGTHS).to(torch.float32)
     with torch.autocast("cpu", torch.bfloat16):
-        make_attention()("layer", query, key, value.bfloat16(), SCALE)
+        make_attention()("layer", Qkv(query, key, value.bfloat16()), SCORING)
     assert [tensor.dtype for tensor in kernel_inputs[0]] == [torch.bfloat16] * 3
+
+
+@pytest.mark.parametrize(("size", "ulysses_size"), [(3, 1), (2, 2), (3, 3), (4, 4), (4, 2), (6, 3)])
+def test_every_mode_matches_the_textbook_at_any_head_count(size, ulysses_size):
+    """With a window, branches, sinks, softcap and narrow values, and also with none of them."""
+    lengths, branches = [150, 1, 33, 7, 9, 64, 8], [(20, 31), (), (), (2, 2), (), (), ()]
+    cases = [(heads, rich) for heads in [(7, 1), (14, 2), (9, 3), (2, 2)] for rich in (False, True)]
+
+    def set_up(heads, rich):
+        problem = random_problem(lengths, *heads)
+        if not rich:
+            return problem, {"window": None, "sinks": None, "softcap": None, "branches": ()}
+        narrow = problem._replace(value=problem.value[..., :4], grad_output=problem.grad_output[..., :4])
+        return narrow, {
+            "window": 20,
+            "sinks": torch.linspace(-1, 3, heads[0]).double(),
+            "softcap": 2.0,
+            "branches": branches,
+        }
+
+    def one_case(group, problem, pattern):
+        plan = make_plan(lengths, size, branches=pattern["branches"])
+        shard = shard_of(problem, plan, group.rank)
+        inputs = [tensor.requires_grad_() for tensor in (*shard[:3], pattern["sinks"]) if tensor is not None]
+        scoring = Scoring(SCALE, pattern["softcap"])
+        output = MicroBatchAttention(plan, group, AttentionSettings())(
+            "layer", Qkv(*inputs[:3]), scoring, pattern["window"], pattern["sinks"]
+        )
+        return [output.detach(), *torch.autograd.grad(output, inputs, shard.grad_output)]
+
+    by_rank = run_group(
+        size, lambda group: [one_case(group, *set_up(*case)) for case in cases], ulysses_size=ulysses_size
+    )
+    for case, results in zip(cases, zip(*by_rank, strict=True), strict=True):
+        problem, pattern = set_up(*case)
+        ours = unshard([result[:4] for result in results], make_plan(lengths, size, branches=pattern["branches"]))
+        ours += [sum(result[4] for result in results)] if case[1] else []
+        torch.testing.assert_close(ours, textbook(problem, lengths, **pattern), rtol=1e-10, atol=1e-10)

@@ -27,6 +27,21 @@ def test_output_and_gradients_match_the_textbook(size, split_all, kernel):
     torch.testing.assert_close(results, textbook(problem, MIXED), rtol=1e-11, atol=1e-11)
 
 
+@pytest.mark.parametrize("branches", [(), [(30, 45), (), (1,), (9, 1), (), (3, 3), (), ()]], ids=["plain", "branched"])
+@pytest.mark.parametrize("window", [None, 1, 8, 50])
+@pytest.mark.parametrize(("size", "split_all"), [(1, False), (3, False), (8, True)])
+def test_windows_and_branches_match_the_textbook(size, split_all, window, branches):
+    problem = random_problem(MIXED)
+    results = ring_in_process(problem, make_plan(MIXED, size, split_all, branches), CpuFlashKernel(), window)
+    torch.testing.assert_close(results, textbook(problem, MIXED, window, branches), rtol=1e-11, atol=1e-11)
+
+
+def test_softcap_matches_the_textbook():
+    problem = random_problem(MIXED)
+    results = ring_in_process(problem, make_plan(MIXED, 3), TiledKernel(tile=11), window=20, softcap=0.7)
+    torch.testing.assert_close(results, textbook(problem, MIXED, 20, softcap=0.7), rtol=1e-11, atol=1e-11)
+
+
 @pytest.mark.parametrize(("heads", "key_heads"), [(7, 1), (14, 2)])
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_head_counts_do_not_limit_the_size(size, heads, key_heads):
@@ -65,15 +80,15 @@ class Recorder(CpuFlashKernel):
         self.events.append("compute")
         return super().backward(*args)
 
-    def shift(self, tensor):
+    def shift(self, tensor, hop):
         self.events.append("send")
         self.sent.append(tuple(tensor.shape))
         return lambda: self.events.append("wait") or tensor.clone()
 
 
-def record(lengths, size):
+def record(lengths, size, window=None):
     recorder, plan = Recorder(), make_plan(lengths, size)
-    engine = NativeRing(Schedule(plan, 1, torch.device("cpu")), recorder, recorder)
+    engine = NativeRing(Schedule(plan, 1, torch.device("cpu"), window), recorder, recorder)
     run_engine(engine, shard_of(random_problem(lengths), plan, 1))
     return recorder
 
@@ -88,3 +103,7 @@ def test_transfers_overlap_the_kernels_and_carry_only_split_unexpanded_keys():
 
 def test_whole_samples_need_no_transfer():
     assert record([20, 20, 20], 3).events == ["compute", "compute"]
+
+
+def test_under_a_short_window_keys_visit_the_two_neighbours_only():
+    assert record([320], 16, window=8).events.count("send") == 2 + 2 * 2

@@ -21,7 +21,11 @@ def test_ids_and_labels_match(path, monkeypatch):
     monkeypatch.setattr(tools, "date", RecordingDay)
     recorded = json.loads(path.read_text())
     prepared = Prepared(recorded["settings"] | {"model_name_or_path": SMOLLM2, "dataset_dir": ORACLE / "data"})
-    expected = [(example["input_ids"], example.get("labels", example["input_ids"])) for example in recorded["examples"]]
+    expected = [
+        (example[f"{side}input_ids"], example.get(f"{side}labels", example[f"{side}input_ids"]))
+        for example in recorded["examples"]
+        for side in (("chosen_", "rejected_") if "chosen_labels" in example else ("",))
+    ]
     assert prepared.samples() == expected
     assert prepared.tokenizer.eos_token_id == recorded["meta"]["eos_token_id"]
     assert prepared.tokenizer.pad_token_id == recorded["meta"]["pad_token_id"]

@@ -37,6 +37,17 @@ def test_flash_kernels_err_no_more_in_a_ring(kernel, dtype, size):
         assert all(error <= 2 * baseline for error, baseline in zip(ring, alone, strict=True))
 
 
+@pytest.mark.parametrize(
+    ("kernel", "softcap"), [(TorchFlashKernel, None), pytest.param(FlashAttnKernel, 2.0, marks=needs_flash_attn)]
+)
+@pytest.mark.parametrize("size", [1, 4])
+def test_windows_and_branches_on_flash_kernels(kernel, softcap, size):
+    lengths, branches = [1500, 333, 7], [(200, 300), (), ()]
+    problem = random_problem(lengths, heads=8, width=64).to("cuda", torch.bfloat16)
+    results = ring_in_process(problem, make_plan(lengths, size, branches=branches), kernel(), 128, softcap)
+    assert max(relative_errors(results, textbook(problem, lengths, 128, branches, softcap))) < 0.02
+
+
 @pytest.mark.parametrize("size", [2, 4, 8])
 def test_the_tiled_kernel_in_float32(size):
     lengths = [1500, 1, 333]

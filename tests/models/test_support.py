@@ -4,26 +4,53 @@ import pytest
 from transformers import AutoConfig
 
 import llamafactory_sp
+from llamafactory_sp.config.parsing import parse_options
+from llamafactory_sp.models.probe import obstacle
+from llamafactory_sp.models.support import check_model
 from tests.support.models import byte_tokenizer, token_rows
 from tests.support.ranks import run_ranks
 
-LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "feature"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"] * 16}, "conv layers"),
+        ("jamba", {}, "(mamba|linear_attention) layers"),
+        ("llama4_text", {}, "chunked attention"),
+        ("falcon", {}, "attention of its own"),
+        ("bloom", {}, "attention of its own"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "two-way attention"),
+        ("llama", {"is_causal": False}, "two-way attention"),
+        ("bert", {}, "neither causal nor a sliding window"),
+        ("falcon_h1", {}, "layers|mixes its tokens|could not be checked"),
+    ],
+)
+def test_what_cannot_be_sharded_is_named(model_type, settings, feature):
+    options = parse_options({"model_name_or_path": "a model", "sequence_parallel_size": 2, "cutoff_len": 64})
+    with pytest.raises(
+        llamafactory_sp.UserError, match=rf"\({model_type}\) cannot be sharded exactly: it has .*({feature})"
+    ):
+        check_model(AutoConfig.for_model(model_type, **settings), options, 100)
+
+
+@pytest.mark.parametrize("model_type", ["gemma", "gpt_neox", "olmo3", "phimoe", "smollm3"])
+def test_a_full_size_untested_family_passes_with_a_notice(caplog, model_type):
+    options = parse_options({"sequence_parallel_size": 2})
+    assert check_model(AutoConfig.for_model(model_type), options, 100).is_shardable
+    assert "Run `verify`" in caplog.text
+
+
+def test_the_probe_itself_sees_a_convolution():
+    config = AutoConfig.for_model("lfm2", layer_types=["conv", "full_attention"] * 16)
+    assert "mixes its tokens" in obstacle(config, trust_remote_code=False)
 
 
 @pytest.mark.parametrize(
     ("model_type", "settings", "options", "message"),
     [
-        ("mistral", {"sliding_window": 8}, {}, "a sliding window of 8"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, {}, "a sliding window"),
-        ("gemma2", {}, {}, "attention softcap"),
-        ("gpt_oss", {}, {}, "attention sinks"),
-        ("granite", {"logits_scaling": 8.0}, {}, "logit scaling"),
-        ("mixtral", {}, {}, "mixture of experts"),
-        ("qwen3_next", {}, {}, "linear_attention layers"),
-        ("qwen2_vl", {}, {}, "a vision tower"),
-        ("bloom", {}, {}, r"\(bloom\).*not been tested"),
-        ("phi3", {"rope_parameters": LONGROPE}, {}, "longrope RoPE"),
-        ("llama", {"max_position_embeddings": 64}, {"rope_scaling": "dynamic"}, "dynamic RoPE"),
+        ("llava", {}, {}, r"\(llava\) is of a vision family that is not supported"),
+        ("t5", {}, {}, "has an encoder"),
+        ("deepseek_v3", {}, {"moe_aux_loss_coef": 0.1}, "needs a balancing loss"),
         ("gpt2", {"n_positions": 64}, {}, "cutoff_len=128 is past the 64 learned positions"),
         ("gpt2", {}, {"rope_scaling": "yarn"}, "rope_scaling needs"),
         ("llama", {"vocab_size": 259}, {"template": "llama3"}, "resize_vocab"),

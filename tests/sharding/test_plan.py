@@ -1,5 +1,4 @@
 from collections import Counter
-from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -9,10 +8,14 @@ from hypothesis import strategies as st
 from llamafactory_sp import zigzag_split
 from llamafactory_sp.sharding.plan import PADDING
 from llamafactory_sp.sharding.planner import Planner
+from tests.support.attention import allowed_pairs
 
+shapes = st.tuples(st.integers(1, 30), st.lists(st.integers(1, 12), max_size=2).map(tuple))
 small_plans = st.builds(
-    lambda lengths, size, split_all: Planner(size=size, crossover=20, split_all=split_all).plan(lengths),
-    st.lists(st.integers(1, 30), max_size=8),
+    lambda shapes, size, split_all: Planner(size=size, crossover=20, split_all=split_all).plan(
+        [trunk + sum(branches) for trunk, branches in shapes], [branches for _, branches in shapes]
+    ),
+    st.lists(shapes, max_size=8),
     st.integers(1, 6),
     st.booleans(),
 )
@@ -25,21 +28,21 @@ def test_every_token_is_held_once_and_no_shard_is_empty(plan):
     assert sorted(token for shard in shards for token in shard if token != PADDING) == list(range(sum(plan.lengths)))
 
 
-@given(small_plans)
-def test_every_allowed_pair_is_computed_once(plan):
+@settings(max_examples=300)
+@given(small_plans, st.none() | st.integers(1, 40))
+def test_every_allowed_pair_is_computed_once_and_no_other(plan, window):
     tokens = [plan.token_index(rank).tolist() for rank in range(plan.size)]
     computed = Counter(
         (tokens[rank][query], tokens[source][key])
         for rank in range(plan.size)
-        for source in range(plan.size)
-        for block in plan.blocks(rank, source)
+        for source in [(rank - distance) % plan.size for distance in (0, *plan.ring_distances(window))]
+        for block in plan.blocks(rank, source, window)
         for row, query in enumerate(block.queries)
         for key in (block.keys[: row + 1] if block.causal else block.keys)
         if tokens[rank][query] != PADDING
     )
-    samples = zip(accumulate(plan.lengths, initial=0), plan.lengths, strict=False)
-    allowed = [(start + q, start + k) for start, length in samples for q in range(length) for k in range(q + 1)]
-    assert computed == Counter(allowed)
+    allowed = allowed_pairs(plan.lengths, window, plan.branches).nonzero().tolist()
+    assert computed == Counter(map(tuple, allowed))
 
 
 @given(st.integers(1, 100), st.integers(2, 8))

@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import torch
 
-from llamafactory_sp.attention.kernels.interface import Qkv
+from llamafactory_sp.attention.kernels.interface import Qkv, Scoring
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.sharding.planner import Planner
 from tests.support.ranks import run_virtual_ranks
 
 SCALE = 0.3
+SCORING = Scoring(SCALE)
 
 
 class Problem(NamedTuple):
@@ -23,8 +24,8 @@ class Problem(NamedTuple):
         return Problem(*(tensor.to(*args) for tensor in self))
 
 
-def make_plan(lengths, size, split_all=False):
-    return Planner(size=size, crossover=100, split_all=split_all).plan(lengths)
+def make_plan(lengths, size, split_all=False, branches=()):
+    return Planner(size=size, crossover=100, split_all=split_all).plan(lengths, branches)
 
 
 def random_problem(lengths, heads=4, key_heads=2, width=8):
@@ -33,13 +34,29 @@ def random_problem(lengths, heads=4, key_heads=2, width=8):
     return Problem(*(torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes))
 
 
-def textbook(problem, lengths):
-    """The output and the three gradients, by autograd through a dense softmax in float64."""
+def allowed_pairs(lengths, window=None, branches=()):
+    masks = []
+    for length, of_sample in zip(lengths, branches or [()] * len(lengths), strict=True):
+        trunk = length - sum(of_sample)
+        places = [(0, at) for at in range(trunk)]
+        places += [(number, trunk + at) for number, count in enumerate(of_sample, 1) for at in range(count)]
+        part, position = torch.tensor(places).T
+        distance = position[:, None] - position
+        masks.append((distance >= 0) & (distance < (window or length)) & ((part == 0) | (part == part[:, None])))
+    return torch.block_diag(*masks)
+
+
+def textbook(problem, lengths, window=None, branches=(), softcap=None, sinks=None):
+    """The output and the gradients, by autograd through a dense softmax in float64."""
     query, key, value = inputs = [tensor.double().clone().requires_grad_() for tensor in problem[:3]]
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
-    allowed = torch.block_diag(*(torch.ones(length, length).tril() for length in lengths)).bool().to(query.device)
-    scores = (torch.einsum("qhd,khd->hqk", query, key) * SCALE).masked_fill(~allowed, -torch.inf)
-    output = torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
+    scores = torch.einsum("qhd,khd->hqk", query, key) * SCALE
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    scores = scores.masked_fill(~allowed_pairs(lengths, window, branches).to(query.device), -torch.inf)
+    if sinks is not None:
+        inputs.append(sinks.clone().requires_grad_())
+        scores = torch.cat([scores, inputs[-1][:, None, None].expand(-1, len(query), 1)], -1)
+    output = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(key)], value)
     return [output.detach(), *torch.autograd.grad(output, inputs, problem.grad_output.double())]
 
 
@@ -58,16 +75,16 @@ def unshard(results, plan):
     return [torch.cat(shards)[order] for shards in zip(*results, strict=True)]
 
 
-def run_engine(engine, shard):
+def run_engine(engine, shard, scoring=SCORING):
     inputs = Qkv(*shard[:3])
-    merged = engine.forward(inputs, SCALE)
-    return [merged.output, *engine.backward(shard.grad_output, inputs, merged, SCALE)]
+    merged = engine.forward(inputs, scoring)
+    return [merged.output, *engine.backward(shard.grad_output, inputs, merged, scoring)]
 
 
-def ring_in_process(problem, plan, kernel):
+def ring_in_process(problem, plan, kernel, window=None, softcap=None):
     def one_rank(rank, transport):
-        engine = NativeRing(Schedule(plan, rank, problem.query.device), transport, kernel)
-        return run_engine(engine, shard_of(problem, plan, rank))
+        engine = NativeRing(Schedule(plan, rank, problem.query.device, window), transport, kernel)
+        return run_engine(engine, shard_of(problem, plan, rank), Scoring(SCALE, softcap))
 
     return unshard(run_virtual_ranks(plan.size, one_rank), plan)
 

@@ -15,13 +15,14 @@ class Prepared:
     def __init__(self, raw, in_memory=None, world=None):
         options = parse_options(raw)
         tokenisation = describe_model(options).tokenisation
-        self.tokenizer = tokenisation.tokenizer
+        self.tokenizer, self.vision = tokenisation.tokenizer, tokenisation.vision
         self.data = prepare_data(options, tokenisation, world or World(), in_memory)
         self.report = self.data.datasets[0].report
 
     def samples(self, split="train"):
         samples = getattr(self.data, split).samples
-        return [(samples[i].input_ids.tolist(), samples[i].labels.tolist()) for i in range(len(samples.lengths))]
+        halves = [half for index in range(len(samples.lengths)) for half in samples[index].sequences()]
+        return [(half.input_ids.tolist(), half.labels.tolist()) for half in halves]
 
     def texts(self, split="train"):
         return [self.tokenizer.decode(ids) for ids, _ in self.samples(split)]

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
-def _blocks(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale, causal):
+def _blocks(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale, causal, softcap):
     assert q.dtype == k.dtype == v.dtype != torch.float32
     assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32
     assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
@@ -24,6 +24,7 @@ def _blocks(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, sca
     for queries, keys in zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True):
         queries, keys = slice(*queries), slice(*keys)
         scores = torch.einsum("qhd,khd->hqk", q[queries].double(), k[keys]) * scale
+        scores = softcap * torch.tanh(scores / softcap) if softcap else scores
         if causal:  # aligned with the bottom right corner
             rows, columns = scores.shape[1:]
             scores = scores.masked_fill(torch.ones(rows, columns).triu(columns - rows + 1).bool(), -torch.inf)
@@ -35,8 +36,10 @@ def _flash_attn_varlen_forward(
     window_size_left=-1, window_size_right=-1, softcap=0.0, alibi_slopes=None, return_softmax=False,
     block_table=None, leftpad_k=None, seqused_k=None, zero_tensors=False,
 ):  # fmt: skip
-    assert (dropout_p, window_size_left, window_size_right, softcap) == (0, -1, -1, 0)
-    blocks = list(_blocks(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal))
+    assert (dropout_p, window_size_left, window_size_right) == (0, -1, -1)
+    blocks = list(
+        _blocks(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal, softcap)
+    )
     out = torch.cat([torch.einsum("hqk,khd->qhd", scores.softmax(-1), values) for _, _, scores, _, values in blocks])
     lse = torch.cat([scores.logsumexp(-1) for _, _, scores, _, _ in blocks], 1)  # [H, T]
     return out.to(q.dtype), lse.float(), None, None
@@ -47,16 +50,17 @@ def _flash_attn_varlen_backward(
     softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes, deterministic,
     rng_state=None, zero_tensors=False,
 ):  # fmt: skip
-    assert (dropout_p, window_size_left, window_size_right, softcap) == (0, -1, -1, 0)
+    assert (dropout_p, window_size_left, window_size_right) == (0, -1, -1)
     assert dout.dtype == out.dtype == dq.dtype == dk.dtype == dv.dtype == q.dtype
     assert softmax_lse.shape == (q.shape[1], len(q))
     assert softmax_lse.is_contiguous()
     assert softmax_lse.dtype == torch.float32
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    for queries, keys, scores, key_rows, value_rows in _blocks(q, k, v, *lengths, softmax_scale, causal):
+    for queries, keys, scores, key_rows, value_rows in _blocks(q, k, v, *lengths, softmax_scale, causal, softcap):
         weights, grad = (scores - softmax_lse[:, queries, None]).exp(), dout[queries].double()
         centred = torch.einsum("qhd,khd->hqk", grad, value_rows) - (grad * out[queries]).sum(-1).T[..., None]
         grad_scores = weights * centred * softmax_scale
+        grad_scores *= (1 - (scores / softcap) ** 2).clamp(min=0) if softcap else 1
         dq[queries] = torch.einsum("hqk,khd->qhd", grad_scores, key_rows)
         dk[keys] = torch.einsum("hqk,qhd->khd", grad_scores, q[queries].double()).unflatten(1, (k.shape[1], -1)).sum(2)
         dv[keys] = torch.einsum("hqk,qhd->khd", weights, grad).unflatten(1, (k.shape[1], -1)).sum(2)

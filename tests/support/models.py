@@ -19,6 +19,36 @@ def byte_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>")
 
 
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+_ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "partial_rotary_factor": 0.5,
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 8, "linear_value_head_dim": 4},
+}
+# Each family with everything turned on that sharding could lose.
+FAMILY_SETTINGS = {
+    "mistral": {"sliding_window": 8},
+    "mixtral": {"num_local_experts": 4, "sliding_window": 40},
+    "qwen2": _ALTERNATING | {"use_sliding_window": True},
+    "qwen2_moe": _EXPERTS | _ALTERNATING | {"num_experts": 4, "use_sliding_window": True},
+    "qwen3_moe": _EXPERTS | {"num_experts": 32},
+    "gemma2": _ALTERNATING
+    | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 5},
+    "gemma3_text": _ALTERNATING | {"query_pre_attn_scalar": 5},
+    "phi3": {"sliding_window": 8},
+    "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5},
+    "gpt_oss": _ALTERNATING | {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
+    "deepseek_v3": _EXPERTS
+    | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4}
+    | {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
+    "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},
+    "qwen3_next": _DELTA_NET | _EXPERTS | {"num_experts": 4},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _EXPERTS | {"num_experts": 4},
+}
+
+
 def tiny_config(model_type, **settings):
     shape = {
         "vocab_size": VOCABULARY_SIZE,
@@ -31,11 +61,9 @@ def tiny_config(model_type, **settings):
         "eos_token_id": 0,
         "pad_token_id": None,
     }
-    if model_type == "gpt2":
-        shape |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0}
-    else:
+    if model_type not in ("gpt2", "falcon", "bloom"):
         shape |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
-    return AutoConfig.for_model(model_type, **shape | settings)
+    return AutoConfig.for_model(model_type, **shape | FAMILY_SETTINGS.get(model_type, {}) | settings)
 
 
 def save_tiny_model(folder, model_type, *, weights=True, **settings):

@@ -7,6 +7,7 @@ import queue
 import socket
 import time
 import traceback
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from multiprocessing.connection import wait
@@ -51,9 +52,9 @@ def run_ranks(size, function, *, ranks_per_machine=None, timeout=TIMEOUT):
             process.join()
 
 
-def run_group(size, function, timeout=TIMEOUT):
+def run_group(size, function, timeout=TIMEOUT, ulysses_size=1):
     """Calls `function(group)` on the ranks of one group."""
-    return run_ranks(size, lambda: function(join_cpu_world().form_groups(size)), timeout=timeout)
+    return run_ranks(size, lambda: function(join_cpu_world().form_groups(size, ulysses_size)), timeout=timeout)
 
 
 def join_cpu_world():
@@ -98,28 +99,29 @@ def _collect(receivers, deadline):
 class _ThreadTransport:
     """Like NCCL, it takes contiguous tensors only and matches transfers by the order in which they were posted."""
 
-    def __init__(self, inbox, outbox):
-        self._inbox, self._outbox = inbox, outbox
-        self._posted, self._received = 0, []
+    def __init__(self, rank, queues):
+        self._rank, self._queues = rank, queues
+        self._posted, self._received = Counter(), defaultdict(list)
 
-    def shift(self, tensor):
+    def shift(self, tensor, hop):
         assert tensor.is_contiguous()
-        self._outbox.put(tensor.clone())
-        number, self._posted = self._posted, self._posted + 1
+        size = len(self._queues)
+        source = (self._rank - hop) % size
+        self._queues[self._rank][(self._rank + hop) % size].put(tensor.clone())
+        number, received = self._posted[source], self._received[source]
+        self._posted[source] += 1
 
         def arrival():
-            while len(self._received) <= number:
-                self._received.append(self._inbox.get(timeout=TIMEOUT / 4))
-            incoming = self._received[number]
-            assert (incoming.shape, incoming.dtype) == (tensor.shape, tensor.dtype)
-            return incoming
+            while len(received) <= number:
+                received.append(self._queues[source][self._rank].get(timeout=TIMEOUT / 4))
+            assert (received[number].shape, received[number].dtype) == (tensor.shape, tensor.dtype)
+            return received[number]
 
         return arrival
 
 
 def run_virtual_ranks(size, function):
     """Calls `function(rank, transport)` in a thread for each rank, so that one device can play a whole group."""
-    inboxes = [queue.SimpleQueue() for _ in range(size)]
-    transports = [_ThreadTransport(inboxes[rank], inboxes[(rank + 1) % size]) for rank in range(size)]
+    queues = [[queue.SimpleQueue() for _ in range(size)] for _ in range(size)]
     with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(function, range(size), transports))
+        return list(pool.map(function, range(size), [_ThreadTransport(rank, queues) for rank in range(size)]))

@@ -7,12 +7,16 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch.nn import functional
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import llamafactory_sp
 from tests.support.ranks import run_ranks
 
-PLAIN_SGD = {"optim": "sgd", "lr_scheduler_type": "constant", "max_grad_norm": 0}
+PLAIN_SGD = {
+    "optim": "sgd",
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 1e9,
+}  # DeepSpeed logs the norm only if it clips
 # One huge step leaves the gradient in the saved weights, far above their rounding error.
 ONE_REVEALING_STEP = PLAIN_SGD | {"learning_rate": 1024.0, "max_steps": 1}
 
@@ -27,16 +31,28 @@ def logged(options, name):
 
 
 def load_stock(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+    is_vision = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    loader = AutoModelForImageTextToText if is_vision else AutoModelForCausalLM
+    return loader.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
 
 
-def stock_loss(model, rows, smoothing=0.0):
+def stock_outputs(model, row, **settings):
+    """A row may hold the processor's outputs under `media`."""
+    for module in model.modules():
+        if getattr(module, "rope_type", None) == "dynamic":
+            module.__init__(module.config)  # it remembers the longest input
+    return model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False, **row.get("media", {}), **settings)
+
+
+def stock_loss(model, rows, smoothing=0.0, balancing=0.0):
     total, count = 0, 0
     for row in rows:
         targets = torch.tensor(row.get("labels", row["input_ids"])[1:], dtype=torch.long)
-        logits = model(input_ids=torch.tensor([row["input_ids"]])).logits[0, :-1]
-        total = total + functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
-        count += int((targets != -100).sum())
+        outputs = stock_outputs(model, row, **({"output_router_logits": True} if balancing else {}))
+        labelled = int((targets != -100).sum())
+        total += functional.cross_entropy(outputs.logits[0, :-1], targets, reduction="sum", label_smoothing=smoothing)
+        total += balancing * labelled * outputs.aux_loss if balancing else 0
+        count += labelled
     return total / max(count, 1)
 
 
@@ -58,17 +74,19 @@ def assert_gradients_equal(ours, reference, tolerance=1e-5):
         assert (ours[name] - gradient).norm() <= tolerance * (gradient.norm() + 0.1 * whole), name
 
 
-def assert_step_matches_stock(options, rows, tolerance=1e-5, before=None, after=None):
+def assert_step_matches_stock(options, rows, tolerance=1e-5, before=None, after=None, loss_of=None):
     """For a run with ONE_REVEALING_STEP over all of `rows`."""
     before = before or load_stock(options["model_name_or_path"])
     after = dict((after or load_stock(options["output_dir"])).named_parameters())
-    loss = stock_loss(before, rows, options.get("label_smoothing_factor", 0.0))
+    weights = options.get("label_smoothing_factor", 0.0), options.get("moe_aux_loss_coef", 0.0)
+    loss = loss_of(before) if loss_of else stock_loss(before, rows, *weights)
     loss.backward()
     assert logged(options, "loss") == pytest.approx([loss.item()], rel=tolerance)
     trained = {name: weight for name, weight in before.named_parameters() if weight.requires_grad}
     ours = {name: (weight - after[name]).detach() / options["learning_rate"] for name, weight in trained.items()}
-    assert_gradients_equal(ours, {name: weight.grad for name, weight in trained.items()}, tolerance)
-    norm = torch.cat([weight.grad.flatten() for weight in trained.values()]).norm().item()
+    gradients = {name: 0 * weight if weight.grad is None else weight.grad for name, weight in trained.items()}
+    assert_gradients_equal(ours, gradients, tolerance)
+    norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm().item()
     assert logged(options, "grad_norm") == pytest.approx([norm], rel=tolerance)
     assert all(torch.equal(weight, after[name]) for name, weight in before.named_parameters() if name not in trained)
 
@@ -85,7 +103,7 @@ def load_with_adapter(base_folder, folder, load=load_stock):
     return PeftModel.from_pretrained(load(base_folder), folder, is_trainable=True)
 
 
-def assert_adapter_step_matches_stock(options, rows, tolerance=1e-5, load=load_stock):
+def assert_adapter_step_matches_stock(options, rows, tolerance=1e-5, load=load_stock, loss_of=None):
     base = options["model_name_or_path"]
     before, after = (load_with_adapter(base, options[name], load) for name in ("adapter_name_or_path", "output_dir"))
-    assert_step_matches_stock(options, rows, tolerance, before, after)
+    assert_step_matches_stock(options, rows, tolerance, before, after, loss_of)

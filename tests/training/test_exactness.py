@@ -6,7 +6,6 @@ from transformers import AutoTokenizer
 
 from llamafactory_sp.attention import micro_batch
 from llamafactory_sp.attention.kernels.cuda import FlashAttnKernel
-from llamafactory_sp.models.support import TESTED_MODEL_TYPES
 from llamafactory_sp.training import arguments
 from tests.support.flash_double import install_flash_attn
 from tests.support.models import token_rows
@@ -60,13 +59,6 @@ def test_every_layout_gives_the_stock_step(one_step, ranks, size, packing, batch
 def test_settings_keep_the_step_exact(one_step, settings):
     train_on_ranks(2, one_step | settings, train_dataset=ROWS)
     assert_step_matches_stock(one_step | settings, ROWS)
-
-
-@pytest.mark.parametrize("model_type", TESTED_MODEL_TYPES)
-def test_every_listed_family_gives_the_stock_step(one_step, tiny_model, model_type):
-    options = one_step | {"model_name_or_path": tiny_model(model_type), "packing": True}
-    train_on_ranks(2, options, train_dataset=ROWS)
-    assert_step_matches_stock(options, ROWS)
 
 
 @pytest.mark.parametrize("rows", [token_rows((64, 4)), token_rows((1, 1), (2, 1)), token_rows((30, 0))], ids=len)
@@ -125,16 +117,6 @@ def test_pretraining_from_a_text_file_learns_every_token(one_step, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(options["model_name_or_path"])
     stream = tokenizer.encode("".join(line + tokenizer.eos_token for line in lines))
     assert_step_matches_stock(options, [{"input_ids": stream[at : at + 24]} for at in range(0, len(stream), 24)])
-
-
-@pytest.mark.parametrize("kind", ["linear", "yarn", "llama3"])
-def test_scaled_rope_is_exact_and_is_saved(one_step, tiny_model, kind):
-    options = one_step | {"model_name_or_path": tiny_model(max_position_embeddings=48), "rope_scaling": kind}
-    train_on_ranks(2, options, train_dataset=ROWS)
-    scaled = load_stock(options["output_dir"])
-    assert (scaled.config.rope_parameters["rope_type"], scaled.config.rope_parameters["factor"]) == (kind, 3)
-    scaled.load_state_dict(load_stock(options["model_name_or_path"]).state_dict())
-    assert_step_matches_stock(options, ROWS, before=scaled)
 
 
 @pytest.mark.parametrize(("setting", "saved_dtype"), [("bf16", torch.float32), ("pure_bf16", torch.bfloat16)])

@@ -14,6 +14,7 @@ import torch
 import llamafactory_sp
 from llamafactory_sp.errors import Stopped
 from llamafactory_sp.training.checkpoints import saving
+from llamafactory_sp.training.layout import Layout
 from llamafactory_sp.training.trainer import ShardTrainer
 from tests.support.engines import ENGINES
 from tests.support.models import token_rows
@@ -139,12 +140,12 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(options, tmp_path, monkeypatc
 
 
 def test_a_non_finite_loss_names_its_rows_and_saves_nothing(options, monkeypatch):
-    run_model = ShardTrainer.run_model
+    run_model = Layout.run_model
 
-    def overflow_on_token_one(trainer, model, shard):
-        return run_model(trainer, model, shard) * (torch.nan if (shard["input_ids"] == 1).any() else 1)
+    def overflow_on_token_one(layout, model, shard):
+        return run_model(layout, model, shard) * (torch.nan if (shard["input_ids"] == 1).any() else 1)
 
-    monkeypatch.setattr(ShardTrainer, "run_model", overflow_on_token_one)
+    monkeypatch.setattr(Layout, "run_model", overflow_on_token_one)
     options |= {"disable_shuffling": True}
 
     def one_rank():

@@ -5,15 +5,14 @@ import importlib.util
 import sys
 from functools import cache
 from types import ModuleType
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from llamafactory_sp.attention.kernels.interface import Attended, Kernel, Qkv
-from llamafactory_sp.attention.schedule import BlockBatch, Rows
-from llamafactory_sp.sharding.plan import Block, Plan
+from llamafactory_sp.attention.kernels.interface import Attended, Qkv, Scoring
+from llamafactory_sp.attention.schedule import Rows
+from llamafactory_sp.sharding.plan import Plan
 
 
 @cache
@@ -29,47 +28,28 @@ def load_zigzag_module() -> ModuleType:
 
 
 class LibraryRing:
-    """For plans with at least one split sample, and 16-bit inputs: the library's float32 gradients are wrong."""
+    """For plain causal attention over split samples, in 16 bits: the library's float32 gradients are wrong."""
 
-    def __init__(
-        self, plan: Plan, rank: int, group: dist.ProcessGroup | None, kernel: Kernel, device: torch.device
-    ) -> None:
-        self._library = load_zigzag_module()
-        self._group, self._kernel = group, kernel
-        self._split = Rows(plan.split_rows, device)
-        self._early = Rows([rows[: len(rows) // 2] for rows in plan.split_rows], device)
-        self._late = Rows([rows[len(rows) // 2 :] for rows in plan.split_rows], device)
-        whole = [Block(rows, rows, causal=True) for rows in plan.whole_rows(rank)]
-        self._whole = BlockBatch(whole, device) if whole else None
+    def __init__(self, plan: Plan, group: dist.ProcessGroup | None, device: torch.device) -> None:
+        self._library, self._group = load_zigzag_module(), group
+        split = Rows(plan.split_rows, device)
+        early = Rows([rows[: len(rows) // 2] for rows in plan.split_rows], device)
+        late = Rows([rows[len(rows) // 2 :] for rows in plan.split_rows], device)
+        self._layout = split.offsets, split.longest, early.index, late.index
 
-    def forward(self, inputs: Qkv, scale: float) -> Attended:
+    def forward(self, inputs: Qkv, scoring: Scoring) -> Attended:
         output, lse = self._library.zigzag_ring_flash_attn_varlen_forward(
-            self._group, *self._split_rows(*inputs), *self._layout(), softmax_scale=scale
+            self._group, *(tensor.contiguous() for tensor in inputs), *self._layout, softmax_scale=scoring.scale
         )
-        parts = [Attended(output, lse.T)]
-        if self._whole:
-            parts.append(self._kernel.forward(Qkv(*map(self._whole.queries.take, inputs)), self._whole, scale))
-        return Attended(*(torch.cat(tensors) for tensors in zip(*parts, strict=True)))
+        return Attended(output, lse.T)
 
-    def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, scale: float) -> Qkv:
-        parts = [
-            self._library.zigzag_ring_flash_attn_varlen_backward(
+    def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, scoring: Scoring) -> Qkv:
+        return Qkv(
+            *self._library.zigzag_ring_flash_attn_varlen_backward(
                 self._group,
-                *self._split_rows(grad_output, *inputs, merged.output),
-                self._split.take(merged.lse).T.contiguous(),
-                *self._layout(),
-                softmax_scale=scale,
+                *(tensor.contiguous() for tensor in (grad_output, *inputs, merged.output, merged.lse.T)),
+                *self._layout,
+                softmax_scale=scoring.scale,
                 deterministic=torch.are_deterministic_algorithms_enabled(),
             )
-        ]
-        if self._whole:
-            take = self._whole.queries.take
-            rows = take(grad_output), Qkv(*map(take, inputs)), Attended(*map(take, merged))
-            parts.append(self._kernel.backward(*rows, self._whole, scale))
-        return Qkv(*(torch.cat(tensors) for tensors in zip(*parts, strict=True)))
-
-    def _split_rows(self, *tensors: Tensor) -> list[Tensor]:
-        return [self._split.take(tensor).contiguous() for tensor in tensors]
-
-    def _layout(self) -> tuple[Any, ...]:
-        return self._split.offsets, self._split.longest, self._early.index, self._late.index
+        )

@@ -6,13 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import save_on_cpu
+from torch.nn import functional
 
-from llamafactory_sp.attention.kernels.interface import Attended, Qkv
+from llamafactory_sp.attention.exchange import HeadExchange
+from llamafactory_sp.attention.kernels.interface import Attended, Kernel, Qkv, Scoring
 from llamafactory_sp.attention.kernels.selection import select_kernel
 from llamafactory_sp.attention.library_ring import LibraryRing
-from llamafactory_sp.attention.ring import Engine, NativeRing
+from llamafactory_sp.attention.ring import Engine, NativeRing, SplitAndWhole
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.attention.transport import DistributedTransport
+from llamafactory_sp.attention.ulysses import Ulysses
 from llamafactory_sp.sharding.plan import Plan
 from llamafactory_sp.sharding.world import Group
 
@@ -23,48 +27,105 @@ class AttentionSettings:
     engine: str = "native"
     keep_results: bool = False
     """Hold each layer's result until its recomputation, which then repeats neither the kernels nor the ring."""
+    offload: bool = False
+    """Hold those results in host memory."""
 
 
 class MicroBatchAttention:
     """Travels with the batch to every layer. A plain class, because FSDP2 copies dataclasses and casts their floats."""
 
     def __init__(self, plan: Plan, group: Group, settings: AttentionSettings) -> None:
-        self._plan, self._group, self._settings = plan, group, settings
-        self._engines: dict[tuple[torch.dtype, int], Engine] = {}
-        self._kept: dict[Hashable, Attended | None] = {}
+        self.plan, self.group, self._settings = plan, group, settings
+        self._engines: dict[Hashable, Engine] = {}
+        self._exchange: HeadExchange | None = None
+        self._kept: dict[Hashable, list[Any] | None] = {}
+        self._host = save_on_cpu(pin_memory=True) if settings.offload else None
         self._recomputing = False
 
-    def __call__(self, layer: Hashable, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def __call__(
+        self, layer: Hashable, inputs: Qkv, scoring: Scoring, window: int | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
         """Causal attention within each sample, for this rank's rows: [T/P, H, D] and [T/P, K, D] -> [T/P, H, D]."""
-        device_type = query.device.type
+        device_type, value_width = inputs.query.device.type, inputs.value.shape[-1]
         # Under autocast the rotary embedding leaves queries and keys in float32, which no fast GPU kernel takes.
-        dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else value.dtype
-        inputs = Qkv(query.to(dtype), key.to(dtype), value.to(dtype))
-        engine = self._engine(inputs.query)
-        result = self._kept.pop(layer, None) if self._recomputing else None
+        dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else inputs.value.dtype
+        width = max(inputs.query.shape[-1], value_width)
+        inputs = Qkv(*(_widened(tensor.to(dtype), width) for tensor in inputs))
+        engine = self._engine(inputs.query, bool(scoring.softcap), window)
+        result = self._recall(layer)
         if result is None:
             with torch.no_grad(), torch.autocast(device_type, enabled=False):
-                result = engine.forward(inputs, scale)
-        if self._settings.keep_results and not self._recomputing and torch.is_grad_enabled():
-            # A layer that attends twice could not tell its results apart, so it computes them again.
-            self._kept[layer] = None if layer in self._kept else result
-        return _AttachBackward.apply(*inputs, result, engine, scale)
+                result = engine.forward(inputs, scoring)
+                result = result if sinks is None else _with_sinks(result, sinks)
+            if any(tensor.requires_grad for tensor in inputs):
+                self._keep(layer, result)
+        output = _AttachBackward.apply(*inputs, sinks, result, engine, scoring)
+        return output if width == value_width else output[..., :value_width].contiguous()
 
     def finish_forward(self) -> None:
         """Calls from here on are recomputation."""
         self._recomputing = True
 
-    def _engine(self, query: Tensor) -> Engine:
-        kind = query.dtype, query.shape[-1]
-        if kind not in self._engines:
-            plan, group, device = self._plan, self._group, query.device
-            kernel = select_kernel(self._settings.kernel_preference, device, *kind)
-            if self._settings.engine == "ring-flash-attn" and plan.ring_length:
-                self._engines[kind] = LibraryRing(plan, group.rank, group.process_group, kernel, device)
-            else:
-                transport = DistributedTransport(group.process_group)
-                self._engines[kind] = NativeRing(Schedule(plan, group.rank, device), transport, kernel)
-        return self._engines[kind]
+    def exchange_over_group(self, device: torch.device) -> HeadExchange:
+        """For layers that need all of a split sample in order."""
+        self._exchange = self._exchange or HeadExchange(self.plan, self.group.size, self.group.process_group, device)
+        return self._exchange
+
+    def _keep(self, layer: Hashable, result: Attended) -> None:
+        if self._settings.keep_results and not self._recomputing:
+            # A layer that attends twice could not tell its results apart, so it computes them again.
+            packed = list(map(self._host.pack_hook, result) if self._host else result)
+            self._kept[layer] = None if layer in self._kept else packed
+
+    def _recall(self, layer: Hashable) -> Attended | None:
+        if not self._recomputing or not (packed := self._kept.pop(layer, None)):
+            return None
+        return Attended(*(map(self._host.unpack_hook, packed) if self._host else packed))
+
+    def _engine(self, query: Tensor, has_softcap: bool, window: int | None) -> Engine:
+        if window is not None and window >= max(self.plan.lengths, default=0):
+            window = None
+        kind = query.dtype, query.shape[-1], has_softcap
+        if (kind, window) not in self._engines:
+            kernel = select_kernel(self._settings.kernel_preference, query.device, *kind)
+            is_plain = window is None and not has_softcap and not self.plan.branches
+            use_library = self._settings.engine == "ring-flash-attn" and is_plain
+            self._engines[kind, window] = _build_engine(
+                self.plan, self.group, kernel, query.device, window, use_library
+            )
+        return self._engines[kind, window]
+
+
+def _build_engine(
+    plan: Plan, group: Group, kernel: Kernel, device: torch.device, window: int | None, use_library: bool
+) -> Engine:
+    def native(plan: Plan, rank: int) -> Engine:
+        return NativeRing(Schedule(plan, rank, device, window), DistributedTransport(group.ring_group), kernel)
+
+    pooled = group.ulysses_size
+    if not plan.ring_length or (pooled == 1 and not use_library):
+        return native(plan, group.rank)
+    ring = plan.joined(pooled)
+    split = (
+        LibraryRing(ring, group.ring_group, device)
+        if use_library and ring.size > 1
+        else native(ring, group.rank // pooled)
+    )
+    if pooled > 1:
+        split = Ulysses(HeadExchange(plan, pooled, group.ulysses_group, device), split)
+    whole = plan.alone(group.rank)
+    return SplitAndWhole(split, native(whole, 0), plan.ring_length) if whole.lengths else split
+
+
+def _widened(heads: Tensor, width: int) -> Tensor:
+    """Kernels want one width for keys and values."""
+    return heads if heads.shape[-1] == width else functional.pad(heads, (0, width - heads.shape[-1]))
+
+
+def _with_sinks(result: Attended, sinks: Tensor) -> Attended:
+    """A sink is one more key for every row, with a learned score and a value of zero."""
+    lse = torch.logaddexp(result.lse, sinks.to(result.lse.dtype))
+    return Attended((result.output * (result.lse - lse).exp()[..., None]).to(result.output.dtype), lse)
 
 
 class _AttachBackward(torch.autograd.Function):
@@ -72,19 +133,29 @@ class _AttachBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, result: Attended, engine: Engine, scale: float
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        result: Attended,
+        engine: Engine,
+        scoring: Scoring,
     ) -> Tensor:
         # An alias takes on the graph, so that the kept tensor does not hold the graph alive.
         output = result.output.detach()
-        ctx.save_for_backward(query, key, value, output, result.lse)
-        ctx.engine, ctx.scale = engine, scale
+        ctx.save_for_backward(query, key, value, output, result.lse, None if sinks is None else sinks.clone())
+        ctx.engine, ctx.scoring = engine, scoring
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, lse = ctx.saved_tensors
+        query, key, value, output, lse, sinks = ctx.saved_tensors
         with torch.autocast(query.device.type, enabled=False):
             inputs, merged = Qkv(query, key, value), Attended(output, lse)
-            grads = ctx.engine.backward(grad_output.contiguous(), inputs, merged, ctx.scale)
-        return *grads, None, None, None
+            grads = ctx.engine.backward(grad_output.contiguous(), inputs, merged, ctx.scoring)
+            grad_sinks = None
+            if sinks is not None:
+                grad_sinks = -((sinks - lse).exp() * (grad_output.to(lse.dtype) * output).sum(-1)).sum(0)
+        return *grads, grad_sinks, None, None, None

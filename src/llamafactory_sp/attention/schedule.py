@@ -1,12 +1,14 @@
 """A rank's blocks, ring step by ring step, in the form that kernels take."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-from llamafactory_sp.sharding.plan import Block, Plan
+from llamafactory_sp.sharding.blocks import Block
+from llamafactory_sp.sharding.plan import Plan
 
 
 class Rows:
@@ -17,10 +19,10 @@ class Rows:
         self.longest = max(map(len, runs))
         self.offsets = torch.tensor(self.bounds, dtype=torch.int32, device=device)
         self.index: slice | Tensor
-        if all(before.stop == after.start for before, after in pairwise(runs)):
+        if all(run.step == 1 for run in runs) and all(before.stop == after.start for before, after in pairwise(runs)):
             self.index = slice(runs[0].start, runs[-1].stop)
         else:
-            self.index = torch.cat([torch.arange(run.start, run.stop) for run in runs]).to(device)
+            self.index = torch.cat([torch.arange(run.start, run.stop, run.step) for run in runs]).to(device)
 
     def take(self, shard: Tensor) -> Tensor:
         return shard[self.index]
@@ -52,12 +54,35 @@ class BlockBatch:
 class Schedule:
     """Built once a micro-batch, so that no layer uploads an index or waits for the host."""
 
-    def __init__(self, plan: Plan, rank: int, device: torch.device) -> None:
+    def __init__(self, plan: Plan, rank: int, device: torch.device, window: int | None = None) -> None:
+        batched = cache(lambda blocks: [BlockBatch(batch, device) for batch in _batches(blocks)])
+        distances = plan.ring_distances(window)
         self.ring_length = plan.ring_length
-        self.local = BlockBatch(plan.blocks(rank, rank), device)
-        """Covers every row of the shard."""
-        sources = [(rank - step) % plan.size for step in range(1, plan.size)] if plan.ring_length else []
-        steps = [plan.blocks(rank, source) for source in sources]
-        batches = {blocks: BlockBatch(blocks, device) for blocks in set(steps)}
-        self.remote = [batches[blocks] for blocks in steps]
+        own = plan.blocks(rank, rank, window)
+        diagonal = [block for block in own if block.queries == block.keys]
+        self.local = [
+            BlockBatch(sorted(diagonal, key=_span), device),
+            *batched(tuple(block for block in own if block.queries != block.keys)),
+        ]
+        """The first covers every row of the shard, as every token sees itself."""
+        self.remote = [batched(plan.blocks(rank, (rank - distance) % plan.size, window)) for distance in distances]
         """In the order in which the other ranks' keys arrive. Empty when no sample is split."""
+        self.hops = [after - before for before, after in pairwise([0, *distances, plan.size])]
+        """How many ranks the keys move on before each of those steps, and their gradient after the last."""
+
+
+def _batches(blocks: Sequence[Block]) -> list[list[Block]]:
+    """Without a window or branches there is one, and otherwise a few."""
+    batches: list[list[Block]] = []
+    for block in sorted(blocks, key=lambda block: (not block.causal, block.queries.step < 0, _span(block)[0])):
+        start, _ = _span(block)
+        fitting = (batch for batch in batches if batch[-1].causal == block.causal and _span(batch[-1])[1] < start)
+        if batch := next(fitting, None):
+            batch.append(block)
+        else:
+            batches.append([block])
+    return batches
+
+
+def _span(block: Block) -> list[int]:
+    return sorted((block.queries[0], block.queries[-1]))

@@ -1,6 +1,6 @@
-"""Moving tensors one rank along the ring, in the background."""
+"""Moving tensors along the ring, in the background."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -12,8 +12,8 @@ Arrival = Callable[[], Tensor]
 
 
 class Transport(Protocol):
-    def shift(self, tensor: Tensor) -> Arrival:
-        """Start sending `tensor` to the next rank, and receiving one like it from the previous rank."""
+    def shift(self, tensor: Tensor, hop: int) -> Arrival:
+        """Start sending `tensor` to the rank `hop` ahead, and receiving one like it from as far behind."""
         ...
 
 
@@ -21,14 +21,14 @@ class DistributedTransport:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self._group = group
 
-    def shift(self, tensor: Tensor) -> Arrival:
+    def shift(self, tensor: Tensor, hop: int) -> Arrival:
         rank, size = dist.get_rank(self._group), dist.get_world_size(self._group)
         incoming = torch.empty_like(tensor)
         # Batched and untagged: NCCL can deadlock on separate calls, and matches transfers by their order alone.
         requests = dist.batch_isend_irecv(
             [
-                dist.P2POp(dist.isend, tensor, group=self._group, group_peer=(rank + 1) % size),
-                dist.P2POp(dist.irecv, incoming, group=self._group, group_peer=(rank - 1) % size),
+                dist.P2POp(dist.isend, tensor, group=self._group, group_peer=(rank + hop) % size),
+                dist.P2POp(dist.irecv, incoming, group=self._group, group_peer=(rank - hop) % size),
             ]
         )
 
@@ -40,17 +40,17 @@ class DistributedTransport:
         return arrival
 
 
-def circulate(transport: Transport, tensor: Tensor, steps: int) -> Iterator[Tensor]:
-    """The tensors of the `steps` previous ranks, nearest first.
+def circulate(transport: Transport, tensor: Tensor, hops: Sequence[int]) -> Iterator[Tensor]:
+    """The tensors of earlier ranks, one for each hop.
 
     The first transfer starts with this call, and each later one before its predecessor is handed out.
     """
 
     def visitors(arrival: Arrival) -> Iterator[Tensor]:
-        for step in range(1, steps + 1):
+        for hop in hops[1:]:
             visitor = arrival()
-            if step < steps:
-                arrival = transport.shift(visitor)
+            arrival = transport.shift(visitor, hop)
             yield visitor
+        yield arrival()
 
-    return visitors(transport.shift(tensor)) if steps else iter(())
+    return visitors(transport.shift(tensor, hops[0])) if hops else iter(())

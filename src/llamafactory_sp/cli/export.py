@@ -9,10 +9,18 @@ from llamafactory_sp.config.command_line import read_command_line
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.config.parsing import parse_options
 from llamafactory_sp.data.folders import atomic_folder
-from llamafactory_sp.data.templates.setup import set_up_tokenisation
+from llamafactory_sp.data.templates.setup import Tokenisation, set_up_tokenisation
+from llamafactory_sp.data.templates.text_encoder import TextEncoder
 from llamafactory_sp.errors import refuse
 from llamafactory_sp.models.adapters import check_adapter, merge_adapters, read_base_changes
-from llamafactory_sp.models.loading import add_stop_tokens, grow_vocabulary, load_config, load_tokenizer, load_weights
+from llamafactory_sp.models.loading import (
+    add_stop_tokens,
+    grow_vocabulary,
+    load_config,
+    load_tokenizer,
+    load_vision,
+    load_weights,
+)
 from llamafactory_sp.models.support import is_quantised
 
 logger = logging.getLogger(__name__)
@@ -25,20 +33,22 @@ def main(arguments: list[str]) -> int:
     for adapter in adapters:
         check_adapter(adapter)
     tokenizer, changes = load_tokenizer(options), read_base_changes(adapters)
-    tokenisation = set_up_tokenisation(tokenizer, options) if options.data.template else None
+    vision = load_vision(config, tokenizer, options.model)
+    tokenisation = Tokenisation(tokenizer, TextEncoder(tokenizer, False), None, vision)
+    if options.data.template:
+        tokenisation = set_up_tokenisation(tokenizer, options, vision)
 
     placement: dict[str, Any] = {"device_map": "auto"} if options.export.export_device == "auto" else {}
     model = load_weights(config, options.model, "auto", **placement)
     grow_vocabulary(model, max(len(tokenizer), changes.get("vocab_size", 0)))
     model = merge_adapters(model, adapters)
     model.generation_config.eos_token_id = changes.get("eos_token_id", model.generation_config.eos_token_id)
-    if tokenisation:
-        add_stop_tokens(model, tokenisation)
+    add_stop_tokens(model, tokenisation)
 
     folder = Path(options.export.export_dir or "").expanduser().resolve()
     with atomic_folder(folder, "Choose another export_dir.") as draft:
         model.save_pretrained(draft, max_shard_size=f"{options.export.export_size}GB")
-        tokenizer.save_pretrained(draft)
+        tokenisation.to_save().save_pretrained(draft)
     logger.info("The model is in %s.", folder)
     return 0
 

@@ -19,10 +19,10 @@ from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import prepare_data
 from llamafactory_sp.data.report import LISTED_PROBLEMS
 from llamafactory_sp.data.sampler import StepSampler, training_sampler
-from llamafactory_sp.errors import UserError
+from llamafactory_sp.data.shards import ShardBuilder
+from llamafactory_sp.errors import UserError, counted
 from llamafactory_sp.models.cost import planner_for
 from llamafactory_sp.models.support import check_model
-from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.sharding.world import World
 from llamafactory_sp.training.console import printable, show_sample
 from llamafactory_sp.training.preparation import data_warnings, describe_model
@@ -34,11 +34,15 @@ _MICRO_BATCHES_PLANNED = 200
 
 
 def main(arguments: list[str]) -> int:
-    raw = read_command_line(arguments, own_flags=["dump"])
+    raw = read_command_line(arguments, own_flags={"dump": str})
     dump_path = raw.pop("dump", None)
     options = parse_options(raw)
-    config, tokenisation = describe_model(options)
+    config, tokenisation, vocabulary_size = describe_model(options)
     data = prepare_data(options, tokenisation, World())
+    try:
+        support, refusal = check_model(config, options, vocabulary_size), None
+    except UserError as error:
+        support, refusal = None, error
     if dump_path:
         _dump(data.datasets, Path(dump_path))
 
@@ -50,14 +54,13 @@ def main(arguments: list[str]) -> int:
     if data.train is not None:
         sampler = training_sampler(data.train.lengths, options, _groups(options))
         print("== Steps ==", *_describe_steps(sampler, options), sep="\n")
-        if hasattr(config.get_text_config(), "num_attention_heads") and sampler.steps_per_epoch:
-            print(*_describe_load(data.train, sampler, planner_for(config, options.parallel)), sep="\n")
+        if support and sampler.steps_per_epoch:
+            builder = ShardBuilder(planner=planner_for(config, options.parallel), shares_prompts=support.shares_prompts)
+            print(*_describe_load(data.train, sampler, builder), sep="\n")
     for warning in data_warnings(data):
         logger.warning("%s", warning)
-    try:
-        check_model(config, options, len(tokenisation.tokenizer))
-    except UserError as error:
-        logger.warning("`train` would stop: %s", error)
+    if refusal:
+        logger.warning("`train` would stop: %s", refusal)
     return 0
 
 
@@ -67,7 +70,12 @@ def _dump(datasets: list[TokenisedDataset], path: Path) -> None:
             for dataset in datasets:
                 samples = dataset.in_file_order()
                 for index, row in enumerate(samples.rows.tolist()):
-                    tokens = {name: values.tolist() for name, values in samples[index]._asdict().items()}
+                    halves = samples[index].sequences()
+                    tokens = {
+                        prefix + name: getattr(half, name).tolist()
+                        for prefix, half in zip(("chosen_", "rejected_") if halves[1:] else ("",), halves, strict=True)
+                        for name in ("input_ids", "labels")
+                    }
                     file.write(json.dumps({"dataset": dataset.name, "row": row, **tokens}) + "\n")
     except OSError as error:
         raise UserError(f"--dump {path} cannot be written: {error.strerror}.") from None
@@ -77,7 +85,7 @@ def _describe_dataset(dataset: TokenisedDataset, tokenizer: Any) -> Iterator[str
     report, samples = dataset.report, dataset.in_file_order()
     yield f"== Dataset {printable(dataset.name)} =="
     losses = f"{report.truncated:,} cut, {len(report.skipped):,} skipped"
-    yield f"{report.rows:,} rows gave {report.samples:,} samples: {losses}."
+    yield f"{counted(report.rows, 'row')} gave {counted(report.samples, 'sample')}: {losses}."
     yield from (f"  skipped {printable(str(skip))}" for skip in report.skipped[:LISTED_PROBLEMS])
     for index in range(min(_SAMPLES_SHOWN, report.samples)):
         yield f"-- row {samples.rows[index]}, {samples.lengths[index]:,} tokens, labelled between ⟦ and ⟧"
@@ -87,14 +95,14 @@ def _describe_dataset(dataset: TokenisedDataset, tokenizer: Any) -> Iterator[str
 def _describe_lengths(packs: Packs, options: Options) -> Iterator[str]:
     lengths = packs.samples.lengths
     median = int(np.median(lengths))
-    yield f"{len(lengths):,} samples, {lengths.sum():,} tokens; median {median:,}, longest {lengths.max():,}."
+    yield f"{counted(len(lengths), 'sample')}, {lengths.sum():,} tokens; median {median:,}, longest {lengths.max():,}."
     counts = np.bincount(np.ceil(np.log2(lengths)).astype(int))
     for power in range(int(np.flatnonzero(counts)[0]), len(counts)):
         bar = "█" * math.ceil(40 * counts[power] / counts.max())
         yield f"  up to {2**power:>9,} {counts[power]:>10,} {bar}".rstrip()
     if options.packs:
         capacity = options.data.cutoff_len
-        yield f"{len(packs):,} packs of up to {capacity:,} tokens, {packs.lengths.mean() / capacity:.1%} full."
+        yield f"{counted(len(packs), 'pack')} of up to {capacity:,} tokens, {packs.lengths.mean() / capacity:.1%} full."
     else:
         yield "Packing is off, so each sample is a row."
 
@@ -115,16 +123,17 @@ def _describe_steps(sampler: StepSampler, options: Options) -> Iterator[str]:
         else math.ceil(trainer["num_train_epochs"] * sampler.steps_per_epoch)
     )
     yield (
-        f"On {ranks} ranks, rows a step: {sampler.rows_per_step} "
-        f"(batch {sampler.batch_size} x accumulation {sampler.accumulation} x {sampler.groups} groups)."
+        f"On {counted(ranks, 'rank')}, rows a step: {sampler.rows_per_step} "
+        f"(batch {sampler.batch_size} x accumulation {sampler.accumulation} x {counted(sampler.groups, 'group')})."
     )
-    yield f"{sampler.steps_per_epoch:,} steps an epoch, {total:,} in all."
+    yield f"{counted(sampler.steps_per_epoch, 'step')} an epoch, {total:,} in all."
     yield "Set NPROC_PER_NODE and NNODES to count for another job size."
 
 
-def _describe_load(packs: Packs, sampler: StepSampler, planner: Planner) -> Iterator[str]:
+def _describe_load(packs: Packs, sampler: StepSampler, builder: ShardBuilder) -> Iterator[str]:
+    planner = builder.planner
     micro_batches = islice(filter(None, sampler.micro_batches(epoch=0, group=0)), _MICRO_BATCHES_PLANNED)
-    plans = [planner.plan(packs.samples.lengths[packs.members(rows)].tolist()) for rows in micro_batches]
+    plans = [builder.plan([packs.samples[member] for member in packs.members(rows)]) for rows in micro_batches]
     tokens = np.array([[len(plan.token_index(rank)) for rank in range(plan.size)] for plan in plans])
     costs = np.array([planner.rank_costs(plan) for plan in plans]).sum(0)
     owners = [owner for plan in plans for owner in plan.owners]

@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -17,14 +17,13 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from llamafactory_sp.cli.outcome import REPORTS_VARIABLE, first_report
-from llamafactory_sp.config.command_line import read_command_line
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.config.parsing import parse_options
 from llamafactory_sp.config.values import BOOLEAN_WORDS
 from llamafactory_sp.errors import UserError, first_line
 from llamafactory_sp.sharding.heartbeat import LOST_PEER
 
 _SECONDS_TO_SAVE = 3600
+_MEMORY_HINT = "Try a batch size of 1, then tiled_mlp: true, then a lower cutoff_len."
 
 
 class Ranks(NamedTuple):
@@ -32,11 +31,10 @@ class Ranks(NamedTuple):
     on_cpu: bool
 
 
-def ranks_to_launch(arguments: list[str]) -> Ranks | None:
-    """None if this process is a rank already, or can do the work alone."""
-    if "RANK" in os.environ:
-        return None
-    options = _parse_quietly(arguments)
+def ranks_to_launch(read_options: Callable[[], Options]) -> Ranks | None:
+    """None if this process can do the work alone."""
+    with _silenced():  # the first rank gives the same warnings
+        options = read_options()
     gpus = 0 if options.trainer["use_cpu"] else torch.cuda.device_count()
     machines, size = _number("NNODES", 1), options.parallel.sequence_parallel_size
     count = _number("NPROC_PER_NODE", gpus or (size // machines if size % machines == 0 else size))
@@ -102,16 +100,13 @@ def _cause_of_death(error: ChildFailedError) -> str:
     """For ranks that left no report."""
     for rank, failure in sorted(error.failures.items()):
         if failure.exitcode == -signal.SIGKILL:
-            return f"Error: rank {rank} was killed, which usually means that the machine ran out of memory."
+            return (
+                f"Error: rank {rank} was killed, which usually means that the machine ran out of memory. {_MEMORY_HINT}"
+            )
         if failure.exitcode not in (LOST_PEER, -signal.SIGTERM):
             cause = failure.signal_name() if failure.exitcode < 0 else f"status {failure.exitcode}"
             return f"Error: rank {rank} ended with {cause}."
     return "Error: a rank has died. If the job spans machines, the cause is on the screen of another."
-
-
-def _parse_quietly(arguments: list[str]) -> Options:
-    with _silenced():  # the first rank gives the same warnings
-        return parse_options(read_command_line(arguments))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The `llamafactory-sp` command."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -10,10 +11,11 @@ from llamafactory_sp.errors import MISTAKE, nearest_hint
 _COMMANDS = {
     "train": "Train and evaluate, starting the ranks unless a launcher already has.",
     "inspect": "Show what `train` would do with the data, without loading weights. --dump FILE writes the samples.",
+    "verify": "Compare one sharded step with stock transformers. --tiny uses a few random layers, and no weights.",
     "export": "Merge adapters into their base model, and save a plain model folder.",
     "env": "Print versions, devices and the attention kernel.",
 }
-_RUN_ON_RANKS = ("train",)
+_RUN_ON_RANKS = ("train", "verify")
 _USAGE = "usage: llamafactory-sp COMMAND [CONFIG.yaml] [--option value ...] [option=value ...]"
 
 
@@ -43,11 +45,12 @@ def _run(command: str, arguments: list[str], may_launch: bool) -> int:
     from llamafactory_sp.cli.outcome import run_and_report
 
     def work() -> int:
-        if may_launch and command in _RUN_ON_RANKS:
+        module = import_module(f"llamafactory_sp.cli.{command}")
+        if may_launch and "RANK" not in os.environ and command in _RUN_ON_RANKS:
             from llamafactory_sp.cli.launch import launch, ranks_to_launch
 
-            if ranks := ranks_to_launch(arguments):
+            if ranks := ranks_to_launch(lambda: module.read_options(arguments)):
                 return launch(command, arguments, ranks)
-        return import_module(f"llamafactory_sp.cli.{command}").main(arguments)
+        return module.main(arguments)
 
     return run_and_report(work)

@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,12 @@ _OVERRIDE = re.compile(r"[A-Za-z_][\w-]*=")
 _MAY_STAND_BARE = ("deepspeed", "fsdp")
 
 
-def read_command_line(arguments: Sequence[str], own_flags: Sequence[str] = ()) -> dict[str, Any]:
+def read_command_line(arguments: Sequence[str], own_flags: Mapping[str, type] | None = None) -> dict[str, Any]:
     """Later files win over earlier ones, and flags and overrides win over all files, wherever they stand.
 
-    `own_flags` names the flags of the command itself, each of which takes a value.
+    `own_flags` gives the flags of the command itself, with their types.
     """
-    types = declared_types() | dict.fromkeys(own_flags, str)
+    types = declared_types() | dict(own_flags or {})
     from_files: dict[str, Any] = {}
     from_flags: dict[str, Any] = {}
     pending = deque(arguments)

@@ -9,8 +9,8 @@ from typing import Any, Literal
 class RunOptions:
     """Run"""
 
-    stage: Literal["sft", "pt"] = "sft"
-    """Supervised fine-tuning on conversations, or pre-training on plain text."""
+    stage: Literal["sft", "pt", "dpo"] = "sft"
+    """Supervised fine-tuning on conversations, pre-training on plain text, or learning from preference pairs."""
     finetuning_type: Literal["lora", "full", "freeze"] = "lora"
     """Which weights are trained."""
     pure_bf16: bool = False
@@ -33,8 +33,10 @@ class ParallelOptions:
 
     sequence_parallel_size: int = 1
     """Ranks that share one micro-batch. It must divide the number of launched ranks."""
-    sequence_parallel_mode: Literal["zigzag-ring"] = "zigzag-ring"
-    """How the ranks of a group compute attention together."""
+    sequence_parallel_mode: Literal["zigzag-ring", "ulysses", "hybrid"] = "zigzag-ring"
+    """How the ranks of a group compute attention together. `hybrid` is Ulysses in a machine and a ring across them."""
+    ulysses_size: int | None = None
+    """Under `hybrid`, the ranks that trade heads. By default the most that fit a machine and the key heads."""
     sequence_parallel_split: Literal["auto", "all"] = "auto"
     """`auto` keeps as many samples whole on one rank as an even load allows. `all` splits every sample."""
     ring_engine: Literal["native", "ring-flash-attn"] = "native"
@@ -74,7 +76,13 @@ class ModelOptions:
     use_reentrant_gc: bool = False
     """Checkpointing is always non-reentrant, with the same results. `true` is noted in the log."""
     use_unsloth_gc: bool = False
-    """Offload activation checkpoints to host memory."""
+    """Offload activation checkpoints, and the attention results kept with them, to host memory."""
+    tiled_mlp: bool = False
+    """Run each MLP on about 1,024 tokens at a time. That saves memory, and costs one more forward pass of it."""
+    enable_liger_kernel: bool = False
+    """On GPUs, use Liger's norm, rotary and MLP kernels, though not its loss. Needs the `liger-kernel` package."""
+    moe_aux_loss_coef: float | None = None
+    """The weight of the experts' balancing loss, which is computed for each sample. Off unless the model asks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +127,54 @@ class FreezeOptions:
     """The parts of those layers that are trained, such as `mlp` or `self_attn`."""
     freeze_extra_modules: tuple[str, ...] = ()
     """Modules outside the layers that are trained too, such as `embed_tokens` or `lm_head`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionOptions:
+    """Images and video"""
+
+    media_dir: str | None = None
+    """Where relative media paths start, instead of `dataset_dir`. After that a path is tried as written."""
+    image_max_pixels: int = 768 * 768
+    """Larger images are scaled down to this area."""
+    image_min_pixels: int = 32 * 32
+    """Smaller images are scaled up to this area."""
+    video_max_pixels: int = 256 * 256
+    """Larger frames are scaled down to this area."""
+    video_min_pixels: int = 16 * 16
+    """Smaller frames are scaled up to this area."""
+    video_fps: float = 2.0
+    """Frames taken from each second of a video. A list of frames is taken to have this rate."""
+    video_maxlen: int = 128
+    """The most frames taken from a video."""
+    freeze_vision_tower: bool = True
+    """Leave the vision tower as it is, in full tuning too."""
+    freeze_multi_modal_projector: bool = True
+    """Leave the projector between the tower and the language model as it is."""
+    freeze_language_model: bool = False
+    """Leave the language model as it is."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreferenceOptions:
+    """Preferences"""
+
+    pref_loss: Literal["sigmoid", "hinge", "ipo", "orpo", "simpo"] = "sigmoid"
+    """The loss of a pair. The last three average an answer's log-probabilities, and the last two need no reference."""
+    pref_beta: float = 0.1
+    """How strongly the loss reacts to the margin between the answers."""
+    pref_ftx: float = 0.0
+    """The weight of the chosen answer's mean next-token loss, which is added."""
+    dpo_label_smoothing: float = 0.0
+    """For `sigmoid`: the share of pairs that are taken to be labelled the wrong way round."""
+    simpo_gamma: float = 0.5
+    """For `simpo`: the margin to aim for."""
+    ref_model: str | None = None
+    """The reference model, instead of the model as it starts (under LoRA, with the adapter switched off)."""
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.pref_loss not in ("orpo", "simpo")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,6 +249,8 @@ class Options:
     data: DataOptions = field(default_factory=DataOptions)
     lora: LoraOptions = field(default_factory=LoraOptions)
     freeze: FreezeOptions = field(default_factory=FreezeOptions)
+    vision: VisionOptions = field(default_factory=VisionOptions)
+    preference: PreferenceOptions = field(default_factory=PreferenceOptions)
     export: ExportOptions = field(default_factory=ExportOptions)
     trainer: Mapping[str, Any] = field(default_factory=dict)
     """Every field of transformers' `TrainingArguments`, given or default."""

@@ -70,6 +70,8 @@ def _translate(values: dict[str, Any]) -> None:
     values.pop("data_shared_file_system", None)
     if not values.pop("shuffle_for_sequence_parallel", True):
         values["disable_shuffling"] = True
+    if values.pop("train_mm_proj_only", False):
+        values |= {"freeze_vision_tower": True, "freeze_multi_modal_projector": False, "freeze_language_model": True}
     _translate_deepspeed(values)
     if ratio := values.pop("warmup_ratio", 0):
         if not 0 < ratio <= 1:

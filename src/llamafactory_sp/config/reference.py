@@ -68,6 +68,7 @@ def markdown_page() -> str:
     lines += [
         "| `warmup_ratio` | `warmup_steps` of ceil(ratio x total steps) |",
         "| `deepspeed_config`, after a bare `--deepspeed` | `deepspeed` |",
+        "| `train_mm_proj_only` | the tower and the language model frozen, and the projector not |",
         "| `shuffle_for_sequence_parallel: false` | `disable_shuffling: true` |",
         "",
         "## LLaMA-Factory options that we lack",

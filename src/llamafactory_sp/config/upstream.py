@@ -8,6 +8,7 @@ RENAMED = {
     "gradient_checkpointing": "activation_checkpointing",
     "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
     "new_special_tokens": "add_special_tokens",
+    "use_liger_kernel": "enable_liger_kernel",
     "image_dir": "media_dir",
     "image_resolution": "image_max_pixels",
     "video_resolution": "video_max_pixels",
@@ -18,6 +19,7 @@ TRANSLATED: dict[str, Any] = {
     "shuffle_for_sequence_parallel": bool,
     "deepspeed_config": str,
     "data_shared_file_system": bool,
+    "train_mm_proj_only": bool,
 }
 """Old options that become other options, with their types."""
 
@@ -31,8 +33,7 @@ BYPASSED = {
     "do_predict": "this tool does not generate text; load the saved model in transformers",
     "average_tokens_across_devices": "the loss is always the mean over all labelled tokens of a step",
     "use_cache": "training keeps no key-value cache",
-    "use_liger_kernel": "its kernels have not been checked under sharding",
-    "liger_kernel_config": "its kernels have not been checked under sharding",
+    "liger_kernel_config": "enable_liger_kernel chooses the kernels that fit",
     "dataloader_in_order": "the ranks of a group must see the same batches in the same order",
     "label_names": "labels come from the template",
     "length_column_name": "lengths come from the tokenised samples",
@@ -52,16 +53,11 @@ LACKING: dict[str, Any] = {
     "pissa_iter": 16, "pissa_convert": False, "module_dropout": 0.0, "oft_rank": 0, "oft_block_size": 32,
     "oft_target": "all", "use_llama_pro": False, "quantization_device_map": None,
     # preferences and rewards
-    "pref_beta": 0.1, "pref_ftx": 0.0, "pref_loss": "sigmoid", "dpo_label_smoothing": 0.0, "simpo_gamma": 0.5,
-    "ref_model": None,
     "pref_bco_weight": 0.0, "kto_chosen_weight": 1.0, "kto_rejected_weight": 1.0, "ppo_buffer_size": 1,
     "ppo_epochs": 4, "ppo_score_norm": False, "ppo_target": 6.0, "ppo_whiten_rewards": False,
     "ref_model_adapters": None, "ref_model_quantization_bit": None, "reward_model": None,
     "reward_model_adapters": None, "reward_model_quantization_bit": None, "reward_model_type": "lora", "ld_alpha": None,
     # images, video and sound
-    "media_dir": None, "image_max_pixels": 589824, "image_min_pixels": 1024, "video_max_pixels": 65536,
-    "video_min_pixels": 256, "video_fps": 2.0, "video_maxlen": 128, "freeze_vision_tower": True,
-    "freeze_multi_modal_projector": True, "freeze_language_model": False, "train_mm_proj_only": False,
     "image_do_pan_and_scan": False, "crop_to_patches": False, "use_audio_in_video": False, "audio_sampling_rate": 16000,
     # optimizers and losses
     "use_galore": False, "galore_target": "all", "galore_rank": 16, "galore_update_interval": 200, "galore_scale": 2.0,
@@ -73,7 +69,6 @@ LACKING: dict[str, Any] = {
     "use_adam_mini": False, "use_muon": False, "use_dft_loss": False, "use_asft_loss": False, "asft_alpha": 0.1,
     "use_eaft_loss": False, "eaft_alpha": 1.0, "compute_accuracy": False, "early_stopping_steps": None,
     # model loading
-    "enable_liger_kernel": False, "moe_aux_loss_coef": None,
     "use_fast_tokenizer": True, "new_special_tokens_config": None, "init_special_tokens": "noise_init",
     "low_cpu_mem_usage": True, "shift_attn": False, "mixture_of_depths": None, "use_unsloth": False,
     "upcast_layernorm": False, "upcast_lmhead_output": False, "offload_folder": "offload", "use_v1_kernels": False,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from llamafactory_sp.config.options import SECTIONS, Options
+from llamafactory_sp.config.options import SECTIONS, Options, ParallelOptions, PreferenceOptions
 
 _MINIMUMS = {
     "sequence_parallel_size": 1,
@@ -27,8 +27,16 @@ _MINIMUMS = {
     "lora_rank": 1,
     "lora_dropout": 0,
     "export_size": 1,
+    "ulysses_size": 1,
+    "moe_aux_loss_coef": 0,
+    "pref_ftx": 0,
+    "dpo_label_smoothing": 0,
+    **dict.fromkeys(
+        ("image_max_pixels", "image_min_pixels", "video_max_pixels", "video_min_pixels", "video_maxlen"), 1
+    ),
 }
 _CHAT_ONLY = ("train_on_prompt", "mask_history", "default_system", "tool_format", "preserve_thinking")
+_NOT_FOR_PAIRS = ("packing", "neat_packing", "train_on_prompt", "label_smoothing_factor", "moe_aux_loss_coef")
 
 
 def option_problems(options: Options) -> Iterator[str]:
@@ -40,6 +48,14 @@ def option_problems(options: Options) -> Iterator[str]:
             yield f"{name}={values[name]} must be at least {minimum}."
     if options.run.stage == "pt":
         yield from (f"{name} has no meaning under stage: pt. Remove it." for name in _CHAT_ONLY if values[name])
+    yield from (f"{name}={values[name]} must be above 0." for name in ("pref_beta", "video_fps") if values[name] <= 0)
+    for kind in ("image", "video"):
+        if values[f"{kind}_min_pixels"] > values[f"{kind}_max_pixels"]:
+            yield f"{kind}_min_pixels={values[f'{kind}_min_pixels']} must not exceed {kind}_max_pixels."
+    if options.run.stage == "dpo":
+        yield from (f"{name} has no meaning under stage: dpo. Remove it." for name in _NOT_FOR_PAIRS if values[name])
+        yield from _preference_problems(options.preference)
+    yield from _parallel_problems(options.parallel)
     yield from _data_problems(options)
     yield from _tuning_problems(options)
     yield from _trainer_problems(options)
@@ -50,6 +66,7 @@ def idle_options(options: Options) -> Iterator[str]:
     method = options.run.finetuning_type
     for section, applies, cause in (
         (options.lora, method == "lora", f"finetuning_type: {method}"),
+        (options.preference, options.run.stage == "dpo", f"stage: {options.run.stage}"),
         (options.freeze, method == "freeze", f"finetuning_type: {method}"),
     ):
         if not applies and (changed := changed_options(section)):
@@ -58,6 +75,23 @@ def idle_options(options: Options) -> Iterator[str]:
 
 def changed_options(section: Any) -> list[str]:
     return [name for name, value in asdict(section).items() if value != getattr(type(section), name)]
+
+
+def _parallel_problems(parallel: ParallelOptions) -> Iterator[str]:
+    size, mode = parallel.sequence_parallel_size, parallel.sequence_parallel_mode
+    if parallel.ulysses_size and mode != "hybrid":
+        yield "ulysses_size needs sequence_parallel_mode: hybrid."
+    elif parallel.ulysses_size and size % parallel.ulysses_size:
+        yield f"ulysses_size={parallel.ulysses_size} does not divide sequence_parallel_size={size}."
+    if parallel.ring_engine != "native" and mode == "ulysses":
+        yield "sequence_parallel_mode: ulysses has no ring. Remove ring_engine."
+
+
+def _preference_problems(preference: PreferenceOptions) -> Iterator[str]:
+    if preference.dpo_label_smoothing and preference.pref_loss != "sigmoid":
+        yield "dpo_label_smoothing needs pref_loss: sigmoid."
+    if preference.ref_model and not preference.needs_reference:
+        yield f"pref_loss: {preference.pref_loss} uses no reference. Remove ref_model."
 
 
 def _tuning_problems(options: Options) -> Iterator[str]:

@@ -1,7 +1,7 @@
-"""Building this rank's shard of each micro-batch."""
+"""Loading this rank's shards, one micro-batch after another."""
 
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -12,40 +12,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.sampler import StepSampler
-from llamafactory_sp.data.samples import IGNORED, Sample
-from llamafactory_sp.sharding.plan import PADDING, Plan
-from llamafactory_sp.sharding.planner import Planner
-from llamafactory_sp.sharding.world import Group, World
-
-Shard = dict[str, Any]
-"""A dict, so that the Trainer moves its tensors and counts its tokens. `build_shard` lists the keys."""
-
-
-def build_shard(samples: Sequence[Sample], plan: Plan, rank: int, pad_id: int) -> Shard:
-    index = plan.token_index(rank)
-
-    def shard(values: list[np.ndarray], padding: int) -> torch.Tensor:
-        # PADDING is -1, so it picks the value appended here.
-        return torch.from_numpy(np.concatenate([*values, [padding]]).astype(np.int64)[index])
-
-    # Shift first: once sharded, the next slot is not always the next token.
-    labels = shard([np.append(sample.labels[1:], IGNORED) for sample in samples], IGNORED)
-    labelled_rows = (labels != IGNORED).nonzero()[:, 0]
-    return {
-        "input_ids": shard([sample.input_ids for sample in samples], pad_id)[None],  # [1, T/P]
-        "position_ids": shard([np.arange(length) for length in plan.lengths], 0)[None],
-        "attention_mask": torch.from_numpy(index != PADDING)[None],  # for counting only: the plan does the masking
-        "labelled_rows": labelled_rows,
-        "targets": labels[labelled_rows],
-        "plan": plan,
-    }
-
-
-def agree_on_shapes(shards: Sequence[Shard], world: World) -> None:
-    """Tell each shard the largest sizes on any rank, as ZeRO-3 and FSDP2 need all to call a module equally often."""
-    sizes = [{"most_tokens": shard["input_ids"].shape[1], "most_labelled": len(shard["targets"])} for shard in shards]
-    for shard, of_ranks in zip(shards, zip(*world.gather(sizes), strict=True), strict=True):
-        shard |= {name: max(of_rank[name] for of_rank in of_ranks) for name in of_ranks[0]}
+from llamafactory_sp.data.shards import Shard, ShardBuilder
+from llamafactory_sp.errors import UserError
+from llamafactory_sp.sharding.world import Group
 
 
 @dataclass(frozen=True)
@@ -53,18 +22,20 @@ class ShardDataset(Dataset[Shard]):
     """Indexed by the packs of a whole micro-batch."""
 
     packs: Packs
-    planner: Planner
+    split: str
+    builder: ShardBuilder
     rank: int
-    pad_id: int
 
     def __len__(self) -> int:
         return len(self.packs)
 
     def __getitem__(self, packs: list[int]) -> Shard:
         members = self.packs.members(packs)
-        samples = [self.packs.samples[member] for member in members]
-        plan = self.planner.plan([len(sample.input_ids) for sample in samples])
-        return build_shard(samples, plan, self.rank, self.pad_id) | {"members": np.array(members)}
+        try:
+            shard = self.builder.build([self.packs.samples[member] for member in members], self.rank)
+        except UserError as error:
+            return {"problem": str(error)}  # raised later, on every rank at once
+        return shard | {"split": self.split, "members": np.array(members, np.int64)}
 
 
 class ShardLoader:

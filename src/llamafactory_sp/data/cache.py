@@ -4,6 +4,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from itertools import islice
@@ -17,6 +18,7 @@ import xxhash
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.encoding import RowEncoder, encode_rows
 from llamafactory_sp.data.folders import atomic_folder
+from llamafactory_sp.data.media.family import VisionFamily
 from llamafactory_sp.data.mixing import draw_rows
 from llamafactory_sp.data.reading.row import Row
 from llamafactory_sp.data.reading.sources import Source
@@ -73,6 +75,7 @@ class SampleCache:
             options.run.stage,
             options.run.stage == "pt" and options.packs,
             options.model.split_special_tokens,
+            tokenisation.vision and _vision_settings(tokenisation.vision, options),
             {name: value for name, value in asdict(options.data).items() if name not in _NOT_ABOUT_CONTENT},
         )
 
@@ -82,12 +85,21 @@ class SampleCache:
         folder = self._root / _hash(self._settings_hash, entry, seed, source.fingerprint())
         summary = _read_summary(folder)
         # Another machine of this job may have just overwritten a cache that we share with it.
-        if summary is None or (self._options.data.overwrite_cache and summary["job_id"] != self._job_id):
+        if summary is None or (summary["job_id"] != self._job_id and self._is_outdated(folder, summary)):
             logger.info("Tokenising %s.", entry.name)
             with atomic_folder(folder, "Free some space, or set cache_dir.", replace=folder.exists()) as draft:
                 summary = self._build(source, draft)
         report = Report.from_json(summary["report"])
         return TokenisedDataset(entry.name, folder / _SAMPLES, report, folder / _DRAW if entry.num_samples else None)
+
+    def _is_outdated(self, folder: Path, summary: dict[str, Any]) -> bool:
+        if self._options.data.overwrite_cache:
+            return True
+        if self._tokenisation.vision is None:
+            return False
+        # A row that was skipped for its media may have been mended.
+        may_have_mended = self._options.data.skip_invalid_samples and summary["report"]["skipped"]
+        return may_have_mended or summary["media"] != _media_stamp(folder)
 
     def _build(self, source: Source, folder: Path) -> dict[str, Any]:
         data, report = self._options.data, Report()
@@ -101,6 +113,7 @@ class SampleCache:
                     break
         _check(source.entry.name, report)
         summary = {"job_id": self._job_id, "bytes": (folder / _SAMPLES).stat().st_size, "report": report.to_json()}
+        summary["media"] = _media_stamp(folder)
         (folder / _SUMMARY).write_text(json.dumps(summary))
         return summary
 
@@ -112,6 +125,21 @@ class SampleCache:
         np.save(folder / _DRAW, drawn)
         wanted = set(drawn.tolist())
         return (row for row in source.rows() if row.number in wanted)
+
+
+def _vision_settings(vision: VisionFamily, options: Options) -> Any:
+    settings = {name: value for name, value in asdict(options.vision).items() if not name.startswith("freeze_")}
+    return settings, options.data.dataset_dir, Path.cwd(), vision.config.model_type, vision.processor.to_json_string()
+
+
+def _media_stamp(folder: Path) -> str:
+    """Changes when a file that the samples refer to does."""
+    digest = xxhash.xxh3_128()
+    for _, name in SampleFile(folder / _SAMPLES, "").media_files():
+        with suppress(OSError):
+            status = Path(name).stat()
+            digest.update(repr((name, status.st_size, status.st_mtime_ns)).encode())
+    return digest.hexdigest()
 
 
 def _check(name: str, report: Report) -> None:

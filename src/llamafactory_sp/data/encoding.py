@@ -3,21 +3,25 @@
 import multiprocessing
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.data.conversation import Conversation, InvalidRow, UnusableRow
-from llamafactory_sp.data.labelling import Labelled, label_dialogue
+from llamafactory_sp.data.conversation import Conversation, InvalidRow, Pair, UnusableRow
+from llamafactory_sp.data.labelling import Labelled, label_dialogue, label_pair
+from llamafactory_sp.data.media.medium import Medium
+from llamafactory_sp.data.media.tagging import TAGS, MediaMatcher
 from llamafactory_sp.data.pretokenised import unpack_token_row
 from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.layouts import RowReader, TokenRow
 from llamafactory_sp.data.reading.row import Row
 from llamafactory_sp.data.report import Report, Skip
 from llamafactory_sp.data.samples import record_batch
+from llamafactory_sp.data.templates.interface import Dialogue
 from llamafactory_sp.data.templates.setup import Tokenisation
 
 _BATCH_CHARACTERS = 4 * 2**20
@@ -34,6 +38,12 @@ class EncodedBatch(NamedTuple):
     report: Report
 
 
+class _Chat(NamedTuple):
+    conversations: list[Conversation]
+    """Two for a preference pair."""
+    media: Sequence[Medium]
+
+
 class RowEncoder:
     def __init__(self, entry: DatasetEntry, tokenisation: Tokenisation, options: Options) -> None:
         self._reader = RowReader(entry, options.run.stage)
@@ -42,10 +52,11 @@ class RowEncoder:
         self._text_end = "<|end_of_text|>" if options.data.template == "llama3" else tokenisation.tokenizer.eos_token
         # Packed pre-training texts stay whole here. They are cut into blocks after mixing.
         self._keeps_texts_whole = options.run.stage == "pt" and options.packs
+        self._media = tokenisation.vision and MediaMatcher(tokenisation.vision, options)
 
     def __call__(self, rows: list[Row]) -> EncodedBatch:
         report = Report(rows=len(rows))
-        numbers, input_ids, labels = [], [], []
+        numbers, samples = [], []
         for row, outcome in zip(rows, self._outcomes(rows, report), strict=True):
             if isinstance(outcome, Exception):
                 is_fatal = isinstance(outcome, InvalidRow) and not self._options.skip_invalid_samples
@@ -53,32 +64,26 @@ class RowEncoder:
                 continue
             for sample in outcome:
                 if self._accept(sample, row, report):
-                    limit = None if self._keeps_texts_whole else self._options.cutoff_len
+                    limit = None if self._keeps_texts_whole or sample.rejected_from else self._options.cutoff_len
                     numbers.append(row.number)
-                    input_ids.append(sample.input_ids[:limit])
-                    labels.append(sample.labels[:limit])
+                    samples.append(sample._replace(input_ids=sample.input_ids[:limit], labels=sample.labels[:limit]))
         report.samples = len(numbers)
-        return EncodedBatch(record_batch(numbers, input_ids, labels), report)
+        return EncodedBatch(record_batch(numbers, samples), report)
 
     def _outcomes(self, rows: list[Row], report: Report) -> list[Outcome]:
-        _, encoder, chat_format = self._tokenisation
+        encoder, chat_format = self._tokenisation.encoder, self._tokenisation.chat_format
         outcomes: dict[int, Outcome] = {}
-        conversations: dict[int, Conversation] = {}
+        chats: dict[int, _Chat] = {}
         texts: dict[int, str] = {}
         for place, row in enumerate(rows):
             try:
-                if row.record.problem:
-                    raise InvalidRow(row.record.problem)
-                content = self._reader.read(row.record.value, report.notes)
+                content = self._read(row, report)
                 if isinstance(content, TokenRow):
                     outcomes[place] = unpack_token_row(content, self._vocabulary_size)
-                    continue
-                if encoder.holds_special_token(content) and not encoder.splits_special_tokens:
-                    report.notes[_SPECIAL_TOKENS_NOTE] += 1
-                if isinstance(content, str):
+                elif isinstance(content, str):
                     texts[place] = encoder.protect(content) + self._text_end
                 else:
-                    conversations[place] = content
+                    chats[place] = content
             except (UnusableRow, InvalidRow) as problem:
                 outcomes[place] = problem
 
@@ -87,17 +92,74 @@ class RowEncoder:
             ids = encoded[text]
             outcomes[place] = [Labelled(ids, ids, len(ids))]
         if chat_format is not None:
-            for place, dialogue in zip(conversations, chat_format.encode(list(conversations.values())), strict=True):
-                if isinstance(dialogue, UnusableRow):
-                    outcomes[place] = dialogue
-                else:
-                    outcomes[place] = [label_dialogue(dialogue, self._options)]
+            dialogues = iter(chat_format.encode([side for chat in chats.values() for side in chat.conversations]))
+            for place, chat in chats.items():
+                try:
+                    outcomes[place] = [self._label([next(dialogues) for _ in chat.conversations], chat.media)]
+                except UnusableRow as problem:
+                    outcomes[place] = problem
         return [outcomes[place] for place in range(len(rows))]
+
+    def _read(self, row: Row, report: Report) -> _Chat | TokenRow | str:
+        if row.record.problem:
+            raise InvalidRow(row.record.problem)
+        content, written = self._reader.read(row.record.value, report.notes)
+        if written and not (self._media and isinstance(content, Conversation | Pair)):
+            holder = "only conversations can hold those" if self._media else "the model takes text only"
+            raise InvalidRow(f"the row has {next(iter(written))}s, but {holder}")
+        if isinstance(content, TokenRow):
+            return content
+        if isinstance(content, str):
+            self._note_special_tokens([content], report)
+            return content
+        conversations = list(content) if isinstance(content, Pair) else [content]
+        if not self._media:
+            self._note_special_tokens(conversations, report)
+            return _Chat(conversations, ())
+        self._note_special_tokens([side.with_texts(partial(TAGS.sub, " ")) for side in conversations], report)
+        if isinstance(content, Pair) and any(TAGS.search(side.exchanges[-1].answer.text) for side in content):
+            raise InvalidRow("the chosen or the rejected answer holds a media tag, which only the prompt may")
+        media = self._media.read(conversations[0], written, Skip.of(row, "").place)
+        return _Chat([self._media.marked(side, media) for side in conversations], media)
+
+    def _note_special_tokens(self, contents: Sequence[Conversation | str], report: Report) -> None:
+        encoder = self._tokenisation.encoder
+        if sum(map(encoder.holds_special_token, contents)) and not encoder.splits_special_tokens:
+            report.notes[_SPECIAL_TOKENS_NOTE] += 1
+
+    def _label(self, encoded: list[Dialogue | UnusableRow], media: Sequence[Medium]) -> Labelled:
+        dialogues = []
+        for dialogue in encoded:
+            if isinstance(dialogue, UnusableRow):
+                raise dialogue
+            dialogues.append(dialogue)
+        cutoff = self._options.cutoff_len
+        sample = (
+            label_pair(dialogues[0], dialogues[1], cutoff)
+            if dialogues[1:]
+            else label_dialogue(dialogues[0], self._options)
+        )
+        if self._media and media and sample.uncut_length > cutoff and self._options.overlong_samples == "truncate":
+            uncut = [token for dialogue in dialogues for turn in dialogue.turns for side in turn for token in side]
+            if self._media.count_markup(sample.input_ids) < self._media.count_markup(uncut):
+                raise UnusableRow(
+                    f"cutting its {sample.uncut_length:,} tokens to cutoff_len={cutoff} would touch an image or video; "
+                    "raise cutoff_len, or lower the pixel limits"
+                )
+        return sample._replace(media=media) if media else sample
 
     def _accept(self, sample: Labelled, row: Row, report: Report) -> bool:
         cutoff, policy = self._options.cutoff_len, self._options.overlong_samples
         if not sample.input_ids:
             report.skipped.append(Skip.of(row, "the row has no tokens"))
+            return False
+        is_kept = sample.uncut_length <= cutoff or policy == "truncate"
+        if (
+            self._media
+            and is_kept
+            and not self._media.fits(sample.input_ids[: sample.rejected_from or None], sample.media)
+        ):
+            report.skipped.append(Skip.of(row, "its text holds the model's own image or video token; use a tag"))
             return False
         if sample.uncut_length <= cutoff or self._keeps_texts_whole:
             return True

@@ -1,8 +1,11 @@
 """From the turns of a dialogue to one sample: cut to the budget, and labelled."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from llamafactory_sp.config.options import DataOptions
+from llamafactory_sp.data.conversation import UnusableRow
+from llamafactory_sp.data.media.medium import Medium
 from llamafactory_sp.data.samples import IGNORED
 from llamafactory_sp.data.templates.interface import Dialogue
 
@@ -11,6 +14,9 @@ class Labelled(NamedTuple):
     input_ids: list[int]
     labels: list[int]
     uncut_length: int
+    """For a pair, that of its longer half."""
+    rejected_from: int = 0
+    media: Sequence[Medium] = ()
 
 
 def label_dialogue(dialogue: Dialogue, options: DataOptions) -> Labelled:
@@ -35,6 +41,21 @@ def label_dialogue(dialogue: Dialogue, options: DataOptions) -> Labelled:
     trailer = dialogue.trailer[:budget]
     uncut_length = sum(len(source) + len(target) for source, target in dialogue.turns) + len(trailer)
     return Labelled([*input_ids, *trailer], labels + [IGNORED] * len(trailer), uncut_length)
+
+
+def label_pair(chosen: Dialogue, rejected: Dialogue, cutoff_len: int) -> Labelled:
+    """The prompt is cut once, to fit beside the longer answer."""
+    prompt = [token for turn in chosen.turns for token in (*turn.source, *turn.target)]
+    answers = chosen.turns[-1].target, rejected.turns[-1].target
+    prompt, longer = prompt[: len(prompt) - len(answers[0])], max(map(len, answers))
+    kept, room = len(prompt), longer
+    if len(prompt) + longer > cutoff_len:
+        kept, room = share_budget(len(prompt), longer, cutoff_len)
+    input_ids = [token for answer in answers for token in prompt[:kept] + answer[:room]]
+    labels = [label for answer in answers for label in [IGNORED] * kept + answer[:room]]
+    if not (kept and room and all(answers)):
+        raise UnusableRow("the prompt or one of the answers has no tokens")
+    return Labelled(input_ids, labels, len(prompt) + longer, rejected_from=kept + len(answers[0][:room]))
 
 
 def share_budget(source: int, target: int, budget: int) -> tuple[int, int]:

@@ -20,8 +20,12 @@ class Skip(NamedTuple):
     def of(cls, row: Row, reason: str) -> Self:
         return cls(row.file, row.number_in_file, row.record.line, reason)
 
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line or self.row}"
+
     def __str__(self) -> str:
-        return f"{self.file}:{self.line or self.row}: {self.reason}"
+        return f"{self.place}: {self.reason}"
 
 
 @dataclass

@@ -1,15 +1,21 @@
 """Tokenised samples: their Arrow files, and views that choose among them or cut them into blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+
+from llamafactory_sp.data.media.medium import Medium, from_columns, to_columns
 
 IGNORED = -100
 SCHEMA = pa.schema(
-    {"row": pa.int64(), "length": pa.int64(), "input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())}
+    {
+        **{"row": pa.int64(), "length": pa.int64(), "input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())},
+        **{"rejected_from": pa.int64(), "media": pa.large_string(), "embedded_files": pa.list_(pa.large_binary())},
+    }
 )
 
 
@@ -17,6 +23,17 @@ class Sample(NamedTuple):
     input_ids: np.ndarray
     labels: np.ndarray
     """Not shifted yet, and IGNORED where masked."""
+    rejected_from: int = 0
+    """A preference pair is prompt + chosen and then, from this index on, prompt + rejected."""
+    media: Sequence[Medium] = ()
+    """For a pair, those of its prompt."""
+
+    def sequences(self) -> list["Sample"]:
+        """Itself, or the two halves of a pair."""
+        if not self.rejected_from:
+            return [self]
+        halves = slice(self.rejected_from), slice(self.rejected_from, None)
+        return [Sample(self.input_ids[half], self.labels[half], media=self.media) for half in halves]
 
 
 class Samples(Protocol):
@@ -29,8 +46,13 @@ class Samples(Protocol):
         ...
 
 
-def record_batch(rows: Sequence[int], input_ids: Sequence[Any], labels: Sequence[Any]) -> pa.RecordBatch:
-    return pa.record_batch([rows, [len(ids) for ids in input_ids], input_ids, labels], schema=SCHEMA)
+def record_batch(rows: Sequence[int], samples: Sequence[Any]) -> pa.RecordBatch:
+    """Of anything that has the fields of a Sample."""
+    records = [
+        (row, len(sample.input_ids), sample.input_ids, sample.labels, sample.rejected_from, *to_columns(sample.media))
+        for row, sample in zip(rows, samples, strict=True)
+    ]
+    return pa.record_batch(list(zip(*records, strict=True)) or [[]] * len(SCHEMA), schema=SCHEMA)
 
 
 class SampleFile:
@@ -41,12 +63,28 @@ class SampleFile:
         self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
         self.lengths = self._table["length"].to_numpy()
         self.rows = self._table["row"].to_numpy()
+        self._rejected_from = self._has_media = np.zeros(len(self.rows), bool)
+        if "media" in self._table.column_names:  # files of plain text may lack the last three columns
+            self._rejected_from = self._table["rejected_from"].to_numpy()
+            self._has_media = pc.not_equal(self._table["media"], "").to_numpy()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SampleFile, (self._path, self._name)
 
     def __getitem__(self, index: int) -> Sample:
-        return Sample(*(self._table[column][index].values.to_numpy() for column in Sample._fields))
+        input_ids, labels = (self._table[column][index].values.to_numpy() for column in ("input_ids", "labels"))
+        return Sample(input_ids, labels, int(self._rejected_from[index]), self._media(index))
+
+    def media_files(self) -> Iterator[tuple[str, str]]:
+        """The origin and the path of each file that the samples refer to."""
+        for index in np.flatnonzero(self._has_media).tolist():
+            for medium in self._media(index):
+                yield from ((medium.origin, source) for source in medium.sources if isinstance(source, str))
+
+    def _media(self, index: int) -> Sequence[Medium]:
+        if not self._has_media[index]:
+            return ()
+        return from_columns(self._table["media"][index].as_py(), self._table["embedded_files"][index].as_py())
 
     def origin(self, index: int) -> tuple[str, int]:
         return self._name, int(self.rows[index])

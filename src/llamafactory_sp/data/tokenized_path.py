@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from llamafactory_sp.data.cache import TokenisedDataset
 from llamafactory_sp.data.folders import atomic_folder
 from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.sources import MemorySource
-from llamafactory_sp.data.report import Report
+from llamafactory_sp.data.report import LISTED_PROBLEMS, Report
 from llamafactory_sp.data.samples import SCHEMA, SampleFile, Samples, record_batch
 from llamafactory_sp.errors import UserError, first_line, refuse
 
@@ -27,7 +28,8 @@ _ALWAYS_COMPARED = ("stage", "template", "cutoff_len", "vocabulary")
 _COMPARED_IF_GIVEN = (
     *("dataset", "eval_dataset", "val_size", "max_samples", "mix_strategy", "interleave_probs", "overlong_samples"),
     *("train_on_prompt", "mask_history", "default_system", "enable_thinking", "preserve_thinking", "tool_format"),
-    "split_special_tokens",
+    *("split_special_tokens", "image_max_pixels", "image_min_pixels", "video_max_pixels", "video_min_pixels"),
+    *("video_fps", "video_maxlen"),
 )
 
 
@@ -57,9 +59,16 @@ def load_tokenized(folder: Path, options: Options, tokenizer: Any) -> dict[str, 
     for split in manifest["splits"]:
         path = folder.absolute() / f"{split}.arrow"
         try:
-            count = len(SampleFile(path, split).lengths)
+            file = SampleFile(path, split)
         except (pa.ArrowException, OSError) as error:
             raise UserError(f"{path} is damaged: {first_line(error)} Delete the folder to write it again.") from None
+        missing = (
+            f"{origin}: {name} no longer exists. Restore it."
+            for origin, name in file.media_files()
+            if not Path(name).is_file()
+        )
+        refuse(islice(missing, LISTED_PROBLEMS))
+        count = len(file.lengths)
         datasets[split] = TokenisedDataset(f"{folder}/{split}", path, Report(rows=count, samples=count))
     return datasets
 
@@ -84,7 +93,7 @@ def upstream_sources(folder: Path) -> dict[str, list[MemorySource]]:
 
 def _settings(options: Options, tokenizer: Any) -> dict[str, Any]:
     vocabulary = json.dumps(sorted(tokenizer.get_vocab().items())).encode()
-    values = asdict(options.run) | asdict(options.model) | asdict(options.data)
+    values = asdict(options.run) | asdict(options.model) | asdict(options.data) | asdict(options.vision)
     values["vocabulary"] = xxhash.xxh3_64_hexdigest(vocabulary)
     settings = {name: values[name] for name in _ALWAYS_COMPARED + _COMPARED_IF_GIVEN}
     if options.run.stage == "pt":  # here packing shapes the samples themselves
@@ -96,5 +105,4 @@ def _write_samples(path: Path, samples: Samples) -> None:
     cuts = np.flatnonzero(np.diff(np.cumsum(samples.lengths) // _TOKENS_AT_A_TIME)) + 1
     with pa.ipc.new_file(str(path), SCHEMA) as writer:
         for indices in np.split(np.arange(len(samples.lengths)), cuts):
-            input_ids, labels = zip(*(samples[index] for index in indices.tolist()), strict=True)
-            writer.write_batch(record_batch((indices + 1).tolist(), input_ids, labels))
+            writer.write_batch(record_batch((indices + 1).tolist(), [samples[index] for index in indices.tolist()]))

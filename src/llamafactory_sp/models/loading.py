@@ -1,7 +1,6 @@
 """Loading a model's config, tokenizer and weights."""
 
-import logging
-import math
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -9,14 +8,22 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+)
 
 from llamafactory_sp.config.options import LoraOptions, ModelOptions, Options
+from llamafactory_sp.data.media.family import VisionFamily
 from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.errors import UserError, first_line
 from llamafactory_sp.models.adapters import apply_base_changes
-
-logger = logging.getLogger(__name__)
+from llamafactory_sp.models.families import VISION_FAMILIES
+from llamafactory_sp.models.rope import scale_rope
 
 
 def load_config(options: Options) -> Any:
@@ -26,7 +33,7 @@ def load_config(options: Options) -> Any:
         config = AutoConfig.from_pretrained(options.model.model_name_or_path, **_hub_settings(options.model))
     apply_base_changes(config, options.lora.adapter_name_or_path)
     if options.model.rope_scaling:
-        _scale_rope(config.get_text_config(), options.model.rope_scaling, options.data.cutoff_len)
+        scale_rope(config.get_text_config(), options.model.rope_scaling, options.data.cutoff_len)
     return config
 
 
@@ -43,17 +50,35 @@ def load_tokenizer(all_options: Options) -> Any:
     return tokenizer
 
 
+def load_vision(config: Any, tokenizer: Any, options: ModelOptions) -> VisionFamily | None:
+    if config.model_type not in VISION_FAMILIES:
+        return None
+    with _explained("processor", options):
+        processor = AutoProcessor.from_pretrained(options.model_name_or_path, **_hub_settings(options))
+    if not hasattr(processor, "image_processor"):
+        raise UserError(f"{options.model_name_or_path} has no image processor. Add its preprocessor_config.json.")
+    if tokenizer.name_or_path == options.model_name_or_path:  # and not an adapter's
+        tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    processor.tokenizer = tokenizer
+    return VISION_FAMILIES[config.model_type](config, processor)
+
+
+def model_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if config.model_type in VISION_FAMILIES else AutoModelForCausalLM
+
+
 def load_weights(
     config: Any, options: ModelOptions, dtype: torch.dtype | str, *, hollow: bool = False, **placement: Any
 ) -> Any:
     """A hollow model has its buffers but no weights, for a rank that will be sent its shards."""
+    config = copy.deepcopy(config)  # the model adopts it
     with _explained("weights", options):
         if not (hollow or options.train_from_scratch):
-            return AutoModelForCausalLM.from_pretrained(
+            return model_class(config).from_pretrained(
                 options.model_name_or_path, config=config, dtype=dtype, **placement, **_hub_settings(options)
             )
         with init_empty_weights(include_buffers=False) if hollow else nullcontext():
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=options.trust_remote_code)
+            model = model_class(config).from_config(config, dtype=dtype, trust_remote_code=options.trust_remote_code)
         model.tie_weights()
         return model
 
@@ -81,7 +106,7 @@ def grow_vocabulary(model: Any, size: int) -> bool:
 
 
 def add_stop_tokens(model: Any, tokenisation: Tokenisation) -> None:
-    tokenizer, _, chat_format = tokenisation
+    tokenizer, chat_format = tokenisation.tokenizer, tokenisation.chat_format
     known = model.generation_config.eos_token_id
     stop_ids = [known] if isinstance(known, int) else list(known or ())
     trained = tokenizer.convert_tokens_to_ids(list(chat_format.stop_tokens)) if chat_format else []
@@ -108,22 +133,3 @@ def _explained(part: str, options: ModelOptions) -> Iterator[None]:
             f"The {part} of {options.model_name_or_path} could not be loaded: {first_line(error)}\n"
             "Check model_name_or_path, model_revision and trust_remote_code, and your access to the model."
         ) from None
-
-
-def _scale_rope(config: Any, kind: str, cutoff_len: int) -> None:
-    rope = getattr(config, "rope_parameters", None) or {}
-    if "rope_theta" not in rope:
-        raise UserError(f"rope_scaling needs one rotary embedding for all layers, which {config.model_type} lacks.")
-    if cutoff_len <= config.max_position_embeddings:
-        logger.warning("rope_scaling has no effect, as the model already reaches cutoff_len=%d.", cutoff_len)
-        return
-    length = rope.get("original_max_position_embeddings", config.max_position_embeddings)
-    factor = math.ceil(cutoff_len / length)
-    scaled = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
-    scaled |= {"rope_type": kind, "factor": float(factor)}
-    if kind in ("yarn", "llama3"):
-        scaled["original_max_position_embeddings"] = length
-    if kind == "llama3":
-        scaled |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    config.rope_parameters, config.max_position_embeddings = scaled, length * factor
-    logger.info("Scaling the rotary positions by %d (%s), from %d tokens.", factor, kind, length)

@@ -1,91 +1,122 @@
 """Telling from its config, before any weight loads, whether a model trains exactly."""
 
 import logging
+import math
 from collections.abc import Iterator
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.validation import changed_options
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.models.adapters import check_adapter
+from llamafactory_sp.models.experts import balancing_weight
+from llamafactory_sp.models.families import VISION_FAMILIES, is_tested, layer_kinds
+from llamafactory_sp.models.probe import obstacle
+from llamafactory_sp.models.rope import stretching_starts_at
 from llamafactory_sp.models.tuning import adapters_to_merge
 
 logger = logging.getLogger(__name__)
 
-TESTED_MODEL_TYPES = ("gpt2", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3")
-_LEARNED_POSITIONS = ("gpt2",)
+_LEARNED_POSITIONS = ("gpt2", "gpt_neo", "gpt_bigcode", "opt", "biogpt")
 _ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop")
 _FEATURE_OF_SETTING = {
-    "vision_config": "a vision tower",
-    "is_encoder_decoder": "an encoder",
     "add_cross_attention": "cross-attention",
     "use_bidirectional_attention": "two-way attention",
-    "attn_logit_softcapping": "attention softcap",
-    "final_logit_softcapping": "logit softcap",
-    "logits_scaling": "logit scaling",
-    "logit_scale": "logit scaling",
     "alibi": "ALiBi positions",
     "attention_chunk_size": "chunked attention",
-    "num_local_experts": "a mixture of experts",
-    "num_experts": "a mixture of experts",
-    "n_routed_experts": "a mixture of experts",
+    "attn_temperature_tuning": "attention temperature tuning",
 }
 
 
-def check_model(config: Any, options: Options, vocabulary_size: int) -> None:
-    name, cutoff_len = options.model.model_name_or_path, options.data.cutoff_len
-    features = list(dict.fromkeys(_inexact_features(config, cutoff_len)))
-    if features or config.model_type not in TESTED_MODEL_TYPES:
-        cause = f"it has {', '.join(features)}" if features else "its type has not been tested"
-        raise UserError(
-            f"{name} ({config.model_type}) cannot be trained exactly under sharding and packing: {cause}. "
-            f"Use a model of type {', '.join(TESTED_MODEL_TYPES)} without such features."
-        )
+class Support(NamedTuple):
+    is_shardable: bool
+    """If not, it runs on its stock attention, one sample at a time."""
+    shares_prompts: bool
+    """Whether the two answers of a pair can continue one copy of their prompt."""
+
+
+def check_model(config: Any, options: Options, vocabulary_size: int) -> Support:
+    """Also sets the config's attention dropout to 0."""
+    name = f"{options.model.model_name_or_path} ({config.model_type})"
+    if getattr(config, "vision_config", None) and config.model_type not in VISION_FAMILIES:
+        raise UserError(f"{name} is of a vision family that is not supported. Use one of {', '.join(VISION_FAMILIES)}.")
+    if config.is_encoder_decoder:
+        raise UserError(f"{name} has an encoder, and only decoder-only models can be trained.")
     refuse([*_size_problems(config, options, vocabulary_size), *_quantisation_problems(config, options)])
     for adapter in options.lora.adapter_name_or_path:
         check_adapter(adapter)
-    if cutoff_len > config.max_position_embeddings:
-        logger.warning(
-            "cutoff_len=%d exceeds the %d positions that %s was trained on. Consider rope_scaling.",
-            *(cutoff_len, config.max_position_embeddings, name),
+    _note_adjustments(config, options)
+
+    features = ", ".join(_inexact_features(config))
+    if not features and not is_tested(config):
+        features = obstacle(config, options.model.trust_remote_code) or ""
+        if not features:
+            logger.warning("%s is of an untested family, and passed a structural check. Run `verify` on it once.", name)
+    if features and (options.parallel.sequence_parallel_size > 1 or config.model_type in VISION_FAMILIES):
+        raise UserError(
+            f"{name} cannot be sharded exactly: it has {features}. "
+            "With sequence_parallel_size: 1 it trains on its own attention, one sample at a time."
         )
-    for setting in _ATTENTION_DROPOUT:
-        if getattr(config, setting, 0):
-            logger.warning("Attention dropout (%s=%g) is 0 during training.", setting, getattr(config, setting))
+    if features:
+        logger.warning("%s has %s, so it runs on its own attention, one sample at a time.", name, features)
+    refuse(_option_problems(config, options, is_shardable=not features))
+
+    stretches = (stretching_starts_at(config) or math.inf) < options.data.cutoff_len
+    shares_prompts = not (features or stretches or "linear_attention" in layer_kinds(config))
+    if options.run.stage == "dpo" and not shares_prompts:
+        logger.warning("The layers of %s cannot share a prompt, so each pair runs as two samples.", name)
+    return Support(not features, shares_prompts)
 
 
-def _inexact_features(config: Any, cutoff_len: int) -> Iterator[str]:
+def _inexact_features(config: Any) -> Iterator[str]:
     text = config.get_text_config()
-    for setting, feature in _FEATURE_OF_SETTING.items():
-        if getattr(config, setting, None) or getattr(text, setting, None):
-            yield feature
+    yield from (feature for setting, feature in _FEATURE_OF_SETTING.items() if getattr(text, setting, None))
     if not getattr(text, "is_causal", True):
         yield "two-way attention"
-    if config.model_type == "gpt_oss":
-        yield "attention sinks"
-    layer_types = set(getattr(text, "layer_types", None) or ())
-    yield from (f"{kind} layers" for kind in sorted(layer_types - {"full_attention", "sliding_attention"}))
-    # A window that covers every sample hides nothing.
-    window = getattr(text, "sliding_window", None)
-    if window and window < cutoff_len and (not layer_types or "sliding_attention" in layer_types):
-        yield f"a sliding window of {window} tokens (exact only with a cutoff_len of at most {window})"
-    rope_type = (getattr(text, "rope_parameters", None) or {}).get("rope_type")
-    if rope_type in ("dynamic", "longrope"):
-        yield f"{rope_type} RoPE, which depends on each sample's length"
+    if not is_tested(config):
+        others = layer_kinds(config) - {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+        yield from (f"{kind} layers" for kind in sorted(others))
+
+
+def _note_adjustments(config: Any, options: Options) -> None:
+    text, cutoff_len = config.get_text_config(), options.data.cutoff_len
+    if cutoff_len > getattr(text, "max_position_embeddings", cutoff_len) and not options.model.rope_scaling:
+        logger.warning(
+            "cutoff_len=%d exceeds the %d positions that %s was trained on. Consider rope_scaling.",
+            *(cutoff_len, text.max_position_embeddings, options.model.model_name_or_path),
+        )
+    for setting in _ATTENTION_DROPOUT:
+        if getattr(text, setting, 0):
+            logger.warning("Attention dropout (%s=%g) is set to 0.", setting, getattr(text, setting))
+            setattr(text, setting, 0.0)
+    idle = [name for name in changed_options(options.vision) if name != "freeze_language_model"]
+    if idle and config.model_type not in VISION_FAMILIES:
+        logger.warning("Without effect on a text-only model: %s.", ", ".join(idle))
+
+
+def _option_problems(config: Any, options: Options, *, is_shardable: bool) -> Iterator[str]:
+    model = options.model
+    if model.moe_aux_loss_coef and not hasattr(config.get_text_config(), "router_aux_loss_coef"):
+        yield f"moe_aux_loss_coef needs a balancing loss, which {config.model_type} lacks. Remove it."
+    elif balancing_weight(config, options) and (model.tiled_mlp or not is_shardable):
+        yield "The experts' balancing loss needs our attention and no tiled_mlp. Set moe_aux_loss_coef: 0."
+    if model.tiled_mlp and not is_shardable:
+        yield f"tiled_mlp needs our attention, which {config.model_type} cannot use. Remove it."
 
 
 def _size_problems(config: Any, options: Options, vocabulary_size: int) -> Iterator[str]:
-    model, positions = options.model, config.max_position_embeddings
-    if config.model_type in _LEARNED_POSITIONS and options.data.cutoff_len > positions:
+    model, text = options.model, config.get_text_config()
+    if config.model_type in _LEARNED_POSITIONS and options.data.cutoff_len > text.max_position_embeddings:
         yield (
-            f"cutoff_len={options.data.cutoff_len} is past the {positions} learned positions of "
-            f"{model.model_name_or_path}. Set cutoff_len: {positions} or less."
+            f"cutoff_len={options.data.cutoff_len} is past the {text.max_position_embeddings} learned positions of "
+            f"{model.model_name_or_path}. Set cutoff_len: {text.max_position_embeddings} or less."
         )
     may_grow = model.resize_vocab or model.add_tokens or model.add_special_tokens or options.lora.adapter_name_or_path
-    if vocabulary_size > config.vocab_size and not may_grow:
+    if vocabulary_size > text.vocab_size and not may_grow:
         yield (
             f"With the template's special tokens the tokenizer has {vocabulary_size} tokens, but the model only "
-            f"{config.vocab_size}. Choose the model's own template, or set resize_vocab: true."
+            f"{text.vocab_size}. Choose the model's own template, or set resize_vocab: true."
         )
 
 

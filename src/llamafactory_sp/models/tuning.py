@@ -12,7 +12,7 @@ from llamafactory_sp.config.options import FreezeOptions, Options
 from llamafactory_sp.config.validation import changed_options
 from llamafactory_sp.errors import UserError, nearest_hint
 from llamafactory_sp.models.adapters import load_adapter, merge_adapters
-from llamafactory_sp.models.anatomy import decoder_layers, module_name
+from llamafactory_sp.models.anatomy import Part, decoder_layers, module_name, part_of
 
 logger = logging.getLogger(__name__)
 
@@ -35,11 +35,19 @@ def adapters_to_merge(options: Options) -> Sequence[str]:
 def choose_trainable(model: Any, options: Options, *, has_new_tokens: bool) -> Any:
     if options.run.finetuning_type == "lora":
         model = _with_adapter(model, options, has_new_tokens)
-    elif options.run.finetuning_type == "freeze":
-        _freeze(model, options.freeze)
+    else:
+        if options.run.finetuning_type == "freeze":
+            _freeze(model, options.freeze)
+        for name, parameter in model.named_parameters():
+            if _is_frozen(name, options) or part_of(name) != Part.LANGUAGE:
+                parameter.requires_grad_(not _is_frozen(name, options))
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError(f"finetuning_type={options.run.finetuning_type} leaves no weight to train with these options.")
     return model
+
+
+def _is_frozen(name: str, options: Options) -> bool:
+    return getattr(options.vision, part_of(name).value)
 
 
 def _with_adapter(model: Any, options: Options, has_new_tokens: bool) -> Any:
@@ -59,10 +67,16 @@ def _with_adapter(model: Any, options: Options, has_new_tokens: bool) -> Any:
     layers = {
         name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D | nn.Embedding)
     }
+    layers = {name: layer for name, layer in layers.items() if not _is_frozen(name, options)}
     if lora.lora_target == ("all",):
+        if not options.vision.freeze_multi_modal_projector and not in_full:
+            logger.warning("lora_target: all leaves the projector out. Name it under additional_target to train it.")
+        layers = {name: layer for name, layer in layers.items() if part_of(name) != Part.PROJECTOR}
         targets = [name for name, layer in layers.items() if layer is not head and not isinstance(layer, nn.Embedding)]
     else:
         targets = _named(layers, lora.lora_target, "lora_target")
+    if not targets:
+        raise UserError("Every layer that lora_target names is frozen. Check the freeze_ options.")
     settings = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.lora_rank,

@@ -1,77 +1,154 @@
 """A plan says which rank of a group holds which tokens of a micro-batch, and which blocks it computes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, product
+from typing import NamedTuple
 
 import numpy as np
 
-from llamafactory_sp.sharding.zigzag import chunk_length, rank_ranges
+from llamafactory_sp.sharding.blocks import Block, Run, window_blocks
+from llamafactory_sp.sharding.zigzag import chunk_length
 
 PADDING = -1
 
 
-@dataclass(frozen=True)
-class Block:
-    """Rows of one shard's queries against rows of one shard's keys."""
+class Segment(NamedTuple):
+    """A sample is a trunk, and any branches: each continues the trunk's positions, and sees it and itself."""
 
-    queries: range
-    keys: range
-    causal: bool
-    """A causal block is square, so it does not matter which corner a kernel aligns its mask with."""
+    sample: int
+    start: int
+    """Its first token's index in the concatenated samples."""
+    length: int
+    position: int
+    trunk: "Segment | None"
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A shard holds the rank's two chunks of every split sample, and then its whole samples."""
+    """A shard holds the rank's two chunks of every segment of the split samples, and then its whole samples."""
 
     size: int
     lengths: tuple[int, ...]
     owners: tuple[int | None, ...]
     """For each sample, the rank that holds it whole, or None if it is split."""
+    branches: tuple[tuple[int, ...], ...] = ()
+    """For each sample, the lengths of the branches that make up its end. Empty if no sample has any."""
+    grain: int = 1
+    """Chunks are a multiple of this long."""
 
     @cached_property
-    def split_rows(self) -> tuple[range, ...]:
-        """The rows of each split sample, which are the same in every shard."""
-        pairs = zip(self.lengths, self.owners, strict=True)
-        return _consecutive([2 * chunk_length(length, self.size) for length, owner in pairs if owner is None], 0)
+    def segments(self) -> tuple[Segment, ...]:
+        segments = []
+        for sample, start in zip(range(len(self.lengths)), accumulate(self.lengths, initial=0), strict=False):
+            branches = self.branches[sample] if self.branches else ()
+            segments.append(trunk := Segment(sample, start, self.lengths[sample] - sum(branches), 0, None))
+            for offset, length in zip(accumulate(branches, initial=trunk.length), branches, strict=False):
+                segments.append(Segment(sample, start + offset, length, trunk.length, trunk))
+        return tuple(segments)
 
     @property
+    def split_rows(self) -> tuple[range, ...]:
+        """The rows of each split segment, which are the same in every shard."""
+        return tuple(self._split.values())
+
+    @cached_property
     def ring_length(self) -> int:
         """How many leading rows of a shard travel round the ring."""
-        return self.split_rows[-1].stop if self.split_rows else 0
+        return sum(map(len, self.split_rows))
 
     def whole_rows(self, rank: int) -> tuple[range, ...]:
-        lengths = [length for length, owner in zip(self.lengths, self.owners, strict=True) if owner == rank]
-        if not lengths and not self.split_rows:
-            # A rank with nothing to do still has to run every module, so it gets one token of padding.
-            lengths = [1]
-        return _consecutive(lengths, self.ring_length)
+        # A rank with nothing to do still has to run every module, so it gets one token of padding.
+        return tuple(self._whole(rank).values()) or (() if self.ring_length else (range(1),))
 
     def token_index(self, rank: int) -> np.ndarray:
         """For each row of the shard, its index in the concatenated samples, or PADDING."""
-        split, whole = [], []
-        for start, length, owner in zip(accumulate(self.lengths, initial=0), self.lengths, self.owners, strict=False):
-            if owner is None:
-                for chunk in rank_ranges(length, self.size, rank):
-                    positions = np.arange(chunk.start, chunk.stop)
-                    split.append(np.where(positions < length, start + positions, PADDING))
-            elif owner == rank:
-                whole.append(np.arange(start, start + length))
-        return np.concatenate(split + whole or [np.array([PADDING])])
+        parts = []
+        for segment, rows in (self._split | self._whole(rank)).items():
+            for run in self._runs(segment, rows, rank):
+                offsets = np.arange(run.position, run.end) - segment.position
+                parts.append(np.where(offsets < segment.length, segment.start + offsets, PADDING))
+        return np.concatenate(parts or [np.array([PADDING])])
 
-    def blocks(self, rank: int, source: int) -> tuple[Block, ...]:
+    def blocks(self, rank: int, source: int, window: int | None = None) -> tuple[Block, ...]:
         """What the queries of `rank` compute against the keys of `source`.
 
-        Padding lies at the end of its sample, where causality already hides it from every real token.
+        Padding lies at the end of its segment, where causality already hides it from that segment's real tokens.
         """
-        if source == rank:
-            return tuple(Block(rows, rows, causal=True) for rows in self.split_rows + self.whole_rows(rank))
-        if source < rank:
-            # The source's early chunk precedes both of ours, and its late chunk follows both.
-            return tuple(Block(rows, rows[: len(rows) // 2], causal=False) for rows in self.split_rows)
-        # Both of the source's chunks lie between ours.
-        return tuple(Block(rows[len(rows) // 2 :], rows, causal=False) for rows in self.split_rows)
+        held = self._split | self._whole(rank) if source == rank else self._split
+        if source == rank and not held:
+            return (Block(range(1), range(1), causal=True),)
+        blocks: list[Block] = []
+        for segment, rows in held.items():
+            blocks += self._within(segment, rows, rank, source, window)
+            if segment.trunk:
+                blocks += self._on_trunk(segment, rows, held[segment.trunk], rank, source, window)
+        return tuple(blocks)
+
+    def ring_distances(self, window: int | None = None) -> list[int]:
+        """How far behind it in the ring lie the ranks whose keys a rank may need. The same for every rank."""
+        reach = 0
+        for segment, rows in self._split.items():
+            reach = max(reach, self.size if window is None or segment.trunk else -(-(window - 1) // (len(rows) // 2)))
+        return [distance for distance in range(1, self.size) if min(distance, self.size - distance) <= reach]
+
+    def joined(self, ranks: int) -> "Plan":
+        """The split samples, as they lie once every `ranks` consecutive ranks have pooled their rows."""
+        return self._only(None, self.size // ranks, self.grain * ranks)
+
+    def alone(self, rank: int) -> "Plan":
+        """The whole samples of `rank`."""
+        return self._only(rank, 1, 1)
+
+    def _only(self, owner: int | None, size: int, grain: int) -> "Plan":
+        kept = [sample for sample, its_owner in enumerate(self.owners) if its_owner == owner]
+        lengths, owners = tuple(self.lengths[sample] for sample in kept), (None if owner is None else 0,) * len(kept)
+        return Plan(size, lengths, owners, self.branches and tuple(self.branches[sample] for sample in kept), grain)
+
+    @cached_property
+    def _split(self) -> dict[Segment, range]:
+        segments = [segment for segment in self.segments if self.owners[segment.sample] is None]
+        rows = [2 * self.grain * chunk_length(segment.length, self.size * self.grain) for segment in segments]
+        return dict(zip(segments, _consecutive(rows, 0), strict=True))
+
+    def _whole(self, rank: int) -> dict[Segment, range]:
+        segments = [segment for segment in self.segments if self.owners[segment.sample] == rank]
+        return dict(
+            zip(segments, _consecutive([segment.length for segment in segments], self.ring_length), strict=True)
+        )
+
+    def _runs(self, segment: Segment, rows: range, rank: int) -> list[Run]:
+        if self.owners[segment.sample] is not None:
+            return [Run(rows, segment.position)]
+        chunk = len(rows) // 2
+        early, late = (segment.position + number * chunk for number in (rank, 2 * self.size - 1 - rank))
+        return [Run(rows[:chunk], early), Run(rows[chunk:], late)]
+
+    def _within(self, segment: Segment, rows: range, rank: int, source: int, window: int | None) -> Iterator[Block]:
+        if window is not None and window < segment.length:
+            for queries, keys in product(self._runs(segment, rows, rank), self._runs(segment, rows, source)):
+                yield from window_blocks(queries, keys, window)
+        elif source == rank:
+            yield Block(rows, rows, causal=True)
+        elif source < rank:  # the source's early chunk precedes both of ours, and its late chunk follows both
+            yield Block(rows, rows[: len(rows) // 2], causal=False)
+        else:  # both of the source's chunks lie between ours
+            yield Block(rows[len(rows) // 2 :], rows, causal=False)
+
+    def _on_trunk(
+        self, branch: Segment, rows: range, trunk_rows: range, rank: int, source: int, window: int | None
+    ) -> Iterator[Block]:
+        assert branch.trunk is not None
+        real = [
+            Run(run.rows[: max(branch.position - run.position, 0)], run.position)
+            for run in self._runs(branch.trunk, trunk_rows, source)
+        ]
+        if window is not None and window < branch.position + branch.length:
+            for queries, keys in product(self._runs(branch, rows, rank), real):
+                yield from window_blocks(queries, keys, window)
+        elif count := sum(len(run.rows) for run in real):
+            yield Block(rows, trunk_rows[:count], causal=False)
 
 
 def _consecutive(lengths: list[int], start: int) -> tuple[range, ...]:

@@ -27,7 +27,7 @@ class Planner:
         shared = sum(self.cost(len(rows) * self.size) for rows in plan.split_rows) / self.size
         return [shared + sum(self.cost(len(rows)) for rows in plan.whole_rows(rank)) for rank in range(self.size)]
 
-    def plan(self, lengths: Sequence[int]) -> Plan:
+    def plan(self, lengths: Sequence[int], branches: Sequence[tuple[int, ...]] = ()) -> Plan:
         """A pure function, so every rank of a group arrives at the same plan without talking."""
         assert all(length > 0 for length in lengths)
         owners: list[int | None] = [0 if self.size == 1 else None] * len(lengths)
@@ -36,7 +36,7 @@ class Planner:
             ranks = self._place_shortest([lengths[sample] for sample in longest_first])
             for sample, rank in zip(longest_first[len(lengths) - len(ranks) :], ranks, strict=True):
                 owners[sample] = rank
-        return Plan(self.size, tuple(lengths), tuple(owners))
+        return Plan(self.size, tuple(lengths), tuple(owners), tuple(branches) if any(branches) else ())
 
     def _place_shortest(self, lengths: list[int]) -> list[int]:
         """Split the longest samples one by one until the others deal out evenly; return the ranks of those others."""

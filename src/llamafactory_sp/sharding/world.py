@@ -29,6 +29,10 @@ class Group:
     """Which of the job's groups this is: the data-parallel rank."""
     count: int = 1
     process_group: dist.ProcessGroup | None = None
+    ulysses_size: int = 1
+    """How many consecutive ranks trade heads for tokens. The ring joins the ranks that get the same heads."""
+    ulysses_group: dist.ProcessGroup | None = None
+    ring_group: dist.ProcessGroup | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,10 +59,12 @@ class World:
         return values
 
     def sum(self, *values: float) -> list[float]:
-        total = torch.tensor(values, dtype=torch.float64)
+        return self.add_up(torch.tensor(values, dtype=torch.float64)).tolist()
+
+    def add_up(self, on_cpu: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
-            dist.all_reduce(total, group=self.control)
-        return total.tolist()
+            dist.all_reduce(on_cpu, group=self.control)
+        return on_cpu
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -76,15 +82,32 @@ class World:
     def gloo_group(self) -> dist.ProcessGroup:
         return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=self.timeout))
 
-    def form_groups(self, size: int) -> Group:
-        assert self.size % size == 0
-        process_group = None
-        if size > 1:
-            process_group, _ = dist.new_subgroups(size, timeout=self.timeout)
-            # NCCL connects a group on first use and needs every member for that.
-            dist.all_reduce(torch.zeros(1, device=self.device), group=process_group)
+    def form_groups(self, size: int, ulysses_size: int = 1) -> Group:
+        assert self.size % size == size % ulysses_size == 0
+        ranks = torch.arange(self.size).view(-1, size // ulysses_size, ulysses_size)
+        whole = self._subgroup(ranks.flatten(1))
+        heads = whole if ulysses_size == size else self._subgroup(ranks.flatten(0, 1))
+        ring = whole if ulysses_size == 1 else self._subgroup(ranks.transpose(1, 2).flatten(0, 1))
         index, rank = divmod(self.rank, size)
-        return Group(size=size, rank=rank, index=index, count=self.size // size, process_group=process_group)
+        return Group(
+            size=size,
+            rank=rank,
+            index=index,
+            count=self.size // size,
+            process_group=whole,
+            ulysses_size=ulysses_size,
+            ulysses_group=heads,
+            ring_group=ring,
+        )
+
+    def _subgroup(self, members: torch.Tensor) -> dist.ProcessGroup | None:
+        """Forms a group of each row, and returns this rank's."""
+        if members.shape[1] == 1:
+            return None
+        group = cast(dist.ProcessGroup, dist.new_subgroups_by_enumeration(members.tolist(), timeout=self.timeout)[0])
+        # NCCL connects a group on first use and needs every member for that.
+        dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+        return group
 
 
 def launched_size() -> int:

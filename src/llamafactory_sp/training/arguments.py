@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from llamafactory_sp.attention.library_ring import load_zigzag_module
 from llamafactory_sp.attention.micro_batch import AttentionSettings
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.errors import UserError, refuse
+from llamafactory_sp.models.cost import head_width
 from llamafactory_sp.sharding.world import World
 from llamafactory_sp.training.console import muted
 from llamafactory_sp.training.engines.choice import Engine
@@ -33,7 +35,7 @@ def training_arguments(options: Options, world: World, engine: Engine, is_folder
     values["ddp_backend"] = None  # the ranks are connected already
     values["save_on_each_node"] = not is_folder_shared
     values["save_total_limit"] = None  # the Trainer would delete old checkpoints before the new one is complete
-    values |= _checkpointing(options, world)
+    values |= _checkpointing(options, world) | _liger(options, world)
     if options.run.logging_dir:
         os.environ["TENSORBOARD_LOGGING_DIR"] = options.run.logging_dir
     try:
@@ -51,9 +53,10 @@ def training_arguments(options: Options, world: World, engine: Engine, is_folder
     return arguments
 
 
-def attention_settings(options: Options, arguments: Any, world: World, head_width: int) -> AttentionSettings:
+def attention_settings(options: Options, arguments: Any, world: World, config: Any) -> AttentionSettings:
     preference, dtype = options.model.flash_attn, compute_dtype(options)
-    kernel = select_kernel(preference, world.device, dtype, head_width)
+    has_softcap = bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
+    kernel = select_kernel(preference, world.device, dtype, head_width(config), has_softcap)
     if preference == "fa3" or (preference == "fa2" and kernel.name != "flash-attn"):
         logger.warning("flash_attn=%s is not available here. Falling back to %s.", preference, kernel.name)
     if options.parallel.ring_engine == "ring-flash-attn":
@@ -63,6 +66,7 @@ def attention_settings(options: Options, arguments: Any, world: World, head_widt
         kernel_preference=preference,
         engine=options.parallel.ring_engine,
         keep_results=arguments.activation_checkpointing and options.parallel.keep_attention_results,
+        offload=arguments.activation_checkpointing_kwargs.get("offload", False),
     )
 
 
@@ -119,3 +123,16 @@ def _checkpointing(options: Options, world: World) -> dict[str, Any]:
         else:
             logger.warning("Offloading checkpoints is passed over on the CPU, where they are in host memory already.")
     return {"activation_checkpointing": is_on, "activation_checkpointing_kwargs": settings | {"use_reentrant": False}}
+
+
+def _liger(options: Options, world: World) -> dict[str, Any]:
+    if not options.model.enable_liger_kernel:
+        return {}
+    if not world.uses_gpu:
+        logger.warning("enable_liger_kernel is passed over on the CPU.")
+        return {}
+    if find_spec("liger_kernel") is None:
+        raise UserError("enable_liger_kernel needs the liger-kernel package. Install it, or remove the option.")
+    # Its losses would replace the model's forward, and its MLPs our tiling.
+    off = ["cross_entropy", "fused_linear_cross_entropy", *(("swiglu", "geglu") if options.model.tiled_mlp else ())]
+    return {"use_liger_kernel": True, "liger_kernel_config": dict.fromkeys(off, False)}

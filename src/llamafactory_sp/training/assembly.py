@@ -7,16 +7,20 @@ from transformers import set_seed
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.models.adapters import read_base_changes
+from llamafactory_sp.models.anatomy import disable_dropout
+from llamafactory_sp.models.bridge import connect, connect_one_sample_at_a_time
+from llamafactory_sp.models.experts import balancing_weight
 from llamafactory_sp.models.loading import add_stop_tokens, grow_vocabulary, load_weights, quantisation
 from llamafactory_sp.models.tuning import choose_trainable
 from llamafactory_sp.sharding.world import World
 from llamafactory_sp.training.arguments import compute_dtype
 from llamafactory_sp.training.engines.choice import Engine
+from llamafactory_sp.training.layout import Layout
 from llamafactory_sp.training.preparation import ModelDescription
 
 
 def assemble_model(description: ModelDescription, options: Options, engine: Engine, world: World) -> Any:
-    config, tokenisation = description
+    config, tokenisation, vocabulary_size = description
     seed, narrow = options.trainer["seed"], compute_dtype(options)
     # DeepSpeed keeps its own float32 copy of what it trains.
     trained = narrow if options.run.pure_bf16 or engine.is_deepspeed else torch.float32
@@ -29,11 +33,22 @@ def assemble_model(description: ModelDescription, options: Options, engine: Engi
     placement = quantisation(options.lora, narrow, world.device)
     model = load_weights(config, options.model, stored, hollow=sent_from_first_rank and world.rank > 0, **placement)
     adapters_need = read_base_changes(options.lora.adapter_name_or_path).get("vocab_size", 0)
-    has_new_tokens = grow_vocabulary(model, max(len(tokenisation.tokenizer), adapters_need))
+    has_new_tokens = grow_vocabulary(model, max(vocabulary_size, adapters_need))
     add_stop_tokens(model, tokenisation)
     set_seed(seed)  # and under every engine
     model = choose_trainable(model, options, has_new_tokens=has_new_tokens)
     for parameter in model.parameters():
         if parameter.requires_grad and parameter.dtype != trained:
             parameter.data = parameter.data.to(trained)
+    if options.run.stage == "dpo":
+        disable_dropout(model)
     return model
+
+
+def connect_model(model: Any, options: Options, layout: Layout) -> None:
+    smoothing = options.trainer["label_smoothing_factor"]
+    if layout.is_shardable:
+        balancing = balancing_weight(model.config, options)
+        connect(model, smoothing=smoothing, balancing=balancing, tiles_mlp=options.model.tiled_mlp)
+    else:
+        connect_one_sample_at_a_time(model, smoothing=smoothing)

@@ -20,6 +20,7 @@ from llamafactory_sp.sharding.world import World
 
 # Control characters, the marks that reorder text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_REPEATED_TOKEN = re.compile(r"(<[^<>\s]{1,30}>)\1{3,}")  # as an image's placeholders are
 _SHOWN_CHARACTERS = 1200
 _SHOWN_RUNS = 16
 
@@ -108,11 +109,17 @@ def rank_log(folder: str | None, world: World) -> Iterator[None]:
 
 def show_sample(sample: Sample, tokenizer: Any) -> str:
     """The labelled part stands between ⟦ and ⟧, and is green on a terminal."""
+    if sample.rejected_from:
+        chosen, rejected = (show_sample(half, tokenizer) for half in sample.sequences())
+        return f"[chosen]\n{chosen}\n[rejected]\n{rejected}"
     coloured = "NO_COLOR" not in os.environ and (sys.stdout.isatty() or "FORCE_COLOR" in os.environ)
     opening, closing = ("\x1b[32m⟦", "⟧\x1b[0m") if coloured else ("⟦", "⟧")
     runs = []
-    for is_labelled, pairs in groupby(zip(*map(list, sample), strict=True), key=lambda pair: pair[1] != IGNORED):
+    for is_labelled, pairs in groupby(
+        zip(sample.input_ids, sample.labels, strict=True), key=lambda pair: pair[1] != IGNORED
+    ):
         text = tokenizer.decode([int(token) for token, _ in pairs], clean_up_tokenization_spaces=False)
+        text = _REPEATED_TOKEN.sub(lambda run: f"{run[1]} x {len(run[0]) // len(run[1])} ", text)
         if len(text) > _SHOWN_CHARACTERS:
             half = _SHOWN_CHARACTERS // 2
             text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"

@@ -11,6 +11,7 @@ LOG_FILE = "trainer_log.jsonl"
 _NAMES_IN_FILE = {
     "loss": "loss",
     "eval_loss": "eval_loss",
+    "rewards/accuracies": "accuracy",
     "learning_rate": "lr",
     "epoch": "epoch",
     "tokens_per_second": "tokens_per_second",

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from llamafactory_sp.data.batches import Shard
+from llamafactory_sp.data.shards import Shard
 
 Forward = Callable[..., Tensor]
 """Runs the model on the shard, giving its labelled tokens' summed loss, or each one's with `per_token=True`."""

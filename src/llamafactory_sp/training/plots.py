@@ -19,12 +19,12 @@ def save_plots(history: Sequence[dict[str, Any]], folder: Path) -> list[Path]:
     from matplotlib.ticker import MaxNLocator
 
     paths = []
-    for name in ("loss", "eval_loss"):
+    for name in ("loss", "eval_loss", "rewards/accuracies"):
         if not (values := series(history, name)):
             continue
         figure = Figure(layout="constrained")
         axes = figure.subplots()
-        if name == "loss":
+        if name != "eval_loss":
             axes.plot(list(values), list(values.values()), color="C0", alpha=0.35, label="raw")
             axes.plot(list(values), _smoothed(list(values.values())), color="C0", label="smoothed")
             axes.legend()
@@ -32,7 +32,7 @@ def save_plots(history: Sequence[dict[str, Any]], folder: Path) -> list[Path]:
             axes.plot(list(values), list(values.values()), marker="o")
         axes.set(xlabel="step", ylabel=name.replace("_", " "))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        paths.append(folder / f"training_{name}.png")
+        paths.append(folder / f"training_{name.replace('/', '_')}.png")
         figure.savefig(paths[-1], dpi=100)
     return paths
 

@@ -1,4 +1,4 @@
-"""The steps before weights load, which `train` and `inspect` share."""
+"""The steps before weights load, which the commands share."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,17 +6,20 @@ from typing import Any, NamedTuple
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.templates.setup import Tokenisation, set_up_tokenisation
-from llamafactory_sp.models.loading import load_config, load_tokenizer
+from llamafactory_sp.models.loading import load_config, load_tokenizer, load_vision
 
 
 class ModelDescription(NamedTuple):
     config: Any
     tokenisation: Tokenisation
+    vocabulary_size: int
+    """What the embeddings must hold."""
 
 
 def describe_model(options: Options) -> ModelDescription:
-    config = load_config(options)
-    return ModelDescription(config, set_up_tokenisation(load_tokenizer(options), options))
+    config, tokenizer = load_config(options), load_tokenizer(options)
+    tokenisation = set_up_tokenisation(tokenizer, options, load_vision(config, tokenizer, options.model))
+    return ModelDescription(config, tokenisation, len(tokenizer))
 
 
 def data_warnings(data: PreparedData) -> Iterator[str]:

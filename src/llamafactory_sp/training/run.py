@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -16,24 +17,24 @@ from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData, prepare_data
 from llamafactory_sp.data.reading.sources import Indexable
 from llamafactory_sp.data.sampler import training_sampler
-from llamafactory_sp.errors import UserError, refuse
-from llamafactory_sp.models.bridge import connect
-from llamafactory_sp.models.cost import head_width, planner_for
-from llamafactory_sp.models.support import check_model
+from llamafactory_sp.errors import UserError, counted, refuse
 from llamafactory_sp.sharding.heartbeat import heartbeat
 from llamafactory_sp.sharding.world import World, join_world
-from llamafactory_sp.training.arguments import attention_settings, training_arguments
-from llamafactory_sp.training.assembly import assemble_model
+from llamafactory_sp.training.assembly import assemble_model, connect_model
 from llamafactory_sp.training.checkpoints.record import RunIdentity
 from llamafactory_sp.training.checkpoints.resuming import check_resumable, checkpoint_to_resume
 from llamafactory_sp.training.console import rank_log, set_up_logging, show_sample
-from llamafactory_sp.training.engines.choice import choose_engine, engine_problems, engines_reset_afterwards
+from llamafactory_sp.training.engines.choice import engines_reset_afterwards
+from llamafactory_sp.training.layout import Layout, lay_out
 from llamafactory_sp.training.log_file import LogFile
-from llamafactory_sp.training.objective import NextToken
-from llamafactory_sp.training.output_folder import claim_folder, is_folder_shared, output_folder, write_skipped
+from llamafactory_sp.training.objective import NextToken, Objective
+from llamafactory_sp.training.out_of_memory import advising_on_memory
+from llamafactory_sp.training.output_folder import claim_folder, output_folder, write_skipped
+from llamafactory_sp.training.preferences.losses import Preferences
+from llamafactory_sp.training.preferences.reference import Reference, check_reference
 from llamafactory_sp.training.preparation import ModelDescription, data_warnings, describe_model
 from llamafactory_sp.training.results import evaluate_and_record, report_closing, train_and_record
-from llamafactory_sp.training.trainer import Layout, ShardTrainer
+from llamafactory_sp.training.trainer import ShardTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -65,67 +66,79 @@ def train(
 
 
 def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> dict[str, float]:
-    world = join_world(use_cpu=options.trainer["use_cpu"], timeout=timedelta(seconds=options.trainer["ddp_timeout"]))
-    with rank_log(options.run.log_dir, world), heartbeat(world), engines_reset_afterwards():
+    with job(options) as world:
         with world.together():
-            refuse(launch_problems(options, world.size))
-        arguments, description, layout = lay_out(options, world)
+            description = describe_model(options)
+            tokenizer = description.tokenisation.tokenizer
+            if options.run.stage == "dpo":
+                check_reference(options, description.config, tokenizer)
+        layout = lay_out(description, options, world)
         resumed = checkpoint_to_resume(options, world)
-        tokenizer, folder = description.tokenisation.tokenizer, output_folder(options)
-
         data = prepare_data(options, description.tokenisation, world, in_memory)
         with world.together():
             _check_splits(data, options, layout.group.count)
-        identity = _identity(data.train, options, layout) if data.train and arguments.do_train else None
+        identity = identify(data.train, options, layout) if data.train and options.trainer["do_train"] else None
         with world.together():
             if identity and resumed:
-                check_resumable(resumed, identity, ignore_data=arguments.ignore_data_skip)
+                check_resumable(resumed, identity, ignore_data=options.trainer["ignore_data_skip"])
             if world.rank == 0:
-                write_skipped(folder, data.datasets)
+                write_skipped(output_folder(options), data.datasets)
                 _introduce(data, tokenizer)
 
+        with advising_on_memory(options, layout, []):
+            trainer = build_trainer(description, data, options, layout, resumed)
         with world.together():
-            model = assemble_model(description, options, layout.engine, world)
-            connect(model)
-        with world.together():
-            if arguments.do_train and arguments.should_save:
-                claim_folder(folder, resumed)
-        trainer = ShardTrainer(
-            options=options,
-            layout=layout,
-            objective=NextToken(),
-            model=model,
-            args=arguments,
-            train_dataset=data.train,
-            eval_dataset=data.eval,
-            processing_class=tokenizer,
-            callbacks=[LogFile()],
-        )
-        metrics = train_and_record(trainer, identity, resumed) if identity else {}
-        if arguments.do_eval:
-            metrics |= evaluate_and_record(trainer)
+            if identity and layout.arguments.should_save:
+                claim_folder(output_folder(options), resumed)
+        with advising_on_memory(options, layout, trainer.shards_in_work):
+            metrics = train_and_record(trainer, identity, resumed) if identity else {}
+            if options.evaluates:
+                metrics |= evaluate_and_record(trainer)
         report_closing(trainer, data)
         return metrics
 
 
-def lay_out(options: Options, world: World) -> tuple[Any, ModelDescription, Layout]:
-    """The Trainer's arguments, the model without its weights, and how the ranks will share the work."""
-    is_shared = is_folder_shared(output_folder(options), world)
-    with world.together():
-        description = describe_model(options)
-        check_model(description.config, options, len(description.tokenisation.tokenizer))
-    config = description.config
-    with world.together():
-        engine = choose_engine(options, world)
-        refuse(engine_problems(engine, config, options, is_shared))
-        arguments = training_arguments(options, world, engine, is_shared)
-        attention = attention_settings(options, arguments, world, head_width(config))
-    group = world.form_groups(options.parallel.sequence_parallel_size)
-    planner = planner_for(config, options.parallel)
-    return arguments, description, Layout(world=world, group=group, planner=planner, attention=attention, engine=engine)
+@contextmanager
+def job(options: Options) -> Iterator[World]:
+    world = join_world(use_cpu=options.trainer["use_cpu"], timeout=timedelta(seconds=options.trainer["ddp_timeout"]))
+    with rank_log(options.run.log_dir, world), heartbeat(world), engines_reset_afterwards():
+        with world.together():
+            refuse(launch_problems(options, world.size))
+        yield world
 
 
-def _identity(packs: Packs, options: Options, layout: Layout) -> RunIdentity:
+def build_trainer(
+    description: ModelDescription, data: PreparedData, options: Options, layout: Layout, resumed: Path | None
+) -> ShardTrainer:
+    objective: Objective = NextToken()
+    callbacks: list[Any] = [LogFile()]
+    reference = None
+    if options.run.stage == "dpo":
+        used = (("train", data.train, options.trainer["do_train"]), ("eval", data.eval, options.evaluates))
+        reference = Reference({split: packs for split, packs, is_used in used if packs and is_used}, options, layout)
+        objective = Preferences(options.preference, layout.group, reference)
+        if options.preference.needs_reference:
+            reference.prepare(resumed, description.vocabulary_size)
+            callbacks.append(reference)
+    with layout.world.together():
+        model = assemble_model(description, options, layout.engine, layout.world)
+        connect_model(model, options, layout)
+    trainer = ShardTrainer(
+        options=options,
+        layout=layout,
+        objective=objective,
+        model=model,
+        train_dataset=data.train,
+        eval_dataset=data.eval,
+        processing_class=description.tokenisation.to_save(),
+        callbacks=callbacks,
+    )
+    if reference:
+        reference.trainer = trainer
+    return trainer
+
+
+def identify(packs: Packs, options: Options, layout: Layout) -> RunIdentity:
     sampler = training_sampler(packs.lengths, options, layout.group.count)
     order = "the files" if sampler.seed is None else f"seed {sampler.seed}"
     return RunIdentity(
@@ -162,8 +175,8 @@ def _introduce(data: PreparedData, tokenizer: Any) -> None:
         logger.warning("%s", warning)
     for purpose, packs in (("Training", data.train), ("Evaluation", data.eval)):
         if packs is not None:
-            sizes = f"{len(packs.samples.lengths):,} samples in {len(packs):,} rows, {packs.lengths.sum():,} tokens"
-            logger.info("%s data: %s.", purpose, sizes)
+            sizes = counted(len(packs.samples.lengths), "sample"), counted(len(packs), "row")
+            logger.info("%s data: %s in %s, %s tokens.", purpose, *sizes, f"{packs.lengths.sum():,}")
     first = data.train or data.eval
     assert first is not None
     print(

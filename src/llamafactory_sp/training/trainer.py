@@ -5,7 +5,6 @@ To DDP every rank is an ordinary data-parallel rank. Only the loader and the los
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -18,31 +17,18 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import StateDictType
 from transformers import Trainer, TrainerCallback
 
-from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.data.batches import Shard, ShardDataset, ShardLoader, agree_on_shapes
+from llamafactory_sp.data.batches import ShardLoader
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.sampler import StepSampler, training_sampler
+from llamafactory_sp.data.shards import Shard, agree_on_shards
 from llamafactory_sp.models.adapters import save_base_changes
-from llamafactory_sp.models.bridge import ShardTask
-from llamafactory_sp.models.head import LossRule
-from llamafactory_sp.sharding.planner import Planner
-from llamafactory_sp.sharding.world import Group, World
 from llamafactory_sp.training.checkpoints.saving import CheckpointKeeper, check_weights
-from llamafactory_sp.training.engines.choice import Engine
 from llamafactory_sp.training.engines.fsdp import adapt_accelerator
+from llamafactory_sp.training.layout import Layout
 from llamafactory_sp.training.ledger import Ledger
 from llamafactory_sp.training.meter import Meter
 from llamafactory_sp.training.objective import Objective
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layout:
-    world: World
-    group: Group
-    planner: Planner
-    attention: AttentionSettings
-    engine: Engine
 
 
 class _SeedDropout(TrainerCallback):
@@ -53,17 +39,25 @@ class _SeedDropout(TrainerCallback):
         torch.manual_seed(int(seeds.generate_state(1)[0]))
 
 
+class _SkipFrozenLayers(TrainerCallback):
+    """Turning checkpointing on sends the backward pass through every layer, which only reentrant checkpoints need."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **unused: Any) -> None:
+        model.disable_input_require_grads()
+
+
 class ShardTrainer(Trainer):
     loss_is_scaled_for_ga = True
 
     def __init__(self, *, options: Options, layout: Layout, objective: Objective, **settings: Any) -> None:
         self.options, self.layout, self.objective = options, layout, objective
-        super().__init__(**settings)
+        super().__init__(args=layout.arguments, **settings)
+        self.shards_in_work: list[Shard] = []
         self.meter, self.ledger = Meter(layout.world), Ledger(layout.world, self.train_dataset)
         self.keeper: CheckpointKeeper | None = None
         # save_pretrained would write on the job's first rank alone, and not on each machine that needs a copy.
         self.model.should_save_on_this_rank = bool
-        for callback in (self.meter, self.ledger, _SeedDropout):
+        for callback in (self.meter, self.ledger, _SeedDropout, _SkipFrozenLayers):
             self.add_callback(callback)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -73,7 +67,9 @@ class ShardTrainer(Trainer):
 
     def get_train_dataloader(self) -> ShardLoader:
         packs = self.train_dataset
-        return self._loader(packs, training_sampler(packs.lengths, self.options, self.layout.group.count))
+        return self.layout.loader(
+            packs, "train", training_sampler(packs.lengths, self.options, self.layout.group.count)
+        )
 
     def get_resumed_dataloader(self, dataloader: ShardLoader, num_batches: int) -> ShardLoader:
         dataloader.skip_once(num_batches)
@@ -82,7 +78,9 @@ class ShardTrainer(Trainer):
     def get_eval_dataloader(self, eval_dataset: Packs | None = None) -> ShardLoader:
         packs = eval_dataset or self.eval_dataset
         batch_size, groups = self.args.per_device_eval_batch_size, self.layout.group.count
-        return self._loader(packs, StepSampler(lengths=packs.lengths, batch_size=batch_size, groups=groups))
+        return self.layout.loader(
+            packs, "eval", StepSampler(lengths=packs.lengths, batch_size=batch_size, groups=groups)
+        )
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return args.per_device_train_batch_size * args.gradient_accumulation_steps * self.layout.group.count
@@ -94,7 +92,8 @@ class ShardTrainer(Trainer):
         if self.state.global_step >= self.state.max_steps:
             return [], 0  # resumed from the end, where the Trainer would otherwise take one step more
         shards = list(islice(epoch_iterator, num_batches))
-        agree_on_shapes(shards, self.layout.world)
+        agree_on_shards(shards, self.layout.world)
+        self.shards_in_work[:] = shards
         count, tokens = self.layout.world.sum(
             sum(map(self.objective.count, shards)), sum(int(shard["attention_mask"].sum()) for shard in shards)
         )
@@ -102,7 +101,7 @@ class ShardTrainer(Trainer):
         return shards, int(count)
 
     def compute_loss(self, model: nn.Module, inputs: Shard, num_items_in_batch: int) -> Tensor:
-        sums = self.objective.sums(inputs, partial(self.run_model, model, inputs))
+        sums = self.objective.sums(inputs, partial(self.layout.run_model, model, inputs))
         shares = {name: total / max(num_items_in_batch, 1) for name, total in sums.items()}
         self.ledger.add(shares, inputs["members"])
         return (
@@ -121,10 +120,11 @@ class ShardTrainer(Trainer):
 
     @torch.no_grad()
     def prediction_step(self, model: nn.Module, inputs: Shard, *args: Any, **settings: Any) -> tuple[None, None, None]:
-        agree_on_shapes([inputs], self.layout.world)
+        agree_on_shards([inputs], self.layout.world)
+        self.shards_in_work[:] = [inputs]
         shard = send_to_device(inputs, self.args.device)
         self._eval_count += self.objective.count(shard)
-        for name, total in self.objective.sums(shard, partial(self.run_model, model, shard)).items():
+        for name, total in self.objective.sums(shard, partial(self.layout.run_model, model, shard)).items():
             self._eval_sums[name] += total.item()
         return None, None, None
 
@@ -145,20 +145,3 @@ class ShardTrainer(Trainer):
         args.save_on_each_node = on_each_node
         if args.should_save and self.options.run.finetuning_type == "lora":
             save_base_changes(self.model, folder)
-
-    def run_model(self, model: nn.Module, shard: Shard, *, per_token: bool = False) -> Tensor:
-        attention = MicroBatchAttention(shard["plan"], self.layout.group, self.layout.attention)
-        rule = LossRule(smoothing=self.args.label_smoothing_factor)
-        return model(input_ids=shard["input_ids"], shard_task=ShardTask(shard, attention, rule, per_token=per_token))
-
-    def _loader(self, packs: Packs, sampler: StepSampler) -> ShardLoader:
-        group, args = self.layout.group, self.args
-        dataset = ShardDataset(packs, self.layout.planner, group.rank, self.processing_class.pad_token_id)
-        worker_settings = {
-            "num_workers": args.dataloader_num_workers,
-            "prefetch_factor": args.dataloader_prefetch_factor,
-            "multiprocessing_context": args.dataloader_multiprocessing_context,
-            "persistent_workers": args.dataloader_persistent_workers and args.dataloader_num_workers > 0,
-            "pin_memory": args.dataloader_pin_memory,
-        }
-        return ShardLoader(dataset, sampler, group, worker_settings)

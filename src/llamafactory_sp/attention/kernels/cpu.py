@@ -5,23 +5,23 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from llamafactory_sp.attention.kernels.interface import Attended, Qkv
+from llamafactory_sp.attention.kernels.interface import Attended, Qkv, Scoring
 from llamafactory_sp.attention.schedule import BlockBatch
 
 
 class CpuFlashKernel:
     name = "torch CPU flash attention"
 
-    def forward(self, inputs: Qkv, blocks: BlockBatch, scale: float) -> Attended:
+    def forward(self, inputs: Qkv, blocks: BlockBatch, scoring: Scoring) -> Attended:
         results = [
             torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *_block_inputs(inputs, queries, keys), is_causal=blocks.causal, scale=scale
+                *_block_inputs(inputs, queries, keys), is_causal=blocks.causal, scale=scoring.scale
             )
             for queries, keys in blocks.slices()
         ]
         return Attended(*map(_join, zip(*results, strict=True)))
 
-    def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, blocks: BlockBatch, scale: float) -> Qkv:
+    def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, blocks: BlockBatch, scoring: Scoring) -> Qkv:
         results = [
             torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 _heads_first(grad_output[queries]),
@@ -30,7 +30,7 @@ class CpuFlashKernel:
                 _heads_first(merged.lse[queries]),
                 dropout_p=0.0,
                 is_causal=blocks.causal,
-                scale=scale,
+                scale=scoring.scale,
             )
             for queries, keys in blocks.slices()
         ]

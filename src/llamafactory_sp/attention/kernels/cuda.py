@@ -5,20 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llamafactory_sp.attention.kernels.interface import Attended, Qkv
+from llamafactory_sp.attention.kernels.interface import Attended, Qkv, Scoring
 from llamafactory_sp.attention.schedule import BlockBatch
 
 
 class TorchFlashKernel:
     name = "torch CUDA flash attention"
 
-    def forward(self, inputs: Qkv, blocks: BlockBatch, scale: float) -> Attended:
+    def forward(self, inputs: Qkv, blocks: BlockBatch, scoring: Scoring) -> Attended:
         output, lse, *_ = torch.ops.aten._flash_attention_forward(
-            *inputs, *_lengths(blocks), 0.0, blocks.causal, False, scale=scale
+            *inputs, *_lengths(blocks), 0.0, blocks.causal, False, scale=scoring.scale
         )
         return Attended(output, lse.T)
 
-    def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, blocks: BlockBatch, scale: float) -> Qkv:
+    def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, blocks: BlockBatch, scoring: Scoring) -> Qkv:
         # The generator state matters to dropout alone, but the operator wants the tensors.
         generator_state = grad_output.new_empty(2, dtype=torch.uint64), grad_output.new_empty((), dtype=torch.uint64)
         return Qkv(
@@ -31,7 +31,7 @@ class TorchFlashKernel:
                 0.0,
                 blocks.causal,
                 *generator_state,
-                scale=scale,
+                scale=scoring.scale,
             )
         )
 
@@ -46,11 +46,11 @@ class FlashAttnKernel:
         self._forward = flash_attn_interface._flash_attn_varlen_forward
         self._backward = flash_attn_interface._flash_attn_varlen_backward
 
-    def forward(self, inputs: Qkv, blocks: BlockBatch, scale: float) -> Attended:
-        output, lse, *_ = self._forward(*inputs, *_lengths(blocks), **_flash_attn_settings(blocks, scale))
+    def forward(self, inputs: Qkv, blocks: BlockBatch, scoring: Scoring) -> Attended:
+        output, lse, *_ = self._forward(*inputs, *_lengths(blocks), **_flash_attn_settings(blocks, scoring))
         return Attended(output, lse.T)
 
-    def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, blocks: BlockBatch, scale: float) -> Qkv:
+    def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, blocks: BlockBatch, scoring: Scoring) -> Qkv:
         grads = Qkv(*(tensor.new_empty(tensor.shape) for tensor in inputs))
         self._backward(
             grad_output,
@@ -59,7 +59,7 @@ class FlashAttnKernel:
             merged.lse.T.contiguous(),
             *grads,
             *_lengths(blocks),
-            **_flash_attn_settings(blocks, scale),
+            **_flash_attn_settings(blocks, scoring),
             deterministic=torch.are_deterministic_algorithms_enabled(),
         )
         return grads
@@ -70,13 +70,13 @@ def _lengths(blocks: BlockBatch) -> tuple[Tensor, Tensor, int, int]:
     return blocks.queries.offsets, blocks.keys.offsets, max(blocks.queries.longest, 2), blocks.keys.longest
 
 
-def _flash_attn_settings(blocks: BlockBatch, scale: float) -> dict[str, Any]:
+def _flash_attn_settings(blocks: BlockBatch, scoring: Scoring) -> dict[str, Any]:
     return {
         "dropout_p": 0.0,
-        "softmax_scale": scale,
+        "softmax_scale": scoring.scale,
         "causal": blocks.causal,
         "window_size_left": -1,
         "window_size_right": -1,
-        "softcap": 0.0,
+        "softcap": scoring.softcap or 0.0,
         "alibi_slopes": None,
     }

@@ -21,14 +21,21 @@ class Attended(NamedTuple):
     lse: Tensor  # [T, H], the log-sum-exp of each row's scores, in float32 or wider
 
 
+class Scoring(NamedTuple):
+    """From a query's product with a key to their score."""
+
+    scale: float
+    softcap: float | None = None
+
+
 class Kernel(Protocol):
     """Tensors arrive as the rows that `blocks.queries` and `blocks.keys` took from their shards."""
 
     name: str
 
-    def forward(self, inputs: Qkv, blocks: BlockBatch, scale: float) -> Attended: ...
+    def forward(self, inputs: Qkv, blocks: BlockBatch, scoring: Scoring) -> Attended: ...
 
-    def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, blocks: BlockBatch, scale: float) -> Qkv:
+    def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, blocks: BlockBatch, scoring: Scoring) -> Qkv:
         """These blocks' share of the gradients. `merged` is the result over all keys, not just over these."""
         ...
 

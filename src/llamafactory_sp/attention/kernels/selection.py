@@ -1,5 +1,6 @@
 """Picking the fastest kernel that is exact for a device, a type and a head width."""
 
+from contextlib import suppress
 from functools import cache
 
 import torch
@@ -11,20 +12,18 @@ from llamafactory_sp.attention.kernels.tiled import TiledKernel
 
 
 @cache
-def select_kernel(preference: str, device: torch.device, dtype: torch.dtype, head_width: int) -> Kernel:
+def select_kernel(
+    preference: str, device: torch.device, dtype: torch.dtype, head_width: int, has_softcap: bool = False
+) -> Kernel:
     """`preference` is the `flash_attn` option. It chooses among kernels, and never bypasses the ring."""
-    if preference == "disabled":
+    if preference == "disabled" or not (device.type == "cpu" or _fits_cuda_flash(device, dtype, head_width)):
         return TiledKernel()
-    if device.type == "cpu":
-        return CpuFlashKernel()
-    if not _fits_cuda_flash(device, dtype, head_width):
+    if device.type != "cpu" and preference != "sdpa":
+        with suppress(ImportError):
+            return FlashAttnKernel()
+    if has_softcap:
         return TiledKernel()
-    if preference == "sdpa":
-        return TorchFlashKernel()
-    try:
-        return FlashAttnKernel()
-    except ImportError:
-        return TorchFlashKernel()
+    return CpuFlashKernel() if device.type == "cpu" else TorchFlashKernel()
 
 
 def _fits_cuda_flash(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:

@@ -37,6 +37,7 @@ class DatasetEntry:
     folder: str | None = None
     formatting: str | None = None
     """None when each row's keys tell the layout."""
+    ranking: bool = False
     num_samples: int | None = None
     columns: Mapping[str, str | None] = field(default_factory=dict)
     tags: Mapping[str, str | None] = field(default_factory=dict)
@@ -68,10 +69,8 @@ def _read_entry(name: str, written: Any, dataset_dir: Path) -> DatasetEntry:
     for key, allowed in (("columns", COLUMNS + MEDIA_COLUMNS), ("tags", TAGS)):
         _check_names(entry.get(key, {}), allowed, f"name under {key}")
         entry[key] = {role: value and read_value(role, value, str) for role, value in entry.get(key, {}).items()}
-    if entry.pop("ranking", False):
-        raise UserError("it holds preference pairs (ranking: true), which SFT and pre-training cannot use.")
-    if media := [column for column in MEDIA_COLUMNS if entry["columns"].get(column)]:
-        raise UserError(f"it has {media[0]}, but only text can be trained on. Choose a dataset without media.")
+    if entry["columns"].get("audios"):
+        raise UserError("it has audios, which cannot be trained on. Choose a dataset without sound.")
     if entry.get("num_samples", 1) < 1:
         raise UserError("num_samples must be at least 1.")
     file_name = entry.pop("file_name", None)

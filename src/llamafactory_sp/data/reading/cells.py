@@ -9,7 +9,6 @@ from typing import Any
 from llamafactory_sp.data.conversation import Answer, InvalidRow, ToolCall, UnusableRow
 from llamafactory_sp.data.reading.json_rows import WrittenNumber, parse_json
 
-TEXT_ONLY = "but only text can be trained on"
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "video", "video_url", "audio", "input_audio")
 _LEADING_THOUGHT = re.compile(r"\s*(<think>.*?</think>\s*)", re.DOTALL)
@@ -126,5 +125,5 @@ def _part_text(part: str | dict[str, Any], what: str) -> str:
     if part["type"] in _TEXT_PARTS and "text" in part:
         return as_text(part["text"], what)
     if part["type"] in _MEDIA_PARTS:
-        raise InvalidRow(f"{what} has a part of type {part['type']}, {TEXT_ONLY}")
+        raise InvalidRow(f"{what} has a part of type {part['type']}, which cannot be trained on there")
     raise UnusableRow(f"{what} has a part of type {part['type']!r} without text that we can read")

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from llamafactory_sp.data.conversation import Answer, Conversation, Exchange, InvalidRow, UnusableRow
+from llamafactory_sp.data.conversation import Answer, Conversation, Exchange, InvalidRow, Pair, UnusableRow
 from llamafactory_sp.data.reading.catalog import MEDIA_COLUMNS, DatasetEntry
-from llamafactory_sp.data.reading.cells import TEXT_ONLY, as_structure, as_text, as_tools, describe, is_missing
+from llamafactory_sp.data.reading.cells import as_structure, as_text, as_tools, describe, is_missing
+from llamafactory_sp.data.reading.media_cells import WrittenMedia, column_media, with_parts_as_tags
 from llamafactory_sp.data.reading.messages import MessageReader
+from llamafactory_sp.errors import UserError
 
 _TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "position_ids")
 _ALPACA: dict[str, tuple[str, ...]] = {"prompt": ("instruction",), "query": ("input",), "response": ("output",)}
@@ -18,9 +20,9 @@ _DEFAULT_COLUMNS: dict[str | None, dict[str, tuple[str, ...]]] = {
     "openai": {"messages": ("messages", "conversations")},
     None: {
         **_ALPACA,
-        "prompt": ("instruction", "text"),
+        "prompt": ("instruction", "text", "prompt"),
         "messages": ("messages", "conversations"),
-        **{name: (name,) for name in ("history", "system", "tools", "chosen", *MEDIA_COLUMNS, *_TOKEN_COLUMNS)},
+        **{name: (name,) for name in ("history", "system", "tools", *Pair._fields, *MEDIA_COLUMNS, *_TOKEN_COLUMNS)},
     },
 }
 _EASILY_FORGOTTEN = ("system", "history", "tools", *MEDIA_COLUMNS)
@@ -45,12 +47,20 @@ def known_columns(entry: DatasetEntry) -> list[str]:
 
 class RowReader:
     def __init__(self, entry: DatasetEntry, stage: str) -> None:
+        if entry.formatting and entry.ranking != (stage == "dpo"):
+            holds = (
+                "preference pairs (ranking: true)" if entry.ranking else "no preference pairs (it lacks ranking: true)"
+            )
+            remedy = "Set stage: dpo" if entry.ranking else "Set stage: sft"
+            raise UserError(
+                f"The dataset {entry.name} holds {holds}, but stage is {stage}. {remedy}, or choose another."
+            )
         self._entry, self._stage = entry, stage
         self._candidates = _candidates(entry)
         self._messages = MessageReader(entry)
         self._columns = lru_cache(maxsize=256)(self._find_columns)
 
-    def read(self, row: Any, notes: Counter[str]) -> Conversation | TokenRow | str:
+    def read(self, row: Any, notes: Counter[str]) -> tuple[Conversation | Pair | TokenRow | str, WrittenMedia]:
         if isinstance(row, list) and self._entry.formatting is None:
             row = {"input_ids" if row and isinstance(row[0], int) else "messages": row}
         elif isinstance(row, str) and self._stage == "pt" and self._entry.formatting is None:
@@ -64,15 +74,41 @@ class RowReader:
                 notes[
                     f"have a `{name}` column that is ignored, as `columns` in dataset_info.json does not name it"
                 ] += 1
-        if media := [name for name in MEDIA_COLUMNS if cells.get(name)]:
-            raise InvalidRow(f"the row has {media[0]}, {TEXT_ONLY}")
-        if "input_ids" in cells:
-            return TokenRow(*(as_structure(cells.get(name), name) for name in _TOKEN_COLUMNS))
+        media = column_media(cells)
+        if "input_ids" in cells and self._stage != "dpo":
+            return TokenRow(*(as_structure(cells.get(name), name) for name in _TOKEN_COLUMNS)), media
+        if "chosen" in cells and isinstance(cells.get("prompt"), list):
+            cells["messages"] = cells.pop("prompt")
+        if "messages" in cells and self._stage != "pt":
+            cells["messages"], media = with_parts_as_tags(as_structure(cells["messages"], "the conversation"), media)
+        if self._stage == "dpo":
+            return Pair(
+                *(self._read_content(self._answered(cells, side, row), row, notes) for side in Pair._fields)
+            ), media
         if self._entry.formatting is None and cells.get("chosen"):
-            raise UnusableRow("the row is a preference pair, which SFT and pre-training cannot use")
+            raise UnusableRow(f"the row is a preference pair, which stage: {self._stage} cannot use; set stage: dpo")
+        return self._read_content(cells, row, notes), media
+
+    def _read_content(self, cells: dict[str, Any], row: Mapping[Any, Any], notes: Counter[str]) -> Any:
         if "messages" in cells or "prompt" not in self._candidates:
             return self._read_messages(cells, row, notes)
         return self._read_alpaca(cells, row)
+
+    def _answered(self, cells: dict[str, Any], side: str, row: Mapping[Any, Any]) -> dict[str, Any]:
+        """The cells of the ordinary row that ends with one side of a pair."""
+        if side not in cells:
+            raise UnusableRow(f"the row is not a preference pair, which stage: dpo needs: {self._missing(side, row)}")
+        answer, messages = cells[side], cells.get("messages")
+        if not isinstance(messages, list) or not messages:
+            return cells | {"response": answer}
+        if isinstance(answer, list) and len(answer) == 1 and isinstance(answer[0], dict) and "type" not in answer[0]:
+            (answer,) = answer
+        return cells | {
+            "messages": [
+                *messages,
+                answer if isinstance(answer, dict) else self._messages.as_answer(answer, messages[0]),
+            ]
+        }
 
     def _read_messages(self, cells: dict[str, Any], row: Mapping[Any, Any], notes: Counter[str]) -> Conversation:
         if self._stage == "pt":
@@ -132,6 +168,9 @@ def _candidates(entry: DatasetEntry) -> dict[str, tuple[str, ...]]:
     """For each purpose, the column names that may serve it."""
     declared = {purpose: (name,) if name else () for purpose, name in entry.columns.items()}
     other_layout = ("messages",) if entry.formatting == "alpaca" else ("prompt", "query", "response", "history")
-    return _DEFAULT_COLUMNS[entry.formatting] | {
-        purpose: names for purpose, names in declared.items() if purpose not in other_layout
-    }
+    sides: dict[str, tuple[str, ...]] = {side: (side,) for side in Pair._fields if entry.ranking}
+    return (
+        _DEFAULT_COLUMNS[entry.formatting]
+        | sides
+        | {purpose: names for purpose, names in declared.items() if purpose not in other_layout}
+    )

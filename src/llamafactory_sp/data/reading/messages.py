@@ -50,7 +50,7 @@ class MessageReader:
             raise UnusableRow(f"the conversation is {describe(messages)}, but must be a list of message objects")
         if not messages:
             raise UnusableRow("the conversation is empty")
-        dialect = next((d for d in self._dialects if d.role_key in messages[0]), self._dialects[-1])
+        dialect = self._dialect_of(messages[0])
         for key in _UNUSED_KEYS:
             if any(message.get(key) not in (None, "", 1) for message in messages):
                 notes[f"have messages with a `{key}`, which is not used"] += 1
@@ -78,6 +78,15 @@ class MessageReader:
         if prompts or not exchanges:
             raise UnusableRow("the conversation does not end with an answer")
         return Conversation(exchanges, system)
+
+    def as_answer(self, content: Any, first_message: Any) -> dict[str, Any]:
+        """A message in the dialect of `first_message`."""
+        dialect = self._dialect_of(first_message if isinstance(first_message, dict) else {})
+        role = next(written for written, role in dialect.roles.items() if role == "assistant")
+        return {dialect.role_key: role, dialect.content_key: content}
+
+    def _dialect_of(self, message: dict[str, Any]) -> _Dialect:
+        return next((dialect for dialect in self._dialects if dialect.role_key in message), self._dialects[-1])
 
     def starts_with_system(self, messages: list[dict[str, Any]]) -> bool:
         return any(d.role_key in messages[0] and _role(messages[0], d, 1) == "system" for d in self._dialects)

@@ -1,10 +1,11 @@
 """Encoding conversations with a template from the table."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from llamafactory_sp.config.options import DataOptions
-from llamafactory_sp.data.conversation import Conversation, Exchange, UnusableRow
+from llamafactory_sp.data.conversation import MARKS, Conversation, Exchange, UnusableRow
 from llamafactory_sp.data.templates.interface import Dialogue, Turn
 from llamafactory_sp.data.templates.table import EOS, Frame, Template
 from llamafactory_sp.data.templates.text_encoder import TextEncoder
@@ -12,6 +13,7 @@ from llamafactory_sp.data.templates.tools import write_calls, write_tools
 
 _THOUGHT_OPEN, _THOUGHT_CLOSE = "<think>\n", "\n</think>\n\n"
 EMPTY_THOUGHT = _THOUGHT_OPEN + _THOUGHT_CLOSE
+_ANY_MARK = re.compile("|".join(MARKS.values()))
 
 Pieces = list[str]
 
@@ -61,6 +63,9 @@ class DeclaredFormat:
             sides[0] = self._framed(self.template.system, system + tools) + sides[0]
         if self.prefix:
             sides[0].insert(0, self.prefix)
+        if conversation.markups:
+            markups = iter(conversation.markups)
+            sides = [[_ANY_MARK.sub(lambda _: next(markups).framed, piece) for piece in side] for side in sides]
         return sides
 
     def _exchange(self, exchange: Exchange, is_last: bool) -> list[Pieces]:

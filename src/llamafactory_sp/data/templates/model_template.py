@@ -12,7 +12,7 @@ from itertools import accumulate, pairwise, takewhile
 from typing import Any
 
 from llamafactory_sp.config.options import DataOptions
-from llamafactory_sp.data.conversation import Answer, Conversation, Exchange, ToolCall, UnusableRow
+from llamafactory_sp.data.conversation import MARKS, Answer, Conversation, Exchange, Markup, ToolCall, UnusableRow
 from llamafactory_sp.data.templates.interface import Dialogue, Turn
 from llamafactory_sp.data.templates.text_encoder import DISARM, TextEncoder, disarm, token_pattern
 from llamafactory_sp.errors import UserError, first_line
@@ -24,7 +24,8 @@ Message = dict[str, Any]
 
 
 class ModelFormat:
-    def __init__(self, options: DataOptions, tokenizer: Any, encoder: TextEncoder) -> None:
+    def __init__(self, options: DataOptions, tokenizer: Any, encoder: TextEncoder, takes_parts: bool) -> None:
+        self._takes_parts = takes_parts
         self._options, self._tokenizer, self._encoder = options, tokenizer, encoder
         self.stop_tokens = self._find_end_tokens()
         self._end_tokens = token_pattern(self.stop_tokens)
@@ -85,6 +86,7 @@ class ModelFormat:
                 raise UnusableRow(f"the model's chat template puts no end token after answer {number + 1}")
             sides[-1] += stretch[:start]
             sides += [stretch[start : end_token.end()], stretch[end_token.end() :]]
+        sides = _with_media(sides, conversation.markups) if conversation.markups else sides
         return sides if self._encoder.splits_special_tokens else [side.replace(DISARM, "") for side in sides]
 
     def _shared_length(self, header: str, stretch: str) -> int:
@@ -96,6 +98,8 @@ class ModelFormat:
 
     def _render(self, messages: list[Message], tools: Any = None, add_generation_prompt: bool = False) -> str:
         thinking = {} if self._options.enable_thinking else {"enable_thinking": False}
+        if self._takes_parts:
+            messages = [message | {"content": _typed_parts(message["content"])} for message in messages]
         try:
             return self._tokenizer.apply_chat_template(
                 messages, tools, add_generation_prompt=add_generation_prompt, tokenize=False, **thinking
@@ -144,6 +148,19 @@ def _messages(exchange: Exchange, number: int) -> list[Message]:
             for place, call in enumerate(exchange.answer.calls)
         ]
     return messages
+
+
+def _typed_parts(text: str) -> list[dict[str, str]]:
+    kinds = {mark: kind for kind, mark in MARKS.items()}
+    parts = filter(None, re.split(f"({'|'.join(kinds)})", text)) if text else [""]
+    return [{"type": kinds[part]} if part in kinds else {"type": "text", "text": part} for part in parts]
+
+
+def _with_media(sides: list[str], markups: Sequence[Markup]) -> list[str]:
+    tokens, pending = token_pattern({markup.token for markup in markups}), iter(markups)
+    if [token for side in sides for token in tokens.findall(side)] != [markup.token for markup in markups]:
+        raise UnusableRow("the model's chat template does not write each image and video once, in its place")
+    return [tokens.sub(lambda _: next(pending).expanded, side) for side in sides]
 
 
 def _check_tools_were_written(conversation: Conversation, rendered: str) -> None:

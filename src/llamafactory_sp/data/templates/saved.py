@@ -13,10 +13,13 @@ _SYSTEM, _USER, _ANSWER = ({"role": role, "content": "Hello."} for role in ("sys
 _TOOL = {"type": "function", "function": {"name": "now", "description": "The time.", "parameters": {"properties": {}}}}
 
 
-def install_chat_template(tokenizer: Any, chat_format: DeclaredFormat) -> bool:
+def install_chat_template(tokenizer: Any, chat_format: DeclaredFormat, media: dict[str, str]) -> bool:
     """Keep the tokenizer's own template if it prompts as ours does, since it may know more. True if it was replaced."""
-    ours = jinja_source(chat_format)
+    ours = jinja_source(chat_format, media)
     probes: list[tuple[Any, Any]] = [([_USER], None), ([_SYSTEM, _USER], None), ([_SYSTEM, _USER], [_TOOL])]
+    probes += [
+        ([{"role": "user", "content": [{"type": kind}, {"type": "text", "text": "Hi."}]}], None) for kind in media
+    ]
     if not chat_format.template.thinks:  # thinking models drop earlier thoughts from a prompt, by design
         probes.append(([_USER, _ANSWER, _USER], None))
 
@@ -37,7 +40,7 @@ def install_chat_template(tokenizer: Any, chat_format: DeclaredFormat) -> bool:
     return True
 
 
-def jinja_source(chat_format: DeclaredFormat) -> str:
+def jinja_source(chat_format: DeclaredFormat, media: dict[str, str]) -> str:
     def ends(frame: Frame) -> list[str]:
         return [frame.before, frame.after + "".join(chat_format.resolve(frame.then))]
 
@@ -57,6 +60,7 @@ def jinja_source(chat_format: DeclaredFormat) -> str:
         "thinks": template.thinks,
         "thinking_enabled": chat_format.enable_thinking,
         "thinks_in_history": chat_format.thinks_in_history,
+        "media": media,
         "empty_thought": EMPTY_THOUGHT,
     }
     # Each value is a JSON literal, which Jinja reads as data: a default_system cannot become template code.

@@ -1,9 +1,11 @@
 """Choosing the chat format, and fitting the tokenizer to it."""
 
 import logging
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from llamafactory_sp.config.options import Options
+from llamafactory_sp.data.media.family import VisionFamily
 from llamafactory_sp.data.templates.declared import DeclaredFormat
 from llamafactory_sp.data.templates.interface import ChatFormat
 from llamafactory_sp.data.templates.model_template import ModelFormat
@@ -20,9 +22,17 @@ class Tokenisation(NamedTuple):
     encoder: TextEncoder
     chat_format: ChatFormat | None
     """None in pre-training."""
+    vision: VisionFamily | None = None
+
+    def to_save(self) -> Any:
+        """The processor of a vision model, and otherwise the tokenizer."""
+        if self.vision is None:
+            return self.tokenizer
+        self.vision.processor.chat_template = self.tokenizer.chat_template
+        return self.vision.processor
 
 
-def set_up_tokenisation(tokenizer: Any, options: Options) -> Tokenisation:
+def set_up_tokenisation(tokenizer: Any, options: Options, vision: VisionFamily | None = None) -> Tokenisation:
     name = options.data.template
     if name is not None and name not in TEMPLATES and name not in MODEL_TEMPLATE_NAMES:
         raise UserError(
@@ -33,16 +43,20 @@ def set_up_tokenisation(tokenizer: Any, options: Options) -> Tokenisation:
     _add_special_tokens(tokenizer, template or Template())
     encoder = TextEncoder(tokenizer, options.model.split_special_tokens)
     if options.run.stage == "pt":
-        return Tokenisation(tokenizer, encoder, None)
+        return Tokenisation(tokenizer, encoder, None, vision)
     if template is None:
-        return Tokenisation(tokenizer, encoder, _model_format(tokenizer, encoder, options))
-    chat_format = DeclaredFormat(template, options.data, tokenizer, encoder)
-    if install_chat_template(tokenizer, chat_format):
+        return Tokenisation(tokenizer, encoder, _model_format(tokenizer, encoder, options, vision is not None), vision)
+    # Only the last answer of a pair is trained on.
+    data = replace(options.data, mask_history=True) if options.run.stage == "dpo" else options.data
+    chat_format = DeclaredFormat(template, data, tokenizer, encoder)
+    if install_chat_template(
+        tokenizer, chat_format, {kind: vision.unexpanded(kind) for kind in vision.kinds} if vision else {}
+    ):
         logger.info("The saved model will carry the %s chat template, which it is trained on.", name)
-    return Tokenisation(tokenizer, encoder, chat_format)
+    return Tokenisation(tokenizer, encoder, chat_format, vision)
 
 
-def _model_format(tokenizer: Any, encoder: TextEncoder, options: Options) -> ModelFormat:
+def _model_format(tokenizer: Any, encoder: TextEncoder, options: Options, takes_parts: bool) -> ModelFormat:
     data = options.data
     if not tokenizer.chat_template:
         raise UserError(
@@ -56,7 +70,7 @@ def _model_format(tokenizer: Any, encoder: TextEncoder, options: Options) -> Mod
         logger.warning(
             "template=%s is encoded with the model's own chat template; check it with `inspect`.", data.template
         )
-    return ModelFormat(data, tokenizer, encoder)
+    return ModelFormat(data, tokenizer, encoder, takes_parts)
 
 
 def _add_special_tokens(tokenizer: Any, template: Template) -> None:

@@ -68,9 +68,6 @@ class TextEncoder:
 
 
 def _all_text(conversation: Conversation) -> str:
-    parts = [conversation.system]
-    structures: list[Any] = [conversation.tools] if conversation.tools else []
-    for prompts, answer, _ in conversation.exchanges:
-        parts += [*prompts, answer.text]
-        structures += answer.calls
-    return "\n".join([*parts, to_json(structures)] if structures else parts)
+    calls = [call for exchange in conversation.exchanges for call in exchange.answer.calls]
+    structures = [to_json([conversation.tools, calls])] if conversation.tools or calls else []
+    return "\n".join([*conversation.texts(), *structures])

@@ -1,0 +1,31 @@
+"""`llamafactory-sp verify`: one step of the user's own config, sharded and in stock transformers."""
+
+from llamafactory_sp.config.command_line import read_command_line
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.parsing import parse_options
+from llamafactory_sp.config.values import read_value
+from llamafactory_sp.errors import UserError
+from llamafactory_sp.sharding.world import launched_local_rank
+from llamafactory_sp.training.verification.step import verify
+
+_FLAGS = {"tiny": bool, "max_tokens": int}
+
+
+def read_options(arguments: list[str]) -> Options:
+    raw = read_command_line(arguments, _FLAGS)
+    return parse_options({name: value for name, value in raw.items() if name not in _FLAGS})
+
+
+def main(arguments: list[str]) -> int:
+    raw = {"tiny": False, "max_tokens": 512} | read_command_line(arguments, _FLAGS)
+    tiny, max_tokens = (read_value(name, raw[name], kind) for name, kind in _FLAGS.items())
+    if max_tokens < 16:
+        raise UserError(f"--max_tokens {max_tokens} must be at least 16.")
+    comparison = verify(read_options(arguments), tiny=tiny, max_tokens=max_tokens)
+    if launched_local_rank() == 0:
+        print(*comparison.lines(), sep="\n", flush=True)
+    if not comparison.matches:
+        raise UserError(
+            "The sharded step differs from stock transformers. Do not train this way, and please report it."
+        )
+    return 0

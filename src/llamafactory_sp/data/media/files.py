@@ -1,0 +1,167 @@
+"""Finding media files, reading their headers, and decoding them."""
+
+import base64
+import binascii
+import io
+import math
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from llamafactory_sp.config.options import VisionOptions
+from llamafactory_sp.data.conversation import InvalidRow
+from llamafactory_sp.data.media.medium import Medium, Source
+from llamafactory_sp.data.reading.cells import describe
+from llamafactory_sp.errors import first_line
+
+MAX_PIXELS = 150_000_000
+_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
+
+
+def read_header(kind: str, written: Any, folder: Path, options: VisionOptions, origin: str) -> Medium:
+    if kind == "image":
+        source = _locate(written, folder)
+        return Medium(
+            kind, [source], origin, _scaled(_image_size(source), options.image_min_pixels, options.image_max_pixels)
+        )
+    if isinstance(written, list) and written:
+        sources = [_locate(frame, folder) for frame in written]
+        size, *_ = [_image_size(source) for source in sources]
+        count, rate, wanted = len(sources), options.video_fps, len(sources)
+    else:
+        sources = [_locate(written, folder)]
+        size, count, seconds = _video_header(sources[0])
+        rate, wanted = count / seconds, max(math.floor(seconds * options.video_fps), 1)
+    frames = np.linspace(0, count - 1, min(count, options.video_maxlen, wanted)).astype(int).tolist()
+    size = _scaled(size, options.video_min_pixels, options.video_max_pixels)
+    return Medium(kind, sources, origin, size, frames, count, rate)
+
+
+def decode_image(source: Source, size: Sequence[int]) -> Image.Image:
+    with _opened_image(source) as image:
+        upright = image if _orientation(image) == 1 else ImageOps.exif_transpose(image)
+        if upright.mode.startswith("I;16"):  # converting would clip it to white
+            upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+        return upright.resize((size[0], size[1])).convert("RGB")
+
+
+def decode_frames(video: Medium, frames: Sequence[int]) -> list[Image.Image]:
+    if len(video.sources) == video.frame_count and _is_image(video.sources[0]):
+        return [decode_image(video.sources[frame], video.size) for frame in frames]
+    found, wanted = {}, set(frames)
+    with _opened_video(video.sources[0]) as container:
+        # From the start, as seeking cannot tell a frame's number.
+        for number, frame in zip(range(max(frames) + 1), container.decode(video=0), strict=False):
+            if number in wanted:
+                found[number] = frame.to_image().resize((video.size[0], video.size[1]))
+    if len(found) < len(wanted):
+        raise InvalidRow(
+            f"{_name(video.sources[0])} ends before the {video.frame_count} frames that its header promises"
+        )
+    return [found[frame] for frame in frames]
+
+
+def _locate(written: Any, folder: Path) -> Source:
+    if isinstance(written, dict):
+        written = next(filter(None, map(written.get, ("bytes", "path", "url"))), None)
+    if isinstance(written, Image.Image):
+        buffer = io.BytesIO()
+        ImageOps.exif_transpose(written).save(buffer, "TIFF", compression="tiff_deflate")
+        return buffer.getvalue()
+    if isinstance(written, bytes | bytearray):
+        return bytes(written)
+    if not isinstance(written, str | Path) or not written:
+        raise InvalidRow(f"an image or video is {describe(written)}, and not a path or a file's content")
+    written = str(written).removeprefix("file://")
+    if written.startswith("data:"):
+        try:
+            return base64.b64decode(written.partition(";base64,")[2])
+        except (binascii.Error, ValueError):
+            raise InvalidRow("a data: URL does not hold valid base64") from None
+    if re.match(r"[A-Za-z][\w+.-]+://", written):
+        raise InvalidRow(f"{written[:200]} is a remote URL, and those are never fetched; download it and give its path")
+    for path in (folder / written, Path(written).expanduser()):
+        if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+            return str(path.absolute())
+    raise InvalidRow(f"{written[:200]} does not exist, under {folder} or as written; check media_dir")
+
+
+def _scaled(size: tuple[int, int], least: int, most: int) -> tuple[int, int]:
+    area = size[0] * size[1]
+    factor = math.sqrt(min(max(area, least), most) / area)
+    return max(int(size[0] * factor), 1), max(int(size[1] * factor), 1)
+
+
+def _image_size(source: Source) -> tuple[int, int]:
+    with _opened_image(source) as image:
+        return (image.height, image.width) if _orientation(image) in _QUARTER_TURNS else image.size
+
+
+def _orientation(image: Image.Image) -> int:
+    # Pillow turns a TIFF upright by itself, and its PNG reader would decode the pixels to look for EXIF.
+    return 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+
+
+def _is_image(source: Source) -> bool:
+    try:
+        return bool(_image_size(source))
+    except InvalidRow:
+        return False
+
+
+def _video_header(source: Source) -> tuple[tuple[int, int], int, float]:
+    """Its size, its frames and its seconds."""
+    with _opened_video(source) as container:
+        stream = next(iter(container.streams.video), None)
+        if stream is None or not stream.width:
+            raise InvalidRow(f"{_name(source)} holds no video")
+        size = stream.width, stream.height
+        # Counted, since many containers do not state their frames, and trimmed ones state too many.
+        count = sum(1 for packet in container.demux(stream) if packet.size and not packet.is_discard)
+        seconds = float(stream.duration * stream.time_base if stream.duration else count / (stream.average_rate or 1))
+    if not count:
+        raise InvalidRow(f"{_name(source)} holds no frames")
+    return size, count, seconds
+
+
+@contextmanager
+def _opened_image(source: Source) -> Iterator[Image.Image]:
+    too_large = InvalidRow(f"{_name(source)} has more than the limit of {MAX_PIXELS:,} pixels; scale it down")
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            Image.open(source if isinstance(source, str) else io.BytesIO(source)) as image,
+        ):
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large
+            yield image
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except Image.UnidentifiedImageError:
+        raise InvalidRow(f"{_name(source)} is not an image in a format that can be read") from None
+    except (OSError, SyntaxError, ValueError) as error:
+        raise InvalidRow(f"{_name(source)} cannot be read as an image: {first_line(error)}") from None
+
+
+@contextmanager
+def _opened_video(source: Source) -> Iterator[Any]:
+    try:
+        # A playlist could otherwise make FFmpeg fetch what it names.
+        with av.open(
+            source if isinstance(source, str) else io.BytesIO(source), options={"protocol_whitelist": "file"}
+        ) as container:
+            yield container
+    except (av.FFmpegError, OSError) as error:
+        raise InvalidRow(f"{_name(source)} cannot be read as a video: {first_line(error)}") from None
+
+
+def _name(source: Source) -> str:
+    return source if isinstance(source, str) else "an embedded file"

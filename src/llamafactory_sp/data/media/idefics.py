@@ -1,0 +1,45 @@
+"""Idefics3 and SmolVLM: an image becomes rows of square tiles, and one more tile that shows all of it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from llamafactory_sp.data.conversation import Markup
+from llamafactory_sp.data.media.family import Piece, Pixels, VisionFamily, plain_image
+from llamafactory_sp.data.media.files import decode_image
+from llamafactory_sp.data.media.medium import Medium
+
+
+class IdeficsVision(VisionFamily):
+    kinds = ("image",)
+
+    @property
+    def frame_tokens(self) -> list[str]:
+        return [self.processor.fake_image_token]
+
+    def measured(self, medium: Medium) -> Medium:
+        processor, rows, columns = self.processor.image_processor, 0, 0
+        if processor.do_image_splitting:
+            # The processor's own steps, on a tensor that has a shape and no pixels.
+            image, tile = torch.empty(1, 3, medium.size[1], medium.size[0], device="meta"), processor.max_image_size
+            image = processor.resize(image, processor.size, processor.resample) if processor.do_resize else image
+            image = processor.resize_for_vision_encoder(image, tile["longest_edge"], processor.resample)
+            _, (rows,), (columns,) = processor.split_images(image, tile, processor.resample)
+        return medium._replace(grid=(1, rows, columns))
+
+    def tokens_per_slice(self, medium: Medium) -> int:
+        return (medium.grid[1] * medium.grid[2] + 1) * self.processor.image_seq_len
+
+    def markup(self, medium: Medium) -> Markup:
+        expanded = self.processor.replace_image_token({"rows": [[medium.grid[1]]], "cols": [[medium.grid[2]]]}, 0)
+        return Markup(self.processor.image_token, expanded, expanded)
+
+    def unexpanded(self, kind: str) -> str:
+        return self.processor.image_token
+
+    def pixels(self, pieces: Sequence[Piece]) -> Pixels:
+        images = [decode_image(medium.sources[0], medium.size) for medium, _ in pieces]
+        return dict(self.processor.image_processor([images], return_tensors="pt"))
+
+    def dummy_pixels(self) -> Pixels:
+        return dict(self.processor.image_processor([[plain_image(8)]], do_image_splitting=False, return_tensors="pt"))

@@ -1,0 +1,77 @@
+"""Which rank of a group encodes each image, and where its features go."""
+
+import heapq
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llamafactory_sp.data.conversation import InvalidRow
+from llamafactory_sp.data.media.family import Piece, Pixels, VisionFamily
+from llamafactory_sp.data.media.medium import Medium
+from llamafactory_sp.errors import UserError
+from llamafactory_sp.sharding.plan import Plan
+
+
+class Route(NamedTuple):
+    """One rank's part. A feature is one row of the tower's output, and takes the place of one token."""
+
+    pixels: Pixels
+    piece_count: int
+    """Without any, `pixels` is a dummy."""
+    outgoing: Tensor
+    """This rank's features, by the rank that needs them."""
+    sent: list[int]
+    received: list[int]
+    """The counts for each rank. Both are empty if the micro-batch has no media."""
+    arrangement: Tensor
+    """From the order of arrival to the order of the shard."""
+
+
+def route_media(family: VisionFamily, media: Sequence[Medium], is_slot: np.ndarray, plan: Plan, rank: int) -> Route:
+    """`is_slot` marks the tokens of the concatenated samples that stand for the features of `media`."""
+    pieces = [Piece(medium, number) for medium in media for number in range(medium.grid[0])]
+    if not pieces:
+        return Route(family.dummy_pixels(), 0, torch.arange(0), [], [], torch.arange(0))
+    sizes = [family.tokens_per_slice(piece.medium) for piece in pieces]
+    encoders = _deal(sizes, plan.size)
+    encoder_of_feature = np.repeat(encoders, sizes)
+    row_of_feature = np.cumsum(encoder_of_feature == rank) - 1  # among this rank's own
+
+    feature_of_token = np.append(np.where(is_slot, np.cumsum(is_slot) - 1, -1), -1)  # the last is for padding
+    needed = [features[features >= 0] for features in (feature_of_token[plan.token_index(r)] for r in range(plan.size))]
+    outgoing = [row_of_feature[features[encoder_of_feature[features] == rank]] for features in needed]
+    sources = encoder_of_feature[needed[rank]]
+
+    mine = [piece for piece, encoder in zip(pieces, encoders, strict=True) if encoder == rank]
+    return Route(
+        pixels=_decoded(family, mine) if mine else family.dummy_pixels(),
+        piece_count=len(mine),
+        outgoing=torch.from_numpy(np.concatenate(outgoing)),
+        sent=[len(rows) for rows in outgoing],
+        received=np.bincount(sources, minlength=plan.size).tolist(),
+        arrangement=torch.from_numpy(np.argsort(sources, kind="stable").argsort()),
+    )
+
+
+def _deal(sizes: list[int], ranks: int) -> list[int]:
+    """From the largest down, each to the rank that has least."""
+    loads, encoders = [(0, rank) for rank in range(ranks)], [0] * len(sizes)
+    for piece in sorted(range(len(sizes)), key=lambda piece: -sizes[piece]):
+        load, encoders[piece] = loads[0]
+        heapq.heapreplace(loads, (load + sizes[piece], encoders[piece]))
+    return encoders
+
+
+def _decoded(family: VisionFamily, pieces: list[Piece]) -> Pixels:
+    try:
+        return family.pixels(pieces)
+    except InvalidRow:
+        for piece in pieces:  # again one by one, to learn whose fault it is
+            try:
+                family.pixels([piece])
+            except InvalidRow as problem:
+                raise UserError(f"{piece.medium.origin}: {problem}. Mend or replace the file.") from None
+        raise

@@ -1,0 +1,51 @@
+"""Collecting a row's images and videos, from its columns and from the typed parts of its messages."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from llamafactory_sp.data.conversation import InvalidRow
+from llamafactory_sp.data.reading.cells import as_structure
+
+_KIND_OF_PART = {"image": "image", "image_url": "image", "input_image": "image", "video": "video", "video_url": "video"}
+
+WrittenMedia = dict[str, list[Any]]
+"""By kind, in the order of their tags."""
+
+
+def column_media(cells: dict[str, Any]) -> WrittenMedia:
+    if cells.get("audios"):
+        raise InvalidRow("the row has audios, which cannot be trained on")
+    media = {}
+    for kind in ("image", "video"):
+        if value := cells.get(f"{kind}s"):
+            value = as_structure(value, f"{kind}s") if isinstance(value, str) and value.startswith("[") else value
+            if values := list(value) if isinstance(value, list | tuple) else [value]:
+                media[kind] = values
+    return media
+
+
+def with_parts_as_tags(messages: Any, columns: WrittenMedia) -> tuple[Any, WrittenMedia]:
+    """A part with no file of its own takes the next from its column, as a tag in the text does."""
+    if not isinstance(messages, list) or not any(
+        isinstance(value, list) for m in messages if isinstance(m, dict) for value in m.values()
+    ):
+        return messages, columns
+    pending: dict[str, Iterator[Any]] = {kind: iter(columns.get(kind, ())) for kind in ("image", "video")}
+    media: WrittenMedia = {kind: [] for kind in pending}
+
+    def convert(part: Any) -> Any:
+        if isinstance(part, list):
+            return [convert(item) for item in part]
+        if isinstance(part, dict) and (kind := _KIND_OF_PART.get(str(part.get("type")))):
+            if own := next(filter(None, map(part.get, (kind, f"{kind}_url", "url", "path"))), None):
+                media[kind].append(own)
+                return f"<{kind}>"
+            part = f"<{kind}>"
+        if isinstance(text := part.get("text") if isinstance(part, dict) else part, str):
+            for kind, values in pending.items():
+                media[kind] += islice(values, text.count(f"<{kind}>"))
+        return part
+
+    messages = [{key: convert(value) for key, value in m.items()} if isinstance(m, dict) else m for m in messages]
+    return messages, {kind: values for kind in media if (values := [*media[kind], *pending[kind]])}

@@ -1,0 +1,76 @@
+"""A small model of the same architecture: a few narrow layers of each kind."""
+
+import copy
+from typing import Any
+
+_AT_MOST = {
+    **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 128),
+    **dict.fromkeys(("shared_intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "word_embed_proj_dim"), 128),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 8),
+    **{"num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "q_lora_rank": 64, "kv_lora_rank": 64},
+}
+
+
+def shrunk(config: Any, vocabulary_size: int) -> Any:
+    """Heads keep their width, and with it their rotary settings."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    _shrink_depth(text)
+    _shrink_width(text)
+    for name, most in _AT_MOST.items():
+        if isinstance(getattr(text, name, None), int):
+            setattr(text, name, min(getattr(text, name), most))
+    for part in (config, text):
+        for name in ("pad_token_id", "bos_token_id", "eos_token_id", "vocab_size"):
+            if getattr(part, name, None) is not None:
+                setattr(part, name, vocabulary_size if name == "vocab_size" else 0)
+        vars(part).pop("quantization_config", None)
+    text.initializer_range = text.hidden_size**-0.5  # large enough for attention to matter
+    if vision := getattr(config, "vision_config", None):
+        _shrink_tower(vision, text.hidden_size)
+    return config
+
+
+def narrow_windows(config: Any, window: int) -> None:
+    """So that short samples reach past them."""
+    text = config.get_text_config()
+    if getattr(text, "sliding_window", None):
+        text.sliding_window = min(text.sliding_window, window)
+
+
+def _shrink_depth(text: Any) -> None:
+    depth = text.num_hidden_layers
+    per_layer = {
+        name: value
+        for name, value in vars(text).items()
+        if isinstance(value, list) and len(value) == depth and "token" not in name and name != "architectures"
+    }
+    # The first layers are kept, as many rules go by a layer's number.
+    firsts = [value.index(kind) + 1 for value in per_layer.values() for kind in value]
+    firsts += [2, getattr(text, "first_k_dense_replace", 0) + 1, getattr(text, "decoder_sparse_step", 1)]
+    text.num_hidden_layers = min(max(firsts), depth)
+    for name, value in per_layer.items():
+        setattr(text, name, value[: text.num_hidden_layers])
+
+
+def _shrink_width(text: Any) -> None:
+    heads = text.num_attention_heads
+    width, key_heads = text.hidden_size // heads, getattr(text, "num_key_value_heads", None)
+    text.num_attention_heads = min(key_heads or heads, 2) * min(heads // (key_heads or heads), 4)
+    if key_heads:
+        text.num_key_value_heads = min(key_heads, 2)
+    text.hidden_size = text.num_attention_heads * width if text.hidden_size % heads == width % 8 == 0 else 128
+    if key_heads := getattr(text, "linear_num_key_heads", None):
+        text.linear_num_key_heads = min(key_heads, 2)
+        text.linear_num_value_heads = text.linear_num_value_heads // key_heads * text.linear_num_key_heads
+
+
+def _shrink_tower(vision: Any, text_width: int) -> None:
+    settings = {"depth": 2, "num_hidden_layers": 2, "fullatt_block_indexes": [1], "deepstack_visual_indexes": [0]}
+    settings |= {
+        "intermediate_size": 128,
+        "hidden_size" if hasattr(vision, "embed_dim") else "out_hidden_size": text_width,
+    }
+    for name, value in settings.items():
+        if hasattr(vision, name):
+            setattr(vision, name, value)

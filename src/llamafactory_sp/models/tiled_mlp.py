@@ -1,0 +1,41 @@
+"""Running each MLP a tile of tokens at a time, so that its wide activations never exist for a whole shard."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from llamafactory_sp.errors import UserError
+from llamafactory_sp.models.anatomy import decoder_layers
+
+TILE_TOKENS = 1024
+
+
+class MlpTiling:
+    """An MLP is called with its input alone, so the count of tiles waits here for the next forward pass."""
+
+    def __init__(self, model: Any) -> None:
+        self._count = 1
+        for layer in decoder_layers(model):
+            if not hasattr(layer, "mlp"):
+                raise UserError(f"tiled_mlp finds no `mlp` in the layers of {model.config.model_type}. Remove it.")
+            layer.mlp.forward = partial(self._in_tiles, layer.mlp.forward)
+
+    def prepare(self, most_tokens: int) -> None:
+        """By the largest shard of any rank, so that all of them call the MLP's parts equally often."""
+        self._count = -(-most_tokens // TILE_TOKENS)
+
+    def _in_tiles(self, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:
+        if self._count == 1:
+            return forward(hidden)
+        length = hidden.shape[1]
+        if length < self._count:  # experts cannot take an empty tile
+            hidden = functional.pad(hidden, (0, 0, 0, self._count - length))
+        tiles = [checkpoint(forward, tile, use_reentrant=False) for tile in hidden.tensor_split(self._count, dim=1)]
+        if isinstance(tiles[0], tuple):  # with router scores, which the layer drops
+            return torch.cat([tile[0] for tile in tiles], dim=1)[:, :length], None
+        return torch.cat(tiles, dim=1)[:, :length]

@@ -1,0 +1,50 @@
+"""Running the vision tower on this rank's share of the media, and sending each feature to the shard that needs it."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from llamafactory_sp.data.media.routing import Route
+from llamafactory_sp.data.shards import Shard
+from llamafactory_sp.models.anatomy import Part, part_of
+from llamafactory_sp.sharding.world import Group
+
+
+def media_arguments(model: Any, shard: Shard, group: Group) -> dict[str, Any]:
+    """For the forward pass of a vision model's body."""
+    is_trained = torch.is_grad_enabled() and any(
+        weight.requires_grad for name, weight in model.named_parameters() if part_of(name) != Part.LANGUAGE
+    )
+    if not is_trained and not shard["most_media"]:
+        return {}
+    route: Route = shard["media"]
+    with torch.set_grad_enabled(is_trained):
+        encoded = model.base_model.get_image_features(**route.pixels, return_dict=True)
+        # Qwen3-VL feeds features into its first few layers too. They all travel side by side.
+        levels = [encoded.pooler_output, *(getattr(encoded, "deepstack_features", None) or ())]
+        features = torch.cat([torch.cat(tuple(level)) for level in levels], dim=-1)[route.outgoing]
+        if group.size > 1 and route.sent:
+            features = _AllToAll.apply(features, route.sent, route.received, group.process_group)
+        first, *deeper = features[route.arrangement].chunk(len(levels), dim=-1)
+    # Even without a row they go in, so that a dummy image's zero gradient reaches the tower.
+    return {
+        "mm_encoder_outputs": {
+            "image": SimpleNamespace(pooler_output=[first], deepstack_features=[[level] for level in deeper])
+        }
+    }
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
+        ctx.way_back = received, sent, group
+        arrived = rows.new_empty((sum(received), rows.shape[1]))
+        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group)
+        return arrived
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _AllToAll.apply(grad, *ctx.way_back), None, None, None

@@ -1,0 +1,57 @@
+"""Cutting what some queries may see of some keys into blocks that any fused kernel can compute."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows of one shard's queries against rows of one shard's keys."""
+
+    queries: range
+    keys: range
+    causal: bool
+    """A causal block is square, so it does not matter which corner a kernel aligns its mask with."""
+
+
+class Run(NamedTuple):
+    """Rows of a shard that hold consecutive positions of a sample."""
+
+    rows: range
+    position: int
+
+    @property
+    def end(self) -> int:
+        return self.position + len(self.rows)
+
+    def rows_at(self, start: int, stop: int) -> range:
+        return self.rows[start - self.position : stop - self.position]
+
+
+def window_blocks(queries: Run, keys: Run, window: int) -> Iterator[Block]:
+    """Each query sees itself and the `window` - 1 positions before it.
+
+    The far edge of a window is a causal block with its rows reversed, so kernels need not know about windows.
+    """
+    first, last = max(queries.position, keys.position), min(queries.end, keys.end + window - 1)
+    if first >= last or not keys.rows:
+        return
+    far_edge_moves_from = keys.position + window
+    cuts = sorted({first, last, *(cut for cut in (far_edge_moves_from, keys.end) if first < cut < last)})
+    for top, bottom in pairwise(cuts):
+        has_far_edge, has_diagonal = top >= far_edge_moves_from, top < keys.end
+        # Strips are low enough for the two triangles not to overlap.
+        height = max(window - 1, 1) if has_far_edge and has_diagonal else bottom - top
+        for start in range(top, bottom, height):
+            stop = min(start + height, bottom)
+            rows = queries.rows_at(start, stop)
+            left = stop - window + 1 if has_far_edge else keys.position
+            right = start if has_diagonal else keys.end
+            if has_diagonal:
+                yield Block(rows, keys.rows_at(start, stop), causal=True)
+            if left < right:
+                yield Block(rows, keys.rows_at(left, right), causal=False)
+            if has_far_edge and window > 1:
+                yield Block(rows[::-1], keys.rows_at(start - window + 1, left)[::-1], causal=True)

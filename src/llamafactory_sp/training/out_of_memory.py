@@ -1,0 +1,60 @@
+"""What to say when a rank runs out of memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.data.shards import Shard
+from llamafactory_sp.errors import RankError
+from llamafactory_sp.training.layout import Layout
+
+
+@contextmanager
+def advising_on_memory(options: Options, layout: Layout, shards: list[Shard]) -> Iterator[None]:
+    """`shards` holds those in work when the error comes."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        held = max((shard["input_ids"].shape[1] for shard in shards), default=0)
+        when = f"while it held {held:,} tokens" if held else "before it held any tokens"
+        advice = [*(_for_activations(options, layout) if held else ()), *_for_weights(options, layout)]
+        lines = [f"  {number}. {line}" for number, line in enumerate(advice, 1)]
+        raise RankError(
+            "\n".join([f"Rank {layout.world.rank} ran out of memory {when}. Try, in this order:", *lines])
+        ) from None
+
+
+def _for_activations(options: Options, layout: Layout) -> Iterator[str]:
+    """From the cheapest remedy to the dearest."""
+    model, parallel, trainer = options.model, options.parallel, options.trainer
+    if not layout.arguments.activation_checkpointing:
+        yield "disable_gradient_checkpointing: false"
+    if trainer["per_device_train_batch_size"] > 1 and trainer["do_train"]:
+        rows = trainer["per_device_train_batch_size"] * trainer["gradient_accumulation_steps"]
+        yield f"per_device_train_batch_size: 1 with gradient_accumulation_steps: {rows}"
+    if trainer["per_device_eval_batch_size"] > 1 and options.evaluates:
+        yield "per_device_eval_batch_size: 1"
+    if layout.is_shardable:
+        if layout.group.count > 1:
+            larger = next(
+                size for size in range(layout.group.size + 1, layout.world.size + 1) if layout.world.size % size == 0
+            )
+            yield f"sequence_parallel_size: {larger}"
+        if not model.tiled_mlp:
+            yield "tiled_mlp: true"
+    if layout.world.uses_gpu and not layout.attention.offload:
+        yield "use_unsloth_gc: true, which moves checkpoints to host memory"
+    if layout.attention.keep_results and parallel.keep_attention_results:
+        yield "keep_attention_results: false"
+
+
+def _for_weights(options: Options, layout: Layout) -> Iterator[str]:
+    if layout.world.size > 1 and not layout.engine.shards_weights:
+        yield "DeepSpeed ZeRO-3, or fsdp: true"
+    if options.run.finetuning_type != "lora":
+        yield "finetuning_type: lora"
+    yield f"more ranks, or a cutoff_len below {options.data.cutoff_len}"

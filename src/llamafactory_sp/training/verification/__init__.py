@@ -1,0 +1,1 @@
+"""Letting users check on their own config that a sharded step is the stock one."""

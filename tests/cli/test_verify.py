@@ -1,0 +1,104 @@
+import re
+
+import pytest
+from transformers import AutoConfig
+
+from llamafactory_sp.attention.schedule import Schedule
+from llamafactory_sp.cli.main import main
+from llamafactory_sp.models import bridge
+from llamafactory_sp.training.trainer import ShardTrainer
+from tests.support.data import chat, json_lines
+from tests.support.engines import ENGINES
+from tests.support.models import byte_tokenizer
+from tests.support.ranks import run_ranks
+from tests.support.vision import save_images
+
+ROWS = [chat("The tide turns at noon. " * count, "The ferry waits for it. " * count) for count in (1, 3, 40)]
+QWEN_72B = {
+    "hidden_size": 8192,
+    "intermediate_size": 29568,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
+
+
+@pytest.fixture
+def verify(tmp_path, capfd):
+    def run(model, *arguments, rows=ROWS, **settings):
+        (tmp_path / "rows.jsonl").write_text(json_lines(rows))
+        settings = {"finetuning_type": "full", "template": "chatml", "sequence_parallel_size": 2} | settings
+        settings |= {"model_name_or_path": model, "dataset": tmp_path / "rows.jsonl", "max_tokens": 96}
+        command = ["verify", *arguments, *(f"{name}={value}" for name, value in settings.items())]
+        (status,) = set(run_ranks(2, lambda: main(command)))
+        return status, "".join(capfd.readouterr())
+
+    return run
+
+
+def assert_matches(result):
+    status, output = result
+    assert status == 0, output[-1500:]
+    assert re.search(r"Loss difference: \S+ .*\nWorst gradient difference: .*, in \S+\nVerdict: MATCH", output)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"finetuning_type": "lora", "lora_dropout": 0.5} | ENGINES["zero3"], {"bf16": True} | ENGINES["zero2"]],
+    ids=["ddp", "lora", "bf16"],
+)
+def test_a_sound_setup_matches(verify, tiny_model, settings):
+    assert_matches(verify(tiny_model("mistral", sliding_window=4096), **settings))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("qwen2", QWEN_72B),
+        *((name, {}) for name in ("gpt_oss", "deepseek_v3", "gemma3_text", "qwen3_next", "qwen3_5_text")),
+    ],
+)
+def test_tiny_needs_no_weights_for_a_full_size_config(verify, tmp_path, model_type, config):
+    AutoConfig.for_model(model_type, **config).save_pretrained(tmp_path / "model")
+    byte_tokenizer().save_pretrained(tmp_path / "model")
+    assert_matches(verify(tmp_path / "model", "--tiny"))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "qwen2_5_vl", "idefics3"])
+def test_tiny_covers_media(verify, tiny_model, tmp_path, model_type):
+    images = save_images(tmp_path, *[(100, 60)] * 3)
+    rows = [*ROWS[:1], chat("<image>What?", "Noise.") | {"images": images[:1]}]
+    rows += [chat("<video>What?", "Noise.") | {"videos": [images]}] if "qwen" in model_type else []
+    result = verify(
+        tiny_model(model_type, weights=False), "--tiny", rows=rows, template="null", freeze_vision_tower=False
+    )
+    assert_matches(result)
+    assert re.search(r"Samples of (.*) tokens", result[1])[1].count(",") == len(rows) - 1
+
+
+def test_pairs(verify, tiny_model):
+    rows = [{"instruction": "The tide turns. " * 20, "chosen": "It does. " * 20, "rejected": "No."}]
+    assert_matches(verify(tiny_model("qwen2"), rows=rows, stage="dpo"))
+
+
+def drop_the_window(monkeypatch):
+    monkeypatch.setattr(bridge._Mask, "__init__", lambda self, **settings: setattr(self, "window", None))
+
+
+def skip_a_ring_step(monkeypatch):
+    build = Schedule.__init__
+    monkeypatch.setattr(Schedule, "__init__", lambda self, *args: build(self, *args) or setattr(self, "remote", [[]]))
+
+
+def misjudge_the_loss_scale(monkeypatch):
+    compute = ShardTrainer.compute_loss
+    monkeypatch.setattr(ShardTrainer, "compute_loss", lambda *args, **settings: compute(*args, **settings) / 2)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("plant", [drop_the_window, skip_a_ring_step, misjudge_the_loss_scale])
+def test_a_planted_fault_is_found(verify, tiny_model, monkeypatch, plant, bf16):
+    plant(monkeypatch)
+    status, output = verify(tiny_model("mistral", sliding_window=4096), bf16=bf16)
+    assert status != 0
+    assert "Verdict: MISMATCH" in output

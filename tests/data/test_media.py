@@ -1,0 +1,165 @@
+"""Media as people really store them, and what is refused before weights load."""
+
+import base64
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageFile
+
+from llamafactory_sp import UserError
+from llamafactory_sp.data.media import files
+from llamafactory_sp.data.media.family import Piece
+from llamafactory_sp.data.media.files import decode_image
+from tests.support.data import Prepared, chat, json_lines
+from tests.support.vision import noise, save_images, save_video
+
+
+@pytest.fixture
+def prepare(tiny_model, tmp_path):
+    def run(rows, model_type="qwen2_vl", in_memory=False, **settings):
+        options = {
+            "model_name_or_path": tiny_model(model_type, weights=False),
+            "dataset_dir": tmp_path,
+            "dataset": "rows.jsonl",
+        }
+        if not in_memory:
+            (tmp_path / "rows.jsonl").write_text(json_lines(rows))
+        return Prepared(options | {"template": "qwen2_vl"} | settings, {"train": rows} if in_memory else None)
+
+    return run
+
+
+def asking(*images):
+    return chat("<image>" * len(images) + "What?", "That.") | {"images": list(images)}
+
+
+def media_of(prepared, index=0):
+    return prepared.data.train.samples[index].media
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen3_vl", "idefics3"])
+def test_real_files_give_as_many_features_as_their_headers_promised(prepare, tmp_path, monkeypatch, model_type):
+    picture, turned = noise(90, 40), Image.Exif()
+    turned[0x0112] = 6
+    for mode, name in (
+        ("L", "grey.jpg"),
+        ("P", "palette.gif"),
+        ("RGBA", "alpha.png"),
+        ("CMYK", "print.jpg"),
+        ("RGB", "港口.webp"),
+        ("1", "fax.tiff"),
+    ):
+        picture.convert(mode).save(tmp_path / name)
+    for name in ("turned.jpg", "turned.png", "turned.tiff"):
+        picture.save(tmp_path / name, exif=turned)
+    Image.fromarray(np.full((40, 90), 30000, np.uint16)).save(tmp_path / "deep.png")
+    save_images(tmp_path, (1, 1), (40, 30000), (9000, 3), (1500, 1000))
+    names = sorted(path.name for path in tmp_path.iterdir())
+    with monkeypatch.context() as patch:
+        patch.setattr(ImageFile.ImageFile, "load", None)  # headers only
+        prepared = prepare([asking(name) for name in names], model_type, template=None)
+
+    vision, samples = prepared.vision, prepared.data.train.samples
+    for index, name in enumerate(names):
+        (medium,) = samples[index].media
+        pixels = vision.pixels([Piece(medium)])["pixel_values"]
+        features = pixels.shape[1] * 4 if model_type == "idefics3" else len(pixels) // 4
+        assert (samples[index].input_ids == vision.config.image_token_id).sum() == features, name
+        if name.startswith("turned"):
+            assert medium.size == [40, 90]
+    upright = np.asarray(picture.transpose(Image.Transpose.ROTATE_270))
+    for name in ("turned.png", "turned.tiff"):
+        assert np.array_equal(decode_image(str(tmp_path / name), (40, 90)), upright)
+    assert decode_image(str(tmp_path / "deep.png"), (90, 40)).getpixel((0, 0)) == (117, 117, 117)
+
+
+def test_sizes_follow_llama_factory(prepare, tmp_path):
+    rows = [asking(path) for path in save_images(tmp_path, (1500, 1000), (10, 20), (40, 12000))]
+    prepared = prepare(rows)
+    assert [media_of(prepared, index)[0].size for index in range(3)] == [[940, 627], [28, 45], [40, 7200]]
+    assert prepared.texts()[1].count("<|vision_start|>" + "<|image_pad|>" * 2 + "<|vision_end|>What?") == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "frames"), [({}, [0, 4, 9, 14, 19]), ({"video_maxlen": 2}, [0, 19]), ({"video_fps": 0.1}, [0])]
+)
+def test_frames_are_evenly_spaced(prepare, tmp_path, settings, frames):
+    path = save_video(tmp_path / "a.mkv", [noise(640, 360)] * 20, 8)
+    (video,) = media_of(prepare([chat("<video>", "a") | {"videos": path}], **settings))
+    assert (video.frames, video.size) == (frames, [341, 192])
+
+
+def test_every_way_of_giving_an_image_gives_the_same_sample(prepare, tmp_path):
+    (path,) = save_images(tmp_path, (60, 90))
+    content = Path(path).read_bytes()
+    url = "data:image/png;base64," + base64.b64encode(content).decode()
+    question = {"type": "text", "text": "What?"}
+    rows = [
+        *(
+            asking(written)
+            for written in (
+                path,
+                Path(path).name,
+                content,
+                {"bytes": content, "path": None},
+                Image.open(io.BytesIO(content)),
+            )
+        ),
+        asking(path) | {"images": path},
+        chat([{"type": "image_url", "image_url": {"url": url}}, question], "That."),
+        chat([{"type": "image", "image": path}, question], "That."),
+        chat([{"type": "image"}, question], "That.") | {"images": [path]},
+        {"instruction": "<image>What?", "output": "That.", "images": [path]},
+    ]
+    for stored in (None, tmp_path / "stored"):
+        prepared = prepare(rows, in_memory=True, tokenized_path=stored, split_special_tokens=True)
+    prepared = prepare([], tokenized_path=stored)
+    assert prepared.samples() == prepared.samples()[:1] * len(rows)
+    for index in range(len(rows)):
+        (medium,) = media_of(prepared, index)
+        assert np.array_equal(decode_image(medium.sources[0], medium.size), Image.open(path))
+    Path(path).unlink()
+    with pytest.raises(UserError, match=r"train_dataset:1: .* no longer exists"):
+        prepare([], tokenized_path=stored)
+
+
+@pytest.mark.parametrize(
+    ("row", "model_type", "message"),
+    [
+        (asking("gone.png"), "qwen2_vl", "gone.png does not exist"),
+        (asking("rows.jsonl"), "qwen2_vl", "is not an image"),
+        (asking("large.png"), "qwen2_vl", "more than the limit of 10,000 pixels"),
+        (asking("https://pictures.invalid/a.png"), "qwen2_vl", "never fetched"),
+        (asking("a.png", "a.png") | {"images": ["a.png"]}, "qwen2_vl", "2 <image> tags but 1 image"),
+        (chat("<image>", "a"), "qwen2_vl", "1 <image> tag but 0 images"),
+        (chat("<video>", "a") | {"videos": ["rows.jsonl"]}, "qwen2_vl", "cannot be read as a video"),
+        (chat("<video>", "a") | {"videos": [["a.png"]]}, "idefics3", "idefics3 cannot be trained on"),
+        (asking("a.png"), "llama", "the model takes text only"),
+    ],
+)
+def test_problems_name_the_file_and_the_row(prepare, tmp_path, monkeypatch, row, model_type, message):
+    monkeypatch.setattr(files, "MAX_PIXELS", 10_000)
+    noise(40, 40).save(tmp_path / "a.png")
+    noise(101, 100).save(tmp_path / "large.png")
+    with pytest.raises(UserError, match=f"rows.jsonl:2: .*{message}"):
+        prepare([chat("a", "b"), row], model_type)
+
+
+def test_a_cut_never_touches_an_image(prepare, tmp_path):
+    (path,) = save_images(tmp_path, (56, 56))
+    rows = [
+        chat(question, "a") | {"images": [path]}
+        for question in ("<image>" + "x" * 99, "x" * 99 + "<image>", "x" * 26 + "<image>x")
+    ]
+    prepared = prepare([*rows, chat("<|image_pad|>", "a")], template="empty", cutoff_len=32)
+    assert prepared.texts() == ["<|vision_start|>" + "<|image_pad|>" * 4 + "<|vision_end|>" + "x" * 25 + "a"]
+    reasons = [skip.reason for skip in prepared.report.skipped]
+    assert ["would touch an image" in reason for reason in reasons] == [True, True, False]
+
+
+def test_the_cache_notices_a_changed_image(prepare, tmp_path):
+    for size in ([56, 56], [112, 56]):
+        noise(*size).save(tmp_path / "a.png")
+        assert media_of(prepare([asking("a.png")]))[0].size == size

@@ -1,0 +1,162 @@
+"""Every listed text family and attention pattern, against stock eager transformers run one sample at a time."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import llamafactory_sp
+from llamafactory_sp.config.options import ParallelOptions
+from llamafactory_sp.models import tiled_mlp
+from llamafactory_sp.models.cost import ulysses_size
+from llamafactory_sp.models.families import TEXT_FAMILIES
+from tests.support.engines import ENGINES
+from tests.support.models import tiny_config, token_rows
+from tests.support.ranks import run_ranks
+from tests.support.training import (
+    ONE_REVEALING_STEP,
+    assert_adapter_step_matches_stock,
+    assert_step_matches_stock,
+    load_stock,
+    logged,
+    save_adapter,
+    train_on_ranks,
+)
+
+ROWS = token_rows((1, 1), (21, 9), (30, 30), (301, 100), (13, 2))
+ONE_OF_EACH_PATTERN = ["llama", "qwen2_moe", "gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text", "qwen3_next"]
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0, 2.0, 3.0, 4.0], "rope_theta": 1e4}
+
+
+@pytest.fixture
+def step_of(run_options, tiny_model):
+    def options(model_type, size=2, **config):
+        packed = {"packing": True, "cutoff_len": 400, "sequence_parallel_size": size}
+        return run_options | ONE_REVEALING_STEP | packed | {"model_name_or_path": tiny_model(model_type, **config)}
+
+    return options
+
+
+def check(options, ranks=None, rows=ROWS):
+    train_on_ranks(ranks or options["sequence_parallel_size"], options, train_dataset=rows)
+    assert_step_matches_stock(options, rows)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("model_type", TEXT_FAMILIES)
+def test_the_zigzag_ring(step_of, model_type, size):
+    check(step_of(model_type, size) | {"sequence_parallel_split": "all" if size == 3 else "auto"})
+
+
+@pytest.mark.parametrize(("mode", "size"), [("ulysses", 3), ("hybrid", 4)])
+@pytest.mark.parametrize("model_type", ONE_OF_EACH_PATTERN)
+def test_the_other_modes(step_of, model_type, mode, size):
+    check(step_of(model_type, size) | {"sequence_parallel_mode": mode, "ulysses_size": 2 if mode == "hybrid" else None})
+
+
+@pytest.mark.parametrize(("ranks_per_machine", "key_heads", "expected"), [(4, 2, 2), (2, 4, 2), (4, 4, 4), (4, 1, 1)])
+def test_hybrid_fits_the_machine_and_the_key_heads(ranks_per_machine, key_heads, expected):
+    options = ParallelOptions(sequence_parallel_size=4, sequence_parallel_mode="hybrid")
+    assert ulysses_size(tiny_config("llama", num_key_value_heads=key_heads), options, ranks_per_machine) == expected
+
+
+@pytest.mark.parametrize(
+    ("size", "key_heads", "heads"), [(1, 2, 6), (4, 1, 2)], ids=["one rank", "fewer heads than ranks"]
+)
+def test_delta_nets_at_the_extremes(step_of, size, key_heads, heads):
+    check(step_of("qwen3_5_text", size, linear_num_key_heads=key_heads, linear_num_value_heads=heads))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "gpt_oss"])
+def test_lora(step_of, tmp_path, model_type):
+    options = step_of(model_type) | {"finetuning_type": "lora"}
+    targets = [f"{name}_proj" for name in "qkvo"] + ["in_proj_qkv", "in_proj_a", "out_proj"]
+    options["adapter_name_or_path"] = str(
+        save_adapter(options["model_name_or_path"], tmp_path / "a", target_modules=targets)
+    )
+    train_on_ranks(2, options, train_dataset=ROWS)
+    assert_adapter_step_matches_stock(options, ROWS)
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_moe", "deepseek_v3", "qwen3_next", "gpt2"])
+def test_a_new_adapter_on_all_layers_learns(step_of, model_type):
+    options = step_of(model_type, 1) | {"finetuning_type": "lora", "max_steps": 3, "learning_rate": 0.1}
+    train_on_ranks(1, options, train_dataset=ROWS)
+    assert logged(options, "loss") == sorted(set(logged(options, "loss")), reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "engine"),
+    [
+        ("qwen3_moe", "zero3"),
+        ("qwen3_moe", "ddp"),
+        ("qwen3_next", "zero3"),
+        ("gpt_oss", "zero3"),
+        ("qwen3_5_text", "fsdp2"),
+    ],
+)
+def test_a_group_with_one_token_of_padding_hangs_no_engine(step_of, model_type, engine):
+    check(step_of(model_type) | ENGINES[engine], ranks=4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "size"), [("mixtral", 1), ("mixtral", 3), ("gpt_oss", 2), ("qwen3_5_moe_text", 2)]
+)
+def test_the_balancing_loss_is_each_samples_own(step_of, model_type, size):
+    check(step_of(model_type, size) | {"moe_aux_loss_coef": 0.5})
+
+
+@pytest.mark.parametrize(("model_type", "engine"), [("llama", "ddp"), ("llama", "zero3"), ("gpt_oss", "fsdp2")])
+def test_tiled_mlps(step_of, monkeypatch, model_type, engine):
+    monkeypatch.setattr(tiled_mlp, "TILE_TOKENS", 50)
+    check(step_of(model_type) | ENGINES[engine] | {"tiled_mlp": True}, ranks=4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind"),
+    [*(("llama", kind) for kind in ("linear", "dynamic", "yarn", "llama3")), ("gemma3_text", "yarn")],
+)
+def test_scaled_rope_is_exact_and_is_saved(step_of, model_type, kind):
+    options = step_of(model_type, max_position_embeddings=24) | {"rope_scaling": kind}
+    train_on_ranks(2, options, train_dataset=ROWS)
+    scaled = load_stock(options["output_dir"])
+    rope = scaled.config.rope_parameters.get("full_attention", scaled.config.rope_parameters)
+    assert (rope["rope_type"], rope["factor"]) == (kind, 17)
+    scaled.load_state_dict(load_stock(options["model_name_or_path"]).state_dict())
+    assert_step_matches_stock(options, ROWS, before=scaled)
+
+
+def test_longrope_goes_by_each_samples_length(step_of):
+    check(step_of("phi3", 3, rope_parameters=LONGROPE, original_max_position_embeddings=25))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text"])
+def test_editing_one_packed_sample_leaves_the_others_alone(step_of, model_type):
+    options = step_of(model_type) | {"do_train": False, "do_eval": True, "sequence_parallel_split": "all"}
+
+    def evaluate():
+        unlabelled = [{"input_ids": [token] * 21, "labels": [-100] * 21} for token in (5, 6)]
+        return [llamafactory_sp.train(options, eval_dataset=[row, *ROWS[2:]])["eval_loss"] for row in unlabelled]
+
+    first, second = run_ranks(2, evaluate)[0]
+    assert first == second
+
+
+def test_a_family_that_is_saved_under_other_weight_names_resumes(step_of):
+    options = step_of("mixtral", 1) | {"max_steps": 2, "learning_rate": 0.1, "save_strategy": "steps", "save_steps": 1}
+    train_on_ranks(1, options, train_dataset=ROWS)
+    uninterrupted = logged(options, "loss")
+    shutil.rmtree(Path(options["output_dir"], "checkpoint-2"))
+    train_on_ranks(1, options, train_dataset=ROWS)
+    assert logged(options, "loss") == uninterrupted
+
+
+@pytest.mark.parametrize(("model_type", "config"), [("cohere", {}), ("starcoder2", {"sliding_window": 8})])
+def test_an_untested_family_that_passes_the_probe_is_exact(step_of, model_type, config):
+    check(step_of(model_type, **config))
+
+
+@pytest.mark.parametrize(("model_type", "engine"), [("bloom", "zero3"), ("lfm2", "ddp")])
+def test_an_unshardable_family_trains_on_its_own_attention(step_of, model_type, engine):
+    config = {"layer_types": ["conv", "full_attention"]} if model_type == "lfm2" else {}
+    check(step_of(model_type, 1, **config) | ENGINES[engine] | {"cutoff_len": 301}, ranks=2)

@@ -1,0 +1,177 @@
+"""Images and video, against the stock processor and the stock model run one sample at a time."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoProcessor
+
+import llamafactory_sp
+from llamafactory_sp.cli.main import main
+from llamafactory_sp.data.media.qwen import QwenVision
+from llamafactory_sp.models.families import VISION_FAMILIES
+from tests.support.commands import ROOT, TRAIN_SCRIPT, run_command
+from tests.support.data import chat, json_lines
+from tests.support.engines import ENGINES
+from tests.support.ranks import free_port, run_ranks
+from tests.support.training import ONE_REVEALING_STEP, assert_step_matches_stock, load_stock, logged, train_on_ranks
+from tests.support.vision import noise, save_images, save_video, stock_row
+
+SIZES = [(200, 170), (60, 90), (64, 40), (100, 33), (56, 56)]
+UNFROZEN = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
+
+
+@pytest.fixture
+def step_of(run_options, tiny_model):
+    def options(model_type, size=2):
+        settings = {"template": None, "packing": True, "cutoff_len": 1024, "sequence_parallel_size": size}
+        return run_options | ONE_REVEALING_STEP | UNFROZEN | settings | {"model_name_or_path": tiny_model(model_type)}
+
+    return options
+
+
+def image_rows(options, tmp_path, counts):
+    """As a user writes them, and as stock transformers takes them."""
+    paths = save_images(tmp_path, *SIZES)
+    turns = [(f"What is in these {count}?", "Noise" + "!" * count, paths[:count]) for count in counts]
+    rows = [chat("<image>" * len(images) + question, answer) | {"images": images} for question, answer, images in turns]
+    return rows, [stock_row(options["model_name_or_path"], *turn) for turn in turns]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("model_type", VISION_FAMILIES)
+def test_every_family_gives_the_stock_step(step_of, tmp_path, model_type, size):
+    options = step_of(model_type, size) | {"sequence_parallel_split": "all" if size == 3 else "auto"}
+    rows, stock = image_rows(options, tmp_path, [0, 1, 2, 5])
+    train_on_ranks(size, options, train_dataset=rows)
+    assert_step_matches_stock(options, stock)
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
+def test_videos_give_the_stock_step(step_of, tmp_path, model_type):
+    options, frames = step_of(model_type, 3), [noise(150, 100, seed) for seed in range(14)]
+    listed, (image,) = save_images(tmp_path, *[(64, 64)] * 3), save_images(tmp_path, (70, 50))
+    rows = [
+        chat("<image><video>What moves?", "All of it.")
+        | {"images": image, "videos": [save_video(tmp_path / "a.mkv", frames, 4)]},
+        chat("<video>And here?", "Less.") | {"videos": [listed]},
+    ]
+    taken, folder = [0, 2, 4, 6, 8, 10, 13], options["model_name_or_path"]
+    stock = [
+        stock_row(folder, "What moves?", "All of it.", [image], ([frames[at] for at in taken], taken, 14, 4)),
+        stock_row(folder, "And here?", "Less.", [], (list(map(Image.open, listed)), [0, 1, 2], 3, 2)),
+    ]
+    train_on_ranks(3, options, train_dataset=rows)
+    assert_step_matches_stock(options, stock)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "engine", "frozen"),
+    [
+        ("qwen3_vl", "ddp", False),
+        ("qwen3_vl", "zero3", False),
+        ("qwen2_vl", "ddp", True),
+        ("qwen2_5_vl", "zero3", True),
+        ("idefics3", "zero3", False),
+        ("qwen3_5", "fsdp2", False),
+    ],
+)
+def test_ranks_and_groups_without_an_image(step_of, tmp_path, model_type, engine, frozen):
+    options = step_of(model_type) | ENGINES[engine] | {"packing": False, "gradient_accumulation_steps": 2}
+    options |= dict.fromkeys(UNFROZEN, frozen)
+    rows, stock = image_rows(options, tmp_path, [1, 0, 0])
+    train_on_ranks(4, options, train_dataset=rows, eval_dataset=rows)
+    before = load_stock(options["model_name_or_path"])
+    if frozen:
+        before.model.visual.requires_grad_(False)
+    assert_step_matches_stock(options, stock, before=before)
+
+
+def test_each_rank_decodes_and_encodes_its_share_only(step_of, tmp_path, monkeypatch):
+    encoded, pixels = [], QwenVision.pixels
+    monkeypatch.setattr(QwenVision, "pixels", lambda self, pieces: encoded.append(pieces) or pixels(self, pieces))
+    paths = save_images(tmp_path, *[(56, 56)] * 8)
+    rows = [chat("<image>" * count, "Noise.") | {"images": paths[:count]} for count in (1, 3, 8)]
+    options = step_of("qwen2_vl", 4) | {
+        "packing": False,
+        "disable_shuffling": True,
+        "max_steps": 3,
+        "learning_rate": 0.0,
+    }
+    by_rank = run_ranks(4, lambda: llamafactory_sp.train(options, train_dataset=rows) and encoded)
+    assert [[len(pieces) for pieces in of_rank] for of_rank in by_rank] == [[1, 1, 2], [1, 2], [1, 2], [2]]
+    assert sorted(piece.medium.sources[0] for of_rank in by_rank for piece in of_rank[-1]) == sorted(paths)
+
+
+def test_a_file_that_fails_to_decode_stops_every_rank(step_of, tmp_path):
+    options = step_of("qwen2_vl") | {"dataloader_num_workers": 1}
+    rows, _ = image_rows(options, tmp_path, [0, 2])
+    (path := Path(rows[1]["images"][1])).write_bytes(path.read_bytes()[:300])
+
+    def one_rank():
+        with pytest.raises(llamafactory_sp.UserError, match=r"train_dataset:2: .*60x90-1.png cannot be read"):
+            llamafactory_sp.train(options, train_dataset=rows)
+
+    run_ranks(2, one_rank)
+
+
+@pytest.mark.parametrize(("model_type", "template"), [("qwen2_5_vl", "qwen2_vl"), ("idefics3", None)])
+def test_an_exported_adapter_answers_about_an_image_in_stock_transformers(step_of, tmp_path, model_type, template):
+    options = step_of(model_type, 1) | {"finetuning_type": "lora", "template": template, "learning_rate": 0.1}
+    options |= dict.fromkeys(UNFROZEN, True)
+    rows, _ = image_rows(options, tmp_path, [1])
+    train_on_ranks(1, options, train_dataset=rows)
+    base, adapter = options["model_name_or_path"], options["output_dir"]
+    assert (
+        main(["export", f"model_name_or_path={base}", f"adapter_name_or_path={adapter}", f"export_dir={tmp_path}/m"])
+        == 0
+    )
+
+    model, processor, before = (
+        load_stock(tmp_path / "m"),
+        AutoProcessor.from_pretrained(tmp_path / "m"),
+        load_stock(base),
+    )
+    changed = [name for name, weight in model.named_parameters() if not torch.equal(weight, before.get_parameter(name))]
+    assert len(changed) == 2 * 7
+    assert all("language_model" in name or "text_model" in name for name in changed)
+    question = [
+        {
+            "role": "user",
+            "content": [{"type": "image", "image": rows[0]["images"][0]}, {"type": "text", "text": "What?"}],
+        }
+    ]
+    inputs = processor.apply_chat_template(
+        question, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    assert (inputs["input_ids"] == model.config.image_token_id).sum() > 4
+    assert model.generate(**inputs, max_new_tokens=1).shape[1] == inputs["input_ids"].shape[1] + 1
+
+
+def test_the_command_of_a_360_llama_factory_user_with_fewer_packs_than_groups(tiny_model, tmp_path):
+    paths = save_images(tmp_path, *SIZES)
+    rows = [chat("<image>" * count + "xxx", "xxx") | {"images": paths[:count]} for count in (1, 5)]
+    (tmp_path / "rows.jsonl").write_text(json_lines(rows))
+    tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
+    entry = {
+        "file_name": "rows.jsonl",
+        "formatting": "sharegpt",
+        "columns": {"messages": "messages", "images": "images"},
+    }
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"pictures": entry | {"tags": tags}}))
+    command = f"""
+        torchrun --nproc_per_node=4 --nnodes=1 --node_rank=0 --master_addr=localhost --master_port={free_port()}
+        {TRAIN_SCRIPT} --deepspeed {ROOT}/configs/deepspeed/zero3.json --flash_attn fa2 --sequence_parallel_size 2
+        --sequence_parallel_mode zigzag-ring --stage sft --do_train --model_name_or_path {tiny_model("qwen2_vl")}
+        --dataset pictures --dataset_dir {tmp_path} --template qwen2_vl_orig --finetuning_type full
+        --output_dir {tmp_path}/out --learning_rate 1e-5 --weight_decay 0. --warmup_ratio 0.03
+        --per_device_train_batch_size 1 --gradient_accumulation_steps 1 --ddp_timeout 500000 --lr_scheduler_type cosine
+        --logging_steps 1 --cutoff_len 131072 --save_steps 4000 --save_total_limit 10 --plot_loss --overwrite_cache
+        --num_train_epochs 2 --bf16 --preprocessing_num_workers 8 --preprocessing_batch_size 8 --packing True
+        --tf32 True --cache_dir {tmp_path}/cache"""
+    assert "2 samples in 1 row" in run_command(*command.split())
+    assert len(logged({"output_dir": tmp_path / "out"}, "loss")) == 2
+    assert (tmp_path / "out" / "training_loss.png").exists()
+    assert AutoProcessor.from_pretrained(tmp_path / "out").image_processor.patch_size == 14

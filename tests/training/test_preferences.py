@@ -1,0 +1,224 @@
+"""DPO and its relatives, against two plain forward passes in stock transformers."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional
+from transformers import AutoTokenizer
+
+import llamafactory_sp
+from llamafactory_sp.cli.main import main
+from tests.support.data import chat, json_lines
+from tests.support.engines import ENGINES
+from tests.support.training import (
+    ONE_REVEALING_STEP,
+    assert_adapter_step_matches_stock,
+    assert_step_matches_stock,
+    load_stock,
+    load_with_adapter,
+    logged,
+    save_adapter,
+    stock_outputs,
+    train_on_ranks,
+)
+from tests.support.vision import save_images, stock_row
+
+TEXTS = [
+    ("The tide turns at noon, and the ferry waits for it. When does it leave?", "At noon.", "Never, I would think."),
+    ("Q", "A one-token prompt.", "No"),
+    ("Name a knot.", "Bowline", "Bow"),
+]
+PAIRS = [dict(zip(("instruction", "chosen", "rejected"), texts, strict=True)) for texts in TEXTS]
+
+
+@pytest.fixture
+def dpo_step(run_options):
+    layout = {"sequence_parallel_size": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    return run_options | ONE_REVEALING_STEP | layout | {"stage": "dpo", "template": "empty"}
+
+
+def encoded_pairs(options):
+    encode = AutoTokenizer.from_pretrained(options["model_name_or_path"]).encode
+    return [
+        [{"input_ids": encode(prompt + answer), "labels": [-100] * len(prompt) + encode(answer)} for answer in answers]
+        for prompt, *answers in TEXTS
+    ]
+
+
+def log_prob(model, row):
+    targets = torch.tensor(row["labels"][1:])
+    losses = functional.cross_entropy(stock_outputs(model, row).logits[0, :-1], targets, reduction="none")
+    return -losses.double().sum(), int((targets != -100).sum())
+
+
+def plain_loss(options, pairs, reference):
+    """The formulas of the papers, for a function of the policy."""
+    kind, beta, flipped = (
+        options.get("pref_loss", "sigmoid"),
+        options.get("pref_beta", 0.1),
+        options.get("dpo_label_smoothing", 0),
+    )
+
+    def of_pair(model, pair):
+        (chosen, chosen_length), (rejected, rejected_length) = (log_prob(model, row) for row in pair)
+        with torch.no_grad():
+            chosen_before, rejected_before = (log_prob(reference, row)[0] for row in pair)
+        margin = (chosen - chosen_before) - (rejected - rejected_before)
+        mean_margin = (chosen - chosen_before) / chosen_length - (rejected - rejected_before) / rejected_length
+        good, bad = (chosen / chosen_length).exp(), (rejected / rejected_length).exp()
+        losses = {
+            "sigmoid": -(1 - flipped) * torch.sigmoid(beta * margin).log()
+            - flipped * torch.sigmoid(-beta * margin).log(),
+            "hinge": (1 - beta * margin).clamp(min=0),
+            "ipo": (mean_margin - 0.5 / beta) ** 2,
+            "orpo": -good.log() - beta * torch.sigmoid(((good / (1 - good)) / (bad / (1 - bad))).log()).log(),
+            "simpo": -torch.sigmoid(beta * (good / bad).log() - 0.5).log(),
+        }
+        return losses[kind] - options.get("pref_ftx", 0) * good.log()
+
+    return lambda model: sum(of_pair(model, pair) for pair in pairs) / len(pairs)
+
+
+def check(options, ranks=None, rows=PAIRS, pairs=None):
+    train_on_ranks(ranks or options["sequence_parallel_size"], options, train_dataset=rows)
+    reference = load_stock(options.get("ref_model") or options["model_name_or_path"])
+    loss_of = plain_loss(options, pairs or encoded_pairs(options), reference)
+    (assert_adapter_step_matches_stock if "adapter_name_or_path" in options else assert_step_matches_stock)(
+        options, None, loss_of=loss_of
+    )
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("kind", ["sigmoid", "hinge", "ipo", "orpo", "simpo"])
+def test_every_loss_under_a_sliding_window(dpo_step, tiny_model, kind, size):
+    options = dpo_step | {"model_name_or_path": tiny_model("qwen2"), "pref_loss": kind, "sequence_parallel_size": size}
+    options |= {"ref_model": tiny_model("qwen2", initializer_range=0.17)} if kind not in ("orpo", "simpo") else {}
+    options |= {"dpo_label_smoothing": 0.2, "pref_ftx": 0.3} if (kind, size) == ("sigmoid", 3) else {}
+    check(options | {"sequence_parallel_split": "all" if size == 3 else "auto"})
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [
+        (2, {"sequence_parallel_mode": "ulysses"}),
+        (4, {"sequence_parallel_mode": "hybrid", "sequence_parallel_size": 4}),
+        (4, ENGINES["zero3"]),
+        (2, ENGINES["fsdp2"]),
+    ],
+    ids=["ulysses", "hybrid", "zero3", "fsdp2"],
+)
+def test_the_first_loss_is_ln_2_in_every_mode_and_engine(dpo_step, ranks, settings):
+    check(dpo_step | settings, ranks)
+    assert logged(dpo_step, "loss") == pytest.approx([math.log(2)], abs=1e-7)
+
+
+def test_another_reference_under_zero_3(dpo_step, tiny_model):
+    check(dpo_step | ENGINES["zero3"] | {"ref_model": tiny_model(initializer_range=0.17)})
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp2"])
+def test_under_lora_the_reference_is_the_model_without_its_adapter(dpo_step, tmp_path, engine):
+    adapter = str(save_adapter(dpo_step["model_name_or_path"], tmp_path / "adapter"))
+    check(dpo_step | ENGINES[engine] | {"finetuning_type": "lora", "adapter_name_or_path": adapter})
+
+
+@pytest.mark.parametrize(("model_type", "size"), [("qwen3_5_text", 2), ("bloom", 1)])
+def test_layers_that_cannot_share_a_prompt_get_two_samples(dpo_step, tiny_model, model_type, size):
+    check(dpo_step | {"model_name_or_path": tiny_model(model_type), "sequence_parallel_size": size})
+
+
+@pytest.mark.parametrize(("model_type", "engine"), [("qwen2_5_vl", "zero3"), ("qwen3_5", "ddp")])
+def test_pairs_about_images(dpo_step, tiny_model, tmp_path, model_type, engine):
+    folder, images = tiny_model(model_type), save_images(tmp_path, (200, 170), (60, 90))
+    question, answers = [{"role": "user", "content": "<image><image>Same?"}], ("No.", "Yes, they are.")
+    rows = [
+        {
+            "messages": question,
+            "images": images,
+            "chosen": {"role": "assistant", "content": answers[0]},
+            "rejected": answers[1],
+        }
+    ]
+    options = dpo_step | ENGINES[engine] | {"model_name_or_path": folder, "template": None}
+    options |= {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
+    check(options, rows=rows, pairs=[[stock_row(folder, "Same?", answer, images) for answer in answers]])
+
+
+def test_resuming_keeps_the_first_reference_and_the_logs_are_llama_factorys(dpo_step):
+    options = dpo_step | {"max_steps": 4, "learning_rate": 0.05, "save_strategy": "steps", "save_steps": 2}
+    options |= {"do_eval": True, "plot_loss": True}
+    folder, base = Path(options["output_dir"]), load_stock(options["model_name_or_path"])
+    train_on_ranks(2, options, train_dataset=PAIRS, eval_dataset=PAIRS[:1])
+    uninterrupted = logged(options, "loss")
+    shutil.rmtree(folder / "checkpoint-4")
+    metrics = train_on_ranks(2, options, train_dataset=PAIRS, eval_dataset=PAIRS[1:])  # new pairs need the base again
+    assert logged(options, "loss") == uninterrupted
+
+    trained, pairs = load_stock(folder), encoded_pairs(options)[1:]
+    assert metrics["eval_loss"] == pytest.approx(plain_loss(options, pairs, base)(trained).item(), rel=1e-5)
+    chosen, before = (sum(log_prob(model, pair[0])[0].item() for pair in pairs) / 2 for model in (trained, base))
+    assert (metrics["eval_logps/chosen"], metrics["eval_rewards/chosen"]) == pytest.approx(
+        (chosen, 0.1 * (chosen - before)), rel=1e-4
+    )
+    lines = [json.loads(line) for line in (folder / "trainer_log.jsonl").read_text().splitlines()]
+    assert [line["accuracy"] for line in lines if "loss" in line] == pytest.approx([0, 1, 1, 1])
+    assert (folder / "training_rewards_accuracies.png").exists()
+
+
+def test_evaluating_an_adapter_without_training(dpo_step, tmp_path):
+    base = dpo_step["model_name_or_path"]
+    adapter = str(save_adapter(base, tmp_path / "adapter"))
+    options = dpo_step | {
+        "finetuning_type": "lora",
+        "adapter_name_or_path": adapter,
+        "do_train": False,
+        "do_eval": True,
+    }
+    expected = plain_loss(options, encoded_pairs(options), load_stock(base))(load_with_adapter(base, adapter))
+    assert train_on_ranks(2, options, eval_dataset=PAIRS)["eval_loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_sigmoid_agrees_with_trl(dpo_step, tiny_model, tmp_path):
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer
+
+    options = dpo_step | {"ref_model": tiny_model(initializer_range=0.17), "template": "empty"}
+    tokenizer = AutoTokenizer.from_pretrained(options["model_name_or_path"], pad_token="<|endoftext|>")
+    rows = [
+        {"prompt": prompt, "chosen": good + tokenizer.eos_token, "rejected": bad + tokenizer.eos_token}
+        for prompt, good, bad in TEXTS
+    ]
+    train_on_ranks(2, options, train_dataset=rows)
+    settings = DPOConfig(tmp_path / "trl", use_cpu=True, bf16=False, report_to="none")
+    model, reference = load_stock(options["model_name_or_path"]), load_stock(options["ref_model"])
+    trl = DPOTrainer(model, reference, settings, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
+    batch = trl.data_collator(list(trl.train_dataset))
+    assert_step_matches_stock(options, None, before=model, loss_of=lambda model: trl.compute_loss(model, batch))
+
+
+def test_inspect_counts_the_prompt_once_and_dumps_both_sides(dpo_step, tmp_path, capsys):
+    (tmp_path / "pairs.jsonl").write_text(json_lines(PAIRS[:1]))
+    settings = {name: dpo_step[name] for name in ("model_name_or_path", "stage", "template")}
+    arguments = [f"{name}={value}" for name, value in settings.items()]
+    assert main(["inspect", *arguments, f"dataset={tmp_path}/pairs.jsonl", "--dump", f"{tmp_path}/dump.json"]) == 0
+    dumped, (chosen, rejected) = json.loads((tmp_path / "dump.json").read_text()), encoded_pairs(dpo_step)[0]
+    assert (dumped["chosen_input_ids"], dumped["rejected_labels"]) == (chosen["input_ids"], rejected["labels"])
+    assert f" {len(''.join(TEXTS[0])) + 1}                 100.0%" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows", "message"),
+    [
+        ({}, [chat("a", "b")], "not a preference pair, which stage: dpo needs"),
+        ({"stage": "sft"}, PAIRS, "is a preference pair.*set stage: dpo"),
+        ({"packing": True}, PAIRS, "packing has no meaning under stage: dpo"),
+        ({"pref_loss": "orpo", "ref_model": "x"}, PAIRS, "uses no reference"),
+    ],
+)
+def test_mistakes(dpo_step, settings, rows, message):
+    with pytest.raises(llamafactory_sp.UserError, match=message):
+        llamafactory_sp.train(dpo_step | {"sequence_parallel_size": 1} | settings, train_dataset=rows)
