@@ -212,7 +212,6 @@ def test_an_unusable_row_is_skipped_with_its_reason(prepare, row, reason):
         ({"columns": {"promt": "a"}}, "Did you mean prompt"),
         ({"formatting": "chat"}, "Use alpaca, sharegpt, openai"),
         ({"file_name": "gone.json"}, "gone.json does not exist"),
-        ({"ranking": True}, "preference pairs.*Set stage: dpo"),
     ],
 )
 def test_a_bad_entry_is_named(prepare, entry, message):

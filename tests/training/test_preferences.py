@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
-from tests.support.data import chat, json_lines
+from tests.support.data import ORACLE, chat, json_lines
 from tests.support.engines import ENGINES
 from tests.support.training import (
     ONE_REVEALING_STEP,
@@ -215,6 +215,12 @@ def test_inspect_counts_the_prompt_once_and_dumps_both_sides(dpo_step, tmp_path,
     [
         ({}, [chat("a", "b")], "not a preference pair, which stage: dpo needs"),
         ({"stage": "sft"}, PAIRS, "is a preference pair.*set stage: dpo"),
+        (
+            {"stage": "sft", "dataset": "dpo", "dataset_dir": ORACLE / "data"},
+            None,
+            "holds preference pairs.*Set stage: dpo",
+        ),
+        ({"dataset": "alpaca", "dataset_dir": ORACLE / "data"}, None, "lacks ranking: true"),
         ({"packing": True}, PAIRS, "packing has no meaning under stage: dpo"),
         ({"pref_loss": "orpo", "ref_model": "x"}, PAIRS, "uses no reference"),
     ],

@@ -121,5 +121,5 @@ def _sizes(shard: Shard) -> dict[str, int]:
         "most_tokens": shard["input_ids"].shape[1],
         "most_labelled": len(shard["targets"]),
         "most_samples": len(shard["plan"].lengths),
-        "most_media": shard["media"].piece_count if "media" in shard else 0,
+        "most_media": shard["media"]["piece_count"] if "media" in shard else 0,
     }

@@ -72,6 +72,8 @@ def load_weights(
 ) -> Any:
     """A hollow model has its buffers but no weights, for a rank that will be sent its shards."""
     config = copy.deepcopy(config)  # the model adopts it
+    # With hub kernels on, every switch between training and evaluation would undo the forwards that we replace.
+    placement["use_kernels"] = False
     with _explained("weights", options):
         if not (hollow or options.train_from_scratch):
             return model_class(config).from_pretrained(

@@ -24,6 +24,12 @@ def connect_recurrent_layers(model: Any) -> None:
     for module in model.modules():
         if forward := _FORWARDS.get(type(module).__name__):
             module.forward = MethodType(forward, module)
+            module.register_forward_pre_hook(_check_still_ours)
+
+
+def _check_still_ours(module: Any, inputs: Any) -> None:
+    """The stock forward would take the same arguments, and be wrong without a word."""
+    assert getattr(module.forward, "__func__", None) is _FORWARDS[type(module).__name__], "the forward was replaced"
 
 
 def along_samples(

@@ -22,13 +22,13 @@ def media_arguments(model: Any, shard: Shard, group: Group) -> dict[str, Any]:
         return {}
     route: Route = shard["media"]
     with torch.set_grad_enabled(is_trained):
-        encoded = model.base_model.get_image_features(**route.pixels, return_dict=True)
+        encoded = model.base_model.get_image_features(**route["pixels"], return_dict=True)
         # Qwen3-VL feeds features into its first few layers too. They all travel side by side.
         levels = [encoded.pooler_output, *(getattr(encoded, "deepstack_features", None) or ())]
-        features = torch.cat([torch.cat(tuple(level)) for level in levels], dim=-1)[route.outgoing]
-        if group.size > 1 and route.sent:
-            features = _AllToAll.apply(features, route.sent, route.received, group.process_group)
-        first, *deeper = features[route.arrangement].chunk(len(levels), dim=-1)
+        features = torch.cat([torch.cat(tuple(level)) for level in levels], dim=-1)[route["outgoing"]]
+        if group.size > 1 and route["sent"]:
+            features = _AllToAll.apply(features, route["sent"], route["received"], group.process_group)
+        first, *deeper = features[route["arrangement"]].chunk(len(levels), dim=-1)
     # Even without a row they go in, so that a dummy image's zero gradient reaches the tower.
     return {
         "mm_encoder_outputs": {

@@ -61,7 +61,9 @@ class QwenVision(VisionFamily):
             inputs = {"video_grid_thw": grid, "video_metadata": [_metadata(medium)]}
             token, expanded = self.processor.video_token, self.processor.replace_video_token(inputs, 0)
         # From Qwen3-VL on, each slice of a video brings its own frame.
-        return Markup(token, expanded, expanded if _START in expanded else _START + expanded + _END)
+        if _START in expanded:
+            return Markup(self.unexpanded(medium.kind), expanded, expanded)
+        return Markup(token, expanded, _START + expanded + _END)
 
     def unexpanded(self, kind: str) -> str:
         return _START + getattr(self.processor, f"{kind}_token") + _END

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from llamafactory_sp.errors import UserError
 from llamafactory_sp.sharding.plan import Plan
 
 
-class Route(NamedTuple):
+class Route(TypedDict):
     """One rank's part. A feature is one row of the tower's output, and takes the place of one token."""
 
     pixels: Pixels
@@ -34,7 +34,10 @@ def route_media(family: VisionFamily, media: Sequence[Medium], is_slot: np.ndarr
     """`is_slot` marks the tokens of the concatenated samples that stand for the features of `media`."""
     pieces = [Piece(medium, number) for medium in media for number in range(medium.grid[0])]
     if not pieces:
-        return Route(family.dummy_pixels(), 0, torch.arange(0), [], [], torch.arange(0))
+        nothing = torch.arange(0)
+        return Route(
+            pixels=family.dummy_pixels(), piece_count=0, outgoing=nothing, sent=[], received=[], arrangement=nothing
+        )
     sizes = [family.tokens_per_slice(piece.medium) for piece in pieces]
     encoders = _deal(sizes, plan.size)
     encoder_of_feature = np.repeat(encoders, sizes)
