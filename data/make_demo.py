@@ -1,4 +1,4 @@
-"""Writes demo.jsonl: a made-up harbour's logs, short and long, with questions answered in one fixed style."""
+"""Writes the text demos: a made-up harbour's logs, short and long, with questions answered in one fixed style."""
 
 import json
 import random
@@ -28,9 +28,20 @@ def conversation(rng: random.Random, entries: int, questions: int) -> dict:
     return {"messages": messages}
 
 
+def pair(rng: random.Random) -> dict:
+    question, answer = conversation(rng, rng.randint(2, 6), 1)["messages"]
+    wrong_day = answer["content"].replace("day ", "day 1")
+    return {"messages": [question], "chosen": answer, "rejected": answer | {"content": wrong_day}}
+
+
+def write(name: str, rows: list[dict]) -> None:
+    Path(__file__).with_name(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
 if __name__ == "__main__":
     rng = random.Random(0)
     rows = [conversation(rng, rng.randint(40, 56), 4) for _ in range(9)]
     rows += [conversation(rng, rng.randint(2, 6), 2) for _ in range(60)]
     rng.shuffle(rows)
-    Path(__file__).with_name("demo.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write("demo.jsonl", rows)
+    write("demo_pairs.jsonl", [pair(rng) for _ in range(12)])

@@ -1,6 +1,8 @@
 """Training through the public API, and the reference: stock transformers, one sample at a time."""
 
+import copy
 import json
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -67,11 +69,24 @@ def stock_sgd_losses(model, steps, learning_rate):
     return losses
 
 
-def assert_gradients_equal(ours, reference, tolerance=1e-5):
+def gradients_under_sdpa(model, loss_of):
+    model = copy.deepcopy(model)
+    model.set_attn_implementation("sdpa")
+    model.zero_grad()
+    loss_of(model).backward()
+    return {name: weight.grad for name, weight in model.named_parameters()}
+
+
+def assert_gradients_equal(ours, reference, tolerance, other_stock):
+    """Where stock eager and stock SDPA themselves differ by more than the tolerance, three times that is allowed."""
     assert ours.keys() == reference.keys()
     whole = torch.cat([gradient.flatten() for gradient in reference.values()]).norm()
     for name, gradient in reference.items():
-        assert (ours[name] - gradient).norm() <= tolerance * (gradient.norm() + 0.1 * whole), name
+        error, allowed = (ours[name] - gradient).norm(), tolerance * (gradient.norm() + 0.1 * whole)
+        if not error <= allowed and other_stock:
+            noise = (other_stock()[name] - gradient).norm()
+            allowed = 3 * noise if noise > allowed else allowed
+        assert error <= allowed, name
 
 
 def assert_step_matches_stock(options, rows, tolerance=1e-5, before=None, after=None, loss_of=None):
@@ -79,13 +94,16 @@ def assert_step_matches_stock(options, rows, tolerance=1e-5, before=None, after=
     before = before or load_stock(options["model_name_or_path"])
     after = dict((after or load_stock(options["output_dir"])).named_parameters())
     weights = options.get("label_smoothing_factor", 0.0), options.get("moe_aux_loss_coef", 0.0)
-    loss = loss_of(before) if loss_of else stock_loss(before, rows, *weights)
+    loss_of = loss_of or (lambda model: stock_loss(model, rows, *weights))
+    loss = loss_of(before)
     loss.backward()
     assert logged(options, "loss") == pytest.approx([loss.item()], rel=tolerance)
     trained = {name: weight for name, weight in before.named_parameters() if weight.requires_grad}
     ours = {name: (weight - after[name]).detach() / options["learning_rate"] for name, weight in trained.items()}
     gradients = {name: 0 * weight if weight.grad is None else weight.grad for name, weight in trained.items()}
-    assert_gradients_equal(ours, gradients, tolerance)
+    sdpa_is_inexact = before.config.model_type in ("gemma2", "gpt_oss")  # it has no softcap and no sinks
+    other_stock = None if sdpa_is_inexact else cache(lambda: gradients_under_sdpa(before, loss_of))
+    assert_gradients_equal(ours, gradients, tolerance, other_stock)
     norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm().item()
     assert logged(options, "grad_norm") == pytest.approx([norm], rel=tolerance)
     assert all(torch.equal(weight, after[name]) for name, weight in before.named_parameters() if name not in trained)

@@ -1,7 +1,7 @@
-"""Moving tensors along the ring, in the background."""
+"""Moving tensors among the ranks of a group: along the ring in the background, or rows to any rank."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -54,3 +54,21 @@ def circulate(transport: Transport, tensor: Tensor, hops: Sequence[int]) -> Iter
         yield arrival()
 
     return visitors(transport.shift(tensor, hops[0])) if hops else iter(())
+
+
+def send_rows(rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup | None) -> Tensor:
+    """A differentiable all-to-all. The lists count the rows for, and from, each rank."""
+    return _AllToAll.apply(rows, sent, received, group)
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
+        ctx.way_back = received, sent, group
+        arrived = rows.new_empty((sum(received), *rows.shape[1:]))
+        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group)
+        return arrived
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return send_rows(grad, *ctx.way_back), None, None, None

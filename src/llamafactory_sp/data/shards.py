@@ -16,6 +16,8 @@ from llamafactory_sp.sharding.plan import PADDING, Plan
 from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.sharding.world import World
 
+_LABELS_WORTH_MOVING = 8
+
 Shard = dict[str, Any]
 """A dict, so that the Trainer moves its tensors and counts its tokens. `ShardBuilder.build` lists the keys."""
 
@@ -52,20 +54,21 @@ class ShardBuilder:
 
         input_ids, targets, sequence, positions = map(joined, ("input_ids", "targets", "sequence", "positions"))
         sequences = [half for sample in samples for half in sample.sequences()]
-        shard = {}
+        shard: Shard = {}
         if self.vision:
             is_slot = np.isin(input_ids[:-1], self.vision.placeholder_ids)
             input_ids[:-1][is_slot] = self.vision.config.image_token_id  # the slices of a video pass as images
             media = [medium for strand in strands for medium in strand.media]
             shard["media"] = route_media(self.vision, media, is_slot, plan, rank)
-        labelled_rows = np.flatnonzero(targets[index] != IGNORED)
+        scored, shard["head_route"] = _share_labels(targets != IGNORED, plan, rank)
         spans = np.array([*(strand.positions.max() + 1 for strand in strands), 1]).repeat([*plan.lengths, 1])
         tensors = {
             "input_ids": input_ids[None, index],  # [1, T/P]
             "position_ids": positions[..., None, index],  # [1, T/P], or [3, 1, T/P]
             "attention_mask": (index != PADDING)[None],  # for counting only: the plan does the masking
-            "labelled_rows": labelled_rows,
-            "targets": targets[index][labelled_rows],
+            "labelled_rows": np.flatnonzero(targets[index] != IGNORED),
+            "targets": targets[scored],  # of the rows that this rank's head gets, under `head_route`
+            "target_sequence": sequence[scored],
             "sequence": sequence[index],  # numbered through the micro-batch; a pair has two
             "labelled_counts": np.array([(half.labels[1:] != IGNORED).sum() for half in sequences], np.int64),
         }
@@ -103,6 +106,23 @@ class ShardBuilder:
         )
         branches = len(chosen.input_ids) - trunk, len(rejected.input_ids) - trunk
         return [_Strand(ids, targets, positions, sequence, chosen.media, branches)]
+
+
+def _share_labels(is_labelled: np.ndarray, plan: Plan, rank: int) -> tuple[np.ndarray, list[list[int]]]:
+    """The tokens that this rank scores, and the counts of rows that it sends and receives for that, if any move.
+
+    An answer stands at the end of its sample, which one rank holds, and the head is too dear to leave to that rank.
+    """
+    held = [index[is_labelled[index]] for index in map(plan.token_index, range(plan.size))]
+    counts = np.array(list(map(len, held)))
+    if counts.max() - counts.mean() < _LABELS_WORTH_MOVING:
+        return held[rank], []
+    holder = np.arange(plan.size).repeat(counts)
+    scorer = np.arange(len(holder)) * plan.size // len(holder)
+    route = [
+        np.bincount(ranks, minlength=plan.size).tolist() for ranks in (scorer[holder == rank], holder[scorer == rank])
+    ]
+    return np.concatenate(held)[scorer == rank], route
 
 
 def agree_on_shards(shards: Sequence[Shard], world: World) -> None:

@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from llamafactory_sp.attention.kernels.interface import Qkv, Scoring, accumulator_dtype
 from llamafactory_sp.attention.micro_batch import MicroBatchAttention
+from llamafactory_sp.attention.transport import send_rows
 from llamafactory_sp.data.shards import Shard
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import without_adapter
@@ -71,6 +72,9 @@ def _shard_loss(
         )
     attention.finish_forward()
     hidden = outputs.last_hidden_state[0].index_select(0, shard["labelled_rows"])
+    if shard["head_route"]:
+        sent, received = shard["head_route"]
+        hidden = send_rows(hidden, sent, received, attention.group.process_group)
     loss = model.get_output_embeddings()(hidden, shard_task)
     if balancing:
         loss = loss + balancing * balancing_loss(

@@ -4,9 +4,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
 
+from llamafactory_sp.attention.transport import send_rows
 from llamafactory_sp.data.media.routing import Route
 from llamafactory_sp.data.shards import Shard
 from llamafactory_sp.models.anatomy import Part, part_of
@@ -27,7 +26,7 @@ def media_arguments(model: Any, shard: Shard, group: Group) -> dict[str, Any]:
         levels = [encoded.pooler_output, *(getattr(encoded, "deepstack_features", None) or ())]
         features = torch.cat([torch.cat(tuple(level)) for level in levels], dim=-1)[route["outgoing"]]
         if group.size > 1 and route["sent"]:
-            features = _AllToAll.apply(features, route["sent"], route["received"], group.process_group)
+            features = send_rows(features, route["sent"], route["received"], group.process_group)
         first, *deeper = features[route["arrangement"]].chunk(len(levels), dim=-1)
     # Even without a row they go in, so that a dummy image's zero gradient reaches the tower.
     return {
@@ -35,16 +34,3 @@ def media_arguments(model: Any, shard: Shard, group: Group) -> dict[str, Any]:
             "image": SimpleNamespace(pooler_output=[first], deepstack_features=[[level] for level in deeper])
         }
     }
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
-        ctx.way_back = received, sent, group
-        arrived = rows.new_empty((sum(received), rows.shape[1]))
-        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group)
-        return arrived
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _AllToAll.apply(grad, *ctx.way_back), None, None, None
