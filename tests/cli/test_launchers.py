@@ -110,7 +110,11 @@ def test_our_launcher_saves_on_sigterm_and_then_finishes_cleanly(job, tmp_path):
         wait_for_a_step(job, process)
         process.terminate()
         last_line = finish(process, 128 + signal.SIGTERM).splitlines()[-1]
-    step = int(re.fullmatch(r"Stopped after saving checkpoint-(\d+)\. The same command resumes\.", last_line)[1])
+    step = int(
+        re.fullmatch(
+            r"Stopped after saving checkpoint-(\d+)\. The same command resumes from checkpoint-\1\.", last_line
+        )[1]
+    )
 
     output = run_command(*command, f"max_steps={step + 1}", "disable_tqdm=false")
     assert [output.count(phrase) for phrase in ("Resuming from", "tf32 is passed over", "First sample")] == [1, 1, 1]
@@ -127,6 +131,19 @@ def test_our_launcher_ends_with_the_rank_that_died(job, tmp_path):
         output = finish(process, 1)
     assert output.splitlines()[-1].startswith("Error: rank 1 was killed")
     assert "Traceback" not in output
+
+
+def test_loader_workers_do_not_hold_up_the_exit(job):
+    script = (
+        "import llamafactory_sp, sys\n"
+        "from llamafactory_sp.data.batches import ShardLoader\n"
+        "kept, start = [], ShardLoader.__iter__\n"
+        "ShardLoader.__iter__ = lambda loader: kept.append(start(loader)) or kept[-1]\n"
+        "llamafactory_sp.train(sys.argv[1])"
+    )
+    workers = {"dataloader_num_workers": 1, "per_device_train_batch_size": 1, "template": None}
+    job.config.write_text(yaml.safe_dump(job.options | workers))
+    assert "The model and the logs are in" in run_command("python", "-c", script, job.config)
 
 
 def test_our_launcher_prints_a_mistake_last_and_once(job):

@@ -4,11 +4,13 @@ import base64
 import io
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, ImageOps
 
 from llamafactory_sp import UserError
+from llamafactory_sp.data.conversation import InvalidRow
 from llamafactory_sp.data.media import files
 from llamafactory_sp.data.media.family import Piece
 from llamafactory_sp.data.media.files import decode_image
@@ -163,3 +165,34 @@ def test_the_cache_notices_a_changed_image(prepare, tmp_path):
     for size in ([56, 56], [112, 56]):
         noise(*size).save(tmp_path / "a.png")
         assert media_of(prepare([asking("a.png")]))[0].size == size
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_exif_orientation_is_turned_as_pillow_turns_it(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    noise(9, 4).save(tmp_path / "a.png", exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(tmp_path / "a.png"))
+    assert np.array_equal(decode_image(str(tmp_path / "a.png"), expected.size), expected)
+
+
+def test_a_video_may_decode_to_a_few_frames_fewer_than_it_promised(prepare, tmp_path):
+    frames = [Image.new("RGB", (32, 32), (shade, 0, 0)) for shade in range(4)]
+    (video,) = media_of(prepare([chat("<video>", "a") | {"videos": save_video(tmp_path / "a.mkv", frames, 2)}]))
+    decoded = files.decode_frames(video._replace(frame_count=6), [1, 5])
+    assert [frame.getpixel((0, 0))[0] for frame in decoded] == [1, 3]
+    with pytest.raises(InvalidRow, match="ends before the 40 frames"):
+        files.decode_frames(video._replace(frame_count=40), [1, 39])
+
+
+def test_the_media_columns_of_a_dataset_stay_encoded(prepare, tmp_path):
+    (image,), video = save_images(tmp_path, (60, 90)), save_video(tmp_path / "a.mkv", [noise(32, 32)] * 2, 2)
+    dataset = datasets.Dataset.from_list([chat("<image><video>", "a") | {"images": [image], "videos": video}])
+    dataset = dataset.cast_column("images", datasets.List(datasets.Image())).cast_column("videos", datasets.Video())
+    assert [medium.sources for medium in media_of(prepare(dataset, in_memory=True))] == [[image], [video]]
+    assert dataset.features["images"].feature.decode
+
+
+def test_a_placeholder_in_the_rejected_answer_skips_the_pair(prepare):
+    rows = [{"instruction": "q", "chosen": "a", "rejected": rejected} for rejected in ("b", "<|image_pad|>")]
+    assert [skip.row for skip in prepare(rows, stage="dpo").report.skipped] == [2]

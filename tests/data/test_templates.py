@@ -104,6 +104,35 @@ def test_an_own_template_that_rewrites_history_and_calls_tools(prepare, with_cha
     ]
 
 
+def test_thoughts_that_an_own_template_drops_are_counted_unless_thinking_is_off(prepare, with_chat_template):
+    options = with_chat_template(REWRITES_HISTORY)
+    assert list(prepare([THINKING_ROW, SYSTEM_ROW], **options).report.warnings()) == [
+        "1 rows hold thoughts that the model's own chat template leaves out."
+    ]
+    prepared = prepare([THINKING_ROW], enable_thinking=False, **options)
+    assert prepared.labelled() == ["No.<|im_end|>Yes.<|im_end|>Yes.<|im_end|>"]
+    assert list(prepared.report.warnings()) == []
+
+
+def test_an_own_template_still_recognises_a_tool_reply_in_a_user_turn(prepare, with_chat_template):
+    source = REWRITES_HISTORY.replace(
+        "{{ m.role }}", "{{ 'tool' if m.content.endswith('</tool_response>') else m.role }}"
+    )
+    row = chat("a", "b", "<tool_response>c</tool_response>", "d")
+    prepared = prepare([row], **with_chat_template(source))
+    assert prepared.texts() == [prepared.tokenizer.apply_chat_template(row["messages"], tokenize=False)]
+    assert prepared.labelled() == ["b<|im_end|>d<|im_end|>"]
+
+
+@pytest.mark.parametrize("answers", [("<scratch>a", "b"), ("b", "<scratch>a")])
+def test_a_pair_whose_answers_open_differently_keeps_both_whole(prepare, with_chat_template, answers):
+    row = {"instruction": "q", "chosen": answers[0], "rejected": answers[1]}
+    prepared = prepare([row], stage="dpo", **with_chat_template(REWRITES_HISTORY))
+    assert prepared.texts() == [
+        f"<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n{answer}<|im_end|>" for answer in answers
+    ]
+
+
 def test_an_own_template_without_an_assistant_header(prepare, with_chat_template):
     rows = [chat(" a \n", "b<|endoftext|>c", "d", "e"), SYSTEM_ROW, TOOL_ROW]
     prepared = prepare(rows, **with_chat_template(NO_HEADER))

@@ -12,13 +12,14 @@ import pytest
 import torch
 
 import llamafactory_sp
-from llamafactory_sp.errors import Stopped
+from llamafactory_sp.config.parsing import parse_options
+from llamafactory_sp.errors import RankError, Stopped
 from llamafactory_sp.training.checkpoints import saving
 from llamafactory_sp.training.layout import Layout
 from llamafactory_sp.training.trainer import ShardTrainer
 from tests.support.engines import ENGINES
 from tests.support.models import token_rows
-from tests.support.ranks import RankDied, run_ranks, this_rank
+from tests.support.ranks import RankDied, join_cpu_world, run_ranks, this_rank
 from tests.support.training import logged, train_on_ranks
 
 ROWS = token_rows(*((10 + 7 * number, 5) for number in range(7)))
@@ -206,6 +207,8 @@ def test_what_cannot_be_resumed_is_refused_with_the_way_out(options):
     refused("data has changed", [*ROWS[:-1], ROWS[-1] | {"input_ids": [9, *ROWS[-1]["input_ids"][1:]]}])
     refused("took 2 rows a step, and this run takes 3", gradient_accumulation_steps=3)
     refused("order of seed 42, and now of seed 1", seed=1)
+    refused("learning_rate is 0.01, and this run's is 0.02", learning_rate=0.02)
+    refused("rope_scaling is unset, and this run's is yarn", rope_scaling="yarn")
     refused("finetuning_type is full", finetuning_type="lora")
     record.write_text(json.dumps(saved | {"run": saved["run"] | {"engine": "ZeRO-2", "world_size": 8}}))
     refused("engine is ZeRO-2.*for 8 ranks")
@@ -237,3 +240,66 @@ def test_two_machines_without_a_shared_folder_resume_from_what_both_have(options
     curve = logged({"output_dir": tmp_path / "machine-0" / "output_dir"}, "loss")
     assert curve == pytest.approx(uninterrupted(options, tmp_path), rel=1e-6)
     assert (tmp_path / "machine-1" / "output_dir" / "checkpoint-6" / "llamafactory_sp.json").exists()
+
+
+def test_a_machine_that_lost_its_only_checkpoint_does_not_restart_the_run(options, tmp_path):
+    def one_machine():
+        llamafactory_sp.train(options | {"output_dir": tmp_path / f"machine-{this_rank()}"}, train_dataset=ROWS)
+
+    def refused():
+        with pytest.raises(llamafactory_sp.UserError, match="not on every machine"):
+            one_machine()
+
+    run_ranks(2, one_machine, ranks_per_machine=1)
+    shutil.rmtree(tmp_path / "machine-1")
+    run_ranks(2, refused, ranks_per_machine=1)
+    assert checkpoints({"output_dir": tmp_path / "machine-0"}) == ["checkpoint-6"]
+
+
+def test_weights_missing_on_one_machine_do_not_hang_zero3(options, tiny_model):
+    def one_machine():
+        own = {"model_name_or_path": tiny_model(weights=False)} if this_rank() else {}
+        try:
+            llamafactory_sp.train(options | ENGINES["zero3"] | own, train_dataset=ROWS)
+        except RankError as error:
+            pytest.fail(str(error))
+
+    tiny_model(weights=False)
+    with pytest.raises(pytest.fail.Exception, match=r"The weights of .* could not be loaded"):
+        run_ranks(2, one_machine, timeout=60)
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({}, "The same command resumes"),
+        ({"overwrite_output_dir": True}, "The same command without overwrite_output_dir resumes"),
+        ({"resume_from_checkpoint": "out/checkpoint-1"}, "The same command without resume_from_checkpoint resumes"),
+        ({"save_only_model": True}, "Under save_only_model, checkpoint-2 cannot be resumed"),
+    ],
+)
+def test_the_way_on_fits_the_options(settings, advice):
+    assert saving.how_to_go_on(parse_options(settings), "checkpoint-2").startswith(advice)
+
+
+def test_running_out_of_memory_gives_the_tokens_and_the_remedies_in_order(run_options, monkeypatch):
+    before_call(monkeypatch, ShardTrainer, "compute_loss", lambda: torch.empty(2**50), lambda *_: True)
+    with pytest.raises(RankError) as failure:
+        llamafactory_sp.train(
+            run_options | {"per_device_train_batch_size": 2}, train_dataset=token_rows((50, 5), (30, 5))
+        )
+    assert str(failure.value).splitlines() == [
+        "Rank 0 ran out of memory while it held 80 tokens. Try, in this order:",
+        "  1. per_device_train_batch_size: 1 with gradient_accumulation_steps: 2",
+        "  2. tiled_mlp: true",
+        "  3. keep_attention_results: false",
+        "  4. finetuning_type: lora",
+        "  5. more ranks, or a cutoff_len below 128",
+    ]
+
+
+@pytest.mark.parametrize(("nccl", "gloo"), [("lo", "lo"), ("=lo", "lo"), ("^lo", None), ("absent", None)])
+def test_gloo_follows_the_interface_that_was_chosen_for_nccl(monkeypatch, nccl, gloo):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", nccl)
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    assert run_ranks(1, lambda: join_cpu_world() and os.environ.get("GLOO_SOCKET_IFNAME")) == [gloo]

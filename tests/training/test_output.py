@@ -87,6 +87,28 @@ def test_overwriting_sets_earlier_checkpoints_aside(run_options):
     assert max(line["current_steps"] for line in log_lines(options)) == 2
 
 
+def test_an_earlier_adapter_does_not_stay_beside_a_new_model(run_options):
+    for method in ("lora", "full"):
+        llamafactory_sp.train(
+            run_options | {"finetuning_type": method, "overwrite_output_dir": True}, train_dataset=ROWS
+        )
+    folder = Path(run_options["output_dir"])
+    assert {path.parent.name for path in folder.rglob("adapter_*")} == {"previous-run-1"}
+    assert (folder / "model.safetensors").is_file()
+
+
+def test_a_token_that_the_model_never_had_a_row_for_needs_none(run_options, tmp_path):
+    base = shutil.copytree(run_options["model_name_or_path"], tmp_path / "base")
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(["<stray>"], special_tokens=True)
+    tokenizer.save_pretrained(base)
+    llamafactory_sp.train(
+        run_options | {"model_name_or_path": base}, train_dataset=[chat("a", "b"), chat("<stray>", "b")]
+    )
+    assert AutoModelForCausalLM.from_pretrained(run_options["output_dir"]).config.vocab_size == len(tokenizer) - 1
+    assert "no embedding for <stray>" in Path(run_options["output_dir"], "skipped_samples.jsonl").read_text()
+
+
 def test_weights_without_a_checkpoint_are_not_overwritten(run_options):
     shutil.copytree(run_options["model_name_or_path"], run_options["output_dir"])
     with pytest.raises(llamafactory_sp.UserError, match="overwrite_output_dir"):

@@ -103,8 +103,10 @@ def test_freezing_trains_only_what_it_names(lora_step, settings, trained):
     assert_step_matches_stock(options, ROWS, before=before)
 
 
-def export(base, adapters, folder):
-    return main(["export", f"model_name_or_path={base}", f"adapter_name_or_path={adapters}", f"export_dir={folder}"])
+def export(base, adapters, folder, *more):
+    return main(
+        ["export", f"model_name_or_path={base}", f"adapter_name_or_path={adapters}", f"export_dir={folder}", *more]
+    )
 
 
 @pytest.mark.parametrize("targets", ["all-linear", ["lm_head", "v_proj"]], ids=str)
@@ -132,6 +134,28 @@ def test_an_export_keeps_new_tokens_scaled_positions_and_the_chat_format(lora_st
     stock.resize_token_embeddings(320)
     expected = PeftModel.from_pretrained(stock, options["output_dir"])(IDS).logits
     torch.testing.assert_close(merged(IDS).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_new_tokens_in_spare_rows_are_trained_and_the_export_keeps_the_system_prompt(run_options, tiny_model, tmp_path):
+    base, adapter = tiny_model(vocab_size=320), run_options["output_dir"]
+    options = {"model_name_or_path": base, "finetuning_type": "lora", "add_tokens": "<a>", "default_system": "Be kind."}
+    llamafactory_sp.train(run_options | options, train_dataset=[chat("Say it.", "<a>")])
+    assert set(json.loads(Path(adapter, "adapter_config.json").read_text())["modules_to_save"]) == {
+        "embed_tokens",
+        "lm_head",
+    }
+    assert export(base, adapter, tmp_path / "merged", "template=chatml") == 0
+    assert "Be kind." in AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template
+
+
+def test_a_float32_adapter_is_not_rounded_when_it_continues_in_bfloat16(run_options, tmp_path):
+    adapter = save_adapter(run_options["model_name_or_path"], tmp_path / "adapter")
+    options = {"finetuning_type": "lora", "adapter_name_or_path": str(adapter), "bf16": True, "learning_rate": 0.0}
+    train_on_ranks(1, run_options | options, train_dataset=ROWS)
+    before, after = (
+        load_file(Path(folder, "adapter_model.safetensors")) for folder in (adapter, run_options["output_dir"])
+    )
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from llamafactory_sp.models.loading import (
     load_tokenizer,
     load_vision,
     load_weights,
+    needed_vocabulary,
 )
 from llamafactory_sp.models.support import is_quantised
 
@@ -35,12 +36,14 @@ def main(arguments: list[str]) -> int:
     tokenizer, changes = load_tokenizer(options), read_base_changes(adapters)
     vision = load_vision(config, tokenizer, options.model)
     tokenisation = Tokenisation(tokenizer, TextEncoder(tokenizer, False), None, vision)
-    if options.data.template:
+    if options.data.template and changes:
+        logger.info("The export keeps the chat template that the adapter was trained with.")
+    elif options.data.template:
         tokenisation = set_up_tokenisation(tokenizer, options, vision)
 
     placement: dict[str, Any] = {"device_map": "auto"} if options.export.export_device == "auto" else {}
     model = load_weights(config, options.model, "auto", **placement)
-    grow_vocabulary(model, max(len(tokenizer), changes.get("vocab_size", 0)))
+    grow_vocabulary(model, needed_vocabulary(config, tokenizer, options))
     model = merge_adapters(model, adapters)
     model.generation_config.eos_token_id = changes.get("eos_token_id", model.generation_config.eos_token_id)
     add_stop_tokens(model, tokenisation)

@@ -84,6 +84,10 @@ class ModelOptions:
     moe_aux_loss_coef: float | None = None
     """The weight of the experts' balancing loss, which is computed for each sample. Off unless the model asks."""
 
+    @property
+    def adds_tokens(self) -> bool:
+        return bool(self.resize_vocab or self.add_tokens or self.add_special_tokens)
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoraOptions:

@@ -1,8 +1,12 @@
 """Loading this rank's shards, one micro-batch after another."""
 
+import atexit
+import multiprocessing
+import os
 import signal
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -53,7 +57,7 @@ class ShardLoader:
             sampler=self._order,
             collate_fn=dict,
             generator=torch.Generator(),
-            worker_init_fn=_ignore_stop_signals,
+            worker_init_fn=partial(_ignore_stop_signals, _exit_flag()) if worker_settings["num_workers"] else None,
             **worker_settings,
         )
 
@@ -70,10 +74,18 @@ class ShardLoader:
         self._order.skipped = micro_batches
 
 
-def _ignore_stop_signals(worker: int) -> None:
+@cache
+def _exit_flag() -> Any:
+    """Raised as this rank exits, when multiprocessing sends its workers SIGTERM and waits for them."""
+    flag = multiprocessing.RawValue("b", False)
+    atexit.register(setattr, flag, "value", True)
+    return flag
+
+
+def _ignore_stop_signals(is_exiting: Any, worker: int) -> None:
     """Launchers signal a rank's workers too, and the rank needs them to finish its step and save."""
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: is_exiting.value and os._exit(0))
 
 
 @dataclass

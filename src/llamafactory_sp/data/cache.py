@@ -72,6 +72,7 @@ class SampleCache:
             tokenizer.backend_tokenizer.to_str(),
             tokenizer.chat_template,
             tokenizer.special_tokens_map,
+            tokenisation.first_stray_token,
             options.run.stage,
             options.run.stage == "pt" and options.packs,
             options.model.split_special_tokens,

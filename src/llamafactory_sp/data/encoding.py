@@ -95,7 +95,7 @@ class RowEncoder:
             dialogues = iter(chat_format.encode([side for chat in chats.values() for side in chat.conversations]))
             for place, chat in chats.items():
                 try:
-                    outcomes[place] = [self._label([next(dialogues) for _ in chat.conversations], chat.media)]
+                    outcomes[place] = [self._label([next(dialogues) for _ in chat.conversations], chat.media, report)]
                 except UnusableRow as problem:
                     outcomes[place] = problem
         return [outcomes[place] for place in range(len(rows))]
@@ -127,12 +127,14 @@ class RowEncoder:
         if sum(map(encoder.holds_special_token, contents)) and not encoder.splits_special_tokens:
             report.notes[_SPECIAL_TOKENS_NOTE] += 1
 
-    def _label(self, encoded: list[Dialogue | UnusableRow], media: Sequence[Medium]) -> Labelled:
+    def _label(self, encoded: list[Dialogue | UnusableRow], media: Sequence[Medium], report: Report) -> Labelled:
         dialogues = []
         for dialogue in encoded:
             if isinstance(dialogue, UnusableRow):
                 raise dialogue
             dialogues.append(dialogue)
+        if any(dialogue.has_lost_thoughts for dialogue in dialogues):
+            report.notes["hold thoughts that the model's own chat template leaves out"] += 1
         cutoff = self._options.cutoff_len
         sample = (
             label_pair(dialogues[0], dialogues[1], cutoff)
@@ -154,11 +156,12 @@ class RowEncoder:
             report.skipped.append(Skip.of(row, "the row has no tokens"))
             return False
         is_kept = sample.uncut_length <= cutoff or policy == "truncate"
-        if (
-            self._media
-            and is_kept
-            and not self._media.fits(sample.input_ids[: sample.rejected_from or None], sample.media)
-        ):
+        if (stray := self._tokenisation.first_stray_token) and (last := max(sample.input_ids)) >= stray:
+            token = self._tokenisation.tokenizer.convert_ids_to_tokens(last)
+            report.skipped.append(Skip.of(row, f"the model has no embedding for {token}; set resize_vocab: true"))
+            return False
+        copies = 2 if sample.rejected_from else 1  # of the prompt
+        if self._media and is_kept and not self._media.fits(sample.input_ids, [*sample.media] * copies):
             report.skipped.append(Skip.of(row, "its text holds the model's own image or video token; use a tag"))
             return False
         if sample.uncut_length <= cutoff or self._keeps_texts_whole:

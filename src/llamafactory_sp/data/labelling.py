@@ -1,6 +1,7 @@
 """From the turns of a dialogue to one sample: cut to the budget, and labelled."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from llamafactory_sp.config.options import DataOptions
@@ -45,9 +46,14 @@ def label_dialogue(dialogue: Dialogue, options: DataOptions) -> Labelled:
 
 def label_pair(chosen: Dialogue, rejected: Dialogue, cutoff_len: int) -> Labelled:
     """The prompt is cut once, to fit beside the longer answer."""
-    prompt = [token for turn in chosen.turns for token in (*turn.source, *turn.target)]
-    answers = chosen.turns[-1].target, rejected.turns[-1].target
-    prompt, longer = prompt[: len(prompt) - len(answers[0])], max(map(len, answers))
+    wholes = [[token for turn in side.turns for token in (*turn.source, *turn.target)] for side in (chosen, rejected)]
+    # A model's own template may open the two answers differently, as when only one has a thought.
+    prompts = (
+        whole[: len(whole) - len(side.turns[-1].target)] for whole, side in zip(wholes, (chosen, rejected), strict=True)
+    )
+    prompt = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*prompts, strict=False))]
+    answers = [whole[len(prompt) :] for whole in wholes]
+    longer = max(map(len, answers))
     kept, room = len(prompt), longer
     if len(prompt) + longer > cutoff_len:
         kept, room = share_budget(len(prompt), longer, cutoff_len)

@@ -21,7 +21,7 @@ from llamafactory_sp.config.options import LoraOptions, ModelOptions, Options
 from llamafactory_sp.data.media.family import VisionFamily
 from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.errors import UserError, first_line
-from llamafactory_sp.models.adapters import apply_base_changes
+from llamafactory_sp.models.adapters import apply_base_changes, read_base_changes
 from llamafactory_sp.models.families import VISION_FAMILIES
 from llamafactory_sp.models.rope import scale_rope
 
@@ -52,6 +52,11 @@ def load_tokenizer(all_options: Options) -> Any:
 
 def load_vision(config: Any, tokenizer: Any, options: ModelOptions) -> VisionFamily | None:
     if config.model_type not in VISION_FAMILIES:
+        if getattr(config, "vision_config", None):
+            raise UserError(
+                f"{options.model_name_or_path} ({config.model_type}) is of a vision family that is not supported. "
+                f"Use one of {', '.join(VISION_FAMILIES)}."
+            )
         return None
     with _explained("processor", options):
         processor = AutoProcessor.from_pretrained(options.model_name_or_path, **_hub_settings(options))
@@ -97,6 +102,19 @@ def quantisation(options: LoraOptions, dtype: torch.dtype, device: torch.device)
         bnb_4bit_use_double_quant=options.double_quantization,
     )
     return {"quantization_config": settings, "device_map": {"": device}}
+
+
+def needed_vocabulary(config: Any, tokenizer: Any, options: Options) -> int:
+    """Some tokenizers, such as Gemma 3's, come with a token that the model has no row for. That needs none."""
+    of_adapters = read_base_changes(options.lora.adapter_name_or_path).get("vocab_size", 0)
+    held = max(config.get_text_config().vocab_size, of_adapters)
+    if len(tokenizer) <= held:
+        return held
+    if options.model.adds_tokens:
+        return len(tokenizer)
+    with _explained("tokenizer", options.model):
+        as_published = AutoTokenizer.from_pretrained(options.model.model_name_or_path, **_hub_settings(options.model))
+    return held if len(as_published) == len(tokenizer) else len(tokenizer)
 
 
 def grow_vocabulary(model: Any, size: int) -> bool:

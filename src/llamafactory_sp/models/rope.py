@@ -26,7 +26,8 @@ def scale_rope(config: Any, kind: str, cutoff_len: int) -> None:
     if cutoff_len <= config.max_position_embeddings:
         logger.warning("rope_scaling has no effect, as the model already reaches cutoff_len=%d.", cutoff_len)
         return
-    length = rope.get("original_max_position_embeddings", config.max_position_embeddings)
+    earlier_factor = rope["factor"] if rope.get("rope_type") == "linear" else 1  # which keeps no original length
+    length = rope.get("original_max_position_embeddings", int(config.max_position_embeddings // earlier_factor))
     factor = math.ceil(cutoff_len / length)
     scaled = {name: rope[name] for name in _KEPT_ON_SCALING if name in rope} | {
         "rope_type": kind,

@@ -39,8 +39,6 @@ class Support(NamedTuple):
 def check_model(config: Any, options: Options, vocabulary_size: int) -> Support:
     """Also sets the config's attention dropout to 0."""
     name = f"{options.model.model_name_or_path} ({config.model_type})"
-    if getattr(config, "vision_config", None) and config.model_type not in VISION_FAMILIES:
-        raise UserError(f"{name} is of a vision family that is not supported. Use one of {', '.join(VISION_FAMILIES)}.")
     if config.is_encoder_decoder:
         raise UserError(f"{name} has an encoder, and only decoder-only models can be trained.")
     refuse([*_size_problems(config, options, vocabulary_size), *_quantisation_problems(config, options)])
@@ -112,7 +110,7 @@ def _size_problems(config: Any, options: Options, vocabulary_size: int) -> Itera
             f"cutoff_len={options.data.cutoff_len} is past the {text.max_position_embeddings} learned positions of "
             f"{model.model_name_or_path}. Set cutoff_len: {text.max_position_embeddings} or less."
         )
-    may_grow = model.resize_vocab or model.add_tokens or model.add_special_tokens or options.lora.adapter_name_or_path
+    may_grow = model.adds_tokens or options.lora.adapter_name_or_path
     if vocabulary_size > text.vocab_size and not may_grow:
         yield (
             f"With the template's special tokens the tokenizer has {vocabulary_size} tokens, but the model only "

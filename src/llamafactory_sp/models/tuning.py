@@ -56,14 +56,14 @@ def _with_adapter(model: Any, options: Options, has_new_tokens: bool) -> Any:
     if lora.adapter_name_or_path and not lora.create_new_adapter:
         if idle := [name for name in changed_options(lora) if name in _NEW_ADAPTER_ONLY]:
             logger.warning("The adapter keeps the settings that it was made with, whatever %s say.", ", ".join(idle))
-        return load_adapter(model, lora.adapter_name_or_path[-1], is_trainable=True, autocast_adapter_dtype=False)
+        return load_adapter(model, lora.adapter_name_or_path[-1], is_trainable=True)
 
     head = model.get_output_embeddings()
     in_full = list(lora.additional_target)
     _named(dict(model.named_modules()), in_full, "additional_target")
     if has_new_tokens and not in_full:
         in_full = [module_name(model, module).rpartition(".")[2] for module in (model.get_input_embeddings(), head)]
-        logger.info("The vocabulary grew, so %s are trained in full.", " and ".join(in_full))
+        logger.info("There are new tokens, so %s are trained in full.", " and ".join(in_full))
     layers = {
         name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D | nn.Embedding)
     }

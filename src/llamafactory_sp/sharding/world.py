@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from llamafactory_sp.errors import UserError, refuse
+from llamafactory_sp.errors import RankError, UserError, refuse
 
 T = TypeVar("T")
 
@@ -72,6 +73,8 @@ class World:
         message = ""
         try:
             yield
+        except RankError:
+            raise
         except UserError as error:
             message = str(error)
         refuse(dict.fromkeys(filter(None, self.gather(message))))
@@ -118,8 +121,8 @@ def launched_local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", "0"))
 
 
-def join_world(*, use_cpu: bool, timeout: timedelta) -> World:
-    """Connect the launched ranks, over NCCL on GPUs and gloo otherwise."""
+def join_world(*, use_cpu: bool, timeout: timedelta, carries_host_tensors: bool = False) -> World:
+    """Connect the launched ranks, over NCCL on GPUs and gloo otherwise. FSDP2 reduces offloaded tensors on the host."""
     gpus = 0 if use_cpu else torch.cuda.device_count()
     local_rank = launched_local_rank()
     if local_rank < gpus:
@@ -127,7 +130,9 @@ def join_world(*, use_cpu: bool, timeout: timedelta) -> World:
     if "RANK" not in os.environ and not dist.is_initialized():
         return World(uses_gpu=gpus > 0)
     if not dist.is_initialized():
-        dist.init_process_group("nccl" if gpus else "gloo", timeout=timeout)
+        _share_network_interface()
+        on_gpus = "cuda:nccl,cpu:gloo" if carries_host_tensors else "nccl"
+        dist.init_process_group(on_gpus if gpus else "gloo", timeout=timeout)
         atexit.register(leave_world)
     world = World(
         size=dist.get_world_size(),
@@ -144,6 +149,14 @@ def join_world(*, use_cpu: bool, timeout: timedelta) -> World:
                 f"Use --nproc_per_node {gpus}, or set use_cpu: true to run every rank on the CPU."
             )
     return world
+
+
+def _share_network_interface() -> None:
+    """Clusters set NCCL's alone. It may be a prefix or an exclusion, while gloo wants a whole name."""
+    wanted = os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=").split(",")
+    names = [name for prefix in filter(None, wanted) for _, name in socket.if_nameindex() if name.startswith(prefix)]
+    if exact := [name for name in names if name in wanted] or (names if len(names) == 1 else []):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", exact[0])
 
 
 def meet_other_ranks(timeout: timedelta) -> bool:

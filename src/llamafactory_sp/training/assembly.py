@@ -6,7 +6,7 @@ import torch
 from transformers import set_seed
 
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.models.adapters import read_base_changes
+from llamafactory_sp.errors import RankError, UserError
 from llamafactory_sp.models.anatomy import disable_dropout
 from llamafactory_sp.models.bridge import connect, connect_one_sample_at_a_time
 from llamafactory_sp.models.experts import balancing_weight
@@ -31,9 +31,13 @@ def assemble_model(description: ModelDescription, options: Options, engine: Engi
 
     set_seed(seed)  # new weights must be the same on every rank
     placement = quantisation(options.lora, narrow, world.device)
-    model = load_weights(config, options.model, stored, hollow=sent_from_first_rank and world.rank > 0, **placement)
-    adapters_need = read_base_changes(options.lora.adapter_name_or_path).get("vocab_size", 0)
-    has_new_tokens = grow_vocabulary(model, max(vocabulary_size, adapters_need))
+    try:
+        model = load_weights(config, options.model, stored, hollow=sent_from_first_rank and world.rank > 0, **placement)
+    except UserError as error:
+        if engine.name == "ZeRO-3":  # the ranks that can load them are waiting for this one in a collective
+            raise RankError(str(error)) from None
+        raise
+    has_new_tokens = grow_vocabulary(model, vocabulary_size) or options.model.adds_tokens  # they may fill spare rows
     add_stop_tokens(model, tokenisation)
     set_seed(seed)  # and under every engine
     model = choose_trainable(model, options, has_new_tokens=has_new_tokens)

@@ -51,7 +51,7 @@ class Layout:
         return model(input_ids=shard["input_ids"], shard_task=ShardTask(shard, attention, per_token=per_token))
 
 
-def lay_out(description: ModelDescription, options: Options, world: World) -> Layout:
+def lay_out(description: ModelDescription, options: Options, world: World, *, saves: bool = True) -> Layout:
     """All ranks call this together. It refuses whatever cannot be done exactly."""
     config, parallel = description.config, options.parallel
     is_shared = is_folder_shared(output_folder(options), world)
@@ -59,7 +59,7 @@ def lay_out(description: ModelDescription, options: Options, world: World) -> La
         support = check_model(config, options, description.vocabulary_size)
     with world.together():
         engine = choose_engine(options, world)
-        refuse(engine_problems(engine, config, options, is_shared))
+        refuse(engine_problems(engine, config, options, is_shared or not saves))
         arguments = training_arguments(options, world, engine, is_shared)
         attention = (
             attention_settings(options, arguments, world, config) if support.is_shardable else AttentionSettings()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.templates.setup import Tokenisation, set_up_tokenisation
-from llamafactory_sp.models.loading import load_config, load_tokenizer, load_vision
+from llamafactory_sp.models.loading import load_config, load_tokenizer, load_vision, needed_vocabulary
 
 
 class ModelDescription(NamedTuple):
@@ -19,7 +19,10 @@ class ModelDescription(NamedTuple):
 def describe_model(options: Options) -> ModelDescription:
     config, tokenizer = load_config(options), load_tokenizer(options)
     tokenisation = set_up_tokenisation(tokenizer, options, load_vision(config, tokenizer, options.model))
-    return ModelDescription(config, tokenisation, len(tokenizer))
+    size = needed_vocabulary(config, tokenizer, options)
+    return ModelDescription(
+        config, tokenisation._replace(first_stray_token=size if size < len(tokenizer) else None), size
+    )
 
 
 def data_warnings(data: PreparedData) -> Iterator[str]:

@@ -8,7 +8,7 @@ from llamafactory_sp.training.checkpoints.record import RunIdentity, read_record
 from llamafactory_sp.training.checkpoints.resuming import RenamedWeights
 from llamafactory_sp.training.checkpoints.saving import CheckpointKeeper
 from llamafactory_sp.training.console import muted
-from llamafactory_sp.training.output_folder import SKIPPED_FILE, output_folder
+from llamafactory_sp.training.output_folder import SKIPPED_FILE, output_folder, shelving_stale_weights
 from llamafactory_sp.training.plots import save_plots, series, sparkline
 from llamafactory_sp.training.preparation import data_warnings
 from llamafactory_sp.training.stopping import StopOnSignal
@@ -19,8 +19,8 @@ logger = logging.getLogger(__name__)
 
 def train_and_record(trainer: ShardTrainer, run: RunIdentity, resumed: Path | None) -> dict[str, float]:
     options, world = trainer.options, trainer.layout.world
-    trainer.keeper = CheckpointKeeper(world, run, trainer.ledger, options.trainer["save_total_limit"])
-    stop = StopOnSignal(world, restarts=options.run.overwrite_output_dir)
+    trainer.keeper = CheckpointKeeper(world, run, trainer.ledger, options)
+    stop = StopOnSignal(world, options)
     trainer.add_callback(trainer.keeper)
     trainer.add_callback(stop)
     if run.engine == "DDP":
@@ -31,7 +31,8 @@ def train_and_record(trainer: ShardTrainer, run: RunIdentity, resumed: Path | No
         trainer.ledger.unlogged = read_record(resumed).unlogged_steps
     with trainer.keeper.explaining_write_failures(output_folder(options)), stop.listening(), skipped_weights:
         metrics = trainer.train(resume_from_checkpoint=resumed and str(resumed)).metrics
-        trainer.save_model()
+        with shelving_stale_weights(options, trainer.args.should_save):
+            trainer.save_model()
         trainer.save_state()
         if trainer.meter.steps:
             trainer.save_metrics("train", metrics)

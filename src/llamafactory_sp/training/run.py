@@ -12,8 +12,6 @@ from llamafactory_sp.config.files import read_config
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.config.parsing import parse_options
 from llamafactory_sp.config.validation import launch_problems
-from llamafactory_sp.data.fingerprint import full_fingerprint
-from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData, prepare_data
 from llamafactory_sp.data.reading.sources import Indexable
 from llamafactory_sp.data.sampler import training_sampler
@@ -21,8 +19,8 @@ from llamafactory_sp.errors import UserError, counted, refuse
 from llamafactory_sp.sharding.heartbeat import heartbeat
 from llamafactory_sp.sharding.world import World, join_world
 from llamafactory_sp.training.assembly import assemble_model, connect_model
-from llamafactory_sp.training.checkpoints.record import RunIdentity
-from llamafactory_sp.training.checkpoints.resuming import check_resumable, checkpoint_to_resume
+from llamafactory_sp.training.checkpoints.identity import check_resumable, identify
+from llamafactory_sp.training.checkpoints.resuming import checkpoint_to_resume
 from llamafactory_sp.training.console import rank_log, set_up_logging, show_sample
 from llamafactory_sp.training.engines.choice import engines_reset_afterwards
 from llamafactory_sp.training.layout import Layout, lay_out
@@ -100,7 +98,9 @@ def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> d
 
 @contextmanager
 def job(options: Options) -> Iterator[World]:
-    world = join_world(use_cpu=options.trainer["use_cpu"], timeout=timedelta(seconds=options.trainer["ddp_timeout"]))
+    trainer = options.trainer
+    timeout = timedelta(seconds=trainer["ddp_timeout"])
+    world = join_world(use_cpu=trainer["use_cpu"], timeout=timeout, carries_host_tensors=bool(trainer["fsdp"]))
     with rank_log(options.run.log_dir, world), heartbeat(world), engines_reset_afterwards():
         with world.together():
             refuse(launch_problems(options, world.size))
@@ -136,21 +136,6 @@ def build_trainer(
     if reference:
         reference.trainer = trainer
     return trainer
-
-
-def identify(packs: Packs, options: Options, layout: Layout) -> RunIdentity:
-    sampler = training_sampler(packs.lengths, options, layout.group.count)
-    order = "the files" if sampler.seed is None else f"seed {sampler.seed}"
-    return RunIdentity(
-        stage=options.run.stage,
-        finetuning_type=options.run.finetuning_type,
-        engine=layout.engine.name,
-        world_size=layout.world.size,
-        rows_per_step=sampler.rows_per_step,
-        data=full_fingerprint(packs, layout.world),
-        order=order + (" with dataloader_drop_last" if sampler.drop_last else ""),
-        has_optimizer=not options.trainer["save_only_model"],
-    )
 
 
 def _check_splits(data: PreparedData, options: Options, groups: int) -> None:

@@ -9,15 +9,17 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from llamafactory_sp.config.options import Options
 from llamafactory_sp.errors import Stopped
 from llamafactory_sp.sharding.world import World
+from llamafactory_sp.training.checkpoints.saving import how_to_go_on
 
 logger = logging.getLogger(__name__)
 
 
 class StopOnSignal(TrainerCallback):
-    def __init__(self, world: World, *, restarts: bool) -> None:
-        self._world, self._restarts = world, restarts
+    def __init__(self, world: World, options: Options) -> None:
+        self._world, self._options = world, options
         self._received = self._agreed = 0
 
     @contextmanager
@@ -45,7 +47,5 @@ class StopOnSignal(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
         if self._agreed:
             self._world.barrier()  # a launcher kills every rank once one has left
-            way_on = " without overwrite_output_dir" if self._restarts else ""
-            raise Stopped(
-                self._agreed, f"Stopped after saving checkpoint-{state.global_step}. The same command{way_on} resumes."
-            )
+            saved = f"checkpoint-{state.global_step}"
+            raise Stopped(self._agreed, f"Stopped after saving {saved}. {how_to_go_on(self._options, saved)}")

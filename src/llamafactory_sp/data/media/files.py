@@ -23,7 +23,19 @@ from llamafactory_sp.data.reading.cells import describe
 from llamafactory_sp.errors import first_line
 
 MAX_PIXELS = 150_000_000
-_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
+# By EXIF orientation. Pillow's exif_transpose also rewrites the EXIF, and fails on the damaged tags of real photos.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_QUARTER_TURNS = (5, 6, 7, 8)
+_UNDECODABLE_FRAMES = 16
+"""A clip that was cut without re-encoding holds up to this many packets that give no frame."""
 
 
 def read_header(kind: str, written: Any, folder: Path, options: VisionOptions, origin: str) -> Medium:
@@ -47,7 +59,7 @@ def read_header(kind: str, written: Any, folder: Path, options: VisionOptions, o
 
 def decode_image(source: Source, size: Sequence[int]) -> Image.Image:
     with _opened_image(source) as image:
-        upright = image if _orientation(image) == 1 else ImageOps.exif_transpose(image)
+        upright = image if (turn := _orientation(image)) not in _TURNS else image.transpose(_TURNS[turn])
         if upright.mode.startswith("I;16"):  # converting would clip it to white
             upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
         return upright.resize((size[0], size[1])).convert("RGB")
@@ -56,17 +68,19 @@ def decode_image(source: Source, size: Sequence[int]) -> Image.Image:
 def decode_frames(video: Medium, frames: Sequence[int]) -> list[Image.Image]:
     if len(video.sources) == video.frame_count and _is_image(video.sources[0]):
         return [decode_image(video.sources[frame], video.size) for frame in frames]
-    found, wanted = {}, set(frames)
+    found, wanted, number = {}, set(frames), -1
     with _opened_video(video.sources[0]) as container:
         # From the start, as seeking cannot tell a frame's number.
         for number, frame in zip(range(max(frames) + 1), container.decode(video=0), strict=False):
             if number in wanted:
                 found[number] = frame.to_image().resize((video.size[0], video.size[1]))
+        if 0 <= number < max(frames) and video.frame_count - (number + 1) <= _UNDECODABLE_FRAMES:
+            found |= dict.fromkeys(wanted - found.keys(), frame.to_image().resize((video.size[0], video.size[1])))
     if len(found) < len(wanted):
         raise InvalidRow(
             f"{_name(video.sources[0])} ends before the {video.frame_count} frames that its header promises"
         )
-    return [found[frame] for frame in frames]
+    return [found[number] for number in frames]
 
 
 def _locate(written: Any, folder: Path) -> Source:
@@ -156,7 +170,9 @@ def _opened_video(source: Source) -> Iterator[Any]:
     try:
         # A playlist could otherwise make FFmpeg fetch what it names.
         with av.open(
-            source if isinstance(source, str) else io.BytesIO(source), options={"protocol_whitelist": "file"}
+            source if isinstance(source, str) else io.BytesIO(source),
+            options={"protocol_whitelist": "file"},
+            metadata_errors="ignore",
         ) as container:
             yield container
     except (av.FFmpegError, OSError) as error:

@@ -1,7 +1,9 @@
 """Parquet and Arrow rows."""
 
+import copy
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,10 +21,29 @@ def read_table(path: Path) -> Iterator[Record]:
         for batch in _batches(path):
             # Through `datasets`, which decodes the columns that it stored as JSON.
             has_json = b"Json" in (batch.schema.metadata or {}).get(b"huggingface", b"")
-            for value in Dataset(pa.Table.from_batches([batch])) if has_json else batch.to_pylist():
+            for value in (
+                with_media_undecoded(Dataset(pa.Table.from_batches([batch]))) if has_json else batch.to_pylist()
+            ):
                 yield Record(value, size=batch.nbytes // len(batch))
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is damaged, or is not a {path.suffix[1:]} file: {first_line(error)}") from None
+
+
+def with_media_undecoded(dataset: Any) -> Any:
+    """Its images and videos then come as paths or bytes. A user's own transform keeps the input that it expects."""
+    if dataset.format["type"] == "custom":
+        return dataset
+    dataset = copy.deepcopy(dataset)  # which shares the table
+    pending = [dataset.info.features]
+    while pending:
+        feature = pending.pop()
+        if isinstance(feature, dict):
+            pending += feature.values()
+        elif hasattr(feature, "feature"):
+            pending.append(feature.feature)
+        elif type(feature).__name__ in ("Image", "Video", "Audio"):
+            feature.decode = False
+    return dataset
 
 
 def _batches(path: Path) -> Iterator[pa.RecordBatch]:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import xxhash
 
 from llamafactory_sp.config.text import DAMAGED
-from llamafactory_sp.data.reading.arrow_rows import read_table
+from llamafactory_sp.data.reading.arrow_rows import read_table, with_media_undecoded
 from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.csv_rows import read_csv
 from llamafactory_sp.data.reading.json_rows import read_json
@@ -94,8 +94,9 @@ class MemorySource:
 
         items = self.items
         # Iterating a Dataset reads it in batches. Other indexables need not end with an IndexError.
-        for value in items if isinstance(items, Dataset) else (items[index] for index in range(len(items))):
-            yield _plain(value)
+        if isinstance(items, Dataset):
+            return map(_plain, with_media_undecoded(items))
+        return (_plain(items[index]) for index in range(len(items)))
 
 
 def open_source(entry: DatasetEntry, cache_dir: str | None) -> Source:

@@ -9,10 +9,9 @@ from llamafactory_sp.data.conversation import MARKS, Conversation, Exchange, Unu
 from llamafactory_sp.data.templates.interface import Dialogue, Turn
 from llamafactory_sp.data.templates.table import EOS, Frame, Template
 from llamafactory_sp.data.templates.text_encoder import TextEncoder
+from llamafactory_sp.data.templates.thoughts import EMPTY_THOUGHT, without_thoughts
 from llamafactory_sp.data.templates.tools import write_calls, write_tools
 
-_THOUGHT_OPEN, _THOUGHT_CLOSE = "<think>\n", "\n</think>\n\n"
-EMPTY_THOUGHT = _THOUGHT_OPEN + _THOUGHT_CLOSE
 _ANY_MARK = re.compile("|".join(MARKS.values()))
 
 Pieces = list[str]
@@ -77,7 +76,7 @@ class DeclaredFormat:
         )
         has_thought_block = template.thinks and (is_last or self.thinks_in_history)
         if template.thinks and not (has_thought_block and self.enable_thinking):
-            text = _without_thoughts(text)
+            text = without_thoughts(text)
         target = self._framed(self.call_frame if answer.calls else template.assistant, text)
         if has_thought_block and "<think>" not in text and "</think>" not in text:
             if self.enable_thinking:
@@ -91,15 +90,3 @@ class DeclaredFormat:
 
     def resolve(self, pieces: Sequence[str]) -> Pieces:
         return [self._eos if piece == EOS else piece for piece in pieces]
-
-
-def _without_thoughts(text: str) -> str:
-    # No regular expression: on many unclosed thoughts it would take quadratic time.
-    kept, position = [], 0
-    while (start := text.find(_THOUGHT_OPEN, position)) >= 0:
-        end = text.find(_THOUGHT_CLOSE, start + len(_THOUGHT_OPEN))
-        if end < 0:
-            break
-        kept.append(text[position:start])
-        position = end + len(_THOUGHT_CLOSE)
-    return "".join([*kept, text[position:]]).lstrip("\n")

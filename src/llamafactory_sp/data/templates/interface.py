@@ -15,6 +15,7 @@ class Dialogue(NamedTuple):
     turns: list[Turn]
     trailer: Sequence[int] = ()
     """Markup after the last answer's end token. It is never labelled."""
+    has_lost_thoughts: bool = False
 
 
 class ChatFormat(Protocol):

@@ -15,6 +15,7 @@ from llamafactory_sp.config.options import DataOptions
 from llamafactory_sp.data.conversation import MARKS, Answer, Conversation, Exchange, Markup, ToolCall, UnusableRow
 from llamafactory_sp.data.templates.interface import Dialogue, Turn
 from llamafactory_sp.data.templates.text_encoder import DISARM, TextEncoder, disarm, token_pattern
+from llamafactory_sp.data.templates.thoughts import first_thought, without_thoughts
 from llamafactory_sp.errors import UserError, first_line
 
 _ANCHOR = "\udbfe"  # like DISARM, it cannot occur in users' text
@@ -32,6 +33,8 @@ class ModelFormat:
         self._hidden_in_content = encoder.special if encoder.splits_special_tokens else self._end_tokens
 
     def encode(self, conversations: Sequence[Conversation]) -> list[Dialogue | UnusableRow]:
+        if not self._options.enable_thinking and "think" in str(self._tokenizer.chat_template):
+            conversations = list(map(_thoughtless, conversations))
         rendered: list[list[str] | UnusableRow] = []
         for conversation in conversations:
             try:
@@ -41,11 +44,11 @@ class ModelFormat:
         texts = ["".join(sides) if isinstance(sides, list) else "" for sides in rendered]
         encodings = self._encoder.encode_with_offsets(["" if DISARM in text else text for text in texts])
         return [
-            self._dialogue(sides, encoding) if isinstance(sides, list) else sides
-            for sides, encoding in zip(rendered, encodings, strict=True)
+            self._dialogue(conversation, sides, encoding) if isinstance(sides, list) else sides
+            for conversation, sides, encoding in zip(conversations, rendered, encodings, strict=True)
         ]
 
-    def _dialogue(self, sides: list[str], encoding: Any) -> Dialogue:
+    def _dialogue(self, conversation: Conversation, sides: list[str], encoding: Any) -> Dialogue:
         if any(DISARM in side for side in sides):
             ids = self._encoder.encode(sides)
             parts = [ids[side] for side in sides]
@@ -54,7 +57,12 @@ class ModelFormat:
             tokens, ends = encoding.ids, [end for _, end in encoding.offsets]
             cuts = [bisect_right(ends, edge) for edge in accumulate(map(len, sides))]
             parts = [tokens[start:stop] for start, stop in pairwise([0, *cuts])]
-        return Dialogue([Turn(*pair) for pair in zip(parts[:-1:2], parts[1::2], strict=True)], parts[-1])
+        has_lost_thoughts = any(
+            first_thought(exchange.answer.text) not in target.replace(DISARM, "")
+            for exchange, target in zip(conversation.exchanges, sides[1::2], strict=True)
+        )
+        turns = [Turn(*pair) for pair in zip(parts[:-1:2], parts[1::2], strict=True)]
+        return Dialogue(turns, parts[-1], has_lost_thoughts)
 
     def _render_sides(self, conversation: Conversation) -> list[str]:
         """Source, target, source, target and so on, and then the trailer."""
@@ -63,8 +71,8 @@ class ModelFormat:
         opening, tools = self._hide(opening), self._hide(conversation.tools or None)
         exchanges = [self._hide(_messages(exchange, number)) for number, exchange in enumerate(conversation.exchanges)]
         for *_, prompt, _ in exchanges:
-            # Before trailing space, which templates may trim.
-            text = prompt["content"].rstrip()
+            # Before trailing space, which templates may trim, and the tag by which Qwen's know a tool's reply.
+            text = prompt["content"].rstrip().removesuffix("</tool_response>")
             prompt["content"] = text + _ANCHOR + prompt["content"][len(text) :]
 
         rendered = self._render(opening + [message for messages in exchanges for message in messages], tools)
@@ -99,7 +107,12 @@ class ModelFormat:
     def _render(self, messages: list[Message], tools: Any = None, add_generation_prompt: bool = False) -> str:
         thinking = {} if self._options.enable_thinking else {"enable_thinking": False}
         if self._takes_parts:
-            messages = [message | {"content": _typed_parts(message["content"])} for message in messages]
+            messages = [
+                message
+                if "tool_calls" in message and not message["content"]  # an empty part would count as text
+                else message | {"content": _typed_parts(message["content"])}
+                for message in messages
+            ]
         try:
             return self._tokenizer.apply_chat_template(
                 messages, tools, add_generation_prompt=add_generation_prompt, tokenize=False, **thinking
@@ -129,6 +142,14 @@ class ModelFormat:
         if len(matches) < 2 or not all(matches[:2]):
             raise UserError(f"The model's chat template ends answers with no special token. {_REMEDY}")
         return list(dict.fromkeys(match[0] for match in matches if match))
+
+
+def _thoughtless(conversation: Conversation) -> Conversation:
+    exchanges = [
+        exchange._replace(answer=exchange.answer._replace(text=without_thoughts(exchange.answer.text)))
+        for exchange in conversation.exchanges
+    ]
+    return conversation._replace(exchanges=exchanges)
 
 
 def _messages(exchange: Exchange, number: int) -> list[Message]:

@@ -5,8 +5,9 @@ from typing import Any
 
 import jinja2
 
-from llamafactory_sp.data.templates.declared import EMPTY_THOUGHT, DeclaredFormat
+from llamafactory_sp.data.templates.declared import DeclaredFormat
 from llamafactory_sp.data.templates.table import Frame
+from llamafactory_sp.data.templates.thoughts import EMPTY_THOUGHT
 from llamafactory_sp.data.templates.tools import WORDING, to_json
 
 _SYSTEM, _USER, _ANSWER = ({"role": role, "content": "Hello."} for role in ("system", "user", "assistant"))

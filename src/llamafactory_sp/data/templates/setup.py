@@ -23,6 +23,8 @@ class Tokenisation(NamedTuple):
     chat_format: ChatFormat | None
     """None in pre-training."""
     vision: VisionFamily | None = None
+    first_stray_token: int | None = None
+    """From here on, the tokenizer's tokens have no row in the model."""
 
     def to_save(self) -> Any:
         """The processor of a vision model, and otherwise the tokenizer."""
@@ -70,6 +72,8 @@ def _model_format(tokenizer: Any, encoder: TextEncoder, options: Options, takes_
         logger.warning(
             "template=%s is encoded with the model's own chat template; check it with `inspect`.", data.template
         )
+    if data.default_system or not data.enable_thinking:
+        logger.warning("The model's own chat template is saved as it is, without default_system or enable_thinking.")
     return ModelFormat(data, tokenizer, encoder, takes_parts)
 
 

@@ -28,6 +28,10 @@ class RunIdentity:
     data: str
     order: str
     has_optimizer: bool
+    settings: dict[str, str]
+    """Options that the saved weights and optimizer state depend on, or would overrule."""
+    frozen_base: str
+    """What a LoRA checkpoint's weights are added to. It may have moved, so a change is only noted."""
 
 
 @dataclass(frozen=True)

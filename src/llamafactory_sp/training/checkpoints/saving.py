@@ -14,6 +14,7 @@ from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
+from llamafactory_sp.config.options import Options
 from llamafactory_sp.errors import RankError, UserError, first_line
 from llamafactory_sp.sharding.world import World
 from llamafactory_sp.training.checkpoints.record import (
@@ -29,8 +30,8 @@ from llamafactory_sp.training.ledger import Ledger
 
 
 class CheckpointKeeper(TrainerCallback):
-    def __init__(self, world: World, run: RunIdentity, ledger: Ledger, limit: int | None) -> None:
-        self._world, self._run, self._ledger, self._limit = world, run, ledger, limit
+    def __init__(self, world: World, run: RunIdentity, ledger: Ledger, options: Options) -> None:
+        self._world, self._run, self._ledger, self._options = world, run, ledger, options
         self._writing: Path | None = None
         self._saved_step = -1
 
@@ -59,8 +60,8 @@ class CheckpointKeeper(TrainerCallback):
             seal(self._writing, Record(self._run, self._ledger.unlogged))
         self._writing, self._saved_step = None, state.global_step
         self._world.barrier()  # every machine has the new one before any gives up an old one
-        if args.should_save and self._limit and self._limit > 0:
-            self._rotate(Path(args.output_dir), self._limit, state.best_model_checkpoint)
+        if args.should_save and (limit := self._options.trainer["save_total_limit"] or 0) > 0:
+            self._rotate(Path(args.output_dir), limit, state.best_model_checkpoint)
 
     @contextmanager
     def explaining_write_failures(self, folder: Path) -> Iterator[None]:
@@ -72,7 +73,7 @@ class CheckpointKeeper(TrainerCallback):
             if self._writing and not is_complete(self._writing):
                 shutil.rmtree(self._writing, ignore_errors=True)
             kept = [path.name for path in checkpoint_folders(folder).values() if is_complete(path)]
-            way_on = f"The earlier checkpoints are whole: the same command resumes from {kept[-1]}." if kept else ""
+            way_on = f"The earlier checkpoints are whole. {how_to_go_on(self._options, kept[-1])}" if kept else ""
             raise RankError(
                 f"{self._writing or folder} could not be written: {cause}. Free some space. {way_on}".strip()
             ) from None
@@ -83,6 +84,16 @@ class CheckpointKeeper(TrainerCallback):
         expendable = [path for path in complete[:-1] if not best or path.name != Path(best).name]
         for path in expendable[: max(len(complete) - limit, 0)]:
             discard(path)
+
+
+def how_to_go_on(options: Options, checkpoint: str) -> str:
+    if options.trainer["save_only_model"]:
+        return f"Under save_only_model, {checkpoint} cannot be resumed, but a new run can start from its weights."
+    hindrances = ["overwrite_output_dir"] if options.run.overwrite_output_dir else []
+    if str(options.trainer["resume_from_checkpoint"]).lower() not in ("none", "true", "false"):
+        hindrances.append("resume_from_checkpoint")
+    without = f" without {' and '.join(hindrances)}" if hindrances else ""
+    return f"The same command{without} resumes from {checkpoint}."
 
 
 def _make_loadable_alone(checkpoint: Path, world_size: int) -> None:

@@ -39,13 +39,15 @@ class Chosen:
         return Chosen(samples, self.origins)
 
 
-def choose(samples: Samples, max_tokens: int) -> Chosen:
+def choose(samples: Samples, max_tokens: int, takes_media: bool) -> Chosen:
     """The longest, the middle and the shortest text, and the shortest sample with each kind of media."""
     spread = np.unique(np.linspace(0, len(samples.lengths) - 1, 5 * ROWS_READ).astype(int))
     by_length = [int(index) for index in spread[np.argsort(samples.lengths[spread], kind="stable")]]
     by_length = [index for index in by_length if (samples[index].labels[1:] != IGNORED).any()]
     texts = [index for index in by_length if not samples[index].media]
     picks = [texts[int(place)] for place in np.linspace(len(texts) - 1, 0, _TEXT_SAMPLES)] if texts else []
+    if takes_media and len(texts) == len(by_length):
+        logger.warning("The first %d rows hold no image or video, so only text is checked.", ROWS_READ)
     for kind in ("image", "video"):
         with_kind = [index for index in by_length if any(medium.kind == kind for medium in samples[index].media)]
         if with_kind and samples.lengths[with_kind[0]] > _MEDIA_ALLOWANCE * max_tokens:

@@ -66,7 +66,7 @@ def verify(options: Options, *, tiny: bool, max_tokens: int) -> Comparison:
         with world.together():
             if packs is None:
                 raise UserError("dataset is missing. Give a name from dataset_info.json, or the path of a file.")
-            chosen = choose(packs.samples, max_tokens)
+            chosen = choose(packs.samples, max_tokens, takes_media=description.tokenisation.vision is not None)
             if tiny:
                 description, options, chosen = _made_tiny(description, options, chosen, folder / "tiny", world)
         narrow_windows(description.config, max(int(chosen.lengths.max()) // 8, 2))
@@ -136,7 +136,7 @@ def _made_tiny(
 
 
 def _sharded_step(description: ModelDescription, options: Options, chosen: Chosen, world: World) -> float:
-    layout = lay_out(description, options, world)
+    layout = lay_out(description, options, world, saves=False)
     trainer = build_trainer(description, PreparedData(Packs.one_sample_each(chosen), None, []), options, layout, None)
     trainer.remove_callback(PrinterCallback)
     disable_dropout(trainer.model)

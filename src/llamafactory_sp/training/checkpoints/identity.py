@@ -1,0 +1,100 @@
+"""What a run is, and refusing a checkpoint that it cannot continue exactly."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.data.fingerprint import full_fingerprint
+from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.sampler import training_sampler
+from llamafactory_sp.errors import UserError
+from llamafactory_sp.training.checkpoints.record import RunIdentity, read_record
+from llamafactory_sp.training.layout import Layout
+
+logger = logging.getLogger(__name__)
+
+_IN_OPTIMIZER_STATE = ("optim", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+
+
+def identify(packs: Packs, options: Options, layout: Layout) -> RunIdentity:
+    sampler = training_sampler(packs.lengths, options, layout.group.count)
+    order = "the files" if sampler.seed is None else f"seed {sampler.seed}"
+    base = (options.model.model_name_or_path, *options.lora.adapter_name_or_path)
+    return RunIdentity(
+        stage=options.run.stage,
+        finetuning_type=options.run.finetuning_type,
+        engine=layout.engine.name,
+        world_size=layout.world.size,
+        rows_per_step=sampler.rows_per_step,
+        data=full_fingerprint(packs, layout.world),
+        order=order + (" with dataloader_drop_last" if sampler.drop_last else ""),
+        has_optimizer=not options.trainer["save_only_model"],
+        settings=_settings(options),
+        frozen_base=" + ".join(base) if options.run.finetuning_type == "lora" else "",
+    )
+
+
+def _settings(options: Options) -> dict[str, str]:
+    values = {name: options.trainer[name] for name in _IN_OPTIMIZER_STATE}
+    values |= {name: value for name, value in asdict(options.vision).items() if name.startswith("freeze_")}
+    values |= asdict(options.freeze) | asdict(options.lora)
+    for harmless in ("adapter_name_or_path", "lora_dropout", "quantization_method"):
+        del values[harmless]
+    scaling = options.model.rope_scaling
+    values["rope_scaling"] = scaling and f"{scaling} to cutoff_len={options.data.cutoff_len}"
+    return {name: _as_text(value) for name, value in values.items()}
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, tuple):
+        value = ",".join(sorted(value)) or None
+    return "unset" if value is None else str(getattr(value, "value", value))
+
+
+def check_resumable(checkpoint: Path, run: RunIdentity, *, ignore_data: bool) -> None:
+    saved = read_record(checkpoint).run
+    problems = [*_state_differences(saved, run), *(() if ignore_data else _data_differences(saved, run))]
+    if problems:
+        raise UserError(
+            "\n".join([f"{checkpoint} cannot be resumed:", *(f"  {line}" for line in problems), start_from(checkpoint)])
+        )
+    if saved.frozen_base != run.frozen_base:
+        logger.warning(
+            "%s was trained on %s. Make sure that %s is the same.", checkpoint, saved.frozen_base, run.frozen_base
+        )
+
+
+def _state_differences(saved: RunIdentity, run: RunIdentity) -> Iterator[str]:
+    for name in ("stage", "finetuning_type", "engine"):
+        if getattr(saved, name) != getattr(run, name):
+            yield f"Its {name} is {getattr(saved, name)}, and this run's is {getattr(run, name)}."
+    for name, value in saved.settings.items():
+        if run.settings.get(name, value) != value:
+            yield f"Its {name} is {value}, and this run's is {run.settings[name]}."
+    if saved.engine.startswith("ZeRO") and saved.world_size != run.world_size:
+        yield f"{saved.engine} cut it up for {saved.world_size} ranks. Launch that many, at any sequence_parallel_size."
+    if not saved.has_optimizer:
+        yield "It has no optimizer state, because of save_only_model."
+
+
+def _data_differences(saved: RunIdentity, run: RunIdentity) -> Iterator[str]:
+    anyway = "Or set ignore_data_skip: true, which starts the epoch again."
+    if saved.rows_per_step != run.rows_per_step:
+        yield (
+            f"It took {saved.rows_per_step} rows a step, and this run takes {run.rows_per_step} (batch x accumulation "
+            f"x ranks / sequence_parallel_size). Adjust gradient_accumulation_steps. {anyway}"
+        )
+    if saved.data != run.data:
+        yield f"The training data has changed. Restore the files and the data options. {anyway}"
+    if saved.order != run.order:
+        yield f"Its rows came in the order of {saved.order}, and now of {run.order}. Restore that. {anyway}"
+
+
+def start_from(checkpoint: Path) -> str:
+    option = "adapter_name_or_path" if (checkpoint / "adapter_config.json").exists() else "model_name_or_path"
+    return (
+        f"To start a new run from its weights, set {option}: {checkpoint} and another output_dir. "
+        "To start afresh, set overwrite_output_dir: true."
+    )
