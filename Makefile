@@ -19,7 +19,7 @@ demo-vision: $(INSTALLED)
 	$(TRAIN_ON_TWO_RANKS) configs/demo_vision.yaml
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest tests/gpu --gpu

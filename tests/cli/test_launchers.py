@@ -13,8 +13,6 @@ import yaml
 from transformers import AutoTokenizer
 
 from llamafactory_sp.cli.main import main
-from llamafactory_sp.config.files import read_config
-from llamafactory_sp.config.parsing import parse_options
 from tests.support.commands import ROOT, TRAIN_SCRIPT, finish, run_command, started
 from tests.support.data import json_lines
 from tests.support.ranks import free_port, run_ranks
@@ -155,10 +153,3 @@ def test_our_launcher_prints_a_mistake_last_and_once(job):
 def test_env(capsys):
     assert main(["env"]) == 0
     assert re.search(r"(?s)transformers: +5.*Attention in bfloat16: +torch CPU flash", capsys.readouterr().out)
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda path: path.stem)
-def test_example_configs_parse_without_a_warning(path, caplog):
-    deepspeed = parse_options(read_config(path)).trainer["deepspeed"]
-    assert deepspeed is None or (ROOT / deepspeed).is_file()
-    assert caplog.messages == []

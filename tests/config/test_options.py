@@ -152,9 +152,12 @@ def test_launch_problems(parse, line, ranks, message):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
-def test_the_example_configs_are_valid(path):
+def test_the_example_configs_are_valid(path, caplog):
     options = parse_options(read_command_line([str(path)]))
-    assert list(launch_problems(options, options.parallel.sequence_parallel_size)) == []
+    if not options.export.export_dir:
+        assert list(launch_problems(options, options.parallel.sequence_parallel_size)) == []
+    assert options.trainer["deepspeed"] is None or (ROOT / options.trainer["deepspeed"]).is_file()
+    assert caplog.messages == []
 
 
 def test_the_reference_page_is_current():

@@ -4,7 +4,10 @@ import os
 from pathlib import Path
 
 os.environ["DS_ACCELERATOR"] = "cpu"
-import deepspeed  # noqa: F401 (imported once here, so that forked ranks need not)
+import deepspeed.runtime.zero.muon.muon_optimizer
+
+# That import and this probe of the machine take seconds. Done here, they are spared every forked rank.
+deepspeed.ops.__compatible_ops__  # noqa: B018
 
 ROOT = Path(__file__).parents[2]
 ENGINES = {

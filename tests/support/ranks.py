@@ -1,5 +1,6 @@
 """Running a function as the ranks of a job: in forked processes over gloo, or in threads of this process."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -70,6 +71,7 @@ class RankDied(AssertionError):
 
 
 def _rank_main(function, environment, sender):
+    gc.freeze()  # or each collection would walk, and so copy, all that the fork inherited
     os.environ |= {name: str(value) for name, value in environment.items()}
     try:
         # By value: multiprocessing would send tensors through shared memory that dies with this process.
