@@ -1,3 +1,4 @@
+import io
 import json
 
 import pytest
@@ -52,6 +53,12 @@ def test_only_our_own_colours_reach_the_terminal(inspect, monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
     _, out, _ = inspect([chat("\x1b[2J[bold]", "b\r")])
     assert "\\x1b[2J[bold]\x1b[32m⟦b\\r⟧\x1b[0m" in out
+
+
+def test_an_ascii_terminal_gets_escapes(inspect, monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert inspect([chat("a", "café")])[0] == 0
+    assert rb"caf\xe9" in terminal.buffer.getvalue()
 
 
 def test_a_mistake_is_one_message(inspect):

@@ -6,6 +6,7 @@ from transformers import TrainingArguments
 
 from llamafactory_sp import UserError
 from llamafactory_sp.config.command_line import read_command_line
+from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.config.parsing import parse_options
 from llamafactory_sp.config.reference import markdown_page
 from llamafactory_sp.config.validation import launch_problems
@@ -132,6 +133,11 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}
 def test_a_bad_file_is_named(parse, content, message):
     with pytest.raises(UserError, match=message):
         parse(content=content)
+
+
+def test_nan_is_not_taken_for_a_conflict(tmp_path):
+    (tmp_path / "a.json").write_text('{"a": NaN}')
+    assert math.isnan(read_json_object(tmp_path / "a.json")["a"])
 
 
 @pytest.mark.parametrize(

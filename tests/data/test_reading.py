@@ -64,6 +64,7 @@ SAVED_AS = {
     "semicolons.csv": as_csv(";"),
     "excel.CSV": ("sep=;\r\n" + as_csv(";", "\r\n") + ";;\r\n").encode("utf-8-sig"),
     "tabs.csv": as_csv("\t").encode("utf-16"),
+    "spaced.csv": as_csv("\1").replace("\1", ", "),
     "loose-header.csv": as_csv(header=("Instruction", " input", "OUTPUT ")),
 }
 
@@ -72,6 +73,10 @@ SAVED_AS = {
 @pytest.mark.parametrize("name", SAVED_AS)
 def test_ways_of_saving_give_the_same_samples(prepare, name, entry):
     assert prepare(SAVED_AS[name], name, entry, template="empty").texts() == EXPECTED
+
+
+def test_a_cell_keeps_its_leading_spaces_under_an_unspaced_header(prepare):
+    assert prepare("instruction,output\nIndent.,  pass\n", "a.csv", template="empty").texts() == ["Indent.  pass"]
 
 
 def test_a_folder_is_read_in_sorted_order(data_options, tmp_path):

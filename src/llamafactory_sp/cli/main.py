@@ -1,5 +1,6 @@
 """The `llamafactory-sp` command."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ _USAGE = "usage: llamafactory-sp COMMAND [CONFIG.yaml] [--option value ...] [opt
 
 
 def main(arguments: Sequence[str] | None = None, *, may_launch: bool = True) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack the characters of samples and plots
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("version", "--version"):
         print(__version__)

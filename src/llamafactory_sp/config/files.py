@@ -34,8 +34,9 @@ def read_json_object(path: Path) -> dict[str, Any]:
     def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         for key, value in pairs:
-            if merged.setdefault(key, value) != value:
+            if key in merged and merged[key] != value:
                 raise UserError(f"{path}: {key} is set twice, to different values. Remove one.")
+            merged[key] = value
         return merged
 
     try:

@@ -20,6 +20,8 @@ class _Header(NamedTuple):
     names: list[str]
     delimiter: str
     uses_crlf: bool
+    is_spaced: bool
+    """Every delimiter is followed by a space, which is then no part of a cell."""
 
 
 def read_csv(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
@@ -28,7 +30,8 @@ def read_csv(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
         return
     previous_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
     with open_text(path, newline="") as file:
-        reader = csv.reader(islice(file, header.line, None), delimiter=header.delimiter, strict=True)
+        lines = islice(file, header.line, None)
+        reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True)
         line = header.line + 1
         try:
             for cells in reader:
@@ -77,7 +80,8 @@ def _find_header(path: Path, known: set[str]) -> _Header | None:
         if used:
             while not names[-1]:
                 names.pop()
-            return _Header(number, names, delimiter, text.endswith("\r\n"))
+            is_spaced = 0 < text.count(delimiter) == text.count(f"{delimiter} ")
+            return _Header(number, names, delimiter, text.endswith("\r\n"), is_spaced)
     number, text = lines[0]
     raise UserError(
         f"{path}:{number}: the header {text.strip()[:200]!r} has none of the columns {', '.join(sorted(known))}. "
@@ -86,4 +90,5 @@ def _find_header(path: Path, known: set[str]) -> _Header | None:
 
 
 def _names(line: str, delimiter: str) -> list[str]:
-    return [name.strip() for name in next(csv.reader([line.rstrip("\r\n")], delimiter=delimiter))]
+    names = next(csv.reader([line.rstrip("\r\n")], delimiter=delimiter, skipinitialspace=True))
+    return [name.strip() for name in names]
