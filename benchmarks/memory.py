@@ -17,8 +17,9 @@ def step(contender, length, labelled=None, model=None):
     return run(contender, [[sample(length, labelled or length // 16)]], FOR_MEMORY, model)
 
 
-def growth(contender, model=None, lengths=(4096, 12288)):
-    """MiB for each further 1,024 tokens. Under SGD, so that the peak is never the optimizer's."""
+def growth(contender, model=None):
+    """MiB for each further 1,024 tokens. Under SGD and on long shards, so that activations make the peak."""
+    lengths = 4096 * contender.ranks, 8192 * contender.ranks
     small, large = (step(contender.with_settings(optim="sgd"), length, 16, model).peak for length in lengths)
     return (large - small) / (lengths[1] - lengths[0]) * 1024
 
@@ -30,8 +31,8 @@ def against_ulysses():
     check_losses(results)
     for name, result in results.items():
         print(f"24,576 tokens, {name}: {result.peak:,.0f} MiB, {result.peak / results['TRL + Ulysses'].peak:.2f}x")
-    further = (results["ours, tiled_mlp"].peak - step(TILED, 12288).peak) / 12
-    print(f"From 12,288 tokens to there, with tiled_mlp: {further:.1f} MiB for each 1,024")
+    further = (step(TILED, 49152).peak - results["ours, tiled_mlp"].peak) / 24
+    print(f"From there to 49,152, with tiled_mlp: {further:.1f} MiB for each 1,024")
 
 
 def by_size():

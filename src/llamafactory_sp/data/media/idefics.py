@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from PIL import Image
 
 from llamafactory_sp.data.conversation import Markup
 from llamafactory_sp.data.media.family import Piece, Pixels, VisionFamily, plain_image
@@ -22,9 +23,10 @@ class IdeficsVision(VisionFamily):
         if processor.do_image_splitting:
             # The processor's own steps, on a tensor that has a shape and no pixels.
             image, tile = torch.empty(1, 3, medium.size[1], medium.size[0], device="meta"), processor.max_image_size
-            image = processor.resize(image, processor.size, processor.resample) if processor.do_resize else image
-            image = processor.resize_for_vision_encoder(image, tile["longest_edge"], processor.resample)
-            _, (rows,), (columns,) = processor.split_images(image, tile, processor.resample)
+            resample = Image.Resampling.NEAREST  # with its own filter, it would warn of a fallback off the CPU
+            image = processor.resize(image, processor.size, resample) if processor.do_resize else image
+            image = processor.resize_for_vision_encoder(image, tile["longest_edge"], resample)
+            _, (rows,), (columns,) = processor.split_images(image, tile, resample)
         return medium._replace(grid=(1, rows, columns))
 
     def tokens_per_slice(self, medium: Medium) -> int:
