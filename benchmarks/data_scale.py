@@ -34,7 +34,8 @@ def prepare(path):
     from llamafactory_sp.sharding.world import World
     from llamafactory_sp.training.preparation import describe_model
 
-    options = parse_options({"model_name_or_path": MODEL, "template": "chatml", "dataset": path, "packing": True})
+    settings = {"template": "chatml", "packing": True, "overwrite_cache": True}
+    options = parse_options({"model_name_or_path": MODEL, "dataset": path, **settings})
     tokenisation = describe_model(options).tokenisation
     readings, done = [private_memory()], threading.Event()
 
@@ -88,10 +89,11 @@ if __name__ == "__main__":
     print(f"{'rows':>8}{'file':>10}{'prepare':>10}{'tokenizer':>11}{'ratio':>7}{'memory':>11}")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HF_DATASETS_CACHE"] = folder
-        for count in (50_000, 500_000):
+        for count, rounds in ((50_000, 3), (500_000, 1)):
             path = Path(folder, f"{count}.jsonl")
             write_rows(path, count)
-            (ours, memory), theirs = in_new_process(prepare, path), in_new_process(tokenizer_alone, path)
+            timings = [(in_new_process(prepare, path), in_new_process(tokenizer_alone, path)) for _ in range(rounds)]
+            (ours, memory), theirs = map(min, zip(*timings, strict=True))
             size = path.stat().st_size / 2**20
             print(f"{count:>8,}{size:>6.0f} MiB{ours:>9.1f}s{theirs:>10.1f}s{ours / theirs:>7.2f}{memory:>7.0f} MiB")
     time_packing()

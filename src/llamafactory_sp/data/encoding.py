@@ -1,10 +1,12 @@
 """From rows to samples, a batch at a time, in one process or several."""
 
+import gc
 import multiprocessing
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -44,6 +46,18 @@ class _Chat(NamedTuple):
     media: Sequence[Medium]
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A batch's many lists die with it. Looking for cycles among them would take a seventh of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class RowEncoder:
     def __init__(self, entry: DatasetEntry, tokenisation: Tokenisation, options: Options) -> None:
         self._reader = RowReader(entry, options.run.stage)
@@ -54,6 +68,7 @@ class RowEncoder:
         self._keeps_texts_whole = options.run.stage == "pt" and options.packs
         self._media = tokenisation.vision and MediaMatcher(tokenisation.vision, options)
 
+    @_collector_paused()
     def __call__(self, rows: list[Row]) -> EncodedBatch:
         report = Report(rows=len(rows))
         numbers, samples = [], []
