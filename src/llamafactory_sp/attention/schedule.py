@@ -59,12 +59,14 @@ class Schedule:
         distances = plan.ring_distances(window)
         self.ring_length = plan.ring_length
         own = plan.blocks(rank, rank, window)
-        diagonal = [block for block in own if block.queries == block.keys]
-        self.local = [
-            BlockBatch(sorted(diagonal, key=_span), device),
-            *batched(tuple(block for block in own if block.queries != block.keys)),
-        ]
-        """The first covers every row of the shard, as every token sees itself."""
+        self.diagonal: BlockBatch | None = None
+        """Covers every row of the shard, as every token sees itself. None if some tokens have no query."""
+        if not any(plan.skipped_prompts):
+            self.diagonal = BlockBatch(
+                sorted((block for block in own if block.queries == block.keys), key=_span), device
+            )
+            own = tuple(block for block in own if block.queries != block.keys)
+        self.local = batched(own)
         self.remote = [batched(plan.blocks(rank, (rank - distance) % plan.size, window)) for distance in distances]
         """In the order in which the other ranks' keys arrive. Empty when no sample is split."""
         self.hops = [after - before for before, after in pairwise([0, *distances, plan.size])]

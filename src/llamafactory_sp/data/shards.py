@@ -32,6 +32,11 @@ class _Strand(NamedTuple):
     media: Sequence[Medium]
     branches: tuple[int, ...] = ()
 
+    @property
+    def prompt_length(self) -> int:
+        """How many leading tokens have no target."""
+        return int(np.argmax(np.append(self.targets != IGNORED, True)))
+
 
 @dataclass(frozen=True, kw_only=True)
 class ShardBuilder:
@@ -76,7 +81,7 @@ class ShardBuilder:
         return (
             shard
             | {name: torch.from_numpy(array) for name, array in tensors.items()}
-            | {"plan": plan, "spans": spans[index]}
+            | {"plan": plan, "spans": spans[index], "prompts": tuple(strand.prompt_length for strand in strands)}
         )
 
     def _plan(self, strands: list[_Strand]) -> Plan:
@@ -141,5 +146,6 @@ def _sizes(shard: Shard) -> dict[str, int]:
         "most_tokens": shard["input_ids"].shape[1],
         "most_labelled": len(shard["targets"]),
         "most_samples": len(shard["plan"].lengths),
+        "longest_prompt": max(shard["prompts"], default=0),
         "most_media": shard["media"]["piece_count"] if "media" in shard else 0,
     }
