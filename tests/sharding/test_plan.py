@@ -55,10 +55,8 @@ def test_a_split_sample_lies_in_zigzag_order(length, size):
     assert [plan.token_index(rank).tolist() for rank in range(size)] == zigzag_split(range(length), size, PADDING)
 
 
-@settings(max_examples=30)
-@given(st.integers(0, 10**6), st.sampled_from([2, 3, 4, 8, 16, 64]), st.floats(0.3, 2.5))
-def test_long_tailed_batches_load_the_ranks_evenly(seed, size, spread):
-    drawn = np.random.default_rng(seed).lognormal(7, spread, 2000).clip(1, 2**16).astype(int)
+def assert_evenly_loaded(drawn, size):
+    drawn = drawn.clip(1, 2**16).astype(int)
     lengths = drawn[drawn.cumsum() <= 2**17].tolist()
     plan = Planner(size=size, crossover=60_000).plan(lengths)
 
@@ -70,6 +68,21 @@ def test_long_tailed_batches_load_the_ranks_evenly(seed, size, spread):
     loads = [work(rank) for rank in range(size)]
     assert max(loads) <= 1.03 * np.mean(loads)
     assert max(len(plan.token_index(rank)) for rank in range(size)) <= 1.1 * sum(lengths) / size
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 10**6), st.sampled_from([2, 3, 4, 8, 16, 64]), st.floats(0.3, 2.5))
+def test_long_tailed_batches_load_the_ranks_evenly(seed, size, spread):
+    assert_evenly_loaded(np.random.default_rng(seed).lognormal(7, spread, 2000), size)
+
+
+@pytest.mark.parametrize("seed", [5, 6, 10])
+def test_two_or_three_whole_samples_a_rank_still_load_them_evenly(seed):
+    assert_evenly_loaded(200 * (1 + np.random.default_rng(seed).pareto(1.1, 2000)), 64)
+
+
+def test_tiny_samples_are_not_padded_many_times_over_for_evenness():
+    assert None not in Planner(size=64, crossover=5000).plan([10] * 50).owners
 
 
 @pytest.mark.parametrize(
