@@ -17,12 +17,13 @@ class Rows:
     def __init__(self, runs: Sequence[range], device: torch.device) -> None:
         self.bounds = tuple(accumulate(map(len, runs), initial=0))
         self.longest = max(map(len, runs))
-        self.offsets = torch.tensor(self.bounds, dtype=torch.int32, device=device)
+        self.offsets = torch.tensor(self.bounds, dtype=torch.int32).to(device, non_blocking=True)
         self.index: slice | Tensor
         if all(run.step == 1 for run in runs) and all(before.stop == after.start for before, after in pairwise(runs)):
             self.index = slice(runs[0].start, runs[-1].stop)
         else:
-            self.index = torch.cat([torch.arange(run.start, run.stop, run.step) for run in runs]).to(device)
+            index = torch.cat([torch.arange(run.start, run.stop, run.step) for run in runs])
+            self.index = index.to(device, non_blocking=True)
 
     def take(self, shard: Tensor) -> Tensor:
         return shard[self.index]
@@ -52,7 +53,7 @@ class BlockBatch:
 
 
 class Schedule:
-    """Built once a micro-batch, so that no layer uploads an index or waits for the host."""
+    """Shared by a micro-batch's layers of one kind, so that only the first of them uploads indices."""
 
     def __init__(self, plan: Plan, rank: int, device: torch.device, window: int | None = None) -> None:
         batched = cache(lambda blocks: [BlockBatch(batch, device) for batch in _batches(blocks)])

@@ -17,6 +17,7 @@ from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.sharding.world import World
 
 _LABELS_WORTH_MOVING = 8
+_PROMPT_SHARE_WORTH_SKIPPING = 0.5  # skipping takes more kernel calls, and float32 sums
 
 Shard = dict[str, Any]
 """A dict, so that the Trainer moves its tensors and counts its tokens. `ShardBuilder.build` lists the keys."""
@@ -31,11 +32,6 @@ class _Strand(NamedTuple):
     sequence: np.ndarray
     media: Sequence[Medium]
     branches: tuple[int, ...] = ()
-
-    @property
-    def prompt_length(self) -> int:
-        """How many leading tokens have no target."""
-        return int(np.argmax(np.append(self.targets != IGNORED, True)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +77,7 @@ class ShardBuilder:
         return (
             shard
             | {name: torch.from_numpy(array) for name, array in tensors.items()}
-            | {"plan": plan, "spans": spans[index], "prompts": tuple(strand.prompt_length for strand in strands)}
+            | {"plan": plan, "spans": spans[index], "prompts": _prompts_to_skip(strands)}
         )
 
     def _plan(self, strands: list[_Strand]) -> Plan:
@@ -111,6 +107,13 @@ class ShardBuilder:
         )
         branches = len(chosen.input_ids) - trunk, len(rejected.input_ids) - trunk
         return [_Strand(ids, targets, positions, sequence, chosen.media, branches)]
+
+
+def _prompts_to_skip(strands: list[_Strand]) -> tuple[int, ...]:
+    """For each, how many leading tokens have no target. Empty if those are too few."""
+    prompts = tuple(int(np.argmax(np.append(strand.targets != IGNORED, True))) for strand in strands)
+    tokens = sum(len(strand.targets) for strand in strands)
+    return prompts if sum(prompts) >= _PROMPT_SHARE_WORTH_SKIPPING * tokens else ()
 
 
 def _share_labels(is_labelled: np.ndarray, plan: Plan, rank: int) -> tuple[np.ndarray, list[list[int]]]:

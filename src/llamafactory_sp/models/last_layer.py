@@ -6,21 +6,23 @@ from torch import Tensor, nn
 
 from llamafactory_sp.data.shards import Shard
 from llamafactory_sp.models.anatomy import decoder_layers
-from llamafactory_sp.models.families import is_tested
+from llamafactory_sp.models.families import TEXT_FAMILIES, VISION_FAMILIES
 
 
 class Answers:
     """What the loss reads of a shard. A plain class, so that FSDP2 hands it on as it is."""
 
     def __init__(self, shard: Shard) -> None:
-        self.prompts: tuple[int, ...] = shard["prompts"]
+        self.prompts: tuple[int, ...] = tuple(shard["prompts"])  # pinning memory may have made it a list
         rows = shard["labelled_rows"]
         self.rows: Tensor = rows if len(rows) else rows.new_zeros(1)  # experts cannot take an empty input
 
 
 def can_trim_last_layer(model: Any) -> bool:
     """Other code may run a layer twice, or mix the tokens after it."""
-    return is_tested(model.config) and type(model).__module__.startswith("transformers.")
+    decoder = model.config.get_text_config().model_type
+    is_known = decoder in TEXT_FAMILIES or decoder.removesuffix("_text") in VISION_FAMILIES
+    return is_known and type(model).__module__.startswith("transformers.")
 
 
 class LastLayerTrimming:
@@ -30,11 +32,15 @@ class LastLayerTrimming:
         self._rows: Tensor | None = None
         self._length = 0
         layer = decoder_layers(model)[-1]
-        layer.register_forward_pre_hook(self._enter_layer, with_kwargs=True)
+        for part in layer.children():  # recomputation runs their hooks, but not the layer's own
+            part.register_forward_pre_hook(self._enter_attention, with_kwargs=True)
         layer.mlp.register_forward_pre_hook(self._take_rows)
         layer.mlp.register_forward_hook(self._put_rows_back)
 
-    def _enter_layer(self, layer: nn.Module, inputs: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _enter_attention(self, part: nn.Module, inputs: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The MLP is called with its input alone, so its rows are noted on the way."""
+        if "shard_attention" not in settings:
+            return inputs, settings
         answers: Answers | None = settings.get("answers")
         self._rows = answers.rows if answers else None
         return inputs, (settings | {"skipped_prompts": answers.prompts} if answers else settings)
