@@ -66,10 +66,18 @@ def tiny_config(model_type, **settings):
     return AutoConfig.for_model(model_type, **shape | FAMILY_SETTINGS.get(model_type, {}) | settings)
 
 
+def with_lasting_states(model):
+    """A new DeltaNet forgets within a token, which would hide a lost state and magnifies rounding."""
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data -= 4
+    return model
+
+
 def save_tiny_model(folder, model_type, *, weights=True, **settings):
     config = tiny_config(model_type, **settings)
     torch.manual_seed(0)
-    (AutoModelForCausalLM.from_config(config) if weights else config).save_pretrained(folder)
+    (with_lasting_states(AutoModelForCausalLM.from_config(config)) if weights else config).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
 

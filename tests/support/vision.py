@@ -8,7 +8,7 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from transformers.video_utils import VideoMetadata
 
-from tests.support.models import byte_tokenizer, tiny_config
+from tests.support.models import byte_tokenizer, tiny_config, with_lasting_states
 
 QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 IDEFICS_TOKENS = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
@@ -35,7 +35,9 @@ _TOWERS = {
 def save_tiny_vision_model(folder, model_type, *, weights=True):
     config, processor = (_qwen if model_type.startswith("qwen") else _idefics)(model_type, byte_tokenizer())
     torch.manual_seed(0)
-    (AutoModelForImageTextToText.from_config(config) if weights else config).save_pretrained(folder)
+    (with_lasting_states(AutoModelForImageTextToText.from_config(config)) if weights else config).save_pretrained(
+        folder
+    )
     processor.save_pretrained(folder)
     return folder
 
