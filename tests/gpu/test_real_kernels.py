@@ -26,6 +26,7 @@ from tests.support.training import ONE_REVEALING_STEP, assert_step_matches_stock
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU; run `make test-gpu` on one")
 needs_flash_attn = pytest.mark.skipif(not find_spec("flash_attn"), reason="needs flash-attn")
+needs_liger = pytest.mark.skipif(not find_spec("liger_kernel"), reason="needs liger-kernel")
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 ROWS = token_rows((120, 40), (64, 4), (9, 9), (1, 1), (37, 20))
@@ -75,6 +76,8 @@ def test_the_tiled_kernel_in_float32(size):
     [
         (1, {}),
         (1, {"bf16": True}),
+        (1, {"use_unsloth_gc": True, "tiled_mlp": True}),
+        pytest.param(1, {"bf16": True, "enable_liger_kernel": True}, marks=needs_liger),
         pytest.param(2, {}, marks=needs_two_gpus),
         pytest.param(2, {"bf16": True}, marks=needs_two_gpus),
         pytest.param(2, {"bf16": True, "ring_engine": "ring-flash-attn"}, marks=[needs_two_gpus, needs_flash_attn]),
@@ -100,4 +103,4 @@ def test_a_step_over_nccl_matches_stock_transformers(run_options, tmp_path, rank
     subprocess.run(
         [*launcher, Path(__file__).parents[2] / "src/train.py", tmp_path / "run.json"], check=True, timeout=240
     )
-    assert_step_matches_stock(options, ROWS, tolerance=0.05 if settings else 1e-5)
+    assert_step_matches_stock(options, ROWS, tolerance=0.05 if "bf16" in settings else 1e-5)
