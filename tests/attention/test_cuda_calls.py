@@ -14,7 +14,6 @@ from llamafactory_sp.attention.transport import DistributedTransport
 from tests.support import flash_double
 from tests.support.attention import (
     SCALE,
-    errors_after_prompts,
     make_plan,
     random_problem,
     relative_errors,
@@ -41,13 +40,6 @@ def test_flash_attn_calls(flash_attn, size, split_all):
     problem = random_problem(LENGTHS)
     results = ring_in_process(problem, make_plan(LENGTHS, size, split_all), FlashAttnKernel())
     assert max(relative_errors(results, textbook(problem, LENGTHS))) < 1e-6  # the log-sum-exp is float32
-
-
-def test_flash_attn_calls_without_the_prompts_queries(flash_attn):
-    plan, prompts = make_plan(LENGTHS, 3), (80, 1, 0, 3, 8, 2)
-    assert (
-        max(errors_after_prompts(random_problem(LENGTHS).to(torch.bfloat16), plan, prompts, FlashAttnKernel())) < 1e-2
-    )
 
 
 def test_flash_attn_calls_with_a_window_and_softcap(flash_attn):

@@ -6,7 +6,6 @@ from llamafactory_sp.attention.kernels.tiled import TiledKernel
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
 from tests.support.attention import (
-    errors_after_prompts,
     make_plan,
     random_problem,
     relative_errors,
@@ -35,14 +34,6 @@ def test_windows_and_branches_match_the_textbook(size, split_all, window, branch
     problem = random_problem(MIXED)
     results = ring_in_process(problem, make_plan(MIXED, size, split_all, branches), CpuFlashKernel(), window)
     torch.testing.assert_close(results, textbook(problem, MIXED, window, branches), rtol=1e-11, atol=1e-11)
-
-
-@pytest.mark.parametrize("window", [None, 8])
-@pytest.mark.parametrize(("size", "split_all"), [(1, False), (3, False), (8, True)])
-@pytest.mark.parametrize("prompts", [(75, 1, 0, 25, 6, 9, 60, 0), (147, *MIXED[1:])], ids=["mixed", "idle ranks"])
-def test_skipping_the_prompts_queries_changes_no_other_row_and_no_gradient(prompts, size, split_all, window):
-    plan = make_plan(MIXED, size, split_all, [(30, 45), (), (1,), (9, 1), (), (3, 3), (), ()])
-    assert max(errors_after_prompts(random_problem(MIXED), plan, prompts, CpuFlashKernel(), window)) < 1e-12
 
 
 def test_softcap_matches_the_textbook():

@@ -11,14 +11,7 @@ import torch
 
 from llamafactory_sp.attention.kernels.cuda import FlashAttnKernel, TorchFlashKernel
 from llamafactory_sp.attention.kernels.tiled import TiledKernel
-from tests.support.attention import (
-    errors_after_prompts,
-    make_plan,
-    random_problem,
-    relative_errors,
-    ring_in_process,
-    textbook,
-)
+from tests.support.attention import make_plan, random_problem, relative_errors, ring_in_process, textbook
 from tests.support.data import json_lines
 from tests.support.models import token_rows
 from tests.support.ranks import free_port
@@ -54,13 +47,6 @@ def test_windows_and_branches_on_flash_kernels(kernel, softcap, size):
     problem = random_problem(lengths, heads=8, width=64).to("cuda", torch.bfloat16)
     results = ring_in_process(problem, make_plan(lengths, size, branches=branches), kernel(), 128, softcap)
     assert max(relative_errors(results, textbook(problem, lengths, 128, branches, softcap))) < 0.02
-
-
-@pytest.mark.parametrize("kernel", [TorchFlashKernel, pytest.param(FlashAttnKernel, marks=needs_flash_attn)])
-def test_flash_kernels_without_the_prompts_queries(kernel):
-    lengths = [1500, 333, 7]
-    problem = random_problem(lengths, heads=8, width=64).to("cuda", torch.bfloat16)
-    assert max(errors_after_prompts(problem, make_plan(lengths, 4), (1300, 0, 6), kernel())) < 0.02
 
 
 @pytest.mark.parametrize("size", [2, 4, 8])

@@ -1,5 +1,4 @@
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ from hypothesis import strategies as st
 from llamafactory_sp import zigzag_split
 from llamafactory_sp.sharding.plan import PADDING
 from llamafactory_sp.sharding.planner import Planner
-from tests.support.attention import after_prompts, allowed_pairs
+from tests.support.attention import allowed_pairs
 
 shapes = st.tuples(st.integers(1, 30), st.lists(st.integers(1, 12), max_size=2).map(tuple))
 small_plans = st.builds(
@@ -29,11 +28,9 @@ def test_every_token_is_held_once_and_no_shard_is_empty(plan):
     assert sorted(token for shard in shards for token in shard if token != PADDING) == list(range(sum(plan.lengths)))
 
 
-@settings(max_examples=400)
-@given(small_plans, st.none() | st.integers(1, 40), st.booleans(), st.randoms())
-def test_every_allowed_pair_is_computed_once_and_no_other(plan, window, skips, random):
-    prompts = [random.randint(0, length) if skips else 0 for length in plan.lengths]
-    plan = replace(plan, skipped_prompts=tuple(prompts)) if skips else plan
+@settings(max_examples=300)
+@given(small_plans, st.none() | st.integers(1, 40))
+def test_every_allowed_pair_is_computed_once_and_no_other(plan, window):
     tokens = [plan.token_index(rank).tolist() for rank in range(plan.size)]
     computed = Counter(
         (tokens[rank][query], tokens[source][key])
@@ -45,8 +42,7 @@ def test_every_allowed_pair_is_computed_once_and_no_other(plan, window, skips, r
         if tokens[rank][query] != PADDING
     )
     allowed = allowed_pairs(plan.lengths, window, plan.branches).nonzero().tolist()
-    has_query = after_prompts(plan.lengths, prompts)
-    assert computed == Counter((query, key) for query, key in allowed if has_query[query])
+    assert computed == Counter(map(tuple, allowed))
 
 
 @given(st.integers(1, 100), st.integers(2, 8))

@@ -1,6 +1,5 @@
 """Attention problems, their textbook solution, and the way to and from shards."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -47,10 +46,6 @@ def allowed_pairs(lengths, window=None, branches=()):
     return torch.block_diag(*masks)
 
 
-def after_prompts(lengths, prompts):
-    return torch.tensor([at >= prompt for length, prompt in zip(lengths, prompts, strict=True) for at in range(length)])
-
-
 def textbook(problem, lengths, window=None, branches=(), softcap=None, sinks=None):
     """The output and the gradients, by autograd through a dense softmax in float64."""
     query, key, value = inputs = [tensor.double().clone().requires_grad_() for tensor in problem[:3]]
@@ -92,15 +87,6 @@ def ring_in_process(problem, plan, kernel, window=None, softcap=None):
         return run_engine(engine, shard_of(problem, plan, rank), Scoring(SCALE, softcap))
 
     return unshard(run_virtual_ranks(plan.size, one_rank), plan)
-
-
-def errors_after_prompts(problem, plan, prompts, kernel, window=None):
-    """Of a ring that skips the prompts' queries, whose outputs then count for nothing."""
-    is_read = after_prompts(plan.lengths, prompts).to(problem.query.device)[:, None, None]
-    problem = problem._replace(grad_output=problem.grad_output * is_read)
-    output, *gradients = textbook(problem, plan.lengths, window, plan.branches)
-    results = ring_in_process(problem, replace(plan, skipped_prompts=prompts), kernel, window)
-    return relative_errors(results, [output * is_read, *gradients])
 
 
 def relative_errors(results, expected):

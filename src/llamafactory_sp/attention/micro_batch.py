@@ -1,7 +1,7 @@
 """Differentiable attention for one micro-batch, with results kept across activation checkpointing."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -43,24 +43,15 @@ class MicroBatchAttention:
         self._recomputing = False
 
     def __call__(
-        self,
-        layer: Hashable,
-        inputs: Qkv,
-        scoring: Scoring,
-        window: int | None = None,
-        sinks: Tensor | None = None,
-        skipped_prompts: tuple[int, ...] = (),
+        self, layer: Hashable, inputs: Qkv, scoring: Scoring, window: int | None = None, sinks: Tensor | None = None
     ) -> Tensor:
-        """Causal attention within each sample, for this rank's rows: [T/P, H, D] and [T/P, K, D] -> [T/P, H, D].
-
-        The caller must not read the rows of `skipped_prompts`, which counts leading tokens of each sample.
-        """
+        """Causal attention within each sample, for this rank's rows: [T/P, H, D] and [T/P, K, D] -> [T/P, H, D]."""
         device_type, value_width = inputs.query.device.type, inputs.value.shape[-1]
         # Under autocast the rotary embedding leaves queries and keys in float32, which no fast GPU kernel takes.
         dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else inputs.value.dtype
         width = max(inputs.query.shape[-1], value_width)
         inputs = Qkv(*(_widened(tensor.to(dtype), width) for tensor in inputs))
-        engine = self._engine(inputs.query, bool(scoring.softcap), window, skipped_prompts)
+        engine = self._engine(inputs.query, bool(scoring.softcap), window)
         result = self._recall(layer)
         if result is None:
             with torch.no_grad(), torch.autocast(device_type, enabled=False):
@@ -91,17 +82,18 @@ class MicroBatchAttention:
             return None
         return Attended(*(map(self._host.unpack_hook, packed) if self._host else packed))
 
-    def _engine(self, query: Tensor, has_softcap: bool, window: int | None, skipped_prompts: tuple[int, ...]) -> Engine:
+    def _engine(self, query: Tensor, has_softcap: bool, window: int | None) -> Engine:
         if window is not None and window >= max(self.plan.lengths, default=0):
             window = None
         kind = query.dtype, query.shape[-1], has_softcap
-        if (key := (kind, window, skipped_prompts)) not in self._engines:
+        if (kind, window) not in self._engines:
             kernel = select_kernel(self._settings.kernel_preference, query.device, *kind)
             is_plain = window is None and not has_softcap and not self.plan.branches
             use_library = self._settings.engine == "ring-flash-attn" and is_plain
-            plan = replace(self.plan, skipped_prompts=skipped_prompts) if skipped_prompts else self.plan
-            self._engines[key] = _build_engine(plan, self.group, kernel, query.device, window, use_library)
-        return self._engines[key]
+            self._engines[kind, window] = _build_engine(
+                self.plan, self.group, kernel, query.device, window, use_library
+            )
+        return self._engines[kind, window]
 
 
 def _build_engine(

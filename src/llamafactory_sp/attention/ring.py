@@ -32,8 +32,8 @@ class NativeRing:
 
     def forward(self, inputs: Qkv, scoring: Scoring) -> Attended:
         visitors = self._circulate(inputs)  # the first is on its way while we work on our own keys
-        diagonal, others = self.schedule.diagonal, self.schedule.local
-        output, lse = self.kernel.forward(inputs, diagonal, scoring) if diagonal else _nothing_seen(inputs.query)
+        diagonal, *others = self.schedule.local
+        output, lse = self.kernel.forward(inputs, diagonal, scoring)
         if others or self.schedule.remote:
             output = output.to(accumulator_dtype(output.dtype))
         steps: Iterable[tuple[list[BlockBatch], KeysAndValues]] = chain([(others, inputs[1:])], visitors)
@@ -50,11 +50,8 @@ class NativeRing:
         """The gradient of a shard's keys and values follows them round the ring, and ends at their owner."""
         dtype = inputs.query.dtype
         visitors = self._circulate(inputs)
-        diagonal, others = self.schedule.diagonal, self.schedule.local
-        if diagonal:
-            grads = self.kernel.backward(grad_output, inputs, merged, diagonal, scoring)
-        else:
-            grads = Qkv(*(tensor.new_zeros(tensor.shape) for tensor in inputs))
+        diagonal, *others = self.schedule.local
+        grads = self.kernel.backward(grad_output, inputs, merged, diagonal, scoring)
         if others or self.schedule.remote:
             grads = Qkv(*(grad.to(accumulator_dtype(dtype)) for grad in grads))
 
@@ -104,11 +101,6 @@ class SplitAndWhole:
 
     def _parts(self) -> list[tuple[Engine, slice]]:
         return [(self.split, slice(self.ring_length)), (self.whole, slice(self.ring_length, None))]
-
-
-def _nothing_seen(query: Tensor) -> Attended:
-    lse = query.new_full(query.shape[:2], -torch.inf, dtype=accumulator_dtype(query.dtype))
-    return Attended(query.new_zeros(query.shape), lse)
 
 
 def _take(query: Tensor, keys: KeysAndValues, blocks: BlockBatch) -> Qkv:

@@ -17,13 +17,12 @@ class Rows:
     def __init__(self, runs: Sequence[range], device: torch.device) -> None:
         self.bounds = tuple(accumulate(map(len, runs), initial=0))
         self.longest = max(map(len, runs))
-        self.offsets = torch.tensor(self.bounds, dtype=torch.int32).to(device, non_blocking=True)
+        self.offsets = torch.tensor(self.bounds, dtype=torch.int32, device=device)
         self.index: slice | Tensor
         if all(run.step == 1 for run in runs) and all(before.stop == after.start for before, after in pairwise(runs)):
             self.index = slice(runs[0].start, runs[-1].stop)
         else:
-            index = torch.cat([torch.arange(run.start, run.stop, run.step) for run in runs])
-            self.index = index.to(device, non_blocking=True)
+            self.index = torch.cat([torch.arange(run.start, run.stop, run.step) for run in runs]).to(device)
 
     def take(self, shard: Tensor) -> Tensor:
         return shard[self.index]
@@ -53,21 +52,19 @@ class BlockBatch:
 
 
 class Schedule:
-    """Shared by a micro-batch's layers of one kind, so that only the first of them uploads indices."""
+    """Built once a micro-batch, so that no layer uploads an index or waits for the host."""
 
     def __init__(self, plan: Plan, rank: int, device: torch.device, window: int | None = None) -> None:
         batched = cache(lambda blocks: [BlockBatch(batch, device) for batch in _batches(blocks)])
         distances = plan.ring_distances(window)
         self.ring_length = plan.ring_length
         own = plan.blocks(rank, rank, window)
-        self.diagonal: BlockBatch | None = None
-        """Covers every row of the shard, as every token sees itself. None if some tokens have no query."""
-        if not any(plan.skipped_prompts):
-            self.diagonal = BlockBatch(
-                sorted((block for block in own if block.queries == block.keys), key=_span), device
-            )
-            own = tuple(block for block in own if block.queries != block.keys)
-        self.local = batched(own)
+        diagonal = [block for block in own if block.queries == block.keys]
+        self.local = [
+            BlockBatch(sorted(diagonal, key=_span), device),
+            *batched(tuple(block for block in own if block.queries != block.keys)),
+        ]
+        """The first covers every row of the shard, as every token sees itself."""
         self.remote = [batched(plan.blocks(rank, (rank - distance) % plan.size, window)) for distance in distances]
         """In the order in which the other ranks' keys arrive. Empty when no sample is split."""
         self.hops = [after - before for before, after in pairwise([0, *distances, plan.size])]

@@ -17,7 +17,6 @@ from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.sharding.world import World
 
 _LABELS_WORTH_MOVING = 8
-_PROMPT_SHARE_WORTH_SKIPPING = 0.5  # skipping takes more kernel calls, and float32 sums
 
 Shard = dict[str, Any]
 """A dict, so that the Trainer moves its tensors and counts its tokens. `ShardBuilder.build` lists the keys."""
@@ -77,7 +76,7 @@ class ShardBuilder:
         return (
             shard
             | {name: torch.from_numpy(array) for name, array in tensors.items()}
-            | {"plan": plan, "spans": spans[index], "prompts": _prompts_to_skip(strands)}
+            | {"plan": plan, "spans": spans[index]}
         )
 
     def _plan(self, strands: list[_Strand]) -> Plan:
@@ -107,13 +106,6 @@ class ShardBuilder:
         )
         branches = len(chosen.input_ids) - trunk, len(rejected.input_ids) - trunk
         return [_Strand(ids, targets, positions, sequence, chosen.media, branches)]
-
-
-def _prompts_to_skip(strands: list[_Strand]) -> tuple[int, ...]:
-    """For each, how many leading tokens have no target. Empty if those are too few."""
-    prompts = tuple(int(np.argmax(np.append(strand.targets != IGNORED, True))) for strand in strands)
-    tokens = sum(len(strand.targets) for strand in strands)
-    return prompts if sum(prompts) >= _PROMPT_SHARE_WORTH_SKIPPING * tokens else ()
 
 
 def _share_labels(is_labelled: np.ndarray, plan: Plan, rank: int) -> tuple[np.ndarray, list[list[int]]]:
@@ -149,6 +141,5 @@ def _sizes(shard: Shard) -> dict[str, int]:
         "most_tokens": shard["input_ids"].shape[1],
         "most_labelled": len(shard["targets"]),
         "most_samples": len(shard["plan"].lengths),
-        "longest_prompt": max(shard["prompts"], default=0),
         "most_media": shard["media"]["piece_count"] if "media" in shard else 0,
     }

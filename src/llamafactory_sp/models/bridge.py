@@ -17,7 +17,6 @@ from llamafactory_sp.models.anatomy import without_adapter
 from llamafactory_sp.models.experts import balancing_loss
 from llamafactory_sp.models.families import VISION_FAMILIES, loss_rule
 from llamafactory_sp.models.head import LossRule, summed_loss, token_losses, token_losses_through
-from llamafactory_sp.models.last_layer import Answers, LastLayerTrimming, can_trim_last_layer
 from llamafactory_sp.models.recurrent import connect_recurrent_layers
 from llamafactory_sp.models.rope import stretched_by_sample
 from llamafactory_sp.models.tiled_mlp import MlpTiling
@@ -42,11 +41,8 @@ def connect(model: Any, *, smoothing: float = 0.0, balancing: float = 0.0, tiles
     is_vision = model.config.model_type in VISION_FAMILIES
     model.set_attn_implementation({"text_config": ATTENTION_NAME} if is_vision else ATTENTION_NAME)
     connect_recurrent_layers(model)
-    trims = can_trim_last_layer(model) and not balancing  # that loss reads the routing of every token
-    if trims:
-        LastLayerTrimming(model)
     # Both replace `forward` rather than wrap the module, so that the hooks of ZeRO-3 and FSDP2 still surround them.
-    model.forward = partial(_shard_loss, model, balancing, MlpTiling(model) if tiles_mlp else None, trims)
+    model.forward = partial(_shard_loss, model, balancing, MlpTiling(model) if tiles_mlp else None)
     head = model.get_output_embeddings()
     head.forward = partial(_head_loss, head, head.forward, loss_rule(model.config, smoothing))
 
@@ -58,21 +54,12 @@ def connect_one_sample_at_a_time(model: Any, *, smoothing: float = 0.0) -> None:
 
 
 def _shard_loss(
-    model: Any,
-    balancing: float,
-    tiling: MlpTiling | None,
-    trims: bool,
-    input_ids: Tensor,
-    shard_task: ShardTask,
-    **unused: Any,
+    model: Any, balancing: float, tiling: MlpTiling | None, input_ids: Tensor, shard_task: ShardTask, **unused: Any
 ) -> Tensor:
     shard, attention, text = shard_task.shard, shard_task.attention, model.config.get_text_config()
     extras = media_arguments(model, shard, attention.group) if "media" in shard else {}
     if hasattr(text, "output_router_logits"):
         extras["output_router_logits"] = bool(balancing)
-    # On all ranks or none: it moves the moment of recomputation, and so the order in which ZeRO-3 gathers weights.
-    if trims and shard["longest_prompt"]:
-        extras["answers"] = Answers(shard)
     if tiling:
         tiling.prepare(shard["most_tokens"])
     with stretched_by_sample(model, shard["spans"]):
@@ -145,10 +132,9 @@ def _attend(
     softcap: float | None = None,
     sliding_window: int | None = None,
     s_aux: Tensor | None = None,
-    skipped_prompts: tuple[int, ...] = (),
     **unused: Any,
 ) -> tuple[Tensor, None]:
     inputs = Qkv(*(states[0].transpose(0, 1) for states in (query, key, value)))  # [1, H, T/P, D] -> [T/P, H, D]
     scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap)
     window = sliding_window if attention_mask is None else attention_mask.window
-    return shard_attention(module, inputs, scoring, window, s_aux, skipped_prompts)[None], None
+    return shard_attention(module, inputs, scoring, window, s_aux)[None], None

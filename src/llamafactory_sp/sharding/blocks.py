@@ -15,16 +15,6 @@ class Block:
     causal: bool
     """A causal block is square, so it does not matter which corner a kernel aligns its mask with."""
 
-    def from_row(self, first: int) -> Iterator["Block"]:
-        """The same work without the queries before row `first`."""
-        count = min(max(self.queries[0], self.queries[-1]) + 1 - first, len(self.queries))
-        if count <= 0:
-            return
-        kept = slice(count) if self.queries.step < 0 else slice(-count, None)
-        yield Block(self.queries[kept], self.keys[kept] if self.causal else self.keys, self.causal)
-        if self.causal and self.queries.step > 0 and count < len(self.queries):
-            yield Block(self.queries[kept], self.keys[:-count], causal=False)
-
 
 class Run(NamedTuple):
     """Rows of a shard that hold consecutive positions of a sample."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, chain, product
+from itertools import accumulate, product
 from typing import NamedTuple
 
 import numpy as np
@@ -37,8 +37,6 @@ class Plan:
     """For each sample, the lengths of the branches that make up its end. Empty if no sample has any."""
     grain: int = 1
     """Chunks are a multiple of this long."""
-    skipped_prompts: tuple[int, ...] = ()
-    """For each sample, how many leading tokens serve as keys only. Empty if every token has a query."""
 
     @cached_property
     def segments(self) -> tuple[Segment, ...]:
@@ -83,13 +81,9 @@ class Plan:
             return (Block(range(1), range(1), causal=True),)
         blocks: list[Block] = []
         for segment, rows in held.items():
-            found = self._within(segment, rows, rank, source, window)
+            blocks += self._within(segment, rows, rank, source, window)
             if segment.trunk:
-                found = chain(found, self._on_trunk(segment, rows, held[segment.trunk], rank, source, window))
-            if self.skipped_prompts:
-                first = self._first_query(segment, rows, rank)
-                found = chain.from_iterable([block.from_row(first) for block in found])
-            blocks += found
+                blocks += self._on_trunk(segment, rows, held[segment.trunk], rank, source, window)
         return tuple(blocks)
 
     def ring_distances(self, window: int | None = None) -> list[int]:
@@ -110,9 +104,7 @@ class Plan:
     def _only(self, owner: int | None, size: int, grain: int) -> "Plan":
         kept = [sample for sample, its_owner in enumerate(self.owners) if its_owner == owner]
         lengths, owners = tuple(self.lengths[sample] for sample in kept), (None if owner is None else 0,) * len(kept)
-        branches = self.branches and tuple(self.branches[sample] for sample in kept)
-        prompts = self.skipped_prompts and tuple(self.skipped_prompts[sample] for sample in kept)
-        return Plan(size, lengths, owners, branches, grain, prompts)
+        return Plan(size, lengths, owners, self.branches and tuple(self.branches[sample] for sample in kept), grain)
 
     @cached_property
     def _split(self) -> dict[Segment, range]:
@@ -132,13 +124,6 @@ class Plan:
         chunk = len(rows) // 2
         early, late = (segment.position + number * chunk for number in (rank, 2 * self.size - 1 - rank))
         return [Run(rows[:chunk], early), Run(rows[chunk:], late)]
-
-    def _first_query(self, segment: Segment, rows: range, rank: int) -> int:
-        skipped = (segment.trunk or segment).start + self.skipped_prompts[segment.sample] - segment.start
-        if skipped >= segment.length:
-            return rows.stop  # with the padding
-        runs = self._runs(segment, rows, rank)
-        return rows.start + sum(len(run.rows[: max(segment.position + skipped - run.position, 0)]) for run in runs)
 
     def _within(self, segment: Segment, rows: range, rank: int, source: int, window: int | None) -> Iterator[Block]:
         if window is not None and window < segment.length:
