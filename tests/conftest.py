@@ -2,6 +2,7 @@ import logging
 import os
 import sys
 import tempfile
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,7 +20,22 @@ pytest.register_assert_rewrite("tests.support")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="leave the GPUs visible, for tests/gpu")
+    parser.addoption("--gpu", action="store_true", help="leave the GPUs visible, and train on them over NCCL")
+
+
+def pytest_configure():
+    import torch
+
+    # Autograd looks for devices once. After compiling it would find a fake GPU, and start a thread that no fork has.
+    torch.ones((), requires_grad=True).exp().backward()
+
+
+def pytest_report_header(config):
+    import torch
+
+    if config.getoption("gpu"):
+        return torch.cuda.get_device_name() if torch.cuda.is_available() else "NO GPU: this is a rehearsal on the CPU"
+    return None
 
 
 def pytest_unconfigure():
@@ -48,6 +64,21 @@ def tiny_model(tmp_path_factory):
         return folders[key]
 
     return folder_of
+
+
+@pytest.fixture
+def card(monkeypatch, tmp_path):
+    """Lets the CPU stand in for a card of some capability, with some packages installed."""
+    from llamafactory_sp.attention.kernels.cudnn import CudnnKernel
+    from tests.support import kernel_doubles
+
+    def use(capability, *packages):
+        kernel_doubles.install(monkeypatch, tmp_path, *packages)
+        monkeypatch.setattr(CudnnKernel, "least_length", 16)
+        stack.enter_context(kernel_doubles.cpu_as_card(monkeypatch, capability))
+
+    with ExitStack() as stack:
+        yield use
 
 
 @pytest.fixture

@@ -1,19 +1,21 @@
-"""The CUDA kernels' callers and the ring-flash-attn engine, with a double in place of the kernels themselves."""
+"""The CUDA kernels' callers and the ring-flash-attn engine, with doubles in place of the kernels themselves."""
 
 import pytest
 import torch
 
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
-from llamafactory_sp.attention.kernels.cuda import FlashAttnKernel, TorchFlashKernel
-from llamafactory_sp.attention.kernels.selection import select_kernel
+from llamafactory_sp.attention.kernels.flash import TorchFlashKernel
+from llamafactory_sp.attention.kernels.interface import Heads
+from llamafactory_sp.attention.kernels.selection import BY_OPTION
 from llamafactory_sp.attention.library_ring import LibraryRing, load_zigzag_module
-from llamafactory_sp.attention.micro_batch import _build_engine
+from llamafactory_sp.attention.micro_batch import AttentionSettings, _build_engine
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.attention.transport import DistributedTransport
-from tests.support import flash_double
+from tests.support import kernel_doubles
 from tests.support.attention import (
     SCALE,
+    heads_of,
     make_plan,
     random_problem,
     relative_errors,
@@ -23,53 +25,52 @@ from tests.support.attention import (
     textbook,
     unshard,
 )
-from tests.support.ranks import run_group, run_virtual_ranks
+from tests.support.ranks import run_group
 
-LENGTHS = [90, 1, 61, 7, 9, 8]
-CPU = torch.device("cpu")
-
-
-@pytest.fixture
-def flash_attn(monkeypatch):
-    flash_double.install_flash_attn(monkeypatch)
+LENGTHS = [277, 1, 61, 7, 9, 8]
+KERNELS = BY_OPTION | {"torch": TorchFlashKernel()}
+IN_EACH_TYPE = pytest.mark.parametrize(  # the log-sum-exp is float32
+    ("dtype", "tolerance"), [(torch.float64, 1e-6), (torch.bfloat16, 1e-2)]
+)
 
 
-@pytest.mark.parametrize("split_all", [False, True])
-@pytest.mark.parametrize("size", [1, 2, 4])
-def test_flash_attn_calls(flash_attn, size, split_all):
-    problem = random_problem(LENGTHS)
-    results = ring_in_process(problem, make_plan(LENGTHS, size, split_all), FlashAttnKernel())
-    assert max(relative_errors(results, textbook(problem, LENGTHS))) < 1e-6  # the log-sum-exp is float32
+@pytest.fixture(autouse=True)
+def _on_an_h100(card):
+    card(kernel_doubles.H100, *kernel_doubles.PACKAGES)
 
 
-def test_flash_attn_calls_with_a_window_and_softcap(flash_attn):
-    problem = random_problem(LENGTHS)
-    results = ring_in_process(problem, make_plan(LENGTHS, 3), FlashAttnKernel(), window=16, softcap=0.7)
-    assert max(relative_errors(results, textbook(problem, LENGTHS, 16, softcap=0.7))) < 1e-6
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-6), (torch.bfloat16, 1e-2)])
-@pytest.mark.parametrize("size", [1, 2, 4])
-def test_torch_flash_calls(size, dtype, tolerance):
-    problem, plan = random_problem(LENGTHS).to(dtype), make_plan(LENGTHS, size)
-
-    def one_rank(rank, transport):
-        engine = NativeRing(Schedule(plan, rank, CPU), transport, TorchFlashKernel())
-        with flash_double.TorchFlashOnCpu():
-            return run_engine(engine, shard_of(problem, plan, rank))
-
-    results = unshard(run_virtual_ranks(size, one_rank), plan)
+@IN_EACH_TYPE
+@pytest.mark.parametrize(("size", "split_all"), [(1, False), (2, False), (4, True)])
+@pytest.mark.parametrize("names", ["fa2", "fa3", "fa4", "torch", "cudnn torch"])
+def test_each_kernel_under_the_ring(names, size, split_all, dtype, tolerance):
+    problem, plan = random_problem(LENGTHS).to(dtype), make_plan(LENGTHS, size, split_all)
+    results = ring_in_process(problem, plan, *map(KERNELS.get, names.split()))
     assert max(relative_errors(results, textbook(problem, LENGTHS))) < tolerance
+    assert {name for name, _ in kernel_doubles.calls} == set(names.split())
+
+
+@pytest.mark.parametrize("window", [1, 16, 100])
+@pytest.mark.parametrize(
+    ("names", "softcap"), [("fa2", 0.7), ("fa3", 0.7), ("fa4", 0.7), ("torch", None), ("cudnn torch", None)]
+)
+def test_the_kernels_own_window_and_softcap_with_branches(names, softcap, window):
+    problem, branches = random_problem(LENGTHS), [(70, 33), (), (), (2, 2), (), ()]
+    plan, kernels = make_plan(LENGTHS, 3, branches=branches), map(KERNELS.get, names.split())
+    results = ring_in_process(problem, plan, *kernels, window=window, softcap=softcap)
+    torch.testing.assert_close(results, textbook(problem, LENGTHS, window, branches, softcap), rtol=1e-5, atol=1e-5)
+    assert (names.split()[-1], window - 1) in kernel_doubles.calls
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_our_ring_agrees_with_ring_flash_attn_over_gloo(flash_attn, size):
+def test_our_ring_agrees_with_ring_flash_attn_over_gloo(size):
     problem, plan = random_problem(LENGTHS), make_plan(LENGTHS, size, split_all=True)
 
     def one_rank(group):
         shard = shard_of(problem, plan, group.rank)
         transport = DistributedTransport(group.process_group)
-        ours = run_engine(NativeRing(Schedule(plan, group.rank, CPU), transport, CpuFlashKernel()), shard)
+        ours = run_engine(
+            NativeRing(Schedule(plan, group.rank, heads_of(problem), [CpuFlashKernel()]), transport), shard
+        )
         inputs = [tensor.clone().requires_grad_() for tensor in shard[:3]]
         offsets = torch.tensor([0, *(rows.stop for rows in plan.split_rows)], dtype=torch.int32)
         output = load_zigzag_module().zigzag_ring_flash_attn_varlen_func(
@@ -82,34 +83,16 @@ def test_our_ring_agrees_with_ring_flash_attn_over_gloo(flash_attn, size):
 
 
 @pytest.mark.parametrize("lengths", [LENGTHS, [50]])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-6), (torch.bfloat16, 1e-2)])
-def test_ring_flash_attn_as_the_engine(flash_attn, dtype, tolerance, lengths):
+@IN_EACH_TYPE
+def test_ring_flash_attn_as_the_engine(monkeypatch, dtype, tolerance, lengths):
+    monkeypatch.setattr(Heads, "suit_tensor_cores", True)
+    settings = AttentionSettings(kernels=(KERNELS["fa2"],), engine="ring-flash-attn")
     problem, plan = random_problem(lengths).to(dtype), make_plan(lengths, 3)
 
     def one_rank(group):
-        engine = _build_engine(plan, group, FlashAttnKernel(), CPU, None, use_library=True)
+        engine = _build_engine(plan, group, settings, heads_of(problem), None)
         assert isinstance(getattr(engine, "split", engine), LibraryRing)
         return run_engine(engine, shard_of(problem, plan, group.rank))
 
     results = unshard(run_group(3, one_rank), plan)
     assert max(relative_errors(results, textbook(problem, lengths))) < tolerance
-
-
-@pytest.mark.parametrize(
-    ("preference", "dtype", "width", "capability", "installed", "expected"),
-    [
-        ("auto", torch.bfloat16, 128, (9, 0), True, "FlashAttnKernel"),
-        ("fa2", torch.float16, 64, (8, 0), False, "TorchFlashKernel"),
-        ("sdpa", torch.bfloat16, 128, (9, 0), True, "TorchFlashKernel"),
-        ("disabled", torch.bfloat16, 128, (9, 0), True, "TiledKernel"),
-        ("auto", torch.float32, 128, (9, 0), True, "TiledKernel"),
-        ("auto", torch.bfloat16, 100, (9, 0), True, "TiledKernel"),
-        ("auto", torch.float16, 128, (7, 5), True, "TiledKernel"),
-    ],
-)
-def test_kernel_choice_on_cuda(monkeypatch, preference, dtype, width, capability, installed, expected):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    flash_double.install_flash_attn(monkeypatch)
-    if not installed:
-        monkeypatch.setitem(flash_double.sys.modules, "flash_attn", None)
-    assert type(select_kernel.__wrapped__(preference, torch.device("cuda"), dtype, width)).__name__ == expected

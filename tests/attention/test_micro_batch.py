@@ -19,13 +19,15 @@ def kernel_inputs(monkeypatch):
     return calls
 
 
-def make_attention(keep=False, offload=False):
-    return MicroBatchAttention(make_plan(LENGTHS, 1), Group(), AttentionSettings(keep_results=keep, offload=offload))
+def make_attention(keep=False):
+    attention = MicroBatchAttention(make_plan(LENGTHS, 1), Group(), AttentionSettings())
+    attention.park = (lambda tensor: lambda: tensor) if keep else None
+    return attention
 
 
-@pytest.mark.parametrize(("keep", "offload", "calls"), [(True, False, 1), (True, True, 1), (False, False, 2)])
-def test_kept_results_spare_the_recomputation(kernel_inputs, keep, offload, calls):
-    problem, attention = random_problem(LENGTHS), make_attention(keep, offload)
+@pytest.mark.parametrize(("keep", "calls"), [(True, 1), (False, 2)])
+def test_kept_results_spare_the_recomputation(kernel_inputs, keep, calls):
+    problem, attention = random_problem(LENGTHS), make_attention(keep)
     inputs = [tensor.clone().requires_grad_() for tensor in problem[:3]]
     output = checkpoint(attention, "layer", Qkv(*inputs), SCORING, use_reentrant=False)
     attention.finish_forward()

@@ -6,6 +6,7 @@ from llamafactory_sp.attention.kernels.tiled import TiledKernel
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
 from tests.support.attention import (
+    heads_of,
     make_plan,
     random_problem,
     relative_errors,
@@ -30,9 +31,10 @@ def test_output_and_gradients_match_the_textbook(size, split_all, kernel):
 @pytest.mark.parametrize("branches", [(), [(30, 45), (), (1,), (9, 1), (), (3, 3), (), ()]], ids=["plain", "branched"])
 @pytest.mark.parametrize("window", [None, 1, 8, 50])
 @pytest.mark.parametrize(("size", "split_all"), [(1, False), (3, False), (8, True)])
-def test_windows_and_branches_match_the_textbook(size, split_all, window, branches):
+@pytest.mark.parametrize("kernel", [CpuFlashKernel(), TiledKernel(tile=23)], ids=["cut", "the kernel's own"])
+def test_windows_and_branches_match_the_textbook(kernel, size, split_all, window, branches):
     problem = random_problem(MIXED)
-    results = ring_in_process(problem, make_plan(MIXED, size, split_all, branches), CpuFlashKernel(), window)
+    results = ring_in_process(problem, make_plan(MIXED, size, split_all, branches), kernel, window=window)
     torch.testing.assert_close(results, textbook(problem, MIXED, window, branches), rtol=1e-11, atol=1e-11)
 
 
@@ -87,9 +89,9 @@ class Recorder(CpuFlashKernel):
 
 
 def record(lengths, size, window=None):
-    recorder, plan = Recorder(), make_plan(lengths, size)
-    engine = NativeRing(Schedule(plan, 1, torch.device("cpu"), window), recorder, recorder)
-    run_engine(engine, shard_of(random_problem(lengths), plan, 1))
+    recorder, plan, problem = Recorder(), make_plan(lengths, size), random_problem(lengths)
+    engine = NativeRing(Schedule(plan, 1, heads_of(problem), [recorder], window), recorder)
+    run_engine(engine, shard_of(problem, plan, 1))
     return recorder
 
 

@@ -35,6 +35,20 @@ def test_yaml_means_what_it_says(parse, content):
     assert [options.trainer[name] for name in ("save_strategy", "learning_rate", "run_name")] == ["no", 1e-5, "007"]
 
 
+@pytest.mark.parametrize(
+    ("line", "content", "expected"),
+    [
+        ("FILE", "fused_kernels: True", "true"),
+        ("FILE", "fused_kernels: off", "false"),
+        ("FILE", "fused_kernels: Auto", "auto"),
+        ("--fused_kernels", "", "true"),
+        ("fused_kernels=0", "", "false"),
+    ],
+)
+def test_a_choice_that_is_true_or_false_takes_any_spelling(parse, line, content, expected):
+    assert parse(line, content).model.fused_kernels == expected
+
+
 def test_json_and_nested_values(parse):
     assert parse(content='{"cutoff_len": 64, "save_strategy": false}', name="run.json").trainer["save_strategy"] == "no"
     assert parse(content="lr_scheduler_kwargs: {min_lr: 1e-6}").trainer["lr_scheduler_kwargs"] == {"min_lr": 1e-6}
@@ -99,6 +113,8 @@ def test_options_that_we_lack_pass_at_their_default(parse):
         ("--val_size 0.1 --eval_dataset a", "Choose one"),
         ("--interleave_probs 0.5,0.5", "needs mix_strategy"),
         ("--stage pt --mask_history", "no meaning under stage: pt"),
+        ("--activation_budget_gib -1", "must be at least 0"),
+        ("--activation_budget_gib 2 --disable_gradient_checkpointing", "Choose one"),
         ("train.py", "neither a .yaml"),
         ("gone.yaml", "gone.yaml: No such file"),
     ],

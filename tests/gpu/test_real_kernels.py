@@ -1,92 +1,120 @@
-"""`make test-gpu`: the real CUDA kernels under multi-rank schedules on one GPU, and NCCL where there are two."""
+"""The real CUDA kernels, compiled functions and streams, in this process. One GPU plays every rank of a ring."""
 
-import json
-import subprocess
-import sys
-from importlib.util import find_spec
-from pathlib import Path
+import copy
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
-from llamafactory_sp.attention.kernels.cuda import FlashAttnKernel, TorchFlashKernel
+from llamafactory_sp.attention.kernels.flash import TorchFlashKernel
+from llamafactory_sp.attention.kernels.interface import Heads
+from llamafactory_sp.attention.kernels.selection import BY_OPTION, FASTEST_FIRST, PLAIN, choose_kernels, is_installed
 from llamafactory_sp.attention.kernels.tiled import TiledKernel
-from tests.support.attention import make_plan, random_problem, relative_errors, ring_in_process, textbook
-from tests.support.data import json_lines
-from tests.support.models import token_rows
-from tests.support.ranks import free_port
-from tests.support.training import ONE_REVEALING_STEP, assert_step_matches_stock
+from llamafactory_sp.attention.merge import fused_merge
+from llamafactory_sp.attention.micro_batch import AttentionSettings
+from llamafactory_sp.devices.offload import HostStore
+from llamafactory_sp.models.bridge import connect
+from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused, fuse_layers
+from llamafactory_sp.models.recomputation import Recomputation
+from llamafactory_sp.sharding.world import World
+from tests.support.attention import Problem, make_plan, random_problem, relative_errors, ring_in_process, textbook
+from tests.support.models import tiny_config, token_rows
+from tests.support.training import assert_gradients_equal, gradients_of, shard_loss, stock_loss
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU; run `make test-gpu` on one")
-needs_flash_attn = pytest.mark.skipif(not find_spec("flash_attn"), reason="needs flash-attn")
-needs_liger = pytest.mark.skipif(not find_spec("liger_kernel"), reason="needs liger-kernel")
-needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+pytestmark = [
+    pytest.mark.on_gpus_too,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU; run `make test-gpu` on one"),
+]
+WORLD = World(uses_gpu=True)
+QWEN3_8B = Heads(WORLD.device, torch.bfloat16, 32, 8, 128)
+each_kernel = pytest.mark.parametrize("kernel", FASTEST_FIRST[:-1], ids=lambda kernel: kernel.name)
 
-ROWS = token_rows((120, 40), (64, 4), (9, 9), (1, 1), (37, 20))
+
+def with_fallback(kernel, **changes):
+    if not is_installed(kernel) or not kernel.fits(QWEN3_8B._replace(**changes)):
+        pytest.skip(f"{kernel.name} is not installed, or does not fit")
+    return [kernel] if kernel.is_varlen else [kernel, TorchFlashKernel()]
 
 
-@pytest.mark.parametrize("kernel", [TorchFlashKernel, pytest.param(FlashAttnKernel, marks=needs_flash_attn)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("size", [2, 4, 8])
-def test_flash_kernels_err_no_more_in_a_ring(kernel, dtype, size):
-    for lengths, split_all in (([2048], False), ([1500, 1, 333, 40, 41, 7], False), ([700, 1, 3, 65], True)):
-        problem = random_problem(lengths, heads=8, width=64).to("cuda", dtype)
-        expected = textbook(problem, lengths)
-        alone = relative_errors(ring_in_process(problem, make_plan(lengths, 1), kernel()), expected)
-        ring = relative_errors(ring_in_process(problem, make_plan(lengths, size, split_all), kernel()), expected)
+def test_the_self_check_drops_nothing(caplog, dtype):
+    heads = QWEN3_8B._replace(dtype=dtype)
+    for preference in ("sdpa", *(name for name, one in BY_OPTION.items() if is_installed(one) and one.fits(heads))):
+        assert PLAIN not in choose_kernels(preference, heads, WORLD)
+    assert choose_fused(Fused, Sizes(heads, 4096, 151_936), WORLD) == tuple(Fused)
+    assert not caplog.messages
+
+
+@each_kernel
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("size", [2, 8])
+def test_kernels_err_no_more_in_a_ring(kernel, dtype, size):
+    kernels = with_fallback(kernel)
+    for lengths, split_all in (([8500], False), ([1500, 1, 333, 40, 41, 7], False), ([700, 1, 3, 65], True)):
+        problem = random_problem(lengths, width=64).to(WORLD.device, dtype)
+        expected, plan = textbook(problem, lengths), make_plan(lengths, size, split_all)
+        alone = relative_errors(ring_in_process(problem, make_plan(lengths, 1), *kernels), expected)
+        ring = relative_errors(ring_in_process(problem, plan, *kernels), expected)
         assert max(alone) < 2 * torch.finfo(dtype).eps
         assert all(error <= 2 * baseline for error, baseline in zip(ring, alone, strict=True))
 
 
-@pytest.mark.parametrize(
-    ("kernel", "softcap"), [(TorchFlashKernel, None), pytest.param(FlashAttnKernel, 2.0, marks=needs_flash_attn)]
-)
+@each_kernel
+@pytest.mark.parametrize("softcap", [None, 2.0])
 @pytest.mark.parametrize("size", [1, 4])
-def test_windows_and_branches_on_flash_kernels(kernel, softcap, size):
-    lengths, branches = [1500, 333, 7], [(200, 300), (), ()]
-    problem = random_problem(lengths, heads=8, width=64).to("cuda", torch.bfloat16)
-    results = ring_in_process(problem, make_plan(lengths, size, branches=branches), kernel(), 128, softcap)
+def test_windows_branches_and_softcap(kernel, softcap, size):
+    kernels, lengths, branches = with_fallback(kernel, has_softcap=bool(softcap)), [1500, 333, 7], [(200, 300), (), ()]
+    problem, plan = (
+        random_problem(lengths, width=64).to(WORLD.device, torch.bfloat16),
+        make_plan(lengths, size, False, branches),
+    )
+    results = ring_in_process(problem, plan, *kernels, window=128, softcap=softcap)
     assert max(relative_errors(results, textbook(problem, lengths, 128, branches, softcap))) < 0.02
 
 
-@pytest.mark.parametrize("size", [2, 4, 8])
+def test_the_end_of_a_sample_beyond_32_bit_offsets():
+    if torch.cuda.get_device_properties().total_memory < 70 * 2**30:
+        pytest.skip("needs a card of 80 GB")
+    length, window = 2**19 + 1000, 64
+    problem = Problem(
+        *(torch.randn(length, heads, 128, device=WORLD.device, dtype=torch.bfloat16) for heads in (32, 8, 8, 32))
+    )
+    results = ring_in_process(problem, make_plan([length], 1), *choose_kernels("auto", QWEN3_8B, WORLD), window=window)
+    expected = textbook(Problem(*(tensor[-1000:] for tensor in problem)), [1000], window)
+    assert max(relative_errors(*([tensor[-900:] for tensor in side] for side in (results, expected)))) < 0.02
+
+
+@pytest.mark.parametrize("size", [2, 8])
 def test_the_tiled_kernel_in_float32(size):
     lengths = [1500, 1, 333]
-    problem = random_problem(lengths).to("cuda", torch.float32)
+    problem = random_problem(lengths).to(WORLD.device, torch.float32)
     results = ring_in_process(problem, make_plan(lengths, size), TiledKernel(tile=100))
     assert max(relative_errors(results, textbook(problem, lengths))) < 1e-5
 
 
-@pytest.mark.parametrize(
-    ("ranks", "settings"),
-    [
-        (1, {}),
-        (1, {"bf16": True}),
-        (1, {"use_unsloth_gc": True, "tiled_mlp": True}),
-        pytest.param(1, {"bf16": True, "enable_liger_kernel": True}, marks=needs_liger),
-        pytest.param(2, {}, marks=needs_two_gpus),
-        pytest.param(2, {"bf16": True}, marks=needs_two_gpus),
-        pytest.param(2, {"bf16": True, "ring_engine": "ring-flash-attn"}, marks=[needs_two_gpus, needs_flash_attn]),
-    ],
-    ids=str,
-)
-def test_a_step_over_nccl_matches_stock_transformers(run_options, tmp_path, ranks, settings):
-    (tmp_path / "rows.jsonl").write_text(json_lines(ROWS))
-    options = run_options | ONE_REVEALING_STEP | settings
-    options |= {
-        "dataset": str(tmp_path / "rows.jsonl"),
-        "sequence_parallel_size": ranks,
-        "per_device_train_batch_size": 5,
-    }
-    (tmp_path / "run.json").write_text(json.dumps(options))
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        f"--nproc_per_node={ranks}",
-        f"--master_port={free_port()}",
-    ]
-    subprocess.run(
-        [*launcher, Path(__file__).parents[2] / "src/train.py", tmp_path / "run.json"], check=True, timeout=240
-    )
-    assert_step_matches_stock(options, ROWS, tolerance=0.05 if "bf16" in settings else 1e-5)
+def test_fused_and_offloaded_layers_neither_wait_for_the_host_nor_compile_again():
+    torch.manual_seed(0)
+    config = tiny_config("qwen3", hidden_size=256, head_dim=64, num_hidden_layers=4, initializer_range=0.05)
+    stock = AutoModelForCausalLM.from_config(config)
+    ours = copy.deepcopy(stock).to(WORLD.device)
+    fuse_layers(ours, tuple(Fused))
+    connect(ours, fuses_head=True)
+    ours.activation_checkpointing_enable()
+    recomputation = Recomputation(keeps_attention=True, host=HostStore(WORLD.device), budget=None)
+    recomputation.connect(ours)
+    kernels = choose_kernels("auto", QWEN3_8B._replace(query_count=4, key_count=2, width=64), WORLD)
+
+    def check(*shapes):
+        rows = token_rows(*shapes)
+        with torch.autocast(WORLD.device.type, torch.bfloat16):
+            loss = shard_loss(ours, rows, recomputation, AttentionSettings(kernels=kernels, merge=fused_merge))
+        gradients = {name: gradient.cpu() for name, gradient in gradients_of(ours, loss).items()}
+        assert_gradients_equal(gradients, gradients_of(stock, stock_loss(stock, rows)), 0.05, None)
+
+    check((2100, 900), (50, 50))
+    for layer in ours.model.layers:
+        layer.register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
+        layer.register_forward_hook(lambda *_: torch.cuda.set_sync_debug_mode("default"), always_call=True)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check((5000, 4100), (7, 7))
+        check((90, 30))

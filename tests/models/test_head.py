@@ -9,6 +9,9 @@ from llamafactory_sp.models import head
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
     monkeypatch.setattr(head, "CHUNK_TOKENS", 8)
+    monkeypatch.setattr(head, "FUSED_CHUNK_TOKENS", 32)
+    with torch.compiler.set_stance("force_eager"):  # whole models test the compiled form
+        yield
 
 
 def random_inputs(tokens, dtype=torch.float64):
@@ -20,9 +23,13 @@ def random_inputs(tokens, dtype=torch.float64):
 @pytest.mark.parametrize(("scale", "softcap", "smoothing"), [(1, None, 0), (0.3, None, 0.1), (2, 3, 0.1)])
 @pytest.mark.parametrize("tokens", [0, 1, 8, 29])
 @pytest.mark.parametrize("path", ["summed", "per token", "any head"])
-def test_loss_and_gradients_match_torch(path, tokens, scale, softcap, smoothing):
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_loss_and_gradients_match_torch(is_fused, path, tokens, scale, softcap, smoothing):
     tensors, targets = random_inputs(tokens)
-    rule, weights = head.LossRule(scale=scale, softcap=softcap, smoothing=smoothing), torch.randn(tokens).double()
+    rule, weights = (
+        head.LossRule(scale=scale, softcap=softcap, smoothing=smoothing, is_fused=is_fused),
+        torch.randn(tokens).double(),
+    )
     logits = functional.linear(*tensors) * scale
     logits = torch.tanh(logits / softcap) * softcap if softcap else logits
     theirs = functional.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
@@ -39,17 +46,19 @@ def test_loss_and_gradients_match_torch(path, tokens, scale, softcap, smoothing)
     torch.testing.assert_close(torch.autograd.grad(ours, tensors), torch.autograd.grad(theirs, tensors))
 
 
-def test_many_bfloat16_chunks_add_up_in_float32():
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_many_bfloat16_chunks_add_up_in_float32(is_fused):
     tensors, targets = random_inputs(8000, torch.float32)
     with torch.autocast("cpu", torch.bfloat16):
-        loss = head.summed_loss(*tensors, targets, head.LossRule())
+        loss = head.summed_loss(*tensors, targets, head.LossRule(is_fused=is_fused))
         at_once = functional.cross_entropy(functional.linear(*tensors), targets, reduction="sum")
     exact = functional.cross_entropy(functional.linear(*tensors), targets, reduction="sum")
     ours, theirs, truth = (torch.autograd.grad(value, tensors[1])[0] for value in (loss, at_once, exact))
     assert (ours - truth).norm() < 1.5 * (theirs - truth).norm()
 
 
-def test_logits_never_exist_for_more_than_a_chunk():
+@pytest.mark.parametrize(("is_fused", "chunk"), [(False, 8), (True, 32)])
+def test_logits_never_exist_for_more_than_a_chunk(is_fused, chunk):
     rows = []
 
     class Watch(TorchDispatchMode):
@@ -59,7 +68,7 @@ def test_logits_never_exist_for_more_than_a_chunk():
                 rows.append(len(result))
             return result
 
-    tensors, targets = random_inputs(100)
+    tensors, targets = random_inputs(100, torch.bfloat16)
     with Watch():
-        head.summed_loss(*tensors, targets, head.LossRule()).backward()
-    assert max(rows) == 8
+        head.summed_loss(*tensors, targets, head.LossRule(is_fused=is_fused)).backward()
+    assert max(rows) == chunk

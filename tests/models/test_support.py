@@ -56,6 +56,12 @@ def test_the_probe_itself_sees_a_convolution():
         ("gpt2", {}, {"rope_scaling": "yarn"}, "rope_scaling needs"),
         ("llama", {"vocab_size": 259}, {"template": "llama3"}, "resize_vocab"),
         ("llama", {}, {"ring_engine": "ring-flash-attn"}, "needs the flash-attn kernel"),
+        (
+            "bloom",
+            {},
+            {"fused_kernels": True, "activation_budget_gib": 1},
+            "(?s)budget_gib needs our .*fused_kernels needs",
+        ),
         ("llama", {}, {"fp16": True}, "fp16 needs a GPU"),
         ("llama", {}, {"dataloader_drop_last": True, "per_device_train_batch_size": 2}, "leaves no step"),
         ("llama", {}, {}, "The weights of .* could not be loaded"),

@@ -38,7 +38,7 @@ def test_every_allowed_pair_is_computed_once_and_no_other(plan, window):
         for source in [(rank - distance) % plan.size for distance in (0, *plan.ring_distances(window))]
         for block in plan.blocks(rank, source, window)
         for row, query in enumerate(block.queries)
-        for key in (block.keys[: row + 1] if block.causal else block.keys)
+        for key in (block.keys[: row + 1][-(block.window or 0) :] if block.causal else block.keys)
         if tokens[rank][query] != PADDING
     )
     allowed = allowed_pairs(plan.lengths, window, plan.branches).nonzero().tolist()

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from llamafactory_sp.attention.kernels.interface import Qkv, Scoring
+from llamafactory_sp.attention.kernels.interface import Heads, Qkv, Scoring
+from llamafactory_sp.attention.merge import plain_merge
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.sharding.planner import Planner
@@ -81,9 +82,14 @@ def run_engine(engine, shard, scoring=SCORING):
     return [merged.output, *engine.backward(shard.grad_output, inputs, merged, scoring)]
 
 
-def ring_in_process(problem, plan, kernel, window=None, softcap=None):
+def heads_of(problem):
+    query, key = problem[:2]
+    return Heads(query.device, query.dtype, query.shape[1], key.shape[1], query.shape[2])
+
+
+def ring_in_process(problem, plan, *kernels, window=None, softcap=None, merge=plain_merge):
     def one_rank(rank, transport):
-        engine = NativeRing(Schedule(plan, rank, problem.query.device, window), transport, kernel)
+        engine = NativeRing(Schedule(plan, rank, heads_of(problem), kernels, window), transport, merge)
         return run_engine(engine, shard_of(problem, plan, rank), Scoring(SCALE, softcap))
 
     return unshard(run_virtual_ranks(plan.size, one_rank), plan)

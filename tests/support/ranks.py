@@ -14,6 +14,7 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 
 import pytest
+import torch
 
 import llamafactory_sp.training.run  # noqa: F401 (imported once here, so that forked ranks need not)
 from llamafactory_sp.sharding.world import join_world
@@ -27,9 +28,9 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def run_ranks(size, function, *, ranks_per_machine=None, timeout=TIMEOUT):
+def run_ranks(size, function, *, ranks_per_machine=None, timeout=TIMEOUT, start="fork", variables=lambda rank: {}):
     """Each rank's result. A rank sees what torchrun would set, and joins the others itself."""
-    context, port, local_size = multiprocessing.get_context("fork"), free_port(), ranks_per_machine or size
+    context, port, local_size = multiprocessing.get_context(start), free_port(), ranks_per_machine or size
     receivers, processes = {}, []
     for rank in range(size):
         environment = {
@@ -39,7 +40,7 @@ def run_ranks(size, function, *, ranks_per_machine=None, timeout=TIMEOUT):
             "LOCAL_WORLD_SIZE": local_size,
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": port,
-        }
+        } | variables(rank)
         receiver, sender = context.Pipe(duplex=False)
         processes.append(context.Process(target=_rank_main, args=(function, environment, sender)))
         processes[-1].start()
@@ -51,6 +52,22 @@ def run_ranks(size, function, *, ranks_per_machine=None, timeout=TIMEOUT):
         for process in processes:
             process.kill()
             process.join()
+
+
+def run_ranks_on_gpus(size, function):
+    """In new processes, as CUDA survives no fork. With too few cards they share one. With none, it is a rehearsal."""
+    gpus = torch.cuda.device_count()
+
+    def variables(rank):
+        # NCCL refuses two ranks on one card unless it takes them for two machines, which then talk over sockets.
+        sharing = {"NCCL_HOSTID": f"rank-{rank}", "NCCL_IB_DISABLE": 1, "NCCL_MAX_NCHANNELS": 1}
+        loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+        return loopback | (sharing if gpus < size else {})
+
+    per_machine = 1 if gpus < size else size
+    return run_ranks(
+        size, function, ranks_per_machine=per_machine, timeout=2 * TIMEOUT, start="spawn", variables=variables
+    )
 
 
 def run_group(size, function, timeout=TIMEOUT, ulysses_size=1):

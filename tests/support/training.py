@@ -1,18 +1,30 @@
 """Training through the public API, and the reference: stock transformers, one sample at a time."""
 
 import copy
+import io
 import json
-from functools import cache
+import logging
+import sys
+from contextlib import nullcontext
+from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from accelerate.utils import send_to_device
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import llamafactory_sp
-from tests.support.ranks import run_ranks
+from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
+from llamafactory_sp.data.samples import Sample
+from llamafactory_sp.data.shards import ShardBuilder, agree_on_shards
+from llamafactory_sp.models.bridge import ShardTask
+from llamafactory_sp.sharding.planner import Planner
+from llamafactory_sp.sharding.world import Group, World
+from tests.support.ranks import run_ranks, run_ranks_on_gpus
 
 PLAIN_SGD = {
     "optim": "sgd",
@@ -23,8 +35,18 @@ PLAIN_SGD = {
 ONE_REVEALING_STEP = PLAIN_SGD | {"learning_rate": 1024.0, "max_steps": 1}
 
 
+run_training = run_ranks_on_gpus if "--gpu" in sys.argv else run_ranks
+
+
 def train_on_ranks(size, options, **datasets):
-    return run_ranks(size, lambda: llamafactory_sp.train(options, **datasets))[0]
+    return run_training(size, partial(llamafactory_sp.train, options, **datasets))[0]
+
+
+def log_of_training(options, **datasets):
+    """For `run_training`."""
+    logging.getLogger("llamafactory_sp").addHandler(logging.StreamHandler(log := io.StringIO()))
+    llamafactory_sp.train(options, **datasets)
+    return log.getvalue()
 
 
 def logged(options, name):
@@ -58,6 +80,24 @@ def stock_loss(model, rows, smoothing=0.0, balancing=0.0):
     return total / max(count, 1)
 
 
+def shard_loss(model, rows, recomputation=None, settings=AttentionSettings()):  # noqa: B008
+    """Of a connected model, on one rank and without the Trainer."""
+    samples = [Sample(*map(np.array, row.values())) for row in rows]
+    shard = ShardBuilder(planner=Planner(size=1, crossover=1)).build(samples, 0)
+    agree_on_shards([shard], World())
+    shard = send_to_device(shard, model.device)
+    attention = MicroBatchAttention(shard["plan"], Group(), settings)
+    with recomputation.forward_pass(shard, attention) if recomputation else nullcontext():
+        loss = model(input_ids=shard["input_ids"], shard_task=ShardTask(shard, attention))
+    return loss / max(len(shard["targets"]), 1)
+
+
+def gradients_of(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+
 def stock_sgd_losses(model, steps, learning_rate):
     optimizer, losses = torch.optim.SGD(model.parameters(), learning_rate), []
     for rows in steps:
@@ -72,9 +112,7 @@ def stock_sgd_losses(model, steps, learning_rate):
 def gradients_under_sdpa(model, loss_of):
     model = copy.deepcopy(model)
     model.set_attn_implementation("sdpa")
-    model.zero_grad()
-    loss_of(model).backward()
-    return {name: weight.grad for name, weight in model.named_parameters()}
+    return gradients_of(model, loss_of(model))
 
 
 def assert_gradients_equal(ours, reference, tolerance, other_stock):

@@ -1,6 +1,7 @@
 """DeepSpeed and FSDP2 over gloo, against stock transformers in one process."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 import llamafactory_sp
+from llamafactory_sp.models import tiled_mlp
 from llamafactory_sp.training import run
-from tests.support.engines import ENGINES
+from tests.support.engines import AT_SCALE, EACH_ENGINE, ENGINES
 from tests.support.models import token_rows
 from tests.support.ranks import run_ranks
 from tests.support.training import (
@@ -35,7 +37,7 @@ def one_step(run_options):
 
 @pytest.mark.parametrize("method", ["full", "lora"])
 @pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", EACH_ENGINE)
 def test_every_engine_gives_the_stock_step(one_step, tmp_path, engine, ranks, method):
     options = one_step | ENGINES[engine] | {"finetuning_type": method}
     if method == "lora":
@@ -44,11 +46,46 @@ def test_every_engine_gives_the_stock_step(one_step, tmp_path, engine, ranks, me
     (assert_step_matches_stock if method == "full" else assert_adapter_step_matches_stock)(options, ROWS)
 
 
+@pytest.mark.on_gpus_too
 @pytest.mark.parametrize("engine", ["zero2", "zero3", "fsdp2"])
 def test_bfloat16_with_a_tied_head_stays_near_float32(one_step, tiny_model, engine):
     options = one_step | ENGINES[engine] | {"bf16": True, "model_name_or_path": tiny_model(tie_word_embeddings=True)}
     train_on_ranks(2, options, train_dataset=ROWS)
     assert_step_matches_stock(options, ROWS, tolerance=0.05)
+
+
+def test_zero3_gathers_a_tiled_mlp_no_more_often_than_a_whole_one(one_step, monkeypatch):
+    from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator
+
+    gathered, gather = Counter(), PartitionedParameterCoordinator._PartitionedParameterCoordinator__all_gather_params_
+
+    def counted(coordinator, weights, *args, **settings):
+        gathered.update(weight.ds_id for weight in weights if weight.ds_numel == 32 * 48 and not weight.numel())
+        return gather(coordinator, weights, *args, **settings)
+
+    monkeypatch.setattr(
+        PartitionedParameterCoordinator, "_PartitionedParameterCoordinator__all_gather_params_", counted
+    )
+    monkeypatch.setattr(tiled_mlp, "TILE_TOKENS", 8)
+    options = one_step | AT_SCALE["zero3"] | {"per_device_train_batch_size": 1}
+
+    def most_gathers(is_tiled):
+        job = options | {"tiled_mlp": is_tiled, "overwrite_output_dir": True}
+        return run_ranks(2, lambda: llamafactory_sp.train(job, train_dataset=rows) and max(gathered.values()))[0]
+
+    rows = [ROWS[0], ROWS[1], ROWS[-1]]
+    assert 3 <= most_gathers(False) >= most_gathers(True) >= 3
+    assert_step_matches_stock(options, rows)
+
+
+def test_zero3_trains_a_tiled_mlp_that_only_frozen_weights_precede(one_step, monkeypatch):
+    monkeypatch.setattr(tiled_mlp, "TILE_TOKENS", 8)
+    options = one_step | AT_SCALE["zero3"] | {"tiled_mlp": True, "finetuning_type": "freeze"}
+    train_on_ranks(2, options | {"freeze_trainable_modules": "mlp"}, train_dataset=ROWS)
+    before = load_stock(options["model_name_or_path"])
+    for name, weight in before.named_parameters():
+        weight.requires_grad_(".mlp." in name)
+    assert_step_matches_stock(options, ROWS, before=before)
 
 
 @pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
@@ -75,7 +112,7 @@ def test_no_rank_but_the_first_ever_holds_the_whole_model(one_step, monkeypatch,
     assert second == {"loaded": 0, "held": 32 * 48 // 2, "rotary": torch.float32}
 
 
-@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.on_gpus_too)])
 @pytest.mark.parametrize("engine", ["zero2", "zero3", "fsdp2"])
 def test_evaluation(one_step, engine, trains):
     options = one_step | ENGINES[engine] | {"do_train": trains, "do_eval": True, "learning_rate": 0.1}

@@ -4,10 +4,6 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from llamafactory_sp.attention import micro_batch
-from llamafactory_sp.attention.kernels.cuda import FlashAttnKernel
-from llamafactory_sp.training import arguments
-from tests.support.flash_double import install_flash_attn
 from tests.support.models import token_rows
 from tests.support.training import (
     ONE_REVEALING_STEP,
@@ -52,7 +48,7 @@ def test_every_layout_gives_the_stock_step(one_step, ranks, size, packing, batch
         {"disable_gradient_checkpointing": True},
         {"label_smoothing_factor": 0.1},
         {"dataloader_num_workers": 2, "dataloader_persistent_workers": True},
-        *({"flash_attn": choice} for choice in ("disabled", "sdpa", "fa2", "fa3")),
+        *({"flash_attn": choice} for choice in ("disabled", "fa3")),
     ],
     ids=str,
 )
@@ -119,6 +115,7 @@ def test_pretraining_from_a_text_file_learns_every_token(one_step, tmp_path):
     assert_step_matches_stock(options, [{"input_ids": stream[at : at + 24]} for at in range(0, len(stream), 24)])
 
 
+@pytest.mark.on_gpus_too
 @pytest.mark.parametrize(("setting", "saved_dtype"), [("bf16", torch.float32), ("pure_bf16", torch.bfloat16)])
 def test_bfloat16_stays_near_float32(one_step, setting, saved_dtype):
     from safetensors.torch import load_file
@@ -129,13 +126,3 @@ def test_bfloat16_stays_near_float32(one_step, setting, saved_dtype):
     assert {weight.dtype for weight in load_file(f"{options['output_dir']}/model.safetensors").values()} == {
         saved_dtype
     }
-
-
-def test_a_run_on_the_ring_flash_attn_engine(one_step, monkeypatch):
-    install_flash_attn(monkeypatch)
-    for module in (arguments, micro_batch):
-        monkeypatch.setattr(module, "select_kernel", lambda *args: FlashAttnKernel())
-    monkeypatch.setattr(micro_batch, "NativeRing", None)
-    options = one_step | {"bf16": True, "ring_engine": "ring-flash-attn", "sequence_parallel_split": "all"}
-    train_on_ranks(2, options, train_dataset=ROWS)
-    assert_step_matches_stock(options, ROWS, tolerance=0.05)

@@ -2,50 +2,118 @@
 
 import json
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
-from torch.autograd.graph import save_on_cpu
-from transformers import modeling_utils, trainer
+import torch
+import torch.distributed as dist
+from transformers import trainer
 
 from llamafactory_sp.attention import micro_batch
-from llamafactory_sp.training import arguments
+from llamafactory_sp.devices.offload import HostStore
+from llamafactory_sp.sharding.world import World, join_world
+from llamafactory_sp.training import arguments, fast_path
+from tests.support import kernel_doubles
+from tests.support.engines import ENGINES
+from tests.support.kernel_doubles import H100, PACKAGES
 from tests.support.models import token_rows
+from tests.support.ranks import join_cpu_world, run_ranks
 from tests.support.training import ONE_REVEALING_STEP, assert_step_matches_stock, train_on_ranks
 
-ROWS = token_rows((61, 9), (13, 2))
+ROWS = token_rows((121, 9), (13, 2))
 NO_LOSS = {"cross_entropy": False, "fused_linear_cross_entropy": False}
 
 
 @pytest.fixture
-def step_as_on_gpus(run_options, monkeypatch):
-    def step(chooser, **settings):
-        choose = getattr(arguments, chooser)
-        monkeypatch.setattr(arguments, chooser, lambda options, world: choose(options, replace(world, uses_gpu=True)))
-        options = run_options | ONE_REVEALING_STEP | {"packing": True, "sequence_parallel_size": 2} | settings
-        train_on_ranks(2, options, train_dataset=ROWS)
-        assert_step_matches_stock(options, ROWS)
+def step(run_options):
+    def run(tolerance=1e-5, **settings):
+        options = run_options | ONE_REVEALING_STEP | {"per_device_train_batch_size": 2, "sequence_parallel_size": 2}
+        train_on_ranks(2, options | settings, train_dataset=ROWS)
+        assert_step_matches_stock(options, ROWS, tolerance)
 
-    return step
+    return run
 
 
-def test_offloading_takes_checkpoints_and_attention_results(step_as_on_gpus, monkeypatch, tmp_path):
-    class NotedSaveOnCpu(save_on_cpu):
-        def __init__(self, **settings):
-            super().__init__(**settings)
-            pack = self.pack_hook
-            self.pack_hook = lambda tensor: (tmp_path / self.user).touch() or pack(tensor)
+def as_on_gpus(monkeypatch, module, chooser):
+    choose = getattr(module, chooser)
+    monkeypatch.setattr(module, chooser, lambda options, world: choose(options, replace(world, uses_gpu=True)))
 
-    for user, module in (("checkpoints", modeling_utils), ("results", micro_batch)):
-        monkeypatch.setattr(module, "save_on_cpu", type(user, (NotedSaveOnCpu,), {"user": user}))
-    step_as_on_gpus("_checkpointing", use_unsloth_gc=True)
-    assert (tmp_path / "checkpoints").exists()
-    assert (tmp_path / "results").exists()
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"use_unsloth_gc": True} | ENGINES["fsdp2"], {"gradient_checkpointing_kwargs": {"offload": True}}],
+    ids=["use_unsloth_gc", "the Trainer's own key"],
+)
+def test_offloading_takes_checkpoints_and_attention_results(step, monkeypatch, tmp_path, settings):
+    park = HostStore.park
+    monkeypatch.setattr(HostStore, "park", lambda *args: (tmp_path / str(args[1].shape[-1])).touch() or park(*args))
+    as_on_gpus(monkeypatch, fast_path, "_offloads")
+    step(**settings)
+    assert all((tmp_path / str(width)).exists() for width in (32, 8, 4))  # hidden states, heads, their log-sum-exp
 
 
 @pytest.mark.parametrize(("tiled", "expected"), [(False, NO_LOSS), (True, NO_LOSS | {"swiglu": False, "geglu": False})])
-def test_liger_leaves_us_the_loss_and_tiled_mlps(step_as_on_gpus, monkeypatch, tmp_path, tiled, expected):
-    asked = tmp_path / "asked.json"
+def test_liger_gets_the_layers_and_leaves_us_the_loss_and_tiled_mlps(step, monkeypatch, tmp_path, tiled, expected):
+    asked, ours = tmp_path / "asked.json", tmp_path / "ours.txt"
     monkeypatch.setattr(arguments, "find_spec", lambda name: True)
     monkeypatch.setattr(trainer, "apply_liger_kernel", lambda model, kernels: asked.write_text(json.dumps(kernels)))
-    step_as_on_gpus("_liger", enable_liger_kernel=True, tiled_mlp=tiled)
-    assert json.loads(asked.read_text()) == expected
+    monkeypatch.setattr(fast_path, "choose_fused", lambda wanted, *_: ours.write_text(" ".join(wanted)) and ())
+    as_on_gpus(monkeypatch, arguments, "_liger")
+    step(enable_liger_kernel=True, tiled_mlp=tiled, fused_kernels=True)
+    assert (json.loads(asked.read_text()), ours.read_text()) == (expected, "head merge")
+
+
+@pytest.mark.parametrize(
+    ("preference", "installed", "used"),
+    [("auto", (), {"cudnn", "torch"}), ("fa3", PACKAGES, {"fa3"}), ("fa4", PACKAGES, {"fa4"})],
+)
+def test_a_step_on_each_cuda_kernel(step, card, monkeypatch, tmp_path, preference, installed, used):
+    card(H100, *installed)
+    finish = micro_batch.MicroBatchAttention.finish_forward
+    monkeypatch.setattr(fast_path, "describe", lambda kernels: kernel_doubles.calls.clear())  # the self-check's
+    monkeypatch.setattr(
+        micro_batch.MicroBatchAttention,
+        "finish_forward",
+        lambda self: [(tmp_path / f"{name}.used").touch() for name, _ in kernel_doubles.calls] and finish(self),
+    )
+    step(0.05, bf16=True, flash_attn=preference)
+    assert {path.stem for path in tmp_path.glob("*.used")} == used
+
+
+def test_a_step_on_the_ring_flash_attn_engine(step, card, monkeypatch):
+    card(H100, *PACKAGES)
+    monkeypatch.setattr(micro_batch, "NativeRing", None)
+    step(0.05, bf16=True, ring_engine="ring-flash-attn", sequence_parallel_split="all")
+
+
+@pytest.mark.parametrize("variable", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
+def test_segments_expand_unless_the_user_has_set_the_allocator(monkeypatch, variable):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+
+    def one_rank():
+        monkeypatch.delenv("RANK")
+        if variable:
+            monkeypatch.setenv(variable, "max_split_size_mb:128")
+        join_world(use_cpu=False, timeout=timedelta(seconds=9))
+        return torch._C._accelerator_getAllocatorSettings()
+
+    assert ("expandable_segments:True" in run_ranks(1, one_rank)[0]) == (variable is None)
+
+
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a torch with NCCL")
+def test_the_rings_transfers_get_a_high_priority_stream(monkeypatch):
+    new_group, seen = dist.distributed_c10d.new_group, []
+
+    def over_gloo(ranks, timeout, backend, pg_options, **settings):
+        seen.append((backend, pg_options.is_high_priority_stream, pg_options._timeout == timeout))
+        return new_group(ranks, timeout)
+
+    def one_rank():
+        world = replace(join_cpu_world(), uses_gpu=True)
+        monkeypatch.setattr(World, "device", torch.device("cpu"))
+        monkeypatch.setattr(dist.distributed_c10d, "new_group", over_gloo)
+        world.form_groups(2)
+        return seen
+
+    assert run_ranks(2, one_rank) == [[("nccl", True, True)]] * 2

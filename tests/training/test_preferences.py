@@ -120,6 +120,7 @@ def test_another_reference_under_zero_3(dpo_step, tiny_model):
     check(dpo_step | ENGINES["zero3"] | {"ref_model": tiny_model(initializer_range=0.17)})
 
 
+@pytest.mark.on_gpus_too
 @pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp2"])
 def test_under_lora_the_reference_is_the_model_without_its_adapter(dpo_step, tmp_path, engine):
     adapter = str(save_adapter(dpo_step["model_name_or_path"], tmp_path / "adapter"))

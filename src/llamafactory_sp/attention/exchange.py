@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from llamafactory_sp.attention.kernels.interface import accumulator_dtype
+from llamafactory_sp.devices.upload import upload
 from llamafactory_sp.sharding.plan import Plan
 
 
@@ -32,6 +33,11 @@ class HeadShares:
         return None if len({keys.count(key) for key in keys}) <= 1 else keys
 
 
+def pick_heads(tensor: Tensor, heads: Sequence[int]) -> Tensor:
+    """Of [..., H, D]. Indexing by a list would upload it, and so make the host wait."""
+    return torch.stack([tensor[..., head, :] for head in heads], -2)
+
+
 class HeadExchange:
     """For the rows of split samples: [R, H, ...] on each rank <-> [U x R, share of H, ...]."""
 
@@ -40,7 +46,7 @@ class HeadExchange:
         by_rank = torch.arange(size * plan.ring_length).view(size, -1)
         halves = [by_rank[:, rows.start : rows.stop].chunk(2, dim=1) for rows in plan.split_rows]
         order = torch.cat([half.flatten() for early, late in halves for half in (early, late.flip(0))])
-        self._order, self._inverse = order.to(device), order.argsort().to(device)
+        self._order, self._inverse = upload(order, device), upload(order.argsort(), device)
 
     def scatter(self, tensor: Tensor, shares: HeadShares) -> Tensor:
         parts = [tensor[:, shares.of(rank, tensor.shape[1])] for rank in range(self.size)]

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from llamafactory_sp.attention.block_batch import Rows
 from llamafactory_sp.attention.kernels.interface import Attended, Qkv, Scoring
-from llamafactory_sp.attention.schedule import Rows
 from llamafactory_sp.sharding.plan import Plan
 
 

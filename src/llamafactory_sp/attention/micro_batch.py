@@ -1,34 +1,33 @@
 """Differentiable attention for one micro-batch, with results kept across activation checkpointing."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import save_on_cpu
 from torch.nn import functional
 
 from llamafactory_sp.attention.exchange import HeadExchange
-from llamafactory_sp.attention.kernels.interface import Attended, Kernel, Qkv, Scoring
-from llamafactory_sp.attention.kernels.selection import select_kernel
+from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
+from llamafactory_sp.attention.kernels.interface import Attended, Heads, Kernel, Qkv, Scoring, matmul_dtype
+from llamafactory_sp.attention.kernels.selection import PLAIN
 from llamafactory_sp.attention.library_ring import LibraryRing
+from llamafactory_sp.attention.merge import Merge, plain_merge
 from llamafactory_sp.attention.ring import Engine, NativeRing, SplitAndWhole
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.attention.transport import DistributedTransport
 from llamafactory_sp.attention.ulysses import Ulysses
+from llamafactory_sp.devices.offload import Ticket
 from llamafactory_sp.sharding.plan import Plan
 from llamafactory_sp.sharding.world import Group
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSettings:
-    kernel_preference: str = "auto"
+    kernels: tuple[Kernel, ...] = (CpuFlashKernel(),)
+    merge: Merge = plain_merge
     engine: str = "native"
-    keep_results: bool = False
-    """Hold each layer's result until its recomputation, which then repeats neither the kernels nor the ring."""
-    offload: bool = False
-    """Hold those results in host memory."""
 
 
 class MicroBatchAttention:
@@ -36,25 +35,27 @@ class MicroBatchAttention:
 
     def __init__(self, plan: Plan, group: Group, settings: AttentionSettings) -> None:
         self.plan, self.group, self._settings = plan, group, settings
+        self.park: Callable[[Tensor], Ticket] | None = None
+        """While set, it holds each result until the layer's recomputation, which then repeats no kernel and no ring."""
+        self.result_bytes = 0
         self._engines: dict[Hashable, Engine] = {}
         self._exchange: HeadExchange | None = None
-        self._kept: dict[Hashable, list[Any] | None] = {}
-        self._host = save_on_cpu(pin_memory=True) if settings.offload else None
+        self._kept: dict[Hashable, list[Ticket] | None] = {}
         self._recomputing = False
 
     def __call__(
         self, layer: Hashable, inputs: Qkv, scoring: Scoring, window: int | None = None, sinks: Tensor | None = None
     ) -> Tensor:
         """Causal attention within each sample, for this rank's rows: [T/P, H, D] and [T/P, K, D] -> [T/P, H, D]."""
-        device_type, value_width = inputs.query.device.type, inputs.value.shape[-1]
+        device, value_width = inputs.query.device, inputs.value.shape[-1]
         # Under autocast the rotary embedding leaves queries and keys in float32, which no fast GPU kernel takes.
-        dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else inputs.value.dtype
-        width = max(inputs.query.shape[-1], value_width)
-        inputs = Qkv(*(_widened(tensor.to(dtype), width) for tensor in inputs))
-        engine = self._engine(inputs.query, bool(scoring.softcap), window)
+        dtype, width = matmul_dtype(device, inputs.value.dtype), max(inputs.query.shape[-1], value_width)
+        inputs = Qkv(*(_widened(tensor.to(dtype), width).contiguous() for tensor in inputs))
+        heads = Heads(device, dtype, inputs.query.shape[1], inputs.key.shape[1], width, bool(scoring.softcap))
+        engine = self._engine(heads, window)
         result = self._recall(layer)
         if result is None:
-            with torch.no_grad(), torch.autocast(device_type, enabled=False):
+            with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 result = engine.forward(inputs, scoring)
                 result = result if sinks is None else _with_sinks(result, sinks)
             if any(tensor.requires_grad for tensor in inputs):
@@ -64,7 +65,7 @@ class MicroBatchAttention:
 
     def finish_forward(self) -> None:
         """Calls from here on are recomputation."""
-        self._recomputing = True
+        self._recomputing, self.park = True, None
 
     def exchange_over_group(self, device: torch.device) -> HeadExchange:
         """For layers that need all of a split sample in order."""
@@ -72,47 +73,45 @@ class MicroBatchAttention:
         return self._exchange
 
     def _keep(self, layer: Hashable, result: Attended) -> None:
-        if self._settings.keep_results and not self._recomputing:
+        self.result_bytes += sum(tensor.nbytes for tensor in result)
+        if self.park:
             # A layer that attends twice could not tell its results apart, so it computes them again.
-            packed = list(map(self._host.pack_hook, result) if self._host else result)
-            self._kept[layer] = None if layer in self._kept else packed
+            self._kept[layer] = None if layer in self._kept else list(map(self.park, result))
 
     def _recall(self, layer: Hashable) -> Attended | None:
-        if not self._recomputing or not (packed := self._kept.pop(layer, None)):
+        if not self._recomputing or not (tickets := self._kept.pop(layer, None)):
             return None
-        return Attended(*(map(self._host.unpack_hook, packed) if self._host else packed))
+        return Attended(*(ticket() for ticket in tickets))
 
-    def _engine(self, query: Tensor, has_softcap: bool, window: int | None) -> Engine:
+    def _engine(self, heads: Heads, window: int | None) -> Engine:
         if window is not None and window >= max(self.plan.lengths, default=0):
             window = None
-        kind = query.dtype, query.shape[-1], has_softcap
-        if (kind, window) not in self._engines:
-            kernel = select_kernel(self._settings.kernel_preference, query.device, *kind)
-            is_plain = window is None and not has_softcap and not self.plan.branches
-            use_library = self._settings.engine == "ring-flash-attn" and is_plain
-            self._engines[kind, window] = _build_engine(
-                self.plan, self.group, kernel, query.device, window, use_library
-            )
-        return self._engines[kind, window]
+        if (heads, window) not in self._engines:
+            self._engines[heads, window] = _build_engine(self.plan, self.group, self._settings, heads, window)
+        return self._engines[heads, window]
 
 
-def _build_engine(
-    plan: Plan, group: Group, kernel: Kernel, device: torch.device, window: int | None, use_library: bool
-) -> Engine:
+def _build_engine(plan: Plan, group: Group, settings: AttentionSettings, heads: Heads, window: int | None) -> Engine:
+    # They were chosen by the config, which a layer may depart from.
+    kernels = [kernel for kernel in settings.kernels if kernel.fits(heads)]
+    kernels += [] if kernels and kernels[-1].is_varlen else [PLAIN]
+
     def native(plan: Plan, rank: int) -> Engine:
-        return NativeRing(Schedule(plan, rank, device, window), DistributedTransport(group.ring_group), kernel)
+        schedule = Schedule(plan, rank, heads, kernels, window)
+        return NativeRing(schedule, DistributedTransport(group.ring_group), settings.merge)
 
-    pooled = group.ulysses_size
+    pooled, is_plain = group.ulysses_size, window is None and not heads.has_softcap and not plan.branches
+    use_library = settings.engine == "ring-flash-attn" and is_plain
     if not plan.ring_length or (pooled == 1 and not use_library):
         return native(plan, group.rank)
     ring = plan.joined(pooled)
     split = (
-        LibraryRing(ring, group.ring_group, device)
+        LibraryRing(ring, group.ring_group, heads.device)
         if use_library and ring.size > 1
         else native(ring, group.rank // pooled)
     )
     if pooled > 1:
-        split = Ulysses(HeadExchange(plan, pooled, group.ulysses_group, device), split)
+        split = Ulysses(HeadExchange(plan, pooled, group.ulysses_group, heads.device), split)
     whole = plan.alone(group.rank)
     return SplitAndWhole(split, native(whole, 0), plan.ring_length) if whole.lengths else split
 

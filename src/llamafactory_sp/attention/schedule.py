@@ -1,87 +1,108 @@
-"""A rank's blocks, ring step by ring step, in the form that kernels take."""
+"""A rank's blocks, ring step by ring step, dealt to kernels and gathered into calls."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cache
-from itertools import accumulate, pairwise
+from itertools import pairwise
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
+from llamafactory_sp.attention.block_batch import BlockBatch
+from llamafactory_sp.attention.kernels.interface import Heads, Kernel
 from llamafactory_sp.sharding.blocks import Block
 from llamafactory_sp.sharding.plan import Plan
 
-
-class Rows:
-    """One run of a shard's rows for each block, laid end to end as variable-length kernels expect."""
-
-    def __init__(self, runs: Sequence[range], device: torch.device) -> None:
-        self.bounds = tuple(accumulate(map(len, runs), initial=0))
-        self.longest = max(map(len, runs))
-        self.offsets = torch.tensor(self.bounds, dtype=torch.int32, device=device)
-        self.index: slice | Tensor
-        if all(run.step == 1 for run in runs) and all(before.stop == after.start for before, after in pairwise(runs)):
-            self.index = slice(runs[0].start, runs[-1].stop)
-        else:
-            self.index = torch.cat([torch.arange(run.start, run.stop, run.step) for run in runs]).to(device)
-
-    def take(self, shard: Tensor) -> Tensor:
-        return shard[self.index]
-
-    def put(self, shard: Tensor, values: Tensor) -> None:
-        shard[self.index] = values
-
-    def add(self, shard: Tensor, values: Tensor) -> None:
-        if isinstance(self.index, slice):
-            shard[self.index].add_(values)
-        else:
-            shard.index_add_(0, self.index, values.to(shard.dtype))
+# Flash kernels launch a grid of longest block x blocks, and index with 32 bits. Their backward pass widens the heads
+# to a multiple of 64, and adds rows for each block.
+MOST_BLOCKS = 65_535
+MOST_GRID_PER_ROW = 16
+MOST_ELEMENTS = 2**31 - 1
+ADDED_ROWS = 128
 
 
-class BlockBatch:
-    """Blocks with one mask shape and no query row in common: one kernel call."""
-
-    def __init__(self, blocks: Sequence[Block], device: torch.device) -> None:
-        (self.causal,) = {block.causal for block in blocks}
-        self.queries = Rows([block.queries for block in blocks], device)
-        self.keys = Rows([block.keys for block in blocks], device)
-
-    def slices(self) -> Iterator[tuple[slice, slice]]:
-        """Each block's place among the taken queries and the taken keys."""
-        for queries, keys in zip(pairwise(self.queries.bounds), pairwise(self.keys.bounds), strict=True):
-            yield slice(*queries), slice(*keys)
+class Call(NamedTuple):
+    kernel: Kernel
+    blocks: BlockBatch
 
 
 class Schedule:
-    """Built once a micro-batch, so that no layer uploads an index or waits for the host."""
+    """Shared by a micro-batch's layers of one kind, so that only the first of them uploads indices."""
 
-    def __init__(self, plan: Plan, rank: int, device: torch.device, window: int | None = None) -> None:
-        batched = cache(lambda blocks: [BlockBatch(batch, device) for batch in _batches(blocks)])
-        distances = plan.ring_distances(window)
+    def __init__(
+        self, plan: Plan, rank: int, heads: Heads, kernels: Sequence[Kernel], window: int | None = None
+    ) -> None:
+        """`kernels` run from the fastest to one that takes every block."""
+        most_rows = MOST_ELEMENTS // (heads.query_count * -(-heads.width // 64) * 64)
+
+        def dealt(blocks: Iterable[Block]) -> list[tuple[Kernel, Block]]:
+            return [pair for block in blocks for pair in _deal(block, kernels, most_rows - ADDED_ROWS)]
+
+        def calls(pairs: Iterable[tuple[Kernel, Block]]) -> list[Call]:
+            return [Call(batch.kernel, BlockBatch(batch.blocks, heads.device)) for batch in _batches(pairs, most_rows)]
+
+        own, distances = dealt(plan.blocks(rank, rank, window)), plan.ring_distances(window)
         self.ring_length = plan.ring_length
-        own = plan.blocks(rank, rank, window)
-        diagonal = [block for block in own if block.queries == block.keys]
-        self.local = [
-            BlockBatch(sorted(diagonal, key=_span), device),
-            *batched(tuple(block for block in own if block.queries != block.keys)),
-        ]
-        """The first covers every row of the shard, as every token sees itself."""
-        self.remote = [batched(plan.blocks(rank, (rank - distance) % plan.size, window)) for distance in distances]
+        self.diagonal = calls((kernel, block) for kernel, block in own if block.queries == block.keys)
+        """Together these cover each row of the shard once, as every token sees itself."""
+        self.local = calls((kernel, block) for kernel, block in own if block.queries != block.keys)
+        of_step = cache(lambda blocks: calls(dealt(blocks)))
+        self.remote = [of_step(plan.blocks(rank, (rank - distance) % plan.size, window)) for distance in distances]
         """In the order in which the other ranks' keys arrive. Empty when no sample is split."""
         self.hops = [after - before for before, after in pairwise([0, *distances, plan.size])]
         """How many ranks the keys move on before each of those steps, and their gradient after the last."""
 
 
-def _batches(blocks: Sequence[Block]) -> list[list[Block]]:
-    """Without a window or branches there is one, and otherwise a few."""
-    batches: list[list[Block]] = []
-    for block in sorted(blocks, key=lambda block: (not block.causal, block.queries.step < 0, _span(block)[0])):
-        start, _ = _span(block)
-        fitting = (batch for batch in batches if batch[-1].causal == block.causal and _span(batch[-1])[1] < start)
-        if batch := next(fitting, None):
-            batch.append(block)
-        else:
-            batches.append([block])
+def _deal(block: Block, kernels: Sequence[Kernel], most_rows: int) -> Iterator[tuple[Kernel, Block]]:
+    """The first kernel takes what it can, and leaves the rest to the others."""
+    kernel, sides = kernels[0], (len(block.queries), len(block.keys))
+    if block.window and not any(other.has_window for other in kernels):
+        parts = list(block.without_window())
+    elif max(sides) > most_rows:
+        parts = block.cut(*(side // 2 if side > most_rows else side for side in sides))
+    else:
+        parts, kernels = [block], kernels[1:]
+        if (kernel.has_window or not block.window) and (corner := kernel.corner_of(block)):
+            taken, *parts = block.cut(*corner)
+            yield kernel, taken
+    for part in parts:
+        yield from _deal(part, kernels, most_rows)
+
+
+@dataclass
+class _Batch:
+    kernel: Kernel
+    blocks: list[Block] = field(default_factory=list)
+    rows: int = 0
+    longest: int = 0
+
+    def has_room_for(self, kernel: Kernel, block: Block, most_rows: int) -> bool:
+        last, count, rows = self.blocks[-1], len(self.blocks) + 1, self.rows + _length(block)
+        return (
+            (kernel, block.causal, block.window) == (self.kernel, last.causal, last.window)
+            and kernel.is_varlen
+            and _span(last)[1] < _span(block)[0]
+            and count <= MOST_BLOCKS
+            and count * max(self.longest, _length(block)) <= MOST_GRID_PER_ROW * rows
+            and rows + count * ADDED_ROWS <= most_rows
+        )
+
+    def add(self, block: Block) -> None:
+        self.blocks.append(block)
+        self.rows, self.longest = self.rows + _length(block), max(self.longest, _length(block))
+
+
+def _batches(pairs: Iterable[tuple[Kernel, Block]], most_rows: int) -> list[_Batch]:
+    """In the order of the rows, so that most calls take a slice of the shard and copy nothing."""
+    batches: list[_Batch] = []
+    for kernel, block in sorted(pairs, key=lambda pair: (pair[1].queries.step < 0, _span(pair[1])[0])):
+        batch = next((batch for batch in reversed(batches) if batch.has_room_for(kernel, block, most_rows)), None)
+        if batch is None:
+            batches.append(batch := _Batch(kernel))
+        batch.add(block)
     return batches
+
+
+def _length(block: Block) -> int:
+    return max(len(block.queries), len(block.keys))
 
 
 def _span(block: Block) -> list[int]:

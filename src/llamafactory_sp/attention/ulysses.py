@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from llamafactory_sp.attention.exchange import HeadExchange, HeadShares
+from llamafactory_sp.attention.exchange import HeadExchange, HeadShares, pick_heads
 from llamafactory_sp.attention.kernels.interface import Attended, Qkv, Scoring, accumulator_dtype
 from llamafactory_sp.attention.ring import Engine
 
@@ -43,5 +43,5 @@ class Ulysses:
     def _scatter(self, inputs: Qkv, shares: HeadShares) -> Qkv:
         query, key, value = (self.exchange.scatter(tensor, shares) for tensor in inputs)
         if keys := shares.key_of_each_head(self.exchange.rank, inputs.key.shape[1]):
-            key, value = key[:, keys], value[:, keys]
+            key, value = pick_heads(key, keys), pick_heads(value, keys)
         return Qkv(query, key, value)

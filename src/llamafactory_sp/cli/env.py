@@ -1,4 +1,4 @@
-"""`llamafactory-sp env`: what a bug report needs."""
+"""`llamafactory-sp env`: what a bug report needs. Kernels are self-checked in Qwen3-8B's shape."""
 
 import os
 import platform
@@ -7,12 +7,16 @@ from importlib import metadata
 import torch
 
 from llamafactory_sp import __version__
-from llamafactory_sp.attention.kernels.selection import select_kernel
+from llamafactory_sp.attention.kernels.interface import Heads
+from llamafactory_sp.attention.kernels.selection import choose_kernels, describe
 from llamafactory_sp.errors import UserError
+from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused
+from llamafactory_sp.sharding.world import World
 
 _PACKAGES = (
     *("torch", "torchvision", "transformers", "accelerate", "datasets", "peft"),
-    *("deepspeed", "bitsandbytes", "flash-attn", "ring-flash-attn", "liger-kernel", "flash-linear-attention"),
+    *("deepspeed", "bitsandbytes", "triton", "flash-attn", "flash-attn-3", "flash-attn-4", "ring-flash-attn"),
+    *("liger-kernel", "flash-linear-attention"),
 )
 
 
@@ -20,14 +24,19 @@ def main(arguments: list[str]) -> int:
     if arguments:
         raise UserError(f"env takes no arguments, but got {' '.join(arguments)}.")
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    device = torch.device("cuda", 0) if gpus else torch.device("cpu")
+    world = World(uses_gpu=bool(gpus))
     lines = {"llamafactory-sp": __version__, "Python": platform.python_version(), "Platform": platform.platform()}
     lines |= {package: _version(package) for package in _PACKAGES}
     lines["CPU cores"] = str(os.cpu_count())
     lines |= {f"GPU {index}": f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB" for index, gpu in enumerate(gpus)}
     lines["Backend"] = f"NCCL, CUDA {torch.version.cuda}" if gpus else "gloo, as there is no GPU"
     for dtype in (torch.bfloat16, torch.float32):
-        lines[f"Attention in {str(dtype).removeprefix('torch.')}"] = select_kernel("auto", device, dtype, 128).name
+        kernels = choose_kernels("auto", Heads(world.device, dtype, 32, 8, 128), world)
+        lines[f"Attention in {str(dtype).removeprefix('torch.')}"] = describe(kernels)
+    lines["Fused"] = "nothing on the CPU, unless fused_kernels is true"
+    if gpus:
+        sizes = Sizes(Heads(world.device, torch.bfloat16, 32, 8, 128), hidden=4096, vocabulary=151_936)
+        lines["Fused"] = ", ".join(choose_fused(Fused, sizes, world)) or "nothing"
     print(*(f"{name + ':':24}{value}" for name, value in lines.items()), sep="\n")
     return 0
 

@@ -14,7 +14,7 @@ _COMMANDS = {
     "inspect": "Show what `train` would do with the data, without loading weights. --dump FILE writes the samples.",
     "verify": "Compare one sharded step with stock transformers. --tiny uses a few random layers, and no weights.",
     "export": "Merge adapters into their base model, and save a plain model folder.",
-    "env": "Print versions, devices and the attention kernel.",
+    "env": "Print versions, devices, and the kernels that work on them.",
 }
 _RUN_ON_RANKS = ("train", "verify")
 _USAGE = "usage: llamafactory-sp COMMAND [CONFIG.yaml] [--option value ...] [option=value ...]"

@@ -14,7 +14,7 @@ from llamafactory_sp.errors import UserError
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 _OVERRIDE = re.compile(r"[A-Za-z_][\w-]*=")
-_MAY_STAND_BARE = ("deepspeed", "fsdp")
+_MAY_STAND_BARE = ("deepspeed", "fsdp", "fused_kernels")
 
 
 def read_command_line(arguments: Sequence[str], own_flags: Mapping[str, type] | None = None) -> dict[str, Any]:

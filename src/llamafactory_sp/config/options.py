@@ -57,8 +57,10 @@ class ModelOptions:
     """Where downloads and tokenised data are kept, instead of the Hugging Face cache."""
     trust_remote_code: bool = False
     """Allow code from the model's repository to run."""
-    flash_attn: Literal["auto", "disabled", "sdpa", "fa2", "fa3"] = "auto"
-    """The preferred kernel: the flash-attn package (`fa2`), torch's (`sdpa`), or none that is fused (`disabled`)."""
+    flash_attn: Literal["auto", "disabled", "sdpa", "fa2", "fa3", "fa4", "cudnn"] = "auto"
+    """The attention kernel to try first. `sdpa` uses only what comes with torch, and `disabled` nothing fused."""
+    fused_kernels: Literal["auto", "true", "false"] = "auto"
+    """Fuse the head's loss, norms, RoPE, the gated activation, the ring's merge and LoRA. `auto` does so on GPUs."""
     rope_scaling: Literal["linear", "dynamic", "yarn", "llama3"] | None = None
     """Stretch the rotary positions when `cutoff_len` exceeds the model's length."""
     add_tokens: tuple[str, ...] = ()
@@ -73,6 +75,8 @@ class ModelOptions:
     """Start from random weights."""
     disable_gradient_checkpointing: bool = False
     """Turn activation checkpointing off."""
+    activation_budget_gib: float | None = None
+    """Memory on each rank for activations. Layers that fit skip recomputation. If left out, it is found on GPUs."""
     use_reentrant_gc: bool = False
     """Checkpointing is always non-reentrant, with the same results. `true` is noted in the log."""
     use_unsloth_gc: bool = False
@@ -80,7 +84,7 @@ class ModelOptions:
     tiled_mlp: bool = False
     """Run each MLP on about 1,024 tokens at a time. That saves memory, and costs one more forward pass of it."""
     enable_liger_kernel: bool = False
-    """On GPUs, use Liger's norm, rotary and MLP kernels, though not its loss. Needs the `liger-kernel` package."""
+    """On GPUs, use Liger's norm, rotary and MLP kernels in place of ours. Needs the `liger-kernel` package."""
     moe_aux_loss_coef: float | None = None
     """The weight of the experts' balancing loss, which is computed for each sample. Off unless the model asks."""
 

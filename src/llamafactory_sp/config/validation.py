@@ -29,6 +29,7 @@ _MINIMUMS = {
     "export_size": 1,
     "ulysses_size": 1,
     "moe_aux_loss_coef": 0,
+    "activation_budget_gib": 0,
     "pref_ftx": 0,
     "dpo_label_smoothing": 0,
     **dict.fromkeys(
@@ -55,6 +56,8 @@ def option_problems(options: Options) -> Iterator[str]:
     if options.run.stage == "dpo":
         yield from (f"{name} has no meaning under stage: dpo. Remove it." for name in _NOT_FOR_PAIRS if values[name])
         yield from _preference_problems(options.preference)
+    if values["activation_budget_gib"] is not None and values["disable_gradient_checkpointing"]:
+        yield "disable_gradient_checkpointing keeps every activation, whatever activation_budget_gib. Choose one."
     yield from _parallel_problems(options.parallel)
     yield from _data_problems(options)
     yield from _tuning_problems(options)

@@ -52,7 +52,9 @@ def read_value(name: str, value: Any, declared: Any) -> Any:
 
 
 def _read_choice(name: str, value: Any, allowed: list[str]) -> str:
-    text = "no" if value is False else str(value).strip().lower()
+    text = str(value).strip().lower()
+    if text in BOOLEAN_WORDS:  # YAML reads no, off and false alike
+        text = next((choice for choice in allowed if BOOLEAN_WORDS.get(choice) == BOOLEAN_WORDS[text]), text)
     if text not in allowed:
         raise UserError(f"{name}={value} is not available. Use {', '.join(allowed)}.{nearest_hint(text, allowed)}")
     return text

@@ -1,6 +1,7 @@
 """Connecting one model instance to our attention and our loss. Other models in the process are left alone."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -33,7 +34,9 @@ class ShardTask:
         self.shard, self.attention, self.per_token = shard, attention, per_token
 
 
-def connect(model: Any, *, smoothing: float = 0.0, balancing: float = 0.0, tiles_mlp: bool = False) -> None:
+def connect(
+    model: Any, *, smoothing: float = 0.0, balancing: float = 0.0, tiles_mlp: bool = False, fuses_head: bool = False
+) -> None:
     """Afterwards `model(input_ids=, shard_task=)` gives the loss of the shard's labelled tokens."""
     model = without_adapter(model)
     AttentionInterface.register(ATTENTION_NAME, _attend)
@@ -44,7 +47,8 @@ def connect(model: Any, *, smoothing: float = 0.0, balancing: float = 0.0, tiles
     # Both replace `forward` rather than wrap the module, so that the hooks of ZeRO-3 and FSDP2 still surround them.
     model.forward = partial(_shard_loss, model, balancing, MlpTiling(model) if tiles_mlp else None)
     head = model.get_output_embeddings()
-    head.forward = partial(_head_loss, head, head.forward, loss_rule(model.config, smoothing))
+    rule = replace(loss_rule(model.config, smoothing), is_fused=fuses_head)
+    head.forward = partial(_head_loss, head, head.forward, rule)
 
 
 def connect_one_sample_at_a_time(model: Any, *, smoothing: float = 0.0) -> None:
@@ -71,7 +75,7 @@ def _shard_loss(
             **extras,
         )
     attention.finish_forward()
-    hidden = outputs.last_hidden_state[0].index_select(0, shard["labelled_rows"])
+    hidden = outputs.last_hidden_state.squeeze(0).index_select(0, shard["labelled_rows"])
     if shard["head_route"]:
         sent, received = shard["head_route"]
         hidden = send_rows(hidden, sent, received, attention.group.process_group)
@@ -134,7 +138,9 @@ def _attend(
     s_aux: Tensor | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
-    inputs = Qkv(*(states[0].transpose(0, 1) for states in (query, key, value)))  # [1, H, T/P, D] -> [T/P, H, D]
+    inputs = Qkv(
+        *(states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    )  # [1, H, T/P, D] -> [T/P, H, D]
     scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap)
     window = sliding_window if attention_mask is None else attention_mask.window
     return shard_attention(module, inputs, scoring, window, s_aux)[None], None

@@ -20,14 +20,14 @@ def ulysses_size(config: Any, options: ParallelOptions, ranks_per_machine: int) 
     size = options.sequence_parallel_size
     if options.sequence_parallel_mode != "hybrid" or size == 1:
         return size if options.sequence_parallel_mode == "ulysses" else 1
-    return options.ulysses_size or math.gcd(size, ranks_per_machine, _key_heads(config.get_text_config()))
+    return options.ulysses_size or math.gcd(size, ranks_per_machine, key_heads(config.get_text_config()))
 
 
 def planner_for(config: Any, options: ParallelOptions) -> Planner:
     if options.sequence_parallel_size == 1:
         return Planner(size=1, crossover=math.inf)  # there is nothing to balance
     text = config.get_text_config()
-    query_width, key_width = text.num_attention_heads * head_width(config), _key_heads(text) * head_width(config)
+    query_width, key_width = text.num_attention_heads * head_width(config), key_heads(text) * head_width(config)
     mlp_width = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None)
     mlp_width = mlp_width if isinstance(mlp_width, int) else 4 * text.hidden_size
     weights = text.hidden_size * (
@@ -44,5 +44,5 @@ def planner_for(config: Any, options: ParallelOptions) -> Planner:
     )
 
 
-def _key_heads(text: Any) -> int:
+def key_heads(text: Any) -> int:
     return getattr(text, "num_key_value_heads", None) or text.num_attention_heads

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from llamafactory_sp.data.media.family import VisionFamily
 from llamafactory_sp.data.media.idefics import IdeficsVision
 from llamafactory_sp.data.media.qwen import QwenVision
@@ -20,6 +22,13 @@ VISION_FAMILIES: dict[str, type[VisionFamily]] = {
 
 def is_tested(config: Any) -> bool:
     return config.model_type in TEXT_FAMILIES or config.model_type in VISION_FAMILIES
+
+
+def has_tested_decoder(model: PreTrainedModel) -> bool:
+    """A vision family may hold any decoder, and a repository's own code may take a known name."""
+    decoder = model.config.get_text_config().model_type
+    is_listed = decoder in TEXT_FAMILIES or decoder.removesuffix("_text") in VISION_FAMILIES
+    return is_listed and type(model).__module__.startswith("transformers.")
 
 
 def layer_kinds(config: Any) -> set[str]:

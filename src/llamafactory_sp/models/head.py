@@ -1,7 +1,7 @@
 """The language-model head and its cross-entropy in one, a chunk of tokens at a time. V is the vocabulary's size."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,9 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from llamafactory_sp.attention.kernels.interface import accumulator_dtype
+from llamafactory_sp.attention.kernels.interface import accumulator_dtype, matmul_dtype
+from llamafactory_sp.devices.compiling import compiled
+from llamafactory_sp.devices.self_check import require_agreement_with_gradients
 
 CHUNK_TOKENS = 512
+FUSED_CHUNK_TOKENS = 1536
+"""In 16 bits. Fused logits are never widened, so this many rows take the memory of a plain chunk."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +25,7 @@ class LossRule:
     scale: float = 1.0
     softcap: float | None = None
     smoothing: float = 0.0
+    is_fused: bool = False
 
     def shape(self, logits: Tensor) -> Tensor:
         if self.scale != 1:
@@ -64,7 +69,9 @@ class _SummedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LossRule, training: bool
     ) -> Tensor:
         wanted = ctx.needs_input_grad[:3] if training else _NO_GRADIENTS
-        losses, ctx.grads = _sweep(hidden, weight, bias, targets, rule, _matmul_dtype(weight), wanted)
+        losses, ctx.grads = _sweep(
+            hidden, weight, bias, targets, rule, matmul_dtype(weight.device, weight.dtype), wanted
+        )
         return losses.sum()
 
     @staticmethod
@@ -82,7 +89,7 @@ class _TokenLosses(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LossRule
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.rule, ctx.dtype = rule, _matmul_dtype(weight)
+        ctx.rule, ctx.dtype = rule, matmul_dtype(weight.device, weight.dtype)
         return _sweep(hidden, weight, bias, targets, rule, ctx.dtype, _NO_GRADIENTS)[0]
 
     @staticmethod
@@ -94,11 +101,6 @@ class _TokenLosses(torch.autograd.Function):
 
 
 _NO_GRADIENTS = (False, False, False)
-
-
-def _matmul_dtype(weight: Tensor) -> torch.dtype:
-    device_type = weight.device.type
-    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else weight.dtype
 
 
 def _sweep(
@@ -119,37 +121,65 @@ def _sweep(
     ]
     hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     losses = hidden.new_zeros(len(hidden), dtype=wide)
+    score = _fused_scores if rule.is_fused else _plain_scores
+    chunk = FUSED_CHUNK_TOKENS if rule.is_fused and dtype != wide else CHUNK_TOKENS
     with torch.autocast(hidden.device.type, enabled=False):
-        for start in range(0, len(hidden), CHUNK_TOKENS):
-            rows = slice(start, start + CHUNK_TOKENS)
-            logits = rule.shape(functional.linear(hidden[rows], weight, bias))  # [chunk, V]
-            slope = None if rule.softcap is None else 1 - (logits.to(wide) / rule.softcap).square_()
-            logits = logits.to(wide)
-            log_probs = torch.log_softmax(logits, -1, out=logits)
-            losses[rows] = rule.losses(log_probs, targets[rows])
-            if not any(wanted):
-                continue
-            grad_logits = _logit_gradient(log_probs, targets[rows], rule.smoothing)
-            grad_logits = (grad_logits if slope is None else grad_logits.mul_(slope)).to(dtype)
+        for start in range(0, len(hidden), chunk):
+            rows = slice(start, start + chunk)
+            logits = functional.linear(hidden[rows], weight, bias)  # [chunk, V]
+            losses[rows] = score(logits, targets[rows, None], rule, any(wanted))
             # The factors of whole rows go onto the narrow side, which saves a pass over the logits.
             factors = rule.scale * (torch.ones_like(losses[rows]) if token_weights is None else token_weights[rows])
             if grad_hidden is not None:
-                grad_hidden[rows] = (grad_logits @ weight) * factors[:, None]
+                grad_hidden[rows] = (logits @ weight) * factors[:, None]
             if grad_weight is not None:
-                weighted = (hidden[rows] * factors[:, None]).to(dtype)
-                if dtype == wide:
-                    grad_weight.addmm_(grad_logits.T, weighted)
-                else:
-                    grad_weight += grad_logits.T @ weighted
+                _add_product(grad_weight, logits.T, (hidden[rows] * factors[:, None]).to(dtype), rule.is_fused)
             if grad_bias is not None:
-                grad_bias += factors @ grad_logits.to(wide)
-            del logits, log_probs, grad_logits, slope  # before the next chunk's are made
+                grad_bias += factors @ logits.to(wide)
+            del logits  # before the next chunk's are made
     return losses, grads
 
 
-def _logit_gradient(log_probs: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-    """Predicted minus wanted probabilities, written over `log_probs`."""
-    gradient = log_probs.exp_()
-    if smoothing:
-        gradient -= smoothing / gradient.shape[-1]
-    return gradient.scatter_add_(1, targets[:, None], gradient.new_full((len(targets), 1), smoothing - 1))
+def _plain_scores(logits: Tensor, targets: Tensor, rule: LossRule, wants_gradient: bool) -> Tensor:
+    """Each row's loss. The gradient, but for `rule.scale`, is written over `logits`. `targets` is [N, 1]."""
+    wide = rule.shape(logits).to(accumulator_dtype(logits.dtype))
+    slope = None if rule.softcap is None else 1 - (wide / rule.softcap).square_()
+    losses = rule.losses(torch.log_softmax(wide, -1, out=wide), targets[:, 0])
+    if wants_gradient:
+        gradient = wide.exp_()
+        if rule.smoothing:
+            gradient -= rule.smoothing / gradient.shape[-1]
+        gradient.scatter_add_(1, targets, gradient.new_full(targets.shape, rule.smoothing - 1))
+        logits.copy_(gradient if slope is None else gradient.mul_(slope))
+    return losses
+
+
+@compiled
+def _fused_scores(logits: Tensor, targets: Tensor, rule: LossRule, wants_gradient: bool) -> Tensor:
+    """The same, from sums along a row and steps on single values, which compile to one pass with no wide copy."""
+    wide, size = rule.shape(logits.to(accumulator_dtype(logits.dtype))), logits.shape[-1]
+    shifted, is_target = wide - wide.amax(-1, keepdim=True), torch.arange(size, device=logits.device) == targets
+    total = shifted.exp().sum(-1, keepdim=True)
+    wanted = is_target.to(wide) * (1 - rule.smoothing) + rule.smoothing / size
+    losses = total[:, 0].log() - (wanted * shifted).sum(-1)
+    if wants_gradient:
+        slope = 1 if rule.softcap is None else 1 - (wide / rule.softcap).square()
+        logits.copy_(((shifted - total.log()).exp() - wanted) * slope)
+    return losses
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, is_fused: bool) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    elif is_fused and total.is_cuda:  # which alone can add a 16-bit product straight into float32
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
+
+
+def check_fused_head(hidden: Tensor, vocabulary_size: int, rule: LossRule) -> None:
+    hidden = (hidden[:, :64] / 8).requires_grad_()  # the compiled code never sees this width
+    weight = hidden.new_empty(vocabulary_size, hidden.shape[1]).normal_().requires_grad_()
+    targets = torch.randint(vocabulary_size, (len(hidden),), device=hidden.device)
+    ours, plain = (summed_loss(hidden, weight, None, targets, replace(rule, is_fused=one)) for one in (True, False))
+    require_agreement_with_gradients(ours, plain, (hidden, weight), hidden.dtype)

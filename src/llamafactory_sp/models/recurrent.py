@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llamafactory_sp.attention.exchange import HeadShares
+from llamafactory_sp.attention.exchange import HeadShares, pick_heads
 from llamafactory_sp.attention.micro_batch import MicroBatchAttention
 
 Recurrence = Callable[..., Tensor]
@@ -89,7 +89,7 @@ def _delta_rule(layer: Any, filters: list[Tensor], shares: HeadShares, rank: int
     parts = mixed.transpose(1, 2).split([part.shape[1] for part in channels], -1)
     query, key, value = (part.reshape(1, *like.shape) for part, like in zip(parts, qkv, strict=True))
     if keys := shares.key_of_each_head(rank, layer.num_k_heads):
-        query, key = query[:, :, keys], key[:, :, keys]
+        query, key = pick_heads(query, keys), pick_heads(key, keys)
     output, _ = kernels.torch_chunk_gated_delta_rule(
         query, key, value, g=log_decay[None], beta=write[None], use_qk_l2norm_in_kernel=True
     )

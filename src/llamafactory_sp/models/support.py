@@ -99,8 +99,13 @@ def _option_problems(config: Any, options: Options, *, is_shardable: bool) -> It
         yield f"moe_aux_loss_coef needs a balancing loss, which {config.model_type} lacks. Remove it."
     elif balancing_weight(config, options) and (model.tiled_mlp or not is_shardable):
         yield "The experts' balancing loss needs our attention and no tiled_mlp. Set moe_aux_loss_coef: 0."
-    if model.tiled_mlp and not is_shardable:
-        yield f"tiled_mlp needs our attention, which {config.model_type} cannot use. Remove it."
+    asked = {
+        "tiled_mlp": model.tiled_mlp,
+        "activation_budget_gib": model.activation_budget_gib,
+        "fused_kernels": model.fused_kernels == "true",
+    }
+    for name in (name for name, value in asked.items() if value and not is_shardable):
+        yield f"{name} needs our attention, which {config.model_type} cannot use. Remove it."
 
 
 def _size_problems(config: Any, options: Options, vocabulary_size: int) -> Iterator[str]:

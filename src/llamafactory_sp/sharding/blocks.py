@@ -1,8 +1,8 @@
-"""Cutting what some queries may see of some keys into blocks that any fused kernel can compute."""
+"""Cutting what some queries may see of some keys into blocks that fused kernels can compute."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 
@@ -14,6 +14,31 @@ class Block:
     keys: range
     causal: bool
     """A causal block is square, so it does not matter which corner a kernel aligns its mask with."""
+    window: int | None = None
+    """In a block of rows against themselves: each sees itself and the `window` - 1 rows before it."""
+
+    def cut(self, queries: int, keys: int) -> list["Block"]:
+        """The same work, starting with a block of that many first queries and keys. Square, if this one is causal."""
+        top, bottom = self.queries[:queries], self.queries[queries:]
+        left, right = self.keys[:keys], self.keys[keys:]
+        if not self.causal:
+            beside = [Block(top, right, False), Block(bottom, self.keys, False)]
+        elif self.window:
+            beside = [
+                *_edge_blocks(Run(bottom, queries), Run(left, 0), self.window),
+                Block(bottom, right, True, self.window),
+            ]
+        else:
+            beside = [Block(bottom, left, False), Block(bottom, right, True)]
+        return [
+            Block(top, left, self.causal, self.window),
+            *(block for block in beside if block.queries and block.keys),
+        ]
+
+    def without_window(self) -> Iterator["Block"]:
+        """The same work, for a kernel that has no window."""
+        assert self.window
+        return _edge_blocks(Run(self.queries, 0), Run(self.keys, 0), self.window)
 
 
 class Run(NamedTuple):
@@ -30,11 +55,20 @@ class Run(NamedTuple):
         return self.rows[start - self.position : stop - self.position]
 
 
-def window_blocks(queries: Run, keys: Run, window: int) -> Iterator[Block]:
-    """Each query sees itself and the `window` - 1 positions before it.
+def consecutive(lengths: Iterable[int], start: int = 0) -> list[range]:
+    return [range(*ends) for ends in pairwise(accumulate(lengths, initial=start))]
 
-    The far edge of a window is a causal block with its rows reversed, so kernels need not know about windows.
-    """
+
+def window_blocks(queries: Run, keys: Run, window: int) -> Iterator[Block]:
+    """Each query sees itself and the `window` - 1 positions before it."""
+    if queries == keys:
+        yield Block(queries.rows, keys.rows, True, window)
+    else:
+        yield from _edge_blocks(queries, keys, window)
+
+
+def _edge_blocks(queries: Run, keys: Run, window: int) -> Iterator[Block]:
+    """Full and causal blocks alone. The far edge of a window is a causal block with its rows reversed."""
     first, last = max(queries.position, keys.position), min(queries.end, keys.end + window - 1)
     if first >= last or not keys.rows:
         return

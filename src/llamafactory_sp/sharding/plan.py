@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamafactory_sp.sharding.blocks import Block, Run, window_blocks
+from llamafactory_sp.sharding.blocks import Block, Run, consecutive, window_blocks
 from llamafactory_sp.sharding.zigzag import chunk_length
 
 PADDING = -1
@@ -110,13 +110,11 @@ class Plan:
     def _split(self) -> dict[Segment, range]:
         segments = [segment for segment in self.segments if self.owners[segment.sample] is None]
         rows = [2 * self.grain * chunk_length(segment.length, self.size * self.grain) for segment in segments]
-        return dict(zip(segments, _consecutive(rows, 0), strict=True))
+        return dict(zip(segments, consecutive(rows), strict=True))
 
     def _whole(self, rank: int) -> dict[Segment, range]:
         segments = [segment for segment in self.segments if self.owners[segment.sample] == rank]
-        return dict(
-            zip(segments, _consecutive([segment.length for segment in segments], self.ring_length), strict=True)
-        )
+        return dict(zip(segments, consecutive([segment.length for segment in segments], self.ring_length), strict=True))
 
     def _runs(self, segment: Segment, rows: range, rank: int) -> list[Run]:
         if self.owners[segment.sample] is not None:
@@ -130,7 +128,7 @@ class Plan:
             for queries, keys in product(self._runs(segment, rows, rank), self._runs(segment, rows, source)):
                 yield from window_blocks(queries, keys, window)
         elif source == rank:
-            yield Block(rows, rows, causal=True)
+            yield Block(rows, rows, True, window)  # which hides nothing here, but lets it share the longer ones' call
         elif source < rank:  # the source's early chunk precedes both of ours, and its late chunk follows both
             yield Block(rows, rows[: len(rows) // 2], causal=False)
         else:  # both of the source's chunks lie between ours
@@ -149,8 +147,3 @@ class Plan:
                 yield from window_blocks(queries, keys, window)
         elif count := sum(len(run.rows) for run in real):
             yield Block(rows, trunk_rows[:count], causal=False)
-
-
-def _consecutive(lengths: list[int], start: int) -> tuple[range, ...]:
-    starts = accumulate(lengths, initial=start)
-    return tuple(range(first, first + length) for first, length in zip(starts, lengths, strict=False))

@@ -107,10 +107,19 @@ class World:
         """Forms a group of each row, and returns this rank's."""
         if members.shape[1] == 1:
             return None
-        group = cast(dist.ProcessGroup, dist.new_subgroups_by_enumeration(members.tolist(), timeout=self.timeout)[0])
+        backend, options = ("nccl", _high_priority(self.timeout)) if self.uses_gpu else (None, None)
+        group, _ = dist.new_subgroups_by_enumeration(members.tolist(), self.timeout, backend, options)
+        assert isinstance(group, dist.ProcessGroup)
         # NCCL connects a group on first use and needs every member for that.
         dist.all_reduce(torch.zeros(1, device=self.device), group=group)
         return group
+
+
+def _high_priority(timeout: timedelta | None) -> "dist.ProcessGroupNCCL.Options":
+    """Attention fills the card, and on an ordinary stream the transfer of the next keys would queue behind it."""
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = timeout or options._timeout  # torch warns if the group's differs
+    return options
 
 
 def launched_size() -> int:
@@ -127,6 +136,7 @@ def join_world(*, use_cpu: bool, timeout: timedelta, carries_host_tensors: bool 
     local_rank = launched_local_rank()
     if local_rank < gpus:
         torch.cuda.set_device(local_rank)
+        _expand_segments()
     if "RANK" not in os.environ and not dist.is_initialized():
         return World(uses_gpu=gpus > 0)
     if not dist.is_initialized():
@@ -149,6 +159,12 @@ def join_world(*, use_cpu: bool, timeout: timedelta, carries_host_tensors: bool 
                 f"Use --nproc_per_node {gpus}, or set use_cpu: true to run every rank on the CPU."
             )
     return world
+
+
+def _expand_segments() -> None:
+    """Lengths change with every micro-batch, which breaks memory of fixed segments into pieces."""
+    if not any(map(os.environ.get, ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))):
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def _share_network_interface() -> None:

@@ -9,12 +9,8 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from llamafactory_sp.attention.kernels.selection import select_kernel
-from llamafactory_sp.attention.library_ring import load_zigzag_module
-from llamafactory_sp.attention.micro_batch import AttentionSettings
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.errors import UserError, refuse
-from llamafactory_sp.models.cost import head_width
 from llamafactory_sp.sharding.world import World
 from llamafactory_sp.training.console import muted
 from llamafactory_sp.training.engines.choice import Engine
@@ -35,7 +31,7 @@ def training_arguments(options: Options, world: World, engine: Engine, is_folder
     values["ddp_backend"] = None  # the ranks are connected already
     values["save_on_each_node"] = not is_folder_shared
     values["save_total_limit"] = None  # the Trainer would delete old checkpoints before the new one is complete
-    values |= _checkpointing(options, world) | _liger(options, world)
+    values |= _checkpointing(options) | _liger(options, world)
     if options.run.logging_dir:
         os.environ["TENSORBOARD_LOGGING_DIR"] = options.run.logging_dir
     try:
@@ -53,39 +49,10 @@ def training_arguments(options: Options, world: World, engine: Engine, is_folder
     return arguments
 
 
-def attention_settings(options: Options, arguments: Any, world: World, config: Any) -> AttentionSettings:
-    preference, dtype = options.model.flash_attn, compute_dtype(options)
-    has_softcap = bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
-    kernel = select_kernel(preference, world.device, dtype, head_width(config), has_softcap)
-    if preference == "fa3" or (preference == "fa2" and kernel.name != "flash-attn"):
-        logger.warning("flash_attn=%s is not available here. Falling back to %s.", preference, kernel.name)
-    if options.parallel.ring_engine == "ring-flash-attn":
-        _check_library_ring(kernel.name)
-    logger.info("Attention kernel: %s, in %s.", kernel.name, str(dtype).removeprefix("torch."))
-    return AttentionSettings(
-        kernel_preference=preference,
-        engine=options.parallel.ring_engine,
-        keep_results=arguments.activation_checkpointing and options.parallel.keep_attention_results,
-        offload=arguments.activation_checkpointing_kwargs.get("offload", False),
-    )
-
-
 def compute_dtype(options: Options) -> torch.dtype:
     if options.trainer["bf16"] or options.run.pure_bf16:
         return torch.bfloat16
     return torch.float16 if options.trainer["fp16"] else torch.float32
-
-
-def _check_library_ring(kernel_name: str) -> None:
-    remedy = "Install the flash extra and train in bf16 on GPUs, or use ring_engine: native."
-    if kernel_name != "flash-attn":
-        raise UserError(
-            f"ring_engine=ring-flash-attn needs the flash-attn kernel, but {kernel_name} would run. {remedy}"
-        )
-    try:
-        load_zigzag_module()
-    except ImportError as error:
-        raise UserError(f"ring_engine=ring-flash-attn could not be loaded: {error}. {remedy}") from None
 
 
 def _device_problems(options: Options, world: World) -> Iterator[str]:
@@ -104,7 +71,7 @@ def _device_problems(options: Options, world: World) -> Iterator[str]:
         )
 
 
-def _checkpointing(options: Options, world: World) -> dict[str, Any]:
+def _checkpointing(options: Options) -> dict[str, Any]:
     asked = options.trainer["activation_checkpointing"]
     is_on = bool(asked) or not options.model.disable_gradient_checkpointing
     if is_on and asked is False:
@@ -117,11 +84,7 @@ def _checkpointing(options: Options, world: World) -> dict[str, Any]:
     settings = dict(settings)
     if settings.get("use_reentrant") or options.model.use_reentrant_gc:
         logger.warning("Activation checkpointing is always non-reentrant. The results are the same.")
-    if settings.pop("offload", False) or options.model.use_unsloth_gc:
-        if world.uses_gpu:
-            settings["offload"] = True
-        else:
-            logger.warning("Offloading checkpoints is passed over on the CPU, where they are in host memory already.")
+    settings.pop("offload", None)  # we do that ourselves
     return {"activation_checkpointing": is_on, "activation_checkpointing_kwargs": settings | {"use_reentrant": False}}
 
 

@@ -1,5 +1,6 @@
 """Building the model that the trainer gets: weights, adapter and our attention."""
 
+import logging
 from typing import Any
 
 import torch
@@ -7,16 +8,20 @@ from transformers import set_seed
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.errors import RankError, UserError
-from llamafactory_sp.models.anatomy import disable_dropout
+from llamafactory_sp.models.anatomy import decoder_layers, disable_dropout, without_adapter
 from llamafactory_sp.models.bridge import connect, connect_one_sample_at_a_time
 from llamafactory_sp.models.experts import balancing_weight
+from llamafactory_sp.models.fused.choice import Fused, fuse_layers
 from llamafactory_sp.models.loading import add_stop_tokens, grow_vocabulary, load_weights, quantisation
 from llamafactory_sp.models.tuning import choose_trainable
 from llamafactory_sp.sharding.world import World
 from llamafactory_sp.training.arguments import compute_dtype
 from llamafactory_sp.training.engines.choice import Engine
+from llamafactory_sp.training.engines.deepspeed import gather_once_a_pass
 from llamafactory_sp.training.layout import Layout
 from llamafactory_sp.training.preparation import ModelDescription
+
+logger = logging.getLogger(__name__)
 
 
 def assemble_model(description: ModelDescription, options: Options, engine: Engine, world: World) -> Any:
@@ -53,6 +58,11 @@ def connect_model(model: Any, options: Options, layout: Layout) -> None:
     smoothing = options.trainer["label_smoothing_factor"]
     if layout.is_shardable:
         balancing = balancing_weight(model.config, options)
-        connect(model, smoothing=smoothing, balancing=balancing, tiles_mlp=options.model.tiled_mlp)
+        in_use = fuse_layers(without_adapter(model), layout.fused)  # first, since tiling wraps an MLP's forward
+        logger.info("Fused: %s.", ", ".join(in_use) or "nothing")
+        tiles_mlp, fuses_head = options.model.tiled_mlp, Fused.HEAD in in_use
+        connect(model, smoothing=smoothing, balancing=balancing, tiles_mlp=tiles_mlp, fuses_head=fuses_head)
+        if tiles_mlp and layout.engine.replays_call_order:
+            gather_once_a_pass(layer.mlp for layer in decoder_layers(without_adapter(model)))
     else:
         connect_one_sample_at_a_time(model, smoothing=smoothing)

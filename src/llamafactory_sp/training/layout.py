@@ -14,10 +14,13 @@ from llamafactory_sp.data.shards import Shard, ShardBuilder
 from llamafactory_sp.errors import refuse
 from llamafactory_sp.models.bridge import ShardTask
 from llamafactory_sp.models.cost import planner_for, ulysses_size
+from llamafactory_sp.models.fused.choice import Fused
+from llamafactory_sp.models.recomputation import Recomputation
 from llamafactory_sp.models.support import check_model
 from llamafactory_sp.sharding.world import Group, World
-from llamafactory_sp.training.arguments import attention_settings, training_arguments
+from llamafactory_sp.training.arguments import training_arguments
 from llamafactory_sp.training.engines.choice import Engine, choose_engine, engine_problems
+from llamafactory_sp.training.fast_path import attention_settings, fused_work, recomputation_for
 from llamafactory_sp.training.output_folder import is_folder_shared, output_folder
 from llamafactory_sp.training.preparation import ModelDescription
 
@@ -29,6 +32,8 @@ class Layout:
     engine: Engine
     builder: ShardBuilder
     attention: AttentionSettings
+    fused: tuple[Fused, ...]
+    recomputation: Recomputation
     is_shardable: bool
     arguments: Any
     """The Trainer's."""
@@ -48,7 +53,8 @@ class Layout:
 
     def run_model(self, model: nn.Module, shard: Shard, *, per_token: bool = False) -> Tensor:
         attention = MicroBatchAttention(shard["plan"], self.group, self.attention)
-        return model(input_ids=shard["input_ids"], shard_task=ShardTask(shard, attention, per_token=per_token))
+        with self.recomputation.forward_pass(shard, attention):
+            return model(input_ids=shard["input_ids"], shard_task=ShardTask(shard, attention, per_token=per_token))
 
 
 def lay_out(description: ModelDescription, options: Options, world: World, *, saves: bool = True) -> Layout:
@@ -61,9 +67,11 @@ def lay_out(description: ModelDescription, options: Options, world: World, *, sa
         engine = choose_engine(options, world)
         refuse(engine_problems(engine, config, options, is_shared or not saves))
         arguments = training_arguments(options, world, engine, is_shared)
-        attention = (
-            attention_settings(options, arguments, world, config) if support.is_shardable else AttentionSettings()
-        )
+    fused: tuple[Fused, ...] = ()
+    attention = AttentionSettings()
+    if support.is_shardable:
+        fused = fused_work(options, arguments, config, world)
+        attention = attention_settings(options, config, fused, world)
     ranks_per_machine = max(world.gather(world.local_rank)) + 1
     planner, vision = planner_for(config, parallel), description.tokenisation.vision
     return Layout(
@@ -72,6 +80,8 @@ def lay_out(description: ModelDescription, options: Options, world: World, *, sa
         engine=engine,
         builder=ShardBuilder(planner=planner, vision=vision, shares_prompts=support.shares_prompts),
         attention=attention,
+        fused=fused,
+        recomputation=recomputation_for(options, arguments, config, engine, world, is_shardable=support.is_shardable),
         is_shardable=support.is_shardable,
         arguments=arguments,
     )

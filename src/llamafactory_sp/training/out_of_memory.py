@@ -30,7 +30,9 @@ def advising_on_memory(options: Options, layout: Layout, shards: list[Shard]) ->
 
 def _for_activations(options: Options, layout: Layout) -> Iterator[str]:
     """From the cheapest remedy to the dearest."""
-    model, parallel, trainer = options.model, options.parallel, options.trainer
+    model, trainer, recomputation = options.model, options.trainer, layout.recomputation
+    if recomputation.budget and recomputation.budget.bytes:
+        yield f"an activation_budget_gib below {recomputation.budget.bytes / 2**30:.3g}, or 0"
     if not layout.arguments.activation_checkpointing:
         yield "disable_gradient_checkpointing: false"
     if trainer["per_device_train_batch_size"] > 1 and trainer["do_train"]:
@@ -46,9 +48,9 @@ def _for_activations(options: Options, layout: Layout) -> Iterator[str]:
             yield f"sequence_parallel_size: {larger}"
         if not model.tiled_mlp:
             yield "tiled_mlp: true"
-    if layout.world.uses_gpu and not layout.attention.offload:
+    if layout.world.uses_gpu and not recomputation.host:
         yield "use_unsloth_gc: true, which moves checkpoints to host memory"
-    if layout.attention.keep_results and parallel.keep_attention_results:
+    if recomputation.keeps_attention:
         yield "keep_attention_results: false"
 
 

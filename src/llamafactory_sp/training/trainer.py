@@ -23,6 +23,8 @@ from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.sampler import StepSampler, training_sampler
 from llamafactory_sp.data.shards import Shard, agree_on_shards
 from llamafactory_sp.models.adapters import save_base_changes
+from llamafactory_sp.models.anatomy import without_adapter
+from llamafactory_sp.models.recomputation import Recomputation
 from llamafactory_sp.training.checkpoints.saving import CheckpointKeeper, check_weights
 from llamafactory_sp.training.engines.fsdp import adapt_accelerator
 from llamafactory_sp.training.layout import Layout
@@ -39,11 +41,20 @@ class _SeedDropout(TrainerCallback):
         torch.manual_seed(int(seeds.generate_state(1)[0]))
 
 
-class _SkipFrozenLayers(TrainerCallback):
-    """Turning checkpointing on sends the backward pass through every layer, which only reentrant checkpoints need."""
+class _Checkpointing(TrainerCallback):
+    """Takes over once the Trainer has turned checkpointing on."""
+
+    def __init__(self, recomputation: Recomputation) -> None:
+        self._recomputation = recomputation
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **unused: Any) -> None:
+        # That sent the backward pass through frozen layers too, which only reentrant checkpoints need.
         model.disable_input_require_grads()
+        self._recomputation.connect(without_adapter(model))
+
+    def on_step_end(self, *args: object, **unused: object) -> None:
+        if budget := self._recomputation.budget:
+            budget.finish_step()
 
 
 class ShardTrainer(Trainer):
@@ -57,7 +68,7 @@ class ShardTrainer(Trainer):
         self.keeper: CheckpointKeeper | None = None
         # save_pretrained would write on the job's first rank alone, and not on each machine that needs a copy.
         self.model.should_save_on_this_rank = bool
-        for callback in (self.meter, self.ledger, _SeedDropout, _SkipFrozenLayers):
+        for callback in (self.meter, self.ledger, _SeedDropout, _Checkpointing(layout.recomputation)):
             self.add_callback(callback)
 
     def create_accelerator_and_postprocess(self) -> None:

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from llamafactory_sp.attention.kernels.interface import Attended, Qkv, Scoring
-from llamafactory_sp.attention.schedule import BlockBatch
+from llamafactory_sp.attention.block_batch import BlockBatch
+from llamafactory_sp.attention.kernels.interface import Attended, Heads, Kernel, Qkv, Scoring
 
 
-class CpuFlashKernel:
+class CpuFlashKernel(Kernel):
     name = "torch CPU flash attention"
+
+    def fits(self, heads: Heads) -> bool:
+        return heads.device.type == "cpu" and not heads.has_softcap
 
     def forward(self, inputs: Qkv, blocks: BlockBatch, scoring: Scoring) -> Attended:
         results = [

@@ -1,35 +1,90 @@
-"""Picking the fastest kernel that is exact for a device, a type and a head width."""
+"""Choosing a run's kernels: the fastest that fit the device and the heads, and that pass the self-check."""
 
-from contextlib import suppress
-from functools import cache
+import logging
+from collections.abc import Sequence
+from functools import partial
+from importlib import metadata
 
 import torch
 
+from llamafactory_sp.attention.block_batch import BlockBatch
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
-from llamafactory_sp.attention.kernels.cuda import FlashAttnKernel, TorchFlashKernel
-from llamafactory_sp.attention.kernels.interface import Kernel
+from llamafactory_sp.attention.kernels.cudnn import CudnnKernel
+from llamafactory_sp.attention.kernels.flash import (
+    FlashAttention2Kernel,
+    FlashAttention3Kernel,
+    FlashAttention4Kernel,
+    TorchFlashKernel,
+)
+from llamafactory_sp.attention.kernels.interface import Attended, Heads, Kernel, Qkv, Scoring
 from llamafactory_sp.attention.kernels.tiled import TiledKernel
+from llamafactory_sp.devices.self_check import passing, require_agreement
+from llamafactory_sp.sharding.blocks import Block, consecutive
+from llamafactory_sp.sharding.world import World
+
+logger = logging.getLogger(__name__)
+
+BY_OPTION: dict[str, Kernel] = {
+    "fa3": FlashAttention3Kernel(),  # reported at 1.13 times cuDNN on an H100, and it builds no plans
+    "cudnn": CudnnKernel(),
+    "fa4": FlashAttention4Kernel(),
+    "fa2": FlashAttention2Kernel(),
+}
+FASTEST_FIRST = (*BY_OPTION.values(), TorchFlashKernel(), CpuFlashKernel())
+PLAIN = TiledKernel()
 
 
-@cache
-def select_kernel(
-    preference: str, device: torch.device, dtype: torch.dtype, head_width: int, has_softcap: bool = False
-) -> Kernel:
-    """`preference` is the `flash_attn` option. It chooses among kernels, and never bypasses the ring."""
-    if preference == "disabled" or not (device.type == "cpu" or _fits_cuda_flash(device, dtype, head_width)):
-        return TiledKernel()
-    if device.type != "cpu" and preference != "sdpa":
-        with suppress(ImportError):
-            return FlashAttnKernel()
-    if has_softcap:
-        return TiledKernel()
-    return CpuFlashKernel() if device.type == "cpu" else TorchFlashKernel()
+def choose_kernels(preference: str, heads: Heads, world: World) -> tuple[Kernel, ...]:
+    """`preference` is the `flash_attn` option. The last kernel takes every block. All ranks call this together."""
+    wanted, chosen = BY_OPTION.get(preference), []
+    for kernel in _candidates(preference):
+        if not all(world.gather(is_installed(kernel) and kernel.fits(heads))):
+            if kernel is wanted:
+                cause = "does not fit this device, type or model" if is_installed(kernel) else "is not installed"
+                logger.warning("flash_attn=%s is passed over, as %s %s.", preference, kernel.name, cause)
+        elif passing({kernel.name: partial(_check, kernel, heads)}, world):
+            chosen.append(kernel)
+            if kernel.is_varlen:
+                return tuple(chosen)
+    return (*chosen, PLAIN)
 
 
-def _fits_cuda_flash(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
-    return (
-        dtype in (torch.float16, torch.bfloat16)
-        and head_width % 8 == 0
-        and head_width <= 256
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
+def describe(kernels: Sequence[Kernel]) -> str:
+    return ", then ".join(kernel.name + ("" if kernel.is_varlen else " for large blocks") for kernel in kernels)
+
+
+def is_installed(kernel: Kernel) -> bool:
+    """By the package's name, as FlashAttention 2 and 4 share a module."""
+    return kernel.package is None or any(metadata.distributions(name=kernel.package))
+
+
+def _candidates(preference: str) -> list[Kernel]:
+    if preference == "disabled":
+        return []
+    kernels = [kernel for kernel in FASTEST_FIRST if preference != "sdpa" or kernel.package is None]
+    return sorted(kernels, key=lambda kernel: kernel is not BY_OPTION.get(preference))
+
+
+def _check(kernel: Kernel, heads: Heads) -> None:
+    """Each mask that the kernel takes, with a backward pass from a result that other keys have a share in."""
+    lengths = [131, 1, 42] if kernel.is_varlen else [kernel.least_length]
+    # A softcap that is low enough to matter.
+    scoring = Scoring(heads.width**-0.5, 2.0 if heads.has_softcap else None)
+    for causal, window in [(True, None), (False, None), *[(True, 17)] * kernel.has_window]:
+        key_lengths = [length * (1 if causal else 2) for length in lengths]
+        runs = zip(consecutive(lengths), consecutive(key_lengths), strict=True)
+        blocks = BlockBatch([Block(queries, keys, causal, window) for queries, keys in runs], heads.device)
+        query, key, value, grad_output = (
+            torch.randn(sum(rows), count, heads.width, device=heads.device).to(heads.dtype)
+            for rows, count in (
+                (lengths, heads.query_count),
+                *[(key_lengths, heads.key_count)] * 2,
+                (lengths, heads.query_count),
+            )
+        )
+        inputs = Qkv(query, key, value)
+        ours, plain = (one.forward(inputs, blocks, scoring) for one in (kernel, PLAIN))
+        require_agreement([ours.output, ours.lse.exp()], [plain.output, plain.lse.exp()], heads.dtype)
+        merged = Attended((0.5 * plain.output).to(heads.dtype), plain.lse + 0.7)
+        grads, plain_grads = (one.backward(grad_output, inputs, merged, blocks, scoring) for one in (kernel, PLAIN))
+        require_agreement(grads, plain_grads, heads.dtype)

@@ -1,31 +1,36 @@
 """Attention in plain torch, a tile of scores at a time, for whatever the fused kernels cannot do."""
 
 from collections.abc import Iterator
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from llamafactory_sp.attention.kernels.interface import Attended, Qkv, Scoring, accumulator_dtype
-from llamafactory_sp.attention.merge import merge
-from llamafactory_sp.attention.schedule import BlockBatch
+from llamafactory_sp.attention.block_batch import BlockBatch
+from llamafactory_sp.attention.kernels.interface import Attended, Heads, Kernel, Qkv, Scoring, accumulator_dtype
+from llamafactory_sp.attention.merge import plain_merge
 
 
-class TiledKernel:
+class TiledKernel(Kernel):
     """In the subscripts, q and k are rows, h is a key head, g a query head that shares it, and d the width."""
 
     name = "tiled attention in plain torch"
+    has_window = True
 
     def __init__(self, tile: int = 1024) -> None:
         self._tile = tile
+
+    def fits(self, heads: Heads) -> bool:
+        return True
 
     def forward(self, inputs: Qkv, blocks: BlockBatch, scoring: Scoring) -> Attended:
         query, key, value = _widen_and_group(inputs)
         output = torch.zeros_like(query)
         lse = query.new_full(query.shape[:-1], -torch.inf)
-        for queries, keys, diagonal in self._tiles(blocks):
-            scores = _scores(query[queries], key[keys], scoring, diagonal)
+        for queries, keys, is_hidden in self._tiles(blocks):
+            scores = _scores(query[queries], key[keys], scoring, is_hidden)
             tile = Attended(torch.einsum("qhgk,khd->qhgd", scores.softmax(-1), value[keys]), scores.logsumexp(-1))
-            output[queries], lse[queries] = merge(Attended(output[queries], lse[queries]), tile)
+            plain_merge(Attended(output[queries], lse[queries]), tile)
         return Attended(output.flatten(1, 2), lse.flatten(1, 2))
 
     def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, blocks: BlockBatch, scoring: Scoring) -> Qkv:
@@ -34,8 +39,8 @@ class TiledKernel:
         lse = merged.lse.reshape(*query.shape[:-1], 1)
         expected_grad = (grad_output * merged.output.reshape(query.shape)).sum(-1, keepdim=True)
         grad_query, grad_key, grad_value = map(torch.zeros_like, (query, key, value))
-        for queries, keys, diagonal in self._tiles(blocks):
-            scores = _scores(query[queries], key[keys], scoring, diagonal)
+        for queries, keys, is_hidden in self._tiles(blocks):
+            scores = _scores(query[queries], key[keys], scoring, is_hidden)
             weights = (scores - lse[queries]).exp_()
             grad_weights = torch.einsum("qhgd,khd->qhgk", grad_output[queries], value[keys])
             grad_scores = weights * (grad_weights - expected_grad[queries]) * scoring.scale
@@ -46,16 +51,25 @@ class TiledKernel:
             grad_value[keys] += torch.einsum("qhgk,qhgd->khd", weights, grad_output[queries])
         return Qkv(grad_query.flatten(1, 2), grad_key, grad_value)
 
-    def _tiles(self, blocks: BlockBatch) -> Iterator[tuple[slice, slice, bool]]:
-        """The query rows and key rows of each tile that is not fully masked, and whether it lies on the diagonal."""
+    def _tiles(self, blocks: BlockBatch) -> Iterator[tuple[slice, slice, Tensor | None]]:
+        """Query rows that each see some of the key rows, and the pairs that are masked if there are any."""
+        device = blocks.queries.offsets.device
         for queries, keys in blocks.slices():
-            for row, query_tile in enumerate(self._cut(queries)):
-                for column, key_tile in enumerate(self._cut(keys)):
-                    if not blocks.causal or column <= row:
-                        yield query_tile, key_tile, blocks.causal and column == row
+            if not blocks.causal:
+                yield from product(self._cut(queries.start, queries.stop), self._cut(keys.start, keys.stop), [None])
+                continue
+            # Causal blocks are square, so their queries and keys are numbered alike.
+            window = blocks.window or keys.stop
+            for columns in self._cut(keys.start, keys.stop):
+                for rows in self._cut(columns.start, min(columns.stop + window - 1, queries.stop)):
+                    is_hidden = None
+                    if rows.start < columns.stop or rows.stop - columns.start > window:
+                        row, column = (torch.arange(side.start, side.stop, device=device) for side in (rows, columns))
+                        is_hidden = (row[:, None] < column) | (row[:, None] >= column + window)
+                    yield rows, columns, is_hidden
 
-    def _cut(self, rows: slice) -> list[slice]:
-        return [slice(start, min(start + self._tile, rows.stop)) for start in range(rows.start, rows.stop, self._tile)]
+    def _cut(self, start: int, stop: int) -> list[slice]:
+        return [slice(first, min(first + self._tile, stop)) for first in range(start, stop, self._tile)]
 
 
 def _widen_and_group(inputs: Qkv) -> Qkv:
@@ -63,11 +77,8 @@ def _widen_and_group(inputs: Qkv) -> Qkv:
     return Qkv(query.unflatten(1, (key.shape[1], -1)), key, value)
 
 
-def _scores(query: Tensor, key: Tensor, scoring: Scoring, diagonal: bool) -> Tensor:
+def _scores(query: Tensor, key: Tensor, scoring: Scoring, is_hidden: Tensor | None) -> Tensor:
     scores = torch.einsum("qhgd,khd->qhgk", query, key) * scoring.scale
     if scoring.softcap:
         scores = (scores / scoring.softcap).tanh_() * scoring.softcap
-    if diagonal:
-        future = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device).triu_(1)
-        scores.masked_fill_(future[:, None, None], -torch.inf)
-    return scores
+    return scores if is_hidden is None else scores.masked_fill_(is_hidden[:, None, None], -torch.inf)

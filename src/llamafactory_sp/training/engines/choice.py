@@ -38,6 +38,11 @@ class Engine:
     def shards_weights(self) -> bool:
         return self.name in ("ZeRO-3", "FSDP2")
 
+    @property
+    def replays_call_order(self) -> bool:
+        """Whether it prefetches by a record of the modules' calls, which a change in them voids."""
+        return self.name == "ZeRO-3"
+
 
 def choose_engine(options: Options, world: World) -> Engine:
     for option in ("deepspeed", "fsdp"):

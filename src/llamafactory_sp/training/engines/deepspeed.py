@@ -3,13 +3,14 @@
 import copy
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
 from accelerate.state import AcceleratorState
+from torch import Tensor, nn
 
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.config.options import Options
@@ -61,6 +62,22 @@ def check_against_arguments(arguments: Any) -> None:
     if mismatches := arguments.hf_deepspeed_config.mismatches:
         lines = [line.replace("- ds ", "  ").replace(" vs hf ", ", but ") for line in mismatches]
         raise UserError("\n".join(["The DeepSpeed config contradicts the options:", *lines, 'Write "auto" for these.']))
+
+
+def gather_once_a_pass(modules: Iterable[nn.Module]) -> None:
+    """ZeRO-3 then gathers each module's weights as one, and not again for every call of a part."""
+    from deepspeed.utils import set_z3_leaf_module
+
+    for module in modules:
+        set_z3_leaf_module(module, True)
+        if any(weight.requires_grad for weight in module.parameters()):
+            module.register_forward_pre_hook(_with_gradient)
+
+
+def _with_gradient(module: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+    """ZeRO-3 reduces such a module's gradients once its input has one, or else before they have been computed."""
+    (hidden,) = inputs
+    return (hidden if hidden.requires_grad else hidden.detach().requires_grad_(),)
 
 
 def _problems(config: dict[str, Any], options: Options, world: World) -> Iterator[str]:

@@ -1,0 +1,54 @@
+"""The blocks of one kernel call, in the form that kernels take."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from llamafactory_sp.devices.upload import upload
+from llamafactory_sp.sharding.blocks import Block
+
+
+class Rows:
+    """One run of a shard's rows for each block, laid end to end as variable-length kernels expect."""
+
+    def __init__(self, runs: Sequence[range], device: torch.device) -> None:
+        self.bounds = tuple(accumulate(map(len, runs), initial=0))
+        self.longest = max(map(len, runs))
+        self.offsets = upload(torch.tensor(self.bounds, dtype=torch.int32), device)
+        self.index: slice | Tensor
+        if all(run.step == 1 for run in runs) and all(before.stop == after.start for before, after in pairwise(runs)):
+            self.index = slice(runs[0].start, runs[-1].stop)
+        else:
+            self.index = upload(torch.cat([torch.arange(run.start, run.stop, run.step) for run in runs]), device)
+
+    def take(self, shard: Tensor) -> Tensor:
+        return shard[self.index]
+
+    def put(self, shard: Tensor, values: Tensor) -> None:
+        """Free for the view that `take` gave."""
+        if isinstance(self.index, slice):
+            shard[self.index].copy_(values)
+        else:
+            shard.index_copy_(0, self.index, values.to(shard.dtype))
+
+    def add(self, shard: Tensor, values: Tensor) -> None:
+        if isinstance(self.index, slice):
+            shard[self.index].add_(values)
+        else:
+            shard.index_add_(0, self.index, values.to(shard.dtype))
+
+
+class BlockBatch:
+    """Blocks with one mask and no query row in common."""
+
+    def __init__(self, blocks: Sequence[Block], device: torch.device) -> None:
+        ((self.causal, self.window),) = {(block.causal, block.window) for block in blocks}
+        self.queries = Rows([block.queries for block in blocks], device)
+        self.keys = Rows([block.keys for block in blocks], device)
+
+    def slices(self) -> Iterator[tuple[slice, slice]]:
+        """Each block's place among the taken queries and the taken keys."""
+        for queries, keys in zip(pairwise(self.queries.bounds), pairwise(self.keys.bounds), strict=True):
+            yield slice(*queries), slice(*keys)

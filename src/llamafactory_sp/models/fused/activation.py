@@ -1,0 +1,89 @@
+"""The gated activation of an MLP: activation(gate) x up."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+from llamafactory_sp.attention.kernels.interface import accumulator_dtype, matmul_dtype
+from llamafactory_sp.devices.compiling import compiled
+from llamafactory_sp.devices.self_check import require_agreement_with_gradients
+from llamafactory_sp.models.fused.matching import Context, is_same, stand_in
+
+_GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+
+
+def fused_mlp_forward(mlp: nn.Module) -> Callable[[Tensor], Tensor] | None:
+    """None unless the module is down(activation(gate(x)) x up(x)), with SiLU or the tanh form of GELU."""
+    parts = dict(mlp.named_children())
+    activation = parts.pop("act_fn", None) or parts.pop("activation_fn", None)
+    if activation is None or any(True for _ in activation.parameters()):
+        return None
+    if parts.keys() not in ({"gate_proj", "up_proj", "down_proj"}, {"gate_up_proj", "down_proj"}):
+        return None
+    small = {name: nn.Linear(8, 16 if name == "gate_up_proj" else 8) for name in parts}
+    stock = stand_in(mlp, act_fn=activation, activation_fn=activation, **small)
+    hidden = torch.randn(1, 16, 8).double() * torch.logspace(0, 2, 16)[:, None]  # up to where a clamp would show
+    twin = nn.ModuleDict(small).double()
+    for is_gelu in (False, True):
+        if is_same(lambda: stock(hidden), _forward(twin, _activate, is_gelu, hidden)):
+            return partial(_forward, mlp, _Activation.apply, is_gelu)
+    return None
+
+
+def _forward(mlp: nn.Module, activate: Callable[[Tensor, Tensor, bool], Tensor], is_gelu: bool, x: Tensor) -> Tensor:
+    x = x.to(matmul_dtype(x.device, x.dtype))  # once, where each projection would keep a copy of its own
+    if hasattr(mlp, "gate_up_proj"):
+        gate, up = mlp.get_submodule("gate_up_proj")(x).chunk(2, -1)
+    else:
+        gate, up = mlp.get_submodule("gate_proj")(x), mlp.get_submodule("up_proj")(x)
+    return mlp.get_submodule("down_proj")(activate(gate, up, is_gelu))
+
+
+class _Activation(torch.autograd.Function):
+    """Each element counts as a row, so that MLPs of all widths share the compiled code."""
+
+    @staticmethod
+    def forward(ctx: Context, gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        ctx.is_gelu = is_gelu
+        return _fused_activate(gate.reshape(-1, 1), up.reshape(-1, 1), is_gelu).view(gate.shape)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        grads = _fused_gradients(grad.reshape(-1, 1), gate.reshape(-1, 1), up.reshape(-1, 1), ctx.is_gelu)
+        return *(one.view(gate.shape) for one in grads), None
+
+
+def _share(gate: Tensor, is_gelu: bool) -> tuple[Tensor, Tensor | float]:
+    """Both activations are x sigmoid(f(x)). Gives the sigmoid, and the slope of f."""
+    if not is_gelu:
+        return gate.sigmoid(), 1.0
+    return (_GELU_SCALE * (gate + _GELU_CUBIC * gate**3)).sigmoid(), _GELU_SCALE * (1 + 3 * _GELU_CUBIC * gate**2)
+
+
+def _activate(gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:
+    wide = gate.to(accumulator_dtype(gate.dtype))
+    return (wide * _share(wide, is_gelu)[0] * up).to(gate.dtype)
+
+
+def _gradients(grad: Tensor, gate: Tensor, up: Tensor, is_gelu: bool) -> tuple[Tensor, Tensor]:
+    wide = gate.to(accumulator_dtype(gate.dtype))
+    share, slope = _share(wide, is_gelu)
+    return (share * (1 + wide * (1 - share) * slope) * up * grad).to(gate.dtype), (wide * share * grad).to(up.dtype)
+
+
+_fused_activate, _fused_gradients = compiled(_activate), compiled(_gradients)
+
+
+def check_activation(hidden: Tensor, is_gelu: bool) -> None:
+    inputs = gate, up = [torch.randn_like(hidden, requires_grad=True) for _ in range(2)]
+    ours = _Activation.apply(gate, up, is_gelu)
+    plain = (functional.gelu(gate.float(), approximate="tanh") if is_gelu else functional.silu(gate.float())) * up
+    require_agreement_with_gradients(ours, plain, inputs, hidden.dtype)

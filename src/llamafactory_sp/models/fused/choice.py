@@ -1,0 +1,83 @@
+"""Which fused work a run uses, and swapping it into the one model that is trained."""
+
+from collections.abc import Callable, Collection, Iterable
+from enum import StrEnum
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from llamafactory_sp.attention.kernels.interface import Heads
+from llamafactory_sp.attention.merge import check_fused_merge
+from llamafactory_sp.devices.self_check import Check, passing
+from llamafactory_sp.models.families import has_tested_decoder
+from llamafactory_sp.models.fused.activation import check_activation, fused_mlp_forward
+from llamafactory_sp.models.fused.lora import check_lora, fused_lora_forward
+from llamafactory_sp.models.fused.norm import check_norm, fused_norm_forward
+from llamafactory_sp.models.fused.rope import check_rope, fused_attention_forward
+from llamafactory_sp.models.head import FUSED_CHUNK_TOKENS, LossRule, check_fused_head
+from llamafactory_sp.sharding.world import World
+
+
+class Fused(StrEnum):
+    HEAD = "head"
+    NORM = "norms"
+    ROPE = "RoPE"
+    ACTIVATION = "activation"
+    MERGE = "merge"
+    LORA = "LoRA"
+
+
+class Sizes(NamedTuple):
+    """The self-check compiles for the model's own sizes, so that the first step need not compile again."""
+
+    heads: Heads
+    hidden: int
+    vocabulary: int
+    is_gelu: bool = False
+    rule: LossRule = LossRule()
+
+
+def choose_fused(wanted: Iterable[Fused], sizes: Sizes, world: World) -> tuple[Fused, ...]:
+    """Those that pass the self-check. All ranks call this together."""
+    heads = sizes.heads
+    tokens = FUSED_CHUNK_TOKENS if world.uses_gpu else 24  # a GPU's code is tuned for the first count that it meets
+
+    def hidden() -> Tensor:
+        return torch.randn(tokens, sizes.hidden, device=heads.device, dtype=heads.dtype)
+
+    checks: dict[Fused, Check] = {
+        Fused.HEAD: lambda: check_fused_head(hidden(), sizes.vocabulary, sizes.rule),
+        Fused.NORM: lambda: check_norm(hidden()),
+        Fused.ROPE: partial(check_rope, heads, tokens),
+        Fused.ACTIVATION: lambda: check_activation(hidden(), sizes.is_gelu),
+        Fused.MERGE: partial(check_fused_merge, heads, tokens),
+        Fused.LORA: lambda: check_lora(hidden()),
+    }
+    by_name = {f"the fused {work}": work for work in wanted}
+    return tuple(by_name[name] for name in passing({name: checks[work] for name, work in by_name.items()}, world))
+
+
+def fuse_layers(model: PreTrainedModel, chosen: Collection[Fused]) -> list[Fused]:
+    """Gives the chosen work that found a use. A module whose results differ from ours keeps its own code."""
+    is_known = has_tested_decoder(model)  # only then do we know what reads a norm's result, and how RoPE is called
+    found = {Fused.MERGE}
+    if type(model.get_output_embeddings()) is nn.Linear:
+        found.add(Fused.HEAD)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.random.default_generator.manual_seed(0)
+        for name, module in model.get_decoder().named_modules():
+            is_first_norm = is_known and name.endswith(".input_layernorm")
+            finders: dict[Fused, Callable[[nn.Module], Callable[..., Tensor] | None]] = {
+                Fused.NORM: partial(fused_norm_forward, feeds_projections=is_first_norm),
+                Fused.ACTIVATION: fused_mlp_forward,
+                Fused.LORA: fused_lora_forward,
+                **({Fused.ROPE: fused_attention_forward} if is_known else {}),
+            }
+            for work, find in finders.items():
+                if work in chosen and "forward" not in vars(module) and (forward := find(module)):
+                    module.forward = forward
+                    found.add(work)
+    return [work for work in chosen if work in found]

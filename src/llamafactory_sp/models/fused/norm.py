@@ -1,0 +1,100 @@
+"""RMS norm."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+from llamafactory_sp.attention.kernels.interface import accumulator_dtype, matmul_dtype
+from llamafactory_sp.devices.compiling import compiled
+from llamafactory_sp.devices.self_check import require_agreement_with_gradients
+from llamafactory_sp.models.fused.matching import Context, is_same, stand_in
+
+
+class NormForm(NamedTuple):
+    """How the families' norms differ."""
+
+    epsilon: float
+    offset: float
+    """Added to the weight. Gemma's is 1."""
+    keeps_type: bool
+    """Whether the result has the input's type even if the weight's is wider."""
+
+
+def fused_norm_forward(norm: nn.Module, *, feeds_projections: bool) -> Callable[[Tensor], Tensor] | None:
+    """None unless the module computes what we do. Projections would each narrow the result, so we do that once."""
+    epsilon = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+    if not type(norm).__name__.endswith("RMSNorm") or not isinstance(epsilon, float):
+        return None
+    # Small inputs, so that the place of epsilon shows.
+    weight, hidden = torch.randn(24), torch.randn(2, 3, 24) * epsilon**0.5
+    stock = stand_in(norm, weight=nn.Parameter(weight))
+    for offset in (0.0, 1.0):
+        expected = _normalise(hidden, weight, epsilon, offset, hidden.dtype)
+        if is_same(lambda: stock(hidden), expected):
+            form = NormForm(epsilon, offset, keeps_type=stock(hidden.bfloat16()).dtype == torch.bfloat16)
+            return partial(_forward, norm, form, feeds_projections)
+    return None
+
+
+def _forward(norm: nn.Module, form: NormForm, feeds_projections: bool, hidden_states: Tensor) -> Tensor:
+    weight = norm.weight
+    assert isinstance(weight, Tensor)
+    dtype = hidden_states.dtype if form.keeps_type else torch.promote_types(hidden_states.dtype, weight.dtype)
+    return _Norm.apply(hidden_states, weight, form, matmul_dtype(weight.device, dtype) if feeds_projections else dtype)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, hidden: Tensor, weight: Tensor, form: NormForm, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        ctx.form = form
+        rows = _fused_normalise(hidden.flatten(0, -2), weight, form.epsilon, form.offset, dtype)
+        return rows.view(hidden.shape).detach()  # a view could not be written to
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight = ctx.saved_tensors
+        grad_hidden, terms = _fused_gradients(
+            grad.flatten(0, -2),
+            hidden.flatten(0, -2),
+            weight,
+            ctx.form.epsilon,
+            ctx.form.offset,
+            ctx.needs_input_grad[1],
+        )
+        # A compiled sum over the tokens would be compiled again for some of their counts.
+        grad_weight = None if terms is None else terms.sum(0, dtype=weight.dtype)
+        return grad_hidden.view(hidden.shape), grad_weight, None, None
+
+
+def _normalise(hidden: Tensor, weight: Tensor, epsilon: float, offset: float, dtype: torch.dtype) -> Tensor:
+    wide = hidden.to(accumulator_dtype(hidden.dtype))
+    return (wide * (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt() * (weight.to(wide) + offset)).to(dtype)
+
+
+def _gradients(
+    grad: Tensor, hidden: Tensor, weight: Tensor, epsilon: float, offset: float, is_trained: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The input's, and each token's term of the weight's."""
+    wide = hidden.to(accumulator_dtype(hidden.dtype))
+    factor = (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    unit, grad_unit = wide * factor, grad * (weight.to(wide) + offset)
+    grad_hidden = factor * (grad_unit - unit * (grad_unit * unit).mean(-1, keepdim=True))
+    return grad_hidden.to(hidden.dtype), (grad * unit).to(weight.dtype) if is_trained else None
+
+
+_fused_normalise, _fused_gradients = compiled(_normalise), compiled(_gradients)
+
+
+def check_norm(hidden: Tensor) -> None:
+    weight = torch.randn_like(hidden[0])
+    inputs = hidden.requires_grad_(), weight.requires_grad_()
+    ours = _Norm.apply(*inputs, NormForm(1e-6, 0.0, keeps_type=True), hidden.dtype)
+    plain = functional.rms_norm(hidden.float(), weight.shape, weight.float(), 1e-6)
+    require_agreement_with_gradients(ours, plain, inputs, hidden.dtype)

@@ -1,0 +1,195 @@
+"""Which kernels a run gets, and which blocks each of them gets."""
+
+import random
+import sys
+
+import pytest
+import torch
+
+from llamafactory_sp.attention import schedule
+from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
+from llamafactory_sp.attention.kernels.flash import TorchFlashKernel
+from llamafactory_sp.attention.kernels.interface import Heads
+from llamafactory_sp.attention.kernels.selection import BY_OPTION, PLAIN, choose_kernels
+from llamafactory_sp.attention.schedule import Schedule
+from llamafactory_sp.sharding.world import World
+from tests.support import kernel_doubles
+from tests.support.attention import make_plan, random_problem, ring_in_process, textbook
+from tests.support.kernel_doubles import A100, B200, H100, PACKAGES
+from tests.support.ranks import join_cpu_world, run_ranks, this_rank
+
+CPU = torch.device("cpu")
+SMALL = Heads(CPU, torch.bfloat16, 2, 1, 8)
+QWEN3_8B = Heads(CPU, torch.bfloat16, 32, 8, 128)
+TORCH = TorchFlashKernel()
+NAMES = {kernel.name: option for option, kernel in (BY_OPTION | {"torch": TORCH, "plain": PLAIN}).items()}
+ON_AN_H100 = BY_OPTION["cudnn"], TORCH
+
+
+@pytest.fixture
+def chosen(card, monkeypatch):
+    monkeypatch.setattr(CpuFlashKernel, "fits", lambda *_: False)
+    return lambda preference="auto", heads=SMALL, world=None: " ".join(
+        NAMES[kernel.name] for kernel in choose_kernels(preference, heads, world or World())
+    )
+
+
+@pytest.mark.parametrize(
+    ("capability", "installed", "preference", "changes", "expected"),
+    [
+        (H100, (), "auto", {}, "cudnn torch"),
+        (H100, PACKAGES, "auto", {}, "fa3"),
+        (H100, ["flash-attn"], "auto", {}, "cudnn fa2"),
+        (H100, ["flash-attn-4"], "auto", {}, "cudnn fa4"),
+        (B200, PACKAGES, "auto", {}, "cudnn fa4"),
+        (B200, PACKAGES, "auto", {"width": 192}, "fa2"),
+        (A100, PACKAGES, "auto", {}, "fa2"),
+        (A100, (), "auto", {}, "torch"),
+        ((12, 0), ["flash-attn-4"], "auto", {}, "torch"),
+        *((H100, PACKAGES, name, {}, name) for name in ("fa2", "fa3", "fa4")),
+        (H100, PACKAGES, "cudnn", {}, "cudnn fa3"),
+        (H100, PACKAGES, "sdpa", {}, "cudnn torch"),
+        (H100, PACKAGES, "disabled", {}, "plain"),
+        (H100, ["flash-attn"], "auto", {"has_softcap": True}, "fa2"),
+        (H100, (), "auto", {"has_softcap": True}, "plain"),
+        (H100, PACKAGES, "auto", {"dtype": torch.float32}, "plain"),
+        (H100, PACKAGES, "auto", {"width": 100}, "plain"),
+        (H100, PACKAGES, "auto", {"width": 264}, "plain"),
+        ((7, 5), PACKAGES, "auto", {"dtype": torch.float16}, "plain"),
+    ],
+)
+def test_the_fastest_kernels_that_fit(card, chosen, caplog, capability, installed, preference, changes, expected):
+    card(capability, *installed)
+    assert chosen(preference, SMALL._replace(**changes)) == expected
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("preference", "cause"), [("fa3", "FlashAttention 3 is not installed"), ("cudnn", "cuDNN does not fit")]
+)
+def test_a_preference_that_cannot_be_met_is_pointed_out(card, chosen, caplog, preference, cause):
+    card(A100)
+    assert chosen(preference) == "torch"
+    (warning,) = caplog.messages
+    assert f"flash_attn={preference} is passed over, as {cause}" in warning
+
+
+@pytest.mark.parametrize(
+    ("backend", "name", "answer"), [("cudnn", "version", 91500), ("cuda", "can_use_cudnn_attention", False)]
+)
+def test_cudnn_is_left_out_if_it_is_old_or_torch_refuses_it(card, chosen, monkeypatch, backend, name, answer):
+    card(H100)
+    monkeypatch.setattr(getattr(torch.backends, backend), name, lambda *_: answer)
+    assert chosen() == "torch"
+
+
+def spoil(monkeypatch, name, change):
+    sound = getattr(kernel_doubles, name)
+    monkeypatch.setattr(kernel_doubles, name, lambda *args, **named: change(sound, args, named))
+
+
+@pytest.mark.parametrize(
+    ("function", "change", "cause"),
+    [
+        ("_flash_attn_fwd", lambda *_: 1 / 0, "division by zero"),
+        ("_flash_attn_fwd", lambda call, args, named: call(*args, **named | {"window_size_left": None}), "differs"),
+        ("_flash_attn_bwd", lambda call, args, named: [grad * 0.9 for grad in call(*args, **named)], "differs"),
+        ("_flash_attn_bwd", lambda call, args, named: [grad * torch.nan for grad in call(*args, **named)], "nan"),
+    ],
+    ids=["it raises", "it ignores the window", "its gradients are off", "its gradients are not numbers"],
+)
+def test_a_kernel_that_fails_on_one_rank_is_dropped_on_all(card, chosen, monkeypatch, caplog, function, change, cause):
+    card(B200, *PACKAGES)
+
+    def one_rank():
+        if this_rank() == 1:
+            spoil(monkeypatch, function, change)
+        return chosen(world=join_cpu_world()), caplog.messages
+
+    for kernels, (warning,) in run_ranks(2, one_rank):
+        assert kernels == "cudnn fa2"
+        assert "without FlashAttention 4, which failed the self-check on rank 1" in warning
+        assert cause in warning
+
+
+def test_a_package_that_does_not_import_is_dropped_with_its_error(card, chosen, monkeypatch, caplog):
+    card(A100, "flash-attn")
+    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", None)
+    assert chosen() == "torch"
+    assert "flash_attn.flash_attn_interface" in caplog.text
+
+
+def test_the_self_check_leaves_the_random_state_alone():
+    before = torch.get_rng_state()
+    choose_kernels("auto", SMALL, World())
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def calls_of(lengths, size=1, rank=0, kernels=ON_AN_H100, window=None, branches=()):
+    made = Schedule(make_plan(lengths, size, size > 1, branches), rank, QWEN3_8B, kernels, window)
+    return [*made.diagonal, *made.local, *(call for calls in made.remote for call in calls)]
+
+
+def shape_of(blocks):
+    return blocks.queries.bounds[-1], blocks.keys.bounds[-1], blocks.causal
+
+
+def area_of(blocks):
+    return sum(
+        (rows.stop - rows.start) * (columns.stop - columns.start) / (1 + blocks.causal)
+        for rows, columns in blocks.slices()
+    )
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_ever_changing_lengths_build_few_cudnn_plans_and_leave_it_most_of_the_work(size):
+    draws, shapes, areas = random.Random(0), set(), dict.fromkeys(ON_AN_H100, 0)
+    for _ in range(1000):
+        for kernel, blocks in calls_of([size * draws.randrange(8192, 32768)], size, draws.randrange(size)):
+            areas[kernel] += area_of(blocks)
+            shapes |= {shape_of(blocks)} if kernel is not TORCH else set()
+    assert len(shapes) <= (2 * 16 + 1) * (1 if size == 1 else 3)  # two doublings; a ring adds two shapes of block
+    assert areas[TORCH] < 0.05 * sum(areas.values())
+
+
+@pytest.mark.parametrize(("prompt", "is_on_cudnn"), [(20_000, False), (400_000, True)])
+def test_a_shape_that_will_not_recur_gets_a_plan_only_if_it_is_huge(prompt, is_on_cudnn):
+    calls = calls_of([prompt + 3072], branches=[(3072,)])
+    assert any(kernel is not TORCH and not blocks.causal for kernel, blocks in calls) == is_on_cudnn
+
+
+@pytest.mark.parametrize("place", [0, 500, 1000])
+def test_one_long_block_shares_no_call_with_a_thousand_short_ones(place):
+    lengths = [50] * 1000
+    lengths.insert(place, 100_000)
+    calls = calls_of(lengths, kernels=[TORCH])
+    assert len(calls) <= 3
+    assert [len(blocks.queries.bounds) < 20 for _, blocks in calls if blocks.queries.longest > 50] == [True]
+
+
+def test_no_call_has_more_blocks_than_a_grid_holds():
+    made = Schedule(make_plan([1] * 66_000, 1), 0, SMALL, [TORCH])
+    assert [len(blocks.queries.bounds) - 1 for _, blocks in made.diagonal] == [65_535, 465]
+
+
+@pytest.mark.parametrize("window", [None, 4096])
+@pytest.mark.parametrize("lengths", [[2**19], [2**20 + 5], [300_000, 300_000]], ids=str)
+def test_no_call_outgrows_32_bit_offsets(lengths, window):
+    for _, blocks in calls_of(lengths, window=window):
+        added = 128 * (len(blocks.queries.bounds) - 1)
+        assert (max(shape_of(blocks)[:2]) + added) * 32 * 128 < 2**31
+
+
+@pytest.mark.parametrize("kernel", [CpuFlashKernel(), PLAIN], ids=["without a window", "with its own"])
+@pytest.mark.parametrize("window", [None, 5, 70])
+def test_blocks_that_are_cut_to_fit_give_the_textbook_result(monkeypatch, kernel, window):
+    monkeypatch.setattr(schedule, "MOST_ELEMENTS", (128 + 20) * 4 * 64)
+    lengths, branches = [150, 9, 64], [(30, 45), (), ()]
+    problem = random_problem(lengths)
+    results = ring_in_process(problem, make_plan(lengths, 2, branches=branches), kernel, window=window)
+    torch.testing.assert_close(results, textbook(problem, lengths, window, branches), rtol=1e-11, atol=1e-11)
+
+
+def test_a_kernel_with_a_window_of_its_own_takes_a_pack_in_one_call():
+    ((kernel, blocks),) = calls_of([30_000, 100, 9000], window=4096)
+    assert (kernel, blocks.window) == (TORCH, 4096)

@@ -1,0 +1,219 @@
+"""The activation budget, and offloading to the host."""
+
+import copy
+import weakref
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import AutoModelForCausalLM
+
+from llamafactory_sp.devices import offload
+from llamafactory_sp.devices.offload import HostStore
+from llamafactory_sp.models.activation_budget import ActivationBudget, Footprint
+from llamafactory_sp.models.bridge import connect
+from llamafactory_sp.models.recomputation import Recomputation
+from llamafactory_sp.sharding.world import World
+from tests.support.engines import AT_SCALE
+from tests.support.models import tiny_config, token_rows
+from tests.support.ranks import join_cpu_world, run_ranks, this_rank
+from tests.support.training import (
+    ONE_REVEALING_STEP,
+    assert_gradients_equal,
+    assert_step_matches_stock,
+    gradients_of,
+    shard_loss,
+    stock_loss,
+    train_on_ranks,
+)
+
+LAYERS, MIB = 6, 2**20
+CPU = torch.device("cpu")
+
+
+class Bench:
+    """A model under a `Recomputation`, which notes the layers that are computed again."""
+
+    def __init__(self, mib=None, host=None, **settings):
+        torch.manual_seed(0)
+        self.stock = AutoModelForCausalLM.from_config(tiny_config("llama", num_hidden_layers=LAYERS))
+        connect(model := copy.deepcopy(self.stock))
+        model.activation_checkpointing_enable()
+        budget = mib and ActivationBudget(mib / 1024, World(), **settings)
+        self.model, self.recomputation = model, Recomputation(keeps_attention=True, host=host, budget=budget)
+        self.recomputation.connect(model)
+        self._calls = []
+        for number, layer in enumerate(model.model.layers):
+            layer.mlp.register_forward_pre_hook(lambda *_, number=number: self._calls.append(number))
+
+    def loss(self, rows):
+        self._calls.clear()
+        return shard_loss(self.model, rows, self.recomputation)
+
+    def recomputed(self, length):
+        rows = token_rows((length, 5))
+        expected = gradients_of(self.stock, stock_loss(self.stock, rows))
+        assert_gradients_equal(gradients_of(self.model, self.loss(rows)), expected, 1e-5, None)
+        return sorted(self._calls[LAYERS:])
+
+
+class LiveMemory(TorchDispatchMode):
+    """What was allocated under it and is still held."""
+
+    def __init__(self, model):
+        super().__init__()
+        self._weights = {weight.untyped_storage() for weight in model.parameters()}
+        self._storages = weakref.WeakSet()
+
+    def __torch_dispatch__(self, operator, types, args, kwargs=None):
+        result = operator(*args, **kwargs or {})
+        self._storages |= {leaf.untyped_storage() for leaf in tree_leaves(result) if torch.is_tensor(leaf)}
+        return result
+
+    @property
+    def bytes(self):
+        return sum(storage.nbytes() for storage in self._storages if storage not in self._weights)
+
+
+def test_short_micro_batches_skip_recomputation_and_long_ones_keep_their_last_layers():
+    bench = Bench(mib=2)
+    assert bench.recomputed(100) == [0, 1, 2, 3, 4, 5]  # which measures them
+    assert bench.recomputed(100) == []
+    assert bench.recomputed(300) == [0, 1, 2]
+    assert bench.recomputed(1500) == [0, 1, 2, 3, 4, 5]
+    assert bench.recomputed(10) == []
+
+
+@pytest.mark.parametrize("autocasts", [False, True])
+@pytest.mark.parametrize("first", [20, 500])
+def test_what_a_forward_pass_holds_fills_the_budget_to_within_a_layer(first, autocasts):
+    bench = Bench(mib=2)
+
+    def held(length):
+        with LiveMemory(bench.model) as memory, torch.autocast("cpu", torch.bfloat16, enabled=autocasts):
+            loss = bench.loss(token_rows((length, 1)))
+        of_the_head = bench.model.lm_head.weight.nbytes + 2 * length * 32 * 4  # and of the last norm
+        return memory.bytes - of_the_head if loss.requires_grad else None
+
+    held(first)
+    assert held(250) <= 2 * MIB
+    for length in (250, 350):
+        assert 2 * MIB - length * 2200 < held(length) <= 2 * MIB
+
+
+def test_under_zero3_the_choice_stays_that_of_the_longest_micro_batch():
+    bench = Bench(mib=2, holds_steady=True)
+    assert [bench.recomputed(length) for length in (300, 300, 10, 100)][1:] == [[0, 1, 2]] * 3
+
+
+def test_the_automatic_budget_is_half_of_what_the_fullest_card_had_left(monkeypatch, caplog):
+    def one_rank():
+        free, reserved, peak = (20, 50, 40) if this_rank() else (40, 30, 20)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * 2**30, 80 * 2**30))
+        monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: reserved * 2**30)
+        monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: peak * 2**30)
+        monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)
+        budget, kept = ActivationBudget(None, join_cpu_world()), []
+        budget.record(1000 + this_rank(), [Footprint(2**30 * (1 + this_rank()), 0)] * 36)
+        for held in (9, 3, 9):
+            kept.append(budget.layers_to_keep(1001))
+            budget.note_checkpoints(held * 2**30)
+            budget.finish_step()
+        return kept, caplog.messages
+
+    # Half of the 30 GiB that are left, and the 3 that checkpoints took in the second step.
+    assert run_ranks(2, one_rank) == [([0, 0, 9], ["Activation budget: 18.0 GiB for each rank."])] * 2
+
+
+@pytest.mark.on_gpus_too
+@pytest.mark.parametrize(
+    ("engine", "model_type", "settings"),
+    [
+        ("ddp", "qwen3_5_text", {"keep_attention_results": False}),
+        ("zero3", "llama", {"tiled_mlp": True}),
+        ("fsdp2", "qwen3_moe", {"use_unsloth_gc": True}),
+    ],
+)
+def test_ranks_with_unequal_shards_agree_on_the_layers(run_options, tiny_model, engine, model_type, settings):
+    rows = token_rows((100, 9), (8, 3), (9, 2), (11, 4), (120, 50), (13, 2), (30, 30), (31, 2))
+    options = run_options | ONE_REVEALING_STEP | AT_SCALE[engine] | settings | {"disable_shuffling": True}
+    options |= {"sequence_parallel_size": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+    options |= {"activation_budget_gib": 0.2 / 1024, "model_name_or_path": tiny_model(model_type)}
+    train_on_ranks(2, options, train_dataset=rows)
+    assert_step_matches_stock(options, rows)
+
+
+class LateStreams(TorchDispatchMode):
+    """Streams at their worst: a copy on the side stream happens only once the compute stream waits for it."""
+
+    def __init__(self):
+        super().__init__()
+        self.events, self._pending, self._has_waited = [], [], False
+
+    def Stream(self):
+        return type("Side", (), {"wait_stream": lambda *_: setattr(self, "_has_waited", True)})()
+
+    def current_stream(self):
+        return self
+
+    def wait_stream(self, side):
+        for target, source in self._pending:
+            target.copy_(source)
+        self._pending.clear()
+        self.events.append("wait")
+
+    @contextmanager
+    def stream(self, side):
+        assert self._has_waited, "the side stream did not wait for the work before it"
+        self.events.append("copy")
+        with self:
+            yield
+        self._has_waited = False
+
+    def __torch_dispatch__(self, operator, types, args, kwargs=None):
+        assert (operator, args[2]) == (torch.ops.aten.copy_.default, True)
+        self._pending.append(args[:2])
+        return args[0].fill_(255)  # not a number, in any type
+
+
+@pytest.fixture
+def streams(monkeypatch):
+    monkeypatch.setattr(offload, "SLAB_BYTES", 2**12)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "get_device_module", lambda device: late)
+        late = LateStreams()
+        late.store = HostStore(CPU)
+    return late
+
+
+def test_offloaded_layers_return_while_the_layer_after_them_runs_backward(streams):
+    bench = Bench(host=streams.store)
+    for layer in bench.model.model.layers:
+        layer.mlp.register_forward_pre_hook(lambda *_: streams.events.append("compute"))
+    assert len(bench.recomputed(50)) == LAYERS
+    layer = ["copy"] * 3  # its input, and attention's output and log-sum-exp
+    forward = [*layer, "compute", "wait"] * LAYERS
+    backward = [*layer, *["wait", *layer, "compute"] * (LAYERS - 1), "wait", "compute"]
+    assert streams.events == ["wait", *forward, *backward]
+
+
+def test_host_memory_is_used_again_and_exceeds_the_tensors_by_less_than_a_slab(streams):
+    bench = Bench(host=streams.store)
+    for length in (50, 21, 50, 33):
+        bench.recomputed(length)
+    needed = LAYERS * 50 * (32 + 32 + 4) * 4
+    assert needed <= sum(slab.nbytes for slab in streams.store._slabs) < needed + offload.SLAB_BYTES
+
+
+def test_offloading_frees_the_device():
+    held = []
+    for host in (None, HostStore(CPU)):
+        bench = Bench(host=host)
+        bench.recomputed(8)  # which allocates the slab
+        with LiveMemory(bench.model) as memory:
+            memory._weights |= {slab.untyped_storage() for slab in getattr(host, "_slabs", ())}
+            loss = bench.loss(token_rows((400, 1)))
+        held.append(memory.bytes if loss.requires_grad else None)
+    assert held[0] - held[1] == LAYERS * 400 * (32 + 32 + 4) * 4

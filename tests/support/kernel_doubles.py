@@ -1,0 +1,241 @@
+"""Stands in for the CUDA attention kernels on a machine without a GPU.
+
+Each function has the parameters of the real one (flash-attn 2.8.3, FlashAttention 3's operators, flash-attn-4
+4.0.0b43), and insists on what that insists on or assumes. Torch's own operators keep their real schema, and their meta
+kernels must accept the call. All take float64 too, so that results can be compared tightly.
+"""
+
+import sys
+from contextlib import contextmanager
+from itertools import pairwise
+from types import ModuleType
+
+import torch
+
+from llamafactory_sp.attention.kernels.interface import Heads
+
+H100, B200, A100 = (9, 0), (10, 0), (8, 0)
+calls = []
+"""The kernel's name and the window, for each forward call."""
+cudnn_plans = {}
+
+
+def _blocks(q, k, v, lengths, scale, causal, window=(-1, -1), softcap=0.0):
+    cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k = lengths
+    assert q.dtype == k.dtype == v.dtype != torch.float32
+    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32
+    assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
+    assert q.shape[-1] % 8 == 0
+    assert (cu_seqlens_q[-1], cu_seqlens_k[-1]) == (len(q), len(k))
+    assert cu_seqlens_q.diff().max() <= max_seqlen_q > 1
+    assert cu_seqlens_k.diff().max() <= max_seqlen_k
+    left, right = window[0], 0 if causal else window[1]
+    k, v = (tensor.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
+    for queries, keys in zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True):
+        queries, keys = slice(*queries), slice(*keys)
+        scores = torch.einsum("qhd,khd->hqk", q[queries].double(), k[keys]) * scale
+        scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+        rows, columns = scores.shape[1:]
+        ahead = torch.arange(columns) - torch.arange(columns - rows, columns)[:, None]  # from the bottom right corner
+        is_hidden = ((ahead > right) & (right >= 0)) | ((ahead < -left) & (left >= 0))
+        yield queries, keys, scores.masked_fill(is_hidden, -torch.inf), k[keys], v[keys]
+
+
+def _forward(name, q, k, v, lengths, scale, causal, window=(-1, -1), softcap=0.0):
+    calls.append((name, window[0]))
+    blocks = list(_blocks(q, k, v, lengths, scale, causal, window, softcap))
+    out = torch.cat([torch.einsum("hqk,khd->qhd", scores.softmax(-1), values) for _, _, scores, _, values in blocks])
+    lse = torch.cat([scores.logsumexp(-1) for _, _, scores, _, _ in blocks], 1)  # [H, T]
+    return out.to(q.dtype), lse.float()
+
+
+def _backward(dout, q, k, v, out, lse, grads, lengths, scale, causal, window=(-1, -1), softcap=0.0):
+    dq, dk, dv = grads = grads or [torch.empty_like(tensor) for tensor in (q, k, v)]
+    assert dout.dtype == out.dtype == dq.dtype == dk.dtype == dv.dtype == q.dtype
+    assert (lse.shape, lse.dtype, lse.is_contiguous()) == ((q.shape[1], len(q)), torch.float32, True)
+    for queries, keys, scores, key_rows, value_rows in _blocks(q, k, v, lengths, scale, causal, window, softcap):
+        weights, grad = (scores - lse[:, queries, None]).exp(), dout[queries].double()
+        centred = torch.einsum("qhd,khd->hqk", grad, value_rows) - (grad * out[queries]).sum(-1).T[..., None]
+        grad_scores = weights * centred * scale
+        grad_scores *= (1 - (scores / softcap) ** 2).clamp(min=0) if softcap else 1
+        dq[queries] = torch.einsum("hqk,khd->qhd", grad_scores, key_rows)
+        dk[keys] = torch.einsum("hqk,qhd->khd", grad_scores, q[queries].double()).unflatten(1, (k.shape[1], -1)).sum(2)
+        dv[keys] = torch.einsum("hqk,qhd->khd", weights, grad).unflatten(1, (k.shape[1], -1)).sum(2)
+    return tuple(grads)
+
+
+def _optional(*window):
+    assert all(side is None or side >= 0 for side in window)
+    return [-1 if side is None else side for side in window]
+
+
+def _flash_attn_varlen_forward(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale, causal,
+    window_size_left=-1, window_size_right=-1, softcap=0.0, alibi_slopes=None, return_softmax=False,
+    block_table=None, leftpad_k=None, seqused_k=None, zero_tensors=False,
+):  # fmt: skip
+    assert dropout_p == 0
+    lengths, window = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), (window_size_left, window_size_right)
+    return *_forward("fa2", q, k, v, lengths, softmax_scale, causal, window, float(softcap)), None, None
+
+
+def _flash_attn_varlen_backward(
+    dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p,
+    softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes, deterministic,
+    rng_state=None, zero_tensors=False,
+):  # fmt: skip
+    assert dropout_p == 0
+    lengths, window = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), (window_size_left, window_size_right)
+    _backward(dout, q, k, v, out, softmax_lse, (dq, dk, dv), lengths, softmax_scale, causal, window, float(softcap))
+
+
+def _flash_attn_fwd(
+    q, k, v, qv=None, cu_seqlens_q=None, cu_seqlens_k=None, seqused_q=None, seqused_k=None, max_seqlen_q=None,
+    max_seqlen_k=None, *, softmax_scale=None, causal=False, softcap=None, window_size_left=None,
+    window_size_right=None, return_lse=False,
+):  # fmt: skip
+    lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    window = _optional(window_size_left, window_size_right)
+    out, lse = _forward("fa4", q, k, v, lengths, softmax_scale, causal, window, softcap)
+    return out, lse if return_lse else None, None, None, None
+
+
+def _flash_attn_bwd(
+    q, k, v, out, dout, lse, softmax_scale=None, causal=False, softcap=0.0, window_size_left=None,
+    window_size_right=None, *, cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None,
+    deterministic=False,
+):  # fmt: skip
+    lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    window = _optional(window_size_left, window_size_right)
+    return _backward(dout, q, k, v, out, lse, None, lengths, softmax_scale, causal, window, float(softcap))
+
+
+def _optional_tensors(names):
+    return ", ".join(f"Tensor? {name}=None" for name in names.split())
+
+
+_MAXIMA = "int? max_seqlen_q=None, int? max_seqlen_k=None"
+_MASK = "float? softmax_scale=None, bool is_causal=False, int window_size_left=-1, int window_size_right=-1"
+_FA3_SCHEMAS = {
+    "fwd": "(Tensor q, Tensor k, Tensor v, "
+    f"{_optional_tensors('k_new v_new q_v out cu_seqlens_q cu_seqlens_k cu_seqlens_k_new seqused_q seqused_k')}, "
+    f"{_MAXIMA}, {_optional_tensors('page_table kv_batch_idx leftpad_k rotary_cos rotary_sin seqlens_rotary')}, "
+    f"{_optional_tensors('q_descale k_descale v_descale')}, {_MASK}, int attention_chunk=0, float softcap=0.0, "
+    "bool is_rotary_interleaved=False, Tensor? scheduler_metadata=None, int num_splits=0, bool? pack_gqa=None, "
+    "int sm_margin=0) -> (Tensor, Tensor, Tensor, Tensor)",
+    "bwd": "(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor softmax_lse, "
+    f"{_optional_tensors('dq dk dv cu_seqlens_q cu_seqlens_k seqused_q seqused_k')}, {_MAXIMA}, {_MASK}, "
+    "float softcap=0.0, bool deterministic=False, int sm_margin=0) -> ()",
+}
+
+
+def _fa3(name, *values):
+    schema = getattr(torch.ops.flash_attn_3, name).default._schema.arguments
+    given = {argument.name: argument.default_value for argument in schema}
+    given |= zip(given, values, strict=False)
+
+    def take(names):
+        return [given[name] for name in names.split()]
+
+    lengths = take("cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k")
+    settings = lengths, *take("softmax_scale is_causal"), take("window_size_left window_size_right"), given["softcap"]
+    if name == "fwd":
+        return *_forward("fa3", *take("q k v"), *settings), torch.empty(0), torch.empty(0)
+    _backward(*take("dout q k v out softmax_lse"), take("dq dk dv"), *settings)
+    return None
+
+
+def _promised(operator, *args, **settings):
+    """What the operator's real meta kernel makes of the call."""
+    results = operator(*(arg.to("meta") if torch.is_tensor(arg) else arg for arg in args), **settings)
+    return [torch.empty_like(result, device="cpu") if torch.is_tensor(result) else result for result in results]
+
+
+def _filled(promised, results):
+    for buffer, result in zip(promised, results, strict=False):
+        assert buffer.shape == result.shape
+        buffer.copy_(result)
+    return tuple(promised)
+
+
+def _torch_forward(*args, scale, window_size_left=None, window_size_right=None):
+    q, k, v, *lengths, dropout, causal, _ = args
+    assert dropout == 0
+    results = _forward("torch", q, k, v, lengths, scale, causal, _optional(window_size_left, window_size_right))
+    return _filled(_promised(torch.ops.aten._flash_attention_forward, *args), results)
+
+
+def _torch_backward(*args, scale, window_size_left=None, window_size_right=None):
+    window = _optional(window_size_left, window_size_right)
+    results = _backward(*args[:6], None, args[6:10], scale, args[11], window)
+    return _filled(_promised(torch.ops.aten._flash_attention_backward, *args), results)
+
+
+def _dense(causal, q, k, v, *laid_out_like_q):
+    """From cuDNN's [1, H, T, D]. It builds a plan for the shapes and strides of q, k and v alone."""
+    assert q.shape[2] == k.shape[2] or not causal  # its mask starts at the top left corner
+    assert k.shape[2] > 1
+    assert all(tensor.stride() == q.stride() for tensor in laid_out_like_q)
+    layout = [tensor.stride() for tensor in (q, k, v)]
+    assert cudnn_plans.setdefault((q.shape, k.shape, causal), layout) == layout
+    rows = [tensor[0].transpose(0, 1) for tensor in (q, k, v, *laid_out_like_q)]
+    offsets = (torch.tensor([0, tensor.shape[2]], dtype=torch.int32) for tensor in (q, k))
+    return rows, (*offsets, q.shape[2], k.shape[2])
+
+
+def _cudnn_forward(q, k, v, bias, wants_lse, dropout=0.0, causal=False, *, scale):
+    assert (bias, wants_lse, dropout) == (None, True, 0)
+    rows, lengths = _dense(causal, q, k, v)
+    out, lse = _forward("cudnn", *rows, lengths, scale, causal)
+    promised = _promised(torch.ops.aten._scaled_dot_product_cudnn_attention, q, k, v, bias, wants_lse, dropout, causal)
+    return _filled(promised, [out.transpose(0, 1)[None], lse[None, ..., None]])
+
+
+def _cudnn_backward(*args, scale):
+    dout, q, k, v, out, lse, seed, offset, bias, cum_q, cum_k, max_q, max_k, dropout, causal = args
+    assert (seed.dtype, offset.dtype, bias, cum_q, cum_k) == (torch.int64, torch.int64, None, None, None)
+    assert (max_q, max_k, dropout, lse.shape) == (q.shape[2], k.shape[2], 0, (*q.shape[:3], 1))
+    (*inputs, dout, out), lengths = _dense(causal, q, k, v, dout, out)
+    grads = _backward(dout, *inputs, out, lse[0, ..., 0], None, lengths, scale, causal)
+    return tuple(grad.transpose(0, 1)[None] for grad in grads)
+
+
+_MODULES = {
+    "flash-attn": ["flash_attn", "flash_attn.flash_attn_interface"],
+    "flash-attn-3": ["flash_attn_3", "flash_attn_3._C"],
+    "flash-attn-4": ["flash_attn", "flash_attn.cute", "flash_attn.cute.interface"],
+}
+PACKAGES = tuple(_MODULES)
+
+
+def install(monkeypatch, folder, *packages):
+    for package in packages:
+        record = folder / f"{package.replace('-', '_')}-1.dist-info"
+        record.mkdir()
+        (record / "METADATA").write_text(f"Name: {package}\nVersion: 1\n")
+        top, *below = _MODULES[package]
+        monkeypatch.setitem(sys.modules, top, ModuleType(top))
+        for name in below:
+            monkeypatch.setitem(sys.modules, name, sys.modules[__name__])
+    monkeypatch.syspath_prepend(folder)
+
+
+@contextmanager
+def cpu_as_card(monkeypatch, capability):
+    monkeypatch.setattr(Heads, "capability", capability)
+    monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda call: call.enable_gqa)
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91501)
+    calls.clear()
+    cudnn_plans.clear()
+    with (
+        torch.library._scoped_library("aten", "IMPL") as aten,
+        torch.library._scoped_library("flash_attn_3", "DEF") as fa3,
+    ):
+        aten.impl("_flash_attention_forward", _torch_forward, "CPU")
+        aten.impl("_flash_attention_backward", _torch_backward, "CPU")
+        aten.impl("_scaled_dot_product_cudnn_attention", _cudnn_forward, "CPU")
+        aten.impl("_scaled_dot_product_cudnn_attention_backward", _cudnn_backward, "CPU")
+        for name, schema in _FA3_SCHEMAS.items():
+            fa3.define(name + schema)
+            fa3.impl(name, lambda *values, name=name: _fa3(name, *values), "CPU")
+        yield
