@@ -9,20 +9,22 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
-TRAIN_ON_TWO_RANKS = $(BIN)/torchrun --nproc_per_node 2 src/train.py \
-	$$($(BIN)/python -c "import torch; print('--use_cpu' if torch.cuda.device_count() < 2 else '')")
+DEMO_WITH_0_GPUS := --nproc_per_node 2 src/train.py --use_cpu
+DEMO_WITH_1_GPUS := --nproc_per_node 1 src/train.py --sequence_parallel_size 1
+DEMO_WITH_2_GPUS := --nproc_per_node 2 src/train.py
+TRAIN = $(BIN)/torchrun $(DEMO_WITH_$(shell $(BIN)/python -c "import torch; print(min(torch.cuda.device_count(), 2))")_GPUS)
 
 demo: $(INSTALLED)
-	$(TRAIN_ON_TWO_RANKS) configs/demo.yaml
+	$(TRAIN) configs/demo.yaml $(ARGS)
 
 demo-vision: $(INSTALLED)
-	$(TRAIN_ON_TWO_RANKS) configs/demo_vision.yaml
+	$(TRAIN) configs/demo_vision.yaml $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-gpu: $(INSTALLED)
-	$(BIN)/pytest tests/gpu --gpu
+	$(BIN)/pytest --gpu -m on_gpus_too $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -30,10 +32,13 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# LLaMA-Factory pins older libraries than ours.
-.venv-llama-factory/.installed:
+# These peers pin older libraries than ours.
+PEER_llama-factory := llamafactory==0.9.5 liger-kernel
+PEER_unsloth := unsloth
+
+.venv-%/.installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet llamafactory==0.9.5
+	$(@D)/bin/pip install --quiet $(PEER_$*)
 	touch $@
 
 bench: $(INSTALLED) .venv-llama-factory/.installed
@@ -41,8 +46,9 @@ bench: $(INSTALLED) .venv-llama-factory/.installed
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 
-bench-gpu: $(INSTALLED)
-	$(BIN)/python -m benchmarks.gpu
+bench-gpu: $(INSTALLED) .venv-llama-factory/.installed .venv-unsloth/.installed
+	$(BIN)/pip install --quiet liger-kernel  # for TRL
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m llamafactory_sp.config.reference > docs/options.md

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parents[1]
 CORES = 2
 FOR_TIME = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}  # page faults would dominate
 FOR_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
@@ -33,16 +34,20 @@ class Contender(NamedTuple):
 OURS = Contender("run_ours.py", ranks=2)
 TRL = Contender("run_trl.py")
 TRL_ULYSSES = Contender("run_trl.py", ranks=2)
-LLAMA_FACTORY = Contender(
-    "run_llama_factory.py", python=str(Path(__file__).parents[1] / ".venv-llama-factory/bin/python")
-)
+LLAMA_FACTORY = Contender("run_llama_factory.py", python=str(ROOT / ".venv-llama-factory/bin/python"))
+UNSLOTH = Contender("run_unsloth.py", python=str(ROOT / ".venv-unsloth/bin/python"))
 
 
 class Result(NamedTuple):
     losses: list[float]
     seconds: list[float]
     peak: float
-    """Of the fullest rank, in MiB."""
+    """Of the fullest rank's device, in MiB."""
+    host_peak: float
+
+
+class Failed(Exception):
+    pass
 
 
 @cache
@@ -58,8 +63,9 @@ def random_model(model_type="llama", **settings):
     return folder
 
 
-def sample(length, labelled):
-    ids = [_random.randrange(100, 49_000) for _ in range(length)]
+def sample(length, labelled, seed=None):
+    draws = _random if seed is None else random.Random(seed)
+    ids = [draws.randrange(100, 49_000) for _ in range(length)]
     return {"input_ids": ids, "labels": [-100] * (length - labelled) + ids[length - labelled :]}
 
 
@@ -73,9 +79,10 @@ def short_lengths(total):
             return [*lengths, total - sum(lengths)]
 
 
-def run(contender, steps, allocator=FOR_TIME, model=None):
+def run(contender, steps, allocator=FOR_TIME, model=None, *, timeout=None, on_gpu=False, bf16=False, lora=False):
     with tempfile.TemporaryDirectory(dir=_scratch.name) as folder:
         job = {"model": model or random_model(), "steps": steps, "settings": contender.settings or {}}
+        job |= {"on_gpu": on_gpu, "bf16": bf16, "lora": lora}
         Path(folder, "job.json").write_text(json.dumps(job))
         launcher = [
             "-m",
@@ -90,14 +97,17 @@ def run(contender, steps, allocator=FOR_TIME, model=None):
             Path(__file__).parent / "contenders" / contender.script,
             folder,
         ]
-        environment = (
-            os.environ
-            | allocator
-            | {"OMP_NUM_THREADS": str(max(CORES // contender.ranks, 1)), "CUDA_VISIBLE_DEVICES": ""}
-        )
-        process = subprocess.run(command, env=environment, capture_output=True, text=True)
+        on_cpu = {"OMP_NUM_THREADS": str(max(CORES // contender.ranks, 1)), "CUDA_VISIBLE_DEVICES": ""}
+        first_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+        environment = os.environ | allocator | (first_gpu if on_gpu else on_cpu)
+        try:
+            process = subprocess.run(
+                command, env=environment, cwd=folder, capture_output=True, text=True, timeout=timeout
+            )
+        except (subprocess.TimeoutExpired, FileNotFoundError) as error:
+            raise Failed(error) from None
         if process.returncode:
-            sys.exit(f"{contender.script} failed:\n{process.stderr[-6000:]}")
+            raise Failed(f"{contender.script} failed:\n{process.stderr[-6000:]}")
         ranks = [Result(**json.loads(path.read_text())) for path in sorted(Path(folder).glob("result-*.json"))]
     return ranks[0]._replace(peak=max(rank.peak for rank in ranks))
 

@@ -7,16 +7,19 @@ import sys
 import time
 from pathlib import Path
 
+import torch
 from transformers import TrainerCallback
 
 FOLDER = Path(sys.argv[1])
 JOB = json.loads((FOLDER / "job.json").read_text())
 STEPS = JOB["steps"]
 ROWS = [row for step in STEPS for row in step]
+LONGEST = max(sum(row.get("tokens") or len(row["input_ids"]) for row in step) for step in STEPS)
+LORA = {"r": 16, "lora_alpha": 32}
 SETTINGS = {
     "output_dir": str(FOLDER / "out"),
-    "use_cpu": True,
-    "bf16": False,
+    "use_cpu": not JOB["on_gpu"],
+    "bf16": JOB["bf16"],
     "max_steps": len(STEPS),
     "learning_rate": 1e-4,
     "lr_scheduler_type": "constant",
@@ -25,11 +28,13 @@ SETTINGS = {
     "report_to": "none",
     "disable_tqdm": True,
 }
+METHOD = {"finetuning_type": "lora", "lora_rank": LORA["r"]} if JOB["lora"] else {"finetuning_type": "full"}
 
 
 def report(losses, seconds):
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    result = {"losses": losses, "seconds": seconds, "peak": peak}
+    host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    peak = torch.cuda.max_memory_allocated() / 2**20 if JOB["on_gpu"] else host_peak
+    result = {"losses": losses, "seconds": seconds, "peak": peak, "host_peak": host_peak}
     (FOLDER / f"result-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(result))
 
 
@@ -41,6 +46,8 @@ class Recorder(TrainerCallback):
         self._start = time.perf_counter()
 
     def on_step_end(self, *args, **unused):
+        if JOB["on_gpu"]:
+            torch.cuda.synchronize()
         self._seconds.append(time.perf_counter() - self._start)
 
     def on_train_end(self, args, state, control, **unused):

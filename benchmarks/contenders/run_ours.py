@@ -1,13 +1,13 @@
 import json
 import os
 
-from recording import FOLDER, JOB, ROWS, SETTINGS, STEPS, report
+from recording import FOLDER, JOB, METHOD, ROWS, SETTINGS, STEPS, report
 
 import llamafactory_sp
 
 ranks = int(os.environ.get("WORLD_SIZE", 1))
-options = SETTINGS | {"model_name_or_path": JOB["model"], "do_train": True, "finetuning_type": "full"}
-options |= {"template": "empty", "cutoff_len": 2**17, "disable_shuffling": True, "cache_dir": str(FOLDER / "cache")}
+options = SETTINGS | {"model_name_or_path": JOB["model"], "do_train": True} | METHOD
+options |= {"template": "empty", "cutoff_len": 2**19, "disable_shuffling": True, "cache_dir": str(FOLDER / "cache")}
 options |= {"sequence_parallel_size": ranks} | JOB["settings"]
 options["per_device_train_batch_size"] = len(STEPS[0]) * options["sequence_parallel_size"] // ranks
 llamafactory_sp.train(options, train_dataset=ROWS)

@@ -5,7 +5,8 @@ import os
 from accelerate import ParallelismConfig, PartialState
 from accelerate.utils import DeepSpeedSequenceParallelConfig
 from datasets import Dataset
-from recording import JOB, ROWS, SETTINGS, STEPS, Recorder
+from peft import LoraConfig
+from recording import JOB, LORA, ROWS, SETTINGS, STEPS, Recorder
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
@@ -26,10 +27,16 @@ if "RANK" in os.environ:
         "accelerator_config": {"use_configured_state": True},
     }
 
-model = AutoModelForCausalLM.from_pretrained(JOB["model"], dtype="float32")
+own = dict(JOB["settings"])
+stage, attention = own.pop("stage", "sft"), own.pop("attention", "sdpa")
+settings |= own
+dtype = "bfloat16" if JOB["lora"] else "float32"
+model = AutoModelForCausalLM.from_pretrained(JOB["model"], dtype=dtype, attn_implementation=attention)
 shared = {"processing_class": AutoTokenizer.from_pretrained(JOB["model"]), "callbacks": [Recorder()]}
 shared["train_dataset"] = Dataset.from_list(ROWS)
-if JOB["settings"].get("stage") == "dpo":
+if JOB["lora"]:
+    shared["peft_config"] = LoraConfig(**LORA, target_modules="all-linear", task_type="CAUSAL_LM")
+if stage == "dpo":
     DPOTrainer(model, args=DPOConfig(**settings, precompute_ref_log_probs=True), **shared).train()
 else:
     settings |= {"dataset_kwargs": {"skip_prepare_dataset": True}}
