@@ -8,6 +8,7 @@ import torch
 
 from llamafactory_sp.attention import schedule
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
+from llamafactory_sp.attention.kernels.cudnn import CudnnKernel
 from llamafactory_sp.attention.kernels.flash import TorchFlashKernel
 from llamafactory_sp.attention.kernels.interface import Heads
 from llamafactory_sp.attention.kernels.selection import BY_OPTION, PLAIN, choose_kernels
@@ -74,13 +75,18 @@ def test_a_preference_that_cannot_be_met_is_pointed_out(card, chosen, caplog, pr
     assert f"flash_attn={preference} is passed over, as {cause}" in warning
 
 
-@pytest.mark.parametrize(
-    ("backend", "name", "answer"), [("cudnn", "version", 91500), ("cuda", "can_use_cudnn_attention", False)]
-)
-def test_cudnn_is_left_out_if_it_is_old_or_torch_refuses_it(card, chosen, monkeypatch, backend, name, answer):
+def test_cudnn_is_left_out_if_torch_refuses_it(card, chosen, monkeypatch):
     card(H100)
-    monkeypatch.setattr(getattr(torch.backends, backend), name, lambda *_: answer)
+    monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda call: False)
     assert chosen() == "torch"
+
+
+@pytest.mark.parametrize("version", [lambda: 91500, lambda: 1 / 0], ids=["old", "too old for torch to name"])
+def test_an_old_cudnn_is_dropped_with_a_warning(card, chosen, monkeypatch, caplog, version):
+    card(H100)
+    monkeypatch.setattr(torch.backends.cudnn, "version", version)
+    assert chosen() == "torch"
+    assert "without cuDNN" in caplog.text
 
 
 def spoil(monkeypatch, name, change):
@@ -142,7 +148,8 @@ def area_of(blocks):
 
 
 @pytest.mark.parametrize("size", [1, 4])
-def test_ever_changing_lengths_build_few_cudnn_plans_and_leave_it_most_of_the_work(size):
+def test_ever_changing_lengths_build_few_cudnn_plans_and_leave_it_most_of_the_work(monkeypatch, size):
+    monkeypatch.setattr(CudnnKernel, "area_worth_a_plan", 0)  # as late in a run
     draws, shapes, areas = random.Random(0), set(), dict.fromkeys(ON_AN_H100, 0)
     for _ in range(1000):
         for kernel, blocks in calls_of([size * draws.randrange(8192, 32768)], size, draws.randrange(size)):
@@ -152,10 +159,16 @@ def test_ever_changing_lengths_build_few_cudnn_plans_and_leave_it_most_of_the_wo
     assert areas[TORCH] < 0.05 * sum(areas.values())
 
 
-@pytest.mark.parametrize(("prompt", "is_on_cudnn"), [(20_000, False), (400_000, True)])
-def test_a_shape_that_will_not_recur_gets_a_plan_only_if_it_is_huge(prompt, is_on_cudnn):
-    calls = calls_of([prompt + 3072], branches=[(3072,)])
-    assert any(kernel is not TORCH and not blocks.causal for kernel, blocks in calls) == is_on_cudnn
+@pytest.mark.parametrize(("length", "first_use"), [(32_000, 1), (8200, 8), (2100, 128), (2000, None)])
+def test_a_shape_gets_a_plan_once_it_has_come_up_often_enough(length, first_use):
+    kernels = CudnnKernel(), TORCH
+    uses = (step for step in range(1, 200) if calls_of([length], kernels=kernels)[0].kernel is not TORCH)
+    assert next(uses, None) == first_use
+
+
+def test_long_blocks_are_never_copied_to_share_a_call():
+    calls = calls_of([50_000, *[50] * 40, 60_000, *[50] * 40, 9000], kernels=[TORCH])
+    assert all(isinstance(blocks.queries.index, slice) for _, blocks in calls if blocks.queries.longest > 50)
 
 
 @pytest.mark.parametrize("place", [0, 500, 1000])

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from llamafactory_sp.attention.kernels.cudnn import CudnnKernel
 from llamafactory_sp.attention.kernels.flash import TorchFlashKernel
 from llamafactory_sp.attention.kernels.interface import Heads
 from llamafactory_sp.attention.kernels.selection import BY_OPTION, FASTEST_FIRST, PLAIN, choose_kernels, is_installed
@@ -28,6 +29,11 @@ pytestmark = [
 WORLD = World(uses_gpu=True)
 QWEN3_8B = Heads(WORLD.device, torch.bfloat16, 32, 8, 128)
 each_kernel = pytest.mark.parametrize("kernel", FASTEST_FIRST[:-1], ids=lambda kernel: kernel.name)
+
+
+@pytest.fixture(autouse=True)
+def _plans_at_once(monkeypatch):
+    monkeypatch.setattr(CudnnKernel, "area_worth_a_plan", 0)
 
 
 def with_fallback(kernel, **changes):

@@ -30,8 +30,8 @@ needs_liger = pytest.mark.skipif(not find_spec("liger_kernel"), reason="needs li
 ROWS = token_rows((120, 40), (64, 4), (9, 9), (1, 1), (37, 20))
 
 
-def train(options):
-    log, _ = run_training(2, partial(log_of_training, options | {"sequence_parallel_size": 2}, train_dataset=ROWS))
+def train(options, rows=ROWS):
+    log, _ = run_training(2, partial(log_of_training, options | {"sequence_parallel_size": 2}, train_dataset=rows))
     assert "self-check" not in log
     return log
 
@@ -50,6 +50,15 @@ def test_a_step_matches_stock_transformers(run_options, settings):
     options = run_options | ONE_REVEALING_STEP | settings | {"per_device_train_batch_size": len(ROWS)}
     train(options)
     assert_step_matches_stock(options, ROWS, tolerance=0.05 if "bf16" in settings else 1e-5)
+
+
+def test_blocks_that_are_large_enough_for_cudnn(run_options):
+    options, rows = (
+        run_options | ONE_REVEALING_STEP | {"bf16": True, "flash_attn": "sdpa", "cutoff_len": 9000},
+        token_rows((8500, 4000)),
+    )
+    train(options, rows)
+    assert_step_matches_stock(options, rows, tolerance=0.05)
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp2"])

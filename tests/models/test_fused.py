@@ -14,12 +14,14 @@ from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.attention.kernels.interface import Heads
 from llamafactory_sp.attention.merge import fused_merge
 from llamafactory_sp.attention.micro_batch import AttentionSettings
+from llamafactory_sp.config.options import LoraOptions
 from llamafactory_sp.devices import compiling
 from llamafactory_sp.models.anatomy import without_adapter
 from llamafactory_sp.models.bridge import connect
 from llamafactory_sp.models.families import TEXT_FAMILIES
 from llamafactory_sp.models.fused import norm
 from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused, fuse_layers
+from llamafactory_sp.models.loading import quantisation
 from llamafactory_sp.sharding.world import World
 from tests.support.attention import make_plan, random_problem, relative_errors, ring_in_process, textbook
 from tests.support.engines import AT_SCALE
@@ -148,6 +150,16 @@ def test_lora_keeps_its_loss_and_gradients(settings, is_fused):
         assert_matches(ours, stock)
         with torch.no_grad(), ours.disable_adapter(), stock.disable_adapter():
             torch.testing.assert_close(fused_loss(ours), stock_loss(stock, ROWS))
+
+
+def test_qlora_keeps_its_loss_and_gradients(tiny_model):
+    def load():
+        placement = quantisation(LoraOptions(quantization_bit=4), torch.float32, torch.device("cpu"))
+        return with_adapter(AutoModelForCausalLM.from_pretrained(tiny_model(), **placement)).train()
+
+    ours, stock = load(), load()
+    assert Fused.LORA in fuse_layers(without_adapter(ours), [Fused.LORA])
+    assert_gradients_equal(*(gradients_of(model, stock_loss(model, ROWS)) for model in (ours, stock)), 1e-5, None)
 
 
 def test_lora_dropout_is_drawn_as_peft_draws_it_also_in_recomputation():

@@ -117,14 +117,14 @@ def test_the_automatic_budget_is_half_of_what_the_fullest_card_had_left(monkeypa
         monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)
         budget, kept = ActivationBudget(None, join_cpu_world()), []
         budget.record(1000 + this_rank(), [Footprint(2**30 * (1 + this_rank()), 0)] * 36)
-        for held in (9, 3, 9):
+        for held, was_skipped in ((9, this_rank()), (9, False), (3, False), (9, False)):
             kept.append(budget.layers_to_keep(1001))
             budget.note_checkpoints(held * 2**30)
-            budget.finish_step()
+            budget.finish_step(was_skipped=was_skipped)
         return kept, caplog.messages
 
-    # Half of the 30 GiB that are left, and the 3 that checkpoints took in the second step.
-    assert run_ranks(2, one_rank) == [([0, 0, 9], ["Activation budget: 18.0 GiB for each rank."])] * 2
+    # Half of the 30 GiB that are left, and the 3 that checkpoints took in the second step that was taken.
+    assert run_ranks(2, one_rank) == [([0, 0, 0, 9], ["Activation budget: 18.0 GiB for each rank."])] * 2
 
 
 @pytest.mark.on_gpus_too
@@ -205,6 +205,15 @@ def test_host_memory_is_used_again_and_exceeds_the_tensors_by_less_than_a_slab(s
         bench.recomputed(length)
     needed = LAYERS * 50 * (32 + 32 + 4) * 4
     assert needed <= sum(slab.nbytes for slab in streams.store._slabs) < needed + offload.SLAB_BYTES
+
+
+def test_frozen_layers_hold_no_host_memory(streams):
+    bench = Bench(host=streams.store)
+    bench.model.disable_input_require_grads()
+    for model in (bench.model, bench.stock):
+        model.requires_grad_(False).model.layers[-1].requires_grad_()
+    assert bench.recomputed(50) == [LAYERS - 1]
+    assert sum(slab.nbytes for slab in streams.store._slabs) < 50 * (32 + 32 + 4) * 4 + offload.SLAB_BYTES
 
 
 def test_offloading_frees_the_device():

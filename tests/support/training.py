@@ -18,6 +18,7 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import llamafactory_sp
+from llamafactory_sp.attention.kernels.cudnn import CudnnKernel
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
 from llamafactory_sp.data.samples import Sample
 from llamafactory_sp.data.shards import ShardBuilder, agree_on_shards
@@ -43,7 +44,8 @@ def train_on_ranks(size, options, **datasets):
 
 
 def log_of_training(options, **datasets):
-    """For `run_training`."""
+    """For `run_training`. So short a run would otherwise never repay a plan of cuDNN's."""
+    CudnnKernel.area_worth_a_plan = 0
     logging.getLogger("llamafactory_sp").addHandler(logging.StreamHandler(log := io.StringIO()))
     llamafactory_sp.train(options, **datasets)
     return log.getvalue()

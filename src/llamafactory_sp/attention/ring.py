@@ -81,7 +81,7 @@ class NativeRing:
     def _on_diagonal(self, compute: Callable[[Call], Sequence[Tensor]], length: int) -> list[Tensor]:
         """The results for all rows, contiguous and in the type in which the other blocks' are added to them."""
         schedule = self.schedule
-        is_wide = schedule.remote or len(schedule.local) > _MOST_NARROW_SUMS
+        is_wide = schedule.remote or schedule.most_sums > _MOST_NARROW_SUMS
         totals: list[Tensor] = []
         for call in schedule.diagonal:
             parts = compute(call)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from llamafactory_sp.attention.block_batch import BlockBatch
@@ -17,6 +17,8 @@ MOST_BLOCKS = 65_535
 MOST_GRID_PER_ROW = 16
 MOST_ELEMENTS = 2**31 - 1
 ADDED_ROWS = 128
+# Blocks with gaps between them are copied for a call. This many rows fill a GPU, so more would gain nothing.
+MOST_COPIED_ROWS = 8192
 
 
 class Call(NamedTuple):
@@ -43,7 +45,12 @@ class Schedule:
         self.ring_length = plan.ring_length
         self.diagonal = calls((kernel, block) for kernel, block in own if block.queries == block.keys)
         """Together these cover each row of the shard once, as every token sees itself."""
-        self.local = calls((kernel, block) for kernel, block in own if block.queries != block.keys)
+        others = [(kernel, block) for kernel, block in own if block.queries != block.keys]
+        self.local = calls(others)
+        self.most_sums = max(
+            _overlap(block.queries for _, block in others), _overlap(block.keys for _, block in others)
+        )
+        """How many of those add to one row at most."""
         of_step = cache(lambda blocks: calls(dealt(blocks)))
         self.remote = [of_step(plan.blocks(rank, (rank - distance) % plan.size, window)) for distance in distances]
         """In the order in which the other ranks' keys arrive. Empty when no sample is split."""
@@ -73,6 +80,7 @@ class _Batch:
     blocks: list[Block] = field(default_factory=list)
     rows: int = 0
     longest: int = 0
+    has_gaps: bool = False
 
     def has_room_for(self, kernel: Kernel, block: Block, most_rows: int) -> bool:
         last, count, rows = self.blocks[-1], len(self.blocks) + 1, self.rows + _length(block)
@@ -80,12 +88,14 @@ class _Batch:
             (kernel, block.causal, block.window) == (self.kernel, last.causal, last.window)
             and kernel.is_varlen
             and _span(last)[1] < _span(block)[0]
+            and (rows <= MOST_COPIED_ROWS or not (self.has_gaps or _leave_a_gap(last, block)))
             and count <= MOST_BLOCKS
             and count * max(self.longest, _length(block)) <= MOST_GRID_PER_ROW * rows
             and rows + count * ADDED_ROWS <= most_rows
         )
 
     def add(self, block: Block) -> None:
+        self.has_gaps |= bool(self.blocks) and _leave_a_gap(self.blocks[-1], block)
         self.blocks.append(block)
         self.rows, self.longest = self.rows + _length(block), max(self.longest, _length(block))
 
@@ -99,6 +109,17 @@ def _batches(pairs: Iterable[tuple[Kernel, Block]], most_rows: int) -> list[_Bat
             batches.append(batch := _Batch(kernel))
         batch.add(block)
     return batches
+
+
+def _leave_a_gap(before: Block, after: Block) -> bool:
+    return (before.queries.stop, before.keys.stop) != (after.queries.start, after.keys.start)
+
+
+def _overlap(runs: Iterable[range]) -> int:
+    """The most runs that hold one row."""
+    ends = [sorted((run[0], run[-1])) for run in runs]
+    changes = sorted([*((first, 1) for first, _ in ends), *((last + 1, -1) for _, last in ends)])
+    return max(accumulate(change for _, change in changes), default=0)
 
 
 def _length(block: Block) -> int:

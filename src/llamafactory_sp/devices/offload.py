@@ -49,6 +49,10 @@ class HostStore:
         for parked in self._layers[-1]:
             parked.on_device = None
 
+    def forget_layer(self) -> None:
+        """The last one, which no backward pass will reach."""
+        self._used -= sum(len(piece) for parked in self._layers.pop() for piece in parked.pieces)
+
     def park(self, tensor: Tensor) -> Ticket:
         tensor = tensor.detach()
         if tensor.device != self._device or not tensor.numel():

@@ -58,10 +58,12 @@ class ActivationBudget:
     def note_checkpoints(self, held: int) -> None:
         self._most_held = max(self._most_held, held)
 
-    def finish_step(self) -> None:
+    def finish_step(self, *, was_skipped: bool) -> None:
         """All ranks call this together. The first steps keep nothing, and so show what the run needs in any case."""
-        self._steps += 1
-        if self.bytes is None and self._steps == _STEPS_OBSERVED:
+        if self.bytes is not None:
+            return
+        self._steps += not any(self._world.gather(was_skipped))  # after an fp16 overflow, there may be no state yet
+        if self._steps == _STEPS_OBSERVED:
             unused = _unused_bytes(self._world.device)
             self.bytes = min(self._world.gather(self._most_held + int(_SHARE_OF_FREE_MEMORY * unused)))
             logger.info("Activation budget: %.1f GiB for each rank.", self.bytes / 2**30)

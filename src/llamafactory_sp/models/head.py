@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from llamafactory_sp.attention.kernels.interface import accumulator_dtype, matmul_dtype
 from llamafactory_sp.devices.compiling import compiled
 from llamafactory_sp.devices.self_check import require_agreement_with_gradients
+from llamafactory_sp.models.chunking import split_evenly
 
 CHUNK_TOKENS = 512
 FUSED_CHUNK_TOKENS = 1536
@@ -57,7 +58,7 @@ def token_losses_through(
         return rule.losses(logits.log_softmax(-1, dtype=accumulator_dtype(logits.dtype)), targets)
 
     count = max(-(-most_tokens // CHUNK_TOKENS), 1)
-    chunks = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
+    chunks = zip(split_evenly(hidden, count), split_evenly(targets, count), strict=True)
     return torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks])
 
 

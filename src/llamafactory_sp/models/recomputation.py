@@ -88,14 +88,18 @@ class Recomputation:
             return checkpoint(forward, *inputs, **named)
         attention, results_before = this.attention, this.attention.result_bytes
         tally = _Tally(forward, is_on=this.is_measured and number is not None)
-        if number is not None and number >= this.first_kept:
+        if is_kept := number is not None and number >= this.first_kept:
             output = tally(*inputs, **named)
         else:
             attention.park = (self.host.park if self.host else _on_device) if self.keeps_attention else None
             with self.host.layer() if self.host else nullcontext():
                 output = checkpoint(tally, *inputs, **named)
             attention.park = None
-        if number is not None:
+        hidden = output[0] if isinstance(output, tuple) else output
+        is_frozen = isinstance(hidden, Tensor) and not hidden.requires_grad
+        if self.host and is_frozen and not is_kept:
+            self.host.forget_layer()
+        if number is not None and not is_frozen:
             checkpointed = sum(tensor.nbytes for tensor in inputs if isinstance(tensor, Tensor))
             checkpointed += attention.result_bytes - results_before if self.keeps_attention else 0
             earlier = this.footprints[number]  # a model may run a layer twice

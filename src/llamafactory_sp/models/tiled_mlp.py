@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import decoder_layers
+from llamafactory_sp.models.chunking import split_evenly
 
 TILE_TOKENS = 1024
 
@@ -35,7 +36,7 @@ class MlpTiling:
         length = hidden.shape[1]
         if length < self._count:  # experts cannot take an empty tile
             hidden = functional.pad(hidden, (0, 0, 0, self._count - length))
-        tiles = [checkpoint(forward, tile, use_reentrant=False) for tile in hidden.tensor_split(self._count, dim=1)]
+        tiles = [checkpoint(forward, tile, use_reentrant=False) for tile in split_evenly(hidden, self._count, dim=1)]
         if isinstance(tiles[0], tuple):  # with router scores, which the layer drops
             return torch.cat([tile[0] for tile in tiles], dim=1)[:, :length], None
         return torch.cat(tiles, dim=1)[:, :length]

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.distributed.fsdp import StateDictType
@@ -44,8 +45,8 @@ class _SeedDropout(TrainerCallback):
 class _Checkpointing(TrainerCallback):
     """Takes over once the Trainer has turned checkpointing on."""
 
-    def __init__(self, recomputation: Recomputation) -> None:
-        self._recomputation = recomputation
+    def __init__(self, recomputation: Recomputation, accelerator: Accelerator) -> None:
+        self._recomputation, self._accelerator = recomputation, accelerator
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **unused: Any) -> None:
         # That sent the backward pass through frozen layers too, which only reentrant checkpoints need.
@@ -54,7 +55,7 @@ class _Checkpointing(TrainerCallback):
 
     def on_step_end(self, *args: object, **unused: object) -> None:
         if budget := self._recomputation.budget:
-            budget.finish_step()
+            budget.finish_step(was_skipped=self._accelerator.optimizer_step_was_skipped)
 
 
 class ShardTrainer(Trainer):
@@ -68,7 +69,7 @@ class ShardTrainer(Trainer):
         self.keeper: CheckpointKeeper | None = None
         # save_pretrained would write on the job's first rank alone, and not on each machine that needs a copy.
         self.model.should_save_on_this_rank = bool
-        for callback in (self.meter, self.ledger, _SeedDropout, _Checkpointing(layout.recomputation)):
+        for callback in (self.meter, self.ledger, _SeedDropout, _Checkpointing(layout.recomputation, self.accelerator)):
             self.add_callback(callback)
 
     def create_accelerator_and_postprocess(self) -> None:

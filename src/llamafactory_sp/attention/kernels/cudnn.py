@@ -4,6 +4,8 @@ A plan costs up to a second and is kept for ever, so lengths are rounded down an
 Padding them up would waste about as much time, and copy every tensor.
 """
 
+from collections import Counter
+
 import torch
 from torch import Tensor
 from torch.backends import cuda, cudnn
@@ -13,7 +15,6 @@ from llamafactory_sp.attention.kernels.interface import Attended, Heads, Kernel,
 from llamafactory_sp.sharding.blocks import Block
 
 LENGTHS_PER_DOUBLING = 16
-_AREA_WORTH_A_PLAN = 2**30
 _WIDEST_HEADS = {(9, 0): 256, (10, 0): 128, (10, 3): 128}  # on other cards it is slower than flash attention
 _FIRST_SOUND_VERSION = 91501
 
@@ -22,6 +23,11 @@ class CudnnKernel(Kernel):
     name = "cuDNN"
     is_varlen = False
     least_length = 2048
+    area_worth_a_plan = 2**28
+    """Pairs of query and key. By reported rates, flash attention loses about a plan's time on these in an 8B model."""
+
+    def __init__(self) -> None:
+        self._area_met: Counter[tuple[int, int, bool]] = Counter()
 
     def fits(self, heads: Heads) -> bool:
         if not heads.suit_tensor_cores or heads.has_softcap or heads.width > _WIDEST_HEADS.get(heads.capability, 0):
@@ -31,16 +37,19 @@ class CudnnKernel(Kernel):
             for count in (heads.query_count, heads.key_count)
         )
         # Torch's own gate knows what the operator ignores, such as a demand for determinism.
-        is_allowed = cuda.can_use_cudnn_attention(cuda.SDPAParams(query, key, key, None, 0.0, True, True))
-        return is_allowed and (cudnn.version() or 0) >= _FIRST_SOUND_VERSION
+        return cuda.can_use_cudnn_attention(cuda.SDPAParams(query, key, key, None, 0.0, True, True))
+
+    def check_version(self) -> None:
+        if (version := cudnn.version() or 0) < _FIRST_SOUND_VERSION:
+            raise RuntimeError(f"version {version} mishandles some lengths. An old one on the system may hide torch's.")
 
     def corner_of(self, block: Block) -> tuple[int, int] | None:
+        """A shape is left to the next kernel until it has come up often enough to have repaid a plan."""
         if min(len(block.queries), len(block.keys)) < self.least_length:
             return None
         queries, keys = _rounded(len(block.queries)), _rounded(len(block.keys))
-        # Samples and ring steps give these shapes again and again. Any other must repay its plan within one step.
-        recurs = max(queries, keys) / min(queries, keys) in (1, 2)
-        return (queries, keys) if recurs or queries * keys >= _AREA_WORTH_A_PLAN else None
+        self._area_met[queries, keys, block.causal] += queries * keys // (2 if block.causal else 1)
+        return (queries, keys) if self._area_met[queries, keys, block.causal] >= self.area_worth_a_plan else None
 
     def forward(self, inputs: Qkv, blocks: BlockBatch, scoring: Scoring) -> Attended:
         output, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
@@ -52,7 +61,7 @@ class CudnnKernel(Kernel):
         seed = grad_output.new_empty((), dtype=torch.int64)  # for dropout alone
         grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
             *map(_batched, (grad_output, *inputs, merged.output)),
-            merged.lse.T.contiguous()[None, ..., None],  # [T, H] -> [1, H, T, 1]
+            merged.lse.T.clone(memory_format=torch.contiguous_format)[None, ..., None],  # aligned, and [1, H, T, 1]
             *(seed, seed, None, None, None, len(inputs.query), len(inputs.key), 0.0, blocks.causal),
             scale=scoring.scale,
         )

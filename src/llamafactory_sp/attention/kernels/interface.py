@@ -63,6 +63,9 @@ class Kernel(ABC):
     @abstractmethod
     def fits(self, heads: Heads) -> bool: ...
 
+    def check_version(self) -> None:  # noqa: B027 (most have nothing to check)
+        """Raises if the library has faults that the self-check's small blocks would not show."""
+
     def corner_of(self, block: Block) -> tuple[int, int] | None:
         """How many of the first queries and keys it takes, if any."""
         return len(block.queries), len(block.keys)

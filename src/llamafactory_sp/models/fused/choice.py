@@ -31,7 +31,7 @@ class Fused(StrEnum):
 
 
 class Sizes(NamedTuple):
-    """The self-check compiles for the model's own sizes, so that the first step need not compile again."""
+    """The self-check runs at the model's own sizes. The first step compiles any other widths and types it has."""
 
     heads: Heads
     hidden: int

@@ -19,22 +19,28 @@ from llamafactory_sp.models.fused.matching import Context
 
 
 def fused_lora_forward(layer: lora.Linear) -> Callable[[Tensor], Tensor] | None:
-    """None for variants such as DoRA, and for quantised weights. Each part is still called, for the engines' hooks."""
-    if type(layer) is not lora.Linear or type(layer.base_layer) is not nn.Linear:
+    """None for variants such as DoRA. Each part is still called, for the sake of the engines' hooks."""
+    is_plain = type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear
+    if not is_plain and type(layer).__module__ != "peft.tuners.lora.bnb":
         return None
     if layer.lora_variant or len(layer.lora_A) != 1 or any(layer.lora_bias.values()):
         return None
-    layer.base_layer.forward = partial(_base_forward, layer.base_layer)  # type: ignore[method-assign]
-    return partial(_forward, layer)
+    if is_plain:
+        layer.base_layer.forward = partial(_base_forward, layer.base_layer)
+    return partial(_forward, layer, is_plain)
 
 
-def _forward(layer: lora.Linear, x: Tensor) -> Tensor:
+def _forward(layer: lora.Linear, is_plain: bool, x: Tensor) -> Tensor:
     if layer.disable_adapters or layer.merged:
         return type(layer).forward(layer, x)
     (name,) = layer.lora_A
     down, up = layer.lora_A[name], layer.lora_B[name]
     narrow = down(layer.lora_dropout[name](x.to(matmul_dtype(x.device, down.weight.dtype))))
-    return layer.base_layer(x, up(narrow * layer.scaling[name]))
+    addend = up(narrow * layer.scaling[name])
+    if is_plain:
+        return layer.base_layer(x, addend)
+    output = layer.base_layer(x)  # a quantised product cannot be added in place
+    return output + addend.to(output.dtype)
 
 
 def _base_forward(base: nn.Linear, x: Tensor, addend: Tensor | None = None) -> Tensor:
