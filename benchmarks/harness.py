@@ -69,16 +69,6 @@ def sample(length, labelled, seed=None):
     return {"input_ids": ids, "labels": [-100] * (length - labelled) + ids[length - labelled :]}
 
 
-def short_lengths(total):
-    """Even lengths of 64 to 512 that add up to `total`."""
-    while True:
-        lengths = []
-        while sum(lengths) < total - 512:
-            lengths.append(2 * _random.randint(32, 256))
-        if total - sum(lengths) >= 64:
-            return [*lengths, total - sum(lengths)]
-
-
 def run(contender, steps, allocator=FOR_TIME, model=None, *, timeout=None, on_gpu=False, bf16=False, lora=False):
     with tempfile.TemporaryDirectory(dir=_scratch.name) as folder:
         job = {"model": model or random_model(), "steps": steps, "settings": contender.settings or {}}

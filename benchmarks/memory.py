@@ -47,7 +47,7 @@ def by_size():
 
 def longest():
     result = step(TILED, 2**17)
-    print(f"131,072 tokens, tiled_mlp: {result.seconds[0]:,.0f} s, {result.peak:,.0f} MiB, loss {result.losses[0]:.3f}")
+    print(f"131,072 tokens, tiled_mlp: {result.peak:,.0f} MiB, loss {result.losses[0]:.3f}")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import torch
 from benchmarks.gpu.setting import DEVICE, REHEARSAL, K, config_of
 from llamafactory_sp.attention.block_batch import BlockBatch
 from llamafactory_sp.attention.kernels.interface import Heads, Qkv, Scoring
-from llamafactory_sp.attention.kernels.selection import FASTEST_FIRST, choose_kernels, describe, is_installed
+from llamafactory_sp.attention.kernels.selection import BY_OPTION, FASTEST_FIRST, choose_kernels, describe, is_installed
 from llamafactory_sp.attention.merge import fused_merge
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
@@ -74,6 +74,7 @@ def share_of_ideal(lengths, size, kernels):
 
 
 def attention():
+    BY_OPTION["cudnn"].area_worth_a_plan = 0  # as late in a run
     kernels = choose_kernels("auto", HEADS, WORLD)
     print(f"  {describe(kernels)}")
     for lengths, size in (

@@ -5,11 +5,16 @@ A part runs one setting of one trainer, and stores its figures. Each trainer's b
 
 import json
 import random
+import socket
+import zlib
+from datetime import date
 from functools import partial
 
 from benchmarks.gpu.setting import CARD, FOLDER, REHEARSAL, K, config_of, train
-from benchmarks.harness import LLAMA_FACTORY, OURS, TRL, UNSLOTH
+from benchmarks.harness import LLAMA_FACTORY, OURS, ROOT, TRL, UNSLOTH
 
+_SOURCE = zlib.crc32(b"".join(path.read_bytes() for path in sorted(ROOT.glob("src/**/*.py"))))
+RESULTS = FOLDER / f"{date.today()}-{socket.gethostname()}-{_SOURCE:x}"  # only these are fit to be compared
 WARM_UP, TIMED = 4, 16
 LENGTHS = {"32k": (31 * K + 1, 32 * K), "varied": (2 * K, 32 * K)}
 CASES = [(model, lengths) for model in ("1.7b", "8b") for lengths in LENGTHS]
@@ -48,7 +53,8 @@ def model_flops(model, length):
 
 
 def run_part(model, kind, trainer, setting):
-    path = FOLDER / f"{model}-{kind}-{trainer}-{setting}.json"
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    path = RESULTS / f"{model}-{kind}-{trainer}-{setting}.json"
     path.unlink(missing_ok=True)
     if REHEARSAL and (trainer == "unsloth" or setting == "fa3"):
         print("  It cannot start without a GPU.")
@@ -72,7 +78,7 @@ def report():
     peak = next((tflops for name, tflops in PEAKS.items() if name in CARD), None)
     for model, kind in CASES:
         stored = {
-            trainer: [json.loads(path.read_text()) for path in FOLDER.glob(f"{model}-{kind}-{trainer}-*.json")]
+            trainer: [json.loads(path.read_text()) for path in RESULTS.glob(f"{model}-{kind}-{trainer}-*.json")]
             for trainer in SETTINGS
         }
         best = {trainer: max(runs, key=lambda run: run["speed"]) for trainer, runs in stored.items() if runs}

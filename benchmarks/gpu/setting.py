@@ -1,17 +1,17 @@
 """The card, and models with random weights in real shapes."""
 
 import sys
-from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks import harness
 
 REHEARSAL = "--rehearse" in sys.argv
 DEVICE = torch.device("cpu") if REHEARSAL else torch.device("cuda", 0)
 CARD = torch.cuda.get_device_name() if torch.cuda.is_available() and not REHEARSAL else "CPU"
-FOLDER = Path(__file__).parents[2] / "saves" / "bench-gpu" / CARD.replace(" ", "-")
+FOLDER = harness.ROOT / "saves" / "bench-gpu" / CARD.replace(" ", "-")
 K = 8 if REHEARSAL else 1024
 SECONDS_FOR_A_PART = 450
 
@@ -37,7 +37,9 @@ def saved(model):
         with DEVICE:
             AutoModelForCausalLM.from_config(config_of(model), dtype=torch.bfloat16).save_pretrained(folder)
         torch.cuda.empty_cache()
-        AutoTokenizer.from_pretrained(harness.SMOLLM2).save_pretrained(folder)
+        # Samples come as ids, so any tokenizer does, and the machine needs no network.
+        words = Tokenizer(models.WordLevel({f"<{number}>": number for number in range(49_152)}, "<0>"))
+        PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<1>", pad_token="<2>").save_pretrained(folder)
     return str(folder)
 
 
