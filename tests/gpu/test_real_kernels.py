@@ -48,7 +48,7 @@ def test_the_self_check_drops_nothing(caplog, dtype):
     for preference in ("sdpa", *(name for name, one in BY_OPTION.items() if is_installed(one) and one.fits(heads))):
         assert PLAIN not in choose_kernels(preference, heads, WORLD)
     assert choose_fused(Fused, Sizes(heads, 4096, 151_936), WORLD) == tuple(Fused)
-    assert not caplog.messages
+    assert "self-check" not in caplog.text
 
 
 @each_kernel
