@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from llamafactory_sp.config.options import ParallelOptions
 from llamafactory_sp.sharding.planner import Planner
 
@@ -44,5 +46,5 @@ def planner_for(config: Any, options: ParallelOptions) -> Planner:
     )
 
 
-def key_heads(text: Any) -> int:
+def key_heads(text: PreTrainedConfig) -> int:
     return getattr(text, "num_key_value_heads", None) or text.num_attention_heads
