@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo demo-vision test test-gpu lint bench bench-gpu docs
+.PHONY: demo demo-vision test test-gpu lint bench bench-gpu docs oracle
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -52,3 +52,6 @@ bench-gpu: $(INSTALLED) .venv-llama-factory/.installed .venv-unsloth/.installed
 
 docs: $(INSTALLED)
 	$(BIN)/python -m llamafactory_sp.config.reference > docs/options.md
+
+oracle: .venv-llama-factory/.installed
+	.venv-llama-factory/bin/python tests/data/oracle/record.py $(ARGS)
