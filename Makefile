@@ -51,7 +51,7 @@ bench-gpu: $(INSTALLED) .venv-llama-factory/.installed .venv-unsloth/.installed
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 docs: $(INSTALLED)
-	$(BIN)/python -m llamafactory_sp.config.reference > docs/options.md
+	$(BIN)/python scripts/options_page.py > docs/options.md
 
 oracle: .venv-llama-factory/.installed
 	.venv-llama-factory/bin/python tests/data/oracle/record.py $(ARGS)

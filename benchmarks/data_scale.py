@@ -29,14 +29,15 @@ def write_rows(path, count):
 
 def prepare(path):
     """Seconds, and the growth in MiB of the memory that is not a mapped file."""
-    from llamafactory_sp.config.parsing import parse_options
     from llamafactory_sp.data.prepare import prepare_data
-    from llamafactory_sp.sharding.world import World
-    from llamafactory_sp.training.preparation import describe_model
+    from llamafactory_sp.distributed.world import World
+    from llamafactory_sp.models.description import describe_model
+    from llamafactory_sp.training.options import parse_options
+    from llamafactory_sp.training.stages import STAGES
 
     settings = {"template": "chatml", "packing": True, "overwrite_cache": True}
     options = parse_options({"model_name_or_path": MODEL, "dataset": path, **settings})
-    tokenisation = describe_model(options).tokenisation
+    tokenisation = describe_model(options, STAGES[options.run.stage]).tokenisation
     readings, done = [private_memory()], threading.Event()
 
     def watch():

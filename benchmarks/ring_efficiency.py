@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 
-from llamafactory_sp.attention.kernels.interface import Qkv, Scoring
+from llamafactory_sp.attention.kernels.interface import Qkv, Softmax
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
 from llamafactory_sp.sharding.planner import Planner
 from tests.support.ranks import run_group
@@ -31,7 +31,7 @@ def fused(samples):
 
 
 def ring(plan, group, inputs):
-    output = MicroBatchAttention(plan, group, AttentionSettings())("layer", Qkv(*inputs), Scoring(WIDTH**-0.5))
+    output = MicroBatchAttention(plan, group, AttentionSettings())("layer", Qkv(*inputs), Softmax(WIDTH**-0.5))
     torch.autograd.grad(output, inputs, torch.ones_like(output))
 
 

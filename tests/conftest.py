@@ -50,7 +50,7 @@ def _show_our_log(caplog):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """Saves a tiny random model once for each family and settings, and returns its folder."""
-    from llamafactory_sp.models.families import VISION_FAMILIES
+    from llamafactory_sp.families import VISION_FAMILIES
     from tests.support.models import save_tiny_model
     from tests.support.vision import save_tiny_vision_model
 

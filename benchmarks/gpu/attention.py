@@ -11,20 +11,20 @@ import torch
 
 from benchmarks.gpu.setting import DEVICE, REHEARSAL, K, config_of
 from llamafactory_sp.attention.block_batch import BlockBatch
-from llamafactory_sp.attention.kernels.interface import Heads, Qkv, Scoring
+from llamafactory_sp.attention.kernels.interface import HeadSpec, Qkv, Softmax
 from llamafactory_sp.attention.kernels.selection import BY_OPTION, FASTEST_FIRST, choose_kernels, describe, is_installed
 from llamafactory_sp.attention.merge import fused_merge
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.config.options import ParallelOptions
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.models.cost import planner_for
 from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused
 from llamafactory_sp.sharding.blocks import Block
-from llamafactory_sp.sharding.world import World
 
 CONFIG, WORLD = config_of("8b"), World(uses_gpu=not REHEARSAL)
-HEADS = Heads(DEVICE, torch.bfloat16, CONFIG.num_attention_heads, CONFIG.num_key_value_heads, CONFIG.head_dim)
-SCORING = Scoring(HEADS.width**-0.5)
+HEADS = HeadSpec(DEVICE, torch.bfloat16, CONFIG.num_attention_heads, CONFIG.num_key_value_heads, CONFIG.head_dim)
+SOFTMAX = Softmax(HEADS.head_dim**-0.5)
 PACK = [int(share * K) for share in (61.3, 30.1, 17.7, 9.2, 4.9, 2.6, 1.3, 0.6, 0.3)]
 
 
@@ -45,9 +45,9 @@ def seconds(function, repeats=5):
     return statistics.median(times[1:])
 
 
-def random_inputs(rows):
-    counts = HEADS.query_count, HEADS.key_count, HEADS.key_count
-    return Qkv(*(torch.randn(rows, count, HEADS.width, device=DEVICE, dtype=HEADS.dtype) for count in counts))
+def random_inputs(tokens):
+    counts = HEADS.num_heads, HEADS.num_kv_heads, HEADS.num_kv_heads
+    return Qkv(*(torch.randn(tokens, count, HEADS.head_dim, device=DEVICE, dtype=HEADS.dtype) for count in counts))
 
 
 @cache
@@ -55,7 +55,7 @@ def best_single_call(length):
     inputs, blocks = random_inputs(length), BlockBatch([Block(range(length), range(length), True)], DEVICE)
 
     def both_passes(kernel):
-        kernel.backward(inputs.query, inputs, kernel.forward(inputs, blocks, SCORING), blocks, SCORING)
+        kernel.backward(inputs.query, inputs, kernel.forward(inputs, blocks, SOFTMAX), blocks, SOFTMAX)
 
     usable = [kernel for kernel in FASTEST_FIRST if is_installed(kernel) and kernel.fits(HEADS)]
     return min(seconds(lambda kernel=kernel: both_passes(kernel)) for kernel in usable)
@@ -68,7 +68,7 @@ def share_of_ideal(lengths, size, kernels):
     def of_rank(rank):
         inputs = random_inputs(len(plan.token_index(rank)))
         ring = NativeRing(Schedule(plan, rank, HEADS, kernels), Echo(), fused_merge)
-        return seconds(lambda: ring.backward(inputs.query, inputs, ring.forward(inputs, SCORING), SCORING))
+        return seconds(lambda: ring.backward(inputs.query, inputs, ring.forward(inputs, SOFTMAX), SOFTMAX))
 
     return sum(map(best_single_call, lengths)) / size / max(map(of_rank, range(size)))
 

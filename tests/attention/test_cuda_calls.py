@@ -5,10 +5,10 @@ import torch
 
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.attention.kernels.flash import TorchFlashKernel
-from llamafactory_sp.attention.kernels.interface import Heads
+from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.kernels.selection import BY_OPTION
 from llamafactory_sp.attention.library_ring import LibraryRing, load_zigzag_module
-from llamafactory_sp.attention.micro_batch import AttentionSettings, _build_engine
+from llamafactory_sp.attention.micro_batch import AttentionSettings, _build_backend
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.attention.transport import DistributedTransport
@@ -72,7 +72,7 @@ def test_our_ring_agrees_with_ring_flash_attn_over_gloo(size):
             NativeRing(Schedule(plan, group.rank, heads_of(problem), [CpuFlashKernel()]), transport), shard
         )
         inputs = [tensor.clone().requires_grad_() for tensor in shard[:3]]
-        offsets = torch.tensor([0, *(rows.stop for rows in plan.split_rows)], dtype=torch.int32)
+        offsets = torch.tensor([0, *(rows.stop for rows in plan.split_ranges)], dtype=torch.int32)
         output = load_zigzag_module().zigzag_ring_flash_attn_varlen_func(
             *inputs, offsets, int(offsets.diff().max()), softmax_scale=SCALE, causal=True, group=group.process_group
         )
@@ -85,12 +85,12 @@ def test_our_ring_agrees_with_ring_flash_attn_over_gloo(size):
 @pytest.mark.parametrize("lengths", [LENGTHS, [50]])
 @IN_EACH_TYPE
 def test_ring_flash_attn_as_the_engine(monkeypatch, dtype, tolerance, lengths):
-    monkeypatch.setattr(Heads, "suit_tensor_cores", True)
-    settings = AttentionSettings(kernels=(KERNELS["fa2"],), engine="ring-flash-attn")
+    monkeypatch.setattr(HeadSpec, "suit_tensor_cores", True)
+    settings = AttentionSettings(kernels=(KERNELS["fa2"],), uses_library_ring=True)
     problem, plan = random_problem(lengths).to(dtype), make_plan(lengths, 3)
 
     def one_rank(group):
-        engine = _build_engine(plan, group, settings, heads_of(problem), None)
+        engine = _build_backend(plan, group, settings, heads_of(problem), None)
         assert isinstance(getattr(engine, "split", engine), LibraryRing)
         return run_engine(engine, shard_of(problem, plan, group.rank))
 

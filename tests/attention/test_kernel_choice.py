@@ -10,18 +10,18 @@ from llamafactory_sp.attention import schedule
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.attention.kernels.cudnn import CudnnKernel
 from llamafactory_sp.attention.kernels.flash import TorchFlashKernel
-from llamafactory_sp.attention.kernels.interface import Heads
+from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.kernels.selection import BY_OPTION, PLAIN, choose_kernels
 from llamafactory_sp.attention.schedule import Schedule
-from llamafactory_sp.sharding.world import World
+from llamafactory_sp.distributed.world import World
 from tests.support import kernel_doubles
 from tests.support.attention import make_plan, random_problem, ring_in_process, textbook
 from tests.support.kernel_doubles import A100, B200, H100, PACKAGES
 from tests.support.ranks import join_cpu_world, run_ranks, this_rank
 
 CPU = torch.device("cpu")
-SMALL = Heads(CPU, torch.bfloat16, 2, 1, 8)
-QWEN3_8B = Heads(CPU, torch.bfloat16, 32, 8, 128)
+SMALL = HeadSpec(CPU, torch.bfloat16, 2, 1, 8)
+QWEN3_8B = HeadSpec(CPU, torch.bfloat16, 32, 8, 128)
 TORCH = TorchFlashKernel()
 NAMES = {kernel.name: option for option, kernel in (BY_OPTION | {"torch": TORCH, "plain": PLAIN}).items()}
 ON_AN_H100 = BY_OPTION["cudnn"], TORCH
@@ -43,7 +43,7 @@ def chosen(card, monkeypatch):
         (H100, ["flash-attn"], "auto", {}, "cudnn fa2"),
         (H100, ["flash-attn-4"], "auto", {}, "cudnn fa4"),
         (B200, PACKAGES, "auto", {}, "cudnn fa4"),
-        (B200, PACKAGES, "auto", {"width": 192}, "fa2"),
+        (B200, PACKAGES, "auto", {"head_dim": 192}, "fa2"),
         (A100, PACKAGES, "auto", {}, "fa2"),
         (A100, (), "auto", {}, "torch"),
         ((12, 0), ["flash-attn-4"], "auto", {}, "torch"),
@@ -54,8 +54,8 @@ def chosen(card, monkeypatch):
         (H100, ["flash-attn"], "auto", {"has_softcap": True}, "fa2"),
         (H100, (), "auto", {"has_softcap": True}, "plain"),
         (H100, PACKAGES, "auto", {"dtype": torch.float32}, "plain"),
-        (H100, PACKAGES, "auto", {"width": 100}, "plain"),
-        (H100, PACKAGES, "auto", {"width": 264}, "plain"),
+        (H100, PACKAGES, "auto", {"head_dim": 100}, "plain"),
+        (H100, PACKAGES, "auto", {"head_dim": 264}, "plain"),
         ((7, 5), PACKAGES, "auto", {"dtype": torch.float16}, "plain"),
     ],
 )
@@ -168,7 +168,7 @@ def test_a_shape_gets_a_plan_once_it_has_come_up_often_enough(length, first_use)
 
 def test_long_blocks_are_never_copied_to_share_a_call():
     calls = calls_of([50_000, *[50] * 40, 60_000, *[50] * 40, 9000], kernels=[TORCH])
-    assert all(isinstance(blocks.queries.index, slice) for _, blocks in calls if blocks.queries.longest > 50)
+    assert all(isinstance(blocks.queries.index, slice) for _, blocks in calls if blocks.queries.max_seqlen > 50)
 
 
 @pytest.mark.parametrize("place", [0, 500, 1000])
@@ -177,7 +177,7 @@ def test_one_long_block_shares_no_call_with_a_thousand_short_ones(place):
     lengths.insert(place, 100_000)
     calls = calls_of(lengths, kernels=[TORCH])
     assert len(calls) <= 3
-    assert [len(blocks.queries.bounds) < 20 for _, blocks in calls if blocks.queries.longest > 50] == [True]
+    assert [len(blocks.queries.bounds) < 20 for _, blocks in calls if blocks.queries.max_seqlen > 50] == [True]
 
 
 def test_no_call_has_more_blocks_than_a_grid_holds():

@@ -3,10 +3,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
-from llamafactory_sp.attention.kernels.interface import Qkv, Scoring
+from llamafactory_sp.attention.kernels.interface import Qkv, Softmax
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
-from llamafactory_sp.sharding.world import Group
-from tests.support.attention import SCALE, SCORING, make_plan, random_problem, shard_of, textbook, unshard
+from llamafactory_sp.distributed.world import CpGroup
+from tests.support.attention import SCALE, SOFTMAX, make_plan, random_problem, shard_of, textbook, unshard
 from tests.support.ranks import run_group
 
 LENGTHS = [20, 11]
@@ -20,8 +20,8 @@ def kernel_inputs(monkeypatch):
 
 
 def make_attention(keep=False):
-    attention = MicroBatchAttention(make_plan(LENGTHS, 1), Group(), AttentionSettings())
-    attention.park = (lambda tensor: lambda: tensor) if keep else None
+    attention = MicroBatchAttention(make_plan(LENGTHS, 1), CpGroup(), AttentionSettings())
+    attention.stash = (lambda tensor: lambda: tensor) if keep else None
     return attention
 
 
@@ -29,7 +29,7 @@ def make_attention(keep=False):
 def test_kept_results_spare_the_recomputation(kernel_inputs, keep, calls):
     problem, attention = random_problem(LENGTHS), make_attention(keep)
     inputs = [tensor.clone().requires_grad_() for tensor in problem[:3]]
-    output = checkpoint(attention, "layer", Qkv(*inputs), SCORING, use_reentrant=False)
+    output = checkpoint(attention, "layer", Qkv(*inputs), SOFTMAX, use_reentrant=False)
     attention.finish_forward()
     gradients = torch.autograd.grad(output, inputs, problem.grad_output)
     torch.testing.assert_close([output, *gradients], textbook(problem, LENGTHS))
@@ -42,7 +42,7 @@ def test_a_layer_that_attends_twice_does_not_mix_up_its_results():
         hidden = query = problem.query.requires_grad_()
         for _ in range(2):
             hidden = checkpoint(
-                attention, "shared", Qkv(hidden, problem.key, problem.value), SCORING, use_reentrant=False
+                attention, "shared", Qkv(hidden, problem.key, problem.value), SOFTMAX, use_reentrant=False
             )
         attention.finish_forward()
         return torch.autograd.grad(hidden, query, problem.grad_output)
@@ -53,7 +53,7 @@ def test_a_layer_that_attends_twice_does_not_mix_up_its_results():
 def test_autocast_reaches_the_kernel_as_one_16_bit_type(kernel_inputs):
     query, key, value, _ = random_problem(LENGTHS).to(torch.float32)
     with torch.autocast("cpu", torch.bfloat16):
-        make_attention()("layer", Qkv(query, key, value.bfloat16()), SCORING)
+        make_attention()("layer", Qkv(query, key, value.bfloat16()), SOFTMAX)
     assert [tensor.dtype for tensor in kernel_inputs[0]] == [torch.bfloat16] * 3
 
 
@@ -79,9 +79,9 @@ def test_every_mode_matches_the_textbook_at_any_head_count(size, ulysses_size):
         plan = make_plan(lengths, size, branches=pattern["branches"])
         shard = shard_of(problem, plan, group.rank)
         inputs = [tensor.requires_grad_() for tensor in (*shard[:3], pattern["sinks"]) if tensor is not None]
-        scoring = Scoring(SCALE, pattern["softcap"])
+        softmax = Softmax(SCALE, pattern["softcap"])
         output = MicroBatchAttention(plan, group, AttentionSettings())(
-            "layer", Qkv(*inputs[:3]), scoring, pattern["window"], pattern["sinks"]
+            "layer", Qkv(*inputs[:3]), softmax, pattern["window"], pattern["sinks"]
         )
         return [output.detach(), *torch.autograd.grad(output, inputs, shard.grad_output)]
 

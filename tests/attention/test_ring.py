@@ -44,10 +44,10 @@ def test_softcap_matches_the_textbook():
     torch.testing.assert_close(results, textbook(problem, MIXED, 20, softcap=0.7), rtol=1e-11, atol=1e-11)
 
 
-@pytest.mark.parametrize(("heads", "key_heads"), [(7, 1), (14, 2)])
+@pytest.mark.parametrize(("heads", "num_kv_heads"), [(7, 1), (14, 2)])
 @pytest.mark.parametrize("size", [2, 3, 4])
-def test_head_counts_do_not_limit_the_size(size, heads, key_heads):
-    problem = random_problem([37], heads, key_heads)
+def test_head_counts_do_not_limit_the_size(size, heads, num_kv_heads):
+    problem = random_problem([37], heads, num_kv_heads)
     results = ring_in_process(problem, make_plan([37], size), CpuFlashKernel())
     torch.testing.assert_close(results, textbook(problem, [37]), rtol=1e-11, atol=1e-11)
 

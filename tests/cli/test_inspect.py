@@ -31,7 +31,7 @@ def test_the_report(inspect, monkeypatch):
         "cccc⟦dddd⟧",
         "up to         8          6 ████",
         "2 packs of up to 64 tokens, 87.5% full.",
-        "rows a step: 16 (batch 8 x accumulation 1 x 2 groups)",
+        "packs a step: 16 (batch 8 x accumulation 1 x 2 groups)",
         "1 step an epoch, 3 in all.",
         "     1           32           32                 100.0%",
     ):

@@ -7,9 +7,9 @@ from transformers import TrainingArguments
 from llamafactory_sp import UserError
 from llamafactory_sp.config.command_line import read_command_line
 from llamafactory_sp.config.files import read_json_object
-from llamafactory_sp.config.parsing import parse_options
-from llamafactory_sp.config.reference import markdown_page
 from llamafactory_sp.config.validation import launch_problems
+from llamafactory_sp.training.options import parse_options
+from scripts.options_page import markdown_page
 
 ROOT = Path(__file__).parents[2]
 YAML = 'cutoff_len: 64\nsave_strategy: no\nlearning_rate: "1e-5"\ndataset: [a, b]\nrun_name: 007\ntemplate:\n'
@@ -32,7 +32,11 @@ def parse(tmp_path):
 def test_yaml_means_what_it_says(parse, content):
     options = parse(content=content, name="RUN.YML")
     assert (options.data.cutoff_len, options.data.dataset, options.data.template) == (64, ("a", "b"), None)
-    assert [options.trainer[name] for name in ("save_strategy", "learning_rate", "run_name")] == ["no", 1e-5, "007"]
+    assert [getattr(options.trainer, name) for name in ("save_strategy", "learning_rate", "run_name")] == [
+        "no",
+        1e-5,
+        "007",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -50,9 +54,9 @@ def test_a_choice_that_is_true_or_false_takes_any_spelling(parse, line, content,
 
 
 def test_json_and_nested_values(parse):
-    assert parse(content='{"cutoff_len": 64, "save_strategy": false}', name="run.json").trainer["save_strategy"] == "no"
-    assert parse(content="lr_scheduler_kwargs: {min_lr: 1e-6}").trainer["lr_scheduler_kwargs"] == {"min_lr": 1e-6}
-    assert parse('--lr_scheduler_kwargs {"min_lr":1e-6}').trainer["lr_scheduler_kwargs"] == {"min_lr": 1e-6}
+    assert parse(content='{"cutoff_len": 64, "save_strategy": false}', name="run.json").trainer.save_strategy == "no"
+    assert parse(content="lr_scheduler_kwargs: {min_lr: 1e-6}").trainer.lr_scheduler_kwargs == {"min_lr": 1e-6}
+    assert parse('--lr_scheduler_kwargs {"min_lr":1e-6}').trainer.lr_scheduler_kwargs == {"min_lr": 1e-6}
 
 
 @pytest.mark.parametrize(
@@ -67,7 +71,7 @@ def test_json_and_nested_values(parse):
 )
 def test_files_flags_and_overrides_mix_and_the_command_line_wins(parse, line):
     options = parse(line)
-    assert (options.data.cutoff_len, options.trainer["bf16"], options.data.packing) == (9, True, True)
+    assert (options.data.cutoff_len, options.trainer.bf16, options.data.packing) == (9, True, True)
     assert options.data.dataset == ("a", "b")
 
 
@@ -77,18 +81,18 @@ def test_flag_spellings(parse):
     )
     assert options.data.dataset == ("c", "d")
     names = ("weight_decay", "max_steps", "report_to", "remove_unused_columns", "run_name")
-    assert [options.trainer[name] for name in names] == [0.0, -1, ["x", "y"], False, None]
+    assert [getattr(options.trainer, name) for name in names] == [0.0, -1, ["x", "y"], False, None]
 
 
 def test_old_names(parse):
     options = parse("--evaluation_strategy epoch --no_cuda --shuffle_for_sequence_parallel false --save_safetensors")
-    assert (options.trainer["eval_strategy"], options.trainer["use_cpu"], options.shuffles) == ("epoch", True, False)
-    assert parse("FILE --evaluation_strategy epoch", "eval_strategy: steps").trainer["eval_strategy"] == "epoch"
+    assert (options.trainer.eval_strategy, options.trainer.use_cpu, options.shuffles) == ("epoch", True, False)
+    assert parse("FILE --evaluation_strategy epoch", "eval_strategy: steps").trainer.eval_strategy == "epoch"
 
 
 @pytest.mark.parametrize("ratio", [0.03, 0.5, 1.0])
 def test_warmup_ratio_rounds_up(parse, ratio):
-    warmup_steps = parse(f"--warmup_ratio {ratio}").trainer["warmup_steps"]
+    warmup_steps = parse(f"--warmup_ratio {ratio}").trainer.warmup_steps
     assert TrainingArguments(warmup_steps=warmup_steps, use_cpu=True).get_warmup_steps(101) == math.ceil(ratio * 101)
 
 
@@ -104,6 +108,9 @@ def test_options_that_we_lack_pass_at_their_default(parse):
         ("--cutoff_len", "--cutoff_len needs a value"),
         ("--learning_rate nan", "learning_rate must be a number"),
         ("--sequence_parallel_size 0", "must be at least 1"),
+        ("--lora_dropout 1 --pref_beta 0", "(?s)lora_dropout=1 must be below 1.*pref_beta=0 must be above 0"),
+        ("--seed 4294967296", "must be below 4294967296"),
+        ("--cutoff_len true", "must be a whole number"),
         ("--lr_scheduler_type cosin", r"Did you mean cosine\?"),
         ("--use_galore", "use_galore is a LLaMA-Factory option"),
         ("--neftune_noise_alpha 5", "neftune_noise_alpha is not supported"),
@@ -178,8 +185,22 @@ def test_the_example_configs_are_valid(path, caplog):
     options = parse_options(read_command_line([str(path)]))
     if not options.export.export_dir:
         assert list(launch_problems(options, options.parallel.sequence_parallel_size)) == []
-    assert options.trainer["deepspeed"] is None or (ROOT / options.trainer["deepspeed"]).is_file()
+    assert options.trainer.deepspeed is None or (ROOT / options.trainer.deepspeed).is_file()
     assert caplog.messages == []
+
+
+def test_the_readmes_config_is_whole(parse, caplog):
+    options = parse(content=(ROOT / "README.md").read_text().split("A whole config:\n\n```yaml")[1].split("```")[0])
+    assert (list(launch_problems(options, 2)), caplog.messages) == ([], [])
+    assert all((ROOT / name).is_file() for name in options.data.dataset)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [("cutoff_len", "1e5", 100_000), ("cutoff_len", 64.0, 64), ("dataset", {"b", Path("a")}, ("a", "b"))],
+)
+def test_values_from_python(name, value, expected):
+    assert parse_options({name: value}).by_name()[name] == expected
 
 
 def test_the_reference_page_is_current():

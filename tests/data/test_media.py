@@ -7,13 +7,17 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageFile, ImageOps
+from torch.utils._pytree import tree_leaves
 
 from llamafactory_sp import UserError
 from llamafactory_sp.data.conversation import InvalidRow
 from llamafactory_sp.data.media import files
-from llamafactory_sp.data.media.family import Piece
 from llamafactory_sp.data.media.files import decode_image
+from llamafactory_sp.data.media.processor import Piece
+from llamafactory_sp.data.shards import ShardBuilder
+from llamafactory_sp.sharding.planner import Planner
 from tests.support.data import Prepared, chat, json_lines
 from tests.support.vision import noise, save_images, save_video
 
@@ -65,12 +69,12 @@ def test_real_files_give_as_many_features_as_their_headers_promised(prepare, tmp
 
     vision, samples = prepared.vision, prepared.data.train.samples
     for index, name in enumerate(names):
-        (medium,) = samples[index].media
-        pixels = vision.pixels([Piece(medium)])["pixel_values"]
+        (item,) = samples[index].media
+        pixels = vision.pixels([Piece(item)])["pixel_values"]
         features = pixels.shape[1] * 4 if model_type == "idefics3" else len(pixels) // 4
         assert (samples[index].input_ids == vision.config.image_token_id).sum() == features, name
         if name.startswith("turned"):
-            assert medium.size == [40, 90]
+            assert item.size == [40, 90]
     upright = np.asarray(picture.transpose(Image.Transpose.ROTATE_270))
     for name in ("turned.png", "turned.tiff"):
         assert np.array_equal(decode_image(str(tmp_path / name), (40, 90)), upright)
@@ -120,8 +124,8 @@ def test_every_way_of_giving_an_image_gives_the_same_sample(prepare, tmp_path):
     prepared = prepare([], tokenized_path=stored)
     assert prepared.samples() == prepared.samples()[:1] * len(rows)
     for index in range(len(rows)):
-        (medium,) = media_of(prepared, index)
-        assert np.array_equal(decode_image(medium.sources[0], medium.size), Image.open(path))
+        (item,) = media_of(prepared, index)
+        assert np.array_equal(decode_image(item.sources[0], item.size), Image.open(path))
     Path(path).unlink()
     with pytest.raises(UserError, match=r"train_dataset:1: .* no longer exists"):
         prepare([], tokenized_path=stored)
@@ -189,8 +193,18 @@ def test_the_media_columns_of_a_dataset_stay_encoded(prepare, tmp_path):
     (image,), video = save_images(tmp_path, (60, 90)), save_video(tmp_path / "a.mkv", [noise(32, 32)] * 2, 2)
     dataset = datasets.Dataset.from_list([chat("<image><video>", "a") | {"images": [image], "videos": video}])
     dataset = dataset.cast_column("images", datasets.List(datasets.Image())).cast_column("videos", datasets.Video())
-    assert [medium.sources for medium in media_of(prepare(dataset, in_memory=True))] == [[image], [video]]
+    assert [item.sources for item in media_of(prepare(dataset, in_memory=True))] == [[image], [video]]
     assert dataset.features["images"].feature.decode
+
+
+def test_a_shard_takes_every_tensor_along_to_pinned_memory_and_the_device(prepare, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.to("meta"))
+    prepared = prepare([asking(*save_images(tmp_path, (56, 56)))])
+    builder = ShardBuilder(planner=Planner(size=2, crossover=1), vision=prepared.vision)
+    shard = builder.build([prepared.data.train.samples[0]], 0)
+    for moved in (shard.to(torch.device("meta")), shard.pin_memory()):
+        assert {leaf.device.type for leaf in tree_leaves(vars(moved)) if torch.is_tensor(leaf)} == {"meta"}
+        assert (moved.media.pixels["pixel_values"].shape[0], moved.largest) == (16, shard.largest)
 
 
 def test_a_placeholder_in_the_rejected_answer_skips_the_pair(prepare):

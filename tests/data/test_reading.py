@@ -129,6 +129,13 @@ def test_a_text_file_has_a_row_a_line(prepare):
     assert prepared.labelled() == ["one<|im_end|>", "two<|im_end|>"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("line", ["Паром уходит в девять часов.", "渡轮九点出发，请带上外套。"])
+def test_a_text_file_in_any_script_and_unicode_encoding(prepare, line, encoding):
+    prepared = prepare(f"{line}\n{line}\n".encode(encoding), "data.txt", stage="pt", packing=False)
+    assert prepared.labelled() == [f"{line}<|im_end|>"] * 2
+
+
 def test_an_undeclared_system_column_is_ignored_with_a_warning(prepare):
     prepared = prepare([ROWS[1] | {"system": "Be brief."}], entry={}, template="empty")
     assert prepared.texts() == EXPECTED[1:]

@@ -8,16 +8,16 @@ from transformers import AutoModelForCausalLM
 
 from llamafactory_sp.attention.kernels.cudnn import CudnnKernel
 from llamafactory_sp.attention.kernels.flash import TorchFlashKernel
-from llamafactory_sp.attention.kernels.interface import Heads
+from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.kernels.selection import BY_OPTION, FASTEST_FIRST, PLAIN, choose_kernels, is_installed
 from llamafactory_sp.attention.kernels.tiled import TiledKernel
 from llamafactory_sp.attention.merge import fused_merge
 from llamafactory_sp.attention.micro_batch import AttentionSettings
 from llamafactory_sp.devices.offload import HostStore
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.models.bridge import connect
 from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused, fuse_layers
 from llamafactory_sp.models.recomputation import Recomputation
-from llamafactory_sp.sharding.world import World
 from tests.support.attention import Problem, make_plan, random_problem, relative_errors, ring_in_process, textbook
 from tests.support.models import tiny_config, token_rows
 from tests.support.training import assert_gradients_equal, gradients_of, shard_loss, stock_loss
@@ -27,7 +27,7 @@ pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU; run `make test-gpu` on one"),
 ]
 WORLD = World(uses_gpu=True)
-QWEN3_8B = Heads(WORLD.device, torch.bfloat16, 32, 8, 128)
+QWEN3_8B = HeadSpec(WORLD.device, torch.bfloat16, 32, 8, 128)
 each_kernel = pytest.mark.parametrize("kernel", FASTEST_FIRST[:-1], ids=lambda kernel: kernel.name)
 
 
@@ -108,7 +108,7 @@ def test_fused_and_offloaded_layers_neither_wait_for_the_host_nor_compile_again(
     ours.activation_checkpointing_enable()
     recomputation = Recomputation(keeps_attention=True, host=HostStore(WORLD.device), budget=None)
     recomputation.connect(ours)
-    kernels = choose_kernels("auto", QWEN3_8B._replace(query_count=4, key_count=2, width=64), WORLD)
+    kernels = choose_kernels("auto", QWEN3_8B._replace(num_heads=4, num_kv_heads=2, head_dim=64), WORLD)
 
     def check(*shapes):
         rows = token_rows(*shapes)

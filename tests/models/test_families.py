@@ -7,9 +7,9 @@ import pytest
 
 import llamafactory_sp
 from llamafactory_sp.config.options import ParallelOptions
+from llamafactory_sp.families import TEXT_FAMILIES
 from llamafactory_sp.models import tiled_mlp
 from llamafactory_sp.models.cost import ulysses_size
-from llamafactory_sp.models.families import TEXT_FAMILIES
 from tests.support.engines import ENGINES
 from tests.support.models import tiny_config, token_rows
 from tests.support.ranks import run_ranks
@@ -54,17 +54,19 @@ def test_the_other_modes(step_of, model_type, mode, size):
     check(step_of(model_type, size) | {"sequence_parallel_mode": mode, "ulysses_size": 2 if mode == "hybrid" else None})
 
 
-@pytest.mark.parametrize(("ranks_per_machine", "key_heads", "expected"), [(4, 2, 2), (2, 4, 2), (4, 4, 4), (4, 1, 1)])
-def test_hybrid_fits_the_machine_and_the_key_heads(ranks_per_machine, key_heads, expected):
+@pytest.mark.parametrize(
+    ("ranks_per_machine", "num_kv_heads", "expected"), [(4, 2, 2), (2, 4, 2), (4, 4, 4), (4, 1, 1)]
+)
+def test_hybrid_fits_the_machine_and_the_key_heads(ranks_per_machine, num_kv_heads, expected):
     options = ParallelOptions(sequence_parallel_size=4, sequence_parallel_mode="hybrid")
-    assert ulysses_size(tiny_config("llama", num_key_value_heads=key_heads), options, ranks_per_machine) == expected
+    assert ulysses_size(tiny_config("llama", num_key_value_heads=num_kv_heads), options, ranks_per_machine) == expected
 
 
 @pytest.mark.parametrize(
-    ("size", "key_heads", "heads"), [(1, 2, 6), (4, 1, 2)], ids=["one rank", "fewer heads than ranks"]
+    ("size", "num_kv_heads", "heads"), [(1, 2, 6), (4, 1, 2)], ids=["one rank", "fewer heads than ranks"]
 )
-def test_delta_nets_at_the_extremes(step_of, size, key_heads, heads):
-    check(step_of("qwen3_5_text", size, linear_num_key_heads=key_heads, linear_num_value_heads=heads))
+def test_delta_nets_at_the_extremes(step_of, size, num_kv_heads, heads):
+    check(step_of("qwen3_5_text", size, linear_num_key_heads=num_kv_heads, linear_num_value_heads=heads))
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "gpt_oss"])

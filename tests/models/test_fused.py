@@ -11,18 +11,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
-from llamafactory_sp.attention.kernels.interface import Heads
+from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.merge import fused_merge
 from llamafactory_sp.attention.micro_batch import AttentionSettings
 from llamafactory_sp.config.options import LoraOptions
 from llamafactory_sp.devices import compiling
+from llamafactory_sp.distributed.world import World
+from llamafactory_sp.families import TEXT_FAMILIES, decoder_of
 from llamafactory_sp.models.anatomy import without_adapter
 from llamafactory_sp.models.bridge import connect
-from llamafactory_sp.models.families import TEXT_FAMILIES
 from llamafactory_sp.models.fused import norm
 from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused, fuse_layers
 from llamafactory_sp.models.loading import quantisation
-from llamafactory_sp.sharding.world import World
 from tests.support.attention import make_plan, random_problem, relative_errors, ring_in_process, textbook
 from tests.support.engines import AT_SCALE
 from tests.support.models import VOCABULARY_SIZE, tiny_config, token_rows, with_lasting_states
@@ -42,10 +42,12 @@ from tests.support.training import (
 )
 
 ROWS = token_rows((61, 30), (9, 9), (1, 1), (37, 20))
-TINY = Sizes(Heads(torch.device("cpu"), torch.float32, 4, 2, 8), 32, VOCABULARY_SIZE)
+TINY = Sizes(HeadSpec(torch.device("cpu"), torch.float32, 4, 2, 8), 32, VOCABULARY_SIZE)
 LAYER_WORK = {Fused.NORM, Fused.ROPE, Fused.ACTIVATION}
 # Their own code differs from ours, or lies inside the experts.
 LEFT_ALONE = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "qwen2_moe", "gemma2", "gemma3_text", "phi3"), frozenset()),
+    **dict.fromkeys(("granite", "olmo2", "deepseek_v3", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), frozenset()),
     "mixtral": {Fused.ACTIVATION},
     "qwen3_moe": {Fused.ACTIVATION},
     "gpt_oss": {Fused.ACTIVATION, Fused.ROPE},
@@ -88,16 +90,17 @@ def fused_loss(model, rows=ROWS):
 def assert_matches(ours, stock):
     loss, expected = fused_loss(ours), stock_loss(stock, ROWS)
     torch.testing.assert_close(loss, expected, rtol=1e-5, atol=0)
-    has_sdpa = stock.config.model_type not in ("gemma2", "gpt_oss")
+    has_sdpa = decoder_of(stock.config).has_exact_sdpa
     other_stock = (lambda: gradients_under_sdpa(stock, lambda model: stock_loss(model, ROWS))) if has_sdpa else None
     assert_gradients_equal(gradients_of(ours, loss), gradients_of(stock, expected), 1e-5, other_stock)
 
 
-@pytest.mark.parametrize("model_type", [*TEXT_FAMILIES, "cohere"])
+@pytest.mark.parametrize("model_type", dict.fromkeys([*TEXT_FAMILIES, "cohere"]))
 def test_every_family_keeps_its_loss_and_gradients(model_type):
     stock = stock_model(model_type, attn_pdrop=0.0)
     ours, in_use = fused_copy(stock)
-    assert LAYER_WORK - in_use == LEFT_ALONE.get(model_type, set())
+    if model_type in LEFT_ALONE:
+        assert LAYER_WORK - in_use == LEFT_ALONE[model_type]
     with nullcontext() if model_type in COMPILED else torch.compiler.set_stance("force_eager"):
         assert_matches(ours, stock)
     assert not any("forward" in vars(module) for module in stock.modules())

@@ -12,10 +12,10 @@ from transformers import AutoModelForCausalLM
 
 from llamafactory_sp.devices import offload
 from llamafactory_sp.devices.offload import HostStore
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.models.activation_budget import ActivationBudget, Footprint
 from llamafactory_sp.models.bridge import connect
 from llamafactory_sp.models.recomputation import Recomputation
-from llamafactory_sp.sharding.world import World
 from tests.support.engines import AT_SCALE
 from tests.support.models import tiny_config, token_rows
 from tests.support.ranks import join_cpu_world, run_ranks, this_rank

@@ -4,10 +4,11 @@ import pytest
 from transformers import AutoConfig
 
 import llamafactory_sp
-from llamafactory_sp.config.parsing import parse_options
+from llamafactory_sp.families.family import FAMILIES, Family
 from llamafactory_sp.models.probe import obstacle
 from llamafactory_sp.models.rope import scale_rope
 from llamafactory_sp.models.support import check_model
+from llamafactory_sp.training.options import parse_options
 from tests.support.models import byte_tokenizer, token_rows
 from tests.support.ranks import run_ranks
 
@@ -35,10 +36,25 @@ def test_what_cannot_be_sharded_is_named(model_type, settings, feature):
 
 
 @pytest.mark.parametrize("model_type", ["gemma", "gpt_neox", "olmo3", "phimoe", "smollm3"])
-def test_a_full_size_untested_family_passes_with_a_notice(caplog, model_type):
+def test_a_full_size_untested_family_passes_with_a_notice(caplog, monkeypatch, model_type):
+    monkeypatch.delitem(FAMILIES, model_type, raising=False)
     options = parse_options({"sequence_parallel_size": 2})
     assert check_model(AutoConfig.for_model(model_type), options, 100).is_shardable
     assert "Run `verify`" in caplog.text
+
+
+def test_a_spec_registers_itself_and_is_asked(monkeypatch, caplog):
+    monkeypatch.setitem(FAMILIES, "gemma", Family)
+
+    class Gemma(Family):
+        model_types = ("gemma",)
+        is_tested = has_learned_positions = True
+
+    config = AutoConfig.for_model("gemma", max_position_embeddings=64)
+    assert check_model(config, parse_options({"cutoff_len": 64}), 100).is_shardable
+    assert caplog.messages == []
+    with pytest.raises(llamafactory_sp.UserError, match="past the 64 learned positions"):
+        check_model(config, parse_options({"cutoff_len": 65}), 100)
 
 
 def test_the_probe_itself_sees_a_convolution():

@@ -10,8 +10,8 @@ from transformers import AutoProcessor
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
-from llamafactory_sp.data.media.qwen import QwenVision
-from llamafactory_sp.models.families import VISION_FAMILIES
+from llamafactory_sp.families import VISION_FAMILIES
+from llamafactory_sp.families.qwen_vl import QwenMedia
 from tests.support.commands import ROOT, TRAIN_SCRIPT, run_command
 from tests.support.data import chat, json_lines
 from tests.support.engines import ENGINES
@@ -90,8 +90,8 @@ def test_ranks_and_groups_without_an_image(step_of, tmp_path, model_type, engine
 
 
 def test_each_rank_decodes_and_encodes_its_share_only(step_of, tmp_path, monkeypatch):
-    encoded, pixels = [], QwenVision.pixels
-    monkeypatch.setattr(QwenVision, "pixels", lambda self, pieces: encoded.append(pieces) or pixels(self, pieces))
+    encoded, pixels = [], QwenMedia.pixels
+    monkeypatch.setattr(QwenMedia, "pixels", lambda self, pieces: encoded.append(pieces) or pixels(self, pieces))
     paths = save_images(tmp_path, *[(56, 56)] * 8)
     rows = [chat("<image>" * count, "Noise.") | {"images": paths[:count]} for count in (1, 3, 8)]
     options = step_of("qwen2_vl", 4) | {
@@ -102,7 +102,7 @@ def test_each_rank_decodes_and_encodes_its_share_only(step_of, tmp_path, monkeyp
     }
     by_rank = run_ranks(4, lambda: llamafactory_sp.train(options, train_dataset=rows) and encoded)
     assert [[len(pieces) for pieces in of_rank] for of_rank in by_rank] == [[1, 1, 2], [1, 2], [1, 2], [2]]
-    assert sorted(piece.medium.sources[0] for of_rank in by_rank for piece in of_rank[-1]) == sorted(paths)
+    assert sorted(piece.item.sources[0] for of_rank in by_rank for piece in of_rank[-1]) == sorted(paths)
 
 
 def test_a_file_that_fails_to_decode_stops_every_rank(step_of, tmp_path):
@@ -171,7 +171,7 @@ def test_the_command_of_a_360_llama_factory_user_with_fewer_packs_than_groups(ti
         --logging_steps 1 --cutoff_len 131072 --save_steps 4000 --save_total_limit 10 --plot_loss --overwrite_cache
         --num_train_epochs 2 --bf16 --preprocessing_num_workers 8 --preprocessing_batch_size 8 --packing True
         --tf32 True --cache_dir {tmp_path}/cache"""
-    assert "2 samples in 1 row" in run_command(*command.split())
+    assert "2 samples in 1 pack" in run_command(*command.split())
     assert len(logged({"output_dir": tmp_path / "out"}, "loss")) == 2
     assert (tmp_path / "out" / "training_loss.png").exists()
     assert AutoProcessor.from_pretrained(tmp_path / "out").image_processor.patch_size == 14

@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
@@ -67,6 +68,14 @@ def test_a_dpo_checkpoints_reference_is_read_and_not_computed_again():
     assert_figures_are_the_releases("dpo")
     stored, handed_on = (load_file(Path(folder, REFERENCE)) for folder in ("dpo/checkpoint-4", "out/checkpoint-8"))
     torch.testing.assert_close(handed_on, stored, rtol=0, atol=0)
+    assert safe_open(Path("out/checkpoint-8", REFERENCE), "pt").metadata() == {"format_version": "1"}
+
+
+def test_a_reference_of_a_later_format_is_refused():
+    path = put_checkpoint_in_place("dpo") / REFERENCE
+    save_file(load_file(path), path, {"format_version": "2"})
+    with pytest.raises(llamafactory_sp.UserError, match=f"{REFERENCE} comes from a newer llamafactory-sp"):
+        train("dpo")
 
 
 @pytest.mark.parametrize("run", ["full", "lora", "dpo"])
@@ -82,7 +91,7 @@ def test_the_same_run_writes_the_same_record(run):
     [
         ("full", {"learning_rate": 0.5}, "Its learning_rate is 0.02"),
         ("full", {"seed": 1}, "order of seed 42"),
-        ("full", {"per_device_train_batch_size": 1}, "It took 2 rows a step"),
+        ("full", {"per_device_train_batch_size": 1}, "It took 2 packs a step"),
         ("full", {"train_on_prompt": True}, "The training data has changed"),
         ("lora", {"cutoff_len": 256}, "Its rope_scaling is yarn to cutoff_len=512"),
     ],

@@ -8,7 +8,7 @@ import pytest
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
-from llamafactory_sp.config.parsing import parse_options
+from llamafactory_sp.training.options import parse_options
 
 SECTIONS = ("run", "parallel", "model", "data", "lora", "freeze", "vision", "preference", "export")
 

@@ -14,6 +14,7 @@ import tempfile
 from contextlib import chdir
 from dataclasses import asdict
 from pathlib import Path
+from typing import Literal
 
 import torch
 import transformers
@@ -21,11 +22,12 @@ from safetensors.torch import save_file
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import _COMMANDS, main
-from llamafactory_sp.config.names import declared_types, trainer_defaults
 from llamafactory_sp.config.options import SECTIONS
-from llamafactory_sp.config.parsing import parse_options
-from llamafactory_sp.config.upstream import LACKING
-from llamafactory_sp.config.values import choices
+from llamafactory_sp.config.parsing import TYPES
+from llamafactory_sp.config.trainer import TrainerOptions
+from llamafactory_sp.config.upstream import LACKING, RENAMED
+from llamafactory_sp.config.values import kinds
+from llamafactory_sp.training.options import parse_options
 from tests.support.models import byte_tokenizer, save_tiny_model, tiny_config
 from tests.support.vision import QWEN_TOKENS, noise
 
@@ -158,9 +160,10 @@ def own_values(given):
 
 
 def write_interface():
-    defaults, types = own_values({}), declared_types()
-    accepted = {"trainer": trainer_defaults() | OLD_TRAINER_NAMES, "llama_factory": LACKING}
-    assert types.keys() == {*defaults, *OLD_NAMES, *accepted["trainer"], *LACKING}, "a name is not recorded"
+    defaults = own_values({})
+    trainer = {name: value for name, value in vars(TrainerOptions()).items() if name not in RENAMED}
+    accepted = {"trainer": trainer | OLD_TRAINER_NAMES, "llama_factory": LACKING}
+    assert TYPES.keys() == {*defaults, *OLD_NAMES, *accepted["trainer"], *LACKING}, "a name is not recorded"
     for values in accepted.values():
         for name, value in values.items():
             parse_options({name: value})
@@ -178,7 +181,7 @@ def write_interface():
             if inspect.isfunction(f)
         },
         "defaults": defaults,
-        "choices": {name: choices(types[name]) for name in defaults if choices(types[name])},
+        "choices": {name: choices for name in defaults if (choices := kinds(TYPES[name]).get(Literal))},
         "old_names": effects,
         "accepted": accepted,
     }

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from llamafactory_sp.attention.kernels.interface import Heads, Qkv, Scoring
+from llamafactory_sp.attention.kernels.interface import HeadSpec, Qkv, Softmax
 from llamafactory_sp.attention.merge import plain_merge
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
@@ -12,7 +12,7 @@ from llamafactory_sp.sharding.planner import Planner
 from tests.support.ranks import run_virtual_ranks
 
 SCALE = 0.3
-SCORING = Scoring(SCALE)
+SOFTMAX = Softmax(SCALE)
 
 
 class Problem(NamedTuple):
@@ -29,9 +29,9 @@ def make_plan(lengths, size, split_all=False, branches=()):
     return Planner(size=size, crossover=100, split_all=split_all).plan(lengths, branches)
 
 
-def random_problem(lengths, heads=4, key_heads=2, width=8):
+def random_problem(lengths, heads=4, num_kv_heads=2, width=8):
     generator = torch.Generator().manual_seed(0)
-    shapes = [(sum(lengths), count, width) for count in (heads, key_heads, key_heads, heads)]
+    shapes = [(sum(lengths), count, width) for count in (heads, num_kv_heads, num_kv_heads, heads)]
     return Problem(*(torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes))
 
 
@@ -76,21 +76,21 @@ def unshard(results, plan):
     return [torch.cat(shards)[order] for shards in zip(*results, strict=True)]
 
 
-def run_engine(engine, shard, scoring=SCORING):
+def run_engine(engine, shard, softmax=SOFTMAX):
     inputs = Qkv(*shard[:3])
-    merged = engine.forward(inputs, scoring)
-    return [merged.output, *engine.backward(shard.grad_output, inputs, merged, scoring)]
+    merged = engine.forward(inputs, softmax)
+    return [merged.output, *engine.backward(shard.grad_output, inputs, merged, softmax)]
 
 
 def heads_of(problem):
     query, key = problem[:2]
-    return Heads(query.device, query.dtype, query.shape[1], key.shape[1], query.shape[2])
+    return HeadSpec(query.device, query.dtype, query.shape[1], key.shape[1], query.shape[2])
 
 
 def ring_in_process(problem, plan, *kernels, window=None, softcap=None, merge=plain_merge):
     def one_rank(rank, transport):
         engine = NativeRing(Schedule(plan, rank, heads_of(problem), kernels, window), transport, merge)
-        return run_engine(engine, shard_of(problem, plan, rank), Scoring(SCALE, softcap))
+        return run_engine(engine, shard_of(problem, plan, rank), Softmax(SCALE, softcap))
 
     return unshard(run_virtual_ranks(plan.size, one_rank), plan)
 

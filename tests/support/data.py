@@ -3,10 +3,11 @@
 import json
 from pathlib import Path
 
-from llamafactory_sp.config.parsing import parse_options
 from llamafactory_sp.data.prepare import prepare_data
-from llamafactory_sp.sharding.world import World
-from llamafactory_sp.training.preparation import describe_model
+from llamafactory_sp.distributed.world import World
+from llamafactory_sp.models.description import describe_model
+from llamafactory_sp.training.options import parse_options
+from llamafactory_sp.training.stages import STAGES
 
 ORACLE = Path(__file__).parents[1] / "data" / "oracle"
 
@@ -14,7 +15,7 @@ ORACLE = Path(__file__).parents[1] / "data" / "oracle"
 class Prepared:
     def __init__(self, raw, in_memory=None, world=None):
         options = parse_options(raw)
-        tokenisation = describe_model(options).tokenisation
+        tokenisation = describe_model(options, STAGES[options.run.stage]).tokenisation
         self.tokenizer, self.vision = tokenisation.tokenizer, tokenisation.vision
         self.data = prepare_data(options, tokenisation, world or World(), in_memory)
         self.report = self.data.datasets[0].report

@@ -12,7 +12,7 @@ from types import ModuleType
 
 import torch
 
-from llamafactory_sp.attention.kernels.interface import Heads
+from llamafactory_sp.attention.kernels.interface import HeadSpec
 
 H100, B200, A100 = (9, 0), (10, 0), (8, 0)
 calls = []
@@ -222,7 +222,7 @@ def install(monkeypatch, folder, *packages):
 
 @contextmanager
 def cpu_as_card(monkeypatch, capability):
-    monkeypatch.setattr(Heads, "capability", capability)
+    monkeypatch.setattr(HeadSpec, "capability", capability)
     monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda call: call.enable_gqa)
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91501)
     calls.clear()

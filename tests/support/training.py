@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from accelerate.utils import send_to_device
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -21,10 +20,11 @@ import llamafactory_sp
 from llamafactory_sp.attention.kernels.cudnn import CudnnKernel
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
 from llamafactory_sp.data.samples import Sample
-from llamafactory_sp.data.shards import ShardBuilder, agree_on_shards
+from llamafactory_sp.data.shards import ShardBuilder
+from llamafactory_sp.distributed.world import CpGroup
+from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.bridge import ShardTask
 from llamafactory_sp.sharding.planner import Planner
-from llamafactory_sp.sharding.world import Group, World
 from tests.support.ranks import run_ranks, run_ranks_on_gpus
 
 PLAIN_SGD = {
@@ -86,12 +86,11 @@ def shard_loss(model, rows, recomputation=None, settings=AttentionSettings()):  
     """Of a connected model, on one rank and without the Trainer."""
     samples = [Sample(*map(np.array, row.values())) for row in rows]
     shard = ShardBuilder(planner=Planner(size=1, crossover=1)).build(samples, 0)
-    agree_on_shards([shard], World())
-    shard = send_to_device(shard, model.device)
-    attention = MicroBatchAttention(shard["plan"], Group(), settings)
+    shard = shard.to(model.device)
+    attention = MicroBatchAttention(shard.plan, CpGroup(), settings)
     with recomputation.forward_pass(shard, attention) if recomputation else nullcontext():
-        loss = model(input_ids=shard["input_ids"], shard_task=ShardTask(shard, attention))
-    return loss / max(len(shard["targets"]), 1)
+        loss = model(input_ids=shard.input_ids, shard_task=ShardTask(shard, attention))
+    return loss / max(len(shard.targets), 1)
 
 
 def gradients_of(model, loss):
@@ -141,8 +140,8 @@ def assert_step_matches_stock(options, rows, tolerance=1e-5, before=None, after=
     trained = {name: weight for name, weight in before.named_parameters() if weight.requires_grad}
     ours = {name: (weight - after[name]).detach() / options["learning_rate"] for name, weight in trained.items()}
     gradients = {name: 0 * weight if weight.grad is None else weight.grad for name, weight in trained.items()}
-    sdpa_is_inexact = before.config.model_type in ("gemma2", "gpt_oss")  # it has no softcap and no sinks
-    other_stock = None if sdpa_is_inexact else cache(lambda: gradients_under_sdpa(before, loss_of))
+    has_sdpa = decoder_of(before.config).has_exact_sdpa
+    other_stock = cache(lambda: gradients_under_sdpa(before, loss_of)) if has_sdpa else None
     assert_gradients_equal(ours, gradients, tolerance, other_stock)
     norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm().item()
     assert logged(options, "grad_norm") == pytest.approx([norm], rel=tolerance)

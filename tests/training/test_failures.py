@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import llamafactory_sp
-from llamafactory_sp.config.parsing import parse_options
 from llamafactory_sp.errors import RankError, Stopped
-from llamafactory_sp.training.checkpoints import saving
-from llamafactory_sp.training.layout import Layout
+from llamafactory_sp.training.checkpoints import resuming, saving
+from llamafactory_sp.training.options import parse_options
+from llamafactory_sp.training.setup.layout import Layout
 from llamafactory_sp.training.trainer import ShardTrainer
 from tests.support.engines import ENGINES
 from tests.support.models import token_rows
@@ -144,7 +144,7 @@ def test_a_non_finite_loss_names_its_rows_and_saves_nothing(options, monkeypatch
     run_model = Layout.run_model
 
     def overflow_on_token_one(layout, model, shard):
-        return run_model(layout, model, shard) * (torch.nan if (shard["input_ids"] == 1).any() else 1)
+        return run_model(layout, model, shard) * (torch.nan if (shard.input_ids == 1).any() else 1)
 
     monkeypatch.setattr(Layout, "run_model", overflow_on_token_one)
     options |= {"disable_shuffling": True}
@@ -205,7 +205,7 @@ def test_what_cannot_be_resumed_is_refused_with_the_way_out(options):
             llamafactory_sp.train(options | settings, train_dataset=rows)
 
     refused("data has changed", [*ROWS[:-1], ROWS[-1] | {"input_ids": [9, *ROWS[-1]["input_ids"][1:]]}])
-    refused("took 2 rows a step, and this run takes 3", gradient_accumulation_steps=3)
+    refused("took 2 packs a step, and this run takes 3", gradient_accumulation_steps=3)
     refused("order of seed 42, and now of seed 1", seed=1)
     refused("learning_rate is 0.01, and this run's is 0.02", learning_rate=0.02)
     refused("rope_scaling is unset, and this run's is yarn", rope_scaling="yarn")
@@ -279,7 +279,7 @@ def test_weights_missing_on_one_machine_do_not_hang_zero3(options, tiny_model):
     ],
 )
 def test_the_way_on_fits_the_options(settings, advice):
-    assert saving.how_to_go_on(parse_options(settings), "checkpoint-2").startswith(advice)
+    assert resuming.how_to_go_on(parse_options(settings), "checkpoint-2").startswith(advice)
 
 
 def test_running_out_of_memory_gives_the_tokens_and_the_remedies_in_order(run_options, monkeypatch):

@@ -11,8 +11,8 @@ from transformers import trainer
 
 from llamafactory_sp.attention import micro_batch
 from llamafactory_sp.devices.offload import HostStore
-from llamafactory_sp.sharding.world import World, join_world
-from llamafactory_sp.training import arguments, fast_path
+from llamafactory_sp.distributed.world import World, join_world
+from llamafactory_sp.training.setup import arguments, fast_path
 from tests.support import kernel_doubles
 from tests.support.engines import ENGINES
 from tests.support.kernel_doubles import H100, PACKAGES
@@ -45,8 +45,8 @@ def as_on_gpus(monkeypatch, module, chooser):
     ids=["use_unsloth_gc", "the Trainer's own key"],
 )
 def test_offloading_takes_checkpoints_and_attention_results(step, monkeypatch, tmp_path, settings):
-    park = HostStore.park
-    monkeypatch.setattr(HostStore, "park", lambda *args: (tmp_path / str(args[1].shape[-1])).touch() or park(*args))
+    stash = HostStore.stash
+    monkeypatch.setattr(HostStore, "stash", lambda *args: (tmp_path / str(args[1].shape[-1])).touch() or stash(*args))
     as_on_gpus(monkeypatch, fast_path, "_offloads")
     step(**settings)
     assert all((tmp_path / str(width)).exists() for width in (32, 8, 4))  # hidden states, heads, their log-sum-exp

@@ -10,13 +10,13 @@ from llamafactory_sp.devices.upload import upload
 from llamafactory_sp.sharding.blocks import Block
 
 
-class Rows:
-    """One run of a shard's rows for each block, laid end to end as variable-length kernels expect."""
+class Varlen:
+    """One run of a shard's tokens for each block, laid end to end as variable-length kernels expect."""
 
     def __init__(self, runs: Sequence[range], device: torch.device) -> None:
         self.bounds = tuple(accumulate(map(len, runs), initial=0))
-        self.longest = max(map(len, runs))
-        self.offsets = upload(torch.tensor(self.bounds, dtype=torch.int32), device)
+        self.max_seqlen = max(map(len, runs))
+        self.cu_seqlens = upload(torch.tensor(self.bounds, dtype=torch.int32), device)
         self.index: slice | Tensor
         if all(run.step == 1 for run in runs) and all(before.stop == after.start for before, after in pairwise(runs)):
             self.index = slice(runs[0].start, runs[-1].stop)
@@ -41,12 +41,12 @@ class Rows:
 
 
 class BlockBatch:
-    """Blocks with one mask and no query row in common."""
+    """Blocks with one mask and no query token in common."""
 
     def __init__(self, blocks: Sequence[Block], device: torch.device) -> None:
         ((self.causal, self.window),) = {(block.causal, block.window) for block in blocks}
-        self.queries = Rows([block.queries for block in blocks], device)
-        self.keys = Rows([block.keys for block in blocks], device)
+        self.queries = Varlen([block.queries for block in blocks], device)
+        self.keys = Varlen([block.keys for block in blocks], device)
 
     def slices(self) -> Iterator[tuple[slice, slice]]:
         """Each block's place among the taken queries and the taken keys."""

@@ -1,4 +1,4 @@
-"""Trading heads for tokens: each of U ranks gets all of their rows, in position order, for its share of the heads."""
+"""Trading heads for tokens: each of U ranks gets all of their tokens, in position order, for its share of the heads."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -15,7 +15,7 @@ from llamafactory_sp.sharding.plan import Plan
 
 
 class HeadShares:
-    """Of `heads` heads, and of the fewer key heads that they share. Shares may be uneven, empty or overlapping."""
+    """Of `heads` heads, and of the fewer KV heads that they share. Shares may be uneven, empty or overlapping."""
 
     def __init__(self, heads: int, ranks: int) -> None:
         self.heads = heads
@@ -26,9 +26,9 @@ class HeadShares:
         (start, stop), sharing = self._bounds[rank], self.heads // count
         return slice(start // sharing, -(-stop // sharing)) if start < stop else slice(0, 0)
 
-    def key_of_each_head(self, rank: int, key_heads: int) -> list[int] | None:
-        """None if the share's heads fall into equal runs by key head, as kernels assume."""
-        sharing, first = self.heads // key_heads, self.of(rank, key_heads).start
+    def kv_head_of_each_head(self, rank: int, num_kv_heads: int) -> list[int] | None:
+        """None if the share's heads fall into equal runs by KV head, as kernels assume."""
+        sharing, first = self.heads // num_kv_heads, self.of(rank, num_kv_heads).start
         keys = [head // sharing - first for head in range(*self._bounds[rank])]
         return None if len({keys.count(key) for key in keys}) <= 1 else keys
 
@@ -39,12 +39,12 @@ def pick_heads(tensor: Tensor, heads: Sequence[int]) -> Tensor:
 
 
 class HeadExchange:
-    """For the rows of split samples: [R, H, ...] on each rank <-> [U x R, share of H, ...]."""
+    """For the tokens of split samples: [R, H, ...] on each rank <-> [U x R, share of H, ...]."""
 
     def __init__(self, plan: Plan, size: int, group: dist.ProcessGroup | None, device: torch.device) -> None:
         self.size, self.rank, self._group = size, dist.get_rank(group), group
         by_rank = torch.arange(size * plan.ring_length).view(size, -1)
-        halves = [by_rank[:, rows.start : rows.stop].chunk(2, dim=1) for rows in plan.split_rows]
+        halves = [by_rank[:, tokens.start : tokens.stop].chunk(2, dim=1) for tokens in plan.split_ranges]
         order = torch.cat([half.flatten() for early, late in halves for half in (early, late.flip(0))])
         self._order, self._inverse = upload(order, device), upload(order.argsort(), device)
 
@@ -56,20 +56,14 @@ class HeadExchange:
         """The transpose of `scatter`: where shares of the `count` heads overlap, they add up."""
         parts = tensor[self._inverse].tensor_split(self.size)
         heads = [shares.of(rank, count) for rank in range(self.size)]
-        rows, _, *rest = parts[0].shape
-        arrived = self._all_to_all(parts, [(rows, share.stop - share.start, *rest) for share in heads])
+        tokens, _, *rest = parts[0].shape
+        arrived = self._all_to_all(parts, [(tokens, share.stop - share.start, *rest) for share in heads])
         if sum(part.shape[1] for part in arrived) == count:
             return torch.cat(arrived, dim=1)
-        total = tensor.new_zeros((rows, count, *rest), dtype=accumulator_dtype(tensor.dtype))
+        total = tensor.new_zeros((tokens, count, *rest), dtype=accumulator_dtype(tensor.dtype))
         for share, part in zip(heads, arrived, strict=True):
             total[:, share] += part
         return total.to(tensor.dtype)
-
-    def scatter_differentiably(self, tensors: Sequence[Tensor], shares: HeadShares) -> tuple[Tensor, ...]:
-        return _Scatter.apply(self, shares, *tensors)
-
-    def gather_differentiably(self, tensor: Tensor, shares: HeadShares) -> Tensor:
-        return _Gather.apply(self, shares, tensor)
 
     def _all_to_all(self, parts: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
         outgoing, sizes = torch.cat([part.flatten() for part in parts]), [prod(shape) for shape in shapes]
@@ -78,7 +72,7 @@ class HeadExchange:
         return [part.view(shape) for part, shape in zip(incoming.split(sizes), shapes, strict=True)]
 
 
-class _Scatter(torch.autograd.Function):
+class ScatterHeads(torch.autograd.Function):
     """One node for all tensors, so that every rank sends their gradients in the same order."""
 
     @staticmethod
@@ -88,14 +82,11 @@ class _Scatter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return (
-            None,
-            None,
-            *(ctx.exchange.gather(grad, ctx.shares, count) for grad, count in zip(grads, ctx.counts, strict=True)),
-        )
+        gathered = (ctx.exchange.gather(grad, ctx.shares, count) for grad, count in zip(grads, ctx.counts, strict=True))
+        return None, None, *gathered
 
 
-class _Gather(torch.autograd.Function):
+class GatherHeads(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, exchange: HeadExchange, shares: HeadShares, tensor: Tensor) -> Tensor:
         ctx.exchange, ctx.shares = exchange, shares

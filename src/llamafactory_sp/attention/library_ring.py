@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from llamafactory_sp.attention.block_batch import Rows
-from llamafactory_sp.attention.kernels.interface import Attended, Qkv, Scoring
+from llamafactory_sp.attention.block_batch import Varlen
+from llamafactory_sp.attention.kernels.interface import AttentionResult, Qkv, Softmax
 from llamafactory_sp.sharding.plan import Plan
 
 
@@ -32,24 +32,24 @@ class LibraryRing:
 
     def __init__(self, plan: Plan, group: dist.ProcessGroup | None, device: torch.device) -> None:
         self._library, self._group = load_zigzag_module(), group
-        split = Rows(plan.split_rows, device)
-        early = Rows([rows[: len(rows) // 2] for rows in plan.split_rows], device)
-        late = Rows([rows[len(rows) // 2 :] for rows in plan.split_rows], device)
-        self._layout = split.offsets, split.longest, early.index, late.index
+        split = Varlen(plan.split_ranges, device)
+        early = Varlen([tokens[: len(tokens) // 2] for tokens in plan.split_ranges], device)
+        late = Varlen([tokens[len(tokens) // 2 :] for tokens in plan.split_ranges], device)
+        self._layout = split.cu_seqlens, split.max_seqlen, early.index, late.index
 
-    def forward(self, inputs: Qkv, scoring: Scoring) -> Attended:
+    def forward(self, inputs: Qkv, softmax: Softmax) -> AttentionResult:
         output, lse = self._library.zigzag_ring_flash_attn_varlen_forward(
-            self._group, *(tensor.contiguous() for tensor in inputs), *self._layout, softmax_scale=scoring.scale
+            self._group, *(tensor.contiguous() for tensor in inputs), *self._layout, softmax_scale=softmax.scale
         )
-        return Attended(output, lse.T)
+        return AttentionResult(output, lse.T)
 
-    def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, scoring: Scoring) -> Qkv:
+    def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, softmax: Softmax) -> Qkv:
         return Qkv(
             *self._library.zigzag_ring_flash_attn_varlen_backward(
                 self._group,
-                *(tensor.contiguous() for tensor in (grad_output, *inputs, merged.output, merged.lse.T)),
+                *(tensor.contiguous() for tensor in (dout, *inputs, merged.output, merged.lse.T)),
                 *self._layout,
-                softmax_scale=scoring.scale,
+                softmax_scale=softmax.scale,
                 deterministic=torch.are_deterministic_algorithms_enabled(),
             )
         )

@@ -10,98 +10,100 @@ from torch.nn import functional
 
 from llamafactory_sp.attention.exchange import HeadExchange
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
-from llamafactory_sp.attention.kernels.interface import Attended, Heads, Kernel, Qkv, Scoring, matmul_dtype
+from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpec, Kernel, Qkv, Softmax, matmul_dtype
 from llamafactory_sp.attention.kernels.selection import PLAIN
 from llamafactory_sp.attention.library_ring import LibraryRing
 from llamafactory_sp.attention.merge import Merge, plain_merge
-from llamafactory_sp.attention.ring import Engine, NativeRing, SplitAndWhole
+from llamafactory_sp.attention.ring import Backend, NativeRing, SplitAndWhole
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.attention.transport import DistributedTransport
 from llamafactory_sp.attention.ulysses import Ulysses
-from llamafactory_sp.devices.offload import Ticket
+from llamafactory_sp.devices.offload import Handle
+from llamafactory_sp.distributed.world import CpGroup
 from llamafactory_sp.sharding.plan import Plan
-from llamafactory_sp.sharding.world import Group
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSettings:
     kernels: tuple[Kernel, ...] = (CpuFlashKernel(),)
     merge: Merge = plain_merge
-    engine: str = "native"
+    uses_library_ring: bool = False
 
 
 class MicroBatchAttention:
     """Travels with the batch to every layer. A plain class, because FSDP2 copies dataclasses and casts their floats."""
 
-    def __init__(self, plan: Plan, group: Group, settings: AttentionSettings) -> None:
+    def __init__(self, plan: Plan, group: CpGroup, settings: AttentionSettings) -> None:
         self.plan, self.group, self._settings = plan, group, settings
-        self.park: Callable[[Tensor], Ticket] | None = None
+        self.stash: Callable[[Tensor], Handle] | None = None
         """While set, it holds each result until the layer's recomputation, which then repeats no kernel and no ring."""
         self.result_bytes = 0
-        self._engines: dict[Hashable, Engine] = {}
+        self._backends: dict[Hashable, Backend] = {}
         self._exchange: HeadExchange | None = None
-        self._kept: dict[Hashable, list[Ticket] | None] = {}
+        self._kept: dict[Hashable, list[Handle] | None] = {}
         self._recomputing = False
 
     def __call__(
-        self, layer: Hashable, inputs: Qkv, scoring: Scoring, window: int | None = None, sinks: Tensor | None = None
+        self, layer: Hashable, inputs: Qkv, softmax: Softmax, window: int | None = None, sinks: Tensor | None = None
     ) -> Tensor:
-        """Causal attention within each sample, for this rank's rows: [T/P, H, D] and [T/P, K, D] -> [T/P, H, D]."""
+        """Causal attention within each sample, for this rank's tokens: [T/P, H, D] and [T/P, K, D] -> [T/P, H, D]."""
         device, value_width = inputs.query.device, inputs.value.shape[-1]
         # Under autocast the rotary embedding leaves queries and keys in float32, which no fast GPU kernel takes.
         dtype, width = matmul_dtype(device, inputs.value.dtype), max(inputs.query.shape[-1], value_width)
         inputs = Qkv(*(_widened(tensor.to(dtype), width).contiguous() for tensor in inputs))
-        heads = Heads(device, dtype, inputs.query.shape[1], inputs.key.shape[1], width, bool(scoring.softcap))
-        engine = self._engine(heads, window)
+        heads = HeadSpec(device, dtype, inputs.query.shape[1], inputs.key.shape[1], width, bool(softmax.softcap))
+        backend = self._backend(heads, window)
         result = self._recall(layer)
         if result is None:
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
-                result = engine.forward(inputs, scoring)
+                result = backend.forward(inputs, softmax)
                 result = result if sinks is None else _with_sinks(result, sinks)
             if any(tensor.requires_grad for tensor in inputs):
                 self._keep(layer, result)
-        output = _AttachBackward.apply(*inputs, sinks, result, engine, scoring)
+        output = _AttachBackward.apply(*inputs, sinks, result, backend, softmax)
         return output if width == value_width else output[..., :value_width].contiguous()
 
     def finish_forward(self) -> None:
         """Calls from here on are recomputation."""
-        self._recomputing, self.park = True, None
+        self._recomputing, self.stash = True, None
 
     def exchange_over_group(self, device: torch.device) -> HeadExchange:
         """For layers that need all of a split sample in order."""
         self._exchange = self._exchange or HeadExchange(self.plan, self.group.size, self.group.process_group, device)
         return self._exchange
 
-    def _keep(self, layer: Hashable, result: Attended) -> None:
+    def _keep(self, layer: Hashable, result: AttentionResult) -> None:
         self.result_bytes += sum(tensor.nbytes for tensor in result)
-        if self.park:
+        if self.stash:
             # A layer that attends twice could not tell its results apart, so it computes them again.
-            self._kept[layer] = None if layer in self._kept else list(map(self.park, result))
+            self._kept[layer] = None if layer in self._kept else list(map(self.stash, result))
 
-    def _recall(self, layer: Hashable) -> Attended | None:
-        if not self._recomputing or not (tickets := self._kept.pop(layer, None)):
+    def _recall(self, layer: Hashable) -> AttentionResult | None:
+        if not self._recomputing or not (handles := self._kept.pop(layer, None)):
             return None
-        return Attended(*(ticket() for ticket in tickets))
+        return AttentionResult(*(handle() for handle in handles))
 
-    def _engine(self, heads: Heads, window: int | None) -> Engine:
+    def _backend(self, heads: HeadSpec, window: int | None) -> Backend:
         if window is not None and window >= max(self.plan.lengths, default=0):
             window = None
-        if (heads, window) not in self._engines:
-            self._engines[heads, window] = _build_engine(self.plan, self.group, self._settings, heads, window)
-        return self._engines[heads, window]
+        if (heads, window) not in self._backends:
+            self._backends[heads, window] = _build_backend(self.plan, self.group, self._settings, heads, window)
+        return self._backends[heads, window]
 
 
-def _build_engine(plan: Plan, group: Group, settings: AttentionSettings, heads: Heads, window: int | None) -> Engine:
+def _build_backend(
+    plan: Plan, group: CpGroup, settings: AttentionSettings, heads: HeadSpec, window: int | None
+) -> Backend:
     # They were chosen by the config, which a layer may depart from.
     kernels = [kernel for kernel in settings.kernels if kernel.fits(heads)]
     kernels += [] if kernels and kernels[-1].is_varlen else [PLAIN]
 
-    def native(plan: Plan, rank: int) -> Engine:
+    def native(plan: Plan, rank: int) -> Backend:
         schedule = Schedule(plan, rank, heads, kernels, window)
         return NativeRing(schedule, DistributedTransport(group.ring_group), settings.merge)
 
     pooled, is_plain = group.ulysses_size, window is None and not heads.has_softcap and not plan.branches
-    use_library = settings.engine == "ring-flash-attn" and is_plain
+    use_library = settings.uses_library_ring and is_plain
     if not plan.ring_length or (pooled == 1 and not use_library):
         return native(plan, group.rank)
     ring = plan.joined(pooled)
@@ -121,10 +123,10 @@ def _widened(heads: Tensor, width: int) -> Tensor:
     return heads if heads.shape[-1] == width else functional.pad(heads, (0, width - heads.shape[-1]))
 
 
-def _with_sinks(result: Attended, sinks: Tensor) -> Attended:
-    """A sink is one more key for every row, with a learned score and a value of zero."""
+def _with_sinks(result: AttentionResult, sinks: Tensor) -> AttentionResult:
+    """A sink is one more key for every token, with a learned score and a value of zero."""
     lse = torch.logaddexp(result.lse, sinks.to(result.lse.dtype))
-    return Attended((result.output * (result.lse - lse).exp()[..., None]).to(result.output.dtype), lse)
+    return AttentionResult((result.output * (result.lse - lse).exp()[..., None]).to(result.output.dtype), lse)
 
 
 class _AttachBackward(torch.autograd.Function):
@@ -137,24 +139,24 @@ class _AttachBackward(torch.autograd.Function):
         key: Tensor,
         value: Tensor,
         sinks: Tensor | None,
-        result: Attended,
-        engine: Engine,
-        scoring: Scoring,
+        result: AttentionResult,
+        backend: Backend,
+        softmax: Softmax,
     ) -> Tensor:
         # An alias takes on the graph, so that the kept tensor does not hold the graph alive.
         output = result.output.detach()
         ctx.save_for_backward(query, key, value, output, result.lse, None if sinks is None else sinks.clone())
-        ctx.engine, ctx.scoring = engine, scoring
+        ctx.backend, ctx.softmax = backend, softmax
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, lse, sinks = ctx.saved_tensors
         with torch.autocast(query.device.type, enabled=False):
-            inputs, merged = Qkv(query, key, value), Attended(output, lse)
-            grads = ctx.engine.backward(grad_output.contiguous(), inputs, merged, ctx.scoring)
+            inputs, merged = Qkv(query, key, value), AttentionResult(output, lse)
+            grads = ctx.backend.backward(dout.contiguous(), inputs, merged, ctx.softmax)
             grad_sinks = None
             if sinks is not None:
-                grad_sinks = -((sinks - lse).exp() * (grad_output.to(lse.dtype) * output).sum(-1)).sum(0)
+                grad_sinks = -((sinks - lse).exp() * (dout.to(lse.dtype) * output).sum(-1)).sum(0)
         return *grads, grad_sinks, None, None, None

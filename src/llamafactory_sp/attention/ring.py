@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from llamafactory_sp.attention.block_batch import BlockBatch
-from llamafactory_sp.attention.kernels.interface import Attended, Qkv, Scoring, accumulator_dtype
+from llamafactory_sp.attention.kernels.interface import AttentionResult, Qkv, Softmax, accumulator_dtype
 from llamafactory_sp.attention.merge import Merge, plain_merge
 from llamafactory_sp.attention.schedule import Call, Schedule
 from llamafactory_sp.attention.transport import Arrival, Transport, circulate
@@ -21,12 +21,12 @@ _MOST_NARROW_SUMS = 2
 KeysAndValues = Tensor | tuple[Tensor, Tensor]
 
 
-class Engine(Protocol):
-    """Attention for one shard. All ranks of the group call it together."""
+class Backend(Protocol):
+    """Context-parallel attention for one shard. All ranks of the group call it together."""
 
-    def forward(self, inputs: Qkv, scoring: Scoring) -> Attended: ...
+    def forward(self, inputs: Qkv, softmax: Softmax) -> AttentionResult: ...
 
-    def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, scoring: Scoring) -> Qkv: ...
+    def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, softmax: Softmax) -> Qkv: ...
 
 
 @dataclass(frozen=True)
@@ -35,29 +35,33 @@ class NativeRing:
     transport: Transport
     merge: Merge = plain_merge
 
-    def forward(self, inputs: Qkv, scoring: Scoring) -> Attended:
-        def attend(call: Call, keys: KeysAndValues) -> Attended:
-            return call.kernel.forward(_take(inputs.query, keys, call.blocks), call.blocks, scoring)
+    def forward(self, inputs: Qkv, softmax: Softmax) -> AttentionResult:
+        def attend(call: Call, keys: KeysAndValues) -> AttentionResult:
+            return call.kernel.forward(_take(inputs.query, keys, call.blocks), call.blocks, softmax)
 
         visitors = self._circulate(inputs)  # the first is on its way while we work on our own keys
         output, lse = self._on_diagonal(partial(attend, keys=inputs[1:]), len(inputs.query))
         steps: Iterable[tuple[list[Call], KeysAndValues]] = chain([(self.schedule.local, inputs[1:])], visitors)
         for calls, keys in steps:
             for call in calls:
-                rows = call.blocks.queries
-                total = Attended(rows.take(output), rows.take(lse))
+                tokens = call.blocks.queries
+                total = AttentionResult(tokens.take(output), tokens.take(lse))
                 self.merge(total, attend(call, keys))
-                rows.put(output, total.output)
-                rows.put(lse, total.lse)
-        return Attended(output.to(inputs.query.dtype), lse)
+                tokens.put(output, total.output)
+                tokens.put(lse, total.lse)
+        return AttentionResult(output.to(inputs.query.dtype), lse)
 
-    def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, scoring: Scoring) -> Qkv:
+    def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, softmax: Softmax) -> Qkv:
         """The gradient of a shard's keys and values follows them round the ring, and ends at their owner."""
 
         def differentiate(call: Call, keys: KeysAndValues) -> Qkv:
-            rows = call.blocks.queries
-            taken = rows.take(grad_output), _take(inputs.query, keys, call.blocks), Attended(*map(rows.take, merged))
-            return call.kernel.backward(*taken, call.blocks, scoring)
+            tokens = call.blocks.queries
+            taken = (
+                tokens.take(dout),
+                _take(inputs.query, keys, call.blocks),
+                AttentionResult(*map(tokens.take, merged)),
+            )
+            return call.kernel.backward(*taken, call.blocks, softmax)
 
         def key_gradients(call: Call, keys: KeysAndValues) -> tuple[BlockBatch, KeysAndValues]:
             part = differentiate(call, keys)
@@ -79,7 +83,7 @@ class NativeRing:
         return Qkv(*(grad.to(inputs.query.dtype) for grad in grads))
 
     def _on_diagonal(self, compute: Callable[[Call], Sequence[Tensor]], length: int) -> list[Tensor]:
-        """The results for all rows, contiguous and in the type in which the other blocks' are added to them."""
+        """The results for all tokens, contiguous and in the type in which the other blocks' are added to them."""
         schedule = self.schedule
         is_wide = schedule.remote or schedule.most_sums > _MOST_NARROW_SUMS
         totals: list[Tensor] = []
@@ -103,24 +107,26 @@ class NativeRing:
 
 @dataclass(frozen=True)
 class SplitAndWhole:
-    """One engine for the split samples' rows, and another for the whole samples that follow them."""
+    """One backend for the split samples' tokens, and another for the whole samples that follow them."""
 
-    split: Engine
-    whole: Engine
+    split: Backend
+    whole: Backend
     ring_length: int
 
-    def forward(self, inputs: Qkv, scoring: Scoring) -> Attended:
-        parts = [engine.forward(Qkv(*(tensor[rows] for tensor in inputs)), scoring) for engine, rows in self._parts()]
-        return Attended(*map(torch.cat, zip(*parts, strict=True)))
+    def forward(self, inputs: Qkv, softmax: Softmax) -> AttentionResult:
+        parts = [
+            backend.forward(Qkv(*(tensor[tokens] for tensor in inputs)), softmax) for backend, tokens in self._parts()
+        ]
+        return AttentionResult(*map(torch.cat, zip(*parts, strict=True)))
 
-    def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, scoring: Scoring) -> Qkv:
+    def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, softmax: Softmax) -> Qkv:
         parts = []
-        for engine, rows in self._parts():
-            taken = Qkv(*(tensor[rows] for tensor in inputs)), Attended(*(tensor[rows] for tensor in merged))
-            parts.append(engine.backward(grad_output[rows], *taken, scoring))
+        for backend, tokens in self._parts():
+            taken = Qkv(*(tensor[tokens] for tensor in inputs)), AttentionResult(*(tensor[tokens] for tensor in merged))
+            parts.append(backend.backward(dout[tokens], *taken, softmax))
         return Qkv(*map(torch.cat, zip(*parts, strict=True)))
 
-    def _parts(self) -> list[tuple[Engine, slice]]:
+    def _parts(self) -> list[tuple[Backend, slice]]:
         return [(self.split, slice(self.ring_length)), (self.whole, slice(self.ring_length, None))]
 
 

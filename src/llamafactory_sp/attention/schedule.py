@@ -7,18 +7,18 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from llamafactory_sp.attention.block_batch import BlockBatch
-from llamafactory_sp.attention.kernels.interface import Heads, Kernel
+from llamafactory_sp.attention.kernels.interface import HeadSpec, Kernel
 from llamafactory_sp.sharding.blocks import Block
 from llamafactory_sp.sharding.plan import Plan
 
 # Flash kernels launch a grid of longest block x blocks, and index with 32 bits. Their backward pass widens the heads
-# to a multiple of 64, and adds rows for each block.
+# to a multiple of 64, and adds tokens for each block.
 MOST_BLOCKS = 65_535
-MOST_GRID_PER_ROW = 16
+MOST_GRID_PER_TOKEN = 16
 MOST_ELEMENTS = 2**31 - 1
-ADDED_ROWS = 128
-# Blocks with gaps between them are copied for a call. This many rows fill a GPU, so more would gain nothing.
-MOST_COPIED_ROWS = 8192
+ADDED_TOKENS = 128
+# Blocks with gaps between them are copied for a call. This many tokens fill a GPU, so more would gain nothing.
+MOST_COPIED_TOKENS = 8192
 
 
 class Call(NamedTuple):
@@ -30,27 +30,29 @@ class Schedule:
     """Shared by a micro-batch's layers of one kind, so that only the first of them uploads indices."""
 
     def __init__(
-        self, plan: Plan, rank: int, heads: Heads, kernels: Sequence[Kernel], window: int | None = None
+        self, plan: Plan, rank: int, heads: HeadSpec, kernels: Sequence[Kernel], window: int | None = None
     ) -> None:
         """`kernels` run from the fastest to one that takes every block."""
-        most_rows = MOST_ELEMENTS // (heads.query_count * -(-heads.width // 64) * 64)
+        most_tokens = MOST_ELEMENTS // (heads.num_heads * -(-heads.head_dim // 64) * 64)
 
         def dealt(blocks: Iterable[Block]) -> list[tuple[Kernel, Block]]:
-            return [pair for block in blocks for pair in _deal(block, kernels, most_rows - ADDED_ROWS)]
+            return [pair for block in blocks for pair in _deal(block, kernels, most_tokens - ADDED_TOKENS)]
 
         def calls(pairs: Iterable[tuple[Kernel, Block]]) -> list[Call]:
-            return [Call(batch.kernel, BlockBatch(batch.blocks, heads.device)) for batch in _batches(pairs, most_rows)]
+            return [
+                Call(batch.kernel, BlockBatch(batch.blocks, heads.device)) for batch in _batches(pairs, most_tokens)
+            ]
 
         own, distances = dealt(plan.blocks(rank, rank, window)), plan.ring_distances(window)
         self.ring_length = plan.ring_length
         self.diagonal = calls((kernel, block) for kernel, block in own if block.queries == block.keys)
-        """Together these cover each row of the shard once, as every token sees itself."""
+        """Together these cover each token of the shard once, as every token sees itself."""
         others = [(kernel, block) for kernel, block in own if block.queries != block.keys]
         self.local = calls(others)
         self.most_sums = max(
             _overlap(block.queries for _, block in others), _overlap(block.keys for _, block in others)
         )
-        """How many of those add to one row at most."""
+        """How many of those add to one token at most."""
         of_step = cache(lambda blocks: calls(dealt(blocks)))
         self.remote = [of_step(plan.blocks(rank, (rank - distance) % plan.size, window)) for distance in distances]
         """In the order in which the other ranks' keys arrive. Empty when no sample is split."""
@@ -58,53 +60,53 @@ class Schedule:
         """How many ranks the keys move on before each of those steps, and their gradient after the last."""
 
 
-def _deal(block: Block, kernels: Sequence[Kernel], most_rows: int) -> Iterator[tuple[Kernel, Block]]:
+def _deal(block: Block, kernels: Sequence[Kernel], most_tokens: int) -> Iterator[tuple[Kernel, Block]]:
     """The first kernel takes what it can, and leaves the rest to the others."""
     kernel, sides = kernels[0], (len(block.queries), len(block.keys))
     if block.window and not any(other.has_window for other in kernels):
         parts = list(block.without_window())
-    elif max(sides) > most_rows:
-        parts = block.cut(*(side // 2 if side > most_rows else side for side in sides))
+    elif max(sides) > most_tokens:
+        parts = block.cut(*(side // 2 if side > most_tokens else side for side in sides))
     else:
         parts, kernels = [block], kernels[1:]
         if (kernel.has_window or not block.window) and (corner := kernel.corner_of(block)):
             taken, *parts = block.cut(*corner)
             yield kernel, taken
     for part in parts:
-        yield from _deal(part, kernels, most_rows)
+        yield from _deal(part, kernels, most_tokens)
 
 
 @dataclass
 class _Batch:
     kernel: Kernel
     blocks: list[Block] = field(default_factory=list)
-    rows: int = 0
+    tokens: int = 0
     longest: int = 0
     has_gaps: bool = False
 
-    def has_room_for(self, kernel: Kernel, block: Block, most_rows: int) -> bool:
-        last, count, rows = self.blocks[-1], len(self.blocks) + 1, self.rows + _length(block)
+    def has_room_for(self, kernel: Kernel, block: Block, most_tokens: int) -> bool:
+        last, count, tokens = self.blocks[-1], len(self.blocks) + 1, self.tokens + _length(block)
         return (
             (kernel, block.causal, block.window) == (self.kernel, last.causal, last.window)
             and kernel.is_varlen
             and _span(last)[1] < _span(block)[0]
-            and (rows <= MOST_COPIED_ROWS or not (self.has_gaps or _leave_a_gap(last, block)))
+            and (tokens <= MOST_COPIED_TOKENS or not (self.has_gaps or _leave_a_gap(last, block)))
             and count <= MOST_BLOCKS
-            and count * max(self.longest, _length(block)) <= MOST_GRID_PER_ROW * rows
-            and rows + count * ADDED_ROWS <= most_rows
+            and count * max(self.longest, _length(block)) <= MOST_GRID_PER_TOKEN * tokens
+            and tokens + count * ADDED_TOKENS <= most_tokens
         )
 
     def add(self, block: Block) -> None:
         self.has_gaps |= bool(self.blocks) and _leave_a_gap(self.blocks[-1], block)
         self.blocks.append(block)
-        self.rows, self.longest = self.rows + _length(block), max(self.longest, _length(block))
+        self.tokens, self.longest = self.tokens + _length(block), max(self.longest, _length(block))
 
 
-def _batches(pairs: Iterable[tuple[Kernel, Block]], most_rows: int) -> list[_Batch]:
-    """In the order of the rows, so that most calls take a slice of the shard and copy nothing."""
+def _batches(pairs: Iterable[tuple[Kernel, Block]], most_tokens: int) -> list[_Batch]:
+    """In the order of the tokens, so that most calls take a slice of the shard and copy nothing."""
     batches: list[_Batch] = []
     for kernel, block in sorted(pairs, key=lambda pair: (pair[1].queries.step < 0, _span(pair[1])[0])):
-        batch = next((batch for batch in reversed(batches) if batch.has_room_for(kernel, block, most_rows)), None)
+        batch = next((batch for batch in reversed(batches) if batch.has_room_for(kernel, block, most_tokens)), None)
         if batch is None:
             batches.append(batch := _Batch(kernel))
         batch.add(block)
@@ -116,7 +118,7 @@ def _leave_a_gap(before: Block, after: Block) -> bool:
 
 
 def _overlap(runs: Iterable[range]) -> int:
-    """The most runs that hold one row."""
+    """The most runs that hold one token."""
     ends = [sorted((run[0], run[-1])) for run in runs]
     changes = sorted([*((first, 1) for first, _ in ends), *((last + 1, -1) for _, last in ends)])
     return max(accumulate(change for _, change in changes), default=0)

@@ -1,4 +1,4 @@
-"""Moving tensors among the ranks of a group: along the ring in the background, or rows to any rank."""
+"""Moving tensors among the ranks of a group: along the ring in the background, or tokens to any rank."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -56,19 +56,19 @@ def circulate(transport: Transport, tensor: Tensor, hops: Sequence[int]) -> Iter
     return visitors(transport.shift(tensor, hops[0])) if hops else iter(())
 
 
-def send_rows(rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup | None) -> Tensor:
-    """A differentiable all-to-all. The lists count the rows for, and from, each rank."""
-    return _AllToAll.apply(rows, sent, received, group)
+def all_to_all(tokens: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup | None) -> Tensor:
+    """A differentiable all-to-all. The lists count the tokens for, and from, each rank."""
+    return _AllToAll.apply(tokens, sent, received, group)
 
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
+    def forward(ctx: Any, tokens: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
         ctx.way_back = received, sent, group
-        arrived = rows.new_empty((sum(received), *rows.shape[1:]))
-        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group)
+        arrived = tokens.new_empty((sum(received), *tokens.shape[1:]))
+        dist.all_to_all_single(arrived, tokens.contiguous(), received, sent, group=group)
         return arrived
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return send_rows(grad, *ctx.way_back), None, None, None
+        return all_to_all(grad, *ctx.way_back), None, None, None

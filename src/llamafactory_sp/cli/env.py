@@ -7,11 +7,11 @@ from importlib import metadata
 import torch
 
 from llamafactory_sp import __version__
-from llamafactory_sp.attention.kernels.interface import Heads
+from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.kernels.selection import choose_kernels, describe
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused
-from llamafactory_sp.sharding.world import World
 
 _PACKAGES = (
     *("torch", "torchvision", "transformers", "accelerate", "datasets", "peft"),
@@ -31,11 +31,11 @@ def main(arguments: list[str]) -> int:
     lines |= {f"GPU {index}": f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB" for index, gpu in enumerate(gpus)}
     lines["Backend"] = f"NCCL, CUDA {torch.version.cuda}" if gpus else "gloo, as there is no GPU"
     for dtype in (torch.bfloat16, torch.float32):
-        kernels = choose_kernels("auto", Heads(world.device, dtype, 32, 8, 128), world)
+        kernels = choose_kernels("auto", HeadSpec(world.device, dtype, 32, 8, 128), world)
         lines[f"Attention in {str(dtype).removeprefix('torch.')}"] = describe(kernels)
     lines["Fused"] = "nothing on the CPU, unless fused_kernels is true"
     if gpus:
-        sizes = Sizes(Heads(world.device, torch.bfloat16, 32, 8, 128), hidden=4096, vocabulary=151_936)
+        sizes = Sizes(HeadSpec(world.device, torch.bfloat16, 32, 8, 128), hidden=4096, vocabulary=151_936)
         lines["Fused"] = ", ".join(choose_fused(Fused, sizes, world)) or "nothing"
     print(*(f"{name + ':':24}{value}" for name, value in lines.items()), sep="\n")
     return 0

@@ -9,33 +9,28 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
+from pydantic import NonNegativeInt
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from llamafactory_sp.cli.outcome import REPORTS_VARIABLE, first_report
-from llamafactory_sp.config.options import Options
-from llamafactory_sp.config.values import BOOLEAN_WORDS
+from llamafactory_sp.config.options import Count, Options
+from llamafactory_sp.config.values import as_boolean, read_value
+from llamafactory_sp.distributed.heartbeat import LOST_PEER
 from llamafactory_sp.errors import UserError, first_line
-from llamafactory_sp.sharding.heartbeat import LOST_PEER
 
 _SECONDS_TO_SAVE = 3600
 _MEMORY_HINT = "Try a batch size of 1, then tiled_mlp: true, then a lower cutoff_len."
 
 
-class Ranks(NamedTuple):
-    per_machine: int
-    on_cpu: bool
-
-
-def ranks_to_launch(read_options: Callable[[], Options]) -> Ranks | None:
-    """None if this process can do the work alone."""
+def launch(command: str, arguments: list[str], read_options: Callable[[list[str]], Options]) -> int | None:
+    """The ranks' exit status, or None if this process can do the work alone."""
     with _silenced():  # the first rank gives the same warnings
-        options = read_options()
-    gpus = 0 if options.trainer["use_cpu"] else torch.cuda.device_count()
+        options = read_options(arguments)
+    gpus = 0 if options.trainer.use_cpu else torch.cuda.device_count()
     machines, size = _number("NNODES", 1), options.parallel.sequence_parallel_size
     count = _number("NPROC_PER_NODE", gpus or (size // machines if size % machines == 0 else size))
     if gpus and count * machines < size and "RDZV_ID" not in os.environ:
@@ -43,16 +38,18 @@ def ranks_to_launch(read_options: Callable[[], Options]) -> Ranks | None:
             f"sequence_parallel_size={size} needs {size} GPUs, but the job has {count * machines}. "
             "Lower it, or set use_cpu: true to rehearse on the CPU."
         )
-    is_forced = BOOLEAN_WORDS.get(os.environ.get("FORCE_TORCHRUN", "").lower()) or "RDZV_ID" in os.environ
-    needs_launcher = options.trainer["deepspeed"] or options.trainer["fsdp"] or gpus > 1
-    return Ranks(count, on_cpu=not gpus) if count * machines > 1 or is_forced or needs_launcher else None
+    is_forced = as_boolean(os.environ.get("FORCE_TORCHRUN")) or "RDZV_ID" in os.environ
+    needs_launcher = options.trainer.deepspeed or options.trainer.fsdp or gpus > 1
+    if count * machines > 1 or is_forced or needs_launcher:
+        return _run_ranks(command, arguments, count, on_cpu=not gpus)
+    return None
 
 
-def launch(command: str, arguments: list[str], ranks: Ranks) -> int:
+def _run_ranks(command: str, arguments: list[str], count: int, *, on_cpu: bool) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // ranks.per_machine, 1) if ranks.on_cpu else 1))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // count, 1) if on_cpu else 1))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
-    flags = [f"--nproc_per_node={ranks.per_machine}", *_rendezvous_flags(), "--module", "llamafactory_sp"]
+    flags = [f"--nproc_per_node={count}", *_rendezvous_flags(), "--module", "llamafactory_sp"]
     with tempfile.TemporaryDirectory() as reports, _silenced():
         os.environ[REPORTS_VARIABLE] = reports
         try:
@@ -119,10 +116,8 @@ def _silenced() -> Iterator[None]:
 
 
 def _number(variable: str, default: int) -> int:
-    value = os.environ.get(variable) or str(default)
-    if not value.isdecimal() or (int(value) == 0 and default > 0):
-        raise UserError(f"The environment variable {variable}={value} must be a positive whole number.")
-    return int(value)
+    kind = Count if default else NonNegativeInt
+    return read_value(f"The environment variable {variable}", os.environ.get(variable) or default, kind)
 
 
 def _free_port() -> int:

@@ -50,10 +50,10 @@ def _run(command: str, arguments: list[str], may_launch: bool) -> int:
     def work() -> int:
         module = import_module(f"llamafactory_sp.cli.{command}")
         if may_launch and "RANK" not in os.environ and command in _RUN_ON_RANKS:
-            from llamafactory_sp.cli.launch import launch, ranks_to_launch
+            from llamafactory_sp.cli.launch import launch
 
-            if ranks := ranks_to_launch(lambda: module.read_options(arguments)):
-                return launch(command, arguments, ranks)
+            if (status := launch(command, arguments, module.read_options)) is not None:
+                return status
         return module.main(arguments)
 
     return run_and_report(work)

@@ -11,22 +11,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import torch.distributed as dist
 
+from llamafactory_sp.distributed.world import launched_local_rank, leave_world, meet_other_ranks
 from llamafactory_sp.errors import MISTAKE, RankError, Stopped, UserError
-from llamafactory_sp.sharding.world import launched_local_rank, leave_world, meet_other_ranks
-from llamafactory_sp.training.console import printable, set_up_logging
+from llamafactory_sp.training.reporting.console import printable, set_up_logging
 
 REPORTS_VARIABLE = "LLAMAFACTORY_SP_REPORTS"
 """Set by our launcher to a folder. Its ranks leave their last words there, for it to print after all else."""
-
-
-class Report(NamedTuple):
-    time: float
-    status: int
-    message: str
 
 
 def run_and_report(work: Callable[[], int]) -> int:
@@ -51,8 +45,9 @@ def run_and_report(work: Callable[[], int]) -> int:
     return status
 
 
-def first_report(folder: Path) -> Report | None:
-    return min((Report(*json.loads(path.read_text())) for path in folder.glob("*.json")), default=None)
+def first_report(folder: Path) -> tuple[float, int, str] | None:
+    """Its time, status and message."""
+    return min((tuple(json.loads(path.read_text())) for path in folder.glob("*.json")), default=None)
 
 
 def _end_together(status: int, message: str) -> int:
@@ -78,7 +73,7 @@ def _say(status: int, message: str) -> None:
     if folder := os.environ.get(REPORTS_VARIABLE):
         with suppress(OSError):  # the disk may be full
             draft = Path(folder, str(os.getpid()))
-            draft.write_text(json.dumps(Report(time.time(), status, message)))
+            draft.write_text(json.dumps((time.time(), status, message)))
             draft.rename(draft.with_suffix(".json"))
             return
     print(message, file=sys.stderr, flush=True)

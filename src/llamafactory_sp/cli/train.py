@@ -2,7 +2,7 @@
 
 from llamafactory_sp.config.command_line import read_command_line
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.config.parsing import parse_options
+from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.run import run
 
 

@@ -2,11 +2,11 @@
 
 from llamafactory_sp.config.command_line import read_command_line
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.config.parsing import parse_options
 from llamafactory_sp.config.values import read_value
+from llamafactory_sp.distributed.world import launched_local_rank
 from llamafactory_sp.errors import UserError
-from llamafactory_sp.sharding.world import launched_local_rank
-from llamafactory_sp.training.verification.step import verify
+from llamafactory_sp.tools.verify.step import verify
+from llamafactory_sp.training.options import parse_options
 
 _FLAGS = {"tiny": bool, "max_tokens": int}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from llamafactory_sp.config.text import read_small_text
+from llamafactory_sp.config.text import NOT_UNICODE, is_unicode, open_text
 from llamafactory_sp.errors import UserError
 
 MAX_CHARACTERS = 4 * 2**20
@@ -27,12 +27,12 @@ def read_config(path: Path) -> dict[str, Any]:
     """Top-level YAML scalars stay text, for the option's own type to read: `save_strategy: no` is not a boolean."""
     if path.suffix.lower() == ".json":
         return read_json_object(path)
-    return parse_yaml(read_small_text(path, MAX_CHARACTERS), str(path), is_config=True)
+    return parse_yaml(_read(path), str(path), is_config=True)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
+    def without_conflicts(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        merged: dict[str, object] = {}
         for key, value in pairs:
             if key in merged and merged[key] != value:
                 raise UserError(f"{path}: {key} is set twice, to different values. Remove one.")
@@ -40,7 +40,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
         return merged
 
     try:
-        content = json.loads(read_small_text(path, MAX_CHARACTERS), object_pairs_hook=without_conflicts)
+        content = json.loads(_read(path), object_pairs_hook=without_conflicts)
         if is_too_deep(content):
             raise RecursionError
     except json.JSONDecodeError as error:
@@ -54,6 +54,17 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
+def _read(path: Path) -> str:
+    with open_text(path) as file:
+        text = file.read(MAX_CHARACTERS + 1)
+    if len(text) > MAX_CHARACTERS:
+        raise UserError(f"{path} is longer than the limit of {MAX_CHARACTERS:,} characters. Is it the right file?")
+    for number, line in enumerate(text.split("\n"), 1):
+        if not is_unicode(line):
+            raise UserError(f"{path}:{number}: {NOT_UNICODE}.")
+    return text
+
+
 def explain_json_error(error: json.JSONDecodeError) -> str:
     before, after = error.doc[max(error.pos - 80, 0) : error.pos].rstrip(), error.doc[error.pos : error.pos + 1]
     if before.endswith(",") and after in ("]", "}"):
@@ -65,16 +76,9 @@ def explain_json_error(error: json.JSONDecodeError) -> str:
     return f"{error.msg.removesuffix(' at')} at column {error.colno}"
 
 
-def is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        containers = [
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        ]
-        level = [child for container in containers for child in container]
-        if not level:
-            return False
-    return True
+def is_too_deep(value: object, levels: int = MAX_DEPTH) -> bool:
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(levels == 1 or is_too_deep(child, levels - 1) for child in children)
 
 
 def parse_yaml(text: str, where: str, *, is_config: bool = False) -> Any:
@@ -89,9 +93,8 @@ def parse_yaml(text: str, where: str, *, is_config: bool = False) -> Any:
         raise UserError(f"{where} is nested deeper than the limit of {MAX_DEPTH} levels.") from None
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(
-            f"{where}{line}: invalid YAML: {error.context or ''} {error.problem}.".replace("  ", " ")
-        ) from None
+        cause = " ".join(filter(None, (error.context, error.problem)))
+        raise UserError(f"{where}{line}: invalid YAML: {cause}.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{where}: invalid YAML: {' '.join(str(error).split())}") from None
 

@@ -1,12 +1,27 @@
 """Every option of ours, declared once. Parsing, `--help` and the reference page all read these classes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+if TYPE_CHECKING:
+    from llamafactory_sp.config.trainer import TrainerOptions
+
+Count = Annotated[int, Field(ge=1)]
+Amount = Annotated[float, Field(ge=0)]
+
+
+@dataclass(frozen=True)
+class Section:
+    __pydantic_config__ = ConfigDict(use_attribute_docstrings=True)
+
+    def changed(self) -> list[str]:
+        return [name for name, value in vars(self).items() if value != getattr(type(self), name)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions:
+class RunOptions(Section):
     """Run"""
 
     stage: Literal["sft", "pt", "dpo"] = "sft"
@@ -16,7 +31,7 @@ class RunOptions:
     pure_bf16: bool = False
     """Keep the weights in bfloat16 too. Plain `bf16` computes in bfloat16 and keeps trainable weights in float32."""
     disable_shuffling: bool = False
-    """Train on the rows in their order."""
+    """Train on the samples in their order."""
     overwrite_output_dir: bool = False
     """Start again instead of resuming. Earlier checkpoints move to `previous-run-N/` in the output folder."""
     plot_loss: bool = False
@@ -28,15 +43,15 @@ class RunOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ParallelOptions:
+class ParallelOptions(Section):
     """Sequence parallelism"""
 
-    sequence_parallel_size: int = 1
+    sequence_parallel_size: Count = 1
     """Ranks that share one micro-batch. It must divide the number of launched ranks."""
     sequence_parallel_mode: Literal["zigzag-ring", "ulysses", "hybrid"] = "zigzag-ring"
     """How the ranks of a group compute attention together. `hybrid` is Ulysses in a machine and a ring across them."""
-    ulysses_size: int | None = None
-    """Under `hybrid`, the ranks that trade heads. By default the most that fit a machine and the key heads."""
+    ulysses_size: Count | None = None
+    """Under `hybrid`, the ranks that trade heads. By default the most that fit a machine and the KV heads."""
     sequence_parallel_split: Literal["auto", "all"] = "auto"
     """`auto` keeps as many samples whole on one rank as an even load allows. `all` splits every sample."""
     ring_engine: Literal["native", "ring-flash-attn"] = "native"
@@ -46,7 +61,7 @@ class ParallelOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions:
+class ModelOptions(Section):
     """Model"""
 
     model_name_or_path: str = ""
@@ -75,7 +90,7 @@ class ModelOptions:
     """Start from random weights."""
     disable_gradient_checkpointing: bool = False
     """Turn activation checkpointing off."""
-    activation_budget_gib: float | None = None
+    activation_budget_gib: Amount | None = None
     """Memory on each rank for activations. Layers that fit skip recomputation. If left out, it is found on GPUs."""
     use_reentrant_gc: bool = False
     """Checkpointing is always non-reentrant, with the same results. `true` is noted in the log."""
@@ -85,7 +100,7 @@ class ModelOptions:
     """Run each MLP on about 1,024 tokens at a time. That saves memory, and costs one more forward pass of it."""
     enable_liger_kernel: bool = False
     """On GPUs, use Liger's norm, rotary and MLP kernels in place of ours. Needs the `liger-kernel` package."""
-    moe_aux_loss_coef: float | None = None
+    moe_aux_loss_coef: Amount | None = None
     """The weight of the experts' balancing loss, which is computed for each sample. Off unless the model asks."""
 
     @property
@@ -94,18 +109,18 @@ class ModelOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoraOptions:
+class LoraOptions(Section):
     """LoRA"""
 
     adapter_name_or_path: tuple[str, ...] = ()
     """Adapters to start from. The last goes on training with its own settings, and the others are merged first."""
     create_new_adapter: bool = False
     """Merge all of those adapters, and train a new one."""
-    lora_rank: int = 8
+    lora_rank: Count = 8
     """The rank of the adapter's matrices."""
     lora_alpha: int | None = None
     """The adapter's scale, times its rank. Twice the rank if left out."""
-    lora_dropout: float = 0.0
+    lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout before the adapter."""
     lora_target: tuple[str, ...] = ("all",)
     """The layers to adapt. `all` is every linear layer but the head, the projector and a frozen vision tower."""
@@ -124,9 +139,13 @@ class LoraOptions:
     double_quantization: bool = True
     """Quantise the 4-bit scales too."""
 
+    @property
+    def adapters_to_merge(self) -> tuple[str, ...]:
+        return self.adapter_name_or_path if self.create_new_adapter else self.adapter_name_or_path[:-1]
+
 
 @dataclass(frozen=True, kw_only=True)
-class FreezeOptions:
+class FreezeOptions(Section):
     """Freeze tuning"""
 
     freeze_trainable_layers: int = 2
@@ -138,22 +157,22 @@ class FreezeOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VisionOptions:
+class VisionOptions(Section):
     """Images and video"""
 
     media_dir: str | None = None
     """Where relative media paths start, instead of `dataset_dir`. After that a path is tried as written."""
-    image_max_pixels: int = 768 * 768
+    image_max_pixels: Count = 768 * 768
     """Larger images are scaled down to this area."""
-    image_min_pixels: int = 32 * 32
+    image_min_pixels: Count = 32 * 32
     """Smaller images are scaled up to this area."""
-    video_max_pixels: int = 256 * 256
+    video_max_pixels: Count = 256 * 256
     """Larger frames are scaled down to this area."""
-    video_min_pixels: int = 16 * 16
+    video_min_pixels: Count = 16 * 16
     """Smaller frames are scaled up to this area."""
-    video_fps: float = 2.0
+    video_fps: Annotated[float, Field(gt=0)] = 2.0
     """Frames taken from each second of a video. A list of frames is taken to have this rate."""
-    video_maxlen: int = 128
+    video_maxlen: Count = 128
     """The most frames taken from a video."""
     freeze_vision_tower: bool = True
     """Leave the vision tower as it is, in full tuning too."""
@@ -164,16 +183,16 @@ class VisionOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PreferenceOptions:
+class PreferenceOptions(Section):
     """Preferences"""
 
     pref_loss: Literal["sigmoid", "hinge", "ipo", "orpo", "simpo"] = "sigmoid"
     """The loss of a pair. The last three average an answer's log-probabilities, and the last two need no reference."""
-    pref_beta: float = 0.1
+    pref_beta: Annotated[float, Field(gt=0)] = 0.1
     """How strongly the loss reacts to the margin between the answers."""
-    pref_ftx: float = 0.0
+    pref_ftx: Amount = 0.0
     """The weight of the chosen answer's mean next-token loss, which is added."""
-    dpo_label_smoothing: float = 0.0
+    dpo_label_smoothing: Amount = 0.0
     """For `sigmoid`: the share of pairs that are taken to be labelled the wrong way round."""
     simpo_gamma: float = 0.5
     """For `simpo`: the margin to aim for."""
@@ -186,19 +205,19 @@ class PreferenceOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportOptions:
+class ExportOptions(Section):
     """Export"""
 
     export_dir: str | None = None
     """The folder that `export` writes."""
-    export_size: int = 5
+    export_size: Count = 5
     """The largest weights file, in GB."""
     export_device: Literal["cpu", "auto"] = "cpu"
     """Where adapters are merged. `auto` uses the GPUs."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions:
+class DataOptions(Section):
     """Data"""
 
     dataset: tuple[str, ...] = ()
@@ -209,18 +228,18 @@ class DataOptions:
     """The folder that holds `dataset_info.json`."""
     template: str | None = None
     """The chat format. Without it, the model's own chat template is used."""
-    cutoff_len: int = 2048
+    cutoff_len: Annotated[int, Field(ge=2)] = 2048
     """The most tokens in a sample, and in a pack."""
     overlong_samples: Literal["truncate", "drop", "error"] = "truncate"
     """What happens to a sample longer than `cutoff_len`."""
     skip_invalid_samples: bool = False
     """Skip rows that cannot be read, instead of stopping."""
-    max_samples: int | None = None
+    max_samples: Count | None = None
     """Use only the first rows of each dataset."""
-    val_size: float = 0.0
+    val_size: Amount = 0.0
     """Samples held out for evaluation: a fraction, or a count above 1."""
     packing: bool | None = None
-    """Fill each row with several samples, which never see each other. On by default for `stage: pt`."""
+    """Fill each pack with several samples, which never see each other. On by default for `stage: pt`."""
     neat_packing: bool = False
     """Implies `packing`. Under `stage: pt` it keeps texts apart instead of joining them."""
     train_on_prompt: bool = False
@@ -243,41 +262,35 @@ class DataOptions:
     """A folder of tokenised samples: loaded if it is there, and written otherwise."""
     overwrite_cache: bool = False
     """Tokenise again even if the cache holds this data."""
-    preprocessing_num_workers: int | None = None
+    preprocessing_num_workers: Annotated[int, Field(ge=0)] | None = None
     """Processes that tokenise. Without it, one process uses the tokenizer's own threads."""
-    preprocessing_batch_size: int = 1000
+    preprocessing_batch_size: Count = 1000
     """Rows handed to the tokenizer at a time. It never changes the result."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    run: RunOptions = field(default_factory=RunOptions)
-    parallel: ParallelOptions = field(default_factory=ParallelOptions)
-    model: ModelOptions = field(default_factory=ModelOptions)
-    data: DataOptions = field(default_factory=DataOptions)
-    lora: LoraOptions = field(default_factory=LoraOptions)
-    freeze: FreezeOptions = field(default_factory=FreezeOptions)
-    vision: VisionOptions = field(default_factory=VisionOptions)
-    preference: PreferenceOptions = field(default_factory=PreferenceOptions)
-    export: ExportOptions = field(default_factory=ExportOptions)
-    trainer: Mapping[str, Any] = field(default_factory=dict)
-    """Every field of transformers' `TrainingArguments`, given or default."""
-    given: frozenset[str] = frozenset()
+    run: RunOptions
+    parallel: ParallelOptions
+    model: ModelOptions
+    data: DataOptions
+    lora: LoraOptions
+    freeze: FreezeOptions
+    vision: VisionOptions
+    preference: PreferenceOptions
+    export: ExportOptions
+    trainer: "TrainerOptions"
+    given: frozenset[str]
     """The names that the user set."""
 
-    @property
-    def packs(self) -> bool:
-        return self.data.neat_packing or (self.run.stage == "pt" if self.data.packing is None else self.data.packing)
+    def by_name(self) -> dict[str, object]:
+        return {name: value for part in ("trainer", *SECTIONS) for name, value in vars(getattr(self, part)).items()}
 
     @property
     def shuffles(self) -> bool:
-        return not self.run.disable_shuffling and self.trainer["train_sampling_strategy"] != "sequential"
-
-    @property
-    def evaluates(self) -> bool:
-        return self.trainer["do_eval"] or self.trainer["eval_on_start"] or self.trainer["eval_strategy"] != "no"
+        return not self.run.disable_shuffling and self.trainer.train_sampling_strategy != "sequential"
 
 
-SECTIONS: dict[str, Any] = {
-    section.name: section.type for section in fields(Options) if section.name not in ("trainer", "given")
+SECTIONS: dict[str, type[Section]] = {
+    part.name: part.type for part in fields(Options) if isinstance(part.type, type) and issubclass(part.type, Section)
 }

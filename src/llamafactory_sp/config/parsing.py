@@ -1,23 +1,32 @@
-"""From a mapping of names and values to typed, checked options."""
+"""From a mapping of names and values to typed options."""
 
 import logging
 import math
 import os
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any
+from itertools import chain
+from typing import Annotated, Any
 
-from llamafactory_sp.config.names import declared_types, trainer_defaults
+from pydantic import Field
+
 from llamafactory_sp.config.options import SECTIONS, Options
-from llamafactory_sp.config.upstream import BYPASSED, LACKING, RENAMED
-from llamafactory_sp.config.validation import idle_options, option_problems
-from llamafactory_sp.config.values import BOOLEAN_WORDS, read_value
+from llamafactory_sp.config.trainer import BOUNDS, TrainerOptions
+from llamafactory_sp.config.upstream import BYPASSED, LACKING, RENAMED, TRANSLATED
+from llamafactory_sp.config.values import as_boolean, read_value
 from llamafactory_sp.errors import UserError, nearest_hint, refuse
 
 logger = logging.getLogger(__name__)
 
+TYPES: dict[str, object] = {name: str if default is None else type(default) for name, default in LACKING.items()}
+TYPES |= {field.name: field.type for field in chain(fields(TrainerOptions), *map(fields, SECTIONS.values()))}
+TYPES |= {name: Annotated[TYPES[name], Field(**bounds)] for name, bounds in BOUNDS.items()}
+TYPES |= TRANSLATED | {old: TYPES[new] for old, new in RENAMED.items()}
+"""Every name that a config may hold."""
 
-def parse_options(raw: Mapping[str, Any]) -> Options:
+
+def read_options(raw: Mapping[str, object]) -> Options:
+    """Each value is checked on its own here. How they fit together is for `validation`."""
     values: dict[str, Any] = {}
     problems = []
     for name, value in raw.items():
@@ -27,24 +36,18 @@ def parse_options(raw: Mapping[str, Any]) -> Options:
             problems.append(str(error))
     refuse(problems)
     _translate(values)
-
-    sections = {
-        name: section(**{field.name: values[field.name] for field in fields(section) if field.name in values})
-        for name, section in SECTIONS.items()
+    parts: dict[str, Any] = {
+        name: part(**{field.name: values[field.name] for field in fields(part) if field.name in values})
+        for name, part in {**SECTIONS, "trainer": TrainerOptions}.items()
     }
-    trainer = {name: values.get(name, default) for name, default in trainer_defaults().items()}
-    options = Options(**sections, trainer=trainer, given=frozenset(values))
-    refuse(option_problems(options))
-    for notice in idle_options(options):
-        logger.warning("%s", notice)
-    return options
+    return Options(**parts, given=frozenset(values))
 
 
-def _add_value(values: dict[str, Any], written_name: str, value: Any) -> None:
+def _add_value(values: dict[str, object], written_name: str, value: object) -> None:
     name = RENAMED.get(written_name, written_name)
-    if name not in declared_types():
-        message = f"{name} is not an option.{nearest_hint(name, declared_types())}"
-        if not BOOLEAN_WORDS.get(os.environ.get("ALLOW_EXTRA_ARGS", "").lower()):
+    if name not in TYPES:
+        message = f"{name} is not an option.{nearest_hint(name, TYPES)}"
+        if not as_boolean(os.environ.get("ALLOW_EXTRA_ARGS")):
             raise UserError(message)
         logger.warning("%s It is passed over, as ALLOW_EXTRA_ARGS is set.", message)
         return
@@ -52,13 +55,13 @@ def _add_value(values: dict[str, Any], written_name: str, value: Any) -> None:
         return
     if name == "parallelism_config":  # no type that a config could spell
         raise UserError(f"{name} is not supported: {BYPASSED[name]}. Remove it.")
-    if name in ("deepspeed", "fsdp") and str(value).lower() in BOOLEAN_WORDS:
-        value = BOOLEAN_WORDS[str(value).lower()]
+    if name in ("deepspeed", "fsdp") and as_boolean(value) is not None:
+        value = as_boolean(value)
     else:
-        value = read_value(written_name, value, declared_types()[name])
+        value = read_value(written_name, value, TYPES[name])
     if name in LACKING and value != LACKING[name]:
         raise UserError(f"{written_name} is a LLaMA-Factory option that llamafactory-sp does not have. Remove it.")
-    if name in BYPASSED and value != trainer_defaults()[name]:
+    if name in BYPASSED and value != getattr(TrainerOptions(), name):
         raise UserError(f"{name} is not supported: {BYPASSED[name]}. Remove it.")
     if values.setdefault(name, value) != value:
         raise UserError(f"{name} is set twice, under an old name too, to different values. Remove one.")
@@ -83,7 +86,7 @@ def _translate(values: dict[str, Any]) -> None:
             values["warmup_steps"] = min(ratio, math.nextafter(1, 0))
 
 
-def _translate_deepspeed(values: dict[str, Any]) -> None:
+def _translate_deepspeed(values: dict[str, object]) -> None:
     given, path = values.pop("deepspeed", None), values.pop("deepspeed_config", None)
     if given is True and path is None:
         raise UserError("--deepspeed needs a config: write --deepspeed FILE, or add --deepspeed_config FILE.")

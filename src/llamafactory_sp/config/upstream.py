@@ -1,7 +1,5 @@
 """Names that LLaMA-Factory and transformers configs may hold besides our own options."""
 
-from typing import Any
-
 RENAMED = {
     "evaluation_strategy": "eval_strategy",
     "no_cuda": "use_cpu",
@@ -14,7 +12,7 @@ RENAMED = {
     "video_resolution": "video_max_pixels",
 }
 
-TRANSLATED: dict[str, Any] = {
+TRANSLATED: dict[str, object] = {
     "warmup_ratio": float,
     "shuffle_for_sequence_parallel": bool,
     "deepspeed_config": str,
@@ -44,7 +42,7 @@ BYPASSED = {
 """`TrainingArguments` fields that we cannot honour, with the reason. Each is refused unless it holds its default."""
 
 # fmt: off
-LACKING: dict[str, Any] = {
+LACKING: dict[str, object] = {
     # data
     "streaming": False, "buffer_size": 16384, "eval_num_beams": None, "ignore_pad_token_for_loss": True,
     "eval_on_each_dataset": False,

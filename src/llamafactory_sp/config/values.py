@@ -1,91 +1,88 @@
 """Reading a value, typed or still text, as the type that its option declares."""
 
-import math
 import os
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
+from contextlib import suppress
 from enum import Enum
-from typing import Any, Literal, Union, get_args, get_origin
+from numbers import Number
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from llamafactory_sp.config.files import parse_yaml
 from llamafactory_sp.errors import UserError, nearest_hint
 
-BOOLEAN_WORDS = dict.fromkeys(["true", "yes", "on", "y", "t", "1"], True) | dict.fromkeys(
-    ["false", "no", "off", "n", "f", "0"], False
-)
-_DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", dict: "a mapping", str: "text"}
+_SETTINGS = ConfigDict(allow_inf_nan=False, use_enum_values=True)
+_KINDS: dict[object, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    dict: "a mapping",
+    str: "text",
+}
+_BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
-def alternatives(declared: Any) -> list[Any]:
-    members = get_args(declared) if get_origin(declared) in (Union, types.UnionType) else (declared,)
-    return [member for member in members if member is not type(None)]
+def as_boolean(value: object) -> bool | None:
+    """Of true, yes, on, 1 and their like."""
+    with suppress(ValidationError):
+        return TypeAdapter(bool).validate_python(str(value).strip())
+    return None
 
 
-def kinds(declared: Any) -> set[Any]:
-    return {get_origin(member) or member for member in alternatives(declared)}
+def kinds(declared: object) -> dict[object, tuple[object, ...]]:
+    """The members of a union but None, each with its arguments."""
+    origin, arguments = get_origin(declared), get_args(declared)
+    if origin in (Annotated, Union, types.UnionType):
+        members = arguments[:1] if origin is Annotated else arguments
+        return {kind: of_kind for member in members for kind, of_kind in kinds(member).items()}
+    return {} if declared is types.NoneType else {origin or declared: arguments}
 
 
-def choices(declared: Any) -> list[str]:
-    for member in alternatives(declared):
-        if get_origin(member) is Literal and all(isinstance(choice, str) for choice in get_args(member)):
-            return list(get_args(member))
-        if isinstance(member, type) and issubclass(member, Enum):
-            return [choice.value for choice in member]
-    return []
-
-
-def read_value(name: str, value: Any, declared: Any) -> Any:
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    elif isinstance(value, Enum):
-        value = value.value
-    if allowed := choices(declared):
-        return _read_choice(name, value, allowed)
-    # Text fits almost anything, so it is tried last.
-    for member in sorted(alternatives(declared), key=lambda member: member is str):
-        try:
-            return _read_as(name, value, member, may_be_text=str in kinds(declared))
-        except (ValueError, TypeError, KeyError, OverflowError):
-            continue
-    expected = " or ".join(sorted({_DESCRIPTIONS.get(kind, "a list") for kind in kinds(declared)}))
+def read_value(name: str, value: object, declared: Any) -> Any:
+    accepted = kinds(declared)
+    enums = [choice.value for kind in accepted if isinstance(kind, type) and issubclass(kind, Enum) for choice in kind]
+    if choices := [choice for choice in accepted.get(Literal, enums) if isinstance(choice, str)]:
+        return _read_choice(name, str(_as_text(value)), choices)
+    try:
+        return TypeAdapter(declared, config=_SETTINGS).validate_python(_from_text(name, _as_text(value), accepted))
+    except ValidationError as error:
+        for bound, limit in error.errors()[0].get("ctx", {}).items():
+            if bound in _BOUNDS:
+                raise UserError(f"{name}={value} must be {_BOUNDS[bound]} {limit:.0f}.") from None
+    expected = " or ".join(sorted({_KINDS.get(kind, "a list") for kind in accepted}))
     raise UserError(f"{name} must be {expected}, not {value!r}.")
 
 
-def _read_choice(name: str, value: Any, allowed: list[str]) -> str:
-    text = str(value).strip().lower()
-    if text in BOOLEAN_WORDS:  # YAML reads no, off and false alike
-        text = next((choice for choice in allowed if BOOLEAN_WORDS.get(choice) == BOOLEAN_WORDS[text]), text)
-    if text not in allowed:
-        raise UserError(f"{name}={value} is not available. Use {', '.join(allowed)}.{nearest_hint(text, allowed)}")
+def _read_choice(name: str, value: str, choices: list[str]) -> str:
+    text = value.strip().lower()
+    if (truth := as_boolean(text)) is not None:  # YAML reads no, off and false alike
+        text = next((choice for choice in choices if as_boolean(choice) is truth), text)
+    if text not in choices:
+        raise UserError(f"{name}={value} is not available. Use {', '.join(choices)}.{nearest_hint(text, choices)}")
     return text
 
 
-def _read_as(name: str, value: Any, member: Any, *, may_be_text: bool) -> Any:
-    kind = get_origin(member) or member
-    if kind is bool:
-        return BOOLEAN_WORDS[str(value).strip().lower()]
-    if kind in (int, float) and not isinstance(value, bool):
-        return _read_number(value, kind)
-    if kind is str and isinstance(value, str | int | float):
-        return str(value)
-    if kind is dict:
-        mapping = parse_yaml(value, name) if isinstance(value, str) and value.lstrip().startswith("{") else value
-        if isinstance(mapping, Mapping):
-            return dict(mapping)
-    if kind in (tuple, list):
-        if isinstance(value, str) and value.startswith("[") and value.endswith("]") and not name.endswith("tokens"):
-            value = parse_yaml(value, name)
-        elif isinstance(value, str) and ("," in value or not may_be_text):
-            value = [part.strip() for part in value.split(",") if part.strip()]
-        elif isinstance(value, int | float):
-            value = [value]
-        if isinstance(value, list | tuple):
-            return kind(read_value(name, part, get_args(member)[0]) for part in value)
-    raise TypeError
+def _as_text(value: object) -> object:
+    """So that a value means the same in Python, in a file and on the command line."""
+    value = value.value if isinstance(value, Enum) else os.fspath(value) if isinstance(value, os.PathLike) else value
+    return str(value) if isinstance(value, Number) else sorted(value, key=str) if isinstance(value, Set) else value
 
 
-def _read_number(value: Any, kind: type) -> int | float:
-    number = float(value)
-    if not math.isfinite(number) or (kind is int and not number.is_integer()):
-        raise ValueError
-    return int(value) if kind is int and str(value).isdigit() else kind(number)
+def _from_text(name: str, value: object, accepted: Mapping[object, object]) -> object:
+    """The spellings that pydantic does not know: inline YAML, commas, and 1e5 for a whole number."""
+    if isinstance(value, str):
+        if dict in accepted and value.lstrip().startswith("{"):
+            return parse_yaml(value, name)
+        if bool in accepted and (truth := as_boolean(value)) is not None:
+            return truth
+        if float in accepted or (int in accepted and not value.isdigit()):
+            with suppress(ValueError):
+                return float(value)
+        if list in accepted or tuple in accepted:
+            if value.startswith("[") and value.endswith("]") and not name.endswith("tokens"):
+                value = parse_yaml(value, name)
+            elif "," in value or str not in accepted:
+                value = [part.strip() for part in value.split(",") if part.strip()]
+    return list(map(_as_text, value)) if isinstance(value, list | tuple) else value

@@ -4,25 +4,24 @@ import atexit
 import multiprocessing
 import os
 import signal
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from ctypes import c_byte
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
-from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
+from transformers import TrainingArguments
 
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.sampler import StepSampler
 from llamafactory_sp.data.shards import Shard, ShardBuilder
 from llamafactory_sp.errors import UserError
-from llamafactory_sp.sharding.world import Group
 
 
 @dataclass(frozen=True)
-class ShardDataset(Dataset[Shard]):
+class ShardDataset(Dataset[Shard | UserError]):
     """Indexed by the packs of a whole micro-batch."""
 
     packs: Packs
@@ -33,56 +32,46 @@ class ShardDataset(Dataset[Shard]):
     def __len__(self) -> int:
         return len(self.packs)
 
-    def __getitem__(self, packs: list[int]) -> Shard:
+    def __getitem__(self, packs: list[int]) -> Shard | UserError:
         members = self.packs.members(packs)
         try:
             shard = self.builder.build([self.packs.samples[member] for member in members], self.rank)
         except UserError as error:
-            return {"problem": str(error)}  # raised later, on every rank at once
-        return shard | {"split": self.split, "members": np.array(members, np.int64)}
+            return error  # raised later, on every rank at once
+        return replace(shard, split=self.split, members=members)
 
 
-class ShardLoader:
+class ShardLoader(DataLoader[Shard | UserError]):
     """Every rank of a group draws the same micro-batches, so accelerate must not deal them out again."""
 
-    def __init__(
-        self, dataset: ShardDataset, sampler: StepSampler, group: Group, worker_settings: Mapping[str, Any]
-    ) -> None:
-        self.dataset = dataset
-        self._order = _EpochOrder(sampler, group.index)
-        # With a generator of its own, the loader leaves the random state that dropout uses alone.
-        self._loader = DataLoader(
+    def __init__(self, dataset: ShardDataset, sampler: StepSampler, dp_rank: int, args: TrainingArguments) -> None:
+        self.order, workers = _EpochOrder(sampler, dp_rank), args.dataloader_num_workers
+        super().__init__(
             dataset,
-            None,
-            sampler=self._order,
-            collate_fn=dict,
-            generator=torch.Generator(),
-            worker_init_fn=partial(_ignore_stop_signals, _exit_flag()) if worker_settings["num_workers"] else None,
-            **worker_settings,
+            batch_size=None,
+            sampler=self.order,
+            generator=torch.Generator(),  # which leaves the random state that dropout uses alone
+            num_workers=workers,
+            worker_init_fn=partial(_ignore_stop_signals, _exit_flag()) if workers else None,
+            persistent_workers=args.dataloader_persistent_workers and workers > 0,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            multiprocessing_context=args.dataloader_multiprocessing_context,
+            pin_memory=args.dataloader_pin_memory,
         )
 
-    def __len__(self) -> int:
-        return self._order.sampler.steps_per_epoch * self._order.sampler.accumulation
-
-    def __iter__(self) -> Iterator[Shard]:
-        return iter(self._loader)
-
     def set_epoch(self, epoch: int) -> None:
-        self._order.epoch = epoch
-
-    def skip_once(self, micro_batches: int) -> None:
-        self._order.skipped = micro_batches
+        self.order.epoch = epoch
 
 
 @cache
-def _exit_flag() -> Any:
+def _exit_flag() -> c_byte:
     """Raised as this rank exits, when multiprocessing sends its workers SIGTERM and waits for them."""
-    flag = multiprocessing.RawValue("b", False)
+    flag = multiprocessing.RawValue(c_byte, False)
     atexit.register(setattr, flag, "value", True)
     return flag
 
 
-def _ignore_stop_signals(is_exiting: Any, worker: int) -> None:
+def _ignore_stop_signals(is_exiting: c_byte, worker: int) -> None:
     """Launchers signal a rank's workers too, and the rank needs them to finish its step and save."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: is_exiting.value and os._exit(0))
@@ -94,6 +83,10 @@ class _EpochOrder:
     group: int
     epoch: int = 0
     skipped: int = 0
+    """Micro-batches to pass over, once."""
+
+    def __len__(self) -> int:
+        return self.sampler.steps_per_epoch * self.sampler.accumulation
 
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, because a DataLoader with workers makes one iterator that it never starts.

@@ -5,20 +5,20 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import xxhash
+from pydantic import TypeAdapter
 
-from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.options import DataOptions, VisionOptions
 from llamafactory_sp.data.encoding import RowEncoder, encode_rows
 from llamafactory_sp.data.folders import atomic_folder
-from llamafactory_sp.data.media.family import VisionFamily
 from llamafactory_sp.data.mixing import draw_rows
 from llamafactory_sp.data.reading.row import Row
 from llamafactory_sp.data.reading.sources import Source
@@ -57,54 +57,61 @@ class TokenisedDataset(NamedTuple):
         return Selection([file], places[file.rows[places] == rows])
 
 
-class SampleCache:
-    def __init__(self, tokenisation: Tokenisation, options: Options, job_id: str) -> None:
-        from datasets import config
+class _Summary(NamedTuple):
+    job_id: str
+    size: int
+    media: str
+    report: Report
 
-        self._tokenisation, self._options = tokenisation, options
-        self._job_id = job_id
-        self._root = (
-            Path(options.model.cache_dir or config.HF_DATASETS_CACHE).expanduser().absolute() / "llamafactory_sp"
-        )
-        tokenizer = tokenisation.tokenizer
-        self._settings_hash = _hash(
-            _code_hash(),
-            tokenizer.backend_tokenizer.to_str(),
-            tokenizer.chat_template,
-            tokenizer.special_tokens_map,
-            tokenisation.first_stray_token,
-            options.run.stage,
-            options.run.stage == "pt" and options.packs,
-            options.model.split_special_tokens,
-            tokenisation.vision and _vision_settings(tokenisation.vision, options),
-            {name: value for name, value in asdict(options.data).items() if name not in _NOT_ABOUT_CONTENT},
-        )
+
+@dataclass(frozen=True)
+class SampleCache:
+    tokenisation: Tokenisation
+    data: DataOptions
+    vision: VisionOptions
+    seed: int
+    cache_dir: str | None
+    job_id: str
 
     def get(self, source: Source) -> TokenisedDataset:
-        entry = source.entry
-        seed = self._options.trainer["seed"] if entry.num_samples else None
-        folder = self._root / _hash(self._settings_hash, entry, seed, source.fingerprint())
-        summary = _read_summary(folder)
+        from datasets import config
+
+        entry, root = source.entry, Path(self.cache_dir or config.HF_DATASETS_CACHE).expanduser().absolute()
+        key = _hash(self._settings_hash, entry, entry.num_samples and self.seed, source.fingerprint())
+        summary = _read_summary(folder := root / "llamafactory_sp" / key)
         # Another machine of this job may have just overwritten a cache that we share with it.
-        if summary is None or (summary["job_id"] != self._job_id and self._is_outdated(folder, summary)):
+        if summary is None or (summary.job_id != self.job_id and self._is_outdated(folder, summary)):
             logger.info("Tokenising %s.", entry.name)
             with atomic_folder(folder, "Free some space, or set cache_dir.", replace=folder.exists()) as draft:
                 summary = self._build(source, draft)
-        report = Report.from_json(summary["report"])
-        return TokenisedDataset(entry.name, folder / _SAMPLES, report, folder / _DRAW if entry.num_samples else None)
+        return TokenisedDataset(
+            entry.name, folder / _SAMPLES, summary.report, folder / _DRAW if entry.num_samples else None
+        )
 
-    def _is_outdated(self, folder: Path, summary: dict[str, Any]) -> bool:
-        if self._options.data.overwrite_cache:
-            return True
-        if self._tokenisation.vision is None:
-            return False
+    @cached_property
+    def _settings_hash(self) -> str:
+        tokenisation, data = self.tokenisation, self.data
+        tokenizer, stage, vision = tokenisation.tokenizer, tokenisation.stage, tokenisation.vision
+        sizes = {name: value for name, value in vars(self.vision).items() if not name.startswith("freeze_")}
+        return _hash(
+            _code_hash(),
+            (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map),
+            (tokenisation.first_stray_token, tokenisation.encoder.splits_special_tokens),
+            (stage.name, stage.joins_texts(data)),
+            vision
+            and (sizes, data.dataset_dir, Path.cwd(), vision.config.model_type, vision.processor.to_json_string()),
+            {name: value for name, value in vars(data).items() if name not in _NOT_ABOUT_CONTENT},
+        )
+
+    def _is_outdated(self, folder: Path, summary: _Summary) -> bool:
+        if self.data.overwrite_cache or self.tokenisation.vision is None:
+            return self.data.overwrite_cache
         # A row that was skipped for its media may have been mended.
-        may_have_mended = self._options.data.skip_invalid_samples and summary["report"]["skipped"]
-        return may_have_mended or summary["media"] != _media_stamp(folder)
+        return bool(self.data.skip_invalid_samples and summary.report.skipped) or summary.media != _media_stamp(folder)
 
-    def _build(self, source: Source, folder: Path) -> dict[str, Any]:
-        data, report = self._options.data, Report()
-        encoder = RowEncoder(source.entry, self._tokenisation, self._options)
+    def _build(self, source: Source, folder: Path) -> _Summary:
+        data, report = self.data, Report()
+        encoder = RowEncoder(source.entry, self.tokenisation, data, self.vision)
         rows = self._chosen_rows(source, folder)
         with pa.ipc.new_file(str(folder / _SAMPLES), SCHEMA) as writer:
             for batch in encode_rows(rows, encoder, data.preprocessing_batch_size, data.preprocessing_num_workers or 1):
@@ -113,24 +120,18 @@ class SampleCache:
                 if len(report.fatal) > LISTED_PROBLEMS:
                     break
         _check(source.entry.name, report)
-        summary = {"job_id": self._job_id, "bytes": (folder / _SAMPLES).stat().st_size, "report": report.to_json()}
-        summary["media"] = _media_stamp(folder)
-        (folder / _SUMMARY).write_text(json.dumps(summary))
+        summary = _Summary(self.job_id, (folder / _SAMPLES).stat().st_size, _media_stamp(folder), report)
+        (folder / _SUMMARY).write_text(json.dumps(summary, default=vars))
         return summary
 
     def _chosen_rows(self, source: Source, folder: Path) -> Iterator[Row]:
-        max_samples, num_samples = self._options.data.max_samples, source.entry.num_samples
+        max_samples, num_samples = self.data.max_samples, source.entry.num_samples
         if num_samples is None:
             return islice(source.rows(), max_samples)
-        drawn = draw_rows(sum(1 for _ in source.rows()), num_samples, self._options.trainer["seed"])[:max_samples] + 1
+        drawn = draw_rows(sum(1 for _ in source.rows()), num_samples, self.seed)[:max_samples] + 1
         np.save(folder / _DRAW, drawn)
         wanted = set(drawn.tolist())
         return (row for row in source.rows() if row.number in wanted)
-
-
-def _vision_settings(vision: VisionFamily, options: Options) -> Any:
-    settings = {name: value for name, value in asdict(options.vision).items() if not name.startswith("freeze_")}
-    return settings, options.data.dataset_dir, Path.cwd(), vision.config.model_type, vision.processor.to_json_string()
 
 
 def _media_stamp(folder: Path) -> str:
@@ -148,12 +149,9 @@ def _check(name: str, report: Report) -> None:
         listed = [str(skip) for skip in report.fatal[:LISTED_PROBLEMS]]
         if len(report.fatal) > LISTED_PROBLEMS:
             listed.append("... and more.")
-        is_overlong = "overlong_samples" in report.fatal[0].reason
-        remedy = (
-            "Raise cutoff_len, or change overlong_samples."
-            if is_overlong
-            else "Mend them, or set skip_invalid_samples: true."
-        )
+        remedy = "Mend them, or set skip_invalid_samples: true."
+        if "overlong_samples" in report.fatal[0].reason:
+            remedy = "Raise cutoff_len, or change overlong_samples."
         raise UserError("\n".join([f"The dataset {name} has rows that cannot be used:", *listed, remedy]))
     if not report.rows:
         raise UserError(f"The dataset {name} is empty.")
@@ -166,20 +164,20 @@ def _check(name: str, report: Report) -> None:
         )
 
 
-def _read_summary(folder: Path) -> dict[str, Any] | None:
+def _read_summary(folder: Path) -> _Summary | None:
     """None unless the folder is whole. A power cut can leave a renamed folder with short files."""
     try:
-        summary = json.loads((folder / _SUMMARY).read_text())
-        return summary if (folder / _SAMPLES).stat().st_size == summary["bytes"] else None
+        summary = TypeAdapter(_Summary).validate_python(json.loads((folder / _SUMMARY).read_text()))
+        return summary if (folder / _SAMPLES).stat().st_size == summary.size else None
     except (OSError, ValueError):
         return None
 
 
 @cache
 def _code_hash() -> str:
-    """With this in the key, a changed template or reader can never be served stale samples."""
-    return _hash(*(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
+    """With this in the key, a changed template, stage or family can never be served stale samples."""
+    return _hash(*(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
 
 
-def _hash(*parts: Any) -> str:
+def _hash(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())

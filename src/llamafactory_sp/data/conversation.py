@@ -17,7 +17,10 @@ class InvalidRow(Exception):
 
 class ToolCall(NamedTuple):
     name: str
-    arguments: Any
+    arguments: object
+
+    def to_json(self) -> dict[str, object]:
+        return {"name": self.name, "arguments": self.arguments}
 
 
 class Answer(NamedTuple):

@@ -12,19 +12,20 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.options import DataOptions, VisionOptions
 from llamafactory_sp.data.conversation import Conversation, InvalidRow, Pair, UnusableRow
-from llamafactory_sp.data.labelling import Labelled, label_dialogue, label_pair
-from llamafactory_sp.data.media.medium import Medium
+from llamafactory_sp.data.labelling import label_dialogue, label_pair
+from llamafactory_sp.data.media.item import MediaItem
 from llamafactory_sp.data.media.tagging import TAGS, MediaMatcher
 from llamafactory_sp.data.pretokenised import unpack_token_row
 from llamafactory_sp.data.reading.catalog import DatasetEntry
-from llamafactory_sp.data.reading.layouts import RowReader, TokenRow
+from llamafactory_sp.data.reading.layouts import Columns, TokenRow
 from llamafactory_sp.data.reading.row import Row
 from llamafactory_sp.data.report import Report, Skip
-from llamafactory_sp.data.samples import record_batch
+from llamafactory_sp.data.samples import Labelled, record_batch
 from llamafactory_sp.data.templates.interface import Dialogue
 from llamafactory_sp.data.templates.setup import Tokenisation
+from llamafactory_sp.errors import UserError
 
 _BATCH_CHARACTERS = 4 * 2**20
 _SPECIAL_TOKENS_NOTE = (
@@ -43,7 +44,7 @@ class EncodedBatch(NamedTuple):
 class _Chat(NamedTuple):
     conversations: list[Conversation]
     """Two for a preference pair."""
-    media: Sequence[Medium]
+    media: Sequence[MediaItem]
 
 
 @contextmanager
@@ -59,14 +60,22 @@ def _collector_paused() -> Iterator[None]:
 
 
 class RowEncoder:
-    def __init__(self, entry: DatasetEntry, tokenisation: Tokenisation, options: Options) -> None:
-        self._reader = RowReader(entry, options.run.stage)
-        self._tokenisation, self._options = tokenisation, options.data
-        self._vocabulary_size = len(tokenisation.tokenizer)
-        self._text_end = "<|end_of_text|>" if options.data.template == "llama3" else tokenisation.tokenizer.eos_token
-        # Packed pre-training texts stay whole here. They are cut into blocks after mixing.
-        self._keeps_texts_whole = options.run.stage == "pt" and options.packs
-        self._media = tokenisation.vision and MediaMatcher(tokenisation.vision, options)
+    def __init__(
+        self, entry: DatasetEntry, tokenisation: Tokenisation, data: DataOptions, vision: VisionOptions
+    ) -> None:
+        stage = tokenisation.stage
+        if entry.formatting and entry.ranking != stage.takes_pairs:
+            holds = (
+                "preference pairs (ranking: true)" if entry.ranking else "no preference pairs (it lacks ranking: true)"
+            )
+            raise UserError(
+                f"The dataset {entry.name} holds {holds}, but stage is {stage.name}. "
+                f"Set stage: {'dpo' if entry.ranking else 'sft'}, or choose another."
+            )
+        self._columns = Columns(entry, holds_chats=stage.takes_chats)
+        self._tokenisation, self._options = tokenisation, data
+        self._vocabulary_size, self._keeps_texts_whole = len(tokenisation.tokenizer), stage.joins_texts(data)
+        self._media = tokenisation.vision and MediaMatcher(tokenisation.vision, vision, data.dataset_dir)
 
     @_collector_paused()
     def __call__(self, rows: list[Row]) -> EncodedBatch:
@@ -96,7 +105,7 @@ class RowEncoder:
                 if isinstance(content, TokenRow):
                     outcomes[place] = unpack_token_row(content, self._vocabulary_size)
                 elif isinstance(content, str):
-                    texts[place] = encoder.protect(content) + self._text_end
+                    texts[place] = encoder.protect(content) + self._tokenisation.text_end
                 else:
                     chats[place] = content
             except (UnusableRow, InvalidRow) as problem:
@@ -116,9 +125,10 @@ class RowEncoder:
         return [outcomes[place] for place in range(len(rows))]
 
     def _read(self, row: Row, report: Report) -> _Chat | TokenRow | str:
-        if row.record.problem:
-            raise InvalidRow(row.record.problem)
-        content, written = self._reader.read(row.record.value, report.notes)
+        if row.problem:
+            raise InvalidRow(row.problem)
+        cells = self._columns.cells(row.value, report.notes)
+        content, written = self._tokenisation.stage.read(cells), cells.media
         if written and not (self._media and isinstance(content, Conversation | Pair)):
             holder = "only conversations can hold those" if self._media else "the model takes text only"
             raise InvalidRow(f"the row has {next(iter(written))}s, but {holder}")
@@ -142,7 +152,7 @@ class RowEncoder:
         if sum(map(encoder.holds_special_token, contents)) and not encoder.splits_special_tokens:
             report.notes[_SPECIAL_TOKENS_NOTE] += 1
 
-    def _label(self, encoded: list[Dialogue | UnusableRow], media: Sequence[Medium], report: Report) -> Labelled:
+    def _label(self, encoded: list[Dialogue | UnusableRow], media: Sequence[MediaItem], report: Report) -> Labelled:
         dialogues = []
         for dialogue in encoded:
             if isinstance(dialogue, UnusableRow):
@@ -151,11 +161,8 @@ class RowEncoder:
         if any(dialogue.has_lost_thoughts for dialogue in dialogues):
             report.notes["hold thoughts that the model's own chat template leaves out"] += 1
         cutoff = self._options.cutoff_len
-        sample = (
-            label_pair(dialogues[0], dialogues[1], cutoff)
-            if dialogues[1:]
-            else label_dialogue(dialogues[0], self._options)
-        )
+        first, *rejected = dialogues
+        sample = label_pair(first, rejected[0], cutoff) if rejected else label_dialogue(first, self._options)
         if self._media and media and sample.uncut_length > cutoff and self._options.overlong_samples == "truncate":
             uncut = [token for dialogue in dialogues for turn in dialogue.turns for side in turn for token in side]
             if self._media.count_markup(sample.input_ids) < self._media.count_markup(uncut):
@@ -211,7 +218,7 @@ def _batches(rows: Iterable[Row], batch_size: int) -> Iterator[list[Row]]:
     batch, characters = [], 0
     for row in rows:
         batch.append(row)
-        characters += row.record.size
+        characters += row.size
         if len(batch) == batch_size or characters >= _BATCH_CHARACTERS:
             yield batch
             batch, characters = [], 0

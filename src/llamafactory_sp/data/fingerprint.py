@@ -4,7 +4,7 @@ import xxhash
 
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.samples import Samples
-from llamafactory_sp.sharding.world import World
+from llamafactory_sp.distributed.world import World
 
 
 def quick_fingerprint(samples: Samples) -> str:

@@ -1,23 +1,11 @@
 """From the turns of a dialogue to one sample: cut to the budget, and labelled."""
 
-from collections.abc import Sequence
 from itertools import takewhile
-from typing import NamedTuple
 
 from llamafactory_sp.config.options import DataOptions
 from llamafactory_sp.data.conversation import UnusableRow
-from llamafactory_sp.data.media.medium import Medium
-from llamafactory_sp.data.samples import IGNORED
+from llamafactory_sp.data.samples import IGNORED, Labelled
 from llamafactory_sp.data.templates.interface import Dialogue
-
-
-class Labelled(NamedTuple):
-    input_ids: list[int]
-    labels: list[int]
-    uncut_length: int
-    """For a pair, that of its longer half."""
-    rejected_from: int = 0
-    media: Sequence[Medium] = ()
 
 
 def label_dialogue(dialogue: Dialogue, options: DataOptions) -> Labelled:

@@ -1,4 +1,4 @@
-"""Fitting samples into packs, the rows that the sampler deals out."""
+"""Fitting samples into packs, which the sampler deals out."""
 
 from bisect import bisect_left, insort
 from typing import Self
@@ -35,9 +35,7 @@ class Packs:
         return ", ".join(places) + (f" and {len(members) - most} more" if len(members) > most else "")
 
     def members(self, packs: list[int]) -> list[int]:
-        return [
-            sample for pack in packs for sample in self._members[self._edges[pack] : self._edges[pack + 1]].tolist()
-        ]
+        return [one for pack in packs for one in self._members[self._edges[pack] : self._edges[pack + 1]].tolist()]
 
 
 def best_fit_decreasing(lengths: np.ndarray, capacity: int) -> np.ndarray:

@@ -4,10 +4,11 @@ import logging
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.options import DataOptions, Options
 from llamafactory_sp.data.cache import SampleCache, TokenisedDataset
 from llamafactory_sp.data.fingerprint import quick_fingerprint
 from llamafactory_sp.data.mixing import hold_out, mix
@@ -16,10 +17,11 @@ from llamafactory_sp.data.reading.catalog import DatasetEntry, find_dataset
 from llamafactory_sp.data.reading.sources import Indexable, MemorySource, Source, open_source
 from llamafactory_sp.data.report import Report
 from llamafactory_sp.data.samples import Blocks, Samples, Selection
+from llamafactory_sp.data.stage import DataStage
 from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.data.tokenized_path import MANIFEST, load_tokenized, save_tokenized, upstream_sources
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
-from llamafactory_sp.sharding.world import World
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +31,9 @@ class PreparedData:
     train: Packs | None
     eval: Packs | None
     datasets: list[TokenisedDataset]
+
+    def warnings(self) -> list[str]:
+        return [f"{dataset.name}: {warning}" for dataset in self.datasets for warning in dataset.report.warnings()]
 
 
 class _Tokenised(NamedTuple):
@@ -53,8 +58,10 @@ def prepare_data(
     assert tokenised is not None
 
     with world.together():
-        splits = _assemble(tokenised, options)
-        packs = {split: _pack(samples, options) for split, samples in splits.items()}
+        data, stage = options.data, tokenisation.stage
+        splits = _assemble(tokenised, stage, data, options.trainer.seed)
+        pack = partial(Packs.fitted, capacity=data.cutoff_len) if stage.packs(data) else Packs.one_sample_each
+        packs = {split: pack(samples) for split, samples in splits.items()}
     fingerprints = {split: quick_fingerprint(samples) for split, samples in splits.items()}
     if any(other != fingerprints for other in world.gather(fingerprints)):
         raise UserError("The machines of this job hold different data. Copy the same files to each of them.")
@@ -65,52 +72,48 @@ def prepare_data(
 def _tokenise(
     options: Options, tokenisation: Tokenisation, in_memory: Mapping[str, Indexable], job_id: str
 ) -> _Tokenised:
-    cache = SampleCache(tokenisation, options, job_id)
-    folder = Path(options.data.tokenized_path).expanduser() if options.data.tokenized_path else None
+    data, seed, cache_dir = options.data, options.trainer.seed, options.model.cache_dir
+    cache = SampleCache(tokenisation, data, options.vision, seed, cache_dir, job_id)
+    folder = Path(data.tokenized_path).expanduser() if data.tokenized_path else None
     if folder and folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         if in_memory:
             raise UserError(f"tokenized_path {folder} would be loaded instead of the dataset passed in. Choose one.")
         logger.info("Loading samples from %s. The datasets' files are not read.", folder)
         if (folder / MANIFEST).exists():
-            stored = load_tokenized(folder, options, tokenisation.tokenizer)
+            stored = load_tokenized(folder, options, tokenisation)
             return _Tokenised({split: [dataset] for split, dataset in stored.items()}, is_finished=True)
         logger.warning("LLaMA-Factory wrote %s, so its tokens cannot be checked against the data options.", folder)
-        as_stored = replace(options, data=replace(options.data, packing=False, neat_packing=False, max_samples=None))
-        cache = SampleCache(tokenisation, as_stored, job_id)
+        cache = replace(cache, data=replace(data, packing=False, neat_packing=False, max_samples=None))
         sources = upstream_sources(folder)
         return _Tokenised({split: list(map(cache.get, sources[split])) for split in sources}, is_finished=True)
 
-    splits = {split: list(map(cache.get, sources)) for split, sources in _sources(options, in_memory).items()}
+    splits = {split: list(map(cache.get, sources)) for split, sources in _sources(data, cache_dir, in_memory).items()}
     tokenised = _Tokenised(splits, is_finished=False)
     if folder:
-        save_tokenized(folder, _assemble(tokenised, options), options, tokenisation.tokenizer)
+        save_tokenized(folder, _assemble(tokenised, tokenisation.stage, data, seed), options, tokenisation)
         logger.info("Saved the tokenised samples to %s.", folder)
     return tokenised
 
 
-def _sources(options: Options, in_memory: Mapping[str, Indexable]) -> dict[str, list[Source]]:
-    data = options.data
+def _sources(data: DataOptions, cache_dir: str | None, in_memory: Mapping[str, Indexable]) -> dict[str, list[Source]]:
     sources: dict[str, list[Source]] = {}
     for split, names in (("train", data.dataset), ("eval", data.eval_dataset)):
         if split in in_memory:
             sources[split] = [MemorySource(DatasetEntry(name=f"{split}_dataset"), in_memory[split])]
         elif names:
             entries = [find_dataset(name, Path(data.dataset_dir).expanduser()) for name in names]
-            sources[split] = [open_source(entry, options.model.cache_dir) for entry in entries]
+            sources[split] = [open_source(entry, cache_dir) for entry in entries]
     if not sources or (data.val_size and "train" not in sources):
         raise UserError("dataset is missing. Give a name from dataset_info.json, or the path of a file.")
     return sources
 
 
 def _without_reports(tokenised: _Tokenised) -> _Tokenised:
-    splits = tokenised.splits.items()
-    return tokenised._replace(
-        splits={split: [d._replace(report=Report()) for d in datasets] for split, datasets in splits}
-    )
+    splits = {split: [one._replace(report=Report()) for one in many] for split, many in tokenised.splits.items()}
+    return tokenised._replace(splits=splits)
 
 
-def _assemble(tokenised: _Tokenised, options: Options) -> dict[str, Samples]:
-    data, seed = options.data, options.trainer["seed"]
+def _assemble(tokenised: _Tokenised, stage: DataStage, data: DataOptions, seed: int) -> dict[str, Samples]:
     parts = {split: [dataset.samples() for dataset in datasets] for split, datasets in tokenised.splits.items()}
     splits: dict[str, Samples] = {split: Selection(parts[split]) for split in parts}
     if tokenised.is_finished:
@@ -119,10 +122,6 @@ def _assemble(tokenised: _Tokenised, options: Options) -> dict[str, Samples]:
         splits["train"] = mix(parts["train"], data, seed)
     if data.val_size:
         splits["train"], splits["eval"] = hold_out(splits["train"], data.val_size, seed)
-    if options.run.stage == "pt" and options.packs:
+    if stage.joins_texts(data):
         return {split: Blocks(texts, data.cutoff_len, keep_apart=data.neat_packing) for split, texts in splits.items()}
     return splits
-
-
-def _pack(samples: Samples, options: Options) -> Packs:
-    return Packs.fitted(samples, options.data.cutoff_len) if options.packs else Packs.one_sample_each(samples)

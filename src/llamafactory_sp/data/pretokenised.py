@@ -1,14 +1,12 @@
 """Samples from rows that already hold token ids."""
 
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from llamafactory_sp.data.conversation import InvalidRow, UnusableRow
-from llamafactory_sp.data.labelling import Labelled
 from llamafactory_sp.data.reading.layouts import TokenRow
-from llamafactory_sp.data.samples import IGNORED
+from llamafactory_sp.data.samples import IGNORED, Labelled
 
 
 def unpack_token_row(row: TokenRow, vocabulary_size: int) -> list[Labelled]:
@@ -31,7 +29,7 @@ def unpack_token_row(row: TokenRow, vocabulary_size: int) -> list[Labelled]:
     ]
 
 
-def _integers(values: Any, name: str, length: int | None) -> np.ndarray:
+def _integers(values: object, name: str, length: int | None) -> np.ndarray:
     try:
         array = np.asarray(values)
     except ValueError:

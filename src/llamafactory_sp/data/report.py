@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 from llamafactory_sp.data.reading.row import Row
 
@@ -18,7 +18,7 @@ class Skip(NamedTuple):
 
     @classmethod
     def of(cls, row: Row, reason: str) -> Self:
-        return cls(row.file, row.number_in_file, row.record.line, reason)
+        return cls(row.file, row.number_in_file, row.line, reason)
 
     @property
     def place(self) -> str:
@@ -44,14 +44,6 @@ class Report:
             total = getattr(self, name)
             total += value  # in place, where it is a list or a counter
             setattr(self, name, total)
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"notes": dict(self.notes)}
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> Self:
-        skipped = [Skip(*skip) for skip in content["skipped"]]
-        return replace(cls(**content), skipped=skipped, notes=Counter(content["notes"]))
 
     def warnings(self) -> Iterator[str]:
         if self.truncated:

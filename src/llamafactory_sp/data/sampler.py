@@ -1,59 +1,57 @@
-"""Which rows each group trains on. An optimizer step's rows depend only on the seed and on how many it takes."""
+"""Which packs each group trains on. An optimizer step's packs depend only on the seed and on how many it takes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-
-from llamafactory_sp.config.options import Options
+from transformers import TrainingArguments
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepSampler:
     lengths: np.ndarray
-    """The token count of every row."""
+    """The token count of every pack."""
     batch_size: int
     accumulation: int = 1
     groups: int = 1
     seed: int | None = None
-    """None keeps the rows in their order."""
+    """None keeps the packs in their order."""
     drop_last: bool = False
 
     @property
-    def rows_per_step(self) -> int:
+    def packs_per_step(self) -> int:
         return self.batch_size * self.accumulation * self.groups
 
     @property
     def steps_per_epoch(self) -> int:
-        steps, remainder = divmod(len(self.lengths), self.rows_per_step)
+        steps, remainder = divmod(len(self.lengths), self.packs_per_step)
         return steps + (remainder > 0 and not self.drop_last)
 
     def steps(self, epoch: int) -> Iterator[np.ndarray]:
         count = len(self.lengths)
         order = np.arange(count) if self.seed is None else np.random.default_rng([self.seed, epoch]).permutation(count)
         for step in range(self.steps_per_epoch):
-            yield order[step * self.rows_per_step : (step + 1) * self.rows_per_step]
+            yield order[step * self.packs_per_step : (step + 1) * self.packs_per_step]
 
     def micro_batches(self, epoch: int, group: int) -> Iterator[list[int]]:
         """Always `accumulation` of them a step. Those that a short last step cannot fill are empty."""
         slots = self.accumulation * self.groups
-        for rows in self.steps(epoch):
+        for packs in self.steps(epoch):
             # Longest first, dealt back and forth, so that groups working at the same time have similar loads.
-            rows = rows[np.argsort(-self.lengths[rows], kind="stable")]
-            lap, slot = np.divmod(np.arange(len(rows)), slots)
+            packs = packs[np.argsort(-self.lengths[packs], kind="stable")]
+            lap, slot = np.divmod(np.arange(len(packs)), slots)
             slot = np.where(lap % 2, slots - 1 - slot, slot)
             for micro_step in range(self.accumulation):
-                yield rows[slot == micro_step * self.groups + group].tolist()
+                yield packs[slot == micro_step * self.groups + group].tolist()
 
 
-def training_sampler(lengths: np.ndarray, options: Options, groups: int) -> StepSampler:
-    trainer = options.trainer
-    seed = trainer["seed"] if trainer["data_seed"] is None else trainer["data_seed"]
+def training_sampler(lengths: np.ndarray, trainer: TrainingArguments, groups: int, *, shuffles: bool) -> StepSampler:
+    seed = trainer.seed if trainer.data_seed is None else trainer.data_seed
     return StepSampler(
         lengths=lengths,
-        batch_size=trainer["per_device_train_batch_size"],
-        accumulation=trainer["gradient_accumulation_steps"],
+        batch_size=trainer.per_device_train_batch_size,
+        accumulation=trainer.gradient_accumulation_steps,
         groups=groups,
-        seed=seed if options.shuffles else None,
-        drop_last=trainer["dataloader_drop_last"],
+        seed=seed if shuffles else None,
+        drop_last=trainer.dataloader_drop_last,
     )

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from llamafactory_sp.data.media.medium import Medium, from_columns, to_columns
+from llamafactory_sp.data.media.item import MediaItem, from_columns, to_columns
 
 IGNORED = -100
 SCHEMA = pa.schema(
@@ -25,8 +25,12 @@ class Sample(NamedTuple):
     """Not shifted yet, and IGNORED where masked."""
     rejected_from: int = 0
     """A preference pair is prompt + chosen and then, from this index on, prompt + rejected."""
-    media: Sequence[Medium] = ()
+    media: Sequence[MediaItem] = ()
     """For a pair, those of its prompt."""
+
+    @property
+    def labelled_count(self) -> int:
+        return int((self.labels[1:] != IGNORED).sum())
 
     def sequences(self) -> list["Sample"]:
         """Itself, or the two halves of a pair."""
@@ -34,6 +38,17 @@ class Sample(NamedTuple):
             return [self]
         halves = slice(self.rejected_from), slice(self.rejected_from, None)
         return [Sample(self.input_ids[half], self.labels[half], media=self.media) for half in halves]
+
+
+class Labelled(NamedTuple):
+    """A sample on its way into a file."""
+
+    input_ids: list[int]
+    labels: list[int]
+    uncut_length: int
+    """For a pair, that of its longer half."""
+    rejected_from: int = 0
+    media: Sequence[MediaItem] = ()
 
 
 class Samples(Protocol):
@@ -46,8 +61,7 @@ class Samples(Protocol):
         ...
 
 
-def record_batch(rows: Sequence[int], samples: Sequence[Any]) -> pa.RecordBatch:
-    """Of anything that has the fields of a Sample."""
+def record_batch(rows: Sequence[int], samples: Sequence[Sample | Labelled]) -> pa.RecordBatch:
     records = [
         (row, len(sample.input_ids), sample.input_ids, sample.labels, sample.rejected_from, *to_columns(sample.media))
         for row, sample in zip(rows, samples, strict=True)
@@ -68,7 +82,7 @@ class SampleFile:
             self._rejected_from = self._table["rejected_from"].to_numpy()
             self._has_media = pc.not_equal(self._table["media"], "").to_numpy()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return SampleFile, (self._path, self._name)
 
     def __getitem__(self, index: int) -> Sample:
@@ -78,13 +92,13 @@ class SampleFile:
     def media_files(self) -> Iterator[tuple[str, str]]:
         """The origin and the path of each file that the samples refer to."""
         for index in np.flatnonzero(self._has_media).tolist():
-            for medium in self._media(index):
-                yield from ((medium.origin, source) for source in medium.sources if isinstance(source, str))
+            for item in self._media(index):
+                yield from ((item.origin, source) for source in item.sources if isinstance(source, str))
 
-    def _media(self, index: int) -> Sequence[Medium]:
+    def _media(self, index: int) -> Sequence[MediaItem]:
         if not self._has_media[index]:
             return ()
-        return from_columns(self._table["media"][index].as_py(), self._table["embedded_files"][index].as_py())
+        return tuple(from_columns(*(self._table[column][index].as_py() for column in ("media", "embedded_files"))))
 
     def origin(self, index: int) -> tuple[str, int]:
         return self._name, int(self.rows[index])

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.sources import MemorySource
 from llamafactory_sp.data.report import LISTED_PROBLEMS, Report
 from llamafactory_sp.data.samples import SCHEMA, SampleFile, Samples, record_batch
+from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.errors import UserError, first_line, refuse
 
 FORMAT_VERSION = 1
@@ -33,22 +33,26 @@ _COMPARED_IF_GIVEN = (
 )
 
 
-def save_tokenized(folder: Path, splits: Mapping[str, Samples], options: Options, tokenizer: Any) -> None:
+def save_tokenized(folder: Path, splits: Mapping[str, Samples], options: Options, tokenisation: Tokenisation) -> None:
     with atomic_folder(folder, "Free some space, or choose another tokenized_path.") as draft:
         for split, samples in splits.items():
             _write_samples(draft / f"{split}.arrow", samples)
-        manifest = {"format_version": FORMAT_VERSION, "splits": list(splits), "settings": _settings(options, tokenizer)}
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "splits": list(splits),
+            "settings": _settings(options, tokenisation),
+        }
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
-def load_tokenized(folder: Path, options: Options, tokenizer: Any) -> dict[str, TokenisedDataset]:
+def load_tokenized(folder: Path, options: Options, tokenisation: Tokenisation) -> dict[str, TokenisedDataset]:
     manifest = read_json_object(folder / MANIFEST)
     if manifest.get("format_version") != FORMAT_VERSION:
         raise UserError(
             f"tokenized_path {folder} has format version {manifest.get('format_version')}, and this release reads "
             f"version {FORMAT_VERSION}. Upgrade llamafactory-sp, or choose a new folder."
         )
-    stored, wanted = manifest["settings"], _settings(options, tokenizer)
+    stored, wanted = manifest["settings"], _settings(options, tokenisation)
     refuse(
         f"tokenized_path {folder} was written with {name}={stored[name]}, not {value}. "
         "Restore the setting, or choose a new folder."
@@ -91,13 +95,12 @@ def upstream_sources(folder: Path) -> dict[str, list[MemorySource]]:
     return sources
 
 
-def _settings(options: Options, tokenizer: Any) -> dict[str, Any]:
-    vocabulary = json.dumps(sorted(tokenizer.get_vocab().items())).encode()
-    values = asdict(options.run) | asdict(options.model) | asdict(options.data) | asdict(options.vision)
-    values["vocabulary"] = xxhash.xxh3_64_hexdigest(vocabulary)
+def _settings(options: Options, tokenisation: Tokenisation) -> dict[str, Any]:
+    vocabulary = json.dumps(sorted(tokenisation.tokenizer.get_vocab().items())).encode()
+    values = options.by_name() | {"vocabulary": xxhash.xxh3_64_hexdigest(vocabulary)}
     settings = {name: values[name] for name in _ALWAYS_COMPARED + _COMPARED_IF_GIVEN}
-    if options.run.stage == "pt":  # here packing shapes the samples themselves
-        settings |= {"packing": options.packs, "neat_packing": options.data.neat_packing}
+    if not tokenisation.stage.takes_chats:  # here packing shapes the samples themselves
+        settings |= {"packing": tokenisation.stage.packs(options.data), "neat_packing": options.data.neat_packing}
     return json.loads(json.dumps(settings))
 
 

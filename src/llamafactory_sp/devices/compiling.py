@@ -12,7 +12,7 @@ R = TypeVar("R")
 
 
 def compiled(function: Callable[P, R]) -> Callable[P, R]:
-    """For a function without gradients. Its tensors of two or more dimensions all have a row for each token.
+    """For a function without gradients. Its tensors of two or more dimensions all have the tokens first.
 
     Nothing that the compiler would specialise on may vary, so it gets plain contiguous tensors in one mode.
     A tensor that the function writes into must be contiguous already.

@@ -11,12 +11,12 @@ from torch.autograd.graph import saved_tensors_hooks
 
 SLAB_BYTES = 2**28  # torch rounds each pinned block up to a power of two, so tensors are laid across such slabs
 
-Ticket = Callable[[], Tensor]
+Handle = Callable[[], Tensor]
 """Gives a tensor back."""
 
 
 @dataclass
-class _Parked:
+class _Stashed:
     shape: torch.Size
     dtype: torch.dtype
     pieces: list[Tensor]
@@ -31,7 +31,7 @@ class HostStore:
         self._side = self._streams.Stream()
         self._slabs: list[Tensor] = []
         self._used = 0
-        self._layers: list[list[_Parked]] = []
+        self._layers: list[list[_Stashed]] = []
         self._on_its_way: int | None = None
 
     def clear(self) -> None:
@@ -41,52 +41,52 @@ class HostStore:
 
     @contextmanager
     def layer(self) -> Iterator[None]:
-        """What autograd saves or `park` gets in here leaves together, and returns while the next layer runs back."""
+        """What autograd saves or `stash` gets in here leaves together, and returns while the next layer runs back."""
         self._layers.append([])
-        with saved_tensors_hooks(self.park, lambda ticket: ticket()):
+        with saved_tensors_hooks(self.stash, lambda handle: handle()):
             yield
         self._wait_for_copies()
-        for parked in self._layers[-1]:
-            parked.on_device = None
+        for stashed in self._layers[-1]:
+            stashed.on_device = None
 
     def forget_layer(self) -> None:
         """The last one, which no backward pass will reach."""
-        self._used -= sum(len(piece) for parked in self._layers.pop() for piece in parked.pieces)
+        self._used -= sum(len(piece) for stashed in self._layers.pop() for piece in stashed.pieces)
 
-    def park(self, tensor: Tensor) -> Ticket:
+    def stash(self, tensor: Tensor) -> Handle:
         tensor = tensor.detach()
         if tensor.device != self._device or not tensor.numel():
             return lambda: tensor
-        parked = _Parked(tensor.shape, tensor.dtype, self._reserve(tensor.nbytes), tensor.contiguous())
-        self._layers[-1].append(parked)
-        self._copy(parked, to_host=True)
-        return partial(self._fetch, self._layers, len(self._layers) - 1, parked)
+        stashed = _Stashed(tensor.shape, tensor.dtype, self._reserve(tensor.nbytes), tensor.contiguous())
+        self._layers[-1].append(stashed)
+        self._copy(stashed, to_host=True)
+        return partial(self._fetch, self._layers, len(self._layers) - 1, stashed)
 
-    def _fetch(self, layers: list[list[_Parked]], layer: int, parked: _Parked) -> Tensor:
+    def _fetch(self, layers: list[list[_Stashed]], layer: int, stashed: _Stashed) -> Tensor:
         assert layers is self._layers, "a later forward pass has written over this tensor"
-        if parked.on_device is None:
+        if stashed.on_device is None:
             self._load(layer)
         if self._on_its_way == layer:
             self._wait_for_copies()
             self._load(layer - 1)
-        tensor, parked.on_device = parked.on_device, None
+        tensor, stashed.on_device = stashed.on_device, None
         assert tensor is not None
         return tensor
 
     def _load(self, layer: int) -> None:
         self._on_its_way = layer
-        for parked in self._layers[layer] if layer >= 0 else ():
-            if parked.on_device is None:
-                parked.on_device = torch.empty(parked.shape, dtype=parked.dtype, device=self._device)
-                self._copy(parked, to_host=False)
+        for stashed in self._layers[layer] if layer >= 0 else ():
+            if stashed.on_device is None:
+                stashed.on_device = torch.empty(stashed.shape, dtype=stashed.dtype, device=self._device)
+                self._copy(stashed, to_host=False)
 
-    def _copy(self, parked: _Parked, *, to_host: bool) -> None:
-        assert parked.on_device is not None
-        parts = parked.on_device.view(-1).view(torch.uint8).split([len(piece) for piece in parked.pieces])
+    def _copy(self, stashed: _Stashed, *, to_host: bool) -> None:
+        assert stashed.on_device is not None
+        parts = stashed.on_device.view(-1).view(torch.uint8).split([len(piece) for piece in stashed.pieces])
         # Queued work has yet to produce the tensor, or to finish with the memory that a new one was given.
         self._side.wait_stream(self._streams.current_stream())
         with self._streams.stream(self._side):
-            for piece, part in zip(parked.pieces, parts, strict=True):
+            for piece, part in zip(stashed.pieces, parts, strict=True):
                 target, source = (piece, part) if to_host else (part, piece)
                 target.copy_(source, non_blocking=True)
 

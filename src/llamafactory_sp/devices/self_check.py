@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import first_line
-from llamafactory_sp.sharding.world import World
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def passing(checks: Mapping[str, Check], world: World) -> list[str]:
 
 
 def require_agreement(results: Sequence[Tensor], plain: Sequence[Tensor], dtype: torch.dtype) -> None:
-    """Within the rounding of `dtype`, or of TF32. The largest error shows one wrong row, and the norm many."""
+    """Within the rounding of `dtype`, or of TF32. The largest error shows one wrong token, and the norm many."""
     tolerance = max(3 * torch.finfo(dtype).eps, 2e-3)
     for result, expected in zip(results, plain, strict=True):
         if result.shape != expected.shape:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from llamafactory_sp.sharding.world import World
+from llamafactory_sp.distributed.world import World
 
 logger = logging.getLogger(__name__)
 

@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftConfig, PeftModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.errors import UserError, first_line
+from llamafactory_sp.models.anatomy import Model
 
 BASE_CHANGES = "base_model_changes.json"
 """An adapter has no model config, so this file holds what training changed in it."""
 _FORMAT_VERSION = 1
 
 
-def save_base_changes(model: Any, folder: Path) -> None:
+def save_base_changes(model: Model, folder: Path) -> None:
     text = model.config.get_text_config()
     changes = {
         "format_version": _FORMAT_VERSION,
@@ -38,7 +40,7 @@ def read_base_changes(adapters: Sequence[str]) -> dict[str, Any]:
     return changes
 
 
-def apply_base_changes(config: Any, adapters: Sequence[str]) -> None:
+def apply_base_changes(config: PreTrainedConfig, adapters: Sequence[str]) -> None:
     changes = read_base_changes(adapters)
     if "rope_parameters" in changes:
         for name in ("rope_parameters", "max_position_embeddings"):
@@ -57,9 +59,9 @@ def check_adapter(name: str) -> None:
         raise UserError(f"adapter_name_or_path={name} is of type {kind}, and only LoRA adapters are supported.")
 
 
-def load_adapter(model: Any, name: str, **settings: Any) -> Any:
+def load_adapter(model: PreTrainedModel, name: str, *, is_trainable: bool = False) -> PeftModel:
     try:
-        return PeftModel.from_pretrained(model, name, **settings)
+        return PeftModel.from_pretrained(model, name, is_trainable=is_trainable)
     except (OSError, ValueError, RuntimeError) as error:
         cause = " ".join(line.strip() for line in str(error).splitlines()[:2])
         raise UserError(
@@ -67,7 +69,7 @@ def load_adapter(model: Any, name: str, **settings: Any) -> Any:
         ) from None
 
 
-def merge_adapters(model: Any, names: Sequence[str]) -> Any:
+def merge_adapters(model: PreTrainedModel, names: Sequence[str]) -> PreTrainedModel:
     if not names:
         return model
     head = model.get_output_embeddings()
@@ -80,7 +82,6 @@ def merge_adapters(model: Any, names: Sequence[str]) -> Any:
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     if was_tied and head.weight.equal(embedding.weight):
         head.weight = embedding.weight
-    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = (
-        head.weight is embedding.weight
-    )
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = head.weight is embedding.weight
     return model

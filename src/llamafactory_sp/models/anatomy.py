@@ -1,39 +1,28 @@
-"""Finding the parts of a model, whatever its family calls them."""
+"""Finding the parts of a loaded model."""
 
-from enum import Enum
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import cast
 
 from peft import PeftModel
 from torch import nn
+from transformers import PreTrainedModel
+
+from llamafactory_sp.families import decoder_of
+
+Model = PreTrainedModel | PeftModel
 
 
-class Part(Enum):
-    """Each value is the option that freezes it."""
-
-    TOWER = "freeze_vision_tower"
-    PROJECTOR = "freeze_multi_modal_projector"
-    LANGUAGE = "freeze_language_model"
+def without_adapter(model: Model) -> PreTrainedModel:
+    """The adapter's layers stay inside it."""
+    return cast(PreTrainedModel, model.get_base_model()) if isinstance(model, PeftModel) else model
 
 
-def part_of(name: str) -> Part:
-    """Of a module's or a parameter's name."""
-    steps = set(name.split("."))
-    if steps & {"merger", "deepstack_merger_list", "connector"}:
-        return Part.PROJECTOR
-    return Part.TOWER if steps & {"visual", "vision_model"} else Part.LANGUAGE
+def adapter_off(model: nn.Module | None) -> AbstractContextManager[None]:
+    return model.disable_adapter() if isinstance(model, PeftModel) else nullcontext()
 
 
-def without_adapter(model: Any) -> Any:
-    """The transformers model. The adapter's layers stay inside it."""
-    return model.get_base_model() if isinstance(model, PeftModel) else model
-
-
-def decoder_layers(model: Any) -> Any:
-    return next(module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList))
-
-
-def module_name(model: nn.Module, wanted: nn.Module) -> str:
-    return next(name for name, module in model.named_modules() if module is wanted)
+def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
+    return decoder_of(model.config).layers(model)
 
 
 def disable_dropout(model: nn.Module) -> None:

@@ -1,35 +1,26 @@
-"""What a model's shape means for planning, for grouping ranks and for the choice of kernel."""
+"""What a model's shape means for planning and for grouping ranks."""
 
 import math
-from typing import Any
 
 from transformers import PreTrainedConfig
 
 from llamafactory_sp.config.options import ParallelOptions
+from llamafactory_sp.families import decoder_of
 from llamafactory_sp.sharding.planner import Planner
 
 
-def head_width(config: Any) -> int:
-    text = config.get_text_config()
-    return (
-        getattr(text, "qk_head_dim", None)
-        or getattr(text, "head_dim", None)
-        or text.hidden_size // text.num_attention_heads
-    )
-
-
-def ulysses_size(config: Any, options: ParallelOptions, ranks_per_machine: int) -> int:
+def ulysses_size(config: PreTrainedConfig, options: ParallelOptions, ranks_per_machine: int) -> int:
     size = options.sequence_parallel_size
     if options.sequence_parallel_mode != "hybrid" or size == 1:
         return size if options.sequence_parallel_mode == "ulysses" else 1
-    return options.ulysses_size or math.gcd(size, ranks_per_machine, key_heads(config.get_text_config()))
+    return options.ulysses_size or math.gcd(size, ranks_per_machine, decoder_of(config).num_kv_heads)
 
 
-def planner_for(config: Any, options: ParallelOptions) -> Planner:
+def planner_for(config: PreTrainedConfig, options: ParallelOptions) -> Planner:
     if options.sequence_parallel_size == 1:
         return Planner(size=1, crossover=math.inf)  # there is nothing to balance
-    text = config.get_text_config()
-    query_width, key_width = text.num_attention_heads * head_width(config), key_heads(text) * head_width(config)
+    text, decoder = config.get_text_config(), decoder_of(config)
+    query_width, key_width = text.num_attention_heads * decoder.head_dim, decoder.num_kv_heads * decoder.head_dim
     mlp_width = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None)
     mlp_width = mlp_width if isinstance(mlp_width, int) else 4 * text.hidden_size
     weights = text.hidden_size * (
@@ -44,7 +35,3 @@ def planner_for(config: Any, options: ParallelOptions) -> Planner:
         crossover=8 * weights / (7 * query_width * quadratic_share),
         split_all=options.sequence_parallel_split == "all",
     )
-
-
-def key_heads(text: PreTrainedConfig) -> int:
-    return getattr(text, "num_key_value_heads", None) or text.num_attention_heads

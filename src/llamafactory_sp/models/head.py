@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,11 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from llamafactory_sp.attention.kernels.interface import accumulator_dtype, matmul_dtype
 from llamafactory_sp.devices.compiling import compiled
 from llamafactory_sp.devices.self_check import require_agreement_with_gradients
+from llamafactory_sp.families import Family
 from llamafactory_sp.models.chunking import split_evenly
 
 CHUNK_TOKENS = 512
 FUSED_CHUNK_TOKENS = 1536
-"""In 16 bits. Fused logits are never widened, so this many rows take the memory of a plain chunk."""
+"""In 16 bits. Fused logits are never widened, so this many tokens take the memory of a plain chunk."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,10 @@ class LossRule:
     softcap: float | None = None
     smoothing: float = 0.0
     is_fused: bool = False
+
+    @classmethod
+    def of(cls, decoder: Family, smoothing: float, *, is_fused: bool = False) -> Self:
+        return cls(scale=decoder.logit_scale, softcap=decoder.logit_softcap, smoothing=smoothing, is_fused=is_fused)
 
     def shape(self, logits: Tensor) -> Tensor:
         if self.scale != 1:
@@ -70,9 +75,8 @@ class _SummedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LossRule, training: bool
     ) -> Tensor:
         wanted = ctx.needs_input_grad[:3] if training else _NO_GRADIENTS
-        losses, ctx.grads = _sweep(
-            hidden, weight, bias, targets, rule, matmul_dtype(weight.device, weight.dtype), wanted
-        )
+        dtype = matmul_dtype(weight.device, weight.dtype)
+        losses, ctx.grads = _sweep(hidden, weight, bias, targets, rule, dtype, wanted)
         return losses.sum()
 
     @staticmethod
@@ -126,15 +130,15 @@ def _sweep(
     chunk = FUSED_CHUNK_TOKENS if rule.is_fused and dtype != wide else CHUNK_TOKENS
     with torch.autocast(hidden.device.type, enabled=False):
         for start in range(0, len(hidden), chunk):
-            rows = slice(start, start + chunk)
-            logits = functional.linear(hidden[rows], weight, bias)  # [chunk, V]
-            losses[rows] = score(logits, targets[rows, None], rule, any(wanted))
-            # The factors of whole rows go onto the narrow side, which saves a pass over the logits.
-            factors = rule.scale * (torch.ones_like(losses[rows]) if token_weights is None else token_weights[rows])
+            tokens = slice(start, start + chunk)
+            logits = functional.linear(hidden[tokens], weight, bias)  # [chunk, V]
+            losses[tokens] = score(logits, targets[tokens, None], rule, any(wanted))
+            # The factors of each token go onto the narrow side, which saves a pass over the logits.
+            factors = rule.scale * (torch.ones_like(losses[tokens]) if token_weights is None else token_weights[tokens])
             if grad_hidden is not None:
-                grad_hidden[rows] = (logits @ weight) * factors[:, None]
+                grad_hidden[tokens] = (logits @ weight) * factors[:, None]
             if grad_weight is not None:
-                _add_product(grad_weight, logits.T, (hidden[rows] * factors[:, None]).to(dtype), rule.is_fused)
+                _add_product(grad_weight, logits.T, (hidden[tokens] * factors[:, None]).to(dtype), rule.is_fused)
             if grad_bias is not None:
                 grad_bias += factors @ logits.to(wide)
             del logits  # before the next chunk's are made
@@ -142,7 +146,7 @@ def _sweep(
 
 
 def _plain_scores(logits: Tensor, targets: Tensor, rule: LossRule, wants_gradient: bool) -> Tensor:
-    """Each row's loss. The gradient, but for `rule.scale`, is written over `logits`. `targets` is [N, 1]."""
+    """Each token's loss. The gradient, but for `rule.scale`, is written over `logits`. `targets` is [N, 1]."""
     wide = rule.shape(logits).to(accumulator_dtype(logits.dtype))
     slope = None if rule.softcap is None else 1 - (wide / rule.softcap).square_()
     losses = rule.losses(torch.log_softmax(wide, -1, out=wide), targets[:, 0])
@@ -157,7 +161,7 @@ def _plain_scores(logits: Tensor, targets: Tensor, rule: LossRule, wants_gradien
 
 @compiled
 def _fused_scores(logits: Tensor, targets: Tensor, rule: LossRule, wants_gradient: bool) -> Tensor:
-    """The same, from sums along a row and steps on single values, which compile to one pass with no wide copy."""
+    """The same, from sums over the vocabulary and steps on single values, which compile to one pass and no copy."""
     wide, size = rule.shape(logits.to(accumulator_dtype(logits.dtype))), logits.shape[-1]
     shifted, is_target = wide - wide.amax(-1, keepdim=True), torch.arange(size, device=logits.device) == targets
     total = shifted.exp().sum(-1, keepdim=True)

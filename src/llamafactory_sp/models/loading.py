@@ -1,13 +1,14 @@
 """Loading a model's config, tokenizer and weights."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -15,43 +16,47 @@ from transformers import (
     AutoProcessor,
     AutoTokenizer,
     BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
 )
 
-from llamafactory_sp.config.options import LoraOptions, ModelOptions, Options
-from llamafactory_sp.data.media.family import VisionFamily
+from llamafactory_sp.config.options import LoraOptions, ModelOptions
+from llamafactory_sp.data.media.processor import MediaProcessor
 from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.errors import UserError, first_line
+from llamafactory_sp.families import VISION_FAMILIES, family_of
 from llamafactory_sp.models.adapters import apply_base_changes, read_base_changes
-from llamafactory_sp.models.families import VISION_FAMILIES
 from llamafactory_sp.models.rope import scale_rope
 
 
-def load_config(options: Options) -> Any:
-    if not options.model.model_name_or_path:
+def load_config(options: ModelOptions, adapters: Sequence[str], cutoff_len: int) -> PreTrainedConfig:
+    if not options.model_name_or_path:
         raise UserError("model_name_or_path is missing. Name a model on the Hugging Face Hub, or a folder.")
-    with _explained("config", options.model):
-        config = AutoConfig.from_pretrained(options.model.model_name_or_path, **_hub_settings(options.model))
-    apply_base_changes(config, options.lora.adapter_name_or_path)
-    if options.model.rope_scaling:
-        scale_rope(config.get_text_config(), options.model.rope_scaling, options.data.cutoff_len)
+    with _explained("config", options):
+        config = AutoConfig.from_pretrained(options.model_name_or_path, **_hub_settings(options))
+    apply_base_changes(config, adapters)
+    if options.rope_scaling:
+        scale_rope(config.get_text_config(), options.rope_scaling, cutoff_len)
     return config
 
 
-def load_tokenizer(all_options: Options) -> Any:
+def load_tokenizer(options: ModelOptions, adapters: Sequence[str]) -> PreTrainedTokenizerFast:
     """An adapter's own if it has one, since it may have learned added tokens."""
-    options = all_options.model
-    saved = [name for name in all_options.lora.adapter_name_or_path if Path(name, "tokenizer.json").is_file()]
+    saved = [name for name in adapters if Path(name, "tokenizer.json").is_file()]
     with _explained("tokenizer", options):
         tokenizer = AutoTokenizer.from_pretrained([options.model_name_or_path, *saved][-1], **_hub_settings(options))
-    if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.vocab_size <= len(tokenizer.all_special_tokens):
+    if not isinstance(tokenizer, PreTrainedTokenizerFast) or tokenizer.vocab_size <= len(tokenizer.all_special_tokens):
         raise UserError(f"{options.model_name_or_path} has no usable tokenizer. Add its tokenizer.json to the folder.")
     tokenizer.add_tokens(list(options.add_tokens))
     tokenizer.add_tokens(list(options.add_special_tokens), special_tokens=True)
     return tokenizer
 
 
-def load_vision(config: Any, tokenizer: Any, options: ModelOptions) -> VisionFamily | None:
-    if config.model_type not in VISION_FAMILIES:
+def load_vision(
+    config: PreTrainedConfig, tokenizer: PreTrainedTokenizerFast, options: ModelOptions
+) -> MediaProcessor | None:
+    if (media := family_of(config).media) is None:
         if getattr(config, "vision_config", None):
             raise UserError(
                 f"{options.model_name_or_path} ({config.model_type}) is of a vision family that is not supported. "
@@ -65,26 +70,31 @@ def load_vision(config: Any, tokenizer: Any, options: ModelOptions) -> VisionFam
     if tokenizer.name_or_path == options.model_name_or_path:  # and not an adapter's
         tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
     processor.tokenizer = tokenizer
-    return VISION_FAMILIES[config.model_type](config, processor)
+    return media(config, processor)
 
 
-def model_class(config: Any) -> Any:
-    return AutoModelForImageTextToText if config.model_type in VISION_FAMILIES else AutoModelForCausalLM
+def model_class(config: PreTrainedConfig) -> type[AutoModelForImageTextToText | AutoModelForCausalLM]:
+    return AutoModelForImageTextToText if family_of(config).media else AutoModelForCausalLM
 
 
 def load_weights(
-    config: Any, options: ModelOptions, dtype: torch.dtype | str, *, hollow: bool = False, **placement: Any
-) -> Any:
-    """A hollow model has its buffers but no weights, for a rank that will be sent its shards."""
+    config: PreTrainedConfig,
+    options: ModelOptions,
+    dtype: torch.dtype | str,
+    *,
+    on_meta: bool = False,
+    **placement: object,
+) -> PreTrainedModel:
+    """On the meta device a model has its buffers but no weights, for a rank that will be sent its shards."""
     config = copy.deepcopy(config)  # the model adopts it
     # With hub kernels on, every switch between training and evaluation would undo the forwards that we replace.
     placement["use_kernels"] = False
     with _explained("weights", options):
-        if not (hollow or options.train_from_scratch):
+        if not (on_meta or options.train_from_scratch):
             return model_class(config).from_pretrained(
                 options.model_name_or_path, config=config, dtype=dtype, **placement, **_hub_settings(options)
             )
-        with init_empty_weights(include_buffers=False) if hollow else nullcontext():
+        with init_empty_weights(include_buffers=False) if on_meta else nullcontext():
             model = model_class(config).from_config(config, dtype=dtype, trust_remote_code=options.trust_remote_code)
         model.tie_weights()
         return model
@@ -104,20 +114,22 @@ def quantisation(options: LoraOptions, dtype: torch.dtype, device: torch.device)
     return {"quantization_config": settings, "device_map": {"": device}}
 
 
-def needed_vocabulary(config: Any, tokenizer: Any, options: Options) -> int:
-    """Some tokenizers, such as Gemma 3's, come with a token that the model has no row for. That needs none."""
-    of_adapters = read_base_changes(options.lora.adapter_name_or_path).get("vocab_size", 0)
+def needed_vocabulary(
+    config: PreTrainedConfig, tokenizer: PreTrainedTokenizerFast, options: ModelOptions, adapters: Sequence[str]
+) -> int:
+    """Some tokenizers, such as Gemma 3's, come with a token that the model has no embedding for. That needs none."""
+    of_adapters = read_base_changes(adapters).get("vocab_size", 0)
     held = max(config.get_text_config().vocab_size, of_adapters)
     if len(tokenizer) <= held:
         return held
-    if options.model.adds_tokens:
+    if options.adds_tokens:
         return len(tokenizer)
-    with _explained("tokenizer", options.model):
-        as_published = AutoTokenizer.from_pretrained(options.model.model_name_or_path, **_hub_settings(options.model))
+    with _explained("tokenizer", options):
+        as_published = AutoTokenizer.from_pretrained(options.model_name_or_path, **_hub_settings(options))
     return held if len(as_published) == len(tokenizer) else len(tokenizer)
 
 
-def grow_vocabulary(model: Any, size: int) -> bool:
+def grow_vocabulary(model: PreTrainedModel, size: int) -> bool:
     if size <= model.config.get_text_config().vocab_size:
         return False
     has_weights = not model.get_input_embeddings().weight.is_meta
@@ -125,11 +137,11 @@ def grow_vocabulary(model: Any, size: int) -> bool:
     return True
 
 
-def add_stop_tokens(model: Any, tokenisation: Tokenisation) -> None:
+def add_stop_tokens(model: PreTrainedModel, tokenisation: Tokenisation) -> None:
     tokenizer, chat_format = tokenisation.tokenizer, tokenisation.chat_format
     known = model.generation_config.eos_token_id
     stop_ids = [known] if isinstance(known, int) else list(known or ())
-    trained = tokenizer.convert_tokens_to_ids(list(chat_format.stop_tokens)) if chat_format else []
+    trained = map(tokenizer.convert_tokens_to_ids, chat_format.stop_tokens if chat_format else ())
     if new := [token for token in trained if token not in stop_ids]:
         model.generation_config.eos_token_id = new + stop_ids
 
@@ -144,8 +156,6 @@ def _hub_settings(options: ModelOptions) -> dict[str, Any]:
 
 @contextmanager
 def _explained(part: str, options: ModelOptions) -> Iterator[None]:
-    from safetensors import SafetensorError
-
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:

@@ -5,24 +5,24 @@ order. If every token's loss is that of stock transformers, nothing else mixes t
 """
 
 from collections.abc import Hashable
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor
 from torch.nn import functional
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from llamafactory_sp.attention.kernels.interface import Qkv
+from llamafactory_sp.attention.kernels.interface import Qkv, Softmax
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
 from llamafactory_sp.data.samples import Sample
-from llamafactory_sp.data.shards import ShardBuilder, agree_on_shards
+from llamafactory_sp.data.shards import ShardBuilder
+from llamafactory_sp.distributed.world import CpGroup
 from llamafactory_sp.errors import UserError, first_line
 from llamafactory_sp.models.bridge import ShardTask, connect
 from llamafactory_sp.models.shrinking import narrow_windows, shrunk
 from llamafactory_sp.sharding.planner import Planner
-from llamafactory_sp.sharding.world import Group, World
 
 _LENGTHS, _WINDOW, _VOCABULARY, _MOST_WEIGHTS = (37, 12), 8, 128, 300_000_000
 
@@ -31,26 +31,27 @@ class _Unshuffling(MicroBatchAttention):
     order: Tensor
     was_called = False
 
-    def __call__(self, layer: Hashable, inputs: Qkv, *args: Any, **settings: Any) -> Tensor:
+    def __call__(
+        self, layer: Hashable, inputs: Qkv, softmax: Softmax, window: int | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
         self.was_called = True
-        return super().__call__(layer, Qkv(*(rows[self.order.argsort()] for rows in inputs)), *args, **settings)[
-            self.order
-        ]
+        in_order = Qkv(*(tensor[self.order.argsort()] for tensor in inputs))
+        return super().__call__(layer, in_order, softmax, window, sinks)[self.order]
 
 
-def obstacle(config: Any, trust_remote_code: bool) -> str | None:
+def obstacle(config: PreTrainedConfig, trust_remote_code: bool) -> str | None:
     """What keeps this architecture from being sharded exactly, if anything does."""
     random = np.random.default_rng(0)
-    rows = [random.integers(1, _VOCABULARY, length) for length in _LENGTHS]
+    samples = [random.integers(1, _VOCABULARY, length) for length in _LENGTHS]
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         try:
             model = _small_model(config, trust_remote_code)
-            expected = torch.cat([_stock_losses(model, torch.from_numpy(ids)) for ids in rows])
+            expected = torch.cat([_stock_losses(model, torch.from_numpy(ids)) for ids in samples])
         except Exception as error:  # the code of an unknown model may raise anything
             return f"an architecture that could not be checked ({first_line(error)})"
         try:
-            losses, was_called = _shuffled_losses(model, rows)
+            losses, was_called = _shuffled_losses(model, samples)
         except UserError as error:
             return str(error)
         except Exception:
@@ -62,7 +63,7 @@ def obstacle(config: Any, trust_remote_code: bool) -> str | None:
     return None
 
 
-def _small_model(config: Any, trust_remote_code: bool) -> Any:
+def _small_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
     small = shrunk(config, _VOCABULARY)
     narrow_windows(small, _WINDOW)
     settings = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
@@ -75,20 +76,17 @@ def _small_model(config: Any, trust_remote_code: bool) -> Any:
     return model
 
 
-def _stock_losses(model: Any, ids: Tensor) -> Tensor:
+def _stock_losses(model: PreTrainedModel, ids: Tensor) -> Tensor:
     return functional.cross_entropy(
         model(input_ids=ids[None], use_cache=False).logits[0, :-1], ids[1:], reduction="none"
     )
 
 
-def _shuffled_losses(model: Any, rows: list[np.ndarray]) -> tuple[Tensor, bool]:
+def _shuffled_losses(model: PreTrainedModel, samples: list[np.ndarray]) -> tuple[Tensor, bool]:
     connect(model)
-    shard = ShardBuilder(planner=Planner(size=1, crossover=1)).build([Sample(ids, ids) for ids in rows], 0)
-    agree_on_shards([shard], World())
-    attention = _Unshuffling(shard["plan"], Group(), AttentionSettings())
+    shard = ShardBuilder(planner=Planner(size=1, crossover=1)).build([Sample(ids, ids) for ids in samples], 0)
+    attention = _Unshuffling(shard.plan, CpGroup(), AttentionSettings())
     attention.order = order = torch.randperm(sum(_LENGTHS))
-    shard |= {name: shard[name][:, order] for name in ("input_ids", "position_ids")}
-    shard |= {"labelled_rows": order.argsort()[shard["labelled_rows"]], "spans": shard["spans"][order]}
-    return model(
-        input_ids=shard["input_ids"], shard_task=ShardTask(shard, attention, per_token=True)
-    ), attention.was_called
+    shard = replace(shard, position_ids=shard.position_ids[:, order], spans=shard.spans[order])
+    task = ShardTask(replace(shard, labelled=order.argsort()[shard.labelled]), attention, per_token=True)
+    return model(input_ids=shard.input_ids[:, order], shard_task=task), attention.was_called

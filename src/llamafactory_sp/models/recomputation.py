@@ -4,9 +4,8 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from transformers import PreTrainedModel
 
 from llamafactory_sp.attention.micro_batch import MicroBatchAttention
 from llamafactory_sp.data.shards import Shard
-from llamafactory_sp.devices.offload import HostStore, Ticket
+from llamafactory_sp.devices.offload import Handle, HostStore
 from llamafactory_sp.models.activation_budget import ActivationBudget, Footprint
 from llamafactory_sp.models.anatomy import decoder_layers
 
@@ -24,8 +23,7 @@ logger = logging.getLogger(__name__)
 R = TypeVar("R")
 
 
-@dataclass
-class _Pass:
+class _Pass(NamedTuple):
     attention: MicroBatchAttention
     first_kept: int
     is_measured: bool
@@ -56,16 +54,12 @@ class Recomputation:
         if not torch.is_grad_enabled():
             yield
             return
-        budget, tokens = self.budget, shard["most_tokens"]
+        budget, tokens = self.budget, shard.largest.tokens
         if self.host:
             self.host.clear()
         first_kept = self._layer_count - (budget.layers_to_keep(tokens) if budget else 0)
-        self._pass = this = _Pass(
-            attention,
-            first_kept,
-            bool(budget and budget.wants_measuring(tokens)),
-            [Footprint(0, 0)] * self._layer_count,
-        )
+        is_measured = bool(budget and budget.wants_measuring(tokens))
+        self._pass = this = _Pass(attention, first_kept, is_measured, [Footprint(0, 0)] * self._layer_count)
         try:
             yield
         finally:
@@ -73,7 +67,7 @@ class Recomputation:
         if budget and this.footprints:
             budget.note_checkpoints(sum(footprint.checkpointed for footprint in this.footprints))
             if this.is_measured:
-                budget.record(shard["input_ids"].shape[1], this.footprints)
+                budget.record(shard.input_ids.shape[1], this.footprints)
 
     def _run(
         self,
@@ -91,10 +85,10 @@ class Recomputation:
         if is_kept := number is not None and number >= this.first_kept:
             output = tally(*inputs, **named)
         else:
-            attention.park = (self.host.park if self.host else _on_device) if self.keeps_attention else None
+            attention.stash = (self.host.stash if self.host else _on_device) if self.keeps_attention else None
             with self.host.layer() if self.host else nullcontext():
                 output = checkpoint(tally, *inputs, **named)
-            attention.park = None
+            attention.stash = None
         hidden = output[0] if isinstance(output, tuple) else output
         is_frozen = isinstance(hidden, Tensor) and not hidden.requires_grad
         if self.host and is_frozen and not is_kept:
@@ -109,7 +103,7 @@ class Recomputation:
         return output
 
 
-def _on_device(tensor: Tensor) -> Ticket:
+def _on_device(tensor: Tensor) -> Handle:
     return lambda: tensor
 
 
@@ -125,7 +119,7 @@ class _Tally(Generic[R]):
             return self._forward(*inputs, **named)
         self._is_on = False
         # Only the innermost hooks are called, so ours hands each tensor on.
-        pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(False) or (_without_graph, _as_it_is)
+        pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(False) or (_without_graph, lambda kept: kept)
         seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
         def count(tensor: Tensor) -> object:
@@ -147,7 +141,3 @@ def _is_weight(tensor: Tensor) -> bool:
 def _without_graph(tensor: Tensor) -> Tensor:
     """A result that kept its graph would never be freed. ZeRO-3 needs its weights as they are, to refill them."""
     return tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
-
-
-def _as_it_is(tensor: Tensor) -> Tensor:
-    return tensor

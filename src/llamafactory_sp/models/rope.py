@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from llamafactory_sp.errors import UserError
 
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 _KEPT_ON_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
-def scale_rope(config: Any, kind: str, cutoff_len: int) -> None:
+def scale_rope(config: PreTrainedConfig, kind: str, cutoff_len: int) -> None:
     by_layer_kind = getattr(config, "rope_parameters", None) or {}
     rope = by_layer_kind.get("full_attention", by_layer_kind)  # sliding layers never look far
     if "rope_theta" not in rope:
@@ -29,10 +29,8 @@ def scale_rope(config: Any, kind: str, cutoff_len: int) -> None:
     earlier_factor = rope["factor"] if rope.get("rope_type") == "linear" else 1  # which keeps no original length
     length = rope.get("original_max_position_embeddings", int(config.max_position_embeddings // earlier_factor))
     factor = math.ceil(cutoff_len / length)
-    scaled = {name: rope[name] for name in _KEPT_ON_SCALING if name in rope} | {
-        "rope_type": kind,
-        "factor": float(factor),
-    }
+    scaled = {name: rope[name] for name in _KEPT_ON_SCALING if name in rope}
+    scaled |= {"rope_type": kind, "factor": float(factor)}
     if kind in ("yarn", "llama3"):
         scaled["original_max_position_embeddings"] = length
     if kind == "llama3":
@@ -43,7 +41,7 @@ def scale_rope(config: Any, kind: str, cutoff_len: int) -> None:
     logger.info("Scaling the rotary positions by %d (%s), from %d tokens.", factor, kind, length)
 
 
-def stretching_starts_at(config: Any) -> int | None:
+def stretching_starts_at(config: PreTrainedConfig) -> int | None:
     """The length past which the frequencies depend on the sample, if they ever do."""
     text = config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
@@ -58,7 +56,7 @@ def stretching_starts_at(config: Any) -> int | None:
 
 
 @contextmanager
-def stretched_by_sample(model: Any, spans: np.ndarray) -> Iterator[None]:
+def stretched_by_sample(model: PreTrainedModel, spans: np.ndarray) -> Iterator[None]:
     """Stock modules go by the largest position of their input, and remember earlier inputs too."""
     start = stretching_starts_at(model.config) or 0
     modules = [module for module in model.get_decoder().modules() if hasattr(module, "rope_type")] if start else []
@@ -71,14 +69,16 @@ def stretched_by_sample(model: Any, spans: np.ndarray) -> Iterator[None]:
             del module.forward
 
 
-def _by_span(module: Any, spans: np.ndarray, x: Tensor, position_ids: Tensor, *args: Any, **settings: Any) -> Any:
-    rows = [np.flatnonzero(spans == span) for span in np.unique(spans)]
+def _by_span(
+    module: nn.Module, spans: np.ndarray, x: Tensor, position_ids: Tensor, *args: object, **settings: object
+) -> tuple[Tensor, ...]:
+    tokens = [np.flatnonzero(spans == span) for span in np.unique(spans)]
     parts = []
-    for of_span in rows:
+    for of_span in tokens:
         last = torch.full_like(position_ids[..., :1], int(spans[of_span[0]]) - 1)
         fresh = type(module)(module.config).to(x.device)
         parts.append(
             [table[:, :-1] for table in fresh(x, torch.cat([position_ids[..., of_span], last], -1), *args, **settings)]
         )
-    order = np.concatenate(rows).argsort()
+    order = np.concatenate(tokens).argsort()
     return tuple(torch.cat(tables, 1)[:, order] for tables in zip(*parts, strict=True))  # cos and sin, [1, T/P, D]

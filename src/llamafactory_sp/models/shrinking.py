@@ -1,7 +1,8 @@
 """A small model of the same architecture: a few narrow layers of each kind."""
 
 import copy
-from typing import Any
+
+from transformers import PreTrainedConfig
 
 _AT_MOST = {
     **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 128),
@@ -11,7 +12,7 @@ _AT_MOST = {
 }
 
 
-def shrunk(config: Any, vocabulary_size: int) -> Any:
+def shrunk(config: PreTrainedConfig, vocabulary_size: int) -> PreTrainedConfig:
     """Heads keep their width, and with it their rotary settings."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
@@ -31,14 +32,14 @@ def shrunk(config: Any, vocabulary_size: int) -> Any:
     return config
 
 
-def narrow_windows(config: Any, window: int) -> None:
+def narrow_windows(config: PreTrainedConfig, window: int) -> None:
     """So that short samples reach past them."""
     text = config.get_text_config()
     if getattr(text, "sliding_window", None):
         text.sliding_window = min(text.sliding_window, window)
 
 
-def _shrink_depth(text: Any) -> None:
+def _shrink_depth(text: PreTrainedConfig) -> None:
     depth = text.num_hidden_layers
     per_layer = {
         name: value
@@ -53,19 +54,19 @@ def _shrink_depth(text: Any) -> None:
         setattr(text, name, value[: text.num_hidden_layers])
 
 
-def _shrink_width(text: Any) -> None:
+def _shrink_width(text: PreTrainedConfig) -> None:
     heads = text.num_attention_heads
-    width, key_heads = text.hidden_size // heads, getattr(text, "num_key_value_heads", None)
-    text.num_attention_heads = min(key_heads or heads, 2) * min(heads // (key_heads or heads), 4)
-    if key_heads:
-        text.num_key_value_heads = min(key_heads, 2)
+    width, num_kv_heads = text.hidden_size // heads, getattr(text, "num_key_value_heads", None)
+    text.num_attention_heads = min(num_kv_heads or heads, 2) * min(heads // (num_kv_heads or heads), 4)
+    if num_kv_heads:
+        text.num_key_value_heads = min(num_kv_heads, 2)
     text.hidden_size = text.num_attention_heads * width if text.hidden_size % heads == width % 8 == 0 else 128
-    if key_heads := getattr(text, "linear_num_key_heads", None):
-        text.linear_num_key_heads = min(key_heads, 2)
-        text.linear_num_value_heads = text.linear_num_value_heads // key_heads * text.linear_num_key_heads
+    if num_kv_heads := getattr(text, "linear_num_key_heads", None):
+        text.linear_num_key_heads = min(num_kv_heads, 2)
+        text.linear_num_value_heads = text.linear_num_value_heads // num_kv_heads * text.linear_num_key_heads
 
 
-def _shrink_tower(vision: Any, text_width: int) -> None:
+def _shrink_tower(vision: PreTrainedConfig, text_width: int) -> None:
     settings = {"depth": 2, "num_hidden_layers": 2, "fullatt_block_indexes": [1], "deepstack_visual_indexes": [0]}
     settings |= {
         "intermediate_size": 128,

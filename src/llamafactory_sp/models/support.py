@@ -4,21 +4,19 @@ import logging
 import math
 from collections.abc import Iterator
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from llamafactory_sp.config.options import Options
-from llamafactory_sp.config.validation import changed_options
+from transformers import PreTrainedConfig
+
+from llamafactory_sp.config.options import LoraOptions, ModelOptions, Options
 from llamafactory_sp.errors import UserError, refuse
+from llamafactory_sp.families import decoder_of, family_of
 from llamafactory_sp.models.adapters import check_adapter
-from llamafactory_sp.models.experts import balancing_weight
-from llamafactory_sp.models.families import VISION_FAMILIES, is_tested, layer_kinds
 from llamafactory_sp.models.probe import obstacle
 from llamafactory_sp.models.rope import stretching_starts_at
-from llamafactory_sp.models.tuning import adapters_to_merge
 
 logger = logging.getLogger(__name__)
 
-_LEARNED_POSITIONS = ("gpt2", "gpt_neo", "gpt_bigcode", "opt", "biogpt")
 _ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop")
 _FEATURE_OF_SETTING = {
     "add_cross_attention": "cross-attention",
@@ -34,11 +32,15 @@ class Support(NamedTuple):
     """If not, it runs on its stock attention, one sample at a time."""
     shares_prompts: bool
     """Whether the two answers of a pair can continue one copy of their prompt."""
+    aux_loss_coef: float
+    """The weight of the experts' balancing loss."""
 
 
-def check_model(config: Any, options: Options, vocabulary_size: int) -> Support:
+def check_model(
+    config: PreTrainedConfig, options: Options, vocabulary_size: int, *, takes_pairs: bool = False
+) -> Support:
     """Also sets the config's attention dropout to 0."""
-    name = f"{options.model.model_name_or_path} ({config.model_type})"
+    name, family = f"{options.model.model_name_or_path} ({config.model_type})", family_of(config)
     if config.is_encoder_decoder:
         raise UserError(f"{name} has an encoder, and only decoder-only models can be trained.")
     refuse([*_size_problems(config, options, vocabulary_size), *_quantisation_problems(config, options)])
@@ -47,37 +49,41 @@ def check_model(config: Any, options: Options, vocabulary_size: int) -> Support:
     _note_adjustments(config, options)
 
     features = ", ".join(_inexact_features(config))
-    if not features and not is_tested(config):
+    if not features and not family.is_tested:
         features = obstacle(config, options.model.trust_remote_code) or ""
         if not features:
             logger.warning("%s is of an untested family, and passed a structural check. Run `verify` on it once.", name)
-    if features and (options.parallel.sequence_parallel_size > 1 or config.model_type in VISION_FAMILIES):
+    if features and (options.parallel.sequence_parallel_size > 1 or family.media):
         raise UserError(
             f"{name} cannot be sharded exactly: it has {features}. "
             "With sequence_parallel_size: 1 it trains on its own attention, one sample at a time."
         )
     if features:
         logger.warning("%s has %s, so it runs on its own attention, one sample at a time.", name, features)
-    refuse(_option_problems(config, options, is_shardable=not features))
+    text, coef = config.get_text_config(), options.model.moe_aux_loss_coef
+    if coef is None:
+        is_asked_for = getattr(text, "output_router_logits", False) and not takes_pairs
+        coef = getattr(text, "router_aux_loss_coef", 0.0) if is_asked_for else 0.0
+    refuse(_option_problems(config, options.model, coef, is_shardable=not features))
 
     stretches = (stretching_starts_at(config) or math.inf) < options.data.cutoff_len
-    shares_prompts = not (features or stretches or "linear_attention" in layer_kinds(config))
-    if options.run.stage == "dpo" and not shares_prompts:
+    shares_prompts = not (features or stretches or decoder_of(config).is_recurrent)
+    if takes_pairs and not shares_prompts:
         logger.warning("The layers of %s cannot share a prompt, so each pair runs as two samples.", name)
-    return Support(not features, shares_prompts)
+    return Support(not features, shares_prompts, coef)
 
 
-def _inexact_features(config: Any) -> Iterator[str]:
+def _inexact_features(config: PreTrainedConfig) -> Iterator[str]:
     text = config.get_text_config()
     yield from (feature for setting, feature in _FEATURE_OF_SETTING.items() if getattr(text, setting, None))
     if not getattr(text, "is_causal", True):
         yield "two-way attention"
-    if not is_tested(config):
-        others = layer_kinds(config) - {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+    if not (family := family_of(config)).is_tested:
+        others = set(family.layer_types) - {"full_attention", "sliding_attention", "chunked_attention", "attention"}
         yield from (f"{kind} layers" for kind in sorted(others))
 
 
-def _note_adjustments(config: Any, options: Options) -> None:
+def _note_adjustments(config: PreTrainedConfig, options: Options) -> None:
     text, cutoff_len = config.get_text_config(), options.data.cutoff_len
     if cutoff_len > getattr(text, "max_position_embeddings", cutoff_len) and not options.model.rope_scaling:
         logger.warning(
@@ -88,16 +94,17 @@ def _note_adjustments(config: Any, options: Options) -> None:
         if getattr(text, setting, 0):
             logger.warning("Attention dropout (%s=%g) is set to 0.", setting, getattr(text, setting))
             setattr(text, setting, 0.0)
-    idle = [name for name in changed_options(options.vision) if name != "freeze_language_model"]
-    if idle and config.model_type not in VISION_FAMILIES:
+    idle = [name for name in options.vision.changed() if name != "freeze_language_model"]
+    if idle and not family_of(config).media:
         logger.warning("Without effect on a text-only model: %s.", ", ".join(idle))
 
 
-def _option_problems(config: Any, options: Options, *, is_shardable: bool) -> Iterator[str]:
-    model = options.model
+def _option_problems(
+    config: PreTrainedConfig, model: ModelOptions, coef: float, *, is_shardable: bool
+) -> Iterator[str]:
     if model.moe_aux_loss_coef and not hasattr(config.get_text_config(), "router_aux_loss_coef"):
         yield f"moe_aux_loss_coef needs a balancing loss, which {config.model_type} lacks. Remove it."
-    elif balancing_weight(config, options) and (model.tiled_mlp or not is_shardable):
+    elif coef and (model.tiled_mlp or not is_shardable):
         yield "The experts' balancing loss needs our attention and no tiled_mlp. Set moe_aux_loss_coef: 0."
     asked = {
         "tiled_mlp": model.tiled_mlp,
@@ -108,9 +115,9 @@ def _option_problems(config: Any, options: Options, *, is_shardable: bool) -> It
         yield f"{name} needs our attention, which {config.model_type} cannot use. Remove it."
 
 
-def _size_problems(config: Any, options: Options, vocabulary_size: int) -> Iterator[str]:
+def _size_problems(config: PreTrainedConfig, options: Options, vocabulary_size: int) -> Iterator[str]:
     model, text = options.model, config.get_text_config()
-    if config.model_type in _LEARNED_POSITIONS and options.data.cutoff_len > text.max_position_embeddings:
+    if decoder_of(config).has_learned_positions and options.data.cutoff_len > text.max_position_embeddings:
         yield (
             f"cutoff_len={options.data.cutoff_len} is past the {text.max_position_embeddings} learned positions of "
             f"{model.model_name_or_path}. Set cutoff_len: {text.max_position_embeddings} or less."
@@ -123,12 +130,12 @@ def _size_problems(config: Any, options: Options, vocabulary_size: int) -> Itera
         )
 
 
-def is_quantised(config: Any, options: Options) -> bool:
-    return bool(options.lora.quantization_bit or getattr(config, "quantization_config", None))
+def is_quantised(config: PreTrainedConfig, lora: LoraOptions) -> bool:
+    return bool(lora.quantization_bit or getattr(config, "quantization_config", None))
 
 
-def _quantisation_problems(config: Any, options: Options) -> Iterator[str]:
-    if not is_quantised(config, options):
+def _quantisation_problems(config: PreTrainedConfig, options: Options) -> Iterator[str]:
+    if not is_quantised(config, options.lora):
         return
     name, stored = options.model.model_name_or_path, getattr(config, "quantization_config", None)
     if stored and (stored.get("quant_method") != "bitsandbytes" or options.run.finetuning_type != "lora"):
@@ -140,5 +147,5 @@ def _quantisation_problems(config: Any, options: Options) -> Iterator[str]:
         yield f"{name} is quantised already. Remove quantization_bit."
     elif find_spec("bitsandbytes") is None:
         yield "Quantised weights need bitsandbytes. Install the qlora extra."
-    if adapters_to_merge(options):
+    if options.lora.adapters_to_merge:
         yield "Adapters cannot be merged into quantised weights. Merge them with `export` first."

@@ -2,35 +2,41 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from llamafactory_sp.errors import UserError
+from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.anatomy import decoder_layers
 from llamafactory_sp.models.chunking import split_evenly
 
 TILE_TOKENS = 1024
 
 
+def mlps_of(model: PreTrainedModel) -> list[nn.Module]:
+    name, layers = decoder_of(model.config).mlp, decoder_layers(model)
+    if not all(hasattr(layer, name) for layer in layers):
+        raise UserError(f"tiled_mlp finds no `{name}` in the layers of {model.config.model_type}. Remove it.")
+    return [layer.get_submodule(name) for layer in layers]
+
+
 class MlpTiling:
     """An MLP is called with its input alone, so the count of tiles waits here for the next forward pass."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self._count = 1
-        for layer in decoder_layers(model):
-            if not hasattr(layer, "mlp"):
-                raise UserError(f"tiled_mlp finds no `mlp` in the layers of {model.config.model_type}. Remove it.")
-            layer.mlp.forward = partial(self._in_tiles, layer.mlp.forward)
+        for mlp in mlps_of(model):
+            mlp.forward = partial(self._in_tiles, mlp.forward)
 
     def prepare(self, most_tokens: int) -> None:
         """By the largest shard of any rank, so that all of them call the MLP's parts equally often."""
         self._count = -(-most_tokens // TILE_TOKENS)
 
-    def _in_tiles(self, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:
+    def _in_tiles(self, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor | tuple[Tensor, None]:
         if self._count == 1:
             return forward(hidden)
         length = hidden.shape[1]

@@ -2,59 +2,42 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from llamafactory_sp.config.options import FreezeOptions, Options
-from llamafactory_sp.config.validation import changed_options
+from llamafactory_sp.config.options import FreezeOptions, LoraOptions, VisionOptions
 from llamafactory_sp.errors import UserError, nearest_hint
+from llamafactory_sp.families import family_of
+from llamafactory_sp.families.family import Part
 from llamafactory_sp.models.adapters import load_adapter, merge_adapters
-from llamafactory_sp.models.anatomy import Part, decoder_layers, module_name, part_of
+from llamafactory_sp.models.anatomy import Model, decoder_layers
 
 logger = logging.getLogger(__name__)
 
 _NEW_ADAPTER_ONLY = (
-    "lora_rank",
-    "lora_alpha",
-    "lora_dropout",
-    "lora_target",
-    "additional_target",
-    "use_rslora",
-    "use_dora",
+    *("lora_rank", "lora_alpha", "lora_dropout", "lora_target", "additional_target", "use_rslora", "use_dora"),
 )
 
 
-def adapters_to_merge(options: Options) -> Sequence[str]:
-    names = options.lora.adapter_name_or_path
-    return names if options.lora.create_new_adapter else names[:-1]
-
-
-def choose_trainable(model: Any, options: Options, *, has_new_tokens: bool) -> Any:
-    if options.run.finetuning_type == "lora":
-        model = _with_adapter(model, options, has_new_tokens)
-    else:
-        if options.run.finetuning_type == "freeze":
-            _freeze(model, options.freeze)
-        for name, parameter in model.named_parameters():
-            if _is_frozen(name, options) or part_of(name) != Part.LANGUAGE:
-                parameter.requires_grad_(not _is_frozen(name, options))
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise UserError(f"finetuning_type={options.run.finetuning_type} leaves no weight to train with these options.")
+def choose_layers(model: PreTrainedModel, freeze: FreezeOptions | None, vision: VisionOptions) -> PreTrainedModel:
+    """Without `freeze`, the whole language model is trained."""
+    if freeze:
+        _freeze(model, freeze)
+    family = family_of(model.config)
+    for name, parameter in model.named_parameters():
+        part = family.part_of(name)
+        if (is_frozen := getattr(vision, part.value)) or part != Part.LANGUAGE:
+            parameter.requires_grad_(not is_frozen)
     return model
 
 
-def _is_frozen(name: str, options: Options) -> bool:
-    return getattr(options.vision, part_of(name).value)
-
-
-def _with_adapter(model: Any, options: Options, has_new_tokens: bool) -> Any:
-    lora = options.lora
-    model = merge_adapters(model, adapters_to_merge(options))
+def add_adapter(model: PreTrainedModel, lora: LoraOptions, vision: VisionOptions, *, has_new_tokens: bool) -> Model:
+    model, part_of = merge_adapters(model, lora.adapters_to_merge), family_of(model.config).part_of
     if lora.adapter_name_or_path and not lora.create_new_adapter:
-        if idle := [name for name in changed_options(lora) if name in _NEW_ADAPTER_ONLY]:
+        if idle := [name for name in lora.changed() if name in _NEW_ADAPTER_ONLY]:
             logger.warning("The adapter keeps the settings that it was made with, whatever %s say.", ", ".join(idle))
         return load_adapter(model, lora.adapter_name_or_path[-1], is_trainable=True)
 
@@ -62,14 +45,13 @@ def _with_adapter(model: Any, options: Options, has_new_tokens: bool) -> Any:
     in_full = list(lora.additional_target)
     _named(dict(model.named_modules()), in_full, "additional_target")
     if has_new_tokens and not in_full:
-        in_full = [module_name(model, module).rpartition(".")[2] for module in (model.get_input_embeddings(), head)]
+        names = {module: name.rpartition(".")[2] for name, module in model.named_modules()}
+        in_full = [names[model.get_input_embeddings()], names[head]]
         logger.info("There are new tokens, so %s are trained in full.", " and ".join(in_full))
-    layers = {
-        name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D | nn.Embedding)
-    }
-    layers = {name: layer for name, layer in layers.items() if not _is_frozen(name, options)}
+    layers = {name: one for name, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D | nn.Embedding)}
+    layers = {name: layer for name, layer in layers.items() if not getattr(vision, part_of(name).value)}
     if lora.lora_target == ("all",):
-        if not options.vision.freeze_multi_modal_projector and not in_full:
+        if not vision.freeze_multi_modal_projector and not in_full:
             logger.warning("lora_target: all leaves the projector out. Name it under additional_target to train it.")
         layers = {name: layer for name, layer in layers.items() if part_of(name) != Part.PROJECTOR}
         targets = [name for name, layer in layers.items() if layer is not head and not isinstance(layer, nn.Embedding)]
@@ -91,13 +73,13 @@ def _with_adapter(model: Any, options: Options, has_new_tokens: bool) -> Any:
     return get_peft_model(model, settings, autocast_adapter_dtype=False)
 
 
-def _shortest_names(model: Any, targets: list[str]) -> list[str]:
+def _shortest_names(model: PreTrainedModel, targets: list[str]) -> list[str]:
     """Such as q_proj, as serving tools expect, unless that would catch other modules too."""
     others = {name.rpartition(".")[2] for name, _ in model.named_modules() if name not in set(targets)}
     return sorted({name if (short := name.rpartition(".")[2]) in others else short for name in targets})
 
 
-def _freeze(model: Any, options: FreezeOptions) -> None:
+def _freeze(model: PreTrainedModel, options: FreezeOptions) -> None:
     layers, count = decoder_layers(model), options.freeze_trainable_layers
     if abs(count) > len(layers):
         raise UserError(f"freeze_trainable_layers={count} is more than the model's {len(layers)} layers.")
@@ -114,7 +96,7 @@ def _parts(layers: nn.ModuleList, wanted: Sequence[str]) -> Iterable[nn.Module]:
     return [modules[name] for name in _named(modules, wanted, "freeze_trainable_modules")]
 
 
-def _extras(model: Any, wanted: Sequence[str]) -> Iterator[nn.Module]:
+def _extras(model: PreTrainedModel, wanted: Sequence[str]) -> Iterator[nn.Module]:
     modules, in_layers = dict(model.named_modules()), set(decoder_layers(model).modules())
     outside = [name for name, module in modules.items() if module not in in_layers]
     return (modules[name] for name in _named(outside, wanted, "freeze_extra_modules"))

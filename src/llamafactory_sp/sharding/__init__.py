@@ -1,1 +1,1 @@
-"""Which rank holds which tokens, and the process groups that connect the ranks."""
+"""Which rank holds which tokens. It is pure arithmetic."""

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class Block:
-    """Rows of one shard's queries against rows of one shard's keys."""
+    """Tokens of one shard's queries against tokens of one shard's keys."""
 
     queries: range
     keys: range
     causal: bool
     """A causal block is square, so it does not matter which corner a kernel aligns its mask with."""
     window: int | None = None
-    """In a block of rows against themselves: each sees itself and the `window` - 1 rows before it."""
+    """In a block of tokens against themselves: each sees itself and the `window` - 1 tokens before it."""
 
     def cut(self, queries: int, keys: int) -> list["Block"]:
         """The same work, starting with a block of that many first queries and keys. Square, if this one is causal."""
@@ -25,7 +25,7 @@ class Block:
             beside = [Block(top, right, False), Block(bottom, self.keys, False)]
         elif self.window:
             beside = [
-                *_edge_blocks(Run(bottom, queries), Run(left, 0), self.window),
+                *_edge_blocks(Chunk(bottom, queries), Chunk(left, 0), self.window),
                 Block(bottom, right, True, self.window),
             ]
         else:
@@ -38,39 +38,39 @@ class Block:
     def without_window(self) -> Iterator["Block"]:
         """The same work, for a kernel that has no window."""
         assert self.window
-        return _edge_blocks(Run(self.queries, 0), Run(self.keys, 0), self.window)
+        return _edge_blocks(Chunk(self.queries, 0), Chunk(self.keys, 0), self.window)
 
 
-class Run(NamedTuple):
-    """Rows of a shard that hold consecutive positions of a sample."""
+class Chunk(NamedTuple):
+    """Tokens of a shard that hold consecutive positions of a sample."""
 
-    rows: range
+    tokens: range
     position: int
 
     @property
     def end(self) -> int:
-        return self.position + len(self.rows)
+        return self.position + len(self.tokens)
 
-    def rows_at(self, start: int, stop: int) -> range:
-        return self.rows[start - self.position : stop - self.position]
+    def tokens_at(self, start: int, stop: int) -> range:
+        return self.tokens[start - self.position : stop - self.position]
 
 
 def consecutive(lengths: Iterable[int], start: int = 0) -> list[range]:
     return [range(*ends) for ends in pairwise(accumulate(lengths, initial=start))]
 
 
-def window_blocks(queries: Run, keys: Run, window: int) -> Iterator[Block]:
+def window_blocks(queries: Chunk, keys: Chunk, window: int) -> Iterator[Block]:
     """Each query sees itself and the `window` - 1 positions before it."""
     if queries == keys:
-        yield Block(queries.rows, keys.rows, True, window)
+        yield Block(queries.tokens, keys.tokens, True, window)
     else:
         yield from _edge_blocks(queries, keys, window)
 
 
-def _edge_blocks(queries: Run, keys: Run, window: int) -> Iterator[Block]:
-    """Full and causal blocks alone. The far edge of a window is a causal block with its rows reversed."""
+def _edge_blocks(queries: Chunk, keys: Chunk, window: int) -> Iterator[Block]:
+    """Full and causal blocks alone. The far edge of a window is a causal block with its tokens reversed."""
     first, last = max(queries.position, keys.position), min(queries.end, keys.end + window - 1)
-    if first >= last or not keys.rows:
+    if first >= last or not keys.tokens:
         return
     far_edge_moves_from = keys.position + window
     cuts = sorted({first, last, *(cut for cut in (far_edge_moves_from, keys.end) if first < cut < last)})
@@ -80,12 +80,12 @@ def _edge_blocks(queries: Run, keys: Run, window: int) -> Iterator[Block]:
         height = max(window - 1, 1) if has_far_edge and has_diagonal else bottom - top
         for start in range(top, bottom, height):
             stop = min(start + height, bottom)
-            rows = queries.rows_at(start, stop)
+            tokens = queries.tokens_at(start, stop)
             left = stop - window + 1 if has_far_edge else keys.position
             right = start if has_diagonal else keys.end
             if has_diagonal:
-                yield Block(rows, keys.rows_at(start, stop), causal=True)
+                yield Block(tokens, keys.tokens_at(start, stop), causal=True)
             if left < right:
-                yield Block(rows, keys.rows_at(left, right), causal=False)
+                yield Block(tokens, keys.tokens_at(left, right), causal=False)
             if has_far_edge and window > 1:
-                yield Block(rows[::-1], keys.rows_at(start - window + 1, left)[::-1], causal=True)
+                yield Block(tokens[::-1], keys.tokens_at(start - window + 1, left)[::-1], causal=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamafactory_sp.sharding.blocks import Block, Run, consecutive, window_blocks
+from llamafactory_sp.sharding.blocks import Block, Chunk, consecutive, window_blocks
 from llamafactory_sp.sharding.zigzag import chunk_length
 
 PADDING = -1
@@ -49,25 +49,25 @@ class Plan:
         return tuple(segments)
 
     @property
-    def split_rows(self) -> tuple[range, ...]:
-        """The rows of each split segment, which are the same in every shard."""
+    def split_ranges(self) -> tuple[range, ...]:
+        """The tokens of each split segment, which are the same in every shard."""
         return tuple(self._split.values())
 
     @cached_property
     def ring_length(self) -> int:
-        """How many leading rows of a shard travel round the ring."""
-        return sum(map(len, self.split_rows))
+        """How many leading tokens of a shard travel round the ring."""
+        return sum(map(len, self.split_ranges))
 
-    def whole_rows(self, rank: int) -> tuple[range, ...]:
-        # A rank with nothing to do still has to run every module, so it gets one token of padding.
+    def whole_ranges(self, rank: int) -> tuple[range, ...]:
+        # A rank with nothing to do still has to chunk every module, so it gets one token of padding.
         return tuple(self._whole(rank).values()) or (() if self.ring_length else (range(1),))
 
     def token_index(self, rank: int) -> np.ndarray:
-        """For each row of the shard, its index in the concatenated samples, or PADDING."""
+        """For each place in the shard, its token's index in the concatenated samples, or PADDING."""
         parts = []
-        for segment, rows in (self._split | self._whole(rank)).items():
-            for run in self._runs(segment, rows, rank):
-                offsets = np.arange(run.position, run.end) - segment.position
+        for segment, tokens in (self._split | self._whole(rank)).items():
+            for chunk in self._chunks(segment, tokens, rank):
+                offsets = np.arange(chunk.position, chunk.end) - segment.position
                 parts.append(np.where(offsets < segment.length, segment.start + offsets, PADDING))
         return np.concatenate(parts or [np.array([PADDING])])
 
@@ -80,21 +80,21 @@ class Plan:
         if source == rank and not held:
             return (Block(range(1), range(1), causal=True),)
         blocks: list[Block] = []
-        for segment, rows in held.items():
-            blocks += self._within(segment, rows, rank, source, window)
+        for segment, tokens in held.items():
+            blocks += self._within(segment, tokens, rank, source, window)
             if segment.trunk:
-                blocks += self._on_trunk(segment, rows, held[segment.trunk], rank, source, window)
+                blocks += self._on_trunk(segment, tokens, held[segment.trunk], rank, source, window)
         return tuple(blocks)
 
     def ring_distances(self, window: int | None = None) -> list[int]:
         """How far behind it in the ring lie the ranks whose keys a rank may need. The same for every rank."""
         reach = 0
-        for segment, rows in self._split.items():
-            reach = max(reach, self.size if window is None or segment.trunk else -(-(window - 1) // (len(rows) // 2)))
+        for segment, tokens in self._split.items():
+            reach = max(reach, self.size if window is None or segment.trunk else -(-(window - 1) // (len(tokens) // 2)))
         return [distance for distance in range(1, self.size) if min(distance, self.size - distance) <= reach]
 
     def joined(self, ranks: int) -> "Plan":
-        """The split samples, as they lie once every `ranks` consecutive ranks have pooled their rows."""
+        """The split samples, as they lie once every `ranks` consecutive ranks have pooled their tokens."""
         return self._only(None, self.size // ranks, self.grain * ranks)
 
     def alone(self, rank: int) -> "Plan":
@@ -109,41 +109,43 @@ class Plan:
     @cached_property
     def _split(self) -> dict[Segment, range]:
         segments = [segment for segment in self.segments if self.owners[segment.sample] is None]
-        rows = [2 * self.grain * chunk_length(segment.length, self.size * self.grain) for segment in segments]
-        return dict(zip(segments, consecutive(rows), strict=True))
+        tokens = [2 * self.grain * chunk_length(segment.length, self.size * self.grain) for segment in segments]
+        return dict(zip(segments, consecutive(tokens), strict=True))
 
     def _whole(self, rank: int) -> dict[Segment, range]:
         segments = [segment for segment in self.segments if self.owners[segment.sample] == rank]
         return dict(zip(segments, consecutive([segment.length for segment in segments], self.ring_length), strict=True))
 
-    def _runs(self, segment: Segment, rows: range, rank: int) -> list[Run]:
+    def _chunks(self, segment: Segment, tokens: range, rank: int) -> list[Chunk]:
         if self.owners[segment.sample] is not None:
-            return [Run(rows, segment.position)]
-        chunk = len(rows) // 2
-        early, late = (segment.position + number * chunk for number in (rank, 2 * self.size - 1 - rank))
-        return [Run(rows[:chunk], early), Run(rows[chunk:], late)]
+            return [Chunk(tokens, segment.position)]
+        half = len(tokens) // 2
+        early, late = (segment.position + number * half for number in (rank, 2 * self.size - 1 - rank))
+        return [Chunk(tokens[:half], early), Chunk(tokens[half:], late)]
 
-    def _within(self, segment: Segment, rows: range, rank: int, source: int, window: int | None) -> Iterator[Block]:
+    def _within(self, segment: Segment, tokens: range, rank: int, source: int, window: int | None) -> Iterator[Block]:
         if window is not None and window < segment.length:
-            for queries, keys in product(self._runs(segment, rows, rank), self._runs(segment, rows, source)):
+            for queries, keys in product(self._chunks(segment, tokens, rank), self._chunks(segment, tokens, source)):
                 yield from window_blocks(queries, keys, window)
         elif source == rank:
-            yield Block(rows, rows, True, window)  # which hides nothing here, but lets it share the longer ones' call
+            yield Block(
+                tokens, tokens, True, window
+            )  # which hides nothing here, but lets it share the longer ones' call
         elif source < rank:  # the source's early chunk precedes both of ours, and its late chunk follows both
-            yield Block(rows, rows[: len(rows) // 2], causal=False)
+            yield Block(tokens, tokens[: len(tokens) // 2], causal=False)
         else:  # both of the source's chunks lie between ours
-            yield Block(rows[len(rows) // 2 :], rows, causal=False)
+            yield Block(tokens[len(tokens) // 2 :], tokens, causal=False)
 
     def _on_trunk(
-        self, branch: Segment, rows: range, trunk_rows: range, rank: int, source: int, window: int | None
+        self, branch: Segment, tokens: range, trunk_tokens: range, rank: int, source: int, window: int | None
     ) -> Iterator[Block]:
         assert branch.trunk is not None
         real = [
-            Run(run.rows[: max(branch.position - run.position, 0)], run.position)
-            for run in self._runs(branch.trunk, trunk_rows, source)
+            Chunk(chunk.tokens[: max(branch.position - chunk.position, 0)], chunk.position)
+            for chunk in self._chunks(branch.trunk, trunk_tokens, source)
         ]
         if window is not None and window < branch.position + branch.length:
-            for queries, keys in product(self._runs(branch, rows, rank), real):
+            for queries, keys in product(self._chunks(branch, tokens, rank), real):
                 yield from window_blocks(queries, keys, window)
-        elif count := sum(len(run.rows) for run in real):
-            yield Block(rows, trunk_rows[:count], causal=False)
+        elif count := sum(len(chunk.tokens) for chunk in real):
+            yield Block(tokens, trunk_tokens[:count], causal=False)

@@ -21,10 +21,10 @@ Owners = list[int | None]
 
 
 class _Load(NamedTuple):
-    owners: Owners
     highest_cost: float
     mean_cost: float
     most_tokens: int
+    owners: Owners
 
     @property
     def is_even(self) -> bool:
@@ -42,8 +42,8 @@ class Planner:
         return length + length * length / self.crossover
 
     def rank_costs(self, plan: Plan) -> list[float]:
-        shared = sum(self.cost(len(rows) * self.size) for rows in plan.split_rows) / self.size
-        return [shared + sum(self.cost(len(rows)) for rows in plan.whole_rows(rank)) for rank in range(self.size)]
+        shared = sum(self.cost(len(held) * self.size) for held in plan.split_ranges) / self.size
+        return [shared + sum(self.cost(len(held)) for held in plan.whole_ranges(rank)) for rank in range(self.size)]
 
     def plan(self, lengths: Sequence[int], branches: Sequence[tuple[int, ...]] = ()) -> Plan:
         """A pure function, so every rank of a group arrives at the same plan without talking."""
@@ -65,12 +65,8 @@ class Planner:
         most_cost = (1 + COST_TOLERANCE) * dealt.highest_cost
         most_tokens = max((1 + TOKEN_TOLERANCE) * sum(lengths) / self.size, dealt.most_tokens)
         filled = (self._load(lengths, self._fill(lengths, dealt.mean_cost * cap / CAPS)) for cap in range(CAPS + 1))
-        fitting = (
-            load
-            for load in filled
-            if load.is_even and load.highest_cost <= most_cost and load.most_tokens <= most_tokens
-        )
-        return min(fitting, key=lambda load: load.highest_cost, default=dealt).owners
+        fitting = (one for one in filled if one.highest_cost <= most_cost and one.most_tokens <= most_tokens)
+        return min((one for one in fitting if one.is_even), key=lambda one: one.highest_cost, default=dealt).owners
 
     def _place_shortest(self, lengths: list[int]) -> list[int]:
         """Split the longest samples one by one until the others deal out evenly; return the ranks of those others."""
@@ -94,9 +90,9 @@ class Planner:
                     best_excess, best_ranks = excess(cost, tokens), ranks
                 if best_excess <= 1:
                     return best_ranks
-            rows = 2 * chunk_length(length, self.size)
-            shared_cost += self.cost(rows * self.size) / self.size
-            shared_tokens += rows
+            held = 2 * chunk_length(length, self.size)
+            shared_cost += self.cost(held * self.size) / self.size
+            shared_tokens += held
         return [] if excess(0, 0) < best_excess else best_ranks
 
     def _deal(self, lengths: list[int]) -> tuple[list[int], float, int]:
@@ -121,15 +117,13 @@ class Planner:
         return owners
 
     def _load(self, lengths: list[int], owners: Owners) -> _Load:
-        shared_cost, shared_tokens, costs, tokens = 0.0, 0, [0.0] * self.size, [0] * self.size
+        shared_cost, shared, costs, tokens = 0.0, 0, [0.0] * self.size, [0] * self.size
         for length, owner in zip(lengths, owners, strict=True):
             if owner is None:
-                rows = 2 * chunk_length(length, self.size)
-                shared_cost += self.cost(rows * self.size) / self.size
-                shared_tokens += rows
+                held = 2 * chunk_length(length, self.size)
+                shared_cost += self.cost(held * self.size) / self.size
+                shared += held
             else:
                 costs[owner] += self.cost(length)
                 tokens[owner] += length
-        return _Load(
-            owners, shared_cost + max(costs), shared_cost + sum(costs) / self.size, shared_tokens + max(tokens)
-        )
+        return _Load(shared_cost + max(costs), shared_cost + sum(costs) / self.size, shared + max(tokens), owners)

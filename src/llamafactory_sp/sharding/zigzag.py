@@ -11,13 +11,6 @@ def chunk_length(length: int, size: int) -> int:
     return -(-length // (2 * size))
 
 
-def rank_ranges(length: int, size: int, rank: int) -> tuple[range, range]:
-    """The positions of a rank's early and late chunk. Those from `length` on are padding."""
-    chunk = chunk_length(length, size)
-    late = 2 * size - 1 - rank
-    return range(rank * chunk, (rank + 1) * chunk), range(late * chunk, (late + 1) * chunk)
-
-
 def zigzag_split(values: Sequence[T], size: int, pad_value: T) -> list[list[T]]:
     """Cut `values` into `size` shards of equal length, after padding their end to a multiple of 2 x `size`.
 
@@ -26,11 +19,10 @@ def zigzag_split(values: Sequence[T], size: int, pad_value: T) -> list[list[T]]:
     """
     if size < 1:
         raise ValueError(f"size must be at least 1, not {size}.")
-    length = len(values)
-    return [
-        [values[i] if i < length else pad_value for chunk in rank_ranges(length, size, rank) for i in chunk]
-        for rank in range(size)
-    ]
+    chunk = chunk_length(len(values), size)
+    padded = [values[i] if i < len(values) else pad_value for i in range(2 * size * chunk)]
+    chunks = [padded[number * chunk : (number + 1) * chunk] for number in range(2 * size)]
+    return [chunks[rank] + chunks[-1 - rank] for rank in range(size)]
 
 
 def zigzag_merge(shards: Sequence[Sequence[T]], length: int) -> list[T]:

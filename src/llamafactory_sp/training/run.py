@@ -1,4 +1,4 @@
-"""One run, from the options to the saved model. Everything that can be refused is refused before weights load."""
+"""One run, from the options to the saved model. What can be told without the weights is refused before they load."""
 
 import logging
 import os
@@ -10,28 +10,27 @@ from typing import Any
 
 from llamafactory_sp.config.files import read_config
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.config.parsing import parse_options
 from llamafactory_sp.config.validation import launch_problems
 from llamafactory_sp.data.prepare import PreparedData, prepare_data
 from llamafactory_sp.data.reading.sources import Indexable
-from llamafactory_sp.data.sampler import training_sampler
-from llamafactory_sp.errors import UserError, counted, refuse
-from llamafactory_sp.sharding.heartbeat import heartbeat
-from llamafactory_sp.sharding.world import World, join_world
-from llamafactory_sp.training.assembly import assemble_model, connect_model
+from llamafactory_sp.distributed.heartbeat import heartbeat
+from llamafactory_sp.distributed.world import World, join_world
+from llamafactory_sp.errors import UserError, refuse
+from llamafactory_sp.models.description import describe_model
 from llamafactory_sp.training.checkpoints.identity import check_resumable, identify
+from llamafactory_sp.training.checkpoints.output_folder import claim_folder
 from llamafactory_sp.training.checkpoints.resuming import checkpoint_to_resume
-from llamafactory_sp.training.console import rank_log, set_up_logging, show_sample
 from llamafactory_sp.training.engines.choice import engines_reset_afterwards
-from llamafactory_sp.training.layout import Layout, lay_out
-from llamafactory_sp.training.log_file import LogFile
-from llamafactory_sp.training.objective import NextToken, Objective
-from llamafactory_sp.training.out_of_memory import advising_on_memory
-from llamafactory_sp.training.output_folder import claim_folder, output_folder, write_skipped
-from llamafactory_sp.training.preferences.losses import Preferences
-from llamafactory_sp.training.preferences.reference import Reference, check_reference
-from llamafactory_sp.training.preparation import ModelDescription, data_warnings, describe_model
-from llamafactory_sp.training.results import evaluate_and_record, report_closing, train_and_record
+from llamafactory_sp.training.options import parse_options
+from llamafactory_sp.training.reporting.console import rank_log, set_up_logging
+from llamafactory_sp.training.reporting.log_file import LogFile
+from llamafactory_sp.training.reporting.out_of_memory import advising_on_memory
+from llamafactory_sp.training.reporting.plots import save_plots
+from llamafactory_sp.training.reporting.summary import introduce, sum_up
+from llamafactory_sp.training.results import evaluate_and_record, train_and_record
+from llamafactory_sp.training.setup.assembly import assemble_model, connect_model
+from llamafactory_sp.training.setup.layout import Layout, lay_out
+from llamafactory_sp.training.stages import STAGES
 from llamafactory_sp.training.trainer import ShardTrainer
 
 logger = logging.getLogger(__name__)
@@ -64,106 +63,72 @@ def train(
 
 
 def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> dict[str, float]:
+    stage, folder = STAGES[options.run.stage], options.trainer.folder
     with job(options) as world:
         with world.together():
-            description = describe_model(options)
-            tokenizer = description.tokenisation.tokenizer
-            if options.run.stage == "dpo":
-                check_reference(options, description.config, tokenizer)
+            description = describe_model(options, stage)
+            stage.check(options, description)
         layout = lay_out(description, options, world)
         resumed = checkpoint_to_resume(options, world)
         data = prepare_data(options, description.tokenisation, world, in_memory)
         with world.together():
-            _check_splits(data, options, layout.group.count)
-        identity = identify(data.train, options, layout) if data.train and options.trainer["do_train"] else None
+            _check_splits(data, options, layout)
+        identity = identify(data.train, options, layout) if data.train and options.trainer.do_train else None
         with world.together():
             if identity and resumed:
-                check_resumable(resumed, identity, ignore_data=options.trainer["ignore_data_skip"])
+                check_resumable(resumed, identity, ignore_data=options.trainer.ignore_data_skip)
             if world.rank == 0:
-                write_skipped(output_folder(options), data.datasets)
-                _introduce(data, tokenizer)
+                introduce(data, description.tokenisation.tokenizer, folder)
 
         with advising_on_memory(options, layout, []):
-            trainer = build_trainer(description, data, options, layout, resumed)
+            trainer = build_trainer(data, options, layout, resumed)
         with world.together():
             if identity and layout.arguments.should_save:
-                claim_folder(output_folder(options), resumed)
+                claim_folder(folder, resumed)
         with advising_on_memory(options, layout, trainer.shards_in_work):
-            metrics = train_and_record(trainer, identity, resumed) if identity else {}
-            if options.evaluates:
+            metrics = train_and_record(trainer, options, identity, resumed) if identity else {}
+            if options.trainer.evaluates:
                 metrics |= evaluate_and_record(trainer)
-        report_closing(trainer, data)
+        history, peaks = trainer.state.log_history, trainer.throughput.peaks()
+        if world.rank == 0:
+            plots = save_plots(history, stage.charted, folder) if options.run.plot_loss else []
+            sum_up(history, peaks, plots, data, folder)
+            logger.info("The %s in %s.", "model and the logs are" if identity else "results are", folder)
         return metrics
 
 
 @contextmanager
 def job(options: Options) -> Iterator[World]:
     trainer = options.trainer
-    timeout = timedelta(seconds=trainer["ddp_timeout"])
-    world = join_world(use_cpu=trainer["use_cpu"], timeout=timeout, carries_host_tensors=bool(trainer["fsdp"]))
+    timeout = timedelta(seconds=trainer.ddp_timeout)
+    world = join_world(use_cpu=trainer.use_cpu, timeout=timeout, carries_host_tensors=bool(trainer.fsdp))
     with rank_log(options.run.log_dir, world), heartbeat(world), engines_reset_afterwards():
         with world.together():
             refuse(launch_problems(options, world.size))
         yield world
 
 
-def build_trainer(
-    description: ModelDescription, data: PreparedData, options: Options, layout: Layout, resumed: Path | None
-) -> ShardTrainer:
-    objective: Objective = NextToken()
-    callbacks: list[Any] = [LogFile()]
-    reference = None
-    if options.run.stage == "dpo":
-        used = (("train", data.train, options.trainer["do_train"]), ("eval", data.eval, options.evaluates))
-        reference = Reference({split: packs for split, packs, is_used in used if packs and is_used}, options, layout)
-        objective = Preferences(options.preference, layout.group, reference)
-        if options.preference.needs_reference:
-            reference.prepare(resumed, description.vocabulary_size)
-            callbacks.append(reference)
+def build_trainer(data: PreparedData, options: Options, layout: Layout, resumed: Path | None) -> ShardTrainer:
+    stage = STAGES[options.run.stage]
+    objective = stage.objective(options, layout, data, resumed)
     with layout.world.together():
-        model = assemble_model(description, options, layout.engine, layout.world)
-        connect_model(model, options, layout)
-    trainer = ShardTrainer(
-        options=options,
-        layout=layout,
-        objective=objective,
-        model=model,
-        train_dataset=data.train,
-        eval_dataset=data.eval,
-        processing_class=description.tokenisation.to_save(),
-        callbacks=callbacks,
-    )
-    if reference:
-        reference.trainer = trainer
-    return trainer
+        model = assemble_model(layout.description, options, layout.engine, layout.world)
+        connect_model(model, layout)
+    return ShardTrainer(model, data, layout, objective, LogFile(options.trainer.folder, stage.charted))
 
 
-def _check_splits(data: PreparedData, options: Options, groups: int) -> None:
-    if options.evaluates and data.eval is None:
+def _check_splits(data: PreparedData, options: Options, layout: Layout) -> None:
+    if options.trainer.evaluates and data.eval is None:
         raise UserError(
             f"Evaluation is on, but {options.data.tokenized_path} holds no evaluation samples. Turn it off."
         )
-    if not options.trainer["do_train"]:
+    if not options.trainer.do_train:
         return
     if data.train is None:
         raise UserError("dataset is missing. Give a name from dataset_info.json, or the path of a file.")
-    sampler = training_sampler(data.train.lengths, options, groups)
+    sampler = layout.sampler(data.train, "train")
     if sampler.steps_per_epoch == 0:
         raise UserError(
-            f"dataloader_drop_last leaves no step, as {len(data.train)} rows do not fill one of "
-            f"{sampler.rows_per_step}. Remove it, or lower the batch size."
+            f"dataloader_drop_last leaves no step, as {len(data.train)} packs do not fill one of "
+            f"{sampler.packs_per_step}. Remove it, or lower the batch size."
         )
-
-
-def _introduce(data: PreparedData, tokenizer: Any) -> None:
-    for warning in data_warnings(data):
-        logger.warning("%s", warning)
-    for purpose, packs in (("Training", data.train), ("Evaluation", data.eval)):
-        if packs is not None:
-            sizes = counted(len(packs.samples.lengths), "sample"), counted(len(packs), "row")
-            logger.info("%s data: %s in %s, %s tokens.", purpose, *sizes, f"{packs.lengths.sum():,}")
-    first = data.train or data.eval
-    assert first is not None
-    print(
-        f"First sample, with its labelled part between ⟦ and ⟧:\n{show_sample(first.samples[0], tokenizer)}", flush=True
-    )

@@ -8,152 +8,151 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import send_to_device
+from peft import PeftModel
 from torch import Tensor, nn
 from torch.distributed.fsdp import StateDictType
-from transformers import Trainer, TrainerCallback
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import EvalLoopOutput
 
-from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.batches import ShardLoader
 from llamafactory_sp.data.packing import Packs
-from llamafactory_sp.data.sampler import StepSampler, training_sampler
+from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.shards import Shard, agree_on_shards
+from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.adapters import save_base_changes
-from llamafactory_sp.models.anatomy import without_adapter
+from llamafactory_sp.models.anatomy import Model, without_adapter
 from llamafactory_sp.models.recomputation import Recomputation
-from llamafactory_sp.training.checkpoints.saving import CheckpointKeeper, check_weights
-from llamafactory_sp.training.engines.fsdp import adapt_accelerator
-from llamafactory_sp.training.layout import Layout
-from llamafactory_sp.training.ledger import Ledger
-from llamafactory_sp.training.meter import Meter
-from llamafactory_sp.training.objective import Objective
+from llamafactory_sp.training.checkpoints.saving import Checkpointer, check_weights
+from llamafactory_sp.training.reporting.log_file import LogFile
+from llamafactory_sp.training.reporting.losses import LossTracker
+from llamafactory_sp.training.reporting.throughput import ThroughputMeter
+from llamafactory_sp.training.setup.layout import Layout
+from llamafactory_sp.training.stages.stage import Objective
 
 
-class _SeedDropout(TrainerCallback):
-    """By seed, step and rank, so that ranks differ and a resumed run needs no saved random state."""
+class _StepHooks(TrainerCallback):
+    def __init__(self, model: Model, recomputation: Recomputation, accelerator: Accelerator) -> None:
+        self._model, self._recomputation, self._accelerator = without_adapter(model), recomputation, accelerator
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+    def on_train_begin(self, *args: object, **_: object) -> None:
+        # The Trainer has turned checkpointing on, and with it a backward pass through frozen layers, which only
+        # reentrant checkpoints need.
+        self._model.disable_input_require_grads()
+        self._recomputation.connect(self._model)
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        """Seeds dropout, so that ranks differ and a resumed run needs no saved random state."""
         seeds = np.random.SeedSequence([args.seed, state.global_step, args.process_index])
         torch.manual_seed(int(seeds.generate_state(1)[0]))
 
-
-class _Checkpointing(TrainerCallback):
-    """Takes over once the Trainer has turned checkpointing on."""
-
-    def __init__(self, recomputation: Recomputation, accelerator: Accelerator) -> None:
-        self._recomputation, self._accelerator = recomputation, accelerator
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **unused: Any) -> None:
-        # That sent the backward pass through frozen layers too, which only reentrant checkpoints need.
-        model.disable_input_require_grads()
-        self._recomputation.connect(without_adapter(model))
-
-    def on_step_end(self, *args: object, **unused: object) -> None:
+    def on_step_end(self, *args: object, **_: object) -> None:
         if budget := self._recomputation.budget:
             budget.finish_step(was_skipped=self._accelerator.optimizer_step_was_skipped)
 
 
 class ShardTrainer(Trainer):
     loss_is_scaled_for_ga = True
+    model: Model
+    train_dataset: Packs
+    eval_dataset: Packs
 
-    def __init__(self, *, options: Options, layout: Layout, objective: Objective, **settings: Any) -> None:
-        self.options, self.layout, self.objective = options, layout, objective
-        super().__init__(args=layout.arguments, **settings)
+    def __init__(self, model: Model, data: PreparedData, layout: Layout, objective: Objective, log: LogFile) -> None:
+        self.layout: Layout = layout
+        self.objective: Objective = objective
+        saved, callbacks = layout.description.tokenisation.to_save(), [log, *objective.callbacks]
+        super().__init__(model, layout.arguments, None, data.train, data.eval, saved, callbacks=callbacks)
         self.shards_in_work: list[Shard] = []
-        self.meter, self.ledger = Meter(layout.world), Ledger(layout.world, self.train_dataset)
-        self.keeper: CheckpointKeeper | None = None
+        self.throughput, self.losses = ThroughputMeter(layout.world), LossTracker(layout.world, self.train_dataset)
+        self.checkpointer: Checkpointer | None = None
         # save_pretrained would write on the job's first rank alone, and not on each machine that needs a copy.
-        self.model.should_save_on_this_rank = bool
-        for callback in (self.meter, self.ledger, _SeedDropout, _Checkpointing(layout.recomputation, self.accelerator)):
+        vars(model)["should_save_on_this_rank"] = bool
+        objective.connect(self)
+        for callback in (self.throughput, self.losses, _StepHooks(model, layout.recomputation, self.accelerator)):
             self.add_callback(callback)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
-        if self.layout.engine.name == "FSDP2":
-            adapt_accelerator(self)
+        self.layout.engine.adapt(self)
 
     def get_train_dataloader(self) -> ShardLoader:
-        packs = self.train_dataset
-        return self.layout.loader(
-            packs, "train", training_sampler(packs.lengths, self.options, self.layout.group.count)
-        )
+        return self.layout.loader(self.train_dataset, "train")
 
-    def get_resumed_dataloader(self, dataloader: ShardLoader, num_batches: int) -> ShardLoader:
-        dataloader.skip_once(num_batches)
+    def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
+        cast(ShardLoader, dataloader).order.skipped = num_batches
         return dataloader
 
-    def get_eval_dataloader(self, eval_dataset: Packs | None = None) -> ShardLoader:
-        packs = eval_dataset or self.eval_dataset
-        batch_size, groups = self.args.per_device_eval_batch_size, self.layout.group.count
-        return self.layout.loader(
-            packs, "eval", StepSampler(lengths=packs.lengths, batch_size=batch_size, groups=groups)
-        )
+    def get_eval_dataloader(self, eval_dataset: object = None) -> ShardLoader:
+        return self.layout.loader(self.eval_dataset, "eval")
 
-    def get_total_train_batch_size(self, args: Any) -> int:
-        return args.per_device_train_batch_size * args.gradient_accumulation_steps * self.layout.group.count
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
+        return args.per_device_train_batch_size * args.gradient_accumulation_steps * self.layout.group.dp_size
 
     def get_batch_samples(
-        self, epoch_iterator: Iterator[Shard], num_batches: int, device: torch.device
-    ) -> tuple[list[Shard], int]:
+        self, epoch_iterator: Iterator[Shard | UserError], num_batches: int, device: torch.device
+    ) -> tuple[list[dict[str, object]], int]:
         """This rank's shards for one optimizer step, and what the objective counts in that step on all ranks."""
         if self.state.global_step >= self.state.max_steps:
             return [], 0  # resumed from the end, where the Trainer would otherwise take one step more
-        shards = list(islice(epoch_iterator, num_batches))
-        agree_on_shards(shards, self.layout.world)
-        self.shards_in_work[:] = shards
+        self.shards_in_work[:] = shards = agree_on_shards(list(islice(epoch_iterator, num_batches)), self.layout.world)
         count, tokens = self.layout.world.sum(
-            sum(map(self.objective.count, shards)), sum(int(shard["attention_mask"].sum()) for shard in shards)
+            sum(map(self.objective.count, shards)), sum(int(shard.is_real.sum()) for shard in shards)
         )
-        self.meter.count(int(tokens))
-        return shards, int(count)
+        self.throughput.count(int(tokens))
+        # The Trainer wants a mapping, in which it counts tokens.
+        return [{"shard": one, "input_ids": one.input_ids, "attention_mask": one.is_real} for one in shards], int(count)
 
-    def compute_loss(self, model: nn.Module, inputs: Shard, num_items_in_batch: int) -> Tensor:
-        sums = self.objective.sums(inputs, partial(self.layout.run_model, model, inputs))
+    def compute_loss(  # type: ignore[override]  # the Trainer passes no more than this
+        self, model: nn.Module, inputs: dict[str, Shard], num_items_in_batch: int
+    ) -> Tensor:
+        sums = self._sums(model, inputs["shard"])
         shares = {name: total / max(num_items_in_batch, 1) for name, total in sums.items()}
-        self.ledger.add(shares, inputs["members"])
-        return (
-            shares["loss"] * self.layout.world.size
-        )  # the engines average gradients over ranks, and we want their sum
+        self.losses.add(shares, inputs["shard"].members)
+        # The engines average gradients over ranks, and we want their sum.
+        return shares["loss"] * self.layout.world.size
 
-    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **settings: Any) -> Any:
+    def evaluation_loop(self, *args: Any, **settings: Any) -> EvalLoopOutput:
         """The mean over the whole dataset, where the Trainer would take a mean of batch means."""
         self._eval_count = 0
         self._eval_sums: dict[str, float] = defaultdict(float)
-        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **settings)
+        output = super().evaluation_loop(*args, **settings)
         count, *totals = self.layout.world.sum(self._eval_count, *self._eval_sums.values())
-        for name, total in zip(self._eval_sums, totals, strict=True):
-            output.metrics[f"{metric_key_prefix}_{name}"] = total / max(count, 1)
-        return output
+        means = {f"eval_{name}": total / max(count, 1) for name, total in zip(self._eval_sums, totals, strict=True)}
+        return output._replace(metrics=(output.metrics or {}) | means)
 
     @torch.no_grad()
-    def prediction_step(self, model: nn.Module, inputs: Shard, *args: Any, **settings: Any) -> tuple[None, None, None]:
-        agree_on_shards([inputs], self.layout.world)
-        self.shards_in_work[:] = [inputs]
-        shard = send_to_device(inputs, self.args.device)
+    def prediction_step(  # type: ignore[override]  # the inputs come straight from our loader
+        self, model: nn.Module, inputs: Shard | UserError, *args: object, **_: object
+    ) -> tuple[None, None, None]:
+        self.shards_in_work[:] = (shard,) = agree_on_shards([inputs], self.layout.world)
         self._eval_count += self.objective.count(shard)
-        for name, total in self.objective.sums(shard, partial(self.layout.run_model, model, shard)).items():
+        for name, total in self._sums(model, shard).items():
             self._eval_sums[name] += total.item()
         return None, None, None
 
+    def _sums(self, model: nn.Module, shard: Shard) -> dict[str, Tensor]:
+        shard = shard.to(self.args.device)
+        return self.objective.sums(shard, partial(self.layout.run_model, model, shard))
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        super().log(logs | self.ledger.drain() | self.meter.read() if "loss" in logs else logs, start_time)
+        super().log(logs | self.losses.drain() | self.throughput.read() if "loss" in logs else logs, start_time)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Also the first thing that the Trainer does for a checkpoint."""
-        args, folder = self.args, Path(output_dir or self.args.output_dir)
+        args, folder = self.args, Path(output_dir or self.args.output_dir or "")
         check_weights(self.model, self.layout.world, self.state.global_step)
-        if _internal_call and self.keeper:
-            self.keeper.begin(folder, args.should_save)
+        if _internal_call and self.checkpointer:
+            self.checkpointer.begin(folder, args.should_save)
         elif self.is_fsdp_enabled:
             self.accelerator.state.fsdp_plugin.state_dict_type = StateDictType.FULL_STATE_DICT
         on_each_node = args.save_on_each_node
         args.save_on_each_node &= not self.layout.engine.shards_weights  # only the first rank gathers them
         super().save_model(output_dir, _internal_call)
         args.save_on_each_node = on_each_node
-        if args.should_save and self.options.run.finetuning_type == "lora":
+        if args.should_save and isinstance(self.model, PeftModel):
             save_base_changes(self.model, folder)

@@ -6,34 +6,33 @@ import torch
 from torch import Tensor
 
 from llamafactory_sp.attention.block_batch import BlockBatch
-from llamafactory_sp.attention.kernels.interface import Attended, Heads, Kernel, Qkv, Scoring
+from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpec, Kernel, Qkv, Softmax
 
 
 class CpuFlashKernel(Kernel):
     name = "torch CPU flash attention"
 
-    def fits(self, heads: Heads) -> bool:
+    def fits(self, heads: HeadSpec) -> bool:
         return heads.device.type == "cpu" and not heads.has_softcap
 
-    def forward(self, inputs: Qkv, blocks: BlockBatch, scoring: Scoring) -> Attended:
+    def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:
         results = [
             torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *_block_inputs(inputs, queries, keys), is_causal=blocks.causal, scale=scoring.scale
+                *_block_inputs(inputs, queries, keys), is_causal=blocks.causal, scale=softmax.scale
             )
             for queries, keys in blocks.slices()
         ]
-        return Attended(*map(_join, zip(*results, strict=True)))
+        return AttentionResult(*map(_join, zip(*results, strict=True)))
 
-    def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, blocks: BlockBatch, scoring: Scoring) -> Qkv:
+    def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, blocks: BlockBatch, softmax: Softmax) -> Qkv:
         results = [
             torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                _heads_first(grad_output[queries]),
+                _heads_first(dout[queries]),
                 *_block_inputs(inputs, queries, keys),
-                _heads_first(merged.output[queries]),
-                _heads_first(merged.lse[queries]),
+                *(_heads_first(tensor[queries]) for tensor in merged),
                 dropout_p=0.0,
                 is_causal=blocks.causal,
-                scale=scoring.scale,
+                scale=softmax.scale,
             )
             for queries, keys in blocks.slices()
         ]
@@ -44,10 +43,10 @@ def _block_inputs(inputs: Qkv, queries: slice, keys: slice) -> Qkv:
     return Qkv(_heads_first(inputs.query[queries]), _heads_first(inputs.key[keys]), _heads_first(inputs.value[keys]))
 
 
-def _heads_first(rows: Tensor) -> Tensor:
-    return rows.transpose(0, 1).unsqueeze(0)  # [T, H, ...] -> [1, H, T, ...]
+def _heads_first(tokens: Tensor) -> Tensor:
+    return tokens.transpose(0, 1).unsqueeze(0)  # [T, H, ...] -> [1, H, T, ...]
 
 
 def _join(blocks: Sequence[Tensor]) -> Tensor:
-    rows = [block[0].transpose(0, 1) for block in blocks]  # [1, H, T, ...] -> [T, H, ...]
-    return rows[0] if len(rows) == 1 else torch.cat(rows)
+    tokens = [block[0].transpose(0, 1) for block in blocks]  # [1, H, T, ...] -> [T, H, ...]
+    return tokens[0] if len(tokens) == 1 else torch.cat(tokens)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.backends import cuda, cudnn
 
 from llamafactory_sp.attention.block_batch import BlockBatch
-from llamafactory_sp.attention.kernels.interface import Attended, Heads, Kernel, Qkv, Scoring
+from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpec, Kernel, Qkv, Softmax
 from llamafactory_sp.sharding.blocks import Block
 
 LENGTHS_PER_DOUBLING = 16
@@ -21,6 +21,7 @@ _FIRST_SOUND_VERSION = 91501
 
 class CudnnKernel(Kernel):
     name = "cuDNN"
+    option = "cudnn"
     is_varlen = False
     least_length = 2048
     area_worth_a_plan = 2**28
@@ -29,12 +30,14 @@ class CudnnKernel(Kernel):
     def __init__(self) -> None:
         self._area_met: Counter[tuple[int, int, bool]] = Counter()
 
-    def fits(self, heads: Heads) -> bool:
-        if not heads.suit_tensor_cores or heads.has_softcap or heads.width > _WIDEST_HEADS.get(heads.capability, 0):
+    def fits(self, heads: HeadSpec) -> bool:
+        if not heads.suit_tensor_cores or heads.has_softcap or heads.head_dim > _WIDEST_HEADS.get(heads.capability, 0):
             return False
         query, key = (
-            _batched(torch.empty(128, count, heads.width, dtype=heads.dtype, device=heads.device, requires_grad=True))
-            for count in (heads.query_count, heads.key_count)
+            _batched(
+                torch.empty(128, count, heads.head_dim, dtype=heads.dtype, device=heads.device, requires_grad=True)
+            )
+            for count in (heads.num_heads, heads.num_kv_heads)
         )
         # Torch's own gate knows what the operator ignores, such as a demand for determinism.
         return cuda.can_use_cudnn_attention(cuda.SDPAParams(query, key, key, None, 0.0, True, True))
@@ -51,19 +54,19 @@ class CudnnKernel(Kernel):
         self._area_met[queries, keys, block.causal] += queries * keys // (2 if block.causal else 1)
         return (queries, keys) if self._area_met[queries, keys, block.causal] >= self.area_worth_a_plan else None
 
-    def forward(self, inputs: Qkv, blocks: BlockBatch, scoring: Scoring) -> Attended:
+    def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:
         output, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-            *map(_batched, inputs), None, True, 0.0, blocks.causal, False, scale=scoring.scale
+            *map(_batched, inputs), None, True, 0.0, blocks.causal, False, scale=softmax.scale
         )
-        return Attended(output[0].transpose(0, 1), lse.view(output.shape[1:3]).T)
+        return AttentionResult(output[0].transpose(0, 1), lse.view(output.shape[1:3]).T)
 
-    def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, blocks: BlockBatch, scoring: Scoring) -> Qkv:
-        seed = grad_output.new_empty((), dtype=torch.int64)  # for dropout alone
+    def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, blocks: BlockBatch, softmax: Softmax) -> Qkv:
+        seed = dout.new_empty((), dtype=torch.int64)  # for dropout alone
         grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
-            *map(_batched, (grad_output, *inputs, merged.output)),
+            *map(_batched, (dout, *inputs, merged.output)),
             merged.lse.T.clone(memory_format=torch.contiguous_format)[None, ..., None],  # aligned, and [1, H, T, 1]
             *(seed, seed, None, None, None, len(inputs.query), len(inputs.key), 0.0, blocks.causal),
-            scale=scoring.scale,
+            scale=softmax.scale,
         )
         return Qkv(*(grad[0].transpose(0, 1) for grad in grads))
 
@@ -73,6 +76,6 @@ def _rounded(length: int) -> int:
     return length - length % step
 
 
-def _batched(rows: Tensor) -> Tensor:
+def _batched(tokens: Tensor) -> Tensor:
     """[T, H, D] -> [1, H, T, D], always in one layout: a plan misreads an output that is laid out in another way."""
-    return rows.contiguous().view(-1).view(1, *rows.shape).transpose(1, 2)
+    return tokens.contiguous().view(-1).view(1, *tokens.shape).transpose(1, 2)

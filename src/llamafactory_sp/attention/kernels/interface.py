@@ -1,4 +1,4 @@
-"""What every kernel takes and returns. T counts rows, H query heads, K key heads and D is a head's width."""
+"""What every kernel takes and returns. T counts tokens, H query heads and K KV heads (GQA), and D is head_dim."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -18,26 +18,26 @@ class Qkv(NamedTuple):
     value: Tensor  # [T, K, D]
 
 
-class Attended(NamedTuple):
+class AttentionResult(NamedTuple):
     output: Tensor  # [T, H, D]
-    lse: Tensor  # [T, H], the log-sum-exp of each row's scores, in float32 or wider
+    lse: Tensor  # [T, H], the log-sum-exp of each token's scores, in float32 or wider
 
 
-class Scoring(NamedTuple):
+class Softmax(NamedTuple):
     """From a query's product with a key to their score."""
 
     scale: float
     softcap: float | None = None
 
 
-class Heads(NamedTuple):
+class HeadSpec(NamedTuple):
     """What decides whether a kernel can serve a layer."""
 
     device: torch.device
     dtype: torch.dtype
-    query_count: int
-    key_count: int
-    width: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
     has_softcap: bool = False
 
     @property
@@ -46,22 +46,26 @@ class Heads(NamedTuple):
 
     @property
     def suit_tensor_cores(self) -> bool:
-        return self.dtype in (torch.float16, torch.bfloat16) and self.width % 8 == 0
+        return self.dtype in (torch.float16, torch.bfloat16) and self.head_dim % 8 == 0
 
 
 class Kernel(ABC):
-    """Tensors arrive as the rows that `blocks.queries` and `blocks.keys` took from their shards."""
+    """Tensors arrive as the tokens that `blocks.queries` and `blocks.keys` took from their shards."""
 
     name: str
+    option: str | None = None
+    """The value of `flash_attn` that asks for it."""
     package: str | None = None
     """What must be installed besides torch."""
     has_window = False
     is_varlen = True
     """Whether it takes any blocks, several in a call."""
     least_length = 1
+    serves_library_ring = False
+    """Whether ring-flash-attn calls this kernel too."""
 
     @abstractmethod
-    def fits(self, heads: Heads) -> bool: ...
+    def fits(self, heads: HeadSpec) -> bool: ...
 
     def check_version(self) -> None:  # noqa: B027 (most have nothing to check)
         """Raises if the library has faults that the self-check's small blocks would not show."""
@@ -71,11 +75,11 @@ class Kernel(ABC):
         return len(block.queries), len(block.keys)
 
     @abstractmethod
-    def forward(self, inputs: Qkv, blocks: BlockBatch, scoring: Scoring) -> Attended: ...
+    def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult: ...
 
     @abstractmethod
-    def backward(self, grad_output: Tensor, inputs: Qkv, merged: Attended, blocks: BlockBatch, scoring: Scoring) -> Qkv:
-        """These blocks' share of the gradients. `merged` is the result over all keys, not just over these."""
+    def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, blocks: BlockBatch, softmax: Softmax) -> Qkv:
+        """These blocks' share of the gradients. `dout` is the output's, and `merged` the result over all keys."""
 
 
 def matmul_dtype(device: torch.device, otherwise: torch.dtype) -> torch.dtype:

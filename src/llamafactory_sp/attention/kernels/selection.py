@@ -8,38 +8,29 @@ from importlib import metadata
 import torch
 
 from llamafactory_sp.attention.block_batch import BlockBatch
-from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
-from llamafactory_sp.attention.kernels.cudnn import CudnnKernel
-from llamafactory_sp.attention.kernels.flash import (
-    FlashAttention2Kernel,
-    FlashAttention3Kernel,
-    FlashAttention4Kernel,
-    TorchFlashKernel,
-)
-from llamafactory_sp.attention.kernels.interface import Attended, Heads, Kernel, Qkv, Scoring
-from llamafactory_sp.attention.kernels.tiled import TiledKernel
+from llamafactory_sp.attention.kernels import cpu, cudnn, flash, tiled
+from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpec, Kernel, Qkv, Softmax
 from llamafactory_sp.devices.self_check import passing, require_agreement
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.sharding.blocks import Block, consecutive
-from llamafactory_sp.sharding.world import World
 
 logger = logging.getLogger(__name__)
 
-BY_OPTION: dict[str, Kernel] = {
-    "fa3": FlashAttention3Kernel(),  # reported at 1.13 times cuDNN on an H100, and it builds no plans
-    "cudnn": CudnnKernel(),
-    "fa4": FlashAttention4Kernel(),
-    "fa2": FlashAttention2Kernel(),
-}
-FASTEST_FIRST = (*BY_OPTION.values(), TorchFlashKernel(), CpuFlashKernel())
-PLAIN = TiledKernel()
+FASTEST_FIRST = (
+    flash.FlashAttention3Kernel(),  # reported at 1.13 times cuDNN on an H100, and it builds no plans
+    *(cudnn.CudnnKernel(), flash.FlashAttention4Kernel(), flash.FlashAttention2Kernel(), flash.TorchFlashKernel()),
+    cpu.CpuFlashKernel(),
+)
+BY_OPTION = {kernel.option: kernel for kernel in FASTEST_FIRST if kernel.option}
+PLAIN = tiled.TiledKernel()
 
 
-def choose_kernels(preference: str, heads: Heads, world: World) -> tuple[Kernel, ...]:
+def choose_kernels(preference: str, heads: HeadSpec, world: World) -> tuple[Kernel, ...]:
     """`preference` is the `flash_attn` option. The last kernel takes every block. All ranks call this together."""
-    wanted, chosen = BY_OPTION.get(preference), []
+    chosen = []
     for kernel in _candidates(preference):
         if not all(world.gather(is_installed(kernel) and kernel.fits(heads))):
-            if kernel is wanted:
+            if kernel is BY_OPTION.get(preference):
                 cause = "does not fit this device, type or model" if is_installed(kernel) else "is not installed"
                 logger.warning("flash_attn=%s is passed over, as %s %s.", preference, kernel.name, cause)
         elif passing({kernel.name: partial(_check, kernel, heads)}, world):
@@ -65,27 +56,21 @@ def _candidates(preference: str) -> list[Kernel]:
     return sorted(kernels, key=lambda kernel: kernel is not BY_OPTION.get(preference))
 
 
-def _check(kernel: Kernel, heads: Heads) -> None:
+def _check(kernel: Kernel, heads: HeadSpec) -> None:
     """Each mask that the kernel takes, with a backward pass from a result that other keys have a share in."""
     kernel.check_version()
     lengths = [131, 1, 42] if kernel.is_varlen else [kernel.least_length]
+    random = partial(torch.randn, device=heads.device, dtype=heads.dtype)
     # A softcap that is low enough to matter.
-    scoring = Scoring(heads.width**-0.5, 2.0 if heads.has_softcap else None)
+    softmax = Softmax(heads.head_dim**-0.5, 2.0 if heads.has_softcap else None)
     for causal, window in [(True, None), (False, None), *[(True, 17)] * kernel.has_window]:
         key_lengths = [length * (1 if causal else 2) for length in lengths]
         runs = zip(consecutive(lengths), consecutive(key_lengths), strict=True)
         blocks = BlockBatch([Block(queries, keys, causal, window) for queries, keys in runs], heads.device)
-        query, key, value, grad_output = (
-            torch.randn(sum(rows), count, heads.width, device=heads.device).to(heads.dtype)
-            for rows, count in (
-                (lengths, heads.query_count),
-                *[(key_lengths, heads.key_count)] * 2,
-                (lengths, heads.query_count),
-            )
-        )
-        inputs = Qkv(query, key, value)
-        ours, plain = (one.forward(inputs, blocks, scoring) for one in (kernel, PLAIN))
+        query, dout = random(2, sum(lengths), heads.num_heads, heads.head_dim)
+        inputs = Qkv(query, *random(2, sum(key_lengths), heads.num_kv_heads, heads.head_dim))
+        ours, plain = (one.forward(inputs, blocks, softmax) for one in (kernel, PLAIN))
         require_agreement([ours.output, ours.lse.exp()], [plain.output, plain.lse.exp()], heads.dtype)
-        merged = Attended((0.5 * plain.output).to(heads.dtype), plain.lse + 0.7)
-        grads, plain_grads = (one.backward(grad_output, inputs, merged, blocks, scoring) for one in (kernel, PLAIN))
+        merged = AttentionResult((0.5 * plain.output).to(heads.dtype), plain.lse + 0.7)
+        grads, plain_grads = (one.backward(dout, inputs, merged, blocks, softmax) for one in (kernel, PLAIN))
         require_agreement(grads, plain_grads, heads.dtype)

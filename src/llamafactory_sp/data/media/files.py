@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import av
 import numpy as np
@@ -18,30 +17,20 @@ from PIL import ExifTags, Image, ImageOps
 
 from llamafactory_sp.config.options import VisionOptions
 from llamafactory_sp.data.conversation import InvalidRow
-from llamafactory_sp.data.media.medium import Medium, Source
+from llamafactory_sp.data.media.item import MediaItem, Source
 from llamafactory_sp.data.reading.cells import describe
 from llamafactory_sp.errors import first_line
 
 MAX_PIXELS = 150_000_000
-# By EXIF orientation. Pillow's exif_transpose also rewrites the EXIF, and fails on the damaged tags of real photos.
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-_QUARTER_TURNS = (5, 6, 7, 8)
+_QUARTER_TURNS = (5, 6, 7, 8)  # among the EXIF orientations
 _UNDECODABLE_FRAMES = 16
 """A clip that was cut without re-encoding holds up to this many packets that give no frame."""
 
 
-def read_header(kind: str, written: Any, folder: Path, options: VisionOptions, origin: str) -> Medium:
+def read_header(kind: str, written: object, folder: Path, options: VisionOptions, origin: str) -> MediaItem:
     if kind == "image":
         source = _locate(written, folder)
-        return Medium(
+        return MediaItem(
             kind, [source], origin, _scaled(_image_size(source), options.image_min_pixels, options.image_max_pixels)
         )
     if isinstance(written, list) and written:
@@ -54,18 +43,21 @@ def read_header(kind: str, written: Any, folder: Path, options: VisionOptions, o
         rate, wanted = count / seconds, max(math.floor(seconds * options.video_fps), 1)
     frames = np.linspace(0, count - 1, min(count, options.video_maxlen, wanted)).astype(int).tolist()
     size = _scaled(size, options.video_min_pixels, options.video_max_pixels)
-    return Medium(kind, sources, origin, size, frames, count, rate)
+    return MediaItem(kind, sources, origin, size, frames, count, rate)
 
 
 def decode_image(source: Source, size: Sequence[int]) -> Image.Image:
     with _opened_image(source) as image:
-        upright = image if (turn := _orientation(image)) not in _TURNS else image.transpose(_TURNS[turn])
+        turn, upright = _orientation(image), image.copy()
+        upright.info = {}  # or Pillow would rewrite the EXIF, and fail on the damaged tags of real photos
+        upright.getexif()[ExifTags.Base.Orientation] = turn
+        ImageOps.exif_transpose(upright, in_place=True)
         if upright.mode.startswith("I;16"):  # converting would clip it to white
             upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
         return upright.resize((size[0], size[1])).convert("RGB")
 
 
-def decode_frames(video: Medium, frames: Sequence[int]) -> list[Image.Image]:
+def decode_frames(video: MediaItem, frames: Sequence[int]) -> list[Image.Image]:
     if len(video.sources) == video.frame_count and _is_image(video.sources[0]):
         return [decode_image(video.sources[frame], video.size) for frame in frames]
     found, wanted, number = {}, set(frames), -1
@@ -83,7 +75,7 @@ def decode_frames(video: Medium, frames: Sequence[int]) -> list[Image.Image]:
     return [found[number] for number in frames]
 
 
-def _locate(written: Any, folder: Path) -> Source:
+def _locate(written: object, folder: Path) -> Source:
     if isinstance(written, dict):
         written = next(filter(None, map(written.get, ("bytes", "path", "url"))), None)
     if isinstance(written, Image.Image):
@@ -140,7 +132,7 @@ def _video_header(source: Source) -> tuple[tuple[int, int], int, float]:
         size = stream.width, stream.height
         # Counted, since many containers do not state their frames, and trimmed ones state too many.
         count = sum(1 for packet in container.demux(stream) if packet.size and not packet.is_discard)
-        seconds = float(stream.duration * stream.time_base if stream.duration else count / (stream.average_rate or 1))
+        seconds = float((stream.duration or 0) * (stream.time_base or 0) or count / (stream.average_rate or 1))
     if not count:
         raise InvalidRow(f"{_name(source)} holds no frames")
     return size, count, seconds
@@ -166,11 +158,12 @@ def _opened_image(source: Source) -> Iterator[Image.Image]:
 
 
 @contextmanager
-def _opened_video(source: Source) -> Iterator[Any]:
+def _opened_video(source: Source) -> Iterator[av.container.InputContainer]:
     try:
         # A playlist could otherwise make FFmpeg fetch what it names.
         with av.open(
             source if isinstance(source, str) else io.BytesIO(source),
+            "r",
             options={"protocol_whitelist": "file"},
             metadata_errors="ignore",
         ) as container:

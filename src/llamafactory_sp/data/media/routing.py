@@ -2,21 +2,21 @@
 
 import heapq
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from llamafactory_sp.data.conversation import InvalidRow
-from llamafactory_sp.data.media.family import Piece, Pixels, VisionFamily
-from llamafactory_sp.data.media.medium import Medium
+from llamafactory_sp.data.media.item import MediaItem
+from llamafactory_sp.data.media.processor import MediaProcessor, Piece, Pixels
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.sharding.plan import Plan
 
 
-class Route(TypedDict):
-    """One rank's part. A feature is one row of the tower's output, and takes the place of one token."""
+class Route(NamedTuple):
+    """One rank's part. A feature is one vector of the tower's output, and takes the place of one token."""
 
     pixels: Pixels
     piece_count: int
@@ -30,30 +30,30 @@ class Route(TypedDict):
     """From the order of arrival to the order of the shard."""
 
 
-def route_media(family: VisionFamily, media: Sequence[Medium], is_slot: np.ndarray, plan: Plan, rank: int) -> Route:
+def route_media(
+    vision: MediaProcessor, media: Sequence[MediaItem], is_slot: np.ndarray, plan: Plan, rank: int
+) -> Route:
     """`is_slot` marks the tokens of the concatenated samples that stand for the features of `media`."""
-    pieces = [Piece(medium, number) for medium in media for number in range(medium.grid[0])]
+    pieces = [Piece(item, number) for item in media for number in range(item.grid[0])]
     if not pieces:
         nothing = torch.arange(0)
-        return Route(
-            pixels=family.dummy_pixels(), piece_count=0, outgoing=nothing, sent=[], received=[], arrangement=nothing
-        )
-    sizes = [family.tokens_per_slice(piece.medium) for piece in pieces]
+        return Route(vision.dummy_pixels(), 0, outgoing=nothing, sent=[], received=[], arrangement=nothing)
+    sizes = [vision.tokens_per_slice(piece.item) for piece in pieces]
     encoders = _deal(sizes, plan.size)
     encoder_of_feature = np.repeat(encoders, sizes)
-    row_of_feature = np.cumsum(encoder_of_feature == rank) - 1  # among this rank's own
+    place_of_feature = np.cumsum(encoder_of_feature == rank) - 1  # among this rank's own
 
     feature_of_token = np.append(np.where(is_slot, np.cumsum(is_slot) - 1, -1), -1)  # the last is for padding
     needed = [features[features >= 0] for features in (feature_of_token[plan.token_index(r)] for r in range(plan.size))]
-    outgoing = [row_of_feature[features[encoder_of_feature[features] == rank]] for features in needed]
+    outgoing = [place_of_feature[features[encoder_of_feature[features] == rank]] for features in needed]
     sources = encoder_of_feature[needed[rank]]
 
     mine = [piece for piece, encoder in zip(pieces, encoders, strict=True) if encoder == rank]
     return Route(
-        pixels=_decoded(family, mine) if mine else family.dummy_pixels(),
+        pixels=_decoded(vision, mine) if mine else vision.dummy_pixels(),
         piece_count=len(mine),
         outgoing=torch.from_numpy(np.concatenate(outgoing)),
-        sent=[len(rows) for rows in outgoing],
+        sent=[len(places) for places in outgoing],
         received=np.bincount(sources, minlength=plan.size).tolist(),
         arrangement=torch.from_numpy(np.argsort(sources, kind="stable").argsort()),
     )
@@ -68,13 +68,13 @@ def _deal(sizes: list[int], ranks: int) -> list[int]:
     return encoders
 
 
-def _decoded(family: VisionFamily, pieces: list[Piece]) -> Pixels:
+def _decoded(vision: MediaProcessor, pieces: list[Piece]) -> Pixels:
     try:
-        return family.pixels(pieces)
+        return vision.pixels(pieces)
     except InvalidRow:
         for piece in pieces:  # again one by one, to learn whose fault it is
             try:
-                family.pixels([piece])
+                vision.pixels([piece])
             except InvalidRow as problem:
-                raise UserError(f"{piece.medium.origin}: {problem}. Mend or replace the file.") from None
+                raise UserError(f"{piece.item.origin}: {problem}. Mend or replace the file.") from None
         raise

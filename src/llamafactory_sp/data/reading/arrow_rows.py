@@ -3,33 +3,34 @@
 import copy
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from llamafactory_sp.data.reading.row import Record
+from llamafactory_sp.data.reading.row import Row
 from llamafactory_sp.errors import UserError, first_line
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 _ROWS_AT_A_TIME = 256
 
 
-def read_table(path: Path) -> Iterator[Record]:
+def read_table(path: Path) -> Iterator[Row]:
     from datasets import Dataset
 
     try:
         for batch in _batches(path):
             # Through `datasets`, which decodes the columns that it stored as JSON.
             has_json = b"Json" in (batch.schema.metadata or {}).get(b"huggingface", b"")
-            for value in (
-                with_media_undecoded(Dataset(pa.Table.from_batches([batch]))) if has_json else batch.to_pylist()
-            ):
-                yield Record(value, size=batch.nbytes // len(batch))
+            values = with_media_undecoded(Dataset(pa.Table.from_batches([batch]))) if has_json else batch.to_pylist()
+            yield from (Row(value, size=batch.nbytes // len(batch)) for value in values)
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is damaged, or is not a {path.suffix[1:]} file: {first_line(error)}") from None
 
 
-def with_media_undecoded(dataset: Any) -> Any:
+def with_media_undecoded(dataset: "Dataset") -> "Dataset":
     """Its images and videos then come as paths or bytes. A user's own transform keeps the input that it expects."""
     if dataset.format["type"] == "custom":
         return dataset

@@ -1,29 +1,18 @@
 """Looking a dataset's name up in dataset_info.json, or taking it as a path."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from llamafactory_sp.config.files import read_json_object
+from llamafactory_sp.config.options import Count
 from llamafactory_sp.config.values import read_value
 from llamafactory_sp.errors import UserError, nearest_hint
 
 COLUMNS = ("prompt", "query", "response", "messages", "history", "system", "tools", "chosen", "rejected", "kto_tag")
 MEDIA_COLUMNS = ("images", "videos", "audios")
 TAGS = ("role_tag", "content_tag", "user_tag", "assistant_tag", "observation_tag", "function_tag", "system_tag")
-_FIELDS: dict[str, Any] = {
-    "file_name": str,
-    "hf_hub_url": str,
-    "subset": str,
-    "split": str,
-    "folder": str,
-    "formatting": Literal["alpaca", "sharegpt", "openai"],
-    "ranking": bool,
-    "num_samples": int,
-    "columns": dict,
-    "tags": dict,
-}
 _OTHER_SOURCES = ("ms_hub_url", "om_hub_url", "script_url", "cloud_file_name")
 
 
@@ -35,12 +24,16 @@ class DatasetEntry:
     subset: str | None = None
     split: str = "train"
     folder: str | None = None
-    formatting: str | None = None
+    formatting: Literal["alpaca", "sharegpt", "openai"] | None = None
     """None when each row's keys tell the layout."""
     ranking: bool = False
-    num_samples: int | None = None
+    num_samples: Count | None = None
     columns: Mapping[str, str | None] = field(default_factory=dict)
     tags: Mapping[str, str | None] = field(default_factory=dict)
+
+
+_FIELDS: dict[str, object] = {one.name: one.type for one in fields(DatasetEntry) if one.name not in ("name", "path")}
+_FIELDS |= {"file_name": str, "columns": dict, "tags": dict}
 
 
 def find_dataset(name: str, dataset_dir: Path) -> DatasetEntry:
@@ -61,7 +54,7 @@ def find_dataset(name: str, dataset_dir: Path) -> DatasetEntry:
     )
 
 
-def _read_entry(name: str, written: Any, dataset_dir: Path) -> DatasetEntry:
+def _read_entry(name: str, written: object, dataset_dir: Path) -> DatasetEntry:
     if not isinstance(written, dict):
         raise UserError('it must be an object such as {"file_name": "chats.jsonl"}.')
     _check_names(written, [*_FIELDS, *_OTHER_SOURCES, "file_sha1"], "field")
@@ -71,8 +64,6 @@ def _read_entry(name: str, written: Any, dataset_dir: Path) -> DatasetEntry:
         entry[key] = {role: value and read_value(role, value, str) for role, value in entry.get(key, {}).items()}
     if entry["columns"].get("audios"):
         raise UserError("it has audios, which cannot be trained on. Choose a dataset without sound.")
-    if entry.get("num_samples", 1) < 1:
-        raise UserError("num_samples must be at least 1.")
     file_name = entry.pop("file_name", None)
     if "hf_hub_url" not in entry:
         if file_name is None:
@@ -84,10 +75,7 @@ def _read_entry(name: str, written: Any, dataset_dir: Path) -> DatasetEntry:
     return DatasetEntry(name=name, **{"formatting": "alpaca", **entry})
 
 
-def _check_names(written: Iterable[str], allowed: Iterable[str], kind: str) -> None:
-    allowed = list(allowed)
+def _check_names(written: Iterable[str], allowed: Sequence[str], kind: str) -> None:
     for name in written:
         if name not in allowed:
-            raise UserError(
-                f"{name} is not a {kind}.{nearest_hint(name, allowed) or ' Use ' + ', '.join(allowed) + '.'}"
-            )
+            raise UserError(f"{name} is not a {kind}." + (nearest_hint(name, allowed) or f" Use {', '.join(allowed)}."))

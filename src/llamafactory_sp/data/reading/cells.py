@@ -4,22 +4,24 @@ import json
 import math
 import re
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
 from llamafactory_sp.data.conversation import Answer, InvalidRow, ToolCall, UnusableRow
 from llamafactory_sp.data.reading.json_rows import WrittenNumber, parse_json
+
+T = TypeVar("T")
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "video", "video_url", "audio", "input_audio")
 _LEADING_THOUGHT = re.compile(r"\s*(<think>.*?</think>\s*)", re.DOTALL)
 
 
-def is_missing(value: Any) -> bool:
+def is_missing(value: object) -> bool:
     # pandas writes an empty cell as NaN.
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def as_text(value: Any, what: str) -> str:
+def as_text(value: object, what: str) -> str:
     if isinstance(value, str):
         return value
     if is_missing(value):
@@ -35,7 +37,7 @@ def as_text(value: Any, what: str) -> str:
     raise UnusableRow(f"{what} is {describe(value)}, not text")
 
 
-def as_tool_reply(value: Any) -> str:
+def as_tool_reply(value: object) -> str:
     """Tools often answer in JSON, which some datasets store as it is."""
     try:
         if not isinstance(value, list) or (value and all(isinstance(part, dict) for part in value)):
@@ -45,19 +47,19 @@ def as_tool_reply(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def as_structure(value: Any, what: str) -> Any:
+def as_structure(value: object, what: str) -> Any:
     """CSV files, and some JSON ones, hold lists and objects as JSON text."""
     if not isinstance(value, str):
         return None if is_missing(value) else value
     if not value.strip():
         return None
-    record = parse_json(value)
-    if record.problem:
-        raise UnusableRow(f"{what} holds {record.problem}")
-    return record.value
+    row = parse_json(value)
+    if row.problem:
+        raise UnusableRow(f"{what} holds {row.problem}")
+    return row.value
 
 
-def as_tools(value: Any) -> list[dict[str, Any]] | None:
+def as_tools(value: object) -> list[dict[str, Any]] | None:
     if not value:
         return None
     schemas = as_structure(value, "tools")
@@ -73,7 +75,7 @@ def as_tools(value: Any) -> list[dict[str, Any]] | None:
     return tools
 
 
-def as_openai_calls(value: Any) -> tuple[ToolCall, ...]:
+def as_openai_calls(value: object) -> tuple[ToolCall, ...]:
     calls = as_structure(value, "tool_calls") or []
     return tuple(
         ToolCall(call.name, as_structure(call.arguments, f"the arguments of {call.name}") or {})
@@ -81,7 +83,7 @@ def as_openai_calls(value: Any) -> tuple[ToolCall, ...]:
     )
 
 
-def as_function_turn(value: Any) -> Answer:
+def as_function_turn(value: object) -> Answer:
     """A function_call turn: JSON, which may follow a thought, or stand in <tool_call> tags after some text."""
     if not isinstance(value, str):
         return Answer("", _calls(value))
@@ -96,12 +98,12 @@ def as_function_turn(value: Any) -> Answer:
     return Answer(text, tuple(call for body in bodies for call in _calls(as_structure(body, "a function call"))))
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     names = {dict: "an object", list: "a list", str: "text", type(None): "null"}
     return names.get(type(value), "a number" if isinstance(value, int | float) else f"of type {type(value).__name__}")
 
 
-def _calls(value: Any) -> tuple[ToolCall, ...]:
+def _calls(value: object) -> tuple[ToolCall, ...]:
     calls = []
     for item in value if isinstance(value, list) else [value]:
         call = (item.get("function") or item) if isinstance(item, dict) else None
@@ -111,7 +113,7 @@ def _calls(value: Any) -> tuple[ToolCall, ...]:
     return tuple(calls)
 
 
-def _checked_json(value: Any) -> Any:
+def _checked_json(value: T) -> T:
     try:
         json.dumps(value)
     except (TypeError, ValueError, RecursionError) as error:
@@ -119,7 +121,7 @@ def _checked_json(value: Any) -> Any:
     return value
 
 
-def _part_text(part: str | dict[str, Any], what: str) -> str:
+def _part_text(part: str | dict[str, object], what: str) -> str:
     if isinstance(part, str):
         return part
     if part["type"] in _TEXT_PARTS and "text" in part:

@@ -1,43 +1,32 @@
-"""CSV rows. Every cell stays text, and the header tells the delimiter."""
+"""CSV rows. Every cell stays text. The delimiter is the one that splits the header into columns that we know."""
 
 import csv
 import re
 from collections.abc import Collection, Iterator
-from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import TextIO
 
 from llamafactory_sp.config.text import NOT_UNICODE, is_unicode, open_text
-from llamafactory_sp.data.reading.row import MAX_ROW_CHARACTERS, Record
+from llamafactory_sp.data.reading.row import MAX_ROW_CHARACTERS, Row
 from llamafactory_sp.errors import UserError
 
 _DELIMITERS = ",;\t|"
-_EXCEL_HINT = re.compile(r"sep=.\s*$", re.IGNORECASE)
+_NO_CONTENT = re.compile(rf"[{_DELIMITERS} \r\n]*|sep=.\s*", re.IGNORECASE)  # the second is Excel's hint
 
 
-class _Header(NamedTuple):
-    line: int
-    names: list[str]
-    delimiter: str
-    uses_crlf: bool
-    is_spaced: bool
-    """Every delimiter is followed by a space, which is then no part of a cell."""
-
-
-def read_csv(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
-    header = _find_header(path, {name.casefold() for name in known_columns})
-    if header is None:
-        return
-    previous_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
+def read_csv(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
     with open_text(path, newline="") as file:
-        lines = islice(file, header.line, None)
-        reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True)
-        line = header.line + 1
+        first, header, delimiter = _find_header(file, path, {name.casefold() for name in known_columns})
+        names, line = _names(header, delimiter), first + 1
+        is_spaced = 0 < header.count(delimiter) == header.count(f"{delimiter} ")
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+        previous_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
         try:
             for cells in reader:
                 if any(cell.strip(" \t\x1a") for cell in cells):
-                    yield _record(cells, header, line)
-                line = header.line + reader.line_num + 1
+                    cells = [cell.replace("\r\n", "\n") for cell in cells] if header.endswith("\r\n") else cells
+                    yield _row(cells, names, delimiter, line)
+                line = first + reader.line_num + 1
         except csv.Error as error:
             raise UserError(
                 f"{path}:{line}: invalid CSV: {error}. Put the cell in double quotes, and double the quotes inside it."
@@ -46,49 +35,40 @@ def read_csv(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
             csv.field_size_limit(previous_limit)
 
 
-def _record(cells: list[str], header: _Header, line: int) -> Record:
-    text, width = "".join(cells), len(header.names)
-    if not is_unicode(text):
-        return Record(line=line, problem=NOT_UNICODE)
-    if len(cells) < width or any(cells[width:]):
-        remedy = f"quote cells that hold {header.delimiter!r} or a line break"
-        return Record(line=line, problem=f"{len(cells)} cells under a header of {width}; {remedy}")
-    if header.uses_crlf:
-        cells = [cell.replace("\r\n", "\n") for cell in cells]
-    return Record(dict(zip(header.names, cells, strict=False)), line, len(text))
+def _row(cells: list[str], names: list[str], delimiter: str, line: int) -> Row:
+    if not is_unicode(text := "".join(cells)):
+        return Row(line=line, problem=NOT_UNICODE)
+    if len(cells) < len(names) or any(cells[len(names) :]):
+        remedy = f"quote cells that hold {delimiter!r} or a line break"
+        return Row(line=line, problem=f"{len(cells)} cells under a header of {len(names)}; {remedy}")
+    return Row(dict(zip(names, cells, strict=False)), line, len(text))
 
 
-def _find_header(path: Path, known: set[str]) -> _Header | None:
-    with open_text(path, newline="") as file:
-        opening = [(number, file.readline(2**16)) for number in range(1, 51)]
-    lines = [
-        (number, text) for number, text in opening if text.strip(_DELIMITERS + " \r\n") and not _EXCEL_HINT.match(text)
-    ]
-    if not lines:
-        return None
-    for number, text in lines:
-        splits = {delimiter: _names(text, delimiter) for delimiter in _DELIMITERS}
-        delimiter = max(splits, key=lambda delimiter: sum(name.casefold() in known for name in splits[delimiter]))
-        names = splits[delimiter]
-        used = [name for name in names if name.casefold() in known]
-        if used and number != lines[0][0]:
-            raise UserError(
-                f"{path}:{lines[0][0]}: a title stands above the header on line {number}. Remove the title."
-            )
-        if len(set(used)) < len(used):
-            raise UserError(f"{path}:{number}: the header names a column twice: {', '.join(used)}. Rename one.")
-        if used:
-            while not names[-1]:
-                names.pop()
-            is_spaced = 0 < text.count(delimiter) == text.count(f"{delimiter} ")
-            return _Header(number, names, delimiter, text.endswith("\r\n"), is_spaced)
-    number, text = lines[0]
-    raise UserError(
-        f"{path}:{number}: the header {text.strip()[:200]!r} has none of the columns {', '.join(sorted(known))}. "
-        "Add a header, or name your columns under `columns` in dataset_info.json."
-    )
+def _find_header(file: TextIO, path: Path, known: set[str]) -> tuple[int, str, str]:
+    """Its line's number, its text and its delimiter."""
+    title = None
+    for number in range(1, 51):
+        if _NO_CONTENT.fullmatch(text := file.readline(2**16)):
+            continue
+        used = {mark: [name for name in _names(text, mark) if name.casefold() in known] for mark in _DELIMITERS}
+        delimiter, names = max(used.items(), key=lambda pair: len(pair[1]))
+        if names and title:
+            raise UserError(f"{path}:{title[0]}: a title stands above the header on line {number}. Remove the title.")
+        if len(set(names)) < len(names):
+            raise UserError(f"{path}:{number}: the header names a column twice: {', '.join(names)}. Rename one.")
+        if names:
+            return number, text, delimiter
+        title = title or (number, text.strip()[:200])
+    if title:
+        raise UserError(
+            f"{path}:{title[0]}: the header {title[1]!r} has none of the columns {', '.join(sorted(known))}. "
+            "Add a header, or name your columns under `columns` in dataset_info.json."
+        )
+    return number, "", ","
 
 
 def _names(line: str, delimiter: str) -> list[str]:
-    names = next(csv.reader([line.rstrip("\r\n")], delimiter=delimiter, skipinitialspace=True))
-    return [name.strip() for name in names]
+    names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    while names and not names[-1]:
+        names.pop()
+    return names

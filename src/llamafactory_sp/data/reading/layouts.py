@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
-from llamafactory_sp.data.conversation import Answer, Conversation, Exchange, InvalidRow, Pair, UnusableRow
+from llamafactory_sp.data.conversation import Answer, Conversation, Exchange, InvalidRow, UnusableRow
 from llamafactory_sp.data.reading.catalog import MEDIA_COLUMNS, DatasetEntry
 from llamafactory_sp.data.reading.cells import as_structure, as_text, as_tools, describe, is_missing
-from llamafactory_sp.data.reading.media_cells import WrittenMedia, column_media, with_parts_as_tags
+from llamafactory_sp.data.reading.media_cells import column_media, with_parts_as_tags
 from llamafactory_sp.data.reading.messages import MessageReader
-from llamafactory_sp.errors import UserError
 
+SIDES = ("chosen", "rejected")
 _TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "position_ids")
 _ALPACA: dict[str, tuple[str, ...]] = {"prompt": ("instruction",), "query": ("input",), "response": ("output",)}
 _DEFAULT_COLUMNS: dict[str | None, dict[str, tuple[str, ...]]] = {
@@ -22,145 +22,130 @@ _DEFAULT_COLUMNS: dict[str | None, dict[str, tuple[str, ...]]] = {
         **_ALPACA,
         "prompt": ("instruction", "text", "prompt"),
         "messages": ("messages", "conversations"),
-        **{name: (name,) for name in ("history", "system", "tools", *Pair._fields, *MEDIA_COLUMNS, *_TOKEN_COLUMNS)},
+        **{name: (name,) for name in ("history", "system", "tools", *SIDES, *MEDIA_COLUMNS, *_TOKEN_COLUMNS)},
     },
 }
 _EASILY_FORGOTTEN = ("system", "history", "tools", *MEDIA_COLUMNS)
 
 
 class TokenRow(NamedTuple):
-    input_ids: Any
-    labels: Any
-    attention_mask: Any
-    position_ids: Any
-
-
-class _Columns(NamedTuple):
-    keys: dict[str, Any]
-    """From a column's purpose to the row's own key."""
-    undeclared: list[tuple[str, Any]]
+    input_ids: object
+    labels: object
+    attention_mask: object
+    position_ids: object
 
 
 def known_columns(entry: DatasetEntry) -> list[str]:
     return [name for names in _candidates(entry).values() for name in names]
 
 
-class RowReader:
-    def __init__(self, entry: DatasetEntry, stage: str) -> None:
-        if entry.formatting and entry.ranking != (stage == "dpo"):
-            holds = (
-                "preference pairs (ranking: true)" if entry.ranking else "no preference pairs (it lacks ranking: true)"
-            )
-            remedy = "Set stage: dpo" if entry.ranking else "Set stage: sft"
-            raise UserError(
-                f"The dataset {entry.name} holds {holds}, but stage is {stage}. {remedy}, or choose another."
-            )
-        self._entry, self._stage = entry, stage
-        self._candidates = _candidates(entry)
-        self._messages = MessageReader(entry)
-        self._columns = lru_cache(maxsize=256)(self._find_columns)
+class Columns:
+    """Which keys of a dataset's rows serve which purpose."""
 
-    def read(self, row: Any, notes: Counter[str]) -> tuple[Conversation | Pair | TokenRow | str, WrittenMedia]:
-        if isinstance(row, list) and self._entry.formatting is None:
+    def __init__(self, entry: DatasetEntry, *, holds_chats: bool) -> None:
+        self.is_declared, self.holds_chats = entry.formatting is not None, holds_chats
+        self.candidates, self.messages = _candidates(entry), MessageReader(entry)
+        self._keys = lru_cache(maxsize=256)(self._find_keys)
+
+    def cells(self, row: object, notes: Counter[str]) -> "Cells":
+        if isinstance(row, list) and not self.is_declared:
             row = {"input_ids" if row and isinstance(row[0], int) else "messages": row}
-        elif isinstance(row, str) and self._stage == "pt" and self._entry.formatting is None:
+        elif isinstance(row, str) and not (self.holds_chats or self.is_declared):
             row = {"text": row}
         if not isinstance(row, Mapping):
             raise InvalidRow(f"the row is {describe(row)}, not an object")
-        columns = self._columns(tuple(row))
-        cells = {purpose: row[key] for purpose, key in columns.keys.items() if not is_missing(row[key])}
-        for name, key in columns.undeclared:
-            if row[key]:
-                notes[
-                    f"have a `{name}` column that is ignored, as `columns` in dataset_info.json does not name it"
-                ] += 1
-        media = column_media(cells)
-        if "input_ids" in cells and self._stage != "dpo":
-            return TokenRow(*(as_structure(cells.get(name), name) for name in _TOKEN_COLUMNS)), media
-        if "chosen" in cells and isinstance(cells.get("prompt"), list):
-            cells["messages"] = cells.pop("prompt")
-        if "messages" in cells and self._stage != "pt":
-            cells["messages"], media = with_parts_as_tags(as_structure(cells["messages"], "the conversation"), media)
-        if self._stage == "dpo":
-            return Pair(
-                *(self._read_content(self._answered(cells, side, row), row, notes) for side in Pair._fields)
-            ), media
-        if self._entry.formatting is None and cells.get("chosen"):
-            raise UnusableRow(f"the row is a preference pair, which stage: {self._stage} cannot use; set stage: dpo")
-        return self._read_content(cells, row, notes), media
+        keys, undeclared = self._keys(tuple(row))
+        for name in (name for name, key in undeclared.items() if row[key]):
+            notes[f"have a `{name}` column that is ignored, as `columns` in dataset_info.json does not name it"] += 1
+        return Cells({purpose: row[key] for purpose, key in keys.items() if not is_missing(row[key])}, row, self, notes)
 
-    def _read_content(self, cells: dict[str, Any], row: Mapping[Any, Any], notes: Counter[str]) -> Any:
-        if "messages" in cells or "prompt" not in self._candidates:
-            return self._read_messages(cells, row, notes)
-        return self._read_alpaca(cells, row)
-
-    def _answered(self, cells: dict[str, Any], side: str, row: Mapping[Any, Any]) -> dict[str, Any]:
-        """The cells of the ordinary row that ends with one side of a pair."""
-        if side not in cells:
-            raise UnusableRow(f"the row is not a preference pair, which stage: dpo needs: {self._missing(side, row)}")
-        answer, messages = cells[side], cells.get("messages")
-        if not isinstance(messages, list) or not messages:
-            return cells | {"response": answer}
-        if isinstance(answer, list) and len(answer) == 1 and isinstance(answer[0], dict) and "type" not in answer[0]:
-            (answer,) = answer
-        return cells | {
-            "messages": [
-                *messages,
-                answer if isinstance(answer, dict) else self._messages.as_answer(answer, messages[0]),
-            ]
-        }
-
-    def _read_messages(self, cells: dict[str, Any], row: Mapping[Any, Any], notes: Counter[str]) -> Conversation:
-        if self._stage == "pt":
-            raise UnusableRow("the row is a conversation, but stage: pt trains on plain text; use stage: sft")
-        if "messages" not in cells:
-            raise self._missing("messages", row)
-        messages = as_structure(cells["messages"], "the conversation")
-        conversation = self._messages.read(messages, notes)
-        if "system" in cells and not self._messages.starts_with_system(messages):
-            conversation = conversation._replace(system=as_text(cells["system"], "the system text"))
-        return conversation._replace(tools=as_tools(cells.get("tools")))
-
-    def _read_alpaca(self, cells: dict[str, Any], row: Mapping[Any, Any]) -> Conversation | str:
-        if "prompt" not in cells and not cells.get("query"):
-            raise self._missing("prompt", row)
-        prompt = "\n".join(filter(None, (as_text(cells.get(name), f"the {name}") for name in ("prompt", "query"))))
-        if self._stage == "pt":
-            if not prompt:
-                raise UnusableRow("the text is empty")
-            return prompt
-        if "response" not in cells:
-            raise self._missing("response", row)
-        history = as_structure(cells.get("history"), "the history") or []
-        if not isinstance(history, list) or not all(
-            isinstance(pair, list | tuple) and len(pair) == 2 for pair in history
-        ):
-            raise UnusableRow("the history is not a list of [user, assistant] pairs")
-        exchanges = [
-            Exchange((as_text(user, "a prompt"),), Answer(as_text(assistant, "an answer")))
-            for user, assistant in [*history, (prompt, cells["response"])]
-        ]
-        return Conversation(exchanges, as_text(cells.get("system"), "the system text"), as_tools(cells.get("tools")))
-
-    def _find_columns(self, keys: tuple[Any, ...]) -> _Columns:
+    def _find_keys(self, keys: tuple[object, ...]) -> tuple[dict[str, object], dict[str, object]]:
+        """By purpose: those that are used, and those that look as if they should be."""
         loosely = {str(key).strip().casefold(): key for key in keys}
         found = {}
-        for purpose, names in self._candidates.items():
+        for purpose, names in self.candidates.items():
             matches = [name if name in keys else loosely.get(name.casefold()) for name in names]
             if (key := next((match for match in matches if match is not None), None)) is not None:
                 found[purpose] = key
-        undeclared = [
-            (name, loosely[name])
-            for name in _EASILY_FORGOTTEN
-            if name in loosely and name not in self._candidates and loosely[name] not in found.values()
-        ]
-        return _Columns(found, undeclared if self._stage != "pt" else [])
+        forgotten = [name for name in _EASILY_FORGOTTEN if name in loosely and name not in self.candidates]
+        return found, {
+            name: loosely[name] for name in forgotten if self.holds_chats and loosely[name] not in found.values()
+        }
 
-    def _missing(self, purpose: str, row: Mapping[Any, Any]) -> UnusableRow:
-        wanted = " or ".join(f"`{name}`" for name in self._candidates[purpose]) or f"{purpose} column"
-        present = ", ".join(str(key) for key, value in list(row.items())[:20] if not is_missing(value)) or "nothing"
+
+class Cells:
+    """One row's cells by purpose, which a stage reads as what it trains on."""
+
+    def __init__(
+        self, cells: dict[str, object], row: Mapping[object, object], columns: Columns, notes: Counter[str]
+    ) -> None:
+        self._cells, self._row, self._columns, self._notes = cells, row, columns, notes
+        self.media = column_media(cells)
+        """Reading the conversation adds those in its messages."""
+        if "chosen" in cells and isinstance(cells.get("prompt"), list):
+            cells["messages"] = cells.pop("prompt")
+        self._has_messages = "messages" in cells or "prompt" not in columns.candidates
+
+    def tokens(self) -> TokenRow | None:
+        if "input_ids" not in self._cells:
+            return None
+        return TokenRow(*(as_structure(self._cells.get(name), name) for name in _TOKEN_COLUMNS))
+
+    def without_pair(self, stage: str) -> Self:
+        if self._cells.get("chosen") and not self._columns.is_declared:
+            raise UnusableRow(f"the row is a preference pair, which stage: {stage} cannot use; set stage: dpo")
+        return self
+
+    def text(self) -> str:
+        if self._has_messages:
+            raise UnusableRow("the row is a conversation, but stage: pt trains on plain text; use stage: sft")
+        if not (text := self._prompt()):
+            raise UnusableRow("the text is empty")
+        return text
+
+    def conversation(self, side: str | None = None) -> Conversation:
+        """With `side`, the one that ends with that answer of a preference pair."""
+        cells, reader = self._cells, self._columns.messages
+        if side and side not in cells:
+            raise UnusableRow(f"the row is not a preference pair, which stage: dpo needs: {self._missing(side)}")
+        if not self._has_messages:
+            exchanges = self._alpaca_exchanges(side or "response")
+            return Conversation(
+                exchanges, as_text(cells.get("system"), "the system text"), as_tools(cells.get("tools"))
+            )
+        if "messages" not in cells:
+            raise self._missing("messages")
+        written = as_structure(cells["messages"], "the conversation")
+        messages, self.media = with_parts_as_tags(written, column_media(cells))
+        if side and isinstance(messages, list) and messages:
+            messages = [*messages, reader.as_answer(cells[side], messages[0])]
+        exchanges, system = reader.read(messages, self._notes)
+        system = as_text(cells.get("system"), "the system text") if system is None else system
+        return Conversation(exchanges, system, as_tools(cells.get("tools")))
+
+    def _prompt(self) -> str:
+        if "prompt" not in self._cells and not self._cells.get("query"):
+            raise self._missing("prompt")
+        return "\n".join(filter(None, (as_text(self._cells.get(name), f"the {name}") for name in ("prompt", "query"))))
+
+    def _alpaca_exchanges(self, answer: str) -> list[Exchange]:
+        prompt = self._prompt()
+        if answer not in self._cells:
+            raise self._missing(answer)
+        history = as_structure(self._cells.get("history"), "the history") or []
+        if not isinstance(history, list) or not all(isinstance(two, list | tuple) and len(two) == 2 for two in history):
+            raise UnusableRow("the history is not a list of [user, assistant] pairs")
+        return [
+            Exchange((as_text(user, "a prompt"),), Answer(as_text(assistant, "an answer")))
+            for user, assistant in [*history, (prompt, self._cells[answer])]
+        ]
+
+    def _missing(self, purpose: str) -> UnusableRow:
+        wanted = " or ".join(f"`{name}`" for name in self._columns.candidates[purpose]) or f"{purpose} column"
+        present = ", ".join(str(key) for key, value in list(self._row.items())[:20] if not is_missing(value))
         return UnusableRow(
-            f"the row has no {wanted}, only {present}; check stage, and `formatting` and `columns` in dataset_info.json"
+            f"the row has no {wanted}, only {present or 'nothing'}; "
+            "check stage, and `formatting` and `columns` in dataset_info.json"
         )
 
 
@@ -168,7 +153,7 @@ def _candidates(entry: DatasetEntry) -> dict[str, tuple[str, ...]]:
     """For each purpose, the column names that may serve it."""
     declared = {purpose: (name,) if name else () for purpose, name in entry.columns.items()}
     other_layout = ("messages",) if entry.formatting == "alpaca" else ("prompt", "query", "response", "history")
-    sides: dict[str, tuple[str, ...]] = {side: (side,) for side in Pair._fields if entry.ranking}
+    sides: dict[str, tuple[str, ...]] = {side: (side,) for side in SIDES if entry.ranking}
     return (
         _DEFAULT_COLUMNS[entry.formatting]
         | sides

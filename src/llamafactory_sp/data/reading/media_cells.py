@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 from llamafactory_sp.data.conversation import InvalidRow
 from llamafactory_sp.data.reading.cells import as_structure
 
 _KIND_OF_PART = {"image": "image", "image_url": "image", "input_image": "image", "video": "video", "video_url": "video"}
 
-WrittenMedia = dict[str, list[Any]]
+WrittenMedia = dict[str, list[object]]
 """By kind, in the order of their tags."""
 
 
-def column_media(cells: dict[str, Any]) -> WrittenMedia:
+def column_media(cells: dict[str, object]) -> WrittenMedia:
     if cells.get("audios"):
         raise InvalidRow("the row has audios, which cannot be trained on")
     media = {}
@@ -25,16 +24,16 @@ def column_media(cells: dict[str, Any]) -> WrittenMedia:
     return media
 
 
-def with_parts_as_tags(messages: Any, columns: WrittenMedia) -> tuple[Any, WrittenMedia]:
+def with_parts_as_tags(messages: object, columns: WrittenMedia) -> tuple[object, WrittenMedia]:
     """A part with no file of its own takes the next from its column, as a tag in the text does."""
     if not isinstance(messages, list) or not any(
         isinstance(value, list) for m in messages if isinstance(m, dict) for value in m.values()
     ):
         return messages, columns
-    pending: dict[str, Iterator[Any]] = {kind: iter(columns.get(kind, ())) for kind in ("image", "video")}
+    pending: dict[str, Iterator[object]] = {kind: iter(columns.get(kind, ())) for kind in ("image", "video")}
     media: WrittenMedia = {kind: [] for kind in pending}
 
-    def convert(part: Any) -> Any:
+    def convert(part: object) -> object:
         if isinstance(part, list):
             return [convert(item) for item in part]
         if isinstance(part, dict) and (kind := _KIND_OF_PART.get(str(part.get("type")))):

@@ -1,9 +1,9 @@
 """Turning a list of messages, in sharegpt's or OpenAI's words, into a conversation."""
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from llamafactory_sp.data.conversation import Answer, Conversation, Exchange, UnusableRow
+from llamafactory_sp.data.conversation import Answer, Exchange, UnusableRow
 from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.cells import as_function_turn, as_openai_calls, as_text, as_tool_reply, describe
 
@@ -45,7 +45,8 @@ class MessageReader:
         else:
             self._dialects = [dialects["sharegpt"]]
 
-    def read(self, messages: Any, notes: Counter[str]) -> Conversation:
+    def read(self, messages: object, notes: Counter[str]) -> tuple[list[Exchange], str | None]:
+        """The exchanges, and the system text if the first message is one."""
         if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
             raise UnusableRow(f"the conversation is {describe(messages)}, but must be a list of message objects")
         if not messages:
@@ -55,7 +56,7 @@ class MessageReader:
             if any(message.get(key) not in (None, "", 1) for message in messages):
                 notes[f"have messages with a `{key}`, which is not used"] += 1
 
-        system, exchanges = "", []
+        system, exchanges = None, []
         prompts: list[str] = []
         prompt_role = ""
         for number, message in enumerate(messages, 1):
@@ -77,19 +78,25 @@ class MessageReader:
                 raise UnusableRow(f"{what} is from {message[dialect.role_key]}, where {expected} must come")
         if prompts or not exchanges:
             raise UnusableRow("the conversation does not end with an answer")
-        return Conversation(exchanges, system)
+        return exchanges, system
 
-    def as_answer(self, content: Any, first_message: Any) -> dict[str, Any]:
-        """A message in the dialect of `first_message`."""
+    def as_answer(self, content: object, first_message: object) -> dict[str, object]:
+        """From a message, a list of one, or bare content, which gets the dialect of `first_message`."""
+        if (
+            isinstance(content, list)
+            and len(content) == 1
+            and isinstance(content[0], dict)
+            and "type" not in content[0]
+        ):
+            return content[0]
+        if isinstance(content, dict):
+            return content
         dialect = self._dialect_of(first_message if isinstance(first_message, dict) else {})
         role = next(written for written, role in dialect.roles.items() if role == "assistant")
         return {dialect.role_key: role, dialect.content_key: content}
 
-    def _dialect_of(self, message: dict[str, Any]) -> _Dialect:
+    def _dialect_of(self, message: dict[str, object]) -> _Dialect:
         return next((dialect for dialect in self._dialects if dialect.role_key in message), self._dialects[-1])
-
-    def starts_with_system(self, messages: list[dict[str, Any]]) -> bool:
-        return any(d.role_key in messages[0] and _role(messages[0], d, 1) == "system" for d in self._dialects)
 
 
 def _dialect(entry: DatasetEntry, role_key: str, content_key: str, defaults: dict[str, tuple[str, ...]]) -> _Dialect:
@@ -100,7 +107,7 @@ def _dialect(entry: DatasetEntry, role_key: str, content_key: str, defaults: dic
     )
 
 
-def _role(message: dict[str, Any], dialect: _Dialect, number: int) -> str:
+def _role(message: dict[str, object], dialect: _Dialect, number: int) -> str:
     written = message.get(dialect.role_key)
     if written is None:
         raise UnusableRow(
@@ -113,7 +120,7 @@ def _role(message: dict[str, Any], dialect: _Dialect, number: int) -> str:
     return role
 
 
-def _answer(message: dict[str, Any], role: str, content: Any, what: str) -> Answer:
+def _answer(message: dict[str, object], role: str, content: object, what: str) -> Answer:
     if calls := as_openai_calls(message.get("tool_calls") or message.get("function_call")):
         text = as_text(content, what)
         return Answer(text, calls, separator="\n" if text and not text.endswith("\n") else "")

@@ -6,7 +6,7 @@ MAX_ROW_CHARACTERS = 256 * 2**20
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 
 
-class Record(NamedTuple):
+class Row(NamedTuple):
     value: Any = None
     line: int | None = None
     """Where it starts, in formats that have lines."""
@@ -14,11 +14,7 @@ class Record(NamedTuple):
     """Roughly its length in characters, which bounds the memory of a batch."""
     problem: str = ""
     """Why it could not be read."""
-
-
-class Row(NamedTuple):
-    record: Record
-    file: str
-    number_in_file: int
-    number: int
+    file: str = ""
+    number_in_file: int = 0
+    number: int = 0
     """Its place in the whole dataset. Both numbers count from 1."""

@@ -1,21 +1,21 @@
 """Where a dataset's rows come from: files, the hub, or a Python object."""
 
+import hashlib
 import pickle
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import xxhash
 
-from llamafactory_sp.config.text import DAMAGED
 from llamafactory_sp.data.reading.arrow_rows import read_table, with_media_undecoded
 from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.csv_rows import read_csv
 from llamafactory_sp.data.reading.json_rows import read_json
 from llamafactory_sp.data.reading.layouts import known_columns
 from llamafactory_sp.data.reading.lines import read_txt
-from llamafactory_sp.data.reading.row import Record, Row
+from llamafactory_sp.data.reading.row import Row
 from llamafactory_sp.errors import UserError, first_line
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
@@ -25,18 +25,7 @@ _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 class Indexable(Protocol):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int, /) -> Any: ...
-
-
-class Source(Protocol):
-    @property
-    def entry(self) -> DatasetEntry: ...
-
-    def rows(self) -> Iterator[Row]: ...
-
-    def fingerprint(self) -> str:
-        """Changes whenever the rows do."""
-        ...
+    def __getitem__(self, index: int, /) -> object: ...
 
 
 @dataclass(frozen=True)
@@ -47,18 +36,14 @@ class FileSource:
     def rows(self) -> Iterator[Row]:
         number = 0
         for path in self.files:
-            name = str(path)
-            try:
-                for number_in_file, record in enumerate(self._records(path), 1):
-                    number += 1
-                    yield Row(record, name, number_in_file, number)
-            except UnicodeError:
-                raise UserError(f"{path}: {DAMAGED}.") from None
+            for number_in_file, row in enumerate(self._rows_of(path), 1):
+                number += 1
+                yield row._replace(file=str(path), number_in_file=number_in_file, number=number)
 
     def fingerprint(self) -> str:
         return _hash_files(self.files)
 
-    def _records(self, path: Path) -> Iterator[Record]:
+    def _rows_of(self, path: Path) -> Iterator[Row]:
         match path.suffix.lower():
             case ".csv" | ".tsv":
                 return read_csv(path, known_columns(self.entry))
@@ -79,7 +64,7 @@ class MemorySource:
 
     def rows(self) -> Iterator[Row]:
         for number, value in enumerate(self._values(), 1):
-            yield Row(Record(value, size=len(pickle.dumps(value))), self.entry.name, number, number)
+            yield Row(value, size=len(pickle.dumps(value)), file=self.entry.name, number_in_file=number, number=number)
 
     def fingerprint(self) -> str:
         if self.backing_files:
@@ -89,7 +74,7 @@ class MemorySource:
             digest.update(pickle.dumps(value))
         return digest.hexdigest()
 
-    def _values(self) -> Iterator[Any]:
+    def _values(self) -> Iterator[object]:
         from datasets import Dataset
 
         items = self.items
@@ -97,6 +82,10 @@ class MemorySource:
         if isinstance(items, Dataset):
             return map(_plain, with_media_undecoded(items))
         return (_plain(items[index]) for index in range(len(items)))
+
+
+Source = FileSource | MemorySource
+"""Its fingerprint changes whenever its rows do."""
 
 
 def open_source(entry: DatasetEntry, cache_dir: str | None) -> Source:
@@ -136,14 +125,13 @@ def _hash_files(paths: Iterable[Path]) -> str:
         try:
             with path.open("rb") as file:
                 digest.update(repr((path, path.stat().st_size)).encode())
-                while block := file.read(2**20):
-                    digest.update(block)
+                hashlib.file_digest(file, lambda: digest)
         except OSError as error:
             raise UserError(f"{path}: {error.strerror}.") from None
     return digest.hexdigest()
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Tensors and arrays among a row's columns become lists."""
     if hasattr(value, "items"):
         return {name: cell.tolist() if hasattr(cell, "tolist") else cell for name, cell in value.items()}

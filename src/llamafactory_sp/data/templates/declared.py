@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+
+from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.config.options import DataOptions
 from llamafactory_sp.data.conversation import MARKS, Conversation, Exchange, UnusableRow
@@ -18,7 +19,9 @@ Pieces = list[str]
 
 
 class DeclaredFormat:
-    def __init__(self, template: Template, options: DataOptions, tokenizer: Any, encoder: TextEncoder) -> None:
+    def __init__(
+        self, template: Template, options: DataOptions, tokenizer: PreTrainedTokenizerFast, encoder: TextEncoder
+    ) -> None:
         self._encoder, self._eos = encoder, tokenizer.eos_token
         self.template = template
         self.stop_tokens = template.special_tokens[:1] or (self._eos,)
@@ -71,9 +74,7 @@ class DeclaredFormat:
         template, answer = self.template, exchange.answer
         frame = (template.observation if exchange.is_observation else None) or template.user
         source = self._framed(frame, template.between_replies.join(exchange.prompts))
-        text = (
-            answer.text + answer.separator + write_calls(self.tool_style, answer.calls) if answer.calls else answer.text
-        )
+        text = answer.text + (answer.separator + write_calls(self.tool_style, answer.calls) if answer.calls else "")
         has_thought_block = template.thinks and (is_last or self.thinks_in_history)
         if template.thinks and not (has_thought_block and self.enable_thinking):
             text = without_thoughts(text)

@@ -11,6 +11,9 @@ from contextlib import suppress
 from itertools import accumulate, pairwise, takewhile
 from typing import Any
 
+from tokenizers import Encoding
+from transformers import PreTrainedTokenizerFast
+
 from llamafactory_sp.config.options import DataOptions
 from llamafactory_sp.data.conversation import MARKS, Answer, Conversation, Exchange, Markup, ToolCall, UnusableRow
 from llamafactory_sp.data.templates.interface import Dialogue, Turn
@@ -25,7 +28,9 @@ Message = dict[str, Any]
 
 
 class ModelFormat:
-    def __init__(self, options: DataOptions, tokenizer: Any, encoder: TextEncoder, takes_parts: bool) -> None:
+    def __init__(
+        self, options: DataOptions, tokenizer: PreTrainedTokenizerFast, encoder: TextEncoder, takes_parts: bool
+    ) -> None:
         self._takes_parts = takes_parts
         self._options, self._tokenizer, self._encoder = options, tokenizer, encoder
         self.stop_tokens = self._find_end_tokens()
@@ -48,7 +53,7 @@ class ModelFormat:
             for conversation, sides, encoding in zip(conversations, rendered, encodings, strict=True)
         ]
 
-    def _dialogue(self, conversation: Conversation, sides: list[str], encoding: Any) -> Dialogue:
+    def _dialogue(self, conversation: Conversation, sides: list[str], encoding: Encoding) -> Dialogue:
         if any(DISARM in side for side in sides):
             ids = self._encoder.encode(sides)
             parts = [ids[side] for side in sides]
@@ -104,8 +109,11 @@ class ModelFormat:
         parts = (re.findall(r"<[^<>\s]*>|\w+|.", text[: len(header) + 64], re.DOTALL) for text in (header, stretch))
         return sum(len(part) for part, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*parts, strict=False)))
 
-    def _render(self, messages: list[Message], tools: Any = None, add_generation_prompt: bool = False) -> str:
-        thinking = {} if self._options.enable_thinking else {"enable_thinking": False}
+    def _render(
+        self, messages: list[Message], tools: list[Any] | None = None, add_generation_prompt: bool = False
+    ) -> str:
+        settings: dict[str, Any] = {"add_generation_prompt": add_generation_prompt}
+        settings |= {} if self._options.enable_thinking else {"enable_thinking": False}
         if self._takes_parts:
             messages = [
                 message
@@ -114,13 +122,11 @@ class ModelFormat:
                 for message in messages
             ]
         try:
-            return self._tokenizer.apply_chat_template(
-                messages, tools, add_generation_prompt=add_generation_prompt, tokenize=False, **thinking
-            )
+            return str(self._tokenizer.apply_chat_template(messages, tools, tokenize=False, **settings))
         except Exception as error:  # a template is a program, and may raise anything
             raise UnusableRow(f"the model's chat template rejects it: {first_line(error)}") from None
 
-    def _hide(self, value: Any) -> Any:
+    def _hide(self, value: object) -> Any:
         if isinstance(value, str):
             return disarm(value, self._hidden_in_content)
         if isinstance(value, dict):
@@ -165,7 +171,7 @@ def _messages(exchange: Exchange, number: int) -> list[Message]:
     messages.append({"role": "assistant", "content": exchange.answer.text})
     if exchange.answer.calls:
         messages[-1]["tool_calls"] = [
-            {"id": call_id(number, place), "type": "function", "function": call._asdict()}
+            {"id": call_id(number, place), "type": "function", "function": call.to_json()}
             for place, call in enumerate(exchange.answer.calls)
         ]
     return messages

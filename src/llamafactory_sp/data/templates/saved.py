@@ -4,6 +4,7 @@ from importlib.resources import files
 from typing import Any
 
 import jinja2
+from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.data.templates.declared import DeclaredFormat
 from llamafactory_sp.data.templates.table import Frame
@@ -14,7 +15,9 @@ _SYSTEM, _USER, _ANSWER = ({"role": role, "content": "Hello."} for role in ("sys
 _TOOL = {"type": "function", "function": {"name": "now", "description": "The time.", "parameters": {"properties": {}}}}
 
 
-def install_chat_template(tokenizer: Any, chat_format: DeclaredFormat, media: dict[str, str]) -> bool:
+def install_chat_template(
+    tokenizer: PreTrainedTokenizerFast, chat_format: DeclaredFormat, media: dict[str, str]
+) -> bool:
     """Keep the tokenizer's own template if it prompts as ours does, since it may know more. True if it was replaced."""
     ours = jinja_source(chat_format, media)
     probes: list[tuple[Any, Any]] = [([_USER], None), ([_SYSTEM, _USER], None), ([_SYSTEM, _USER], [_TOOL])]
@@ -24,7 +27,7 @@ def install_chat_template(tokenizer: Any, chat_format: DeclaredFormat, media: di
     if not chat_format.template.thinks:  # thinking models drop earlier thoughts from a prompt, by design
         probes.append(([_USER, _ANSWER, _USER], None))
 
-    def prompts(source: str | None) -> list[str]:
+    def prompts(source: str | None) -> list[object]:
         return [
             tokenizer.apply_chat_template(
                 messages, tools, chat_template=source, add_generation_prompt=True, tokenize=False

@@ -34,6 +34,8 @@ class Template:
     special_tokens: tuple[str, ...] = ()
     """Added to the tokenizer if it lacks them. The first ends an answer."""
     replaces_eos: bool = False
+    text_end: str | None = None
+    """Ends a pre-training text, instead of the tokenizer's end token."""
 
 
 def _chatml_prompt(role: str, opening: str = "", closing: str = "") -> Frame:
@@ -76,6 +78,7 @@ TEMPLATES = {
         starts_with_bos=True,
         tool_style="llama3",
         special_tokens=("<|eot_id|>", "<|eom_id|>"),
+        text_end="<|end_of_text|>",
         replaces_eos=True,
     ),
     "qwen": replace(_QWEN, default_system="You are Qwen, created by Alibaba Cloud. You are a helpful assistant."),

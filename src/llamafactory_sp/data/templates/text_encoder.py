@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import cast
+
+from tokenizers import Encoding
+from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.config.text import is_unicode
 from llamafactory_sp.data.conversation import Conversation, UnusableRow
@@ -22,7 +25,7 @@ def disarm(text: str, tokens: re.Pattern[str]) -> str:
 
 
 class TextEncoder:
-    def __init__(self, tokenizer: Any, split_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, split_special_tokens: bool) -> None:
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -50,7 +53,7 @@ class TextEncoder:
         ids = {piece: encoding.ids for piece, encoding in zip(plain, encodings, strict=True)}
         return ids | {piece: self._encode_disarmed(piece) for piece in unique if piece not in ids}
 
-    def encode_with_offsets(self, texts: Sequence[str]) -> list[Any]:
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[Encoding]:
         return self._backend.encode_batch(texts, add_special_tokens=False)
 
     def _encode_disarmed(self, piece: str) -> list[int]:
@@ -59,7 +62,7 @@ class TextEncoder:
         try:
             for place, part in enumerate(self.special.split(piece)):
                 if place % 2:
-                    ids.append(self._backend.token_to_id(part))
+                    ids.append(cast(int, self._backend.token_to_id(part)))
                 elif part:
                     ids += self._backend.encode(part.replace(DISARM, ""), add_special_tokens=False).ids
         finally:

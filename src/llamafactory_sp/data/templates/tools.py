@@ -31,7 +31,7 @@ WORDING = {
 }
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
+def to_json(value: object, indent: int | None = None) -> str:
     return json.dumps(value, ensure_ascii=False, indent=indent)
 
 
@@ -51,7 +51,7 @@ def write_tools(style: str, tools: Sequence[dict[str, Any]]) -> str:
 
 def write_calls(style: str, calls: Sequence[ToolCall]) -> str:
     if style == "qwen":
-        return "\n".join(f"<tool_call>\n{to_json(call._asdict())}\n</tool_call>" for call in calls)
+        return "\n".join(f"<tool_call>\n{to_json(call.to_json())}\n</tool_call>" for call in calls)
     if style == "llama3":
         written = [{"name": call.name, "parameters": call.arguments} for call in calls]
         return to_json(written[0] if len(written) == 1 else written)

@@ -45,7 +45,7 @@ def _forward(mlp: nn.Module, activate: Callable[[Tensor, Tensor, bool], Tensor],
 
 
 class _Activation(torch.autograd.Function):
-    """Each element counts as a row, so that MLPs of all widths share the compiled code."""
+    """Tensors are flattened, so that MLPs of all widths share the compiled code."""
 
     @staticmethod
     def forward(ctx: Context, gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:

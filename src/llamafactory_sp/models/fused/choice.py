@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from llamafactory_sp.attention.kernels.interface import Heads
+from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.merge import check_fused_merge
 from llamafactory_sp.devices.self_check import Check, passing
-from llamafactory_sp.models.families import has_tested_decoder
+from llamafactory_sp.distributed.world import World
+from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.fused.activation import check_activation, fused_mlp_forward
 from llamafactory_sp.models.fused.lora import check_lora, fused_lora_forward
 from llamafactory_sp.models.fused.norm import check_norm, fused_norm_forward
 from llamafactory_sp.models.fused.rope import check_rope, fused_attention_forward
 from llamafactory_sp.models.head import FUSED_CHUNK_TOKENS, LossRule, check_fused_head
-from llamafactory_sp.sharding.world import World
 
 
 class Fused(StrEnum):
@@ -33,7 +33,7 @@ class Fused(StrEnum):
 class Sizes(NamedTuple):
     """The self-check runs at the model's own sizes. The first step compiles any other widths and types it has."""
 
-    heads: Heads
+    heads: HeadSpec
     hidden: int
     vocabulary: int
     is_gelu: bool = False
@@ -62,7 +62,8 @@ def choose_fused(wanted: Iterable[Fused], sizes: Sizes, world: World) -> tuple[F
 
 def fuse_layers(model: PreTrainedModel, chosen: Collection[Fused]) -> list[Fused]:
     """Gives the chosen work that found a use. A module whose results differ from ours keeps its own code."""
-    is_known = has_tested_decoder(model)  # only then do we know what reads a norm's result, and how RoPE is called
+    # Only then do we know what reads a norm's result, and how RoPE is called. Remote code may take a known name.
+    is_known = decoder_of(model.config).is_tested and type(model).__module__.startswith("transformers.")
     found = {Fused.MERGE}
     if type(model.get_output_embeddings()) is nn.Linear:
         found.add(Fused.HEAD)
@@ -70,7 +71,7 @@ def fuse_layers(model: PreTrainedModel, chosen: Collection[Fused]) -> list[Fused
         torch.random.default_generator.manual_seed(0)
         for name, module in model.get_decoder().named_modules():
             is_first_norm = is_known and name.endswith(".input_layernorm")
-            finders: dict[Fused, Callable[[nn.Module], Callable[..., Tensor] | None]] = {
+            finders: dict[Fused, Callable[..., Callable[..., Tensor] | None]] = {
                 Fused.NORM: partial(fused_norm_forward, feeds_projections=is_first_norm),
                 Fused.ACTIVATION: fused_mlp_forward,
                 Fused.LORA: fused_lora_forward,

@@ -5,6 +5,7 @@ The base product comes last, so a recomputation that needs nothing after it stop
 
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import torch
 from peft import LoraConfig
@@ -26,7 +27,7 @@ def fused_lora_forward(layer: lora.Linear) -> Callable[[Tensor], Tensor] | None:
     if layer.lora_variant or len(layer.lora_A) != 1 or any(layer.lora_bias.values()):
         return None
     if is_plain:
-        layer.base_layer.forward = partial(_base_forward, layer.base_layer)
+        layer.base_layer.forward = partial(_base_forward, cast(nn.Linear, layer.base_layer))
     return partial(_forward, layer, is_plain)
 
 
@@ -34,7 +35,7 @@ def _forward(layer: lora.Linear, is_plain: bool, x: Tensor) -> Tensor:
     if layer.disable_adapters or layer.merged:
         return type(layer).forward(layer, x)
     (name,) = layer.lora_A
-    down, up = layer.lora_A[name], layer.lora_B[name]
+    down, up = cast(nn.Linear, layer.lora_A[name]), layer.lora_B[name]
     narrow = down(layer.lora_dropout[name](x.to(matmul_dtype(x.device, down.weight.dtype))))
     addend = up(narrow * layer.scaling[name])
     if is_plain:
@@ -69,12 +70,12 @@ class _AttachProduct(torch.autograd.Function):
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         _, wants_x, wants_weight, wants_bias = ctx.needs_input_grad
-        rows = grad.flatten(0, -2)
+        tokens = grad.flatten(0, -2)
         return (
             grad,
             grad @ weight.to(grad.dtype) if wants_x else None,
-            rows.T @ x.flatten(0, -2) if wants_weight else None,
-            rows.sum(0) if wants_bias else None,
+            tokens.T @ x.flatten(0, -2) if wants_weight else None,
+            tokens.sum(0) if wants_bias else None,
         )
 
 

@@ -53,8 +53,8 @@ class _Norm(torch.autograd.Function):
     def forward(ctx: Context, hidden: Tensor, weight: Tensor, form: NormForm, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(hidden, weight)
         ctx.form = form
-        rows = _fused_normalise(hidden.flatten(0, -2), weight, form.epsilon, form.offset, dtype)
-        return rows.view(hidden.shape).detach()  # a view could not be written to
+        tokens = _fused_normalise(hidden.flatten(0, -2), weight, form.epsilon, form.offset, dtype)
+        return tokens.view(hidden.shape).detach()  # a view could not be written to
 
     @staticmethod
     @once_differentiable

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from llamafactory_sp.attention.kernels.interface import Heads, accumulator_dtype, matmul_dtype
+from llamafactory_sp.attention.kernels.interface import HeadSpec, accumulator_dtype, matmul_dtype
 from llamafactory_sp.devices.compiling import compiled
 from llamafactory_sp.devices.self_check import require_agreement_with_gradients
 from llamafactory_sp.models.fused.matching import Context, is_same
@@ -82,9 +82,11 @@ def _fused_rotate_both(
     return _rotate(query, cos, sin, dtype), _rotate(key, cos, sin, dtype)
 
 
-def check_rope(heads: Heads, tokens: int) -> None:
+def check_rope(heads: HeadSpec, tokens: int) -> None:
     random = partial(torch.randn, device=heads.device, dtype=heads.dtype)
-    inputs = [random(tokens, count, heads.width, requires_grad=True) for count in (heads.query_count, heads.key_count)]
-    cos, sin = random(tokens, heads.width), random(tokens, heads.width)
+    inputs = [
+        random(tokens, count, heads.head_dim, requires_grad=True) for count in (heads.num_heads, heads.num_kv_heads)
+    ]
+    cos, sin = random(tokens, heads.head_dim), random(tokens, heads.head_dim)
     ours = torch.cat(_Rotation.apply(*inputs, cos, sin, heads.dtype), 1)
     require_agreement_with_gradients(ours, _rotate(torch.cat(inputs, 1), cos, sin, heads.dtype), inputs, heads.dtype)

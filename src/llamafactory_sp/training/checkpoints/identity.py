@@ -2,24 +2,31 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.fingerprint import full_fingerprint
 from llamafactory_sp.data.packing import Packs
-from llamafactory_sp.data.sampler import training_sampler
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.training.checkpoints.record import RunIdentity, read_record
-from llamafactory_sp.training.layout import Layout
+from llamafactory_sp.training.engines.choice import ENGINES
+from llamafactory_sp.training.engines.engine import Engine
+from llamafactory_sp.training.setup.layout import Layout
 
 logger = logging.getLogger(__name__)
 
-_IN_OPTIMIZER_STATE = ("optim", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+# The keys under `settings`: what the optimizer's state holds, and what decides which weights are trained.
+_SETTINGS = (
+    *("optim", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("freeze_vision_tower", "freeze_multi_modal_projector", "freeze_language_model"),
+    *("freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules"),
+    *("create_new_adapter", "lora_rank", "lora_alpha", "lora_target", "additional_target", "use_rslora", "use_dora"),
+    *("quantization_bit", "quantization_type", "double_quantization", "rope_scaling"),
+)
 
 
 def identify(packs: Packs, options: Options, layout: Layout) -> RunIdentity:
-    sampler = training_sampler(packs.lengths, options, layout.group.count)
+    sampler = layout.sampler(packs, "train")
     order = "the files" if sampler.seed is None else f"seed {sampler.seed}"
     base = (options.model.model_name_or_path, *options.lora.adapter_name_or_path)
     return RunIdentity(
@@ -27,24 +34,19 @@ def identify(packs: Packs, options: Options, layout: Layout) -> RunIdentity:
         finetuning_type=options.run.finetuning_type,
         engine=layout.engine.name,
         world_size=layout.world.size,
-        rows_per_step=sampler.rows_per_step,
+        packs_per_step=sampler.packs_per_step,
         data=full_fingerprint(packs, layout.world),
         order=order + (" with dataloader_drop_last" if sampler.drop_last else ""),
-        has_optimizer=not options.trainer["save_only_model"],
+        has_optimizer=not options.trainer.save_only_model,
         settings=_settings(options),
         frozen_base=" + ".join(base) if options.run.finetuning_type == "lora" else "",
     )
 
 
 def _settings(options: Options) -> dict[str, str]:
-    values = {name: options.trainer[name] for name in _IN_OPTIMIZER_STATE}
-    values |= {name: value for name, value in asdict(options.vision).items() if name.startswith("freeze_")}
-    values |= asdict(options.freeze) | asdict(options.lora)
-    for harmless in ("adapter_name_or_path", "lora_dropout", "quantization_method"):
-        del values[harmless]
-    scaling = options.model.rope_scaling
+    values, scaling = options.by_name(), options.model.rope_scaling
     values["rope_scaling"] = scaling and f"{scaling} to cutoff_len={options.data.cutoff_len}"
-    return {name: _as_text(value) for name, value in values.items()}
+    return {name: _as_text(values[name]) for name in _SETTINGS}
 
 
 def _as_text(value: object) -> str:
@@ -73,7 +75,7 @@ def _state_differences(saved: RunIdentity, run: RunIdentity) -> Iterator[str]:
     for name, value in saved.settings.items():
         if run.settings.get(name, value) != value:
             yield f"Its {name} is {value}, and this run's is {run.settings[name]}."
-    if saved.engine.startswith("ZeRO") and saved.world_size != run.world_size:
+    if saved.world_size != run.world_size and not ENGINES.get(saved.engine, Engine).resumes_on_other_ranks:
         yield f"{saved.engine} cut it up for {saved.world_size} ranks. Launch that many, at any sequence_parallel_size."
     if not saved.has_optimizer:
         yield "It has no optimizer state, because of save_only_model."
@@ -81,15 +83,15 @@ def _state_differences(saved: RunIdentity, run: RunIdentity) -> Iterator[str]:
 
 def _data_differences(saved: RunIdentity, run: RunIdentity) -> Iterator[str]:
     anyway = "Or set ignore_data_skip: true, which starts the epoch again."
-    if saved.rows_per_step != run.rows_per_step:
+    if saved.packs_per_step != run.packs_per_step:
         yield (
-            f"It took {saved.rows_per_step} rows a step, and this run takes {run.rows_per_step} (batch x accumulation "
-            f"x ranks / sequence_parallel_size). Adjust gradient_accumulation_steps. {anyway}"
+            f"It took {saved.packs_per_step} packs a step, and this run takes {run.packs_per_step} (batch x "
+            f"accumulation x ranks / sequence_parallel_size). Adjust gradient_accumulation_steps. {anyway}"
         )
     if saved.data != run.data:
         yield f"The training data has changed. Restore the files and the data options. {anyway}"
     if saved.order != run.order:
-        yield f"Its rows came in the order of {saved.order}, and now of {run.order}. Restore that. {anyway}"
+        yield f"Its packs came in the order of {saved.order}, and now of {run.order}. Restore that. {anyway}"
 
 
 def start_from(checkpoint: Path) -> str:

@@ -3,9 +3,8 @@
 import json
 import os
 import re
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.errors import UserError
@@ -14,17 +13,21 @@ RECORD = "llamafactory_sp.json"
 UNFINISHED = "UNFINISHED"
 """Written first, which tells a save that was cut short from another tool's checkpoint."""
 FORMAT_VERSION = 1
+# The keys under `run`, in the order of the fields of RunIdentity.
+_KEYS = (
+    *("stage", "finetuning_type", "engine", "world_size", "rows_per_step", "data", "order", "has_optimizer"),
+    *("settings", "frozen_base"),
+)
 
 
-@dataclass(frozen=True, kw_only=True)
-class RunIdentity:
+class RunIdentity(NamedTuple):
     """What a run must share with the checkpoint that it continues."""
 
     stage: str
     finetuning_type: str
     engine: str
     world_size: int
-    rows_per_step: int
+    packs_per_step: int
     data: str
     order: str
     has_optimizer: bool
@@ -34,8 +37,7 @@ class RunIdentity:
     """What a LoRA checkpoint's weights are added to. It may have moved, so a change is only noted."""
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(NamedTuple):
     run: RunIdentity
     unlogged_steps: list[dict[str, float]]
 
@@ -55,16 +57,17 @@ def was_cut_short(checkpoint: Path) -> bool:
 
 
 def read_record(checkpoint: Path) -> Record:
-    content: dict[str, Any] = read_json_object(checkpoint / RECORD)
+    content = read_json_object(checkpoint / RECORD)
     if content.get("format_version") != FORMAT_VERSION:
         raise UserError(f"{checkpoint} comes from a newer llamafactory-sp. Upgrade to resume from it.")
-    return Record(RunIdentity(**content["run"]), content["unlogged_steps"])
+    return Record(RunIdentity(*(content["run"][key] for key in _KEYS)), content["unlogged_steps"])
 
 
 def seal(checkpoint: Path, record: Record) -> None:
     """The marker becomes the record in one rename."""
     marker = checkpoint / UNFINISHED
-    marker.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(record)}, indent=2))
+    content = {"run": dict(zip(_KEYS, record.run, strict=True)), "unlogged_steps": record.unlogged_steps}
+    marker.write_text(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2))
     for path in checkpoint.rglob("*"):
         _flush(path)  # so that a power cut cannot leave a record without its files
     marker.rename(checkpoint / RECORD)

@@ -1,30 +1,25 @@
 """Finding the checkpoint that a run continues, and loading the weights that the Trainer passes over."""
 
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
-from safetensors import safe_open
-from transformers import TrainerCallback
+from torch import nn
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from llamafactory_sp.config.options import Options
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
-from llamafactory_sp.sharding.world import World
 from llamafactory_sp.training.checkpoints.identity import start_from
-from llamafactory_sp.training.checkpoints.record import (
-    checkpoint_folders,
-    is_complete,
-    was_cut_short,
-)
-from llamafactory_sp.training.output_folder import output_folder
+from llamafactory_sp.training.checkpoints.record import checkpoint_folders, is_complete, was_cut_short
+from llamafactory_sp.training.engines.engine import Engine
 
 _WEIGHTS = ("model*.safetensors", "adapter_model.safetensors", "pytorch_model*.bin")
 
 
 def checkpoint_to_resume(options: Options, world: World) -> Path | None:
     """The newest that is complete on every machine. All ranks call this together."""
-    folder, asked = output_folder(options), options.trainer["resume_from_checkpoint"] or "false"
-    if not options.trainer["do_train"]:
+    folder, asked = options.trainer.folder, options.trainer.resume_from_checkpoint or "false"
+    if not options.trainer.do_train:
         return None
     if asked.lower() not in ("true", "false"):
         return _named_checkpoint(Path(asked).expanduser(), world)
@@ -37,9 +32,8 @@ def checkpoint_to_resume(options: Options, world: World) -> Path | None:
     # Every machine begins a save before any seals it, so a kill alone cannot leave one without the folder.
     is_lost_here = bool(set.union(*sealed) - checkpoint_folders(folder).keys())
     with world.together():
-        if foreign := [
-            path for step, path in found.items() if not is_complete(path) and step > max(complete, default=-1)
-        ]:
+        newest = max(complete, default=-1)
+        if foreign := [path for step, path in found.items() if step > newest and not is_complete(path)]:
             raise UserError(f"{foreign[-1]} was not written by llamafactory-sp. {start_from(foreign[-1])}")
         if not complete and asked.lower() == "true":
             raise UserError(f"resume_from_checkpoint is set, but {folder} holds no checkpoint. Remove the option.")
@@ -53,7 +47,7 @@ def checkpoint_to_resume(options: Options, world: World) -> Path | None:
                 f"{folder} holds weights, but no checkpoint to resume from. "
                 "Choose another output_dir, or set overwrite_output_dir: true."
             )
-    return found[max(complete)] if complete else None
+    return found.get(newest)
 
 
 def _named_checkpoint(path: Path, world: World) -> Path:
@@ -65,25 +59,26 @@ def _named_checkpoint(path: Path, world: World) -> Path:
     return path
 
 
-class RenamedWeights(TrainerCallback):
-    """transformers saves some families under their original weight names, and the Trainer skips those on loading."""
+def how_to_go_on(options: Options, checkpoint: str) -> str:
+    if options.trainer.save_only_model:
+        return f"Under save_only_model, {checkpoint} cannot be resumed, but a new run can start from its weights."
+    hindrances = ["overwrite_output_dir"] if options.run.overwrite_output_dir else []
+    if str(options.trainer.resume_from_checkpoint).lower() not in ("none", "true", "false"):
+        hindrances.append("resume_from_checkpoint")
+    without = f" without {' and '.join(hindrances)}" if hindrances else ""
+    return f"The same command{without} resumes from {checkpoint}."
 
-    def __init__(self, resumed: Path | None) -> None:
-        self._resumed = resumed
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **unused: Any) -> None:
+class SkippedWeights(TrainerCallback):
+    """Lets the engine load what the Trainer has passed over."""
+
+    def __init__(self, engine: Engine, model: nn.Module, resumed: Path | None) -> None:
+        self._load, self._resumed = partial(engine.load_skipped_weights, model), resumed
+
+    def on_train_begin(self, *args: object, **_: object) -> None:
         if self._resumed:
-            _load_renamed(model, self._resumed)
+            self._load(self._resumed)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **unused: Any) -> None:
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if args.load_best_model_at_end and state.best_model_checkpoint:
-            _load_renamed(model, Path(state.best_model_checkpoint))
-
-
-def _load_renamed(model: Any, checkpoint: Path) -> None:
-    names = set()
-    for path in checkpoint.glob("model*.safetensors"):
-        with safe_open(path, "pt") as file:
-            names |= set(file.keys())
-    if not names <= model.state_dict().keys():
-        model.load_state_dict(type(model).from_pretrained(checkpoint, dtype=torch.float32).state_dict())
+            self._load(Path(state.best_model_checkpoint))

@@ -3,20 +3,18 @@
 import errno
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.tensor import DTensor
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from llamafactory_sp.config.options import Options
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import RankError, UserError, first_line
-from llamafactory_sp.sharding.world import World
 from llamafactory_sp.training.checkpoints.record import (
     RECORD,
     UNFINISHED,
@@ -26,19 +24,24 @@ from llamafactory_sp.training.checkpoints.record import (
     is_complete,
     seal,
 )
-from llamafactory_sp.training.ledger import Ledger
+from llamafactory_sp.training.reporting.losses import LossTracker
 
 
-class CheckpointKeeper(TrainerCallback):
-    def __init__(self, world: World, run: RunIdentity, ledger: Ledger, options: Options) -> None:
-        self._world, self._run, self._ledger, self._options = world, run, ledger, options
+class Checkpointer(TrainerCallback):
+    def __init__(
+        self, world: World, run: RunIdentity, losses: LossTracker, limit: int | None, way_on: Callable[[str], str]
+    ) -> None:
+        """`limit` is `save_total_limit`, and `way_on` says how to continue from a checkpoint."""
+        self._world, self._run, self._losses, self._limit, self._way_on = world, run, losses, limit or 0, way_on
         self._writing: Path | None = None
         self._saved_step = -1
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         self._saved_step = state.global_step
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if state.global_step == self._saved_step:
             control.should_save = False  # never write into a complete checkpoint
 
@@ -51,17 +54,17 @@ class CheckpointKeeper(TrainerCallback):
             (checkpoint / UNFINISHED).touch()
         self._world.barrier()
 
-    def on_save(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         assert self._writing is not None
         self._world.barrier()
         if args.should_save:
             if args.save_on_each_node:
                 _make_loadable_alone(self._writing, self._world.size)
-            seal(self._writing, Record(self._run, self._ledger.unlogged))
-        self._writing, self._saved_step = None, state.global_step
+            seal(self._writing, Record(self._run, self._losses.unlogged))
+        folder, self._writing, self._saved_step = self._writing.parent, None, state.global_step
         self._world.barrier()  # every machine has the new one before any gives up an old one
-        if args.should_save and (limit := self._options.trainer["save_total_limit"] or 0) > 0:
-            self._rotate(Path(args.output_dir), limit, state.best_model_checkpoint)
+        if args.should_save and self._limit > 0:
+            _rotate(folder, self._limit, state.best_model_checkpoint)
 
     @contextmanager
     def explaining_write_failures(self, folder: Path) -> Iterator[None]:
@@ -73,27 +76,20 @@ class CheckpointKeeper(TrainerCallback):
             if self._writing and not is_complete(self._writing):
                 shutil.rmtree(self._writing, ignore_errors=True)
             kept = [path.name for path in checkpoint_folders(folder).values() if is_complete(path)]
-            way_on = f"The earlier checkpoints are whole. {how_to_go_on(self._options, kept[-1])}" if kept else ""
+            way_on = f"The earlier checkpoints are whole. {self._way_on(kept[-1])}" if kept else ""
             raise RankError(
                 f"{self._writing or folder} could not be written: {cause}. Free some space. {way_on}".strip()
             ) from None
 
-    @staticmethod
-    def _rotate(folder: Path, limit: int, best: str | None) -> None:
-        complete = [path for path in checkpoint_folders(folder).values() if is_complete(path)]
-        expendable = [path for path in complete[:-1] if not best or path.name != Path(best).name]
-        for path in expendable[: max(len(complete) - limit, 0)]:
-            discard(path)
 
-
-def how_to_go_on(options: Options, checkpoint: str) -> str:
-    if options.trainer["save_only_model"]:
-        return f"Under save_only_model, {checkpoint} cannot be resumed, but a new run can start from its weights."
-    hindrances = ["overwrite_output_dir"] if options.run.overwrite_output_dir else []
-    if str(options.trainer["resume_from_checkpoint"]).lower() not in ("none", "true", "false"):
-        hindrances.append("resume_from_checkpoint")
-    without = f" without {' and '.join(hindrances)}" if hindrances else ""
-    return f"The same command{without} resumes from {checkpoint}."
+def _rotate(folder: Path, limit: int, best: str | None) -> None:
+    complete = [path for path in checkpoint_folders(folder).values() if is_complete(path)]
+    expendable = [path for path in complete[:-1] if not best or path.name != Path(best).name]
+    for path in expendable[: max(len(complete) - limit, 0)]:
+        # Renamed first, so that a kill cannot leave half of it looking like a checkpoint.
+        doomed = path.with_name(f".deleting-{path.name}")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(path.rename(doomed))
 
 
 def _make_loadable_alone(checkpoint: Path, world_size: int) -> None:
@@ -103,14 +99,6 @@ def _make_loadable_alone(checkpoint: Path, world_size: int) -> None:
         for own in list(shards.glob("*zero_pp_rank_*_optim_states.pt"))[:1]:
             for rank in range(world_size):
                 (shards / re.sub(r"pp_rank_\d+", f"pp_rank_{rank}", own.name)).touch()
-
-
-def discard(checkpoint: Path) -> None:
-    """Renamed first, so that a kill cannot leave half of it looking like a checkpoint."""
-    doomed = checkpoint.with_name(f".deleting-{checkpoint.name}")
-    shutil.rmtree(doomed, ignore_errors=True)
-    checkpoint.rename(doomed)
-    shutil.rmtree(doomed)
 
 
 def check_weights(model: torch.nn.Module, world: World, step: int) -> None:

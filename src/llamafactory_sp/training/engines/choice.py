@@ -4,74 +4,63 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
 
 import torch.distributed as dist
+from transformers import PreTrainedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.options import LoraOptions, ModelOptions, RunOptions
+from llamafactory_sp.config.trainer import TrainerOptions
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.support import is_quantised
-from llamafactory_sp.models.tuning import adapters_to_merge
-from llamafactory_sp.sharding.world import World
-from llamafactory_sp.training.engines.deepspeed import deepspeed_arguments, read_deepspeed_config
-from llamafactory_sp.training.engines.fsdp import fsdp_arguments
+from llamafactory_sp.training.engines.ddp import Ddp
+from llamafactory_sp.training.engines.deepspeed import Zero, Zero3, read_deepspeed_config
+from llamafactory_sp.training.engines.engine import Engine
+from llamafactory_sp.training.engines.fsdp import Fsdp
 
 logger = logging.getLogger(__name__)
 
 _ENGINE_VARIABLES = ("ACCELERATE_", "FSDP_", "DS_ACCELERATOR")
 
-
-@dataclass(frozen=True)
-class Engine:
-    name: str
-    """DDP, FSDP2, or ZeRO-0 to ZeRO-3. Checkpoints store it."""
-    arguments: dict[str, Any] = field(default_factory=dict)
-    """For `TrainingArguments`."""
-
-    @property
-    def is_deepspeed(self) -> bool:
-        return self.name.startswith("ZeRO")
-
-    @property
-    def shards_weights(self) -> bool:
-        return self.name in ("ZeRO-3", "FSDP2")
-
-    @property
-    def replays_call_order(self) -> bool:
-        """Whether it prefetches by a record of the modules' calls, which a change in them voids."""
-        return self.name == "ZeRO-3"
+ENGINES: dict[str, type[Engine]] = {
+    "DDP": Ddp,
+    "FSDP2": Fsdp,
+    "ZeRO-0": Zero,
+    "ZeRO-1": Zero,
+    "ZeRO-2": Zero,
+    "ZeRO-3": Zero3,
+}
+"""By the name in a checkpoint."""
 
 
-def choose_engine(options: Options, world: World) -> Engine:
-    for option in ("deepspeed", "fsdp"):
-        if options.trainer[option] and not dist.is_initialized():
+def choose_engine(trainer: TrainerOptions, model: ModelOptions, world: World) -> Engine:
+    for option, value in (("deepspeed", trainer.deepspeed), ("fsdp", trainer.fsdp)):
+        if value and not dist.is_initialized():
             raise UserError(f"{option} needs a launcher, even for one rank. Use `llamafactory-sp train` or torchrun.")
-        if os.environ.get(f"ACCELERATE_USE_{option.upper()}", "").lower() == "true" and not options.trainer[option]:
+        if os.environ.get(f"ACCELERATE_USE_{option.upper()}", "").lower() == "true" and not value:
             raise UserError(
                 f"accelerate's own config turns {option} on. Turn it off there, and set the {option} option."
             )
-    if options.trainer["fsdp"]:
-        return Engine("FSDP2", fsdp_arguments(options))
-    if (config := read_deepspeed_config(options)) is None:
-        return Engine("DDP")
-    stage = config["zero_optimization"]["stage"]
-    if stage < 3 and not options.trainer["do_train"]:
+    if trainer.fsdp:
+        return Fsdp(trainer, may_checkpoint=not model.disable_gradient_checkpointing)
+    if config := read_deepspeed_config(trainer.deepspeed):
+        stage = config["zero_optimization"]["stage"]
+        if stage == 3 or trainer.do_train:
+            return (Zero3 if stage == 3 else Zero)(config, trainer, world)
         logger.info("ZeRO-%d shards nothing that evaluation uses, so DeepSpeed is not started.", stage)
-        return Engine("DDP", {"deepspeed": None})
-    return Engine(f"ZeRO-{stage}", deepspeed_arguments(config, options, world))
+    return Ddp()
 
 
-def engine_problems(engine: Engine, config: Any, options: Options, is_folder_shared: bool) -> Iterator[str]:
-    if engine.name == "FSDP2" and not is_folder_shared and options.trainer["do_train"]:
-        yield "FSDP2 checkpoints need an output_dir that all machines share. Choose one, or use DeepSpeed."
-    if engine.shards_weights and is_quantised(config, options):
+def engine_problems(engine: Engine, config: PreTrainedConfig, run: RunOptions, lora: LoraOptions) -> Iterator[str]:
+    if engine.keeps_master_weights and run.pure_bf16:
+        yield f"{engine.name} keeps float32 master weights, which pure_bf16 rules out. Use bf16."
+    if engine.shards_weights and is_quantised(config, lora):
         yield f"Quantised weights cannot be sharded by {engine.name}. Use DDP or ZeRO-2."
-    if engine.shards_weights and adapters_to_merge(options):
+    if engine.shards_weights and lora.adapters_to_merge:
         yield f"Adapters cannot be merged into weights that {engine.name} shards. Merge them with `export` first."
-    if engine.name == "ZeRO-3" and options.lora.use_dora:
-        yield "use_dora reads whole weights, which ZeRO-3 shards. Use ZeRO-2."
+    if engine.gathers_by_module and lora.use_dora:
+        yield f"use_dora reads whole weights, which {engine.name} shards. Use ZeRO-2."
 
 
 @contextmanager

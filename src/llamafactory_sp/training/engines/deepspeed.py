@@ -1,9 +1,10 @@
-"""Fitting a user's DeepSpeed config to the options and the devices."""
+"""DeepSpeed ZeRO, with the user's config fitted to the options and the devices."""
 
 import copy
 import logging
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,22 @@ from typing import Any
 from accelerate import PartialState
 from accelerate.state import AcceleratorState
 from torch import Tensor, nn
+from transformers import TrainingArguments
+from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 
 from llamafactory_sp.config.files import read_json_object
-from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.trainer import TrainerOptions
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, first_line, refuse
-from llamafactory_sp.sharding.world import World
+from llamafactory_sp.training.engines.engine import Engine
 
 logger = logging.getLogger(__name__)
 
+_GATHERS_ON_SAVING = "stage3_gather_16bit_weights_on_model_save"
 _OWN_PARALLELISM = ("sequence_parallel_size", "data_parallel_size", "tensor_parallel", "pipeline", "expert_parallel")
 
 
-def read_deepspeed_config(options: Options) -> dict[str, Any] | None:
-    given = options.trainer["deepspeed"]
+def read_deepspeed_config(given: dict[str, Any] | str | None) -> dict[str, Any] | None:
     if not given:
         return None
     config = copy.deepcopy(given) if isinstance(given, dict) else read_json_object(Path(given).expanduser())
@@ -35,43 +39,58 @@ def read_deepspeed_config(options: Options) -> dict[str, Any] | None:
     return config
 
 
-def deepspeed_arguments(config: dict[str, Any], options: Options, world: World) -> dict[str, Any]:
-    """Also connects DeepSpeed to the ranks."""
-    refuse(_problems(config, options, world))
-    # Where a key is missing, DeepSpeed's own default would win over the options.
-    for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"):
-        config.setdefault(key, "auto")
-    for precision in ("bf16", "fp16"):
-        config.setdefault(precision, {}).setdefault("enabled", "auto")
-    if config["zero_optimization"]["stage"] == 3:
-        if config["zero_optimization"].get("stage3_gather_16bit_weights_on_model_save") is False:
-            logger.warning("ZeRO-3 weights are gathered on saving despite the config, so that the saved model loads.")
-        config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
-    if world.uses_gpu:
-        return {"deepspeed": config}
-    _avoid_compiling(config)
-    _connect_on_cpu()
-    accelerator = options.trainer["accelerator_config"] or {}
-    if isinstance(accelerator, str):
-        accelerator = read_json_object(Path(accelerator))
-    return {"deepspeed": config, "accelerator_config": accelerator | {"use_configured_state": True}}
+class Zero(Engine):
+    keeps_master_weights = True
+    resumes_on_other_ranks = False
+
+    def __init__(self, config: dict[str, Any], trainer: TrainerOptions, world: World) -> None:
+        """Also connects DeepSpeed to the ranks."""
+        refuse(_problems(config, trainer, world))
+        self.name, self.arguments = f"ZeRO-{config['zero_optimization']['stage']}", {"deepspeed": config}
+        # Where a key is missing, DeepSpeed's own default would win over the options.
+        for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"):
+            config.setdefault(key, "auto")
+        for precision in ("bf16", "fp16"):
+            config.setdefault(precision, {}).setdefault("enabled", "auto")
+        if self.shards_weights:
+            if config["zero_optimization"].get(_GATHERS_ON_SAVING) is False:
+                logger.warning(
+                    "ZeRO-3 weights are gathered on saving despite the config, so that the saved model loads."
+                )
+            config["zero_optimization"][_GATHERS_ON_SAVING] = True
+        if not world.uses_gpu:
+            _avoid_compiling(config)
+            _connect_on_cpu()
+            given = trainer.accelerator_config or {}
+            given = read_json_object(Path(given)) if isinstance(given, str) else given
+            self.arguments["accelerator_config"] = given | {"use_configured_state": True}
+
+    def check_arguments(self, arguments: TrainingArguments) -> None:
+        if mismatches := arguments.hf_deepspeed_config.mismatches:
+            lines = [line.replace("- ds ", "  ").replace(" vs hf ", ", but ") for line in mismatches]
+            raise UserError(
+                "\n".join(["The DeepSpeed config contradicts the options:", *lines, 'Write "auto" for these.'])
+            )
 
 
-def check_against_arguments(arguments: Any) -> None:
-    """transformers would say so only after the weights have loaded."""
-    if mismatches := arguments.hf_deepspeed_config.mismatches:
-        lines = [line.replace("- ds ", "  ").replace(" vs hf ", ", but ") for line in mismatches]
-        raise UserError("\n".join(["The DeepSpeed config contradicts the options:", *lines, 'Write "auto" for these.']))
+class Zero3(Zero):
+    shards_weights = gathers_by_module = replays_call_order = loads_collectively = True
 
+    @contextmanager
+    def loading_whole(self, arguments: TrainingArguments) -> Iterator[None]:
+        unset_hf_deepspeed_config()
+        try:
+            yield
+        finally:
+            set_hf_deepspeed_config(arguments.hf_deepspeed_config)
 
-def gather_once_a_pass(modules: Iterable[nn.Module]) -> None:
-    """ZeRO-3 then gathers each module's weights as one, and not again for every call of a part."""
-    from deepspeed.utils import set_z3_leaf_module
+    def gather_once_a_pass(self, modules: Iterable[nn.Module]) -> None:
+        from deepspeed.utils import set_z3_leaf_module
 
-    for module in modules:
-        set_z3_leaf_module(module, True)
-        if any(weight.requires_grad for weight in module.parameters()):
-            module.register_forward_pre_hook(_with_gradient)
+        for module in modules:
+            set_z3_leaf_module(module, True)
+            if any(weight.requires_grad for weight in module.parameters()):
+                module.register_forward_pre_hook(_with_gradient)
 
 
 def _with_gradient(module: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
@@ -80,30 +99,22 @@ def _with_gradient(module: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
     return (hidden if hidden.requires_grad else hidden.detach().requires_grad_(),)
 
 
-def _problems(config: dict[str, Any], options: Options, world: World) -> Iterator[str]:
+def _problems(config: dict[str, object], trainer: TrainerOptions, world: World) -> Iterator[str]:
     if find_spec("deepspeed") is None:
         yield "deepspeed is set, but DeepSpeed is not installed. Install the deepspeed extra."
-    if options.run.pure_bf16:
-        yield "DeepSpeed keeps float32 master weights, which pure_bf16 rules out. Use bf16."
     for key in _OWN_PARALLELISM:
         if config.get(key, 1) != 1:
             yield f"{key} in the DeepSpeed config would lay the ranks out a second time. Remove it."
-    batch, accumulation = (
-        options.trainer[name] for name in ("per_device_train_batch_size", "gradient_accumulation_steps")
-    )
-    total = batch * accumulation * world.size
-    for key, value, arithmetic in (
+    batch, accumulation = trainer.per_device_train_batch_size, trainer.gradient_accumulation_steps
+    arithmetic = f"batch {batch} x accumulation {accumulation} x {world.size} ranks"
+    arithmetic += " (DeepSpeed counts every rank, whatever sequence_parallel_size)"
+    for key, value, source in (
         ("train_micro_batch_size_per_gpu", batch, "per_device_train_batch_size"),
         ("gradient_accumulation_steps", accumulation, "the option of that name"),
-        (
-            "train_batch_size",
-            total,
-            f"batch {batch} x accumulation {accumulation} x {world.size} ranks "
-            "(DeepSpeed counts every rank, whatever sequence_parallel_size)",
-        ),
+        ("train_batch_size", batch * accumulation * world.size, arithmetic),
     ):
         if config.get(key, "auto") not in ("auto", value):
-            yield f'{key} is {config[key]} in the DeepSpeed config, but {arithmetic} is {value}. Write "auto".'
+            yield f'{key} is {config[key]} in the DeepSpeed config, but {source} is {value}. Write "auto".'
 
 
 def _avoid_compiling(config: dict[str, Any]) -> None:

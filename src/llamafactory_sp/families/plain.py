@@ -1,0 +1,11 @@
+"""Decoders that the defaults describe."""
+
+from llamafactory_sp.families.family import Family
+
+
+class PlainDecoder(Family):
+    model_types = (
+        *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "gemma2", "gemma3_text", "phi3"),
+        *("granite", "olmo2", "deepseek_v3"),
+    )
+    is_tested = True

@@ -1,0 +1,140 @@
+"""What `train` would do with the data."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerFast
+
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.trainer import TrainerOptions
+from llamafactory_sp.data.cache import TokenisedDataset
+from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.prepare import prepare_data
+from llamafactory_sp.data.report import LISTED_PROBLEMS
+from llamafactory_sp.data.sampler import StepSampler, training_sampler
+from llamafactory_sp.data.shards import ShardBuilder
+from llamafactory_sp.distributed.world import World
+from llamafactory_sp.errors import UserError, counted
+from llamafactory_sp.models.cost import planner_for
+from llamafactory_sp.models.description import describe_model
+from llamafactory_sp.models.support import check_model
+from llamafactory_sp.training.reporting.console import printable, show_sample
+from llamafactory_sp.training.stages import STAGES
+
+logger = logging.getLogger(__name__)
+
+_SAMPLES_SHOWN = 2
+_MICRO_BATCHES_PLANNED = 200
+
+
+def inspect(options: Options, dump_path: Path | None) -> None:
+    stage = STAGES[options.run.stage]
+    config, tokenisation, vocabulary_size = describe_model(options, stage)
+    data = prepare_data(options, tokenisation, World())
+    try:
+        support, refusal = check_model(config, options, vocabulary_size, takes_pairs=stage.takes_pairs), None
+    except UserError as error:
+        support, refusal = None, error
+    if dump_path:
+        _dump(data.datasets, dump_path)
+
+    for dataset in data.datasets:
+        print(*_describe_dataset(dataset, tokenisation.tokenizer), "", sep="\n")
+    capacity = options.data.cutoff_len if stage.packs(options.data) else None
+    for title, packs in (("Training", data.train), ("Evaluation", data.eval)):
+        if packs is not None:
+            print(f"== {title} ==", *_describe_lengths(packs, capacity), "", sep="\n")
+    if data.train is not None:
+        size = options.parallel.sequence_parallel_size
+        sampler = training_sampler(data.train.lengths, options.trainer, _groups(size), shuffles=options.shuffles)
+        print("== Steps ==", *_describe_steps(sampler, options.trainer, size), sep="\n")
+        if support and sampler.steps_per_epoch:
+            builder = ShardBuilder(planner=planner_for(config, options.parallel), shares_prompts=support.shares_prompts)
+            print(*_describe_load(data.train, sampler, builder), sep="\n")
+    for warning in data.warnings():
+        logger.warning("%s", warning)
+    if refusal:
+        logger.warning("`train` would stop: %s", refusal)
+
+
+def _dump(datasets: list[TokenisedDataset], path: Path) -> None:
+    try:
+        with path.open("w", encoding="utf-8") as file:
+            for dataset in datasets:
+                samples = dataset.in_file_order()
+                for index, row in enumerate(samples.rows.tolist()):
+                    halves = samples[index].sequences()
+                    tokens = {
+                        prefix + name: getattr(half, name).tolist()
+                        for prefix, half in zip(("chosen_", "rejected_") if halves[1:] else ("",), halves, strict=True)
+                        for name in ("input_ids", "labels")
+                    }
+                    file.write(json.dumps({"dataset": dataset.name, "row": row, **tokens}) + "\n")
+    except OSError as error:
+        raise UserError(f"--dump {path} cannot be written: {error.strerror}.") from None
+
+
+def _describe_dataset(dataset: TokenisedDataset, tokenizer: PreTrainedTokenizerFast) -> Iterator[str]:
+    report, samples = dataset.report, dataset.in_file_order()
+    yield f"== Dataset {printable(dataset.name)} =="
+    losses = f"{report.truncated:,} cut, {len(report.skipped):,} skipped"
+    yield f"{counted(report.rows, 'row')} gave {counted(report.samples, 'sample')}: {losses}."
+    yield from (f"  skipped {printable(str(skip))}" for skip in report.skipped[:LISTED_PROBLEMS])
+    for index in range(min(_SAMPLES_SHOWN, report.samples)):
+        yield f"-- row {samples.rows[index]}, {samples.lengths[index]:,} tokens, labelled between ⟦ and ⟧"
+        yield show_sample(samples[index], tokenizer)
+
+
+def _describe_lengths(packs: Packs, capacity: int | None) -> Iterator[str]:
+    lengths = packs.samples.lengths
+    median = int(np.median(lengths))
+    yield f"{counted(len(lengths), 'sample')}, {lengths.sum():,} tokens; median {median:,}, longest {lengths.max():,}."
+    counts = np.bincount(np.ceil(np.log2(lengths)).astype(int))
+    for power in range(int(np.flatnonzero(counts)[0]), len(counts)):
+        bar = "█" * math.ceil(40 * counts[power] / counts.max())
+        yield f"  up to {2**power:>9,} {counts[power]:>10,} {bar}".rstrip()
+    if capacity:
+        yield f"{counted(len(packs), 'pack')} of up to {capacity:,} tokens, {packs.lengths.mean() / capacity:.1%} full."
+    else:
+        yield "Packing is off, so each sample is a pack of its own."
+
+
+def _groups(size: int) -> int:
+    """As many as `train` would launch here, or in the job that NNODES and NPROC_PER_NODE describe."""
+    ranks = int(os.environ.get("NNODES", 1)) * int(os.environ.get("NPROC_PER_NODE", torch.cuda.device_count()))
+    return max(ranks // size, 1)
+
+
+def _describe_steps(sampler: StepSampler, trainer: TrainerOptions, size: int) -> Iterator[str]:
+    ranks = sampler.groups * size
+    total = (
+        trainer.max_steps if trainer.max_steps > 0 else math.ceil(trainer.num_train_epochs * sampler.steps_per_epoch)
+    )
+    yield (
+        f"On {counted(ranks, 'rank')}, packs a step: {sampler.packs_per_step} "
+        f"(batch {sampler.batch_size} x accumulation {sampler.accumulation} x {counted(sampler.groups, 'group')})."
+    )
+    yield f"{counted(sampler.steps_per_epoch, 'step')} an epoch, {total:,} in all."
+    yield "Set NPROC_PER_NODE and NNODES to count for another job size."
+
+
+def _describe_load(packs: Packs, sampler: StepSampler, builder: ShardBuilder) -> Iterator[str]:
+    planner = builder.planner
+    micro_batches = islice(filter(None, sampler.micro_batches(epoch=0, group=0)), _MICRO_BATCHES_PLANNED)
+    plans = [builder.plan([packs.samples[member] for member in packs.members(batch)]) for batch in micro_batches]
+    tokens = np.array([[len(plan.token_index(rank)) for rank in range(plan.size)] for plan in plans])
+    costs = np.array([planner.rank_costs(plan) for plan in plans]).sum(0)
+    owners = [owner for plan in plans for owner in plan.owners]
+    yield f"\n== Load over the first {len(plans)} micro-batches of a group =="
+    yield f"{owners.count(None):,} of {len(owners):,} samples are split; the others stay whole on one rank."
+    yield "  rank  mean tokens  most tokens  work against the mean"
+    for rank in range(planner.size):
+        held, share = tokens[:, rank], costs[rank] / costs.mean()
+        yield f"  {rank:>4}  {held.mean():>11,.0f}  {held.max():>11,}  {share:>21.1%}"

@@ -1,0 +1,72 @@
+"""A few of the user's samples, short enough for stock eager attention."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from llamafactory_sp.data.samples import IGNORED, Sample, Samples
+from llamafactory_sp.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+ROWS_READ = 200
+_TEXT_SAMPLES = 3
+_MEDIA_ALLOWANCE = 8
+"""A sample with media cannot be cut, so it may be this many times as long."""
+
+
+class Chosen:
+    def __init__(self, samples: Sequence[Sample], origins: Sequence[tuple[str, int]]) -> None:
+        self.samples, self.origins = samples, origins
+        self.lengths = np.array([len(sample.input_ids) for sample in samples])
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.samples[index]
+
+    def origin(self, index: int) -> tuple[str, int]:
+        return self.origins[index]
+
+    def renumbered(self, vocabulary: np.ndarray) -> "Chosen":
+        """With each token replaced by its place in the sorted `vocabulary`."""
+        samples = [
+            sample._replace(
+                input_ids=vocabulary.searchsorted(sample.input_ids),
+                labels=np.where(sample.labels == IGNORED, IGNORED, vocabulary.searchsorted(sample.labels)),
+            )
+            for sample in self.samples
+        ]
+        return Chosen(samples, self.origins)
+
+
+def choose(samples: Samples, max_tokens: int, takes_media: bool) -> Chosen:
+    """The longest, the middle and the shortest text, and the shortest sample with each kind of media."""
+    spread = np.unique(np.linspace(0, len(samples.lengths) - 1, 5 * ROWS_READ).astype(int))
+    by_length = [int(index) for index in spread[np.argsort(samples.lengths[spread], kind="stable")]]
+    by_length = [index for index in by_length if samples[index].labelled_count]
+    texts = [index for index in by_length if not samples[index].media]
+    picks = [texts[int(place)] for place in np.linspace(len(texts) - 1, 0, _TEXT_SAMPLES)] if texts else []
+    if takes_media and len(texts) == len(by_length):
+        logger.warning("The first %d rows hold no image or video, so only text is checked.", ROWS_READ)
+    for kind in ("image", "video"):
+        with_kind = [index for index in by_length if any(item.kind == kind for item in samples[index].media)]
+        if with_kind and samples.lengths[with_kind[0]] > _MEDIA_ALLOWANCE * max_tokens:
+            logger.warning("No row with a %s is short enough to be checked. Raise --max_tokens.", kind)
+        else:
+            picks += with_kind[:1]
+    if not (picks := list(dict.fromkeys(picks))):
+        raise UserError(
+            "No sample has labels and is short enough. Raise --max_tokens, or check the data with `inspect`."
+        )
+    return Chosen([_shortened(samples[index], max_tokens) for index in picks], list(map(samples.origin, picks)))
+
+
+def _shortened(sample: Sample, max_tokens: int) -> Sample:
+    """To the tokens round the start of its labels."""
+    if sample.media:
+        return sample
+    halves = sample.sequences()
+    start = max(int(np.argmax(halves[0].labels != IGNORED)) - max_tokens // 2, 0)
+    kept = slice(start, start + max_tokens)
+    ids, labels = (np.concatenate([getattr(half, name)[kept] for half in halves]) for name in ("input_ids", "labels"))
+    return Sample(ids, labels, len(halves[0].input_ids[kept]) if sample.rejected_from else 0)

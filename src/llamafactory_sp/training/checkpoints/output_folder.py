@@ -1,0 +1,60 @@
+"""What becomes of an earlier run's files in the output folder."""
+
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from llamafactory_sp.models.adapters import BASE_CHANGES
+from llamafactory_sp.training.checkpoints.record import checkpoint_folders, was_cut_short
+from llamafactory_sp.training.reporting.log_file import LOG_FILE
+
+logger = logging.getLogger(__name__)
+
+_MODEL_FILES = (
+    "model*.safetensors*",
+    "pytorch_model*.bin*",
+    "config.json",
+    "adapter_model.*",
+    "adapter_config.json",
+    BASE_CHANGES,
+)
+_RESULTS = (LOG_FILE, "*_results.json", "trainer_state.json", "training_*.png")
+
+
+def claim_folder(folder: Path, resumed: Path | None) -> None:
+    """Move the checkpoints that are not part of this run's past aside, where no resume or rotation finds them."""
+    for path in (*folder.glob(".deleting-checkpoint-*"), *filter(was_cut_short, checkpoint_folders(folder).values())):
+        shutil.rmtree(path)
+    checkpoints = checkpoint_folders(folder)
+    own = [step for step, path in checkpoints.items() if resumed and path.samefile(resumed)]
+    if others := [path for step, path in checkpoints.items() if step > max(own, default=-1)]:
+        logger.warning("Moved %d checkpoints of an earlier run to %s.", len(others), _shelve(folder, others))
+    if not own:
+        for pattern in _RESULTS:
+            for path in folder.glob(pattern):
+                path.unlink(missing_ok=True)
+
+
+@contextmanager
+def shelving_stale_weights(folder: Path) -> Iterator[None]:
+    """An earlier run's files that the save leaves in place, such as an adapter, would be loaded with the new ones."""
+
+    def stamps() -> set[tuple[Path, int]]:
+        return {(path, path.stat().st_mtime_ns) for pattern in _MODEL_FILES for path in folder.glob(pattern)}
+
+    before = stamps()
+    yield
+    stale = [path for path, _ in before & stamps()]
+    if any(path.name != "config.json" for path in stale):  # on its own, that may be the user's
+        logger.warning("Moved the weights of an earlier run to %s.", _shelve(folder, stale))
+
+
+def _shelve(folder: Path, paths: Sequence[Path]) -> Path:
+    shelf = next(path for number in count(1) if not (path := folder / f"previous-run-{number}").exists())
+    shelf.mkdir()
+    for path in paths:
+        path.rename(shelf / path.name)
+    return shelf

@@ -1,0 +1,25 @@
+"""From names and values to options that fit each other and their stage."""
+
+import logging
+from collections.abc import Mapping
+
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.parsing import read_options
+from llamafactory_sp.config.validation import option_problems
+from llamafactory_sp.errors import refuse
+from llamafactory_sp.training.stages import STAGES
+
+logger = logging.getLogger(__name__)
+
+
+def parse_options(raw: Mapping[str, object]) -> Options:
+    options = read_options(raw)
+    stage, method = STAGES[options.run.stage], options.run.finetuning_type
+    refuse([*stage.problems(options), *option_problems(options)])
+    # LLaMA-Factory configs often keep the settings of another method, so these are pointed out and not refused.
+    idle = {name: f"finetuning_type: {method}" for name in ("lora", "freeze") if name != method}
+    idle |= {name: f"stage: {stage.name}" for other in STAGES.values() for name in other.own_sections}
+    for name, cause in idle.items():
+        if name not in stage.own_sections and (changed := getattr(options, name).changed()):
+            logger.warning("Without effect under %s: %s.", cause, ", ".join(changed))
+    return options

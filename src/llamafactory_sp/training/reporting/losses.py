@@ -1,0 +1,40 @@
+"""Each step's loss over all ranks, for the log and for stopping when it is not finite."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.distributed.world import World
+from llamafactory_sp.errors import UserError
+
+
+class LossTracker(TrainerCallback):
+    def __init__(self, world: World, packs: Packs) -> None:
+        self._world, self._packs = world, packs
+        self._micro_batches: list[tuple[dict[str, Tensor], Sequence[int]]] = []
+        self.unlogged: list[dict[str, float]] = []
+        """The steps since the last log line. Checkpoints store them, so that resuming changes no logged mean."""
+
+    def add(self, shares: dict[str, Tensor], members: Sequence[int]) -> None:
+        """`shares` holds this rank's part of each of the step's figures."""
+        self._micro_batches.append(({name: share.detach() for name, share in shares.items()}, members))
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        micro_batches, self._micro_batches = self._micro_batches, []
+        names = list(micro_batches[0][0])
+        totals = self._world.sum(*(sum(shares[name].item() for shares, _ in micro_batches) for name in names))
+        self.unlogged.append(dict(zip(names, totals, strict=True)))
+        if not math.isfinite(loss := self.unlogged[-1]["loss"]):
+            mine = [i for shares, members in micro_batches if not shares["loss"].isfinite() for i in members]
+            members = sorted({member for of_rank in self._world.gather(mine) for member in of_rank})
+            raise UserError(
+                f"The loss is {loss} at step {state.global_step}, on {self._packs.describe(members)}. "
+                "The damaged weights were not saved. Check those rows, or lower learning_rate."
+            )
+
+    def drain(self) -> dict[str, float]:
+        steps, self.unlogged = self.unlogged, []
+        return {name: sum(step[name] for step in steps) / len(steps) for name in steps[0]}

@@ -1,0 +1,116 @@
+"""From our options to transformers' `TrainingArguments`, on the devices that the job really has."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any, cast
+
+import torch
+from transformers import TrainingArguments
+from transformers.trainer_pt_utils import AcceleratorConfig
+
+from llamafactory_sp.config.options import ModelOptions, Options
+from llamafactory_sp.config.trainer import TrainerOptions
+from llamafactory_sp.distributed.world import World
+from llamafactory_sp.errors import UserError, refuse
+from llamafactory_sp.training.engines.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+
+def training_arguments(options: Options, world: World, engine: Engine, is_folder_shared: bool) -> TrainingArguments:
+    trainer = options.trainer
+    refuse(_device_problems(trainer, world))
+    values: dict[str, Any] = vars(trainer) | {"deepspeed": None} | (engine.arguments or {})
+    # Without use_cpu, launched CPU ranks would train as unrelated processes.
+    values["use_cpu"] = not world.uses_gpu
+    if not world.uses_gpu and values["tf32"]:
+        logger.warning("tf32 is passed over on the CPU.")
+        values["tf32"] = None
+    values["do_eval"] = trainer.evaluates
+    values["ddp_backend"] = None  # the ranks are connected already
+    values["save_on_each_node"] = not is_folder_shared
+    values["save_total_limit"] = None  # the Trainer would delete old checkpoints before the new one is complete
+    values |= _checkpointing(trainer, options.model) | _liger(options.model, world)
+    if options.run.logging_dir:
+        os.environ["TENSORBOARD_LOGGING_DIR"] = options.run.logging_dir
+    try:
+        with muted("transformers.training_args", "prefer `fsdp_config"):  # ours keeps the attention results
+            arguments = TrainingArguments(**values)
+    except (ValueError, TypeError, OSError, ImportError) as error:
+        raise UserError(str(error).strip()) from None
+    accelerator = cast(AcceleratorConfig, arguments.accelerator_config)
+    if accelerator.split_batches or accelerator.dispatch_batches or accelerator.gradient_accumulation_kwargs:
+        raise UserError(
+            "accelerator_config cannot change how batches are split, dispatched or accumulated. Remove those keys."
+        )
+    engine.check_arguments(arguments)
+    return arguments
+
+
+def compute_dtype(options: Options) -> torch.dtype:
+    if options.trainer.bf16 or options.run.pure_bf16:
+        return torch.bfloat16
+    return torch.float16 if options.trainer.fp16 else torch.float32
+
+
+@contextmanager
+def muted(logger_name: str, phrase: str) -> Iterator[None]:
+    """Drop the Trainer's advice where it does not apply to us."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return phrase not in record.getMessage()
+
+    logging.getLogger(logger_name).addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        logging.getLogger(logger_name).removeFilter(is_wanted)
+
+
+def _device_problems(trainer: TrainerOptions, world: World) -> Iterator[str]:
+    backend = "nccl" if world.uses_gpu else "gloo"
+    if trainer.ddp_backend not in (None, backend):
+        yield f"ddp_backend={trainer.ddp_backend} does not fit these devices, which use {backend}. Remove it."
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if launched != "no" and not getattr(trainer, launched, False):
+        yield f"accelerate was launched with mixed precision {launched}, but the options were not. Set bf16 or fp16."
+    if trainer.fp16 and not world.uses_gpu:
+        yield "fp16 needs a GPU. Use bf16, which works on the CPU too."
+    if world.uses_gpu and not torch.distributed.is_initialized() and (gpus := torch.cuda.device_count()) > 1:
+        yield (
+            f"One process sees {gpus} GPUs. Launch it with torchrun --nproc_per_node {gpus}, "
+            "or choose one GPU with CUDA_VISIBLE_DEVICES."
+        )
+
+
+def _checkpointing(trainer: TrainerOptions, model: ModelOptions) -> dict[str, object]:
+    asked = trainer.activation_checkpointing
+    is_on = bool(asked) or not model.disable_gradient_checkpointing
+    if is_on and asked is False:
+        logger.warning(
+            "Activation checkpointing stays on, as in LLaMA-Factory, unless disable_gradient_checkpointing is set."
+        )
+    settings = trainer.activation_checkpointing_kwargs or {}
+    if not isinstance(settings, dict):
+        raise UserError(f"activation_checkpointing_kwargs must be a mapping, not {settings!r}.")
+    settings = dict(settings)
+    if settings.get("use_reentrant") or model.use_reentrant_gc:
+        logger.warning("Activation checkpointing is always non-reentrant. The results are the same.")
+    settings.pop("offload", None)  # we do that ourselves
+    return {"activation_checkpointing": is_on, "activation_checkpointing_kwargs": settings | {"use_reentrant": False}}
+
+
+def _liger(model: ModelOptions, world: World) -> dict[str, object]:
+    if not model.enable_liger_kernel:
+        return {}
+    if not world.uses_gpu:
+        logger.warning("enable_liger_kernel is passed over on the CPU.")
+        return {}
+    if find_spec("liger_kernel") is None:
+        raise UserError("enable_liger_kernel needs the liger-kernel package. Install it, or remove the option.")
+    # Its losses would replace the model's forward, and its MLPs our tiling.
+    off = ["cross_entropy", "fused_linear_cross_entropy", *(("swiglu", "geglu") if model.tiled_mlp else ())]
+    return {"use_liger_kernel": True, "liger_kernel_config": dict.fromkeys(off, False)}

@@ -1,0 +1,96 @@
+"""How the ranks of a job share the work, and running a model on a shard under that layout."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor, nn
+from transformers import TrainingArguments
+
+from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.data.batches import ShardDataset, ShardLoader
+from llamafactory_sp.data.folders import is_folder_shared
+from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.sampler import StepSampler, training_sampler
+from llamafactory_sp.data.shards import Shard, ShardBuilder
+from llamafactory_sp.distributed.world import CpGroup, World
+from llamafactory_sp.errors import UserError, refuse
+from llamafactory_sp.families import decoder_of
+from llamafactory_sp.models.bridge import ShardTask
+from llamafactory_sp.models.cost import planner_for, ulysses_size
+from llamafactory_sp.models.description import ModelDescription
+from llamafactory_sp.models.fused.choice import Fused
+from llamafactory_sp.models.recomputation import Recomputation
+from llamafactory_sp.models.support import Support, check_model
+from llamafactory_sp.training.engines.choice import choose_engine, engine_problems
+from llamafactory_sp.training.engines.engine import Engine
+from llamafactory_sp.training.setup.arguments import compute_dtype, training_arguments
+from llamafactory_sp.training.setup.fast_path import attention_settings, fused_work, head_spec, recomputation_for
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    description: ModelDescription
+    world: World
+    group: CpGroup
+    engine: Engine
+    builder: ShardBuilder
+    attention: AttentionSettings
+    fused: tuple[Fused, ...]
+    recomputation: Recomputation
+    support: Support
+    tiles_mlp: bool
+    shuffles: bool
+    arguments: TrainingArguments
+
+    def sampler(self, packs: Packs, split: str) -> StepSampler:
+        args, groups = self.arguments, self.group.dp_size
+        if split == "train":
+            return training_sampler(packs.lengths, args, groups, shuffles=self.shuffles)
+        return StepSampler(lengths=packs.lengths, batch_size=args.per_device_eval_batch_size, groups=groups)
+
+    def loader(self, packs: Packs, split: str, *, takes_all: bool = False) -> ShardLoader:
+        dataset, sampler = ShardDataset(packs, split, self.builder, self.group.rank), self.sampler(packs, split)
+        sampler = replace(sampler, drop_last=False) if takes_all else sampler
+        return ShardLoader(dataset, sampler, self.group.dp_rank, self.arguments)
+
+    def run_model(self, model: nn.Module, shard: Shard, *, per_token: bool = False) -> Tensor:
+        attention = MicroBatchAttention(shard.plan, self.group, self.attention)
+        with self.recomputation.forward_pass(shard, attention):
+            return model(input_ids=shard.input_ids, shard_task=ShardTask(shard, attention, per_token=per_token))
+
+
+def lay_out(description: ModelDescription, options: Options, world: World, *, saves: bool = True) -> Layout:
+    """All ranks call this together. It refuses whatever cannot be done exactly."""
+    (config, tokenisation, vocabulary_size), model, parallel = description, options.model, options.parallel
+    is_shared = is_folder_shared(options.trainer.folder, world)
+    with world.together():
+        support = check_model(config, options, vocabulary_size, takes_pairs=tokenisation.stage.takes_pairs)
+    with world.together():
+        engine = choose_engine(options.trainer, model, world)
+        if engine.needs_shared_folder and saves and options.trainer.do_train and not is_shared:
+            raise UserError(
+                f"{engine.name} checkpoints need an output_dir that all machines share. Choose one, or use DeepSpeed."
+            )
+        refuse(engine_problems(engine, config, options.run, options.lora))
+        arguments = training_arguments(options, world, engine, is_shared)
+    fused: tuple[Fused, ...] = ()
+    attention, decoder, is_on = AttentionSettings(), decoder_of(config), bool(arguments.activation_checkpointing)
+    if support.is_shardable:
+        heads, has_adapter = head_spec(decoder, compute_dtype(options), world), options.run.finetuning_type == "lora"
+        fused = fused_work(model.fused_kernels, decoder, heads, arguments, world, has_adapter=has_adapter)
+        attention = attention_settings(model.flash_attn, parallel, heads, fused, world)
+    ranks_per_machine, planner = max(world.gather(world.local_rank)) + 1, planner_for(config, parallel)
+    return Layout(
+        description=description,
+        world=world,
+        group=world.form_groups(parallel.sequence_parallel_size, ulysses_size(config, parallel, ranks_per_machine)),
+        engine=engine,
+        builder=ShardBuilder(planner=planner, vision=tokenisation.vision, shares_prompts=support.shares_prompts),
+        attention=attention,
+        fused=fused,
+        recomputation=recomputation_for(options, config, engine, world, is_on=is_on, is_shardable=support.is_shardable),
+        support=support,
+        tiles_mlp=model.tiled_mlp,
+        shuffles=options.shuffles,
+        arguments=arguments,
+    )

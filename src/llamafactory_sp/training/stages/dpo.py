@@ -1,0 +1,119 @@
+"""Learning from preference pairs. A step's loss is the mean over its pairs."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import Trainer
+
+from llamafactory_sp.config.options import Options, PreferenceOptions
+from llamafactory_sp.data.conversation import Pair
+from llamafactory_sp.data.prepare import PreparedData
+from llamafactory_sp.data.reading.layouts import SIDES, Cells
+from llamafactory_sp.data.samples import Sample
+from llamafactory_sp.data.shards import Shard
+from llamafactory_sp.distributed.world import CpGroup
+from llamafactory_sp.models.anatomy import Model, adapter_off, disable_dropout
+from llamafactory_sp.models.description import ModelDescription
+from llamafactory_sp.training.setup.layout import Layout
+from llamafactory_sp.training.stages.reference import Reference, answer_log_probs, check_reference
+from llamafactory_sp.training.stages.stage import Forward, Objective, Stage
+
+
+class Dpo(Stage):
+    name = "dpo"
+    takes_pairs = True
+    refused_options = ("packing", "neat_packing", "train_on_prompt", "label_smoothing_factor", "moe_aux_loss_coef")
+    own_sections = ("preference",)
+    charted: ClassVar = {"rewards/accuracies": "accuracy"}
+
+    def read(self, cells: Cells) -> Pair:
+        return Pair(*map(cells.conversation, SIDES))
+
+    def problems(self, options: Options) -> Iterator[str]:
+        yield from super().problems(options)
+        preference = options.preference
+        if preference.dpo_label_smoothing and preference.pref_loss != "sigmoid":
+            yield "dpo_label_smoothing needs pref_loss: sigmoid."
+        if preference.ref_model and not preference.needs_reference:
+            yield f"pref_loss: {preference.pref_loss} uses no reference. Remove ref_model."
+
+    def check(self, options: Options, description: ModelDescription) -> None:
+        check_reference(options, description)
+
+    def objective(self, options: Options, layout: Layout, data: PreparedData, resumed: Path | None) -> Objective:
+        reference = Reference(data, options, layout, resumed) if options.preference.needs_reference else None
+        return Preferences(options.preference, layout.group, reference)
+
+    def stock_count(self, sample: Sample) -> int:
+        return 1
+
+    def stock_loss(self, options: Options, model: Model, sample: Sample, loss_of: Callable[[Sample], Tensor]) -> Tensor:
+        def log_probs() -> Tensor:
+            return -torch.stack([loss_of(half) for half in sample.sequences()])[None]
+
+        with torch.no_grad(), adapter_off(model):
+            reference = log_probs() if options.preference.needs_reference else 0
+        lengths = torch.tensor([[half.labelled_count for half in sample.sequences()]], device=model.device)
+        return judge_pairs(log_probs(), reference, lengths, options.preference)["loss"].sum()
+
+
+class Preferences(Objective):
+    def __init__(self, options: PreferenceOptions, group: CpGroup, reference: Reference | None) -> None:
+        self._options, self._group, self._reference = options, group, reference
+        self.callbacks = [reference] if reference else []
+
+    def connect(self, trainer: Trainer) -> None:
+        disable_dropout(trainer.model_wrapped)
+        if self._reference:
+            self._reference.trainer = trainer
+
+    def count(self, shard: Shard) -> int:
+        return len(shard.members) if self._group.rank == 0 else 0
+
+    def sums(self, shard: Shard, forward: Forward) -> dict[str, Tensor]:
+        reference = self._reference(shard, forward) if self._reference else 0
+        summed = answer_log_probs(shard, forward, self._group)
+        figures = judge_pairs(summed, reference, shard.labelled_counts.view(-1, 2), self._options)
+        losses = figures["loss"]
+        # Every rank of the group has the same figures, but its own part of the gradient.
+        sums = {name: values.detach().sum() / self._group.size for name, values in figures.items()}
+        return sums | {"loss": (sums["loss"] + (losses - losses.detach()).sum()).float()}
+
+
+def judge_pairs(
+    summed: Tensor, reference: Tensor | int, lengths: Tensor, options: PreferenceOptions
+) -> dict[str, Tensor]:
+    """From the answers' summed log-probabilities and lengths, [pairs, 2], to each pair's loss and logged figures."""
+    divisor = 1 if options.pref_loss in ("sigmoid", "hinge") else lengths
+    log_probs, gains = summed / divisor, (summed - reference) / divisor
+    chosen, rejected = (options.pref_beta * gains).unbind(1)
+    return {
+        "loss": _pair_losses(gains[:, 0], gains[:, 1], options) - options.pref_ftx * summed[:, 0] / lengths[:, 0],
+        "rewards/chosen": chosen,
+        "rewards/rejected": rejected,
+        "rewards/accuracies": (chosen > rejected).double(),
+        "rewards/margins": chosen - rejected,
+        "logps/chosen": log_probs[:, 0],
+        "logps/rejected": log_probs[:, 1],
+    }
+
+
+def _pair_losses(chosen: Tensor, rejected: Tensor, options: PreferenceOptions) -> Tensor:
+    """From each answer's log-probability, less the reference's where the loss uses one."""
+    beta, margin = options.pref_beta, chosen - rejected
+    match options.pref_loss:
+        case "hinge":
+            return (1 - beta * margin).relu()
+        case "ipo":
+            return (margin - 1 / (2 * beta)).square()
+        case "orpo":
+            log_odds = margin - (-chosen.expm1()).log() + (-rejected.expm1()).log()
+            return -chosen - beta * functional.logsigmoid(log_odds)
+        case "simpo":
+            return -functional.logsigmoid(beta * margin - options.simpo_gamma)
+    flipped = options.dpo_label_smoothing
+    return -(1 - flipped) * functional.logsigmoid(beta * margin) - flipped * functional.logsigmoid(-beta * margin)

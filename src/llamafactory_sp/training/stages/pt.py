@@ -1,0 +1,14 @@
+"""Pre-training on plain text."""
+
+from llamafactory_sp.data.reading.layouts import Cells
+from llamafactory_sp.data.stage import Content
+from llamafactory_sp.training.stages.stage import Stage
+
+
+class Pretraining(Stage):
+    name = "pt"
+    takes_chats = False
+    refused_options = ("train_on_prompt", "mask_history", "default_system", "tool_format", "preserve_thinking")
+
+    def read(self, cells: Cells) -> Content:
+        return cells.tokens() or cells.without_pair(self.name).text()

@@ -1,0 +1,146 @@
+"""The reference model's log-probabilities: computed once before training, and kept with every checkpoint."""
+
+import gc
+import logging
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from tqdm import tqdm
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from llamafactory_sp.config.options import LoraOptions, Options
+from llamafactory_sp.data.fingerprint import full_fingerprint
+from llamafactory_sp.data.prepare import PreparedData
+from llamafactory_sp.data.shards import Shard, agree_on_shards
+from llamafactory_sp.distributed.world import CpGroup
+from llamafactory_sp.errors import UserError
+from llamafactory_sp.models.adapters import merge_adapters
+from llamafactory_sp.models.anatomy import adapter_off
+from llamafactory_sp.models.description import ModelDescription
+from llamafactory_sp.models.loading import grow_vocabulary, load_config, load_tokenizer, load_weights
+from llamafactory_sp.models.support import check_model
+from llamafactory_sp.training.setup.arguments import compute_dtype
+from llamafactory_sp.training.setup.assembly import connect_model
+from llamafactory_sp.training.setup.layout import Layout
+from llamafactory_sp.training.stages.stage import Forward
+
+logger = logging.getLogger(__name__)
+
+REFERENCE_FILE = "reference_log_probs.safetensors"
+_FORMAT_VERSION = "1"
+"""In the file's metadata. A file without one has version 1."""
+
+
+def answer_log_probs(shard: Shard, forward: Forward, group: CpGroup) -> Tensor:
+    """[pairs, 2], summed over the whole of each answer. Gradients flow into this rank's tokens alone."""
+    losses = forward(per_token=True)
+    # In float64, as the margin is a small difference between sums over thousands of tokens.
+    mine = losses.new_zeros(len(shard.labelled_counts), dtype=torch.float64)
+    mine = mine.index_add(0, shard.target_sequence, -losses.double())
+    total = mine.detach().clone()
+    if group.size > 1 and len(total):
+        dist.all_reduce(total, group=group.process_group)
+    return (total + (mine - mine.detach())).view(-1, 2)
+
+
+class Reference(TrainerCallback):
+    trainer: Trainer
+
+    def __init__(self, data: PreparedData, options: Options, layout: Layout, resumed: Path | None) -> None:
+        """Before the trained model loads, so that two models never take memory at once."""
+        used = (("train", data.train, options.trainer.do_train), ("eval", data.eval, options.trainer.evaluates))
+        self._splits = splits = {split: packs for split, packs, is_used in used if packs and is_used}
+        self._keys = {split: f"{split} {full_fingerprint(packs, layout.world)}" for split, packs in splits.items()}
+        self._options, self._layout = options, layout
+        with layout.world.together():
+            stored = _read(resumed / REFERENCE_FILE) if resumed and (resumed / REFERENCE_FILE).is_file() else {}
+        self._log_probs = {split: stored[key] for split, key in self._keys.items() if key in stored}
+        # Otherwise the trained model is its own reference, as it starts or without its adapter.
+        if self._missing() and (options.preference.ref_model or (resumed and options.run.finetuning_type != "lora")):
+            with layout.world.together(), layout.engine.loading_whole(layout.arguments):
+                model = self._load()
+            dtype = compute_dtype(options)
+            with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
+                self._compute(model)
+            del model
+            gc.collect()  # its forward refers to it
+
+    def __call__(self, shard: Shard, forward: Forward) -> Tensor:
+        if shard.split in self._log_probs:
+            return self._log_probs[shard.split][list(shard.members)].to(shard.targets.device)
+        with adapter_off(self.trainer.model):  # a run that only evaluates needs each value once
+            return answer_log_probs(shard, forward, self._layout.group)
+
+    def on_train_begin(self, *args: object, **_: object) -> None:
+        if self._missing():
+            with adapter_off(self.trainer.model):
+                self._compute(self.trainer.model_wrapped)
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if args.should_save:
+            by_key = {self._keys[split]: values for split, values in self._log_probs.items()}
+            path = self._options.trainer.folder / f"checkpoint-{state.global_step}" / REFERENCE_FILE
+            save_file(by_key, path, {"format_version": _FORMAT_VERSION})
+
+    def _missing(self) -> list[str]:
+        return [split for split in self._splits if split not in self._log_probs]
+
+    @torch.no_grad()
+    def _compute(self, model: nn.Module) -> None:
+        """In the micro-batches that will meet these values first, so that even the rounding agrees."""
+        layout, world = self._layout, self._layout.world
+        model.eval()
+        for split in self._missing():
+            log_probs = torch.zeros(len(self._splits[split]), 2, dtype=torch.float64)
+            loader = layout.loader(self._splits[split], split, takes_all=True)
+            for loaded in tqdm(loader, f"Reference, {split}", disable=world.rank > 0 or layout.arguments.disable_tqdm):
+                shard = agree_on_shards([loaded], world)[0].to(world.device)
+                values = answer_log_probs(shard, partial(layout.run_model, model, shard), layout.group)
+                log_probs[list(shard.members)] = values.cpu() * (layout.group.rank == 0)
+            self._log_probs[split] = world.add_up(log_probs)
+
+    def _load(self) -> PreTrainedModel:
+        options = self._options
+        if name := options.preference.ref_model:
+            options = _reference_options(options, name)
+            logger.info("Loading the reference model %s.", name)
+        torch.manual_seed(options.trainer.seed)
+        config = load_config(options.model, options.lora.adapter_name_or_path, options.data.cutoff_len)
+        model = load_weights(config, options.model, compute_dtype(options))
+        grow_vocabulary(model, self._layout.description.vocabulary_size)
+        model = merge_adapters(model, options.lora.adapters_to_merge).to(self._layout.world.device)
+        connect_model(model, self._layout)
+        return model
+
+
+def check_reference(options: Options, description: ModelDescription) -> None:
+    """The reference gets the trained model's tokens, under its layout."""
+    if not (name := options.preference.ref_model):
+        return
+    own, trained_type = _reference_options(options, name), description.config.model_type
+    config = load_config(own.model, (), own.data.cutoff_len)
+    if config.model_type != trained_type:
+        raise UserError(
+            f"ref_model is of type {config.model_type}, and must be of the trained model's, {trained_type}."
+        )
+    if not load_tokenizer(own.model, ()).get_vocab().items() <= description.tokenisation.tokenizer.get_vocab().items():
+        raise UserError(f"ref_model={name} has another tokenizer than the trained model.")
+    check_model(config, own, 0, takes_pairs=True)
+
+
+def _reference_options(options: Options, name: str) -> Options:
+    model = replace(options.model, model_name_or_path=name, model_revision="main", train_from_scratch=False)
+    return replace(options, model=model, lora=LoraOptions())
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    with safe_open(path, "pt") as file:
+        if (file.metadata() or {}).get("format_version", "1") != _FORMAT_VERSION:
+            raise UserError(f"{path} comes from a newer llamafactory-sp. Upgrade to resume from it.")
+    return load_file(path)
