@@ -107,8 +107,9 @@ def test_messages_in_their_many_spellings(prepare):
         },
         {"conversations": [{"from": "Human", "value": "a\nb"}, {"from": "GPT", "value": "7"}]},
         {"messages": json.dumps(chat("a\nb", "7")["messages"])},
+        {"messages": json.dumps(json.dumps(chat("a\nb", "7")["messages"]))},
     ]
-    assert prepare(rows, template="default").texts() == ["Human: a\nb<|endoftext|>\nAssistant:7<|endoftext|>\n"] * 5
+    assert prepare(rows, template="default").texts() == ["Human: a\nb<|endoftext|>\nAssistant:7<|endoftext|>\n"] * 6
 
 
 def test_tool_arguments_that_differ_by_row_gain_no_nulls(prepare):
@@ -130,10 +131,16 @@ def test_a_text_file_has_a_row_a_line(prepare):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("line", ["Паром уходит в девять часов.", "渡轮九点出发，请带上外套。"])
+@pytest.mark.parametrize("line", ["Паром уходит в девять часов.", "नमस्ते दुनिया नाव नौ बजे", "\x1b[31mred\x1b[0m"])
 def test_a_text_file_in_any_script_and_unicode_encoding(prepare, line, encoding):
     prepared = prepare(f"{line}\n{line}\n".encode(encoding), "data.txt", stage="pt", packing=False)
     assert prepared.labelled() == [f"{line}<|im_end|>"] * 2
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.csv", as_csv()), ("a.json", ARRAY)])
+def test_one_bad_byte_after_a_byte_order_mark_costs_one_row(prepare, name, text):
+    content = text.encode("utf-8-sig").replace(b"Now", b"N\xe9w")
+    assert prepare(content, name, template="empty", skip_invalid_samples=True).texts() == EXPECTED[1:]
 
 
 def test_an_undeclared_system_column_is_ignored_with_a_warning(prepare):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.attention.kernels.cudnn import CudnnKernel
 from llamafactory_sp.attention.kernels.flash import TorchFlashKernel
 from llamafactory_sp.attention.kernels.interface import HeadSpec
@@ -28,7 +29,9 @@ pytestmark = [
 ]
 WORLD = World(uses_gpu=True)
 QWEN3_8B = HeadSpec(WORLD.device, torch.bfloat16, 32, 8, 128)
-each_kernel = pytest.mark.parametrize("kernel", FASTEST_FIRST[:-1], ids=lambda kernel: kernel.name)
+each_kernel = pytest.mark.parametrize(
+    "kernel", [one for one in FASTEST_FIRST if not isinstance(one, CpuFlashKernel)], ids=lambda kernel: kernel.name
+)
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ import pytest
 import llamafactory_sp
 from llamafactory_sp.config.options import ParallelOptions
 from llamafactory_sp.families import TEXT_FAMILIES
+from llamafactory_sp.families.family import FAMILIES
 from llamafactory_sp.models import tiled_mlp
 from llamafactory_sp.models.cost import ulysses_size
 from tests.support.engines import ENGINES
@@ -154,7 +155,8 @@ def test_a_family_that_is_saved_under_other_weight_names_resumes(step_of):
 
 
 @pytest.mark.parametrize(("model_type", "config"), [("cohere", {}), ("starcoder2", {"sliding_window": 8})])
-def test_an_untested_family_that_passes_the_probe_is_exact(step_of, model_type, config):
+def test_an_untested_family_that_passes_the_probe_is_exact(step_of, monkeypatch, model_type, config):
+    monkeypatch.delitem(FAMILIES, model_type, raising=False)
     check(step_of(model_type, **config))
 
 

@@ -1,5 +1,6 @@
 """Images and video, against the stock processor and the stock model run one sample at a time."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -12,11 +13,21 @@ import llamafactory_sp
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.families import VISION_FAMILIES
 from llamafactory_sp.families.qwen_vl import QwenMedia
+from llamafactory_sp.models.bridge import connect
 from tests.support.commands import ROOT, TRAIN_SCRIPT, run_command
 from tests.support.data import chat, json_lines
 from tests.support.engines import ENGINES
+from tests.support.models import token_rows
 from tests.support.ranks import free_port, run_ranks
-from tests.support.training import ONE_REVEALING_STEP, assert_step_matches_stock, load_stock, logged, train_on_ranks
+from tests.support.training import (
+    ONE_REVEALING_STEP,
+    assert_step_matches_stock,
+    load_stock,
+    logged,
+    shard_loss,
+    stock_loss,
+    train_on_ranks,
+)
 from tests.support.vision import noise, save_images, save_video, stock_row
 
 SIZES = [(200, 170), (60, 90), (64, 40), (100, 33), (56, 56)]
@@ -87,6 +98,14 @@ def test_ranks_and_groups_without_an_image(step_of, tmp_path, model_type, engine
     if frozen:
         before.model.visual.requires_grad_(False)
     assert_step_matches_stock(options, stock, before=before)
+
+
+def test_delta_nets_are_connected_whatever_the_config_calls_its_decoder(tiny_model):
+    stock = load_stock(tiny_model("qwen3_5"))
+    ours, rows = copy.deepcopy(stock), token_rows((30, 30), (20, 20))
+    ours.config.text_config.model_type = "qwen3_5"
+    connect(ours)
+    torch.testing.assert_close(shard_loss(ours, rows), stock_loss(stock, rows), rtol=1e-5, atol=0)
 
 
 def test_each_rank_decodes_and_encodes_its_share_only(step_of, tmp_path, monkeypatch):

@@ -63,7 +63,9 @@ def tiny_config(model_type, **settings):
     }
     if model_type not in ("gpt2", "falcon", "bloom"):
         shape |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
-    return AutoConfig.for_model(model_type, **shape | FAMILY_SETTINGS.get(model_type, {}) | settings)
+    config = AutoConfig.for_model(model_type, **shape | FAMILY_SETTINGS.get(model_type, {}) | settings)
+    config.update({name: 0.0 for name in vars(config) if name.endswith("_dropout") and name not in settings})
+    return config
 
 
 def with_lasting_states(model):

@@ -107,11 +107,8 @@ def _build_backend(
     if not plan.ring_length or (pooled == 1 and not use_library):
         return native(plan, group.rank)
     ring = plan.joined(pooled)
-    split = (
-        LibraryRing(ring, group.ring_group, heads.device)
-        if use_library and ring.size > 1
-        else native(ring, group.rank // pooled)
-    )
+    is_ours = not use_library or ring.size == 1
+    split = native(ring, group.rank // pooled) if is_ours else LibraryRing(ring, group.ring_group, heads.device)
     if pooled > 1:
         split = Ulysses(HeadExchange(plan, pooled, group.ulysses_group, heads.device), split)
     whole = plan.alone(group.rank)

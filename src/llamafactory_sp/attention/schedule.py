@@ -12,7 +12,7 @@ from llamafactory_sp.sharding.blocks import Block
 from llamafactory_sp.sharding.plan import Plan
 
 # Flash kernels launch a grid of longest block x blocks, and index with 32 bits. Their backward pass widens the heads
-# to a multiple of 64, and adds tokens for each block.
+# to a multiple of 64, and pads each block.
 MOST_BLOCKS = 65_535
 MOST_GRID_PER_TOKEN = 16
 MOST_ELEMENTS = 2**31 - 1

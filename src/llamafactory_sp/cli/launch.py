@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from pydantic import NonNegativeInt
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.utils.distributed import get_free_port
 
 from llamafactory_sp.cli.outcome import REPORTS_VARIABLE, first_report
 from llamafactory_sp.config.options import Count, Options
@@ -75,14 +75,10 @@ def _rendezvous_flags() -> list[str]:
     machines, address = _number("NNODES", 1), os.environ.get("MASTER_ADDR", "127.0.0.1")
     if machines > 1 and "MASTER_PORT" not in os.environ:
         raise UserError(f"NNODES={machines} needs MASTER_ADDR and MASTER_PORT, with the same values on every machine.")
-    port = _number("MASTER_PORT", 0) or _free_port()
+    port = _number("MASTER_PORT", 0) or get_free_port()
     if "RDZV_ID" not in os.environ:
-        return [
-            f"--nnodes={machines}",
-            f"--node_rank={_number('NODE_RANK', 0)}",
-            f"--master_addr={address}",
-            f"--master_port={port}",
-        ]
+        node = _number("NODE_RANK", 0)
+        return [f"--nnodes={machines}", f"--node_rank={node}", f"--master_addr={address}", f"--master_port={port}"]
     return [
         f"--nnodes={_number('MIN_NNODES', machines)}:{_number('MAX_NNODES', machines)}",
         f"--rdzv_id={os.environ['RDZV_ID']}",
@@ -118,9 +114,3 @@ def _silenced() -> Iterator[None]:
 def _number(variable: str, default: int) -> int:
     kind = Count if default else NonNegativeInt
     return read_value(f"The environment variable {variable}", os.environ.get(variable) or default, kind)
-
-
-def _free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]

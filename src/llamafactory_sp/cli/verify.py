@@ -25,7 +25,5 @@ def main(arguments: list[str]) -> int:
     if launched_local_rank() == 0:
         print(*comparison.lines(), sep="\n", flush=True)
     if not comparison.matches:
-        raise UserError(
-            "The sharded step differs from stock transformers. Do not train this way, and please report it."
-        )
+        raise UserError("The sharded step differs from stock transformers. Do not train this way. Please report it.")
     return 0

@@ -14,13 +14,7 @@ from llamafactory_sp.config.files import parse_yaml
 from llamafactory_sp.errors import UserError, nearest_hint
 
 _SETTINGS = ConfigDict(allow_inf_nan=False, use_enum_values=True)
-_KINDS: dict[object, str] = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    dict: "a mapping",
-    str: "text",
-}
+_KINDS: dict[object, str] = {bool: "true or false", int: "a whole number", float: "a number", dict: "a mapping"}
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
@@ -51,7 +45,7 @@ def read_value(name: str, value: object, declared: Any) -> Any:
         for bound, limit in error.errors()[0].get("ctx", {}).items():
             if bound in _BOUNDS:
                 raise UserError(f"{name}={value} must be {_BOUNDS[bound]} {limit:.0f}.") from None
-    expected = " or ".join(sorted({_KINDS.get(kind, "a list") for kind in accepted}))
+    expected = " or ".join(sorted({_KINDS.get(kind, "text" if kind is str else "a list") for kind in accepted}))
     raise UserError(f"{name} must be {expected}, not {value!r}.")
 
 

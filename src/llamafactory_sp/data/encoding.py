@@ -72,7 +72,7 @@ class RowEncoder:
                 f"The dataset {entry.name} holds {holds}, but stage is {stage.name}. "
                 f"Set stage: {'dpo' if entry.ranking else 'sft'}, or choose another."
             )
-        self._columns = Columns(entry, holds_chats=stage.takes_chats)
+        self._columns = Columns(entry, stage.name, holds_chats=stage.takes_chats)
         self._tokenisation, self._options = tokenisation, data
         self._vocabulary_size, self._keeps_texts_whole = len(tokenisation.tokenizer), stage.joins_texts(data)
         self._media = tokenisation.vision and MediaMatcher(tokenisation.vision, vision, data.dataset_dir)

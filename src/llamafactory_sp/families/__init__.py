@@ -1,6 +1,7 @@
 """What differs between models: one file a family. Every file here is found by itself."""
 
 import pkgutil
+from collections import ChainMap
 from importlib import import_module
 
 from transformers import PreTrainedConfig
@@ -12,6 +13,8 @@ for _module in pkgutil.iter_modules(__path__):
 
 TEXT_FAMILIES = [name for name, family in FAMILIES.items() if family.is_tested and not family.media]
 VISION_FAMILIES = [name for name, family in FAMILIES.items() if family.media]
+RECURRENT_FORWARDS = ChainMap(*(family.recurrent_forwards for family in FAMILIES.values()))
+"""Of all families, so that no config's way of naming its decoder can leave such a layer with its stock forward."""
 
 
 def family_of(config: PreTrainedConfig) -> Family:

@@ -1,6 +1,6 @@
 """The spec of a model family. Its defaults describe a plain decoder, and serve the families that have no spec."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from enum import Enum
 from typing import Any, ClassVar
 
@@ -28,11 +28,11 @@ class Family:
     has_learned_positions = False
     mlp = "mlp"
     """Its name in a layer."""
-    recurrent_forwards: ClassVar[Mapping[str, Callable[..., Tensor]]] = {}
+    recurrent_forwards: ClassVar[dict[str, Callable[..., Tensor]]] = {}
     """By class name, for layers that mix tokens through a state. Each hands `along_samples` its recurrence."""
     media: type[MediaProcessor] | None = None
-    towers: tuple[str, ...] = ()
-    projectors: tuple[str, ...] = ()
+    towers: tuple[str, ...] = ("visual", "vision_model")
+    projectors: tuple[str, ...] = ("merger", "deepstack_merger_list", "connector")
     """Names of modules. A projector may lie inside a tower."""
 
     def __init_subclass__(cls) -> None:
@@ -40,9 +40,18 @@ class Family:
 
     def __init__(self, config: PreTrainedConfig) -> None:
         self.text = config.get_text_config()
-        self.layer_types: list[str] = self._setting("layer_types", "layers_block_type") or []
-        self.attention_softcap: float | None = self._setting("attn_logit_softcapping")
-        self.logit_softcap: float | None = self._setting("final_logit_softcapping")
+
+    @property
+    def layer_types(self) -> list[str]:
+        return self._setting("layer_types", "layers_block_type") or []
+
+    @property
+    def attention_softcap(self) -> float | None:
+        return self._setting("attn_logit_softcapping")
+
+    @property
+    def logit_softcap(self) -> float | None:
+        return self._setting("final_logit_softcapping")
 
     @property
     def head_dim(self) -> int:
@@ -60,10 +69,6 @@ class Family:
     def has_exact_sdpa(self) -> bool:
         """Whether stock SDPA computes what eager attention does. It drops a softcap."""
         return not self.attention_softcap
-
-    @property
-    def is_recurrent(self) -> bool:
-        return bool(self.recurrent_forwards) and set(self.layer_types) != {"full_attention"}
 
     def layers(self, model: PreTrainedModel) -> nn.ModuleList:
         return next(module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList))

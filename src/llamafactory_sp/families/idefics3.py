@@ -51,4 +51,4 @@ class IdeficsMedia(MediaProcessor):
 class Idefics3(Family):
     model_types = ("idefics3", "smolvlm")
     is_tested = True
-    media, towers, projectors = IdeficsMedia, ("vision_model",), ("connector",)
+    media = IdeficsMedia

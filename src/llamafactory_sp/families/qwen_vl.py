@@ -132,7 +132,7 @@ class QwenMedia(MediaProcessor):
 class QwenVl(Family):
     model_types = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
     is_tested = True
-    media, towers, projectors = QwenMedia, ("visual",), ("merger", "deepstack_merger_list")
+    media = QwenMedia
 
 
 def _metadata(video: MediaItem) -> VideoMetadata:

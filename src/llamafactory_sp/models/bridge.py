@@ -14,7 +14,7 @@ from llamafactory_sp.attention.micro_batch import MicroBatchAttention
 from llamafactory_sp.attention.transport import all_to_all
 from llamafactory_sp.data.shards import Shard
 from llamafactory_sp.errors import UserError
-from llamafactory_sp.families import decoder_of, family_of
+from llamafactory_sp.families import RECURRENT_FORWARDS, decoder_of, family_of
 from llamafactory_sp.models.anatomy import Model, without_adapter
 from llamafactory_sp.models.experts import balancing_loss
 from llamafactory_sp.models.head import LossRule, summed_loss, token_losses, token_losses_through
@@ -47,7 +47,7 @@ def connect(
     model.set_attn_implementation({"text_config": ATTENTION_NAME} if family_of(model.config).media else ATTENTION_NAME)
     # These replace `forward` rather than wrap the module, so that the hooks of ZeRO-3 and FSDP2 still surround them.
     for module in model.modules():
-        if forward := decoder.recurrent_forwards.get(type(module).__name__):
+        if forward := RECURRENT_FORWARDS.get(type(module).__name__):
             module.forward = MethodType(forward, module)
             module.register_forward_pre_hook(partial(_check_still_ours, forward))
     model.forward = partial(_shard_loss, model, aux_loss_coef, MlpTiling(model) if tiles_mlp else None)

@@ -7,19 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    AutoProcessor,
-    AutoTokenizer,
-    BitsAndBytesConfig,
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerFast,
-)
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from llamafactory_sp.config.options import LoraOptions, ModelOptions
 from llamafactory_sp.data.media.processor import MediaProcessor
@@ -34,7 +25,7 @@ def load_config(options: ModelOptions, adapters: Sequence[str], cutoff_len: int)
     if not options.model_name_or_path:
         raise UserError("model_name_or_path is missing. Name a model on the Hugging Face Hub, or a folder.")
     with _explained("config", options):
-        config = AutoConfig.from_pretrained(options.model_name_or_path, **_hub_settings(options))
+        config = transformers.AutoConfig.from_pretrained(options.model_name_or_path, **_hub_settings(options))
     apply_base_changes(config, adapters)
     if options.rope_scaling:
         scale_rope(config.get_text_config(), options.rope_scaling, cutoff_len)
@@ -45,7 +36,9 @@ def load_tokenizer(options: ModelOptions, adapters: Sequence[str]) -> PreTrained
     """An adapter's own if it has one, since it may have learned added tokens."""
     saved = [name for name in adapters if Path(name, "tokenizer.json").is_file()]
     with _explained("tokenizer", options):
-        tokenizer = AutoTokenizer.from_pretrained([options.model_name_or_path, *saved][-1], **_hub_settings(options))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            [options.model_name_or_path, *saved][-1], **_hub_settings(options)
+        )
     if not isinstance(tokenizer, PreTrainedTokenizerFast) or tokenizer.vocab_size <= len(tokenizer.all_special_tokens):
         raise UserError(f"{options.model_name_or_path} has no usable tokenizer. Add its tokenizer.json to the folder.")
     tokenizer.add_tokens(list(options.add_tokens))
@@ -64,7 +57,7 @@ def load_vision(
             )
         return None
     with _explained("processor", options):
-        processor = AutoProcessor.from_pretrained(options.model_name_or_path, **_hub_settings(options))
+        processor = transformers.AutoProcessor.from_pretrained(options.model_name_or_path, **_hub_settings(options))
     if not hasattr(processor, "image_processor"):
         raise UserError(f"{options.model_name_or_path} has no image processor. Add its preprocessor_config.json.")
     if tokenizer.name_or_path == options.model_name_or_path:  # and not an adapter's
@@ -73,8 +66,8 @@ def load_vision(
     return media(config, processor)
 
 
-def model_class(config: PreTrainedConfig) -> type[AutoModelForImageTextToText | AutoModelForCausalLM]:
-    return AutoModelForImageTextToText if family_of(config).media else AutoModelForCausalLM
+def model_class(config: PreTrainedConfig) -> Any:
+    return transformers.AutoModelForImageTextToText if family_of(config).media else transformers.AutoModelForCausalLM
 
 
 def load_weights(
@@ -104,7 +97,7 @@ def quantisation(options: LoraOptions, dtype: torch.dtype, device: torch.device)
     """The `placement` that loads a QLoRA base model."""
     if options.quantization_bit is None:
         return {}
-    settings = BitsAndBytesConfig(
+    settings = transformers.BitsAndBytesConfig(
         load_in_8bit=options.quantization_bit == 8,
         load_in_4bit=options.quantization_bit == 4,
         bnb_4bit_compute_dtype=dtype,
@@ -125,7 +118,7 @@ def needed_vocabulary(
     if options.adds_tokens:
         return len(tokenizer)
     with _explained("tokenizer", options):
-        as_published = AutoTokenizer.from_pretrained(options.model_name_or_path, **_hub_settings(options))
+        as_published = transformers.AutoTokenizer.from_pretrained(options.model_name_or_path, **_hub_settings(options))
     return held if len(as_published) == len(tokenizer) else len(tokenizer)
 
 

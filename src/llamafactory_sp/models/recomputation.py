@@ -70,24 +70,19 @@ class Recomputation:
                 budget.record(shard.input_ids.shape[1], this.footprints)
 
     def _run(
-        self,
-        number: int | None,
-        checkpoint: Callable[..., R],
-        forward: Callable[..., R],
-        *inputs: object,
-        **named: object,
+        self, number: int | None, checkpoint: Callable[..., R], forward: Callable[..., R], *inputs: object, **kw: object
     ) -> R:
         """`number` counts the layers that the budget may keep."""
         if (this := self._pass) is None:
-            return checkpoint(forward, *inputs, **named)
+            return checkpoint(forward, *inputs, **kw)
         attention, results_before = this.attention, this.attention.result_bytes
         tally = _Tally(forward, is_on=this.is_measured and number is not None)
         if is_kept := number is not None and number >= this.first_kept:
-            output = tally(*inputs, **named)
+            output = tally(*inputs, **kw)
         else:
             attention.stash = (self.host.stash if self.host else _on_device) if self.keeps_attention else None
             with self.host.layer() if self.host else nullcontext():
-                output = checkpoint(tally, *inputs, **named)
+                output = checkpoint(tally, *inputs, **kw)
             attention.stash = None
         hidden = output[0] if isinstance(output, tuple) else output
         is_frozen = isinstance(hidden, Tensor) and not hidden.requires_grad

@@ -61,9 +61,9 @@ def _shrink_width(text: PreTrainedConfig) -> None:
     if num_kv_heads:
         text.num_key_value_heads = min(num_kv_heads, 2)
     text.hidden_size = text.num_attention_heads * width if text.hidden_size % heads == width % 8 == 0 else 128
-    if num_kv_heads := getattr(text, "linear_num_key_heads", None):
-        text.linear_num_key_heads = min(num_kv_heads, 2)
-        text.linear_num_value_heads = text.linear_num_value_heads // num_kv_heads * text.linear_num_key_heads
+    if key_heads := getattr(text, "linear_num_key_heads", None):
+        text.linear_num_key_heads = min(key_heads, 2)
+        text.linear_num_value_heads = text.linear_num_value_heads // key_heads * text.linear_num_key_heads
 
 
 def _shrink_tower(vision: PreTrainedConfig, text_width: int) -> None:

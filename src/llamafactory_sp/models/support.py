@@ -67,7 +67,7 @@ def check_model(
     refuse(_option_problems(config, options.model, coef, is_shardable=not features))
 
     stretches = (stretching_starts_at(config) or math.inf) < options.data.cutoff_len
-    shares_prompts = not (features or stretches or decoder_of(config).is_recurrent)
+    shares_prompts = not (features or stretches or "linear_attention" in family.layer_types)
     if takes_pairs and not shares_prompts:
         logger.warning("The layers of %s cannot share a prompt, so each pair runs as two samples.", name)
     return Support(not features, shares_prompts, coef)

@@ -17,9 +17,7 @@ from llamafactory_sp.models.anatomy import Model, decoder_layers
 
 logger = logging.getLogger(__name__)
 
-_NEW_ADAPTER_ONLY = (
-    *("lora_rank", "lora_alpha", "lora_dropout", "lora_target", "additional_target", "use_rslora", "use_dora"),
-)
+_NEW_ADAPTER_ONLY = ("lora_", "use_", "additional_target")  # how those options start
 
 
 def choose_layers(model: PreTrainedModel, freeze: FreezeOptions | None, vision: VisionOptions) -> PreTrainedModel:
@@ -37,7 +35,7 @@ def choose_layers(model: PreTrainedModel, freeze: FreezeOptions | None, vision: 
 def add_adapter(model: PreTrainedModel, lora: LoraOptions, vision: VisionOptions, *, has_new_tokens: bool) -> Model:
     model, part_of = merge_adapters(model, lora.adapters_to_merge), family_of(model.config).part_of
     if lora.adapter_name_or_path and not lora.create_new_adapter:
-        if idle := [name for name in lora.changed() if name in _NEW_ADAPTER_ONLY]:
+        if idle := [name for name in lora.changed() if name.startswith(_NEW_ADAPTER_ONLY)]:
             logger.warning("The adapter keeps the settings that it was made with, whatever %s say.", ", ".join(idle))
         return load_adapter(model, lora.adapter_name_or_path[-1], is_trainable=True)
 

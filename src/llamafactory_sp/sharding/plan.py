@@ -59,7 +59,7 @@ class Plan:
         return sum(map(len, self.split_ranges))
 
     def whole_ranges(self, rank: int) -> tuple[range, ...]:
-        # A rank with nothing to do still has to chunk every module, so it gets one token of padding.
+        # A rank with nothing to do still has to run every module, so it gets one token of padding.
         return tuple(self._whole(rank).values()) or (() if self.ring_length else (range(1),))
 
     def token_index(self, rank: int) -> np.ndarray:
@@ -128,9 +128,8 @@ class Plan:
             for queries, keys in product(self._chunks(segment, tokens, rank), self._chunks(segment, tokens, source)):
                 yield from window_blocks(queries, keys, window)
         elif source == rank:
-            yield Block(
-                tokens, tokens, True, window
-            )  # which hides nothing here, but lets it share the longer ones' call
+            # The window hides nothing here, but lets the block share the longer ones' call.
+            yield Block(tokens, tokens, True, window)
         elif source < rank:  # the source's early chunk precedes both of ours, and its late chunk follows both
             yield Block(tokens, tokens[: len(tokens) // 2], causal=False)
         else:  # both of the source's chunks lie between ours

@@ -20,10 +20,10 @@ logger = logging.getLogger(__name__)
 def train_and_record(
     trainer: ShardTrainer, options: Options, run: RunIdentity, resumed: Path | None
 ) -> dict[str, float]:
-    world, folder, way_on = trainer.layout.world, options.trainer.folder, partial(how_to_go_on, options)
-    trainer.checkpointer = Checkpointer(world, run, trainer.losses, options.trainer.save_total_limit, way_on)
-    stop = StopOnSignal(world, way_on)
-    for callback in (trainer.checkpointer, stop, SkippedWeights(trainer.layout.engine, trainer.model, resumed)):
+    layout, folder, way_on = trainer.layout, options.trainer.folder, partial(how_to_go_on, options)
+    trainer.checkpointer = Checkpointer(layout, run, trainer.losses, options.trainer.save_total_limit, way_on)
+    stop = StopOnSignal(layout.world, way_on)
+    for callback in (trainer.checkpointer, stop, SkippedWeights(layout.engine, trainer.model, resumed)):
         trainer.add_callback(callback)
     skipped_weights = muted("transformers.trainer", "keys in the checkpoint model loaded")  # SkippedWeights loads them
     if resumed:

@@ -15,7 +15,6 @@ import torch
 from accelerate import Accelerator
 from peft import PeftModel
 from torch import Tensor, nn
-from torch.distributed.fsdp import StateDictType
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
@@ -144,14 +143,15 @@ class ShardTrainer(Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Also the first thing that the Trainer does for a checkpoint."""
-        args, folder = self.args, Path(output_dir or self.args.output_dir or "")
-        check_weights(self.model, self.layout.world, self.state.global_step)
+        engine, args, folder = self.layout.engine, self.args, Path(output_dir or self.args.output_dir or "")
+        trained = (engine.local_part(weight) for weight in self.model.parameters() if weight.requires_grad)
+        check_weights(trained, self.layout.world, self.state.global_step)
         if _internal_call and self.checkpointer:
             self.checkpointer.begin(folder, args.should_save)
-        elif self.is_fsdp_enabled:
-            self.accelerator.state.fsdp_plugin.state_dict_type = StateDictType.FULL_STATE_DICT
+        else:
+            engine.save_whole(self)
         on_each_node = args.save_on_each_node
-        args.save_on_each_node &= not self.layout.engine.shards_weights  # only the first rank gathers them
+        args.save_on_each_node &= not engine.shards_weights  # only the first rank gathers them
         super().save_model(output_dir, _internal_call)
         args.save_on_each_node = on_each_node
         if args.should_save and isinstance(self.model, PeftModel):

@@ -129,9 +129,7 @@ def _lengths(blocks: BlockBatch) -> Settings:
     return {
         "cu_seqlens_q": blocks.queries.cu_seqlens,
         "cu_seqlens_k": blocks.keys.cu_seqlens,
-        "max_seqlen_q": max(
-            blocks.queries.max_seqlen, 2
-        ),  # only an upper bound, and 1 selects a path made for decoding
+        "max_seqlen_q": max(blocks.queries.max_seqlen, 2),  # only a bound, and 1 selects a path made for decoding
         "max_seqlen_k": blocks.keys.max_seqlen,
     }
 

@@ -25,8 +25,8 @@ class MediaItem(NamedTuple):
     """How the model cuts it up, in its family's terms. The first number counts the slices in time."""
 
 
-# Stored in every tokenized_path, in the order of the fields.
-_KEYS = ("kind", "sources", "origin", "size", "frames", "frame_count", "frame_rate", "grid")
+# From the keys in every tokenized_path to the fields.
+_KEYS = {key: key for key in ("kind", "sources", "origin", "size", "frames", "frame_count", "frame_rate", "grid")}
 
 
 def to_columns(media: Sequence[MediaItem]) -> tuple[str, list[bytes]]:
@@ -38,11 +38,11 @@ def to_columns(media: Sequence[MediaItem]) -> tuple[str, list[bytes]]:
         for source in item.sources:
             sources.append(source if isinstance(source, str) else len(blobs))
             blobs += [source] if isinstance(source, bytes) else []
-        described.append(dict(zip(_KEYS, item, strict=True)) | {"sources": sources})
+        described.append({key: getattr(item, field) for key, field in _KEYS.items()} | {"sources": sources})
     return json.dumps(described) if media else "", blobs
 
 
 def from_columns(described: str, blobs: Sequence[bytes]) -> Iterator[MediaItem]:
     for stored in json.loads(described):
         stored["sources"] = [source if isinstance(source, str) else blobs[source] for source in stored["sources"]]
-        yield MediaItem(*(stored[key] for key in _KEYS))
+        yield MediaItem(**{field: stored[key] for key, field in _KEYS.items()})

@@ -42,8 +42,8 @@ def known_columns(entry: DatasetEntry) -> list[str]:
 class Columns:
     """Which keys of a dataset's rows serve which purpose."""
 
-    def __init__(self, entry: DatasetEntry, *, holds_chats: bool) -> None:
-        self.is_declared, self.holds_chats = entry.formatting is not None, holds_chats
+    def __init__(self, entry: DatasetEntry, stage: str, *, holds_chats: bool) -> None:
+        self.stage, self.is_declared, self.holds_chats = stage, entry.formatting is not None, holds_chats
         self.candidates, self.messages = _candidates(entry), MessageReader(entry)
         self._keys = lru_cache(maxsize=256)(self._find_keys)
 
@@ -76,12 +76,10 @@ class Columns:
 class Cells:
     """One row's cells by purpose, which a stage reads as what it trains on."""
 
-    def __init__(
-        self, cells: dict[str, object], row: Mapping[object, object], columns: Columns, notes: Counter[str]
-    ) -> None:
+    def __init__(self, cells: dict[str, object], row: Mapping, columns: Columns, notes: Counter[str]) -> None:
         self._cells, self._row, self._columns, self._notes = cells, row, columns, notes
-        self.media = column_media(cells)
-        """Reading the conversation adds those in its messages."""
+        self._stage, self.media = f"stage: {columns.stage}", column_media(cells)
+        """Reading the conversation adds the media in its messages."""
         if "chosen" in cells and isinstance(cells.get("prompt"), list):
             cells["messages"] = cells.pop("prompt")
         self._has_messages = "messages" in cells or "prompt" not in columns.candidates
@@ -91,14 +89,14 @@ class Cells:
             return None
         return TokenRow(*(as_structure(self._cells.get(name), name) for name in _TOKEN_COLUMNS))
 
-    def without_pair(self, stage: str) -> Self:
+    def without_pair(self) -> Self:
         if self._cells.get("chosen") and not self._columns.is_declared:
-            raise UnusableRow(f"the row is a preference pair, which stage: {stage} cannot use; set stage: dpo")
+            raise UnusableRow(f"the row is a preference pair, which {self._stage} cannot use; set stage: dpo")
         return self
 
     def text(self) -> str:
         if self._has_messages:
-            raise UnusableRow("the row is a conversation, but stage: pt trains on plain text; use stage: sft")
+            raise UnusableRow(f"the row is a conversation, but {self._stage} trains on plain text; use stage: sft")
         if not (text := self._prompt()):
             raise UnusableRow("the text is empty")
         return text
@@ -107,7 +105,7 @@ class Cells:
         """With `side`, the one that ends with that answer of a preference pair."""
         cells, reader = self._cells, self._columns.messages
         if side and side not in cells:
-            raise UnusableRow(f"the row is not a preference pair, which stage: dpo needs: {self._missing(side)}")
+            raise UnusableRow(f"the row is not a preference pair, which {self._stage} needs: {self._missing(side)}")
         if not self._has_messages:
             exchanges = self._alpaca_exchanges(side or "response")
             return Conversation(
@@ -115,7 +113,7 @@ class Cells:
             )
         if "messages" not in cells:
             raise self._missing("messages")
-        written = as_structure(cells["messages"], "the conversation")
+        written = as_structure(as_structure(cells["messages"], "the conversation"), "the conversation")  # encoded twice
         messages, self.media = with_parts_as_tags(written, column_media(cells))
         if side and isinstance(messages, list) and messages:
             messages = [*messages, reader.as_answer(cells[side], messages[0])]

@@ -82,15 +82,11 @@ class MessageReader:
 
     def as_answer(self, content: object, first_message: object) -> dict[str, object]:
         """From a message, a list of one, or bare content, which gets the dialect of `first_message`."""
-        if (
-            isinstance(content, list)
-            and len(content) == 1
-            and isinstance(content[0], dict)
-            and "type" not in content[0]
-        ):
-            return content[0]
-        if isinstance(content, dict):
-            return content
+        match content:
+            case [dict(message)] if "type" not in message:
+                return message
+            case dict(message):
+                return message
         dialect = self._dialect_of(first_message if isinstance(first_message, dict) else {})
         role = next(written for written, role in dialect.roles.items() if role == "assistant")
         return {dialect.role_key: role, dialect.content_key: content}

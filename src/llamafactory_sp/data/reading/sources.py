@@ -35,10 +35,10 @@ class FileSource:
 
     def rows(self) -> Iterator[Row]:
         number = 0
-        for path in self.files:
+        for path, name in zip(self.files, map(str, self.files), strict=True):
             for number_in_file, row in enumerate(self._rows_of(path), 1):
                 number += 1
-                yield row._replace(file=str(path), number_in_file=number_in_file, number=number)
+                yield Row(row.value, row.line, row.size, row.problem, name, number_in_file, number)
 
     def fingerprint(self) -> str:
         return _hash_files(self.files)

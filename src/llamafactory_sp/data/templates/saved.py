@@ -1,5 +1,6 @@
 """The chat template that is saved with the model, so that it is prompted the way it was trained."""
 
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
@@ -28,12 +29,8 @@ def install_chat_template(
         probes.append(([_USER, _ANSWER, _USER], None))
 
     def prompts(source: str | None) -> list[object]:
-        return [
-            tokenizer.apply_chat_template(
-                messages, tools, chat_template=source, add_generation_prompt=True, tokenize=False
-            )
-            for messages, tools in probes
-        ]
+        render = partial(tokenizer.apply_chat_template, chat_template=source, add_generation_prompt=True)
+        return [render(messages, tools, tokenize=False) for messages, tools in probes]
 
     try:
         if tokenizer.chat_template and prompts(None) == prompts(ours):

@@ -76,10 +76,8 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tens
 
 
 @compiled
-def _fused_rotate_both(
-    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    return _rotate(query, cos, sin, dtype), _rotate(key, cos, sin, dtype)
+def _fused_rotate_both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return _rotate(q, cos, sin, dtype), _rotate(k, cos, sin, dtype)
 
 
 def check_rope(heads: HeadSpec, tokens: int) -> None:

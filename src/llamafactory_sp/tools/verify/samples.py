@@ -29,13 +29,11 @@ class Chosen:
 
     def renumbered(self, vocabulary: np.ndarray) -> "Chosen":
         """With each token replaced by its place in the sorted `vocabulary`."""
-        samples = [
-            sample._replace(
-                input_ids=vocabulary.searchsorted(sample.input_ids),
-                labels=np.where(sample.labels == IGNORED, IGNORED, vocabulary.searchsorted(sample.labels)),
-            )
-            for sample in self.samples
-        ]
+
+        def places(tokens: np.ndarray) -> np.ndarray:
+            return np.where(tokens == IGNORED, IGNORED, vocabulary.searchsorted(tokens))
+
+        samples = [one._replace(input_ids=places(one.input_ids), labels=places(one.labels)) for one in self.samples]
         return Chosen(samples, self.origins)
 
 

@@ -13,14 +13,8 @@ from llamafactory_sp.training.reporting.log_file import LOG_FILE
 
 logger = logging.getLogger(__name__)
 
-_MODEL_FILES = (
-    "model*.safetensors*",
-    "pytorch_model*.bin*",
-    "config.json",
-    "adapter_model.*",
-    "adapter_config.json",
-    BASE_CHANGES,
-)
+_MODEL_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "config.json")
+_ADAPTER_FILES = ("adapter_model.*", "adapter_config.json", BASE_CHANGES)
 _RESULTS = (LOG_FILE, "*_results.json", "trainer_state.json", "training_*.png")
 
 
@@ -43,7 +37,7 @@ def shelving_stale_weights(folder: Path) -> Iterator[None]:
     """An earlier run's files that the save leaves in place, such as an adapter, would be loaded with the new ones."""
 
     def stamps() -> set[tuple[Path, int]]:
-        return {(path, path.stat().st_mtime_ns) for pattern in _MODEL_FILES for path in folder.glob(pattern)}
+        return {(path, path.stat().st_mtime_ns) for name in _MODEL_FILES + _ADAPTER_FILES for path in folder.glob(name)}
 
     before = stamps()
     yield

@@ -13,11 +13,9 @@ RECORD = "llamafactory_sp.json"
 UNFINISHED = "UNFINISHED"
 """Written first, which tells a save that was cut short from another tool's checkpoint."""
 FORMAT_VERSION = 1
-# The keys under `run`, in the order of the fields of RunIdentity.
-_KEYS = (
-    *("stage", "finetuning_type", "engine", "world_size", "rows_per_step", "data", "order", "has_optimizer"),
-    *("settings", "frozen_base"),
-)
+# From the keys under `run` to the fields of RunIdentity.
+_KEYS = {key: key for key in ("stage", "finetuning_type", "engine", "world_size")} | {"rows_per_step": "packs_per_step"}
+_KEYS |= {key: key for key in ("data", "order", "has_optimizer", "settings", "frozen_base")}
 
 
 class RunIdentity(NamedTuple):
@@ -60,14 +58,23 @@ def read_record(checkpoint: Path) -> Record:
     content = read_json_object(checkpoint / RECORD)
     if content.get("format_version") != FORMAT_VERSION:
         raise UserError(f"{checkpoint} comes from a newer llamafactory-sp. Upgrade to resume from it.")
-    return Record(RunIdentity(*(content["run"][key] for key in _KEYS)), content["unlogged_steps"])
+    run = RunIdentity(**{field: content["run"][key] for key, field in _KEYS.items()})
+    return Record(run, content["unlogged_steps"])
+
+
+def unseal(checkpoint: Path) -> None:
+    checkpoint.mkdir(parents=True, exist_ok=True)
+    if is_complete(checkpoint):
+        (checkpoint / RECORD).rename(checkpoint / UNFINISHED)
+    (checkpoint / UNFINISHED).touch()
 
 
 def seal(checkpoint: Path, record: Record) -> None:
     """The marker becomes the record in one rename."""
     marker = checkpoint / UNFINISHED
-    content = {"run": dict(zip(_KEYS, record.run, strict=True)), "unlogged_steps": record.unlogged_steps}
-    marker.write_text(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2))
+    run = {key: getattr(record.run, field) for key, field in _KEYS.items()}
+    content = {"format_version": FORMAT_VERSION, "run": run, "unlogged_steps": record.unlogged_steps}
+    marker.write_text(json.dumps(content, indent=2))
     for path in checkpoint.rglob("*"):
         _flush(path)  # so that a power cut cannot leave a record without its files
     marker.rename(checkpoint / RECORD)

@@ -1,38 +1,31 @@
 """Saving around the Trainer's own writes: marking, sealing and rotating."""
 
 import errno
-import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
+from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
-from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import RankError, UserError, first_line
-from llamafactory_sp.training.checkpoints.record import (
-    RECORD,
-    UNFINISHED,
-    Record,
-    RunIdentity,
-    checkpoint_folders,
-    is_complete,
-    seal,
-)
+from llamafactory_sp.training.checkpoints import record
+from llamafactory_sp.training.checkpoints.record import Record, RunIdentity, checkpoint_folders, is_complete, seal
 from llamafactory_sp.training.reporting.losses import LossTracker
+from llamafactory_sp.training.setup.layout import Layout
 
 
 class Checkpointer(TrainerCallback):
     def __init__(
-        self, world: World, run: RunIdentity, losses: LossTracker, limit: int | None, way_on: Callable[[str], str]
+        self, layout: Layout, run: RunIdentity, losses: LossTracker, limit: int | None, way_on: Callable[[str], str]
     ) -> None:
         """`limit` is `save_total_limit`, and `way_on` says how to continue from a checkpoint."""
-        self._world, self._run, self._losses, self._limit, self._way_on = world, run, losses, limit or 0, way_on
+        self._world, self._engine, self._run = layout.world, layout.engine, run
+        self._losses, self._limit, self._way_on = losses, limit or 0, way_on
         self._writing: Path | None = None
         self._saved_step = -1
 
@@ -48,10 +41,7 @@ class Checkpointer(TrainerCallback):
     def begin(self, checkpoint: Path, is_writer: bool) -> None:
         self._writing = checkpoint
         if is_writer:
-            checkpoint.mkdir(parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):
-                (checkpoint / RECORD).rename(checkpoint / UNFINISHED)
-            (checkpoint / UNFINISHED).touch()
+            record.unseal(checkpoint)
         self._world.barrier()
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
@@ -59,7 +49,7 @@ class Checkpointer(TrainerCallback):
         self._world.barrier()
         if args.should_save:
             if args.save_on_each_node:
-                _make_loadable_alone(self._writing, self._world.size)
+                self._engine.make_loadable_alone(self._writing, self._world.size)
             seal(self._writing, Record(self._run, self._losses.unlogged))
         folder, self._writing, self._saved_step = self._writing.parent, None, state.global_step
         self._world.barrier()  # every machine has the new one before any gives up an old one
@@ -92,22 +82,9 @@ def _rotate(folder: Path, limit: int, best: str | None) -> None:
         shutil.rmtree(path.rename(doomed))
 
 
-def _make_loadable_alone(checkpoint: Path, world_size: int) -> None:
-    """A DeepSpeed rank reads only its own shard, but insists on seeing all of them, and the file that names them."""
-    for shards in checkpoint.glob("global_step*"):
-        (checkpoint / "latest").write_text(shards.name)
-        for own in list(shards.glob("*zero_pp_rank_*_optim_states.pt"))[:1]:
-            for rank in range(world_size):
-                (shards / re.sub(r"pp_rank_\d+", f"pp_rank_{rank}", own.name)).touch()
-
-
-def check_weights(model: torch.nn.Module, world: World, step: int) -> None:
+def check_weights(weights: Iterable[Tensor], world: World, step: int) -> None:
     """A finite loss can still have had an infinite gradient."""
-    trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
-    held = (
-        weight.to_local() if isinstance(weight, DTensor) else getattr(weight, "ds_tensor", weight) for weight in trained
-    )
-    if world.sum(sum(not weight.isfinite().all() for weight in held))[0]:
+    if world.sum(sum(not weight.isfinite().all() for weight in weights))[0]:
         raise UserError(f"The weights are not finite after step {step}, and were not saved. Lower learning_rate.")
 
 

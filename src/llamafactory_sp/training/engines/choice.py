@@ -23,14 +23,7 @@ logger = logging.getLogger(__name__)
 
 _ENGINE_VARIABLES = ("ACCELERATE_", "FSDP_", "DS_ACCELERATOR")
 
-ENGINES: dict[str, type[Engine]] = {
-    "DDP": Ddp,
-    "FSDP2": Fsdp,
-    "ZeRO-0": Zero,
-    "ZeRO-1": Zero,
-    "ZeRO-2": Zero,
-    "ZeRO-3": Zero3,
-}
+ENGINES: dict[str, type[Engine]] = {"DDP": Ddp, "FSDP2": Fsdp, "ZeRO-3": Zero3} | {f"ZeRO-{n}": Zero for n in range(3)}
 """By the name in a checkpoint."""
 
 
@@ -39,9 +32,7 @@ def choose_engine(trainer: TrainerOptions, model: ModelOptions, world: World) ->
         if value and not dist.is_initialized():
             raise UserError(f"{option} needs a launcher, even for one rank. Use `llamafactory-sp train` or torchrun.")
         if os.environ.get(f"ACCELERATE_USE_{option.upper()}", "").lower() == "true" and not value:
-            raise UserError(
-                f"accelerate's own config turns {option} on. Turn it off there, and set the {option} option."
-            )
+            raise UserError(f"accelerate's config turns {option} on. Turn it off there, and set the {option} option.")
     if trainer.fsdp:
         return Fsdp(trainer, may_checkpoint=not model.disable_gradient_checkpointing)
     if config := read_deepspeed_config(trainer.deepspeed):

@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -72,6 +73,14 @@ class Zero(Engine):
                 "\n".join(["The DeepSpeed config contradicts the options:", *lines, 'Write "auto" for these.'])
             )
 
+    def make_loadable_alone(self, checkpoint: Path, world_size: int) -> None:
+        """A rank reads only its own shard, but insists on seeing all of them, and the file that names them."""
+        for shards in checkpoint.glob("global_step*"):
+            (checkpoint / "latest").write_text(shards.name)
+            for own in list(shards.glob("*zero_pp_rank_*_optim_states.pt"))[:1]:
+                for rank in range(world_size):
+                    (shards / re.sub(r"pp_rank_\d+", f"pp_rank_{rank}", own.name)).touch()
+
 
 class Zero3(Zero):
     shards_weights = gathers_by_module = replays_call_order = loads_collectively = True
@@ -83,6 +92,9 @@ class Zero3(Zero):
             yield
         finally:
             set_hf_deepspeed_config(arguments.hf_deepspeed_config)
+
+    def local_part(self, weight: Tensor) -> Tensor:
+        return getattr(weight, "ds_tensor", weight)
 
     def gather_once_a_pass(self, modules: Iterable[nn.Module]) -> None:
         from deepspeed.utils import set_z3_leaf_module

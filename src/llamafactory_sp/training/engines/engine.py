@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
 
 
@@ -36,6 +36,15 @@ class Engine:
 
     def adapt(self, trainer: Trainer) -> None:
         """Once the trainer has its accelerator."""
+
+    def local_part(self, weight: Tensor) -> Tensor:
+        return weight
+
+    def save_whole(self, trainer: Trainer) -> None:
+        """Before the last save, which stock transformers must load."""
+
+    def make_loadable_alone(self, checkpoint: Path, world_size: int) -> None:
+        """For one machine's part of a checkpoint, where they share no folder."""
 
     def load_skipped_weights(self, model: nn.Module, checkpoint: Path) -> None:
         """After the Trainer has loaded that checkpoint."""

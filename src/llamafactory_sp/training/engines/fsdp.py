@@ -3,6 +3,9 @@
 from pathlib import Path
 
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from torch import Tensor
+from torch.distributed.fsdp import StateDictType
+from torch.distributed.tensor import DTensor
 from transformers import Trainer
 
 from llamafactory_sp.config.files import read_json_object
@@ -40,3 +43,9 @@ class Fsdp(Engine):
             accelerator.state.fsdp_plugin = plugin
             accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
             trainer.is_fsdp_enabled = True
+
+    def local_part(self, weight: Tensor) -> Tensor:
+        return weight.to_local() if isinstance(weight, DTensor) else weight
+
+    def save_whole(self, trainer: Trainer) -> None:
+        trainer.accelerator.state.fsdp_plugin.state_dict_type = StateDictType.FULL_STATE_DICT

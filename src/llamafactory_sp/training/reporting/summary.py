@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerFast
@@ -39,9 +38,7 @@ def introduce(data: PreparedData, tokenizer: PreTrainedTokenizerFast, folder: Pa
         print(f"First sample, with its labelled part between ⟦ and ⟧:\n{shown}", flush=True)
 
 
-def sum_up(
-    history: Sequence[dict[str, float]], peaks: list[int], plots: list[Path], data: PreparedData, folder: Path
-) -> None:
+def sum_up(history: list[dict], peaks: list[int], plots: list[Path], data: PreparedData, folder: Path) -> None:
     logger.info("Peak memory of each rank, in MiB: %s.", ", ".join(map(str, peaks)))
     if losses := list(series(history, "loss").values()):
         logger.info("Training loss: %.4f %s %.4f", losses[0], sparkline(losses), losses[-1])

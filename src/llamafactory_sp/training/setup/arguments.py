@@ -43,9 +43,7 @@ def training_arguments(options: Options, world: World, engine: Engine, is_folder
         raise UserError(str(error).strip()) from None
     accelerator = cast(AcceleratorConfig, arguments.accelerator_config)
     if accelerator.split_batches or accelerator.dispatch_batches or accelerator.gradient_accumulation_kwargs:
-        raise UserError(
-            "accelerator_config cannot change how batches are split, dispatched or accumulated. Remove those keys."
-        )
+        raise UserError("accelerator_config cannot split, dispatch or accumulate batches. Remove those keys.")
     engine.check_arguments(arguments)
     return arguments
 

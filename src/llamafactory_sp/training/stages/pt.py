@@ -11,4 +11,4 @@ class Pretraining(Stage):
     refused_options = ("train_on_prompt", "mask_history", "default_system", "tool_format", "preserve_thinking")
 
     def read(self, cells: Cells) -> Content:
-        return cells.tokens() or cells.without_pair(self.name).text()
+        return cells.tokens() or cells.without_pair().text()

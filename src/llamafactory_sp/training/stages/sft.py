@@ -9,4 +9,4 @@ class Sft(Stage):
     name = "sft"
 
     def read(self, cells: Cells) -> Content:
-        return cells.tokens() or cells.without_pair(self.name).conversation()
+        return cells.tokens() or cells.without_pair().conversation()
