@@ -83,6 +83,7 @@ def test_the_same_run_writes_the_same_record(run):
     train(run)
     ours, released = (read(folder, "checkpoint-4", RECORD) for folder in ("out", run))
     steps = [pytest.approx(step, rel=TOLERANCE, abs=TOLERANCE) for step in released["unlogged_steps"]]
+    ours["run"] = {key: ours["run"][key] for key in released["run"]}  # later releases may add keys
     assert ours == released | {"unlogged_steps": steps}
 
 

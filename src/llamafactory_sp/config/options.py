@@ -10,6 +10,12 @@ if TYPE_CHECKING:
 
 Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0)]
+# fmt: off
+ToolFormat = Literal[
+    "default", "qwen", "qwen3_5", "llama3", "gemma4", "glm4", "glm4_moe", "lfm2", "ling", "minimax1", "minimax2",
+    "mistral", "seed_oss",
+]
+# fmt: on
 
 
 @dataclass(frozen=True)
@@ -226,6 +232,12 @@ class DataOptions(Section):
     """The same, for evaluation."""
     dataset_dir: str = "data"
     """The folder that holds `dataset_info.json`."""
+    sample_by: Literal["line", "document"] = "line"
+    """Whether a row of a text file is a line or the whole file. An entry of `dataset_info.json` may set its own."""
+    streaming: bool = False
+    """Read and tokenise the training data as training goes, instead of beforehand. Needs `max_steps`."""
+    buffer_size: Count = 16384
+    """Under `streaming`, the rows that are shuffled and packed together."""
     template: str | None = None
     """The chat format. Without it, the model's own chat template is used."""
     cutoff_len: Annotated[int, Field(ge=2)] = 2048
@@ -248,11 +260,11 @@ class DataOptions(Section):
     """Label the last answer only."""
     default_system: str | None = None
     """The system text for conversations that have none, instead of the template's."""
-    enable_thinking: bool = True
-    """For thinking templates: `false` removes thoughts and puts an empty, unlabelled block before each answer."""
+    enable_thinking: bool | None = True
+    """`false` removes thoughts. Under it and under `null`, the empty thought of a thinking template is not labelled."""
     preserve_thinking: bool = False
-    """Keep the thoughts of earlier answers under `mask_history`."""
-    tool_format: Literal["default", "qwen", "llama3"] | None = None
+    """Keep the thoughts of answers that are not trained, as under `mask_history`."""
+    tool_format: ToolFormat | None = None
     """How tools and calls are written, instead of the template's way."""
     mix_strategy: Literal["concat", "interleave_under", "interleave_over"] = "concat"
     """Join the datasets, or alternate among them until the first (`under`) or the last (`over`) runs out."""

@@ -51,6 +51,8 @@ def _add_value(values: dict[str, object], written_name: str, value: object) -> N
             raise UserError(message)
         logger.warning("%s It is passed over, as ALLOW_EXTRA_ARGS is set.", message)
         return
+    if value is None and name == "enable_thinking":  # a third value, as in LLaMA-Factory
+        values[name] = None
     if value is None or (value == "" and name != "default_system"):
         return
     if name == "parallelism_config":  # no type that a config could spell

@@ -44,8 +44,7 @@ BYPASSED = {
 # fmt: off
 LACKING: dict[str, object] = {
     # data
-    "streaming": False, "buffer_size": 16384, "eval_num_beams": None, "ignore_pad_token_for_loss": True,
-    "eval_on_each_dataset": False,
+    "eval_num_beams": None, "ignore_pad_token_for_loss": True, "eval_on_each_dataset": False,
     # adapters
     "adapter_folder": None, "loraplus_lr_ratio": None, "loraplus_lr_embedding": 1e-6, "pissa_init": False,
     "pissa_iter": 16, "pissa_convert": False, "module_dropout": 0.0, "oft_rank": 0, "oft_block_size": 32,

@@ -33,6 +33,7 @@ _SAMPLES, _DRAW, _SUMMARY = "samples.arrow", "draw.npy", "summary.json"
 _NOT_ABOUT_CONTENT = (
     *("dataset", "eval_dataset", "dataset_dir", "val_size", "mix_strategy", "interleave_probs", "tokenized_path"),
     *("packing", "neat_packing", "overwrite_cache", "preprocessing_num_workers", "preprocessing_batch_size"),
+    *("streaming", "buffer_size"),
 )
 
 
@@ -96,8 +97,7 @@ class SampleCache:
         return _hash(
             _code_hash(),
             (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map),
-            (tokenisation.first_stray_token, tokenisation.encoder.splits_special_tokens),
-            (stage.name, stage.joins_texts(data)),
+            (tokenisation.content_key(), stage.joins_texts(data)),
             vision
             and (sizes, data.dataset_dir, Path.cwd(), vision.config.model_type, vision.processor.to_json_string()),
             {name: value for name, value in vars(data).items() if name not in _NOT_ABOUT_CONTENT},

@@ -101,7 +101,7 @@ def _sources(data: DataOptions, cache_dir: str | None, in_memory: Mapping[str, I
         if split in in_memory:
             sources[split] = [MemorySource(DatasetEntry(name=f"{split}_dataset"), in_memory[split])]
         elif names:
-            entries = [find_dataset(name, Path(data.dataset_dir).expanduser()) for name in names]
+            entries = [find_dataset(name, data) for name in names]
             sources[split] = [open_source(entry, cache_dir) for entry in entries]
     if not sources or (data.val_size and "train" not in sources):
         raise UserError("dataset is missing. Give a name from dataset_info.json, or the path of a file.")

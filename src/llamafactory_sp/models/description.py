@@ -1,5 +1,6 @@
 """What is known of a model before its weights load."""
 
+from datetime import date
 from typing import NamedTuple
 
 from transformers import PreTrainedConfig
@@ -23,4 +24,4 @@ def describe_model(options: Options, stage: DataStage) -> ModelDescription:
     tokenisation = set_up_tokenisation(tokenizer, load_vision(config, tokenizer, model), stage, options.data, model)
     size = needed_vocabulary(config, tokenizer, model, adapters)
     stray = size if size < len(tokenizer) else None
-    return ModelDescription(config, tokenisation._replace(first_stray_token=stray), size)
+    return ModelDescription(config, tokenisation._replace(first_stray_token=stray, day=date.today()), size)

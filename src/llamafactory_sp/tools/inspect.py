@@ -58,7 +58,7 @@ def inspect(options: Options, dump_path: Path | None) -> None:
         if support and sampler.steps_per_epoch:
             builder = ShardBuilder(planner=planner_for(config, options.parallel), shares_prompts=support.shares_prompts)
             print(*_describe_load(data.train, sampler, builder), sep="\n")
-    for warning in data.warnings():
+    for warning in (*tokenisation.notices, *data.warnings()):
         logger.warning("%s", warning)
     if refusal:
         logger.warning("`train` would stop: %s", refusal)

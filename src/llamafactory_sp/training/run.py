@@ -17,7 +17,7 @@ from llamafactory_sp.distributed.heartbeat import heartbeat
 from llamafactory_sp.distributed.world import World, join_world
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.models.description import describe_model
-from llamafactory_sp.training.checkpoints.identity import check_resumable, identify
+from llamafactory_sp.training.checkpoints.identity import check_resumable, first_day, identify
 from llamafactory_sp.training.checkpoints.output_folder import claim_folder
 from llamafactory_sp.training.checkpoints.resuming import checkpoint_to_resume
 from llamafactory_sp.training.engines.choice import engines_reset_afterwards
@@ -70,10 +70,11 @@ def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> d
             stage.check(options, description)
         layout = lay_out(description, options, world)
         resumed = checkpoint_to_resume(options, world)
-        data = prepare_data(options, description.tokenisation, world, in_memory)
+        day = first_day(resumed, world)
+        data = prepare_data(options, description.tokenisation._replace(day=day), world, in_memory)
         with world.together():
             _check_splits(data, options, layout)
-        identity = identify(data.train, options, layout) if data.train and options.trainer.do_train else None
+        identity = identify(data.train, options, layout, day) if data.train and options.trainer.do_train else None
         with world.together():
             if identity and resumed:
                 check_resumable(resumed, identity, ignore_data=options.trainer.ignore_data_skip)

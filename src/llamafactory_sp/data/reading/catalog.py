@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from llamafactory_sp.config.files import read_json_object
-from llamafactory_sp.config.options import Count
+from llamafactory_sp.config.options import Count, DataOptions
 from llamafactory_sp.config.values import read_value
 from llamafactory_sp.errors import UserError, nearest_hint
 
@@ -26,6 +26,7 @@ class DatasetEntry:
     folder: str | None = None
     formatting: Literal["alpaca", "sharegpt", "openai"] | None = None
     """None when each row's keys tell the layout."""
+    sample_by: Literal["line", "document"] = "line"
     ranking: bool = False
     num_samples: Count | None = None
     columns: Mapping[str, str | None] = field(default_factory=dict)
@@ -36,7 +37,8 @@ _FIELDS: dict[str, object] = {one.name: one.type for one in fields(DatasetEntry)
 _FIELDS |= {"file_name": str, "columns": dict, "tags": dict}
 
 
-def find_dataset(name: str, dataset_dir: Path) -> DatasetEntry:
+def find_dataset(name: str, options: DataOptions) -> DatasetEntry:
+    dataset_dir = Path(options.dataset_dir).expanduser()
     catalog_path = dataset_dir / "dataset_info.json"
     catalog = read_json_object(catalog_path) if catalog_path.exists() else {}
     if name in catalog:

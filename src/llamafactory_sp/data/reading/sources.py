@@ -88,7 +88,7 @@ Source = FileSource | MemorySource
 """Its fingerprint changes whenever its rows do."""
 
 
-def open_source(entry: DatasetEntry, cache_dir: str | None) -> Source:
+def open_source(entry: DatasetEntry, cache_dir: str | None, *, streaming: bool = False) -> Source:
     if entry.path is not None:
         return FileSource(entry, _data_files(entry.path))
     from datasets import load_dataset

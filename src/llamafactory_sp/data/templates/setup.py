@@ -1,7 +1,9 @@
 """Choosing the chat format, and fitting the tokenizer to it."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
+from datetime import date
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerFast, ProcessorMixin
@@ -30,6 +32,14 @@ class Tokenisation(NamedTuple):
     text_end: str = ""
     first_stray_token: int | None = None
     """From here on, the tokenizer's tokens have no embedding in the model."""
+    day: date = date.min
+    """For templates that print the date."""
+    notices: Sequence[str] = ()
+    """How the format differs from the model's own, for `inspect`."""
+
+    def content_key(self) -> object:
+        """What decides the tokens, besides the tokenizer, the options and the rows."""
+        return self.stage.name, self.first_stray_token, self.encoder.splits_special_tokens
 
     def to_save(self) -> PreTrainedTokenizerFast | ProcessorMixin:
         if self.vision is None:

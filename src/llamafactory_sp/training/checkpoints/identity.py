@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Iterator
+from datetime import date
 from pathlib import Path
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.fingerprint import full_fingerprint
 from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.training.checkpoints.record import RunIdentity, read_record
 from llamafactory_sp.training.engines.choice import ENGINES
@@ -23,9 +25,21 @@ _SETTINGS = (
     *("create_new_adapter", "lora_rank", "lora_alpha", "lora_target", "additional_target", "use_rslora", "use_dora"),
     *("quantization_bit", "quantization_type", "double_quantization", "rope_scaling"),
 )
+_ENCODED_ANEW = (
+    "thoughts and loss flags are read, more orders of roles train, named templates give LLaMA-Factory's tokens, "
+    "cut prompts keep their header, media placeholders are unlabelled, pre-training texts start with BOS, "
+    "templates print the run's first day, test files are left out of folders, and no held-out row also trains"
+)
 
 
-def identify(packs: Packs, options: Options, layout: Layout) -> RunIdentity:
+def first_day(resumed: Path | None, world: World) -> date:
+    """The same on all ranks, which call this together."""
+    with world.together():
+        stored = read_record(resumed).run.first_day if resumed else ""
+    return world.gather(date.fromisoformat(stored) if stored else date.today())[0]
+
+
+def identify(packs: Packs, options: Options, layout: Layout, day: date) -> RunIdentity:
     sampler = layout.sampler(packs, "train")
     order = "the files" if sampler.seed is None else f"seed {sampler.seed}"
     base = (options.model.model_name_or_path, *options.lora.adapter_name_or_path)
@@ -40,6 +54,7 @@ def identify(packs: Packs, options: Options, layout: Layout) -> RunIdentity:
         has_optimizer=not options.trainer.save_only_model,
         settings=_settings(options),
         frozen_base=" + ".join(base) if options.run.finetuning_type == "lora" else "",
+        first_day=day.isoformat(),
     )
 
 
@@ -88,7 +103,12 @@ def _data_differences(saved: RunIdentity, run: RunIdentity) -> Iterator[str]:
             f"It took {saved.packs_per_step} packs a step, and this run takes {run.packs_per_step} (batch x "
             f"accumulation x ranks / sequence_parallel_size). Adjust gradient_accumulation_steps. {anyway}"
         )
-    if saved.data != run.data:
+    if saved.data != run.data and not saved.first_day:
+        yield (
+            f"The training data has changed, perhaps only because this release encodes it differently: {_ENCODED_ANEW}. "
+            "To go on with the new samples, set ignore_data_skip: true, which starts the epoch again."
+        )
+    elif saved.data != run.data:
         yield f"The training data has changed. Restore the files and the data options. {anyway}"
     if saved.order != run.order:
         yield f"Its packs came in the order of {saved.order}, and now of {run.order}. Restore that. {anyway}"

@@ -15,7 +15,7 @@ UNFINISHED = "UNFINISHED"
 FORMAT_VERSION = 1
 # From the keys under `run` to the fields of RunIdentity.
 _KEYS = {key: key for key in ("stage", "finetuning_type", "engine", "world_size")} | {"rows_per_step": "packs_per_step"}
-_KEYS |= {key: key for key in ("data", "order", "has_optimizer", "settings", "frozen_base")}
+_KEYS |= {key: key for key in ("data", "order", "has_optimizer", "settings", "frozen_base", "first_day")}
 
 
 class RunIdentity(NamedTuple):
@@ -33,6 +33,8 @@ class RunIdentity(NamedTuple):
     """Options that the saved weights and optimizer state depend on, or would overrule."""
     frozen_base: str
     """What a LoRA checkpoint's weights are added to. It may have moved, so a change is only noted."""
+    first_day: str = ""
+    """The date that templates print. Checkpoints from before thoughts and loss flags were read have none."""
 
 
 class Record(NamedTuple):
@@ -58,7 +60,7 @@ def read_record(checkpoint: Path) -> Record:
     content = read_json_object(checkpoint / RECORD)
     if content.get("format_version") != FORMAT_VERSION:
         raise UserError(f"{checkpoint} comes from a newer llamafactory-sp. Upgrade to resume from it.")
-    run = RunIdentity(**{field: content["run"][key] for key, field in _KEYS.items()})
+    run = RunIdentity(**{field: content["run"][key] for key, field in _KEYS.items() if key in content["run"]})
     return Record(run, content["unlogged_steps"])
 
 
