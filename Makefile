@@ -55,3 +55,4 @@ docs: $(INSTALLED)
 
 oracle: .venv-llama-factory/.installed
 	.venv-llama-factory/bin/python tests/data/oracle/record.py $(ARGS)
+	.venv-llama-factory/bin/python tests/data/oracle/record_templates.py

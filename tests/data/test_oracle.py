@@ -1,26 +1,24 @@
 """Token for token against what LLaMA-Factory recorded."""
 
-import datetime
 import json
 
 import pytest
 
-from llamafactory_sp.data.templates import tools
+from llamafactory_sp import UserError
+from llamafactory_sp.data.templates.table import MODEL_TEMPLATE_NAMES
+from tests.data.oracle.every_template import CASES, digest, marking_tokenizer, rows_for
 from tests.support.data import ORACLE, Prepared
 from tests.support.models import SMOLLM2
+from tests.support.templates import DAY, Encoded
 
-
-class RecordingDay(datetime.date):
-    @classmethod
-    def today(cls):
-        return cls(2026, 12, 25)
+RECORDED = json.loads((ORACLE / "templates.json").read_text(encoding="utf-8"))
 
 
 @pytest.mark.parametrize("path", sorted((ORACLE / "expected").glob("*.json")), ids=lambda path: path.stem)
-def test_ids_and_labels_match(path, monkeypatch):
-    monkeypatch.setattr(tools, "date", RecordingDay)
+def test_ids_and_labels_match(path):
     recorded = json.loads(path.read_text())
-    prepared = Prepared(recorded["settings"] | {"model_name_or_path": SMOLLM2, "dataset_dir": ORACLE / "data"})
+    settings = recorded["settings"] | {"model_name_or_path": SMOLLM2, "dataset_dir": ORACLE / "data"}
+    prepared = Prepared(settings, day=DAY)
     expected = [
         (example[f"{side}input_ids"], example.get(f"{side}labels", example[f"{side}input_ids"]))
         for example in recorded["examples"]
@@ -29,3 +27,17 @@ def test_ids_and_labels_match(path, monkeypatch):
     assert prepared.samples() == expected
     assert prepared.tokenizer.eos_token_id == recorded["meta"]["eos_token_id"]
     assert prepared.tokenizer.pad_token_id == recorded["meta"]["pad_token_id"]
+
+
+@pytest.mark.parametrize("name", sorted(RECORDED.keys() - MODEL_TEMPLATE_NAMES))
+def test_every_named_template_matches_on_a_base_model(name):
+    tokenizer = marking_tokenizer()
+    for case, options in CASES.items():
+        tokenizer.chat_template = None
+        if RECORDED[name][case] is None:
+            with pytest.raises(UserError, match="train_on_prompt"):
+                Encoded(tokenizer, [], template=name, **options)
+            continue
+        expected, *failed = RECORDED[name][case]
+        rows = [row for place, row in enumerate(rows_for(case, RECORDED[name]["markers"])) if place not in failed]
+        assert digest(Encoded(tokenizer, rows, template=name, **options).samples) == expected, case

@@ -1,11 +1,19 @@
 import json
+import re
+from datetime import date
 
+import numpy as np
 import pytest
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from llamafactory_sp import UserError
-from tests.support.data import ORACLE, Prepared, chat
+from llamafactory_sp.cli.main import main
+from llamafactory_sp.data.templates import text_encoder
+from llamafactory_sp.data.templates.table import TEMPLATES
+from tests.support.data import ORACLE, Prepared, chat, json_lines
 from tests.support.models import SMOLLM2, byte_tokenizer, tiny_config
+from tests.support.templates import TOOLS, VENDOR_TEMPLATES, A, Encoded, S, T, U, row, vendor_tokenizer
 
 TOOL_ROW = json.loads((ORACLE / "data" / "openai_tools.jsonl").read_text())
 TOOL_ROW["tools"] = json.loads(TOOL_ROW["tools"])
@@ -42,23 +50,59 @@ def with_chat_template(tmp_path):
     return options_for
 
 
+def rendered_as_trained(tokenizer, rows, **options):
+    encoded = Encoded(tokenizer, rows, **options)
+    assert not encoded.report.skipped
+    return encoded.texts() == [
+        tokenizer.apply_chat_template(one["messages"], one.get("tools"), tokenize=False) for one in rows
+    ]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_saved_chat_template_writes_what_was_trained(name):
+    thoughts = row(U("a"), A("b", reasoning_content="Hm."), U("c"), A("d"), A("e"), S("f"), U("g"), A("h"))
+    agent = row(S("a"), U("b"), A("c", ("add", "é")), T("d"), U("e"), A(None, ("mul", 2)), T("f"), A("g"), tools=TOOLS)
+    assert rendered_as_trained(byte_tokenizer(), [SYSTEM_ROW, thoughts, agent], template=name, day=date.today())
+
+
 @pytest.mark.parametrize(
     "options",
     [
-        *({"template": name} for name in ("chatml", "default", "empty", "llama3", "qwen", "qwen3", "smollm2")),
+        {"template": "qwen"},
         {"template": "qwen3", "enable_thinking": False},
         {"template": "qwen3", "mask_history": True},
         {"template": "chatml", "tool_format": "llama3", "default_system": '{{ 1/0 }} "%}" \\ 😀'},
     ],
     ids=str,
 )
-def test_the_saved_chat_template_writes_what_was_trained(prepare, options):
-    rows = [TOOL_ROW, THINKING_ROW, SYSTEM_ROW]
-    prepared = prepare(rows, cutoff_len=4096, **options)
-    rendered = [
-        prepared.tokenizer.apply_chat_template(row["messages"], row.get("tools"), tokenize=False) for row in rows
-    ]
-    assert prepared.texts() == rendered
+def test_the_saved_chat_template_follows_the_options(options):
+    assert rendered_as_trained(byte_tokenizer(), [TOOL_ROW, THINKING_ROW, SYSTEM_ROW], day=date.today(), **options)
+
+
+def test_the_saved_chat_template_can_be_told_not_to_think():
+    ours, own = Encoded(byte_tokenizer(), [], template="qwen3").tokenizer, vendor_tokenizer("qwen3")
+    for setting in ({"enable_thinking": False}, {}):
+        prompts = (
+            one.apply_chat_template([U("2+2?")], add_generation_prompt=True, tokenize=False, **setting)
+            for one in (ours, own)
+        )
+        assert next(prompts) == next(prompts)
+
+
+@pytest.mark.parametrize(
+    ("template", "own", "notice"),
+    [
+        ("qwen3", "qwen3", r"it writes '<think>\\nHm.*not 'Hello.*keeps the model's own"),
+        ("chatml", "qwen2_5", r"after '<\|im_start\|>' it writes 'user.*not 'system.*will carry chatml"),
+    ],
+)
+def test_inspect_shows_where_a_named_template_differs_from_the_models_own(
+    with_chat_template, tmp_path, caplog, template, own, notice
+):
+    (tmp_path / "rows.jsonl").write_text(json_lines([SYSTEM_ROW]))
+    options = with_chat_template(VENDOR_TEMPLATES[own].read_text()) | {"template": template}
+    main(["inspect", f"dataset={tmp_path / 'rows.jsonl'}", *(f"{name}={value}" for name, value in options.items())])
+    assert re.search(f"template={template} differs from the model's own chat template.*{notice}", caplog.text)
 
 
 def test_a_chat_template_that_already_agrees_is_kept(prepare, with_chat_template):
@@ -82,7 +126,7 @@ def test_openai_tool_calls(data_options, dataset):
     )
 
 
-@pytest.mark.parametrize("template", [None, "gemma3"])
+@pytest.mark.parametrize("template", [None, "chatglm3"])
 def test_the_models_own_template_gives_its_own_tokens(prepare, caplog, template):
     rows = [THINKING_ROW, SYSTEM_ROW]
     prepared = prepare(rows, model_name_or_path=SMOLLM2, template=template, cache_dir=None)
@@ -99,35 +143,33 @@ def test_an_own_template_that_rewrites_history_and_calls_tools(prepare, with_cha
     prepared = prepare([THINKING_ROW, TOOL_ROW], **with_chat_template(REWRITES_HISTORY))
     calls = '<call>tide_height{"port": "Oban"}</call><call>tide_height{"port": "Cork"}</call>'
     assert prepared.labelled() == [
-        "No.<|im_end|>Yes.<|im_end|><think>\nYes\n</think>\n\nYes.<|im_end|>",
+        "".join(message["content"] + "<|im_end|>" for message in THINKING_ROW["messages"][1::2]),
         f"Let me look.{calls}<|im_end|>2.0 m and 1.4 m.<|im_end|>",
     ]
 
 
-def test_thoughts_that_an_own_template_drops_are_counted_unless_thinking_is_off(prepare, with_chat_template):
-    options = with_chat_template(REWRITES_HISTORY)
-    assert list(prepare([THINKING_ROW, SYSTEM_ROW], **options).report.warnings()) == [
-        "1 rows hold thoughts that the model's own chat template leaves out."
-    ]
-    prepared = prepare([THINKING_ROW], enable_thinking=False, **options)
-    assert prepared.labelled() == ["No.<|im_end|>Yes.<|im_end|>Yes.<|im_end|>"]
-    assert list(prepared.report.warnings()) == []
+@pytest.mark.parametrize("own", [False, True])
+def test_thoughts_are_removed_and_counted_when_thinking_is_off(prepare, with_chat_template, own):
+    options = with_chat_template(REWRITES_HISTORY) if own else {"template": "qwen3"}
+    prepared = prepare([THINKING_ROW, SYSTEM_ROW], enable_thinking=False, **options)
+    assert prepared.labelled()[0].replace("\n", "") == "No.<|im_end|>Yes.<|im_end|>Yes.<|im_end|>"
+    assert list(prepared.report.warnings()) == ["1 rows hold thoughts that enable_thinking: false removes."]
 
 
 def test_an_own_template_still_recognises_a_tool_reply_in_a_user_turn(prepare, with_chat_template):
     source = REWRITES_HISTORY.replace(
         "{{ m.role }}", "{{ 'tool' if m.content.endswith('</tool_response>') else m.role }}"
     )
-    row = chat("a", "b", "<tool_response>c</tool_response>", "d")
-    prepared = prepare([row], **with_chat_template(source))
-    assert prepared.texts() == [prepared.tokenizer.apply_chat_template(row["messages"], tokenize=False)]
+    written = chat("a", "b", "<tool_response>c</tool_response>", "d")
+    prepared = prepare([written], **with_chat_template(source))
+    assert prepared.texts() == [prepared.tokenizer.apply_chat_template(written["messages"], tokenize=False)]
     assert prepared.labelled() == ["b<|im_end|>d<|im_end|>"]
 
 
 @pytest.mark.parametrize("answers", [("<scratch>a", "b"), ("b", "<scratch>a")])
 def test_a_pair_whose_answers_open_differently_keeps_both_whole(prepare, with_chat_template, answers):
-    row = {"instruction": "q", "chosen": answers[0], "rejected": answers[1]}
-    prepared = prepare([row], stage="dpo", **with_chat_template(REWRITES_HISTORY))
+    pair = {"instruction": "q", "chosen": answers[0], "rejected": answers[1]}
+    prepared = prepare([pair], stage="dpo", **with_chat_template(REWRITES_HISTORY))
     assert prepared.texts() == [
         f"<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n{answer}<|im_end|>" for answer in answers
     ]
@@ -136,10 +178,12 @@ def test_a_pair_whose_answers_open_differently_keeps_both_whole(prepare, with_ch
 def test_an_own_template_without_an_assistant_header(prepare, with_chat_template):
     rows = [chat(" a \n", "b<|endoftext|>c", "d", "e"), SYSTEM_ROW, TOOL_ROW]
     prepared = prepare(rows, **with_chat_template(NO_HEADER))
-    assert prepared.texts() == ["[INST] a [/INST] b<|endoftext|>c<|endoftext|>[INST] d [/INST] e<|endoftext|>"]
-    assert prepared.labelled() == [" b<|endoftext|>c<|endoftext|> e<|endoftext|>"]
-    assert "no system role" in prepared.report.skipped[0].reason
-    assert "does not write tools" in prepared.report.skipped[1].reason
+    assert prepared.texts() == [
+        "[INST] a [/INST] b<|endoftext|>c<|endoftext|>[INST] d [/INST] e<|endoftext|>",
+        "[INST] Be brief.\n\n Hi [/INST] Hello.<|endoftext|>",
+    ]
+    assert prepared.labelled() == [" b<|endoftext|>c<|endoftext|> e<|endoftext|>", " Hello.<|endoftext|>"]
+    assert "does not write tool calls" in prepared.report.skipped[0].reason
 
 
 @pytest.mark.parametrize(
@@ -149,6 +193,39 @@ def test_an_own_template_without_an_assistant_header(prepare, with_chat_template
 def test_an_unusable_own_template_is_refused(prepare, with_chat_template, source, message):
     with pytest.raises(UserError, match=message):
         prepare([SYSTEM_ROW], **with_chat_template(source))
+
+
+def test_rows_of_token_ids_need_no_template(prepare, with_chat_template):
+    assert prepare([{"input_ids": [5, 6, 7]}], **with_chat_template(None)).samples() == [([5, 6, 7], [5, 6, 7])]
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_a_plain_text_starts_as_the_tokenizer_would_start_it(adds_bos):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    if adds_bos:
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+            "<s> $A", None, [("<s>", tokenizer.bos_token_id)]
+        )
+    ((ids, _),) = Encoded(tokenizer, [{"text": "Tide."}], stage="pt").samples
+    assert ids == [*tokenizer.encode("Tide."), tokenizer.eos_token_id]
+    assert (ids[0] == tokenizer.bos_token_id) == adds_bos
+
+
+def test_a_template_that_changes_the_end_of_plain_texts_is_warned_of(caplog):
+    assert Encoded(byte_tokenizer(), [{"text": "Tide."}], stage="pt", template="qwen").texts() == ["Tide.<|im_end|>"]
+    assert "not the model's own <|endoftext|>" in caplog.text
+
+
+@pytest.mark.parametrize("template", [None, "smollm2"])
+def test_a_long_text_is_tokenised_in_windows_as_it_would_be_whole(monkeypatch, template):
+    words = ["one", " two", "   ", "\n\n", "1234567", "港口", "😀", "don't", "=" * 40, " <|im_end|>"]
+    text = "".join(np.random.default_rng(0).choice(words, 6000)) + "."
+    rows = [chat(text, text)]
+    whole = Encoded(AutoTokenizer.from_pretrained(SMOLLM2), rows, template=template, cutoff_len=10**6)
+    for name, value in {"LONG_TEXT": 2000, "WINDOW": 1000, "MARGIN": 200}.items():
+        monkeypatch.setattr(text_encoder, name, value)
+    assert Encoded(whole.tokenizer, rows, template=template, cutoff_len=10**6).samples == whole.samples
 
 
 def test_an_unknown_template_lists_the_choices(prepare):

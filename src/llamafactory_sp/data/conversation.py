@@ -1,7 +1,8 @@
 """What a row means, whatever its layout."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
+from typing import Any, Literal, NamedTuple
 
 MARKS = {"image": "\udbfc", "video": "\udbfd"}
 """These stand for media until a template has done its work. Lone surrogates cannot occur in text that we accept."""
@@ -23,18 +24,23 @@ class ToolCall(NamedTuple):
         return {"name": self.name, "arguments": self.arguments}
 
 
-class Answer(NamedTuple):
+class Message(NamedTuple):
+    role: Literal["system", "user", "tool", "assistant"]
     text: str
+    thought: str = ""
+    """One that came in a field of its own. An inline one stays in the text."""
     calls: tuple[ToolCall, ...] = ()
-    separator: str = ""
-    """What stands between the text and the calls."""
+    separator: str | None = ""
+    """What stands between the text and the calls. None if the calls were bare JSON after a thought."""
+    replies_to: int | None = None
+    """For a tool's reply: its call's place among all calls of the conversation, if an id tells."""
+    is_trained: bool = True
 
 
 class Exchange(NamedTuple):
-    prompts: tuple[str, ...]
-    """A user's turn, or the replies to the previous answer's calls."""
-    answer: Answer
-    is_observation: bool = False
+    prompts: list[Message]
+    """Whatever came since the last answer, which may be nothing."""
+    answer: Message
 
 
 class Markup(NamedTuple):
@@ -49,28 +55,63 @@ class Markup(NamedTuple):
 
 
 class Conversation(NamedTuple):
-    exchanges: list[Exchange]
+    messages: list[Message]
+    """The last is an answer."""
     system: str = ""
     tools: list[dict[str, Any]] | None = None
     """Schemas in the form {"type": "function", "function": ...}."""
+    written_tools: str = ""
+    """The same as JSON, in the form in which the row has them."""
     markups: Sequence[Markup] = ()
     """One for each of the MARKS in its texts."""
+    thinks: bool = False
+    """Whether it has a thought, or the other side of its pair has."""
 
     def texts(self) -> Iterator[str]:
         yield self.system
-        for prompts, answer, _ in self.exchanges:
-            yield from (*prompts, answer.text)
+        for message in self.messages:
+            yield from (message.thought, message.text)
 
     def with_texts(self, change: Callable[[str], str]) -> "Conversation":
-        exchanges = [
-            Exchange(tuple(map(change, prompts)), answer._replace(text=change(answer.text)), is_observation)
-            for prompts, answer, is_observation in self.exchanges
-        ]
-        return self._replace(system=change(self.system), exchanges=exchanges)
+        system = change(self.system)
+        messages = [one._replace(thought=change(one.thought), text=change(one.text)) for one in self.messages]
+        return self._replace(system=system, messages=messages)
+
+    def trained_from(self, first: int) -> "Conversation":
+        """With the messages before that one unlabelled."""
+        earlier = [message._replace(is_trained=False) for message in self.messages[:first]]
+        return self._replace(messages=earlier + self.messages[first:])
+
+
+def exchanges(messages: Iterable[Message]) -> Iterator[Exchange]:
+    prompts: list[Message] = []
+    for message in messages:
+        if message.role == "assistant":
+            yield Exchange(prompts, message)
+            prompts = []
+        else:
+            prompts.append(message)
+
+
+def with_users_joined(messages: Iterable[Message], glue: str = "\n") -> list[Message]:
+    joined: list[Message] = []
+    for message in messages:
+        if message.role == "user" and joined and joined[-1].role == "user":
+            earlier = joined.pop()
+            message = Message(
+                "user", earlier.text + glue + message.text, is_trained=earlier.is_trained and message.is_trained
+            )
+        joined.append(message)
+    return joined
 
 
 class Pair(NamedTuple):
-    """Two conversations that differ in their last answer."""
-
     chosen: Conversation
     rejected: Conversation
+
+    @classmethod
+    def of(cls, chosen: Conversation, rejected: Conversation) -> "Pair":
+        """Their common start is the prompt, and the answers after it are trained."""
+        both = zip(chosen.messages[:-1], rejected.messages[:-1], strict=False)
+        shared, thinks = sum(1 for _ in takewhile(lambda two: two[0] == two[1], both)), chosen.thinks or rejected.thinks
+        return cls(*(side.trained_from(shared)._replace(thinks=thinks) for side in (chosen, rejected)))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import pyarrow as pa
 
@@ -16,7 +16,7 @@ from llamafactory_sp.config.options import DataOptions, VisionOptions
 from llamafactory_sp.data.conversation import Conversation, InvalidRow, Pair, UnusableRow
 from llamafactory_sp.data.labelling import label_dialogue, label_pair
 from llamafactory_sp.data.media.item import MediaItem
-from llamafactory_sp.data.media.tagging import TAGS, MediaMatcher
+from llamafactory_sp.data.media.tagging import MediaMatcher
 from llamafactory_sp.data.pretokenised import unpack_token_row
 from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.layouts import Columns, TokenRow
@@ -25,6 +25,7 @@ from llamafactory_sp.data.report import Report, Skip
 from llamafactory_sp.data.samples import Labelled, record_batch
 from llamafactory_sp.data.templates.interface import Dialogue
 from llamafactory_sp.data.templates.setup import Tokenisation
+from llamafactory_sp.data.templates.text_encoder import joined
 from llamafactory_sp.errors import UserError
 
 _BATCH_CHARACTERS = 4 * 2**20
@@ -45,6 +46,7 @@ class _Chat(NamedTuple):
     conversations: list[Conversation]
     """Two for a preference pair."""
     media: Sequence[MediaItem]
+    notes: set[str]
 
 
 @contextmanager
@@ -105,7 +107,7 @@ class RowEncoder:
                 if isinstance(content, TokenRow):
                     outcomes[place] = unpack_token_row(content, self._vocabulary_size)
                 elif isinstance(content, str):
-                    texts[place] = encoder.protect(content) + self._tokenisation.text_end
+                    texts[place] = encoder.protect(content).join(self._tokenisation.text_ends)
                 else:
                     chats[place] = content
             except (UnusableRow, InvalidRow) as problem:
@@ -113,13 +115,14 @@ class RowEncoder:
 
         encoded = encoder.encode(texts.values())
         for place, text in texts.items():
-            ids = encoded[text]
+            ids = cast(list[int], encoded[text])  # a long text's array does as well
             outcomes[place] = [Labelled(ids, ids, len(ids))]
         if chat_format is not None:
-            dialogues = iter(chat_format.encode([side for chat in chats.values() for side in chat.conversations]))
+            sides = [side for chat in chats.values() for side in chat.conversations]
+            dialogues = iter(chat_format.encode(sides, self._tokenisation.day))
             for place, chat in chats.items():
                 try:
-                    outcomes[place] = [self._label([next(dialogues) for _ in chat.conversations], chat.media, report)]
+                    outcomes[place] = [self._label([next(dialogues) for _ in chat.conversations], chat, report)]
                 except UnusableRow as problem:
                     outcomes[place] = problem
         return [outcomes[place] for place in range(len(rows))]
@@ -127,54 +130,59 @@ class RowEncoder:
     def _read(self, row: Row, report: Report) -> _Chat | TokenRow | str:
         if row.problem:
             raise InvalidRow(row.problem)
-        cells = self._columns.cells(row.value, report.notes)
+        cells = self._columns.cells(row.value)
         content, written = self._tokenisation.stage.read(cells), cells.media
         if written and not (self._media and isinstance(content, Conversation | Pair)):
             holder = "only conversations can hold those" if self._media else "the model takes text only"
             raise InvalidRow(f"the row has {next(iter(written))}s, but {holder}")
-        if isinstance(content, TokenRow):
+        if isinstance(content, TokenRow | str):
+            self._note_special_tokens([content] if isinstance(content, str) else [], report)
+            report.notes.update(sorted(cells.notes))
             return content
-        if isinstance(content, str):
-            self._note_special_tokens([content], report)
-            return content
+        if isinstance(content, Conversation) and self._options.mask_history:
+            content = content.trained_from(-1)
         conversations = list(content) if isinstance(content, Pair) else [content]
-        if not self._media:
+        if not all(any(one.is_trained and one.role == "assistant" for one in side.messages) for side in conversations):
+            raise UnusableRow("its loss flags and weights leave no answer to train")
+        if not (matcher := self._media):
             self._note_special_tokens(conversations, report)
-            return _Chat(conversations, ())
-        self._note_special_tokens([side.with_texts(partial(TAGS.sub, " ")) for side in conversations], report)
-        if isinstance(content, Pair) and any(TAGS.search(side.exchanges[-1].answer.text) for side in content):
+            return _Chat(conversations, (), cells.notes)
+        self._note_special_tokens([side.with_texts(partial(matcher.tags.sub, " ")) for side in conversations], report)
+        own = (one for side in conversations for one in side.messages if one.is_trained and isinstance(content, Pair))
+        if any(matcher.tags.search(one.thought + one.text) for one in own):
             raise InvalidRow("the chosen or the rejected answer holds a media tag, which only the prompt may")
-        media = self._media.read(conversations[0], written, Skip.of(row, "").place)
-        return _Chat([self._media.marked(side, media) for side in conversations], media)
+        media = matcher.read(conversations[0], written, Skip.of(row, "").place)
+        return _Chat([matcher.marked(side, media) for side in conversations], media, cells.notes)
 
     def _note_special_tokens(self, contents: Sequence[Conversation | str], report: Report) -> None:
         encoder = self._tokenisation.encoder
         if sum(map(encoder.holds_special_token, contents)) and not encoder.splits_special_tokens:
             report.notes[_SPECIAL_TOKENS_NOTE] += 1
 
-    def _label(self, encoded: list[Dialogue | UnusableRow], media: Sequence[MediaItem], report: Report) -> Labelled:
+    def _label(self, encoded: list[Dialogue | UnusableRow], chat: _Chat, report: Report) -> Labelled:
         dialogues = []
         for dialogue in encoded:
             if isinstance(dialogue, UnusableRow):
                 raise dialogue
             dialogues.append(dialogue)
-        if any(dialogue.has_lost_thoughts for dialogue in dialogues):
-            report.notes["hold thoughts that the model's own chat template leaves out"] += 1
-        cutoff = self._options.cutoff_len
+        report.notes.update(sorted(chat.notes.union(*(dialogue.notes for dialogue in dialogues))))
+        cutoff, media = self._options.cutoff_len, chat.media
         first, *rejected = dialogues
         sample = label_pair(first, rejected[0], cutoff) if rejected else label_dialogue(first, self._options)
         if self._media and media and sample.uncut_length > cutoff and self._options.overlong_samples == "truncate":
-            uncut = [token for dialogue in dialogues for turn in dialogue.turns for side in turn for token in side]
+            uncut = joined([side for dialogue in dialogues for turn in dialogue.turns for side in turn[:2]])
             if self._media.count_markup(sample.input_ids) < self._media.count_markup(uncut):
                 raise UnusableRow(
                     f"cutting its {sample.uncut_length:,} tokens to cutoff_len={cutoff} would touch an image or video; "
                     "raise cutoff_len, or lower the pixel limits"
                 )
-        return sample._replace(media=media) if media else sample
+        if self._media and media:
+            return sample._replace(media=media, labels=self._media.without_placeholders(sample.labels))
+        return sample
 
     def _accept(self, sample: Labelled, row: Row, report: Report) -> bool:
         cutoff, policy = self._options.cutoff_len, self._options.overlong_samples
-        if not sample.input_ids:
+        if not len(sample.input_ids):
             report.skipped.append(Skip.of(row, "the row has no tokens"))
             return False
         is_kept = sample.uncut_length <= cutoff or policy == "truncate"

@@ -128,7 +128,8 @@ class ShardBuilder:
 
     def _on_one_prompt(self, chosen: _Sequence, rejected: _Sequence) -> list[_Sequence]:
         """Each answer starts with its own copy of the prompt's last token, which predicts its first."""
-        trunk = int(np.argmax(chosen.targets != IGNORED))
+        most = min(int(np.argmax(side.targets != IGNORED)) for side in (chosen, rejected))
+        trunk = int(np.argmax(np.append(chosen.input_ids[:most] != rejected.input_ids[:most], True)))
         if trunk == 0 or (self.vision and chosen.input_ids[trunk] in self.vision.placeholder_ids):
             return [chosen, rejected]
         ids, targets, positions, sequence = (

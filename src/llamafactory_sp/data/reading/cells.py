@@ -2,18 +2,19 @@
 
 import json
 import math
-import re
 from decimal import Decimal
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from llamafactory_sp.data.conversation import Answer, InvalidRow, ToolCall, UnusableRow
+from llamafactory_sp.data.conversation import InvalidRow, Message, ToolCall, UnusableRow
 from llamafactory_sp.data.reading.json_rows import WrittenNumber, parse_json
+from llamafactory_sp.data.templates.thoughts import split_leading_thought
 
 T = TypeVar("T")
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "video", "video_url", "audio", "input_audio")
-_LEADING_THOUGHT = re.compile(r"\s*(<think>.*?</think>\s*)", re.DOTALL)
+_THOUGHT_PARTS = ("thinking", "reasoning")
+_CALL_TAGS = (("<tool_call>", "</tool_call>"), ("<|tool_call_start|>", "<|tool_call_end|>"))
 
 
 def is_missing(value: object) -> bool:
@@ -75,27 +76,39 @@ def as_tools(value: object) -> list[dict[str, Any]] | None:
     return tools
 
 
-def as_openai_calls(value: object) -> tuple[ToolCall, ...]:
-    calls = as_structure(value, "tool_calls") or []
-    return tuple(
+def as_openai_calls(value: object) -> tuple[tuple[ToolCall, ...], list[object]]:
+    """The calls, and their ids."""
+    written = as_structure(value, "tool_calls") or []
+    calls = tuple(
         ToolCall(call.name, as_structure(call.arguments, f"the arguments of {call.name}") or {})
-        for call in _calls(calls)
+        for call in _calls(written)
     )
+    return calls, [item.get("id") for item in (written if isinstance(written, list) else [written])]
 
 
-def as_function_turn(value: object) -> Answer:
-    """A function_call turn: JSON, which may follow a thought, or stand in <tool_call> tags after some text."""
+def as_function_turn(value: object) -> Message:
+    """A function_call turn: JSON, which may follow a thought, or stand in tags after some text."""
     if not isinstance(value, str):
-        return Answer("", _calls(value))
-    text, *tagged = value.split("<tool_call>")
+        return Message("assistant", "", calls=_calls(value))
+    opening, closing = next((tags for tags in _CALL_TAGS if tags[0] in value), _CALL_TAGS[0])
+    (text, *tagged), separator = value.split(opening), cast(str | None, "")
     if tagged and not text.lstrip().startswith(("{", "[")):
-        bodies, tails = zip(*(part.partition("</tool_call>")[::2] for part in tagged), strict=True)
+        bodies, tails = zip(*(part.partition(closing)[::2] for part in tagged), strict=True)
         text += "".join(tail for tail in tails[:-1] if tail.strip()) + tails[-1]
-    elif thought := _LEADING_THOUGHT.match(value):
-        text, bodies = thought[1], (value[thought.end() :],)
     else:
-        text, bodies = "", (value,)
-    return Answer(text, tuple(call for body in bodies for call in _calls(as_structure(body, "a function call"))))
+        text, rest = split_leading_thought(value)
+        bodies, separator = (rest,), None
+    calls = tuple(call for body in bodies for call in _calls(as_structure(body, "a function call")))
+    return Message("assistant", text, calls=calls, separator=separator)
+
+
+def without_thought_parts(content: object, what: str) -> tuple[object, str]:
+    """Typed parts may hold the thought, which is returned apart."""
+    if not isinstance(content, list):
+        return content, ""
+    thoughts = [part for part in content if isinstance(part, dict) and part.get("type") in _THOUGHT_PARTS]
+    texts = (as_text(part.get(part["type"], part.get("text")), what) for part in thoughts)
+    return [part for part in content if part not in thoughts], "".join(texts)
 
 
 def describe(value: object) -> str:

@@ -1,10 +1,12 @@
 """Collecting a row's images and videos, from its columns and from the typed parts of its messages."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from llamafactory_sp.data.conversation import InvalidRow
+from llamafactory_sp.data.media.tags import media_tags
 from llamafactory_sp.data.reading.cells import as_structure
+from llamafactory_sp.sharding.blocks import consecutive
 
 _KIND_OF_PART = {"image": "image", "image_url": "image", "input_image": "image", "video": "video", "video_url": "video"}
 
@@ -33,18 +35,29 @@ def with_parts_as_tags(messages: object, columns: WrittenMedia) -> tuple[object,
     pending: dict[str, Iterator[object]] = {kind: iter(columns.get(kind, ())) for kind in ("image", "video")}
     media: WrittenMedia = {kind: [] for kind in pending}
 
+    tags = media_tags()
+
     def convert(part: object) -> object:
         if isinstance(part, list):
             return [convert(item) for item in part]
         if isinstance(part, dict) and (kind := _KIND_OF_PART.get(str(part.get("type")))):
-            if own := next(filter(None, map(part.get, (kind, f"{kind}_url", "url", "path"))), None):
-                media[kind].append(own)
-                return f"<{kind}>"
-            part = f"<{kind}>"
+            own = next(filter(None, map(part.get, (kind, f"{kind}_url", "url", "path"))), None)
+            media[kind] += [own] if own else islice(pending[kind], 1)
+            return {"type": "text", "text": tags[kind]}
         if isinstance(text := part.get("text") if isinstance(part, dict) else part, str):
             for kind, values in pending.items():
-                media[kind] += islice(values, text.count(f"<{kind}>"))
+                media[kind] += islice(values, text.count(tags[kind]))
         return part
 
     messages = [{key: convert(value) for key, value in m.items()} if isinstance(m, dict) else m for m in messages]
     return messages, {kind: values for kind in media if (values := [*media[kind], *pending[kind]])}
+
+
+def rearranged(media: WrittenMedia, texts: Sequence[str], order: Sequence[int]) -> WrittenMedia:
+    """For when only some of the texts are kept, or in another order. Media that do not match their tags stay."""
+    result = dict(media)
+    for kind, values in media.items():
+        of_text = consecutive(text.count(media_tags()[kind]) for text in texts)
+        if of_text[-1].stop == len(values):
+            result[kind] = [values[place] for number in order for place in of_text[number]]
+    return {kind: values for kind, values in result.items() if values}

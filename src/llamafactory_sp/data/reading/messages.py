@@ -1,11 +1,13 @@
-"""Turning a list of messages, in sharegpt's or OpenAI's words, into a conversation."""
+"""Turning a list of messages, in sharegpt's or OpenAI's words, into ours."""
 
-from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
-from llamafactory_sp.data.conversation import Answer, Exchange, UnusableRow
+from llamafactory_sp.data.conversation import InvalidRow, Message, UnusableRow
+from llamafactory_sp.data.reading import cells
 from llamafactory_sp.data.reading.catalog import DatasetEntry
-from llamafactory_sp.data.reading.cells import as_function_turn, as_openai_calls, as_text, as_tool_reply, describe
+from llamafactory_sp.data.templates.thoughts import split_leading_thought
 
 _SHAREGPT_ROLES: dict[str, tuple[str, ...]] = {
     "user": ("human",),
@@ -20,7 +22,9 @@ _OPENAI_ROLES: dict[str, tuple[str, ...]] = _SHAREGPT_ROLES | {
     "observation": ("tool", "observation"),
     "system": ("system", "developer"),
 }
-_UNUSED_KEYS = ("reasoning_content", "weight")
+_FLAGS = dict.fromkeys(("1", "1.0", "true"), True) | dict.fromkeys(("0", "0.0", "false"), False)
+_THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
+_OTHER_KEYS = {"tool_calls", "function_call", "tool_call_id", "loss", "weight", "type", "id", *_THOUGHT_KEYS}
 
 
 class _Dialect(NamedTuple):
@@ -28,7 +32,6 @@ class _Dialect(NamedTuple):
     content_key: str
     roles: dict[str, str]
     """From a role as written, in lower case, to our name for it."""
-    joins_turns: bool
 
 
 class MessageReader:
@@ -45,62 +48,82 @@ class MessageReader:
         else:
             self._dialects = [dialects["sharegpt"]]
 
-    def read(self, messages: object, notes: Counter[str]) -> tuple[list[Exchange], str | None]:
-        """The exchanges, and the system text if the first message is one."""
-        if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-            raise UnusableRow(f"the conversation is {describe(messages)}, but must be a list of message objects")
-        if not messages:
+    def read(self, written: object, notes: set[str]) -> list[Message]:
+        """One for each that is written, in that order."""
+        if not isinstance(written, list) or not all(isinstance(message, dict) for message in written):
+            raise UnusableRow(f"the conversation is {cells.describe(written)}, but must be a list of message objects")
+        if not written:
             raise UnusableRow("the conversation is empty")
-        dialect = self._dialect_of(messages[0])
-        for key in _UNUSED_KEYS:
-            if any(message.get(key) not in (None, "", 1) for message in messages):
-                notes[f"have messages with a `{key}`, which is not used"] += 1
-
-        system, exchanges = None, []
-        prompts: list[str] = []
-        prompt_role = ""
-        for number, message in enumerate(messages, 1):
-            role, content, what = _role(message, dialect, number), message.get(dialect.content_key), f"turn {number}"
-            if role == "system" and number == 1:
-                system = as_text(content, what)
-            elif role in ("user", "observation") and (not prompts or (dialect.joins_turns and role == prompt_role)):
-                if content is None and role == "user":
-                    raise UnusableRow(f"{what} has no {dialect.content_key}")
-                prompts.append(as_text(content, what) if role == "user" else as_tool_reply(content))
-                prompt_role = role
-            elif role in ("assistant", "function") and prompts:
-                is_observation = prompt_role == "observation"
-                joined = tuple(prompts) if is_observation else ("\n".join(prompts),)
-                exchanges.append(Exchange(joined, _answer(message, role, content, what), is_observation))
-                prompts = []
+        messages, call_ids = [], list[object]()
+        for number, fields in enumerate(written, 1):
+            dialect, what = self._dialect_of(fields), f"turn {number}"
+            role, content = _role(fields, dialect, number), fields.get(dialect.content_key)
+            used = {dialect.role_key, dialect.content_key, *(["name"] if role == "observation" else ())}
+            if role in ("assistant", "function"):
+                message, ids = _answer(fields, role, content, what)
+                call_ids += ids or [None] * len(message.calls)
+            elif role == "observation":
+                message = Message(
+                    "tool", cells.as_tool_reply(content), replies_to=_place(fields.get("tool_call_id"), call_ids)
+                )
+            elif content is None and role == "user":
+                raise UnusableRow(f"{what} has no {dialect.content_key}")
             else:
-                expected = "an answer" if prompts else "a user turn or a tool's reply"
-                raise UnusableRow(f"{what} is from {message[dialect.role_key]}, where {expected} must come")
-        if prompts or not exchanges:
-            raise UnusableRow("the conversation does not end with an answer")
-        return exchanges, system
+                message = Message("user" if role == "user" else "system", cells.as_text(content, what))
+            if len(fields) > 2:
+                message = message._replace(is_trained=_is_trained(fields, what))
+                unused = (
+                    fields.keys()
+                    - used
+                    - (_OTHER_KEYS if message.role == "assistant" else _OTHER_KEYS - {*_THOUGHT_KEYS})
+                )
+                notes |= {
+                    f"have messages with a `{key}`, which is not used" for key in unused if not _is_empty(fields[key])
+                }
+            messages.append(message)
+        return messages
 
-    def as_answer(self, content: object, first_message: object) -> dict[str, object]:
-        """From a message, a list of one, or bare content, which gets the dialect of `first_message`."""
-        match content:
-            case [dict(message)] if "type" not in message:
-                return message
-            case dict(message):
-                return message
-        dialect = self._dialect_of(first_message if isinstance(first_message, dict) else {})
-        role = next(written for written, role in dialect.roles.items() if role == "assistant")
-        return {dialect.role_key: role, dialect.content_key: content}
+    def as_messages(self, content: object, role: str) -> list[object]:
+        """From messages, one message, or the bare content of one in that role."""
+        if isinstance(content, dict):
+            return [content]
+        if isinstance(content, list) and self.are_messages(content):
+            return content
+        dialect = self._dialects[-1]
+        written = next(written for written, ours in dialect.roles.items() if ours == role)
+        return [{dialect.role_key: written, dialect.content_key: content}]
 
-    def _dialect_of(self, message: dict[str, object]) -> _Dialect:
+    def are_messages(self, value: object) -> bool:
+        """And not the typed parts of one."""
+        first = value[0] if isinstance(value, list) and value else None
+        return isinstance(first, dict) and self._dialect_of(first).role_key in first
+
+    def _dialect_of(self, message: Mapping[str, object]) -> _Dialect:
         return next((dialect for dialect in self._dialects if dialect.role_key in message), self._dialects[-1])
+
+
+def training_order(messages: Sequence[Message], notes: set[str]) -> list[int]:
+    """The places of those up to the last answer, with each run of tool replies in the order of its calls."""
+    last = next((place for place in reversed(range(len(messages))) if messages[place].role == "assistant"), 0)
+    if not last:
+        opens_with_answer = messages[0].role == "assistant"
+        raise UnusableRow(
+            "turn 1 is from assistant, and no other answer follows"
+            if opens_with_answer
+            else "the conversation does not end with an answer"
+        )
+    if last + 1 < len(messages):
+        notes.add("go on after their last answer, and that part is left out")
+    order: list[int] = []
+    for _, run in groupby(range(last + 1), key=lambda place: messages[place].replies_to is None):
+        order += sorted(run, key=lambda place: messages[place].replies_to or 0)
+    return order
 
 
 def _dialect(entry: DatasetEntry, role_key: str, content_key: str, defaults: dict[str, tuple[str, ...]]) -> _Dialect:
     roles = {written: role for role, names in defaults.items() for written in names}
     roles |= {written.lower(): role for role in defaults if (written := entry.tags.get(f"{role}_tag"))}
-    return _Dialect(
-        entry.tags.get("role_tag") or role_key, entry.tags.get("content_tag") or content_key, roles, role_key == "role"
-    )
+    return _Dialect(entry.tags.get("role_tag") or role_key, entry.tags.get("content_tag") or content_key, roles)
 
 
 def _role(message: dict[str, object], dialect: _Dialect, number: int) -> str:
@@ -116,10 +139,50 @@ def _role(message: dict[str, object], dialect: _Dialect, number: int) -> str:
     return role
 
 
-def _answer(message: dict[str, object], role: str, content: object, what: str) -> Answer:
-    if calls := as_openai_calls(message.get("tool_calls") or message.get("function_call")):
-        text = as_text(content, what)
-        return Answer(text, calls, separator="\n" if text and not text.endswith("\n") else "")
-    if content is None:
+def _answer(fields: Mapping[str, object], role: str, content: object, what: str) -> tuple[Message, list[object]]:
+    """With the ids of its calls."""
+    thought = ""
+    if role == "assistant":
+        content, thought = cells.without_thought_parts(content, what)
+    if len(fields) > 2:
+        # Servers return one thought under several keys.
+        thoughts = (thought, *(cells.as_text(fields.get(key), f"the thought of {what}") for key in _THOUGHT_KEYS))
+        thought = "\n".join(dict.fromkeys(one.strip("\n") for one in thoughts if one.strip()))
+    calls, ids = (
+        cells.as_openai_calls(written)
+        if (written := fields.get("tool_calls") or fields.get("function_call"))
+        else ((), [])
+    )
+    if calls:
+        text = cells.as_text(content, what)
+        message = Message("assistant", text, calls=calls, separator="" if text.endswith("\n") else "\n")
+    elif content is None and not thought:
         raise UnusableRow(f"{what} is an answer with neither text nor a call")
-    return as_function_turn(content) if role == "function" else Answer(as_text(content, what))
+    else:
+        message = (
+            cells.as_function_turn(content)
+            if role == "function"
+            else Message("assistant", cells.as_text(content, what))
+        )
+    is_inline_too = not thought or thought.strip() in split_leading_thought(message.text)[0]
+    return message if is_inline_too else message._replace(thought=thought), ids
+
+
+def _place(call_id: object, call_ids: list[object]) -> int | None:
+    """Some datasets number the calls of each answer anew, so the last one with the id is meant."""
+    found = (place for place in reversed(range(len(call_ids))) if call_ids[place] == call_id)
+    return None if call_id is None else next(found, None)
+
+
+def _is_trained(fields: Mapping[str, object], what: str) -> bool:
+    is_trained = True
+    for key in ("loss", "weight"):
+        if not _is_empty(value := fields.get(key)):
+            if (flag := _FLAGS.get(str(value).strip().lower())) is None:
+                raise InvalidRow(f"{what} has {key}: {value}, and only 0 and 1, or false and true, can be honoured")
+            is_trained &= flag
+    return is_trained
+
+
+def _is_empty(value: object) -> bool:
+    return cells.is_missing(value) or value in ("", [], {})

@@ -1,130 +1,251 @@
 """Encoding conversations with the model's own chat template, which need not mark its assistant turns.
 
-An anchor is put at the end of every prompt. In the rendered text, an answer starts after the anchor and whatever
-the template would write there as a generation prompt, and it runs through the next end token.
+An anchor is put at the end of every prompt, so the rendered text falls into stretches. In the one after an exchange's
+last prompt, the answer starts after what the template would write there as a generation prompt, and it runs through
+the last end token. A thought or a text that the template has dropped from a trained answer is put back.
 """
 
 import re
 from bisect import bisect_right
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import accumulate, pairwise, takewhile
-from typing import Any
+from datetime import date
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 from tokenizers import Encoding
 from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.config.options import DataOptions
-from llamafactory_sp.data.conversation import MARKS, Answer, Conversation, Exchange, Markup, ToolCall, UnusableRow
+from llamafactory_sp.data.conversation import (
+    Conversation,
+    Exchange,
+    Markup,
+    Message,
+    ToolCall,
+    UnusableRow,
+    exchanges,
+    with_users_joined,
+)
+from llamafactory_sp.data.templates import thoughts
 from llamafactory_sp.data.templates.interface import Dialogue, Turn
-from llamafactory_sp.data.templates.text_encoder import DISARM, TextEncoder, disarm, token_pattern
-from llamafactory_sp.data.templates.thoughts import first_thought, without_thoughts
-from llamafactory_sp.errors import UserError, first_line
+from llamafactory_sp.data.templates.role_order import FILLER, in_plain_order
+from llamafactory_sp.data.templates.table import THINK
+from llamafactory_sp.data.templates.text_encoder import DISARM, Ids, TextEncoder, disarm, joined, token_pattern
+from llamafactory_sp.data.templates.vendor import (
+    ANCHOR,
+    ANSWER,
+    EMPTY_THOUGHT,
+    USER,
+    Framing,
+    VendorTemplate,
+    shared_length,
+)
 
-_ANCHOR = "\udbfe"  # like DISARM, it cannot occur in users' text
-_REMEDY = "Set `template` to one of ours, such as chatml or default."
+_ANCHORS = re.compile(f"{ANCHOR}(\\d+){ANCHOR}")
+_TELLING_LENGTH = 64
+_THOUGHT_TAGS = re.compile(r"</think>|<\|channel>|<channel\|>")
+_SHIELD = "\udbfb"  # inside such a tag, it keeps a template from dropping the thought
 
-Message = dict[str, Any]
+
+class _Text(NamedTuple):
+    sides: list[str]
+    """Prompt, header and answer for each exchange, and then the trailer."""
+    exchanges: list[Exchange]
+    notes: set[str]
 
 
 class ModelFormat:
     def __init__(
-        self, options: DataOptions, tokenizer: PreTrainedTokenizerFast, encoder: TextEncoder, takes_parts: bool
+        self, options: DataOptions, tokenizer: PreTrainedTokenizerFast, encoder: TextEncoder, *, takes_media: bool
     ) -> None:
-        self._takes_parts = takes_parts
-        self._options, self._tokenizer, self._encoder = options, tokenizer, encoder
-        self.stop_tokens = self._find_end_tokens()
-        self._end_tokens = token_pattern(self.stop_tokens)
-        self._hidden_in_content = encoder.special if encoder.splits_special_tokens else self._end_tokens
+        self._options, self._encoder = options, encoder
+        self._template = VendorTemplate(
+            tokenizer, takes_media=takes_media, may_think=options.enable_thinking is not False
+        )
+        self._framing = framing = Framing(self._template, encoder.added)
+        self.stop_tokens, self.prints_date = framing.stops, "strftime_now" in self._template.source
+        self._ends = token_pattern(framing.ends)
+        self._hidden_in_content = encoder.special if encoder.splits_special_tokens else self._ends
+        end, *stored = (
+            encoder.encode([token])[token][-1] for token in (framing.end, *{*framing.ends} - {*framing.stops})
+        )
+        self._end_labels = dict.fromkeys(stored, end)
+        self._header = lru_cache(maxsize=64)(self._render_header)
 
-    def encode(self, conversations: Sequence[Conversation]) -> list[Dialogue | UnusableRow]:
-        if not self._options.enable_thinking and "think" in str(self._tokenizer.chat_template):
-            conversations = list(map(_thoughtless, conversations))
-        rendered: list[list[str] | UnusableRow] = []
+    def encode(self, conversations: Sequence[Conversation], day: date) -> list[Dialogue | UnusableRow]:
+        self._template.day = day
+        rendered: list[_Text | UnusableRow] = []
         for conversation in conversations:
             try:
-                rendered.append(self._render_sides(conversation))
+                rendered.append(self._render(conversation))
             except UnusableRow as problem:
                 rendered.append(problem)
-        texts = ["".join(sides) if isinstance(sides, list) else "" for sides in rendered]
-        encodings = self._encoder.encode_with_offsets(["" if DISARM in text else text for text in texts])
-        return [
-            self._dialogue(conversation, sides, encoding) if isinstance(sides, list) else sides
-            for conversation, sides, encoding in zip(conversations, rendered, encodings, strict=True)
-        ]
+        wholes = ["".join(text.sides) if isinstance(text, _Text) else "" for text in rendered]
+        encodings = self._encoder.encode_with_offsets([text if self._encoder.is_plain(text) else "" for text in wholes])
+        both = zip(rendered, encodings, strict=True)
+        return [self._dialogue(text, encoding) if isinstance(text, _Text) else text for text, encoding in both]
 
-    def _dialogue(self, conversation: Conversation, sides: list[str], encoding: Encoding) -> Dialogue:
-        if any(DISARM in side for side in sides):
-            ids = self._encoder.encode(sides)
-            parts = [ids[side] for side in sides]
-        else:
+    def _dialogue(self, text: _Text, encoding: Encoding) -> Dialogue:
+        parts: list[Ids]
+        if tokens := encoding.ids:
             # The text is tokenised whole, as it will be when the model chats. A token on an edge joins the later side.
-            tokens, ends = encoding.ids, [end for _, end in encoding.offsets]
-            cuts = [bisect_right(ends, edge) for edge in accumulate(map(len, sides))]
+            ends = [end for _, end in encoding.offsets]
+            cuts = [bisect_right(ends, edge) for edge in accumulate(map(len, text.sides))]
             parts = [tokens[start:stop] for start, stop in pairwise([0, *cuts])]
-        has_lost_thoughts = any(
-            first_thought(exchange.answer.text) not in target.replace(DISARM, "")
-            for exchange, target in zip(conversation.exchanges, sides[1::2], strict=True)
-        )
-        turns = [Turn(*pair) for pair in zip(parts[:-1:2], parts[1::2], strict=True)]
-        return Dialogue(turns, parts[-1], has_lost_thoughts)
+        else:
+            ids = self._encoder.encode(text.sides)
+            parts = [ids[side] for side in text.sides]
+        turns = []
+        for (prompts, answer), prompt, header, target in zip(
+            text.exchanges, *(parts[at:-1:3] for at in range(3)), strict=True
+        ):
+            flags = answer.is_trained, all(one.is_trained for one in prompts)
+            end_label = self._end_labels.get(target[-1]) if len(target) else None
+            turns.append(Turn(joined([prompt, header]), target, *flags, len(header), end_label))
+        return Dialogue(turns, parts[-1], notes=text.notes)
 
-    def _render_sides(self, conversation: Conversation) -> list[str]:
-        """Source, target, source, target and so on, and then the trailer."""
-        system = conversation.system or self._options.default_system
-        opening = [{"role": "system", "content": system}] if system else []
-        opening, tools = self._hide(opening), self._hide(conversation.tools or None)
-        exchanges = [self._hide(_messages(exchange, number)) for number, exchange in enumerate(conversation.exchanges)]
-        for *_, prompt, _ in exchanges:
-            # Before trailing space, which templates may trim, and the tag by which Qwen's know a tool's reply.
-            text = prompt["content"].rstrip().removesuffix("</tool_response>")
-            prompt["content"] = text + _ANCHOR + prompt["content"][len(text) :]
-
-        rendered = self._render(opening + [message for messages in exchanges for message in messages], tools)
-        first_source, *stretches = rendered.split(_ANCHOR)
-        if len(stretches) != len(exchanges):
-            raise UnusableRow("the model's chat template leaves out or repeats one of its prompts")
-        _check_tools_were_written(conversation, rendered)
-
-        sides, last_user = [first_source], 0
-        for number, (exchange, stretch) in enumerate(zip(conversation.exchanges, stretches, strict=True)):
-            last_user = last_user if exchange.is_observation else number
-            # Just enough context for the template to accept the prompt, which keeps long conversations linear.
-            context = sorted({last_user, max(number - 1, last_user), number})
-            messages = [message for index in context for message in exchanges[index]][:-1]
-            header = self._render(messages, tools, add_generation_prompt=True).rpartition(_ANCHOR)[2]
-            start = self._shared_length(header, stretch)
-            end_token = self._end_tokens.search(stretch, start)
-            if end_token is None:
-                raise UnusableRow(f"the model's chat template puts no end token after answer {number + 1}")
-            sides[-1] += stretch[:start]
-            sides += [stretch[start : end_token.end()], stretch[end_token.end() :]]
-        sides = _with_media(sides, conversation.markups) if conversation.markups else sides
-        return sides if self._encoder.splits_special_tokens else [side.replace(DISARM, "") for side in sides]
-
-    def _shared_length(self, header: str, stretch: str) -> int:
-        """How much of the generation prompt stands before the answer. A tag or word is shared whole or not at all."""
-        if stretch.startswith(header):
-            return len(header)
-        parts = (re.findall(r"<[^<>\s]*>|\w+|.", text[: len(header) + 64], re.DOTALL) for text in (header, stretch))
-        return sum(len(part) for part, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*parts, strict=False)))
-
-    def _render(
-        self, messages: list[Message], tools: list[Any] | None = None, add_generation_prompt: bool = False
-    ) -> str:
-        settings: dict[str, Any] = {"add_generation_prompt": add_generation_prompt}
-        settings |= {} if self._options.enable_thinking else {"enable_thinking": False}
-        if self._takes_parts:
-            messages = [
-                message
-                if "tool_calls" in message and not message["content"]  # an empty part would count as text
-                else message | {"content": _typed_parts(message["content"])}
-                for message in messages
-            ]
+    def _render(self, conversation: Conversation) -> _Text:
+        notes, template = set[str](), self._template
+        messages = [self._prepared(message, notes) for message in conversation.messages]
+        system = self._hide(conversation.system or self._options.default_system or "")
+        if not template.takes_calls and any(message.calls for message in messages):
+            raise UnusableRow(_NO_CALLS)
+        if system and template.drops_system:
+            messages, system = with_users_joined([Message("user", system), *messages], "\n\n"), ""
         try:
-            return str(self._tokenizer.apply_chat_template(messages, tools, tokenize=False, **settings))
-        except Exception as error:  # a template is a program, and may raise anything
-            raise UnusableRow(f"the model's chat template rejects it: {first_line(error)}") from None
+            text = self._cut(messages, system, conversation, {*notes})
+        except UnusableRow:
+            plain = in_plain_order(messages, notes, takes_several_calls=template.takes_several_calls)
+            if plain == messages:
+                raise
+            text = self._cut(plain, system, conversation, notes)
+        sides = [side.replace(_SHIELD, "") for side in text.sides]
+        sides = _with_media(sides, conversation.markups) if conversation.markups else sides
+        return text._replace(
+            sides=sides if self._encoder.splits_special_tokens else [one.replace(DISARM, "") for one in sides]
+        )
+
+    def _prepared(self, message: Message, notes: set[str]) -> Message:
+        """With its thought where the template looks for one, and its markup hidden."""
+        template, thought, text = self._template, message.thought, message.text
+        if message.role == "assistant":
+            knows_tags = "</think>" in template.source or text.lstrip().startswith("<think>")
+            inline, answer = thoughts.split_thought(text) if knows_tags else ("", text)
+            if self._options.enable_thinking is False and (thought or "think" in template.source):
+                notes |= {thoughts.REMOVED} if thought or inline else set()
+                thought, text = "", answer
+            elif template.thought_key:
+                thought, text = "\n".join(filter(None, (thought, inline))), answer
+            elif thought or (inline and template.markers != THINK):
+                thought, text = "", "\n".join(filter(None, (thought, inline))).join(template.markers) + answer
+            if message.calls and template.frames_text and not template.takes_text_beside_calls and template.thought_key:
+                thought, text = "\n\n".join(filter(None, (thought, text))), ""  # as such templates do themselves
+            if message.is_trained or self._options.preserve_thinking or template.thought_key:
+                text = _THOUGHT_TAGS.sub(lambda tag: f"<{_SHIELD}{tag[0][1:]}", text)
+        calls = tuple(call._replace(arguments=self._hide(call.arguments)) for call in message.calls)
+        return message._replace(thought=self._hide(thought), text=self._hide(text), calls=calls)
+
+    def _cut(self, messages: list[Message], system: str, conversation: Conversation, notes: set[str]) -> _Text:
+        """An answer that follows no prompt gets an empty one while the template runs."""
+        real, numbers = list(exchanges(messages)), iter(range(2 * len(messages)))
+        anchored = [[_anchored(one, next(numbers)) for one in prompts or [Message("user", "")]] for prompts, _ in real]
+        shown = [
+            one for prompts, (_, answer) in zip(anchored, real, strict=True) for one in (*prompts, self._shown(answer))
+        ]
+        opening, tools = [Message("system", system)] * bool(system), self._hide(conversation.tools or None)
+        source, *rest = _ANCHORS.split(self._template.render(opening + shown, tools, thinks=conversation.thinks))
+        if rest[::2] != [str(number) for number in range(sum(map(len, anchored)))]:
+            raise UnusableRow("the model's chat template leaves out, moves or repeats one of its prompts")
+
+        sides, stretches = list[str](), iter(rest[1::2])
+        for number, (prompts, answer) in enumerate(real):
+            *earlier, stretch = (next(stretches) for _ in anchored[number])
+            follows_answer = number and anchored[number][0].role != "user"
+            before = [USER, _called(real[number - 1].answer)] if follows_answer else []
+            header, target, after = self._split(
+                stretch, [*before, *anchored[number]], answer, conversation.thinks, notes
+            )
+            source += "".join(earlier)
+            if not prompts:
+                source, header = self._without_empty_prompt(source, header)
+            if answer is FILLER:
+                source += header + after
+            else:
+                sides += [source, header, target]
+                source = after
+        if tools and not self._template.writes_tools:
+            notes.add("have a list of tools, which the model's chat template does not write")
+        return _Text([*sides, source], [exchange for exchange in real if exchange.answer is not FILLER], notes)
+
+    def _split(
+        self, stretch: str, context: list[Message], answer: Message, thinks: bool, notes: set[str]
+    ) -> tuple[str, str, str]:
+        """Into the header, the answer, and what follows. `context` is just enough for the template to accept."""
+        last, is_kept = context[-1], answer.is_trained or self._options.preserve_thinking
+        header = self._header(last.role, _ANCHORS.split(last.text)[-1], thinks)
+        stop = self._end_of(stretch, shared_length(header, stretch))
+        lacks_header = header.strip() and not shared_length(header, stretch)
+        if not stop or lacks_header or (is_kept and answer.thought.strip() not in stretch):
+            # Templates write a last answer in full, and some only their first call.
+            context = [one._replace(replies_to=None) for one in context]
+            final = _ANCHORS.split(self._template.render([*context, self._shown(answer)], thinks=thinks))[-1]
+            end = self._end_of(final, shared_length(header, final))
+            body = final[: end.start()] if end else final
+            ending = self._framing.call_end if answer.calls else self._framing.end
+            stretch = body + (stretch[stop.start() :] if stop else ending + _after(body, stretch))
+        stretch = self._restored(stretch, header, answer) if is_kept or answer.calls else stretch
+        start = shared_length(header, stretch)
+        stop = self._end_of(stretch, start)
+        if not stop:
+            raise UnusableRow("the model's chat template puts no end token after an answer")
+        target, names = stretch[start : stop.end()], [call.name for call in answer.calls]
+        if any(target.count(name) < names.count(name) for name in names):
+            raise UnusableRow(_NO_CALLS)
+        inline, text = thoughts.split_thought(answer.text)
+        if any(thought.strip() not in stretch for thought in (answer.thought, inline)):
+            notes.add(thoughts.LEFT_OUT)
+        if text.strip() not in stretch:
+            notes.add("have text in an answer that the model's chat template changes or leaves out")
+        return stretch[:start], target, stretch[stop.end() :]
+
+    def _restored(self, stretch: str, header: str, answer: Message) -> str:
+        """With the thought and the text that the template cannot write, and without an empty thought before them."""
+        opening, closing = self._template.markers
+        at = shared_length(
+            header.rstrip().removesuffix("<think>") if header.rstrip().endswith("<think>") else header, stretch
+        )
+        is_kept = answer.is_trained or self._options.preserve_thinking
+        lost = opening + answer.thought + closing if is_kept and answer.thought.strip() not in stretch else ""
+        empty = EMPTY_THOUGHT.match(stretch, at)
+        text = answer.text if self._shown(answer).text != answer.text else ""
+        if empty and (lost or answer.text.lstrip().startswith("<think>")):
+            stretch = stretch[:at] + stretch[empty.end() :]
+        stretch = stretch[:at] + lost + stretch[at:]
+        if text and (found := stretch.find(closing.strip(), at)) >= 0 and (answer.thought or empty):
+            at = found + len(closing.strip())
+        return stretch[:at] + (text and text + (answer.separator or "")) + stretch[at:]
+
+    def _shown(self, answer: Message) -> Message:
+        return answer._replace(text="") if answer.calls and not self._template.takes_text_beside_calls else answer
+
+    def _end_of(self, stretch: str, start: int) -> re.Match[str] | None:
+        return max(self._ends.finditer(stretch, start), key=re.Match.start, default=None)
+
+    def _render_header(self, role: Any, trailing: str, thinks: bool) -> str:
+        before = [USER, _called(ANSWER, 1) if role == "tool" else ANSWER] if role != "user" else []
+        prompt = self._template.render(
+            [*before, Message(role, f"Hello.{ANCHOR}{trailing}")], prompts=True, thinks=thinks
+        )
+        return prompt.rpartition(ANCHOR)[2]
+
+    def _without_empty_prompt(self, source: str, header: str) -> tuple[str, str]:
+        """It stays where the template has put the system text inside it."""
+        opening = self._framing.user_opening
+        for one in (opening, opening.removeprefix(self._framing.end)):  # that token may have ended the answer before
+            if source.endswith(one):
+                return source.removesuffix(one), header.removeprefix(self._framing.user_closing)
+        return source, header
 
     def _hide(self, value: object) -> Any:
         if isinstance(value, str):
@@ -133,54 +254,26 @@ class ModelFormat:
             return {self._hide(key): self._hide(item) for key, item in value.items()}
         return [self._hide(item) for item in value] if isinstance(value, list) else value
 
-    def _find_end_tokens(self) -> list[str]:
-        """The special tokens that close an answer: in mid-conversation, at the end, and after a call."""
-        chat = _messages(Exchange(("Hello.",), Answer(_ANCHOR)), 0)
-        try:
-            after_answers = self._render(chat + chat).split(_ANCHOR)[1:]
-        except UnusableRow as problem:
-            raise UserError(f"A plain conversation cannot be encoded: {problem}. {_REMEDY}") from None
-        with suppress(UnusableRow):
-            call = _messages(Exchange(("Hello.",), Answer("", (ToolCall(_ANCHOR, {}),))), 0)
-            after_call = self._render(call).split(_ANCHOR)[1:]
-            after_answers += [token for text in after_call for token in self._encoder.special.findall(text)[-1:]]
-        matches = [self._encoder.special.match(text.lstrip()) for text in after_answers]
-        if len(matches) < 2 or not all(matches[:2]):
-            raise UserError(f"The model's chat template ends answers with no special token. {_REMEDY}")
-        return list(dict.fromkeys(match[0] for match in matches if match))
+
+_NO_CALLS = "the model's chat template does not write tool calls; set `template` to one that does"
 
 
-def _thoughtless(conversation: Conversation) -> Conversation:
-    exchanges = [
-        exchange._replace(answer=exchange.answer._replace(text=without_thoughts(exchange.answer.text)))
-        for exchange in conversation.exchanges
-    ]
-    return conversation._replace(exchanges=exchanges)
+def _after(answer: str, stretch: str) -> str:
+    """What follows the answer in a stretch that may open it in another way."""
+    endings = (answer[-length:] for length in range(_TELLING_LENGTH, 0, -1))
+    return next((stretch.rpartition(ending)[2] for ending in endings if ending in stretch), "")
 
 
-def _messages(exchange: Exchange, number: int) -> list[Message]:
-    def call_id(exchange_number: int, place: int) -> str:
-        return f"{exchange_number:06d}{place:03d}"  # Mistral's templates want nine letters or digits
-
-    messages: list[Message] = [
-        {"role": "tool", "content": text, "tool_call_id": call_id(max(number - 1, 0), place)}
-        if exchange.is_observation
-        else {"role": "user", "content": text}
-        for place, text in enumerate(exchange.prompts)
-    ]
-    messages.append({"role": "assistant", "content": exchange.answer.text})
-    if exchange.answer.calls:
-        messages[-1]["tool_calls"] = [
-            {"id": call_id(number, place), "type": "function", "function": call.to_json()}
-            for place, call in enumerate(exchange.answer.calls)
-        ]
-    return messages
+def _anchored(prompt: Message, number: int) -> Message:
+    # Before trailing space, which templates may trim, and the tag by which Qwen's know a tool's reply.
+    text = prompt.text.rstrip().removesuffix("</tool_response>")
+    return prompt._replace(text=f"{text}{ANCHOR}{number}{ANCHOR}{prompt.text[len(text) :]}")
 
 
-def _typed_parts(text: str) -> list[dict[str, str]]:
-    kinds = {mark: kind for kind, mark in MARKS.items()}
-    parts = filter(None, re.split(f"({'|'.join(kinds)})", text)) if text else [""]
-    return [{"type": kinds[part]} if part in kinds else {"type": "text", "text": part} for part in parts]
+def _called(answer: Message, least: int = 0) -> Message:
+    """A short answer with the same calls."""
+    calls = answer.calls or (ToolCall("probe", {}),) * least
+    return Message("assistant", "", calls=calls) if calls else ANSWER
 
 
 def _with_media(sides: list[str], markups: Sequence[Markup]) -> list[str]:
@@ -188,12 +281,3 @@ def _with_media(sides: list[str], markups: Sequence[Markup]) -> list[str]:
     if [token for side in sides for token in tokens.findall(side)] != [markup.token for markup in markups]:
         raise UnusableRow("the model's chat template does not write each image and video once, in its place")
     return [tokens.sub(lambda _: next(pending).expanded, side) for side in sides]
-
-
-def _check_tools_were_written(conversation: Conversation, rendered: str) -> None:
-    """Many templates pass over tools and calls in silence."""
-    tool_names = [tool["function"]["name"] for tool in conversation.tools or ()]
-    call_names = [call.name for exchange in conversation.exchanges for call in exchange.answer.calls]
-    names = tool_names + call_names
-    if any(rendered.count(name) < names.count(name) for name in set(names)):
-        raise UnusableRow("the model's chat template does not write tools or calls; set `template` to one that does")

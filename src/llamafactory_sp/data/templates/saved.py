@@ -1,6 +1,6 @@
 """The chat template that is saved with the model, so that it is prompted the way it was trained."""
 
-from functools import partial
+from collections.abc import Iterator
 from importlib.resources import files
 from typing import Any
 
@@ -8,62 +8,93 @@ import jinja2
 from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.data.templates.declared import DeclaredFormat
-from llamafactory_sp.data.templates.table import Frame
-from llamafactory_sp.data.templates.thoughts import EMPTY_THOUGHT
-from llamafactory_sp.data.templates.tools import WORDING, to_json
+from llamafactory_sp.data.templates.tools import macros_of, to_json
+from llamafactory_sp.data.templates.vendor import shared_length
 
 _SYSTEM, _USER, _ANSWER = ({"role": role, "content": "Hello."} for role in ("system", "user", "assistant"))
 _TOOL = {"type": "function", "function": {"name": "now", "description": "The time.", "parameters": {"properties": {}}}}
+_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"type": "function", "function": {"name": "now", "arguments": {}}}],
+}
+_DIFFERS, _SHOWN = "differs from the model's own chat template", 40
+
+Probe = tuple[list[Any], list[Any] | None]
 
 
 def install_chat_template(
     tokenizer: PreTrainedTokenizerFast, chat_format: DeclaredFormat, media: dict[str, str]
-) -> bool:
-    """Keep the tokenizer's own template if it prompts as ours does, since it may know more. True if it was replaced."""
-    ours = jinja_source(chat_format, media)
-    probes: list[tuple[Any, Any]] = [([_USER], None), ([_SYSTEM, _USER], None), ([_SYSTEM, _USER], [_TOOL])]
-    probes += [
+) -> list[str]:
+    """Keep the tokenizer's own template if it prompts as ours does, since it may know more. Says how they differ."""
+    ours, name, template = (
+        jinja_source(chat_format, tokenizer.eos_token, media),
+        chat_format.options.template,
+        chat_format.template,
+    )
+    prompts: list[Probe] = [([_USER], None), ([_SYSTEM, _USER], None), ([_SYSTEM, _USER], [_TOOL])]
+    prompts += [
         ([{"role": "user", "content": [{"type": kind}, {"type": "text", "text": "Hi."}]}], None) for kind in media
     ]
-    if not chat_format.template.thinks:  # thinking models drop earlier thoughts from a prompt, by design
-        probes.append(([_USER, _ANSWER, _USER], None))
+    thinking = _ANSWER | {"content": "Hm.".join(template.thought) + "Hello."}
+    histories: list[Probe] = [([_USER, thinking if template.thinks else _ANSWER, _USER], None)]
+    if not template.thinks:  # thinking models drop earlier thoughts from a prompt, by design
+        prompts += histories
+    histories.append(([_USER, _CALL, {"role": "tool", "content": "Noon."}], [_TOOL]))
 
-    def prompts(source: str | None) -> list[object]:
-        render = partial(tokenizer.apply_chat_template, chat_template=source, add_generation_prompt=True)
-        return [render(messages, tools, tokenize=False) for messages, tools in probes]
-
-    try:
-        if tokenizer.chat_template and prompts(None) == prompts(ours):
-            return False
-    except (jinja2.TemplateError, TypeError, ValueError):
-        pass
+    notices = []
+    if tokenizer.chat_template:
+        if not (difference := next(_differences(tokenizer, ours, prompts), None)):
+            kept = (
+                "The saved model keeps the model's own, which prompts alike but writes earlier answers in its own way."
+            )
+            return [f"template={name} {one} {kept}" for one in _differences(tokenizer, ours, histories)][:1]
+        notices.append(f"template={name} {difference} The saved model will carry {name}, which it is trained on.")
     tokenizer.chat_template = ours
-    return True
+    return notices
 
 
-def jinja_source(chat_format: DeclaredFormat, media: dict[str, str]) -> str:
-    def ends(frame: Frame) -> list[str]:
-        return [frame.before, frame.after + "".join(chat_format.resolve(frame.then))]
+def _differences(tokenizer: PreTrainedTokenizerFast, ours: str, probes: list[Probe]) -> Iterator[str]:
+    def prompt(source: str | None, messages: list[Any], tools: list[Any] | None) -> str:
+        return str(
+            tokenizer.apply_chat_template(messages, tools, None, source, add_generation_prompt=True, tokenize=False)
+        )
 
-    template = chat_format.template
+    for probe in probes:
+        try:
+            named, own = prompt(ours, *probe), prompt(None, *probe)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            yield f"{_DIFFERS}, which rejects a conversation that it takes ({error})."
+            continue
+        if named != own:
+            at = shared_length(named, own)
+            before, rest = named[max(at - _SHOWN, 0) : at], slice(at, at + _SHOWN)
+            yield f"{_DIFFERS}: after {before!r} it writes {named[rest]!r}, not {own[rest]!r}."
+
+
+def jinja_source(chat_format: DeclaredFormat, eos: str, media: dict[str, str]) -> str:
+    template, options, spelled = chat_format.template, chat_format.options, chat_format.spelled
+    frames = {"system": template.system, "user": template.user, "assistant": template.assistant}
+    frames |= {"call": template.call or template.assistant, "observation": template.observation or template.user}
     settings = {
-        "prefix": chat_format.prefix,
-        "default_system": chat_format.default_system,
-        "system_frame": ends(template.system),
-        "user_frame": ends(template.user),
-        "assistant_frame": ends(template.assistant),
-        "call_frame": ends(chat_format.call_frame),
-        "observation_frame": ends(template.observation or template.user),
-        "between_users": "\n",
+        **{f"{role}_frame": spelled(frame).split("{text}") for role, frame in frames.items()},
+        "prefix": spelled(template.prefix),
+        "header": spelled(template.header),
+        "reply_header": spelled(template.reply_header or template.header),
         "between_replies": template.between_replies,
-        "tool_style": chat_format.tool_style,
-        "wording": WORDING[chat_format.tool_style],
+        "system_in_user": template.system_in_user,
+        "default_system": template.default_system,
+        "deferred_eos": eos if template.defers_eos else "",
         "thinks": template.thinks,
-        "thinking_enabled": chat_format.enable_thinking,
-        "thinks_in_history": chat_format.thinks_in_history,
+        "trained_thinking": options.enable_thinking is not False,
+        "thinks_in_history": not chat_format.hides_history or options.preserve_thinking,
+        "markers": template.thought,
+        "empty_thought": chat_format.empty_thought,
         "media": media,
-        "empty_thought": EMPTY_THOUGHT,
+        "takes_json_text": True,
     }
     # Each value is a JSON literal, which Jinja reads as data: a default_system cannot become template code.
     header = "".join(f"{{%- set {name} = {to_json(value)} -%}}\n" for name, value in settings.items())
-    return header + files(__package__).joinpath("chat.jinja").read_text(encoding="utf-8")
+    return (
+        header + macros_of(template.tool_format) + files(__package__).joinpath("chat.jinja").read_text(encoding="utf-8")
+    )

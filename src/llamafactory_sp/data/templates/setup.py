@@ -2,17 +2,18 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import date
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerFast, ProcessorMixin
 
 from llamafactory_sp.config.options import DataOptions, ModelOptions
+from llamafactory_sp.data.conversation import Conversation, UnusableRow
 from llamafactory_sp.data.media.processor import MediaProcessor
+from llamafactory_sp.data.media.tags import media_tags
 from llamafactory_sp.data.stage import DataStage
 from llamafactory_sp.data.templates.declared import DeclaredFormat
-from llamafactory_sp.data.templates.interface import ChatFormat
+from llamafactory_sp.data.templates.interface import ChatFormat, Dialogue
 from llamafactory_sp.data.templates.model_template import ModelFormat
 from llamafactory_sp.data.templates.saved import install_chat_template
 from llamafactory_sp.data.templates.table import MODEL_TEMPLATE_NAMES, TEMPLATES, Template
@@ -20,6 +21,8 @@ from llamafactory_sp.data.templates.text_encoder import TextEncoder
 from llamafactory_sp.errors import UserError, nearest_hint
 
 logger = logging.getLogger(__name__)
+
+_USUAL = "chatml, default, llama3 or qwen"
 
 
 class Tokenisation(NamedTuple):
@@ -29,7 +32,8 @@ class Tokenisation(NamedTuple):
     vision: MediaProcessor | None
     chat_format: ChatFormat | None = None
     """None for plain text."""
-    text_end: str = ""
+    text_ends: tuple[str, str] = ("", "")
+    """What opens and what closes a plain text."""
     first_stray_token: int | None = None
     """From here on, the tokenizer's tokens have no embedding in the model."""
     day: date = date.min
@@ -39,7 +43,8 @@ class Tokenisation(NamedTuple):
 
     def content_key(self) -> object:
         """What decides the tokens, besides the tokenizer, the options and the rows."""
-        return self.stage.name, self.first_stray_token, self.encoder.splits_special_tokens
+        day = self.day if self.chat_format and self.chat_format.prints_date else None
+        return self.stage.name, self.first_stray_token, self.encoder.splits_special_tokens, str(day), media_tags()
 
     def to_save(self) -> PreTrainedTokenizerFast | ProcessorMixin:
         if self.vision is None:
@@ -59,38 +64,58 @@ def set_up_tokenisation(
     if name is not None and name not in TEMPLATES and name not in MODEL_TEMPLATE_NAMES:
         raise UserError(
             f"template={name} is not known.{nearest_hint(name, [*TEMPLATES, *MODEL_TEMPLATE_NAMES])} "
-            f"Use {', '.join(TEMPLATES)}, or leave it out for the model's own chat template."
+            f"Use one of LLaMA-Factory's names, such as {_USUAL}, or leave it out for the model's own chat template."
         )
-    template = TEMPLATES.get(name or "", Template())
+    template, base_eos = TEMPLATES.get(name or "", Template()), tokenizer.eos_token
     _add_special_tokens(tokenizer, template)
     encoder = TextEncoder(tokenizer, model.split_special_tokens)
+    tokenisation = Tokenisation(tokenizer, encoder, stage, vision)
     if not stage.takes_chats:
-        return Tokenisation(tokenizer, encoder, stage, vision, text_end=template.text_end or tokenizer.eos_token)
+        end = template.text_end or tokenizer.eos_token
+        if base_eos not in (None, end):
+            logger.warning(
+                "template=%s ends each text with %s, and not the model's own %s. Remove it to keep that.",
+                name,
+                end,
+                base_eos,
+            )
+        adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        return tokenisation._replace(text_ends=(tokenizer.bos_token if adds_bos else "", end))
     if name not in TEMPLATES:
-        _check_model_template(tokenizer, data, model.model_name_or_path)
-        return Tokenisation(
-            tokenizer, encoder, stage, vision, ModelFormat(data, tokenizer, encoder, vision is not None)
-        )
-    data = replace(data, mask_history=data.mask_history or stage.takes_pairs)
-    chat_format = DeclaredFormat(template, data, tokenizer, encoder)
+        return tokenisation._replace(chat_format=_model_format(tokenisation, data, model.model_name_or_path))
+    chat_format = DeclaredFormat(template, data, tokenizer, encoder, takes_pairs=stage.takes_pairs)
     media = {kind: vision.unexpanded(kind) for kind in vision.kinds} if vision else {}
-    if install_chat_template(tokenizer, chat_format, media):
-        logger.info("The saved model will carry the %s chat template, which it is trained on.", name)
-    return Tokenisation(tokenizer, encoder, stage, vision, chat_format)
+    return tokenisation._replace(chat_format=chat_format, notices=install_chat_template(tokenizer, chat_format, media))
 
 
-def _check_model_template(tokenizer: PreTrainedTokenizerFast, data: DataOptions, model: str) -> None:
-    if not tokenizer.chat_template:
-        raise UserError(f"{model} has no chat template of its own. Set `template` to one of {', '.join(TEMPLATES)}.")
-    for name in ("tool_format", "preserve_thinking"):
-        if getattr(data, name):
-            raise UserError(f"{name} cannot change the model's own chat template. Remove it, or use one of ours.")
+class _NoFormat(NamedTuple):
+    """Rows of token ids need none, so its lack is an error only once a conversation comes."""
+
+    problem: str
+    stop_tokens: Sequence[str] = ()
+    prints_date: bool = False
+
+    def encode(self, conversations: Sequence[Conversation], day: date) -> list[Dialogue | UnusableRow]:
+        if conversations:
+            raise UserError(f"{self.problem} Set `template` to one of LLaMA-Factory's names, such as {_USUAL}.")
+        return []
+
+
+def _model_format(tokenisation: Tokenisation, data: DataOptions, model: str) -> ChatFormat:
+    if not tokenisation.tokenizer.chat_template:
+        return _NoFormat(f"{model} has no chat template of its own.")
+    if data.tool_format:
+        raise UserError("tool_format cannot change the model's own chat template. Remove it, or set `template`.")
     if data.template is not None:
         logger.warning(
             "template=%s is encoded with the model's own chat template; check it with `inspect`.", data.template
         )
-    if data.default_system or not data.enable_thinking:
+    if data.default_system or data.enable_thinking is False:
         logger.warning("The model's own chat template is saved as it is, without default_system or enable_thinking.")
+    try:
+        return ModelFormat(data, tokenisation.tokenizer, tokenisation.encoder, takes_media=bool(tokenisation.vision))
+    except UnusableRow as problem:
+        return _NoFormat(f"A plain conversation cannot be encoded: {problem}.")
 
 
 def _add_special_tokens(tokenizer: PreTrainedTokenizerFast, template: Template) -> None:

@@ -1,18 +1,35 @@
 """Tokenising pieces of text in batches, and keeping special tokens in users' text from acting as markup."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import cast
 
+import numpy as np
 from tokenizers import Encoding
 from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.config.text import is_unicode
 from llamafactory_sp.data.conversation import Conversation, UnusableRow
-from llamafactory_sp.data.templates.tools import to_json
 
 # Put inside a special token, this keeps it from matching. A lone surrogate cannot occur in text that we accept.
 DISARM = "\udbff"
+
+# The tokenizer needs about 170 bytes a character, so a longer text goes through it a window at a time.
+LONG_TEXT = 2**20
+WINDOW, MARGIN = 2**18, 2**10
+
+Ids = list[int] | np.ndarray
+"""An array for a long text, whose list would take ten times the memory."""
+
+
+def joined(parts: Sequence[Ids]) -> Ids:
+    if len(parts) == 1:
+        return parts[0]
+    lists = [part for part in parts if isinstance(part, list)]
+    if len(lists) == len(parts):
+        return [token for part in lists for token in part]
+    return np.concatenate([np.asarray(part, np.int32) for part in parts])
 
 
 def token_pattern(tokens: Iterable[str]) -> re.Pattern[str]:
@@ -33,6 +50,7 @@ class TextEncoder:
         self.splits_special_tokens = split_special_tokens
         added = self._backend.get_added_tokens_decoder().values()
         self.special = token_pattern(token.content for token in added if token.special)
+        self.added = token_pattern(token.content for token in added if token.content.strip())
 
     def protect(self, text: str) -> str:
         """Pass users' text through this before putting markup round it."""
@@ -45,32 +63,51 @@ class TextEncoder:
             raise UnusableRow("the text holds half of a surrogate pair, as left by cutting through an emoji")
         return self.special.search(text) is not None
 
-    def encode(self, pieces: Iterable[str]) -> dict[str, list[int]]:
+    def encode(self, pieces: Iterable[str]) -> dict[str, Ids]:
         """Each piece on its own, without automatic special tokens. Repeated pieces are tokenised once."""
         unique = dict.fromkeys(pieces)
-        plain = [piece for piece in unique if DISARM not in piece]
+        plain = [piece for piece in unique if self.is_plain(piece)]
         encodings = self._backend.encode_batch_fast(plain, add_special_tokens=False)
-        ids = {piece: encoding.ids for piece, encoding in zip(plain, encodings, strict=True)}
-        return ids | {piece: self._encode_disarmed(piece) for piece in unique if piece not in ids}
+        ids: dict[str, Ids] = {piece: encoding.ids for piece, encoding in zip(plain, encodings, strict=True)}
+        return ids | {piece: self._encode_apart(piece) for piece in unique if piece not in ids}
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[Encoding]:
         return self._backend.encode_batch(texts, add_special_tokens=False)
 
-    def _encode_disarmed(self, piece: str) -> list[int]:
-        ids = []
+    def is_plain(self, text: str) -> bool:
+        """Whether the tokenizer can take it as it is."""
+        return len(text) <= LONG_TEXT and DISARM not in text
+
+    def _encode_apart(self, piece: str) -> Ids:
+        if DISARM not in piece:
+            return self._encode_in_windows(piece)
+        parts: list[Ids] = []
         self._backend.encode_special_tokens = True
         try:
             for place, part in enumerate(self.special.split(piece)):
                 if place % 2:
-                    ids.append(cast(int, self._backend.token_to_id(part)))
+                    parts.append([cast(int, self._backend.token_to_id(part))])
                 elif part:
-                    ids += self._backend.encode(part.replace(DISARM, ""), add_special_tokens=False).ids
+                    parts.append(self._encode_in_windows(part.replace(DISARM, "")))
         finally:
             self._backend.encode_special_tokens = False
-        return ids
+        return joined(parts)
+
+    def _encode_in_windows(self, text: str) -> Ids:
+        """Windows overlap and start where a token does. The tokens near their edges may be wrong, and are not used."""
+        if len(text) <= LONG_TEXT:
+            return self._backend.encode(text, add_special_tokens=False).ids
+        parts, start, done = [], 0, 0
+        while done < len(text):
+            encoding = self._backend.encode(text[start : start + WINDOW], add_special_tokens=False)
+            starts = np.array([first for first, _ in encoding.offsets], np.int64) + start
+            stop = len(text) + 1 if start + WINDOW >= len(text) else start + WINDOW - MARGIN
+            parts.append(np.array(encoding.ids, np.int32)[(starts >= done) & (starts < stop)])
+            start, done = int(starts[starts <= stop - MARGIN].max(initial=start + WINDOW // 2)), stop
+        return np.concatenate(parts)
 
 
 def _all_text(conversation: Conversation) -> str:
-    calls = [call for exchange in conversation.exchanges for call in exchange.answer.calls]
-    structures = [to_json([conversation.tools, calls])] if conversation.tools or calls else []
+    calls = [call for message in conversation.messages for call in message.calls]
+    structures = [json.dumps([conversation.tools, calls], ensure_ascii=False)] if conversation.tools or calls else []
     return "\n".join([*conversation.texts(), *structures])

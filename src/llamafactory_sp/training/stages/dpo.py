@@ -31,7 +31,7 @@ class Dpo(Stage):
     charted: ClassVar = {"rewards/accuracies": "accuracy"}
 
     def read(self, cells: Cells) -> Pair:
-        return Pair(*map(cells.conversation, SIDES))
+        return Pair.of(*map(cells.conversation, SIDES))
 
     def problems(self, options: Options) -> Iterator[str]:
         yield from super().problems(options)
