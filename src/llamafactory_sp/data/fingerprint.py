@@ -25,5 +25,6 @@ def _sum_of_digests(samples: Samples, indices: range) -> int:
     for index in indices:
         sample = samples[index]
         content = sample.input_ids.astype("<i4").tobytes() + sample.labels.astype("<i4").tobytes()
+        content += sample.tree.to_json().encode() if sample.tree else b""
         total += xxhash.xxh3_64_intdigest(content, seed=index)
     return total

@@ -1,43 +1,86 @@
 """Tokenised samples: their Arrow files, and views that choose among them or cut them into blocks."""
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from llamafactory_sp.data.media.item import MediaItem, from_columns, to_columns
+from llamafactory_sp.sharding.blocks import consecutive
+from llamafactory_sp.sharding.forest import Forest, Parents
 
 IGNORED = -100
 SCHEMA = pa.schema(
     {
         **{"row": pa.int64(), "length": pa.int64(), "input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())},
         **{"rejected_from": pa.int64(), "media": pa.large_string(), "embedded_files": pa.list_(pa.large_binary())},
+        "tree": pa.large_string(),
     }
 )
+
+
+class Tree(NamedTuple):
+    """How the tokens of a sample form several paths, which hold what they share once. See `trees.join_paths`.
+
+    The tokens are those of the segments laid end to end. The fields' names are keys in tokenized_path folders.
+    """
+
+    lengths: Sequence[int]
+    parents: Parents
+    media_counts: Sequence[int]
+    """These three have an entry for each segment."""
+    last_segments: Sequence[int]
+    labelled_runs: Sequence[Sequence[Sequence[int]]]
+    """These two have one for each path. A run is a start and a stop, as positions in the path."""
+
+    def labelled_positions(self, path: int) -> np.ndarray:
+        return np.concatenate([np.arange(0), *(np.arange(*run) for run in self.labelled_runs[path])])
+
+    def to_json(self) -> str:
+        return json.dumps(self._asdict(), separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls(**json.loads(text))
 
 
 class Sample(NamedTuple):
     input_ids: np.ndarray
     labels: np.ndarray
-    """Not shifted yet, and IGNORED where masked."""
+    """Not shifted yet, and IGNORED where masked. In a tree, where every path masks it."""
     rejected_from: int = 0
     """A preference pair is prompt + chosen and then, from this index on, prompt + rejected."""
     media: Sequence[MediaItem] = ()
-    """For a pair, those of its prompt."""
+    """In the order of their tokens. For a pair, those of either half."""
+    tree: Tree | None = None
 
     @property
     def labelled_count(self) -> int:
+        if self.tree:
+            return sum(stop - max(start, 1) for runs in self.tree.labelled_runs for start, stop in runs)
         return int((self.labels[1:] != IGNORED).sum())
 
     def sequences(self) -> list["Sample"]:
-        """Itself, or the two halves of a pair."""
+        """Itself, the two halves of a pair, or the paths of a tree, which together can be far longer than it."""
+        if self.tree:
+            return list(self._paths(self.tree))
         if not self.rejected_from:
             return [self]
         halves = slice(self.rejected_from), slice(self.rejected_from, None)
         return [Sample(self.input_ids[half], self.labels[half], media=self.media) for half in halves]
+
+    def _paths(self, tree: Tree) -> Iterator["Sample"]:
+        forest, media = Forest(tree.lengths, tree.parents), consecutive(tree.media_counts)
+        for path, last in enumerate(tree.last_segments):
+            tokens, labelled = forest.tokens_at(last, np.arange(forest.ends[last])), tree.labelled_positions(path)
+            labels = np.full(len(tokens), IGNORED, self.labels.dtype)
+            labels[labelled] = self.labels[tokens[labelled]]
+            items = tuple(self.media[item] for segment in forest.path(last) for item in media[segment])
+            yield Sample(self.input_ids[tokens], labels, media=items)
 
 
 class Labelled(NamedTuple):
@@ -46,9 +89,11 @@ class Labelled(NamedTuple):
     input_ids: list[int]
     labels: list[int]
     uncut_length: int
-    """For a pair, that of its longer half."""
+    """For a pair, that of its longer half, and for a tree, that of its longest path."""
     rejected_from: int = 0
     media: Sequence[MediaItem] = ()
+    tree: Tree | None = None
+    """With one, `input_ids` and `labels` must not be cut."""
 
 
 class Samples(Protocol):
@@ -63,7 +108,10 @@ class Samples(Protocol):
 
 def record_batch(rows: Sequence[int], samples: Sequence[Sample | Labelled]) -> pa.RecordBatch:
     records = [
-        (row, len(sample.input_ids), sample.input_ids, sample.labels, sample.rejected_from, *to_columns(sample.media))
+        (
+            *(row, len(sample.input_ids), sample.input_ids, sample.labels, sample.rejected_from),
+            *(*to_columns(sample.media), sample.tree.to_json() if sample.tree else ""),
+        )
         for row, sample in zip(rows, samples, strict=True)
     ]
     return pa.record_batch(list(zip(*records, strict=True)) or [[]] * len(SCHEMA), schema=SCHEMA)
@@ -77,17 +125,20 @@ class SampleFile:
         self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
         self.lengths = self._table["length"].to_numpy()
         self.rows = self._table["row"].to_numpy()
-        self._rejected_from = self._has_media = np.zeros(len(self.rows), bool)
-        if "media" in self._table.column_names:  # files of plain text may lack the last three columns
+        self._rejected_from = self._has_media = self._is_tree = np.zeros(len(self.rows), bool)
+        if "media" in self._table.column_names:  # files of plain text may lack the columns after `labels`
             self._rejected_from = self._table["rejected_from"].to_numpy()
             self._has_media = pc.not_equal(self._table["media"], "").to_numpy()
+        if "tree" in self._table.column_names:
+            self._is_tree = pc.not_equal(self._table["tree"], "").to_numpy()
 
     def __reduce__(self) -> tuple[object, ...]:
         return SampleFile, (self._path, self._name)
 
     def __getitem__(self, index: int) -> Sample:
         input_ids, labels = (self._table[column][index].values.to_numpy() for column in ("input_ids", "labels"))
-        return Sample(input_ids, labels, int(self._rejected_from[index]), self._media(index))
+        tree = Tree.from_json(self._table["tree"][index].as_py()) if self._is_tree[index] else None
+        return Sample(input_ids, labels, int(self._rejected_from[index]), self._media(index), tree)
 
     def media_files(self) -> Iterator[tuple[str, str]]:
         """The origin and the path of each file that the samples refer to."""

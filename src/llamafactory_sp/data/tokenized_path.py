@@ -21,7 +21,9 @@ from llamafactory_sp.data.samples import SCHEMA, SampleFile, Samples, record_bat
 from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.errors import UserError, first_line, refuse
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_VERSION_WITHOUT_TREES = 1
+"""Releases that read only this one would take a tree's tokens for one sequence."""
 MANIFEST = "llamafactory_sp.json"
 _TOKENS_AT_A_TIME = 2**22
 _ALWAYS_COMPARED = ("stage", "template", "cutoff_len", "vocabulary")
@@ -35,10 +37,9 @@ _COMPARED_IF_GIVEN = (
 
 def save_tokenized(folder: Path, splits: Mapping[str, Samples], options: Options, tokenisation: Tokenisation) -> None:
     with atomic_folder(folder, "Free some space, or choose another tokenized_path.") as draft:
-        for split, samples in splits.items():
-            _write_samples(draft / f"{split}.arrow", samples)
+        has_trees = [_write_samples(draft / f"{split}.arrow", samples) for split, samples in splits.items()]
         manifest = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if any(has_trees) else _VERSION_WITHOUT_TREES,
             "splits": list(splits),
             "settings": _settings(options, tokenisation),
         }
@@ -47,10 +48,10 @@ def save_tokenized(folder: Path, splits: Mapping[str, Samples], options: Options
 
 def load_tokenized(folder: Path, options: Options, tokenisation: Tokenisation) -> dict[str, TokenisedDataset]:
     manifest = read_json_object(folder / MANIFEST)
-    if manifest.get("format_version") != FORMAT_VERSION:
+    if manifest.get("format_version") not in (_VERSION_WITHOUT_TREES, FORMAT_VERSION):
         raise UserError(
             f"tokenized_path {folder} has format version {manifest.get('format_version')}, and this release reads "
-            f"version {FORMAT_VERSION}. Upgrade llamafactory-sp, or choose a new folder."
+            f"up to version {FORMAT_VERSION}. Upgrade llamafactory-sp, or choose a new folder."
         )
     stored, wanted = manifest["settings"], _settings(options, tokenisation)
     refuse(
@@ -104,8 +105,13 @@ def _settings(options: Options, tokenisation: Tokenisation) -> dict[str, Any]:
     return json.loads(json.dumps(settings))
 
 
-def _write_samples(path: Path, samples: Samples) -> None:
+def _write_samples(path: Path, samples: Samples) -> bool:
+    """Returns whether any of them is a tree."""
+    has_trees = False
     cuts = np.flatnonzero(np.diff(np.cumsum(samples.lengths) // _TOKENS_AT_A_TIME)) + 1
     with pa.ipc.new_file(str(path), SCHEMA) as writer:
         for indices in np.split(np.arange(len(samples.lengths)), cuts):
-            writer.write_batch(record_batch((indices + 1).tolist(), [samples[index] for index in indices.tolist()]))
+            batch = [samples[index] for index in indices.tolist()]
+            writer.write_batch(record_batch((indices + 1).tolist(), batch))
+            has_trees |= any(sample.tree for sample in batch)
+    return has_trees

@@ -1,0 +1,38 @@
+"""Making one tree-shaped sample of several sequences."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from llamafactory_sp.data.media.features import FeatureNumbers
+from llamafactory_sp.data.media.processor import MediaProcessor
+from llamafactory_sp.data.radix_tree import RadixTree
+from llamafactory_sp.data.samples import IGNORED, Labelled, Tree
+
+
+def join_paths(paths: Iterable[Labelled], vision: MediaProcessor | None = None) -> Labelled:
+    """One sample that trains as `paths` would, and stores the starts that they share once.
+
+    Each path is one sequence, already cut to length, and labels a token with itself or not at all. Its media must fit
+    its placeholders, and need `vision`. Paths may label a shared token differently, and one may be the start of another.
+    They are taken one at a time, so a generator never holds them all. `Sample.sequences` gives them back in order.
+    """
+    radix, features = RadixTree(rows=2), FeatureNumbers(vision)
+    ends, labelled_runs, uncut_length = [], [], 0
+    for path in paths:
+        ids, labels = np.asarray(path.input_ids, np.int64), np.asarray(path.labels, np.int64)
+        assert len(ids) and not (path.tree or path.rejected_from) and ((labels == ids) | (labels == IGNORED)).all()
+        ends.append(radix.add(np.stack([features.keys(ids, path.media), ids])))
+        edges = np.flatnonzero(np.diff(labels != IGNORED, prepend=False, append=False))
+        labelled_runs.append(edges.reshape(-1, 2).tolist())
+        uncut_length = max(uncut_length, path.uncut_length)
+
+    forest, (keys, ids), segment_of = radix.flattened()
+    media = [features.items_in(keys[tokens.start : tokens.stop]) for tokens in forest.tokens]
+    tree = Tree(forest.lengths, forest.parents, list(map(len, media)), [segment_of[end] for end in ends], labelled_runs)
+    labels = np.full_like(ids, IGNORED)
+    for number, last in enumerate(tree.last_segments):
+        tokens = forest.tokens_at(last, tree.labelled_positions(number))
+        labels[tokens] = ids[tokens]
+    items = [item for of_segment in media for item in of_segment]
+    return Labelled(ids.tolist(), labels.tolist(), uncut_length, media=items, tree=tree if len(ends) > 1 else None)
