@@ -49,7 +49,7 @@ def measure(group):
     for name, lengths, split_all in CASES:
         # Attention alone is timed, so the planner is told that nothing else costs anything.
         plan = Planner(size=SIZE, crossover=1, split_all=split_all).plan(lengths)
-        shard = random_inputs(len(plan.token_index(group.rank)))
+        shard = random_inputs(plan.shard_length(group.rank))
         samples = [random_inputs(length) for length in lengths] if group.rank == 0 else []
         # Taking turns exposes both to the same drift in the machine's speed. The first round warms up.
         rounds = [(seconds(fused, samples), seconds(ring, plan, group, shard)) for _ in range(REPEATS + 1)][1:]

@@ -66,7 +66,7 @@ def share_of_ideal(lengths, size, kernels):
     plan = planner_for(CONFIG, ParallelOptions(sequence_parallel_size=size)).plan(lengths)
 
     def of_rank(rank):
-        inputs = random_inputs(len(plan.token_index(rank)))
+        inputs = random_inputs(plan.shard_length(rank))
         ring = NativeRing(Schedule(plan, rank, HEADS, kernels), Echo(), fused_merge)
         return seconds(lambda: ring.backward(inputs.query, inputs, ring.forward(inputs, SOFTMAX), SOFTMAX))
 

@@ -49,16 +49,17 @@ def test_each_kernel_under_the_ring(names, size, split_all, dtype, tolerance):
     assert {name for name, _ in kernel_doubles.calls} == set(names.split())
 
 
-@pytest.mark.parametrize("window", [1, 16, 100])
+@pytest.mark.parametrize("window", [None, 1, 16, 100])
 @pytest.mark.parametrize(
     ("names", "softcap"), [("fa2", 0.7), ("fa3", 0.7), ("fa4", 0.7), ("torch", None), ("cudnn torch", None)]
 )
-def test_the_kernels_own_window_and_softcap_with_branches(names, softcap, window):
-    problem, branches = random_problem(LENGTHS), [(70, 33), (), (), (2, 2), (), ()]
-    plan, kernels = make_plan(LENGTHS, 3, branches=branches), map(KERNELS.get, names.split())
+def test_the_kernels_own_window_and_softcap_with_trees(names, softcap, window):
+    lengths, parents = [120, 50, 33, 70, 20, 1, 40, 3, 2, 2], [None, 0, 0, 1, 1, 1, None, None, 7, 7]
+    problem = random_problem(lengths)
+    plan, kernels = make_plan(lengths, 3, parents=parents), map(KERNELS.get, names.split())
     results = ring_in_process(problem, plan, *kernels, window=window, softcap=softcap)
-    torch.testing.assert_close(results, textbook(problem, LENGTHS, window, branches, softcap), rtol=1e-5, atol=1e-5)
-    assert (names.split()[-1], window - 1) in kernel_doubles.calls
+    torch.testing.assert_close(results, textbook(problem, lengths, window, parents, softcap), rtol=1e-5, atol=1e-5)
+    assert (names.split()[-1], window - 1) in kernel_doubles.calls if window else kernel_doubles.calls
 
 
 @pytest.mark.parametrize("size", [2, 3])

@@ -15,7 +15,7 @@ from llamafactory_sp.attention.kernels.selection import BY_OPTION, PLAIN, choose
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.distributed.world import World
 from tests.support import kernel_doubles
-from tests.support.attention import make_plan, random_problem, ring_in_process, textbook
+from tests.support.attention import make_plan, random_problem, ring_in_process, textbook, trajectory
 from tests.support.kernel_doubles import A100, B200, H100, PACKAGES
 from tests.support.ranks import join_cpu_world, run_ranks, this_rank
 
@@ -131,8 +131,8 @@ def test_the_self_check_leaves_the_random_state_alone():
     assert torch.equal(before, torch.get_rng_state())
 
 
-def calls_of(lengths, size=1, rank=0, kernels=ON_AN_H100, window=None, branches=()):
-    made = Schedule(make_plan(lengths, size, size > 1, branches), rank, QWEN3_8B, kernels, window)
+def calls_of(lengths, size=1, rank=0, kernels=ON_AN_H100, window=None, parents=()):
+    made = Schedule(make_plan(lengths, size, size > 1, parents), rank, QWEN3_8B, kernels, window)
     return [*made.diagonal, *made.local, *(call for calls in made.remote for call in calls)]
 
 
@@ -197,10 +197,19 @@ def test_no_call_outgrows_32_bit_offsets(lengths, window):
 @pytest.mark.parametrize("window", [None, 5, 70])
 def test_blocks_that_are_cut_to_fit_give_the_textbook_result(monkeypatch, kernel, window):
     monkeypatch.setattr(schedule, "MOST_ELEMENTS", (128 + 20) * 4 * 64)
-    lengths, branches = [150, 9, 64], [(30, 45), (), ()]
+    lengths, parents = [75, 30, 45, 9, 64], [None, 0, 0, 1, None]
     problem = random_problem(lengths)
-    results = ring_in_process(problem, make_plan(lengths, 2, branches=branches), kernel, window=window)
-    torch.testing.assert_close(results, textbook(problem, lengths, window, branches), rtol=1e-11, atol=1e-11)
+    results = ring_in_process(problem, make_plan(lengths, 2, parents=parents), kernel, window=window)
+    torch.testing.assert_close(results, textbook(problem, lengths, window, parents), rtol=1e-11, atol=1e-11)
+
+
+@pytest.mark.parametrize("window", [None, 128])
+@pytest.mark.parametrize("size", [1, 8, 64])
+def test_the_calls_for_a_trajectory_grow_with_the_ring_steps_and_not_with_its_turns_squared(size, window):
+    for turns in (25, 200):
+        lengths, parents = trajectory(turns)
+        calls = calls_of(lengths, size, size // 2, [TORCH], window, parents)
+        assert len(calls) <= 3 * size + 10 + 2 * sum(lengths) / size / schedule.MOST_COPIED_TOKENS
 
 
 def test_a_kernel_with_a_window_of_its_own_takes_a_pack_in_one_call():

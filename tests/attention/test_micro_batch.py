@@ -59,24 +59,24 @@ def test_autocast_reaches_the_kernel_as_one_16_bit_type(kernel_inputs):
 
 @pytest.mark.parametrize(("size", "ulysses_size"), [(3, 1), (2, 2), (3, 3), (4, 4), (4, 2), (6, 3)])
 def test_every_mode_matches_the_textbook_at_any_head_count(size, ulysses_size):
-    """With a window, branches, sinks, softcap and narrow values, and also with none of them."""
-    lengths, branches = [150, 1, 33, 7, 9, 64, 8], [(20, 31), (), (), (2, 2), (), (), ()]
+    """With a window, trees, sinks, softcap and narrow values, and also with none of them."""
+    lengths, parents = [99, 20, 1, 33, 3, 2, 2, 9, 31, 64, 8], [None, 0, 1, 1, None, 4, 4, 0, 0, None, None]
     cases = [(heads, rich) for heads in [(7, 1), (14, 2), (9, 3), (2, 2)] for rich in (False, True)]
 
     def set_up(heads, rich):
         problem = random_problem(lengths, *heads)
         if not rich:
-            return problem, {"window": None, "sinks": None, "softcap": None, "branches": ()}
+            return problem, {"window": None, "sinks": None, "softcap": None, "parents": ()}
         narrow = problem._replace(value=problem.value[..., :4], grad_output=problem.grad_output[..., :4])
         return narrow, {
             "window": 20,
             "sinks": torch.linspace(-1, 3, heads[0]).double(),
             "softcap": 2.0,
-            "branches": branches,
+            "parents": parents,
         }
 
     def one_case(group, problem, pattern):
-        plan = make_plan(lengths, size, branches=pattern["branches"])
+        plan = make_plan(lengths, size, parents=pattern["parents"])
         shard = shard_of(problem, plan, group.rank)
         inputs = [tensor.requires_grad_() for tensor in (*shard[:3], pattern["sinks"]) if tensor is not None]
         softmax = Softmax(SCALE, pattern["softcap"])
@@ -90,6 +90,6 @@ def test_every_mode_matches_the_textbook_at_any_head_count(size, ulysses_size):
     )
     for case, results in zip(cases, zip(*by_rank, strict=True), strict=True):
         problem, pattern = set_up(*case)
-        ours = unshard([result[:4] for result in results], make_plan(lengths, size, branches=pattern["branches"]))
+        ours = unshard([result[:4] for result in results], make_plan(lengths, size, parents=pattern["parents"]))
         ours += [sum(result[4] for result in results)] if case[1] else []
         torch.testing.assert_close(ours, textbook(problem, lengths, **pattern), rtol=1e-10, atol=1e-10)

@@ -8,6 +8,7 @@ from llamafactory_sp.attention.schedule import Schedule
 from tests.support.attention import (
     heads_of,
     make_plan,
+    random_forest,
     random_problem,
     relative_errors,
     ring_in_process,
@@ -28,14 +29,14 @@ def test_output_and_gradients_match_the_textbook(size, split_all, kernel):
     torch.testing.assert_close(results, textbook(problem, MIXED), rtol=1e-11, atol=1e-11)
 
 
-@pytest.mark.parametrize("branches", [(), [(30, 45), (), (1,), (9, 1), (), (3, 3), (), ()]], ids=["plain", "branched"])
+@pytest.mark.parametrize("forest", [(MIXED, ()), random_forest(1), random_forest(2)], ids=["plain", "trees", "others"])
 @pytest.mark.parametrize("window", [None, 1, 8, 50])
 @pytest.mark.parametrize(("size", "split_all"), [(1, False), (3, False), (8, True)])
 @pytest.mark.parametrize("kernel", [CpuFlashKernel(), TiledKernel(tile=23)], ids=["cut", "the kernel's own"])
-def test_windows_and_branches_match_the_textbook(kernel, size, split_all, window, branches):
-    problem = random_problem(MIXED)
-    results = ring_in_process(problem, make_plan(MIXED, size, split_all, branches), kernel, window=window)
-    torch.testing.assert_close(results, textbook(problem, MIXED, window, branches), rtol=1e-11, atol=1e-11)
+def test_windows_and_trees_match_the_textbook(kernel, size, split_all, window, forest):
+    (lengths, parents), problem = forest, random_problem(forest[0])
+    results = ring_in_process(problem, make_plan(lengths, size, split_all, parents), kernel, window=window)
+    torch.testing.assert_close(results, textbook(problem, lengths, window, parents), rtol=1e-11, atol=1e-11)
 
 
 def test_softcap_matches_the_textbook():

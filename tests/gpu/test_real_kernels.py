@@ -71,14 +71,18 @@ def test_kernels_err_no_more_in_a_ring(kernel, dtype, size):
 @each_kernel
 @pytest.mark.parametrize("softcap", [None, 2.0])
 @pytest.mark.parametrize("size", [1, 4])
-def test_windows_branches_and_softcap(kernel, softcap, size):
-    kernels, lengths, branches = with_fallback(kernel, has_softcap=bool(softcap)), [1500, 333, 7], [(200, 300), (), ()]
+def test_windows_trees_and_softcap(kernel, softcap, size):
+    kernels, lengths, parents = (
+        with_fallback(kernel, has_softcap=bool(softcap)),
+        [700, 300, 200, 300, 90, 333, 7],
+        [None, 0, 0, 1, 1, None, None],
+    )
     problem, plan = (
         random_problem(lengths, width=64).to(WORLD.device, torch.bfloat16),
-        make_plan(lengths, size, False, branches),
+        make_plan(lengths, size, False, parents),
     )
     results = ring_in_process(problem, plan, *kernels, window=128, softcap=softcap)
-    assert max(relative_errors(results, textbook(problem, lengths, 128, branches, softcap))) < 0.02
+    assert max(relative_errors(results, textbook(problem, lengths, 128, parents, softcap))) < 0.02
 
 
 def test_the_end_of_a_sample_beyond_32_bit_offsets():

@@ -8,62 +8,66 @@ from hypothesis import strategies as st
 from llamafactory_sp import zigzag_split
 from llamafactory_sp.sharding.plan import PADDING
 from llamafactory_sp.sharding.planner import Planner
-from tests.support.attention import allowed_pairs
+from tests.support.attention import allowed_pairs, random_forest, trajectory
 
-shapes = st.tuples(st.integers(1, 30), st.lists(st.integers(1, 12), max_size=2).map(tuple))
-small_plans = st.builds(
-    lambda shapes, size, split_all: Planner(size=size, crossover=20, split_all=split_all).plan(
-        [trunk + sum(branches) for trunk, branches in shapes], [branches for _, branches in shapes]
-    ),
-    st.lists(shapes, max_size=8),
-    st.integers(1, 6),
-    st.booleans(),
+forests = st.builds(random_forest, st.integers(0, 10**6), st.integers(0, 12), st.sampled_from([3, 12, 45]))
+planners = st.builds(
+    Planner,
+    size=st.integers(1, 8),
+    crossover=st.sampled_from([20, 2000]),
+    split_all=st.booleans(),
+    shares_all=st.booleans(),
 )
 
 
-@given(small_plans)
-def test_every_token_is_held_once_and_no_shard_is_empty(plan):
-    shards = [plan.token_index(rank).tolist() for rank in range(plan.size)]
-    assert all(shards)
-    assert sorted(token for shard in shards for token in shard if token != PADDING) == list(range(sum(plan.lengths)))
+@given(forests, planners)
+def test_every_token_is_held_and_no_shard_is_empty(forest, planner):
+    plan = planner.plan(*forest)
+    shards = [shard.tolist() for shard in plan.token_indices()]
+    assert all(0 < len(shard) == plan.shard_length(rank) for rank, shard in enumerate(shards))
+    held = Counter(token for shard in shards for token in shard if token != PADDING)
+    assert sorted(held) == list(range(sum(forest[0])))
+    assert not planner.shares_all or set(held.values()) <= {1}
 
 
 @settings(max_examples=300)
-@given(small_plans, st.none() | st.integers(1, 40))
-def test_every_allowed_pair_is_computed_once_and_no_other(plan, window):
-    tokens = [plan.token_index(rank).tolist() for rank in range(plan.size)]
-    computed = Counter(
-        (tokens[rank][query], tokens[source][key])
-        for rank in range(plan.size)
-        for source in [(rank - distance) % plan.size for distance in (0, *plan.ring_distances(window))]
-        for block in plan.blocks(rank, source, window)
-        for row, query in enumerate(block.queries)
-        for key in (block.keys[: row + 1][-(block.window or 0) :] if block.causal else block.keys)
-        if tokens[rank][query] != PADDING
-    )
-    allowed = allowed_pairs(plan.lengths, window, plan.branches).nonzero().tolist()
-    assert computed == Counter(map(tuple, allowed))
+@given(forests, planners, st.none() | st.integers(1, 40))
+def test_each_copy_of_a_token_meets_what_it_may_see_once_and_nothing_else(forest, planner, window):
+    plan, allowed = planner.plan(*forest), allowed_pairs(forest[0], window, forest[1])
+    tokens = [shard.tolist() for shard in plan.token_indices()]
+    for rank in range(plan.size):
+        met = [[] for _ in tokens[rank]]
+        for source in [(rank - distance) % plan.size for distance in (0, *plan.ring_distances(window))]:
+            for block in plan.blocks(rank, source, window):
+                keys = [tokens[source][key] for key in block.keys]
+                for row, query in enumerate(block.queries):
+                    met[query] += keys[: row + 1][-(block.window or 0) :] if block.causal else keys
+        for token, keys in zip(tokens[rank], met, strict=True):
+            assert token == PADDING or sorted(keys) == np.flatnonzero(allowed[token]).tolist()
 
 
 @given(st.integers(1, 100), st.integers(2, 8))
 def test_a_split_sample_lies_in_zigzag_order(length, size):
     plan = Planner(size=size, crossover=20, split_all=True).plan([length])
-    assert [plan.token_index(rank).tolist() for rank in range(size)] == zigzag_split(range(length), size, PADDING)
+    assert [shard.tolist() for shard in plan.token_indices()] == zigzag_split(range(length), size, PADDING)
 
 
 def assert_evenly_loaded(drawn, size):
     drawn = drawn.clip(1, 2**16).astype(int)
-    lengths = drawn[drawn.cumsum() <= 2**17].tolist()
-    plan = Planner(size=size, crossover=60_000).plan(lengths)
+    assert_plan_is_even(size, drawn[drawn.cumsum() <= 2**17].tolist())
+
+
+def assert_plan_is_even(size, lengths, parents=()):
+    plan = Planner(size=size, crossover=60_000).plan(lengths, parents)
 
     def work(rank):
         blocks = [block for source in range(size) for block in plan.blocks(rank, source)]
         pairs = sum(len(block.queries) * len(block.keys) / (2 if block.causal else 1) for block in blocks)
-        return len(plan.token_index(rank)) + 2 * pairs / 60_000
+        return plan.shard_length(rank) + 2 * pairs / 60_000
 
     loads = [work(rank) for rank in range(size)]
     assert max(loads) <= 1.03 * np.mean(loads)
-    assert max(len(plan.token_index(rank)) for rank in range(size)) <= 1.1 * sum(lengths) / size
+    assert max(plan.shard_length(rank) for rank in range(size)) <= 1.1 * sum(lengths) / size
 
 
 @settings(max_examples=30)
@@ -92,3 +96,42 @@ def test_only_what_an_even_load_needs_is_split(lengths, split):
 
 def test_split_all_splits_short_samples_too():
     assert Planner(size=2, crossover=5000, split_all=True).plan([1, 400, 400]).owners == (None, None, None)
+
+
+def fan(start, branches):
+    return [start, *branches], [None, *[0] * len(branches)]
+
+
+def two_documents():
+    """After one system prompt, with long answers about the short document and short ones about the long."""
+    return [300, 8000, 90_000, *[6000] * 16, *[200] * 16], [None, 0, 0, *[1] * 16, *[2] * 16]
+
+
+@pytest.mark.parametrize("size", [2, 8, 64])
+@pytest.mark.parametrize(
+    "forest", [trajectory(200), fan(100_000, [200] * 16), fan(8000, range(2000, 18_000, 1000)), two_documents()]
+)
+def test_trees_load_the_ranks_evenly_with_few_copies(forest, size):
+    assert_plan_is_even(size, *forest)
+
+
+@pytest.mark.parametrize("size", [1, 8, 64])
+def test_a_short_system_prompt_changes_no_plan(size):
+    lengths, planner = np.random.default_rng(0).integers(500, 2000, 100), Planner(size=size, crossover=60_000)
+    shared, apart = planner.plan(*fan(30, lengths.tolist())), planner.plan((lengths + 30).tolist())
+    assert (shared.lengths, shared.owners) == (apart.lengths, apart.owners)
+
+
+def test_a_long_system_prompt_is_computed_once_a_rank_and_stays_out_of_the_ring():
+    plan = Planner(size=8, crossover=60_000).plan(*fan(1000, [500] * 160))
+    assert (plan.ring_length, [plan.shard_length(rank) for rank in range(8)]) == (0, [1000 + 20 * 500] * 8)
+
+
+def test_questions_that_begin_with_the_same_word_fork_in_one_place():
+    plan = Planner(size=1, crossover=60_000).plan([5000, 2, 2, 90, 80, 70, 60], [None, 0, 0, 1, 1, 2, 2])
+    assert [(chain.position, chain.length) for (chain,), _ in plan.strands] == [
+        (0, 5092),
+        (5000, 72),
+        (5000, 62),
+        (5000, 82),
+    ]

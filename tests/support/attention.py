@@ -1,5 +1,6 @@
 """Attention problems, their textbook solution, and the way to and from shards."""
 
+import random
 from typing import NamedTuple
 
 import torch
@@ -25,8 +26,8 @@ class Problem(NamedTuple):
         return Problem(*(tensor.to(*args) for tensor in self))
 
 
-def make_plan(lengths, size, split_all=False, branches=()):
-    return Planner(size=size, crossover=100, split_all=split_all).plan(lengths, branches)
+def make_plan(lengths, size, split_all=False, parents=()):
+    return Planner(size=size, crossover=100, split_all=split_all, shares_all=True).plan(lengths, parents)
 
 
 def random_problem(lengths, heads=4, num_kv_heads=2, width=8):
@@ -35,25 +36,41 @@ def random_problem(lengths, heads=4, num_kv_heads=2, width=8):
     return Problem(*(torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes))
 
 
-def allowed_pairs(lengths, window=None, branches=()):
-    masks = []
-    for length, of_sample in zip(lengths, branches or [()] * len(lengths), strict=True):
-        trunk = length - sum(of_sample)
-        places = [(0, at) for at in range(trunk)]
-        places += [(number, trunk + at) for number, count in enumerate(of_sample, 1) for at in range(count)]
-        part, position = torch.tensor(places).T
-        distance = position[:, None] - position
-        masks.append((distance >= 0) & (distance < (window or length)) & ((part == 0) | (part == part[:, None])))
-    return torch.block_diag(*masks)
+def random_forest(seed, segments=14, longest=40):
+    """The lengths and parents of a few deep trees, in which about half of the segments have at most three tokens."""
+    draws = random.Random(seed)
+    lengths = [draws.randint(1, draws.choice([3, longest])) for _ in range(segments)]
+    return lengths, [draws.choice([None, *range(at), *range(at)[-2:]]) for at in range(segments)]
 
 
-def textbook(problem, lengths, window=None, branches=(), softcap=None, sinks=None):
+def trajectory(turns):
+    """Each turn adds to the history, and has an answer with a thought that later turns do not see."""
+    draws = random.Random(0)
+    lengths = [draws.randint(*bounds) for bounds in ((100, 900), (200, 3000)) for _ in range(turns)]
+    return lengths, [None, *range(turns - 1), *range(turns)]
+
+
+def allowed_pairs(lengths, window=None, parents=()):
+    """Each token sees itself, and what the token before it sees."""
+    sees, position, last_tokens = torch.eye(sum(lengths), dtype=torch.bool), [], []
+    for length, parent in zip(lengths, parents or [None] * len(lengths), strict=True):
+        before = None if parent is None else last_tokens[parent]
+        for token in range(len(position), len(position) + length):
+            position.append(0 if before is None else position[before] + 1)
+            sees[token] |= sees[token if before is None else before]
+            before = token
+        last_tokens.append(before)
+    position = torch.tensor(position)
+    return sees & (position[:, None] - position < (window or len(position)))
+
+
+def textbook(problem, lengths, window=None, parents=(), softcap=None, sinks=None):
     """The output and the gradients, by autograd through a dense softmax in float64."""
     query, key, value = inputs = [tensor.double().clone().requires_grad_() for tensor in problem[:3]]
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query, key) * SCALE
     scores = softcap * torch.tanh(scores / softcap) if softcap else scores
-    scores = scores.masked_fill(~allowed_pairs(lengths, window, branches).to(query.device), -torch.inf)
+    scores = scores.masked_fill(~allowed_pairs(lengths, window, parents).to(query.device), -torch.inf)
     if sinks is not None:
         inputs.append(sinks.clone().requires_grad_())
         scores = torch.cat([scores, inputs[-1][:, None, None].expand(-1, len(query), 1)], -1)
@@ -63,7 +80,7 @@ def textbook(problem, lengths, window=None, branches=(), softcap=None, sinks=Non
 
 def shard_of(problem, plan, rank):
     """Padding rows hold large inputs, so that a leak from them would show, and no gradient."""
-    index = torch.from_numpy(plan.token_index(rank))
+    index = torch.from_numpy(plan.token_indices()[rank])
     fills = (3.0, 3.0, 99.0, 0.0)
     return Problem(
         *(torch.cat([t, torch.full_like(t[:1], fill)])[index] for t, fill in zip(problem, fills, strict=True))
@@ -71,7 +88,7 @@ def shard_of(problem, plan, rank):
 
 
 def unshard(results, plan):
-    index = torch.cat([torch.from_numpy(plan.token_index(rank)) for rank in range(plan.size)])
+    index = torch.cat(list(map(torch.from_numpy, plan.token_indices())))
     order = index.argsort()[(index < 0).sum() :]
     return [torch.cat(shards)[order] for shards in zip(*results, strict=True)]
 

@@ -90,7 +90,7 @@ def shard_loss(model, rows, recomputation=None, settings=AttentionSettings()):  
     attention = MicroBatchAttention(shard.plan, CpGroup(), settings)
     with recomputation.forward_pass(shard, attention) if recomputation else nullcontext():
         loss = model(input_ids=shard.input_ids, shard_task=ShardTask(shard, attention))
-    return loss / max(len(shard.targets), 1)
+    return loss / max(len(shard.label_targets), 1)
 
 
 def gradients_of(model, loss):

@@ -84,7 +84,7 @@ class MicroBatchAttention:
         return AttentionResult(*(handle() for handle in handles))
 
     def _backend(self, heads: HeadSpec, window: int | None) -> Backend:
-        if window is not None and window >= max(self.plan.lengths, default=0):
+        if window is not None and window >= self.plan.longest_path:
             window = None
         if (heads, window) not in self._backends:
             self._backends[heads, window] = _build_backend(self.plan, self.group, self._settings, heads, window)
@@ -102,7 +102,7 @@ def _build_backend(
         schedule = Schedule(plan, rank, heads, kernels, window)
         return NativeRing(schedule, DistributedTransport(group.ring_group), settings.merge)
 
-    pooled, is_plain = group.ulysses_size, window is None and not heads.has_softcap and not plan.branches
+    pooled, is_plain = group.ulysses_size, window is None and not heads.has_softcap and not plan.has_split_trees
     use_library = settings.uses_library_ring and is_plain
     if not plan.ring_length or (pooled == 1 and not use_library):
         return native(plan, group.rank)

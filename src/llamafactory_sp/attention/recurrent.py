@@ -14,7 +14,7 @@ Recurrence = Callable[..., Tensor]
 
 def along_samples(step: Recurrence, inputs: Sequence[Tensor], heads: int, attention: MicroBatchAttention) -> Tensor:
     plan, group = attention.plan, attention.group
-    assert not plan.branches
+    assert not any(strand.chains[-1].depth for strand in plan.strands)
     whole_lengths = [len(tokens) for tokens in plan.whole_ranges(group.rank)]
     split, *whole = zip(*(tensor.split([plan.ring_length, *whole_lengths]) for tensor in inputs), strict=True)
     outputs = [step(HeadShares(heads, 1), 0, *sample) for sample in whole]

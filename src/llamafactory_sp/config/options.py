@@ -60,6 +60,8 @@ class ParallelOptions(Section):
     """Under `hybrid`, the ranks that trade heads. By default the most that fit a machine and the KV heads."""
     sequence_parallel_split: Literal["auto", "all"] = "auto"
     """`auto` keeps as many samples whole on one rank as an even load allows. `all` splits every sample."""
+    share_prefixes: bool = True
+    """Compute once what the sequences of a micro-batch start with, where that pays. It changes no result."""
     ring_engine: Literal["native", "ring-flash-attn"] = "native"
     """Whose ring runs the split samples. `ring-flash-attn` needs GPUs, a 16-bit type and the `flash` extra."""
     keep_attention_results: bool = True

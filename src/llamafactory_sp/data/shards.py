@@ -1,6 +1,6 @@
 """One rank's shard of a micro-batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -9,16 +9,17 @@ import torch
 from accelerate.utils import recursively_apply, send_to_device
 from torch import Tensor
 
-from llamafactory_sp.data.media.item import MediaItem
 from llamafactory_sp.data.media.processor import MediaProcessor
 from llamafactory_sp.data.media.routing import Route, route_media
-from llamafactory_sp.data.samples import IGNORED, Sample
+from llamafactory_sp.data.merging import Merged, merge_samples
+from llamafactory_sp.data.samples import Sample
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.sharding.plan import PADDING, Plan
 from llamafactory_sp.sharding.planner import Planner
 
 _LABELS_WORTH_MOVING = 8
+_ID_BITS = 31
 
 
 class ShardSizes(NamedTuple):
@@ -36,14 +37,18 @@ class Shard:
     input_ids: Tensor  # [1, T/P]
     position_ids: Tensor  # [1, T/P], or [3, 1, T/P]
     is_real: Tensor  # [T/P], false for padding. It is for counting only: the plan does the masking.
-    sequence: Tensor  # [T/P], numbered through the micro-batch. A pair has two.
-    spans: np.ndarray  # [T/P], how far the positions of each token's whole sample reach
-    labelled: Tensor  # the places of the tokens that have a target
-    labelled_counts: Tensor  # for each whole sequence
+    sequence: Tensor  # [T/P], each token's. This and `spans` serve models that cannot share, and hold only for those.
+    spans: np.ndarray  # [T/P], how far the positions of each token's sequence reach
+    labelled: Tensor  # the places of the tokens that have a target, once for each target
+    labelled_counts: Tensor  # for each sequence of the micro-batch. A pair has two, and a tree one for each path.
     head_route: list[list[int]]  # how many labelled tokens go to and come from each rank, if any move
     targets: Tensor  # of the tokens that this rank's head then gets
-    target_sequence: Tensor
+    target_weights: Tensor  # how many sequences label each of those
+    label_targets: Tensor  # for each of those labels, its target's index
+    label_sequences: Tensor  # and its sequence
     media: Route | None
+    trained_tokens: int  # of all the micro-batch's sequences. Only a group's first rank counts them.
+    missed_tokens: int  # those of them that sharing would have spared, if the builder counts that
     largest: ShardSizes  # on any rank of the job, once they have agreed
     split: str = "train"
     members: Sequence[int] = ()  # the samples' indices in that split
@@ -55,105 +60,125 @@ class Shard:
         return replace(self, **recursively_apply(Tensor.pin_memory, vars(self)))
 
 
-class _Sequence(NamedTuple):
-    """A sample of the plan: one sequence, or the two of a pair on one prompt. The arrays have an entry a token."""
+class TokenCounts(NamedTuple):
+    trained: int
+    """Those of all sequences, as if each ran alone."""
+    computed: int
+    """Those that go through the model, without padding."""
 
-    input_ids: np.ndarray
-    targets: np.ndarray
-    positions: np.ndarray
-    sequence: np.ndarray
-    media: Sequence[MediaItem]
-    branches: tuple[int, ...] = ()
+
+class _Targets(NamedTuple):
+    """A target is a token and one that it predicts, however many sequences label that."""
+
+    places: np.ndarray
+    """Of those that this rank holds, in its shard."""
+    route: list[list[int]]
+    ids: np.ndarray
+    """Of those that it scores."""
+    labels: np.ndarray
+    """The micro-batch's labels that those stand for."""
+    target_of_label: np.ndarray
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShardBuilder:
     planner: Planner
     vision: MediaProcessor | None = None
-    shares_prompts: bool = True
+    shares_prefixes: bool = True
+    counts_missed: bool = False
+    """Whether shards say how many tokens sharing would have spared."""
 
     def plan(self, samples: Sequence[Sample]) -> Plan:
-        return self._plan(list(self._sequences(samples)))
+        return self._plan(self._merged(samples))
+
+    def count_tokens(self, samples: Sequence[Sample]) -> TokenCounts:
+        """Of the samples as one micro-batch."""
+        merged = self._merged(samples)
+        return TokenCounts(sum(merged.sequence_lengths), sum(self._plan(merged).lengths))
 
     def build(self, samples: Sequence[Sample], rank: int) -> Shard:
-        parts = list(self._sequences(samples))
-        plan = self._plan(parts)
-        index = plan.token_index(rank)
-        padding = self._sequence(Sample(np.zeros(1, int), np.zeros(1, int)), 0)
-
-        def joined(field: str) -> np.ndarray:
-            # PADDING is -1, so it picks the token appended here.
-            return np.concatenate([getattr(part, field) for part in (*parts, padding)], axis=-1).astype(np.int64)
-
-        input_ids, targets, sequence, positions = map(joined, ("input_ids", "targets", "sequence", "positions"))
-        halves = [half for sample in samples for half in sample.sequences()]
-        route = None
+        merged = self._merged(samples)
+        plan, forest, labels = self._plan(merged), merged.forest, merged.labels
+        indices = plan.token_indices()
+        index, trained = indices[rank], sum(merged.sequence_lengths)
+        keys, route = _padded(merged.keys), None
+        input_ids = keys[index]
         if self.vision:
-            is_slot = np.isin(input_ids[:-1], self.vision.placeholder_ids)
-            input_ids[:-1][is_slot] = self.vision.config.image_token_id  # the slices of a video pass as images
-            route = route_media(self.vision, [item for part in parts for item in part.media], is_slot, plan, rank)
-        scored, head_route = _share_labels(targets != IGNORED, plan, rank)
-        spans = np.array([*(part.positions.max() + 1 for part in parts), 1]).repeat([*plan.lengths, 1])
+            input_ids[input_ids < 0] = self.vision.config.image_token_id  # the slices of a video pass as images
+            needed = [-1 - held[held < 0] for held in (keys[of_rank] for of_rank in indices)]
+            route = route_media(self.vision, merged.media, needed, rank)
+        targets, starts = _targets(merged, indices, rank), np.array([tokens.start for tokens in forest.tokens], int)
+        segment = np.where(index == PADDING, PADDING, starts.searchsorted(index, side="right") - 1)
+        reach = np.maximum.reduceat(np.atleast_2d(merged.positions), starts, axis=1).max(0)
+        missed = 0
+        if self.counts_missed and rank == 0:
+            missed = trained - replace(self, shares_prefixes=True).count_tokens(samples).computed
         return Shard(
             plan=plan,
-            input_ids=torch.from_numpy(input_ids[None, index]),
-            position_ids=torch.from_numpy(positions[..., None, index]),
+            input_ids=torch.from_numpy(input_ids[None]),
+            position_ids=torch.from_numpy(_padded(merged.positions)[..., None, index]),
             is_real=torch.from_numpy(index != PADDING),
-            sequence=torch.from_numpy(sequence[index]),
-            spans=spans[index],
-            labelled=torch.from_numpy(np.flatnonzero(targets[index] != IGNORED)),
-            labelled_counts=torch.tensor([half.labelled_count for half in halves], dtype=torch.long),
-            head_route=head_route,
-            targets=torch.from_numpy(targets[scored]),
-            target_sequence=torch.from_numpy(sequence[scored]),
+            sequence=torch.from_numpy(segment),
+            spans=_padded(reach)[segment] + 1,
+            labelled=torch.from_numpy(targets.places),
+            labelled_counts=torch.from_numpy(np.bincount(labels.sequence, minlength=len(merged.sequence_lengths))),
+            head_route=targets.route,
+            targets=torch.from_numpy(targets.ids),
+            target_weights=torch.from_numpy(np.bincount(targets.target_of_label).astype(np.float32)),
+            label_targets=torch.from_numpy(targets.target_of_label),
+            label_sequences=torch.from_numpy(labels.sequence[targets.labels]),
             media=route,
-            largest=ShardSizes(len(index), len(scored), len(plan.lengths), route.piece_count if route else 0),
+            trained_tokens=trained if rank == 0 else 0,
+            missed_tokens=missed,
+            largest=ShardSizes(len(index), len(targets.ids), len(plan.strands), route.piece_count if route else 0),
         )
 
-    def _plan(self, parts: list[_Sequence]) -> Plan:
-        return self.planner.plan([len(part.input_ids) for part in parts], [part.branches for part in parts])
+    def _merged(self, samples: Sequence[Sample]) -> Merged:
+        return merge_samples(samples, self.vision, shares=self.shares_prefixes)
 
-    def _sequences(self, samples: Sequence[Sample]) -> Iterator[_Sequence]:
-        count = 0
-        for sample in samples:
-            parts = [self._sequence(half, number) for number, half in enumerate(sample.sequences(), count)]
-            count += len(parts)
-            yield from self._on_one_prompt(*parts) if sample.rejected_from and self.shares_prompts else parts
-
-    def _sequence(self, sample: Sample, number: int) -> _Sequence:
-        ids = sample.input_ids
-        positions = self.vision.positions(ids, sample.media) if self.vision else np.arange(len(ids))
-        # Shift first: once sharded, the next slot is not always the next token.
-        return _Sequence(ids, np.append(sample.labels[1:], IGNORED), positions, np.full(len(ids), number), sample.media)
-
-    def _on_one_prompt(self, chosen: _Sequence, rejected: _Sequence) -> list[_Sequence]:
-        """Each answer starts with its own copy of the prompt's last token, which predicts its first."""
-        trunk = int(np.argmax(chosen.targets != IGNORED))
-        if trunk == 0 or (self.vision and chosen.input_ids[trunk] in self.vision.placeholder_ids):
-            return [chosen, rejected]
-        ids, targets, positions, sequence = (
-            np.concatenate([first, second[..., trunk:]], axis=-1)
-            for first, second in zip(chosen[:4], rejected[:4], strict=True)
-        )
-        branches = len(chosen.input_ids) - trunk, len(rejected.input_ids) - trunk
-        return [_Sequence(ids, targets, positions, sequence, chosen.media, branches)]
+    def _plan(self, merged: Merged) -> Plan:
+        return self.planner.plan(merged.forest.lengths, merged.forest.parents)
 
 
-def _share_labels(is_labelled: np.ndarray, plan: Plan, rank: int) -> tuple[np.ndarray, list[list[int]]]:
-    """The tokens that this rank scores, and the counts of tokens that it sends and receives for that, if any move.
+def _padded(values: np.ndarray) -> np.ndarray:
+    """PADDING is -1, so it picks the zero appended here."""
+    return np.concatenate([values, np.zeros((*values.shape[:-1], 1), values.dtype)], axis=-1)
+
+
+def _targets(merged: Merged, indices: list[np.ndarray], rank: int) -> _Targets:
+    edges = np.cumsum([0, *map(len, indices)])
+    # Copies of a token are equal, so the last one is scored for them all.
+    place_of_token = np.empty(len(merged.keys) + 1, np.int64)
+    place_of_token[np.concatenate(indices)] = np.arange(edges[-1])
+    pairs = place_of_token[merged.labels.token] << _ID_BITS | merged.labels.target
+    order = pairs.argsort(kind="stable")  # which is quick on sorted runs
+    pairs = pairs[order]
+    firsts = np.flatnonzero(np.diff(pairs, prepend=-1, append=-1) if len(pairs) else [1])  # and the end
+    distinct = pairs[firsts[:-1]]
+    held = distinct.searchsorted(edges << _ID_BITS)
+    scored, route = _share_targets(held, rank)
+    firsts = firsts[scored[rank] : scored[rank + 1] + 1]
+    return _Targets(
+        places=(distinct[held[rank] : held[rank + 1]] >> _ID_BITS) - edges[rank],
+        route=route,
+        ids=pairs[firsts[:-1]] % 2**_ID_BITS,
+        labels=order[firsts[0] : firsts[-1]],
+        target_of_label=np.arange(len(firsts) - 1).repeat(np.diff(firsts)),
+    )
+
+
+def _share_targets(held: np.ndarray, rank: int) -> tuple[np.ndarray, list[list[int]]]:
+    """From the edges between the ranks' targets to those between what they score, and what `rank` sends and receives.
 
     An answer stands at the end of its sample, which one rank holds, and the head is too dear to leave to that rank.
     """
-    held = [index[is_labelled[index]] for index in map(plan.token_index, range(plan.size))]
-    counts = np.array(list(map(len, held)))
+    counts = np.diff(held)
     if counts.max() - counts.mean() < _LABELS_WORTH_MOVING:
-        return held[rank], []
-    holder = np.arange(plan.size).repeat(counts)
-    scorer = np.arange(len(holder)) * plan.size // len(holder)
-    route = [
-        np.bincount(ranks, minlength=plan.size).tolist() for ranks in (scorer[holder == rank], holder[scorer == rank])
+        return held, []
+    scored = -(-np.arange(len(held)) * held[-1] // len(counts))
+    return scored, [
+        np.diff(theirs.clip(*ours[rank : rank + 2])).tolist() for ours, theirs in ((held, scored), (scored, held))
     ]
-    return np.concatenate(held)[scorer == rank], route
 
 
 def agree_on_shards(shards: Sequence[Shard | UserError], world: World) -> list[Shard]:

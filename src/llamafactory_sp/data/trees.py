@@ -14,14 +14,16 @@ def join_paths(paths: Iterable[Labelled], vision: MediaProcessor | None = None) 
     """One sample that trains as `paths` would, and stores the starts that they share once.
 
     Each path is one sequence, already cut to length, and labels a token with itself or not at all. Its media must fit
-    its placeholders, and need `vision`. Paths may label a shared token differently, and one may be the start of another.
-    They are taken one at a time, so a generator never holds them all. `Sample.sequences` gives them back in order.
+    its placeholders, and need `vision`. Paths may label a shared token differently, and one may be the start of
+    another. They are taken one at a time, so a generator never holds them all. `Sample.sequences` gives them back.
     """
     radix, features = RadixTree(rows=2), FeatureNumbers(vision)
     ends, labelled_runs, uncut_length = [], [], 0
     for path in paths:
         ids, labels = np.asarray(path.input_ids, np.int64), np.asarray(path.labels, np.int64)
-        assert len(ids) and not (path.tree or path.rejected_from) and ((labels == ids) | (labels == IGNORED)).all()
+        assert not path.tree
+        assert not path.rejected_from
+        assert ((labels == ids) | (labels == IGNORED)).all()
         ends.append(radix.add(np.stack([features.keys(ids, path.media), ids])))
         edges = np.flatnonzero(np.diff(labels != IGNORED, prepend=False, append=False))
         labelled_runs.append(edges.reshape(-1, 2).tolist())

@@ -98,11 +98,12 @@ def _shard_loss(
 def _head_loss(
     head: nn.Module, to_logits: Callable[[Tensor], Tensor], rule: LossRule, hidden: Tensor, task: ShardTask
 ) -> Tensor:
-    targets = task.shard.targets
+    targets, counts = task.shard.targets, task.shard.target_weights
     if type(head) is nn.Linear:
-        return (token_losses if task.per_token else summed_loss)(hidden, head.weight, head.bias, targets, rule)
+        arguments = hidden, head.weight, head.bias, targets, rule
+        return token_losses(*arguments) if task.per_token else summed_loss(*arguments, counts)
     losses = token_losses_through(to_logits, hidden, targets, rule, task.shard.largest.targets)
-    return losses if task.per_token else losses.sum()
+    return losses if task.per_token else (losses * counts).sum()
 
 
 def _stock_loss(

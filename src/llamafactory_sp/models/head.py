@@ -43,9 +43,14 @@ class LossRule:
         return losses.lerp(-log_probs.mean(-1), self.smoothing) if self.smoothing else losses
 
 
-def summed_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LossRule) -> Tensor:
-    """The sum of -log p(target) for `hidden` [N, D] under a linear head. N may be 0, and the graph stays connected."""
-    return _SummedLoss.apply(hidden, weight, bias, targets, rule, torch.is_grad_enabled())
+def summed_loss(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LossRule, counts: Tensor | None = None
+) -> Tensor:
+    """The sum of -log p(target) for `hidden` [N, D] under a linear head. N may be 0, and the graph stays connected.
+
+    Each target enters `counts` [N] times, or once.
+    """
+    return _SummedLoss.apply(hidden, weight, bias, targets, rule, counts, torch.is_grad_enabled())
 
 
 def token_losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LossRule) -> Tensor:
@@ -68,16 +73,23 @@ def token_losses_through(
 
 
 class _SummedLoss(torch.autograd.Function):
-    """Every token has the same weight in the loss, so a chunk's gradients are formed while its logits are at hand."""
+    """Each token's weight in the loss is known, so a chunk's gradients are formed while its logits are at hand."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LossRule, training: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        rule: LossRule,
+        counts: Tensor | None,
+        training: bool,
     ) -> Tensor:
         wanted = ctx.needs_input_grad[:3] if training else _NO_GRADIENTS
         dtype = matmul_dtype(weight.device, weight.dtype)
-        losses, ctx.grads = _sweep(hidden, weight, bias, targets, rule, dtype, wanted)
-        return losses.sum()
+        losses, ctx.grads = _sweep(hidden, weight, bias, targets, rule, dtype, wanted, counts)
+        return (losses if counts is None else losses * counts).sum()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -85,7 +97,7 @@ class _SummedLoss(torch.autograd.Function):
         # Scaled in place and let go, since the weight's gradient is as large as the embedding.
         grads = ctx.grads
         del ctx.grads
-        return *(None if grad is None else grad.mul_(grad_loss) for grad in grads), None, None, None
+        return *(None if grad is None else grad.mul_(grad_loss) for grad in grads), None, None, None, None
 
 
 class _TokenLosses(torch.autograd.Function):
@@ -134,7 +146,8 @@ def _sweep(
             logits = functional.linear(hidden[tokens], weight, bias)  # [chunk, V]
             losses[tokens] = score(logits, targets[tokens, None], rule, any(wanted))
             # The factors of each token go onto the narrow side, which saves a pass over the logits.
-            factors = rule.scale * (torch.ones_like(losses[tokens]) if token_weights is None else token_weights[tokens])
+            factors = torch.full_like(losses[tokens], rule.scale)
+            factors *= 1 if token_weights is None else token_weights[tokens]
             if grad_hidden is not None:
                 grad_hidden[tokens] = (logits @ weight) * factors[:, None]
             if grad_weight is not None:

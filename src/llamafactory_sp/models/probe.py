@@ -84,7 +84,8 @@ def _stock_losses(model: PreTrainedModel, ids: Tensor) -> Tensor:
 
 def _shuffled_losses(model: PreTrainedModel, samples: list[np.ndarray]) -> tuple[Tensor, bool]:
     connect(model)
-    shard = ShardBuilder(planner=Planner(size=1, crossover=1)).build([Sample(ids, ids) for ids in samples], 0)
+    builder = ShardBuilder(planner=Planner(size=1, crossover=1), shares_prefixes=False)
+    shard = builder.build([Sample(ids, ids) for ids in samples], 0)
     attention = _Unshuffling(shard.plan, CpGroup(), AttentionSettings())
     attention.order = order = torch.randperm(sum(_LENGTHS))
     shard = replace(shard, position_ids=shard.position_ids[:, order], spans=shard.spans[order])

@@ -30,8 +30,10 @@ _FEATURE_OF_SETTING = {
 class Support(NamedTuple):
     is_shardable: bool
     """If not, it runs on its stock attention, one sample at a time."""
-    shares_prompts: bool
-    """Whether the two answers of a pair can continue one copy of their prompt."""
+    shares_prefixes: bool
+    """Whether sequences continue one copy of the start that they have in common."""
+    sharing_notice: str
+    """Why they cannot, if that is still to be said once the data shows that it matters."""
     aux_loss_coef: float
     """The weight of the experts' balancing loss."""
 
@@ -66,11 +68,25 @@ def check_model(
         coef = getattr(text, "router_aux_loss_coef", 0.0) if is_asked_for else 0.0
     refuse(_option_problems(config, options.model, coef, is_shardable=not features))
 
-    stretches = (stretching_starts_at(config) or math.inf) < options.data.cutoff_len
-    shares_prompts = not (features or stretches or "linear_attention" in family.layer_types)
-    if takes_pairs and not shares_prompts:
-        logger.warning("The layers of %s cannot share a prompt, so each pair runs as two samples.", name)
-    return Support(not features, shares_prompts, coef)
+    wants_sharing, notice = options.parallel.share_prefixes, ""
+    if wants_sharing and (cause := _sharing_obstacle(config, options, coef, is_shardable=not features)):
+        notice = f"{name} cannot share the starts of sequences, because of {cause}. Each sequence runs whole."
+    shares_prefixes, expects_trees = wants_sharing and not notice, takes_pairs
+    if notice and expects_trees:
+        logger.warning("%s", notice)
+    return Support(not features, shares_prefixes, "" if expects_trees else notice, coef)
+
+
+def _sharing_obstacle(config: PreTrainedConfig, options: Options, coef: float, *, is_shardable: bool) -> str | None:
+    obstacles = {
+        "its own attention": not is_shardable,
+        "its recurrent layers": "linear_attention" in family_of(config).layer_types,
+        "rotary positions that depend on a sequence's length": (
+            (stretching_starts_at(config) or math.inf) < options.data.cutoff_len
+        ),
+        "the experts' balancing loss": coef,
+    }
+    return next((cause for cause, applies in obstacles.items() if applies), None)
 
 
 def _inexact_features(config: PreTrainedConfig) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Cutting what some queries may see of some keys into blocks that fused kernels can compute."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -54,9 +54,35 @@ class Chunk(NamedTuple):
     def tokens_at(self, start: int, stop: int) -> range:
         return self.tokens[start - self.position : stop - self.position]
 
+    def before(self, position: int) -> "Chunk":
+        return Chunk(self.tokens[: max(position - self.position, 0)], self.position)
+
+
+class Stair(NamedTuple):
+    """Queries that see the first `seen` of some keys."""
+
+    queries: range
+    seen: int
+
 
 def consecutive(lengths: Iterable[int], start: int = 0) -> list[range]:
     return [range(*ends) for ends in pairwise(accumulate(lengths, initial=start))]
+
+
+def stair_blocks(stairs: Sequence[Stair], keys: range, taken: int = 0) -> Iterator[Block]:
+    """For stairs that adjoin and never descend, beyond the first `taken` keys.
+
+    A block for each stair would copy the keys once for each. Here the largest block goes first, and then the same is
+    done on both sides of it. Blocks at one depth share no query or key, so n stairs need about log2(n) calls.
+    """
+    if not (stairs := [stair for stair in stairs if stair.seen > taken]):
+        return
+    stop = stairs[-1].queries.stop
+    areas = [(stop - queries.start) * (seen - taken) for queries, seen in stairs]
+    queries, seen = stairs[largest := areas.index(max(areas))]
+    yield Block(range(queries.start, stop), keys[taken:seen], causal=False)
+    yield from stair_blocks(stairs[:largest], keys, taken)
+    yield from stair_blocks(stairs[largest:], keys, seen)
 
 
 def window_blocks(queries: Chunk, keys: Chunk, window: int) -> Iterator[Block]:

@@ -1,57 +1,97 @@
 """A plan says which rank of a group holds which tokens of a micro-batch, and which blocks it computes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, product
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from llamafactory_sp.sharding.blocks import Block, Chunk, consecutive, window_blocks
+from llamafactory_sp.sharding.blocks import Block, Chunk, Stair, consecutive, stair_blocks, window_blocks
 from llamafactory_sp.sharding.zigzag import chunk_length
 
 PADDING = -1
 
 
-class Segment(NamedTuple):
-    """A sample is a trunk, and any branches: each continues the trunk's positions, and sees it and itself."""
+class Chain(NamedTuple):
+    """Tokens at consecutive positions. They see each other causally, and what lies before them in their ancestors.
 
-    sample: int
-    start: int
-    """Its first token's index in the concatenated samples."""
+    Chains are listed depth first, and siblings by rising position. An ordinary sample is one chain.
+    """
+
+    runs: tuple[range, ...]
+    """Its tokens, as the forest numbers them. Several chains may each hold a copy of one."""
     length: int
-    position: int
-    trunk: "Segment | None"
+    position: int = 0
+    depth: int = 0
+    """How many ancestors it has."""
+
+
+class Strand(NamedTuple):
+    """Consecutive chains of one tree, which are padded and zigzagged as one, or kept whole on a rank."""
+
+    chains: tuple[Chain, ...]
+    owner: int | None
+    """The rank that holds it whole, or None if it is split. A tree's strands have one owner."""
+
+
+class _Placed(NamedTuple):
+    """Where a chain lies."""
+
+    chain: Chain
+    owner: int | None
+    tokens: range
+    """Its strand's, in a shard."""
+    part: range
+    """Its own in that strand, with the strand's padding if it comes last."""
+    ancestors: tuple[tuple["_Placed", int], ...]
+    """Each with the position at which this chain's path leaves it."""
+
+
+class _Viewer(NamedTuple):
+    """A rank's part of a chain, as it looks at one ancestor."""
+
+    chunks: list[Chunk]
+    fork: int
+
+
+class _Holding(NamedTuple):
+    chains: list[_Placed]
+    viewers: list[tuple[_Placed, list[_Viewer]]]
+    """The ancestors of those chains."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A shard holds the rank's two chunks of every segment of the split samples, and then its whole samples."""
+    """A shard holds the rank's two chunks of every split strand, and then its whole ones."""
 
     size: int
-    lengths: tuple[int, ...]
-    owners: tuple[int | None, ...]
-    """For each sample, the rank that holds it whole, or None if it is split."""
-    branches: tuple[tuple[int, ...], ...] = ()
-    """For each sample, the lengths of the branches that make up its end. Empty if no sample has any."""
+    strands: tuple[Strand, ...]
     grain: int = 1
     """Chunks are a multiple of this long."""
+    _holdings: dict[int, _Holding] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @cached_property
-    def segments(self) -> tuple[Segment, ...]:
-        segments = []
-        for sample, start in zip(range(len(self.lengths)), accumulate(self.lengths, initial=0), strict=False):
-            branches = self.branches[sample] if self.branches else ()
-            segments.append(trunk := Segment(sample, start, self.lengths[sample] - sum(branches), 0, None))
-            for offset, length in zip(accumulate(branches, initial=trunk.length), branches, strict=False):
-                segments.append(Segment(sample, start + offset, length, trunk.length, trunk))
-        return tuple(segments)
+    def lengths(self) -> tuple[int, ...]:
+        return tuple(sum(chain.length for chain in strand.chains) for strand in self.strands)
+
+    @property
+    def owners(self) -> tuple[int | None, ...]:
+        return tuple(strand.owner for strand in self.strands)
+
+    @cached_property
+    def longest_path(self) -> int:
+        return max((chain.position + chain.length for strand in self.strands for chain in strand.chains), default=0)
+
+    @cached_property
+    def has_split_trees(self) -> bool:
+        return any(strand.owner is None and strand.chains[-1].depth for strand in self.strands)
 
     @property
     def split_ranges(self) -> tuple[range, ...]:
-        """The tokens of each split segment, which are the same in every shard."""
-        return tuple(self._split.values())
+        """The tokens of each split strand, which are the same in every shard."""
+        return tuple(self._ranges[None].values())
 
     @cached_property
     def ring_length(self) -> int:
@@ -60,91 +100,155 @@ class Plan:
 
     def whole_ranges(self, rank: int) -> tuple[range, ...]:
         # A rank with nothing to do still has to run every module, so it gets one token of padding.
-        return tuple(self._whole(rank).values()) or (() if self.ring_length else (range(1),))
+        return tuple(self._ranges[rank].values()) or (() if self.ring_length else (range(1),))
 
-    def token_index(self, rank: int) -> np.ndarray:
-        """For each place in the shard, its token's index in the concatenated samples, or PADDING."""
-        parts = []
-        for segment, tokens in (self._split | self._whole(rank)).items():
-            for chunk in self._chunks(segment, tokens, rank):
-                offsets = np.arange(chunk.position, chunk.end) - segment.position
-                parts.append(np.where(offsets < segment.length, segment.start + offsets, PADDING))
-        return np.concatenate(parts or [np.array([PADDING])])
+    def token_indices(self) -> list[np.ndarray]:
+        """For each place in each rank's shard, its token's number in the forest, or PADDING."""
+        parts: list[list[np.ndarray]] = [[] for _ in range(self.size)]
+        split = [np.empty((self.size, 0), int)]
+        for number, (chains, owner) in enumerate(self.strands):
+            runs = [np.arange(run.start, run.stop) for chain in chains for run in chain.runs]
+            if owner is None:
+                padding = np.full(self.size * len(self._ranges[None][number]) - self.lengths[number], PADDING)
+                chunks = np.concatenate([*runs, padding]).reshape(2 * self.size, -1)
+                split += [chunks[: self.size], chunks[: self.size - 1 : -1]]
+            else:
+                parts[owner] += runs
+        shards = [np.concatenate([ring, *whole]) for ring, whole in zip(np.hstack(split), parts, strict=True)]
+        return [shard if len(shard) else np.array([PADDING]) for shard in shards]
+
+    def shard_length(self, rank: int) -> int:
+        return self.ring_length + sum(map(len, self.whole_ranges(rank)))
 
     def blocks(self, rank: int, source: int, window: int | None = None) -> tuple[Block, ...]:
         """What the queries of `rank` compute against the keys of `source`.
 
-        Padding lies at the end of its segment, where causality already hides it from that segment's real tokens.
+        Padding continues the last chain of its strand, where causality already hides it from real tokens.
         """
-        held = self._split | self._whole(rank) if source == rank else self._split
-        if source == rank and not held:
+        chains, viewers = self._holding(rank)
+        if source == rank and not chains:
             return (Block(range(1), range(1), causal=True),)
         blocks: list[Block] = []
-        for segment, tokens in held.items():
-            blocks += self._within(segment, tokens, rank, source, window)
-            if segment.trunk:
-                blocks += self._on_trunk(segment, tokens, held[segment.trunk], rank, source, window)
+        for placed in chains:
+            if source == rank or placed.owner is None:
+                blocks += self._within(placed, rank, source, window)
+        for ancestor, its_viewers in viewers:
+            if (source == rank or ancestor.owner is None) and (keys := self._chunks(ancestor, source)):
+                blocks += _on_ancestor(its_viewers, keys, window)
         return tuple(blocks)
 
     def ring_distances(self, window: int | None = None) -> list[int]:
         """How far behind it in the ring lie the ranks whose keys a rank may need. The same for every rank."""
-        reach = 0
-        for segment, tokens in self._split.items():
-            reach = max(reach, self.size if window is None or segment.trunk else -(-(window - 1) // (len(tokens) // 2)))
+        reach = self.size if self.ring_length else 0
+        if window is not None and not self.has_split_trees:
+            reach = max((-(-(window - 1) // (len(tokens) // 2)) for tokens in self.split_ranges), default=0)
         return [distance for distance in range(1, self.size) if min(distance, self.size - distance) <= reach]
 
     def joined(self, ranks: int) -> "Plan":
-        """The split samples, as they lie once every `ranks` consecutive ranks have pooled their tokens."""
-        return self._only(None, self.size // ranks, self.grain * ranks)
+        """The split strands, as they lie once every `ranks` consecutive ranks have pooled their tokens."""
+        return Plan(
+            self.size // ranks, tuple(self.strands[number] for number in self._ranges[None]), self.grain * ranks
+        )
 
     def alone(self, rank: int) -> "Plan":
-        """The whole samples of `rank`."""
-        return self._only(rank, 1, 1)
-
-    def _only(self, owner: int | None, size: int, grain: int) -> "Plan":
-        kept = [sample for sample, its_owner in enumerate(self.owners) if its_owner == owner]
-        lengths, owners = tuple(self.lengths[sample] for sample in kept), (None if owner is None else 0,) * len(kept)
-        return Plan(size, lengths, owners, self.branches and tuple(self.branches[sample] for sample in kept), grain)
+        """The whole strands of `rank`."""
+        return Plan(1, tuple(self.strands[number]._replace(owner=0) for number in self._ranges[rank]))
 
     @cached_property
-    def _split(self) -> dict[Segment, range]:
-        segments = [segment for segment in self.segments if self.owners[segment.sample] is None]
-        tokens = [2 * self.grain * chunk_length(segment.length, self.size * self.grain) for segment in segments]
-        return dict(zip(segments, consecutive(tokens), strict=True))
+    def _ranges(self) -> dict[int | None, dict[int, range]]:
+        """By owner and by strand, the tokens in a shard."""
+        held: dict[int | None, dict[int, int]] = {owner: {} for owner in (None, *range(self.size))}
+        for number, (owner, length) in enumerate(zip(self.owners, self.lengths, strict=True)):
+            held[owner][number] = (
+                2 * self.grain * chunk_length(length, self.size * self.grain) if owner is None else length
+            )
+        ring_length = sum(held[None].values())
+        return {
+            owner: dict(zip(lengths, consecutive(lengths.values(), 0 if owner is None else ring_length), strict=True))
+            for owner, lengths in held.items()
+        }
 
-    def _whole(self, rank: int) -> dict[Segment, range]:
-        segments = [segment for segment in self.segments if self.owners[segment.sample] == rank]
-        return dict(zip(segments, consecutive([segment.length for segment in segments], self.ring_length), strict=True))
+    def _placed(self, owner: int | None) -> Iterator[_Placed]:
+        line: list[_Placed] = []  # from a root to the latest chain
+        for number, tokens in self._ranges[owner].items():
+            chains = self.strands[number].chains
+            parts = consecutive(chain.length for chain in chains)
+            parts[-1] = range(parts[-1].start, len(tokens) * (self.size if owner is None else 1))
+            for chain, part in zip(chains, parts, strict=True):
+                del line[chain.depth :]
+                ancestors = (*line[-1].ancestors, (line[-1], chain.position)) if line else ()
+                line.append(_Placed(chain, owner, tokens, part, ancestors))
+                yield line[-1]
 
-    def _chunks(self, segment: Segment, tokens: range, rank: int) -> list[Chunk]:
-        if self.owners[segment.sample] is not None:
-            return [Chunk(tokens, segment.position)]
-        half = len(tokens) // 2
-        early, late = (segment.position + number * half for number in (rank, 2 * self.size - 1 - rank))
-        return [Chunk(tokens[:half], early), Chunk(tokens[half:], late)]
+    def _holding(self, rank: int) -> _Holding:
+        """Found once, so that a ring step costs what the rank holds, and not what the forest does."""
+        if rank not in self._holdings:
+            chains = []
+            viewers: dict[tuple[int, int], tuple[_Placed, list[_Viewer]]] = {}
+            for placed in (*self._placed(None), *self._placed(rank)):
+                if chunks := self._chunks(placed, rank):
+                    chains.append(placed)
+                    for ancestor, fork in placed.ancestors:
+                        place = ancestor.tokens.start, ancestor.part.start
+                        viewers.setdefault(place, (ancestor, []))[1].append(_Viewer(chunks, fork))
+            self._holdings[rank] = _Holding(chains, list(viewers.values()))
+        return self._holdings[rank]
 
-    def _within(self, segment: Segment, tokens: range, rank: int, source: int, window: int | None) -> Iterator[Block]:
-        if window is not None and window < segment.length:
-            for queries, keys in product(self._chunks(segment, tokens, rank), self._chunks(segment, tokens, source)):
-                yield from window_blocks(queries, keys, window)
+    def _halves(self, placed: _Placed, rank: int) -> tuple[range, range]:
+        """A split chain's tokens in the rank's early and late chunk. If it has some in both, they adjoin."""
+        tokens, part, half = placed.tokens, placed.part, len(placed.tokens) // 2
+        early, late = tokens[:half], tokens[half:]
+        if len(part) == self.size * len(tokens):
+            return early, late
+        first, second = rank * half, (2 * self.size - 1 - rank) * half
+        return (
+            early[max(part.start - first, 0) : max(part.stop - first, 0)],
+            late[max(part.start - second, 0) : max(part.stop - second, 0)],
+        )
+
+    def _chunks(self, placed: _Placed, rank: int) -> list[Chunk]:
+        part, position = placed.part, placed.chain.position
+        if placed.owner is not None:
+            return [Chunk(placed.tokens[part.start : part.stop], position)]
+        numbers, half = (rank, 2 * self.size - 1 - rank), len(placed.tokens) // 2
+        return [
+            Chunk(tokens, position + max(number * half - part.start, 0))
+            for tokens, number in zip(self._halves(placed, rank), numbers, strict=True)
+            if tokens
+        ]
+
+    def _within(self, placed: _Placed, rank: int, source: int, window: int | None) -> Iterator[Block]:
+        if window is not None and window < placed.chain.length:
+            for query_chunk, key_chunk in product(self._chunks(placed, rank), self._chunks(placed, source)):
+                yield from window_blocks(query_chunk, key_chunk, window)
         elif source == rank:
+            tokens = _tokens_of(self._chunks(placed, rank))
             # The window hides nothing here, but lets the block share the longer ones' call.
             yield Block(tokens, tokens, True, window)
-        elif source < rank:  # the source's early chunk precedes both of ours, and its late chunk follows both
-            yield Block(tokens, tokens[: len(tokens) // 2], causal=False)
-        else:  # both of the source's chunks lie between ours
-            yield Block(tokens[len(tokens) // 2 :], tokens, causal=False)
+        else:
+            ours, theirs = self._halves(placed, rank), self._halves(placed, source)
+            # An earlier source's early chunk precedes both of ours. A later source's chunks lie between ours.
+            queries, keys = (_adjoined(*ours), theirs[0]) if source < rank else (ours[1], _adjoined(*theirs))
+            if queries and keys:
+                yield Block(queries, keys, causal=False)
 
-    def _on_trunk(
-        self, branch: Segment, tokens: range, trunk_tokens: range, rank: int, source: int, window: int | None
-    ) -> Iterator[Block]:
-        assert branch.trunk is not None
-        real = [
-            Chunk(chunk.tokens[: max(branch.position - chunk.position, 0)], chunk.position)
-            for chunk in self._chunks(branch.trunk, trunk_tokens, source)
+
+def _on_ancestor(viewers: list[_Viewer], keys: list[Chunk], window: int | None) -> Iterator[Block]:
+    """Depth first, a chain's descendants adjoin in a shard, and each sees at least as much of it as the one before."""
+    if window is None or all(viewer.chunks[-1].end - keys[0].position <= window for viewer in viewers):
+        stairs = [
+            Stair(_tokens_of(chunks), sum(len(key.before(fork).tokens) for key in keys)) for chunks, fork in viewers
         ]
-        if window is not None and window < branch.position + branch.length:
-            for queries, keys in product(self._chunks(branch, tokens, rank), real):
-                yield from window_blocks(queries, keys, window)
-        elif count := sum(len(chunk.tokens) for chunk in real):
-            yield Block(tokens, trunk_tokens[:count], causal=False)
+        yield from stair_blocks(stairs, _tokens_of(keys))
+        return
+    for chunks, fork in viewers:
+        for queries, key in product(chunks, keys):
+            yield from window_blocks(queries, key.before(fork), window)
+
+
+def _tokens_of(chunks: list[Chunk]) -> range:
+    return range(chunks[0].tokens.start, chunks[-1].tokens.stop)
+
+
+def _adjoined(early: range, late: range) -> range:
+    return range(early.start, late.stop) if early and late else early or late

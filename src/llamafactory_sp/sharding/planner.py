@@ -1,34 +1,17 @@
-"""Choosing a plan: keep as many samples whole as an even load allows, and split the rest."""
+"""Choosing a plan for a forest: what is shared, what stays whole on a rank, and how a split tree is zigzagged."""
 
-import bisect
-import heapq
-import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import pairwise
 
-from llamafactory_sp.sharding.plan import Plan
+import numpy as np
+
+from llamafactory_sp.sharding.forest import Forest, Parents
+from llamafactory_sp.sharding.placing import COST_TOLERANCE, Owners, Work, place
+from llamafactory_sp.sharding.plan import Chain, Plan, Strand
+from llamafactory_sp.sharding.sharing import BRANCH_PRICE, Subforest
 from llamafactory_sp.sharding.zigzag import chunk_length
-
-# How far the busiest rank may lie above the mean. Cost sets the time of a step, and tokens set its memory.
-COST_TOLERANCE = 0.02
-TOKEN_TOLERANCE = 0.10
-# Where padding alone exceeds those, how far it may lie above the padded mean, and how many caps are tried for that.
-PADDED_COST_TOLERANCE = 0.03
-CAPS = 32
-
-Owners = list[int | None]
-
-
-class _Load(NamedTuple):
-    highest_cost: float
-    mean_cost: float
-    most_tokens: int
-    owners: Owners
-
-    @property
-    def is_even(self) -> bool:
-        return self.highest_cost <= (1 + PADDED_COST_TOLERANCE) * self.mean_cost
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,93 +20,94 @@ class Planner:
     crossover: float
     """The sample length at which attention costs as much as the rest of a layer."""
     split_all: bool = False
+    shares_all: bool = False
+    """Even starts that are too short to pay."""
 
     def cost(self, length: int) -> float:
         return length + length * length / self.crossover
 
     def rank_costs(self, plan: Plan) -> list[float]:
-        shared = sum(self.cost(len(held) * self.size) for held in plan.split_ranges) / self.size
-        return [shared + sum(self.cost(len(held)) for held in plan.whole_ranges(rank)) for rank in range(self.size)]
-
-    def plan(self, lengths: Sequence[int], branches: Sequence[tuple[int, ...]] = ()) -> Plan:
-        """A pure function, so every rank of a group arrives at the same plan without talking."""
-        assert all(length > 0 for length in lengths)
-        owners: Owners = [0 if self.size == 1 else None] * len(lengths)
-        if self.size > 1 and lengths and not self.split_all:
-            longest_first = sorted(range(len(lengths)), key=lambda sample: -lengths[sample])
-            placed = self._place([lengths[sample] for sample in longest_first])
-            for sample, owner in zip(longest_first, placed, strict=True):
-                owners[sample] = owner
-        return Plan(self.size, tuple(lengths), tuple(owners), tuple(branches) if any(branches) else ())
-
-    def _place(self, lengths: list[int]) -> Owners:
-        """With only two or three whole samples a rank, dealing leaves gaps. Filling the ranks to a cap closes them."""
-        ranks = self._place_shortest(lengths)
-        dealt = self._load(lengths, [*[None] * (len(lengths) - len(ranks)), *ranks])
-        if dealt.is_even:
-            return dealt.owners
-        most_cost = (1 + COST_TOLERANCE) * dealt.highest_cost
-        most_tokens = max((1 + TOKEN_TOLERANCE) * sum(lengths) / self.size, dealt.most_tokens)
-        filled = (self._load(lengths, self._fill(lengths, dealt.mean_cost * cap / CAPS)) for cap in range(CAPS + 1))
-        fitting = (one for one in filled if one.highest_cost <= most_cost and one.most_tokens <= most_tokens)
-        return min((one for one in fitting if one.is_even), key=lambda one: one.highest_cost, default=dealt).owners
-
-    def _place_shortest(self, lengths: list[int]) -> list[int]:
-        """Split the longest samples one by one until the others deal out evenly; return the ranks of those others."""
-        mean_cost = sum(map(self.cost, lengths)) / self.size
-        mean_tokens = sum(lengths) / self.size
-        shared_cost, shared_tokens = 0.0, 0
-
-        def excess(whole_cost: float, whole_tokens: int) -> float:
-            """At most 1 if a rank with this much whole work is within both tolerances."""
-            return max(
-                ((shared_cost + whole_cost) / mean_cost - 1) / COST_TOLERANCE,
-                ((shared_tokens + whole_tokens) / mean_tokens - 1) / TOKEN_TOLERANCE,
-            )
-
-        # Padding can put tiny batches out of tolerance whatever we do. Then the least uneven choice wins.
-        best_excess, best_ranks = math.inf, []
-        for split_count, length in enumerate(lengths):
-            if excess(self.cost(length), length) < best_excess:
-                ranks, cost, tokens = self._deal(lengths[split_count:])
-                if excess(cost, tokens) < best_excess:
-                    best_excess, best_ranks = excess(cost, tokens), ranks
-                if best_excess <= 1:
-                    return best_ranks
-            held = 2 * chunk_length(length, self.size)
-            shared_cost += self.cost(held * self.size) / self.size
-            shared_tokens += held
-        return [] if excess(0, 0) < best_excess else best_ranks
-
-    def _deal(self, lengths: list[int]) -> tuple[list[int], float, int]:
-        """Give each sample to the idlest rank. Returns their ranks, and the highest cost and token count."""
-        loads = [(0.0, 0, rank) for rank in range(self.size)]
-        ranks = []
-        for length in lengths:
-            cost, tokens, rank = loads[0]
-            heapq.heapreplace(loads, (cost + self.cost(length), tokens + length, rank))
-            ranks.append(rank)
-        return ranks, max(cost for cost, _, _ in loads), max(tokens for _, tokens, _ in loads)
-
-    def _fill(self, lengths: list[int], cap: float) -> Owners:
-        """Give each sample to the fullest rank that stays within the cost `cap`, or else split it."""
-        rooms = [(cap, rank) for rank in range(self.size)]
-        owners: Owners = [None] * len(lengths)
-        for sample, cost in enumerate(map(self.cost, lengths)):
-            if (place := bisect.bisect_left(rooms, (cost, 0))) < self.size:
-                room, rank = rooms.pop(place)
-                bisect.insort(rooms, (room - cost, rank))
-                owners[sample] = rank
-        return owners
-
-    def _load(self, lengths: list[int], owners: Owners) -> _Load:
-        shared_cost, shared, costs, tokens = 0.0, 0, [0.0] * self.size, [0] * self.size
-        for length, owner in zip(lengths, owners, strict=True):
+        costs = np.zeros(self.size)
+        for chains, owner in plan.strands:
             if owner is None:
-                held = 2 * chunk_length(length, self.size)
-                shared_cost += self.cost(held * self.size) / self.size
-                shared += held
+                costs += self._zigzag_costs(chains)
             else:
-                costs[owner] += self.cost(length)
-                tokens[owner] += length
-        return _Load(shared_cost + max(costs), shared_cost + sum(costs) / self.size, shared + max(tokens), owners)
+                costs[owner] += sum(map(self._chain_cost, chains))
+        return costs.tolist()
+
+    def plan(self, lengths: Sequence[int], parents: Parents = ()) -> Plan:
+        """Of a forest's segments. A pure function, so the ranks of a group arrive at one plan without talking."""
+        forest = Forest(lengths, parents)
+        leaves = sorted(set(range(len(lengths))).difference(forest.parents))
+        # Sharing has to spare the slowest rank more than the merging that it adds. Bounds settle most cases.
+        cost_apart, kept = sum(self.cost(forest.ends[leaf]) for leaf in leaves), 1 - BRANCH_PRICE
+        cost_shared = sum(self.cost(end) - self.cost(end - own) for end, own in zip(forest.ends, lengths, strict=True))
+        if cost_shared >= kept * cost_apart and not self.shares_all:
+            return self._apart(forest, leaves)
+        shared = self._shared(forest, leaves, COST_TOLERANCE * cost_shared / self.size)
+        if self.shares_all or (highest := max(self.rank_costs(shared))) < kept * cost_apart / self.size:
+            return shared
+        apart = self._apart(forest, leaves)
+        return shared if highest < kept * max(self.rank_costs(apart)) else apart
+
+    def _apart(self, forest: Forest, leaves: list[int]) -> Plan:
+        chains = [Chain(tuple(forest.tokens[one] for one in forest.path(leaf)), forest.ends[leaf]) for leaf in leaves]
+        owners = self._owners([Work(chain.length, self.cost(chain.length)) for chain in chains])
+        return Plan(self.size, tuple(Strand((chain,), owner) for chain, owner in zip(chains, owners, strict=True)))
+
+    def _shared(self, forest: Forest, leaves: list[int], slack: float) -> Plan:
+        """`slack` is the cost by which ranks may differ."""
+        whole = Subforest(forest, leaves, shares_all=self.shares_all)
+        subtrees, leaves_of = whole.subtrees_to_place(self.size, self.cost), defaultdict(list)
+        for top, owner in zip(subtrees, self._owners(list(subtrees.values())), strict=True):
+            leaves_of[owner] += whole.leaves_under(top)
+        strands = []
+        for owner, its_leaves in leaves_of.items():
+            chains = Subforest(forest, its_leaves, shares_all=self.shares_all).chains()
+            groups = self._pooled(chains, slack) if owner is None else ([chain] for chain in chains)
+            strands += [Strand(tuple(group), owner) for group in groups]
+        return Plan(self.size, tuple(strands))
+
+    def _owners(self, samples: list[Work]) -> Owners:
+        if self.size == 1 or self.split_all:
+            return [0 if self.size == 1 else None] * len(samples)
+        return place(samples, self.size)
+
+    def _pooled(self, chains: list[Chain], slack: float) -> Iterator[list[Chain]]:
+        """Short branches are zigzagged together. Apart, each would be padded, and leave slivers on every rank.
+
+        A chain that others attend to much stays alone, so that its keys lie on all ranks and all ring steps are busy.
+        """
+        attended, line = [0.0] * len(chains), list[int]()
+        for number, chain in enumerate(chains):
+            line[chain.depth :] = [number]
+            for ancestor, child in pairwise(line):
+                attended[ancestor] += 2 * chain.length * (chains[child].position - chains[ancestor].position)
+        cuts = {number for number, chain in enumerate(chains) if not chain.depth} | {len(chains)}
+        cuts |= {cut for at, pairs in enumerate(attended) if pairs / self.crossover > slack for cut in (at, at + 1)}
+        for start, stop in pairwise(sorted(cuts)):
+            yield from self._evened(chains[start:stop], slack)
+
+    def _evened(self, chains: list[Chain], slack: float) -> Iterator[list[Chain]]:
+        """Zigzag evens out a cost that rises steadily along the tokens. Chains whose cost does not are halved."""
+        # One more strand can pad each of a rank's two chunks by a token.
+        if len(chains) == 1 or (costs := self._zigzag_costs(chains)).max() - costs.mean() <= max(slack / 2, 2):
+            yield chains
+            return
+        ends = np.cumsum([chain.length for chain in chains])
+        middle = 1 + int(abs(ends[:-1] - ends[-1] / 2).argmin())
+        yield from self._evened(chains[:middle], slack)
+        yield from self._evened(chains[middle:], slack)
+
+    def _chain_cost(self, chain: Chain) -> float:
+        return self.cost(chain.position + chain.length) - self.cost(chain.position)
+
+    def _zigzag_costs(self, chains: Sequence[Chain]) -> np.ndarray:
+        """Each rank's, padding included."""
+        starts = np.cumsum([0, *(chain.length for chain in chains)])
+        edges = np.arange(2 * self.size + 1) * chunk_length(int(starts[-1]), self.size)
+        inside = starts[:-1].searchsorted(edges, side="right") - 1
+        into, position = edges - starts[inside], np.array([chain.position for chain in chains])[inside]
+        before = np.cumsum([0, *map(self._chain_cost, chains)])[inside]
+        chunks = np.diff(before + into + into * (2 * position + into) / self.crossover)
+        return chunks[: self.size] + chunks[: self.size - 1 : -1]

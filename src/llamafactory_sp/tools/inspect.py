@@ -56,7 +56,8 @@ def inspect(options: Options, dump_path: Path | None) -> None:
         sampler = training_sampler(data.train.lengths, options.trainer, _groups(size), shuffles=options.shuffles)
         print("== Steps ==", *_describe_steps(sampler, options.trainer, size), sep="\n")
         if support and sampler.steps_per_epoch:
-            builder = ShardBuilder(planner=planner_for(config, options.parallel), shares_prompts=support.shares_prompts)
+            planner = planner_for(config, options.parallel)
+            builder = ShardBuilder(planner=planner, vision=tokenisation.vision, shares_prefixes=support.shares_prefixes)
             print(*_describe_load(data.train, sampler, builder), sep="\n")
     for warning in (*tokenisation.notices, *data.warnings()):
         logger.warning("%s", warning)
@@ -129,7 +130,7 @@ def _describe_load(packs: Packs, sampler: StepSampler, builder: ShardBuilder) ->
     planner = builder.planner
     micro_batches = islice(filter(None, sampler.micro_batches(epoch=0, group=0)), _MICRO_BATCHES_PLANNED)
     plans = [builder.plan([packs.samples[member] for member in packs.members(batch)]) for batch in micro_batches]
-    tokens = np.array([[len(plan.token_index(rank)) for rank in range(plan.size)] for plan in plans])
+    tokens = np.array([[plan.shard_length(rank) for rank in range(plan.size)] for plan in plans])
     costs = np.array([planner.rank_costs(plan) for plan in plans]).sum(0)
     owners = [owner for plan in plans for owner in plan.owners]
     yield f"\n== Load over the first {len(plans)} micro-batches of a group =="

@@ -30,6 +30,7 @@ from llamafactory_sp.models.recomputation import Recomputation
 from llamafactory_sp.training.checkpoints.saving import Checkpointer, check_weights
 from llamafactory_sp.training.reporting.log_file import LogFile
 from llamafactory_sp.training.reporting.losses import LossTracker
+from llamafactory_sp.training.reporting.sharing import SharingMeter
 from llamafactory_sp.training.reporting.throughput import ThroughputMeter
 from llamafactory_sp.training.setup.layout import Layout
 from llamafactory_sp.training.stages.stage import Objective
@@ -69,6 +70,7 @@ class ShardTrainer(Trainer):
         self.shards_in_work: list[Shard] = []
         self.throughput, self.losses = ThroughputMeter(layout.world), LossTracker(layout.world, self.train_dataset)
         self.checkpointer: Checkpointer | None = None
+        self.sharing = SharingMeter(layout.world, layout.support.sharing_notice)
         # save_pretrained would write on the job's first rank alone, and not on each machine that needs a copy.
         vars(model)["should_save_on_this_rank"] = bool
         objective.connect(self)
@@ -100,11 +102,15 @@ class ShardTrainer(Trainer):
             return [], 0  # resumed from the end, where the Trainer would otherwise take one step more
         self.shards_in_work[:] = shards = agree_on_shards(list(islice(epoch_iterator, num_batches)), self.layout.world)
         count, tokens = self.layout.world.sum(
-            sum(map(self.objective.count, shards)), sum(int(shard.is_real.sum()) for shard in shards)
+            sum(map(self.objective.count, shards)), sum(shard.trained_tokens for shard in shards)
         )
         self.throughput.count(int(tokens))
+        self.sharing.count(shards)
         # The Trainer wants a mapping, in which it counts tokens.
-        return [{"shard": one, "input_ids": one.input_ids, "attention_mask": one.is_real} for one in shards], int(count)
+        return [
+            {"shard": one, "input_ids": one.input_ids, "attention_mask": torch.tensor([one.trained_tokens])}
+            for one in shards
+        ], int(count)
 
     def compute_loss(  # type: ignore[override]  # the Trainer passes no more than this
         self, model: nn.Module, inputs: dict[str, Shard], num_items_in_batch: int
@@ -139,7 +145,9 @@ class ShardTrainer(Trainer):
         return self.objective.sums(shard, partial(self.layout.run_model, model, shard))
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        super().log(logs | self.losses.drain() | self.throughput.read() if "loss" in logs else logs, start_time)
+        if "loss" in logs:
+            logs = logs | self.losses.drain() | self.throughput.read() | self.sharing.read()
+        super().log(logs, start_time)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Also the first thing that the Trainer does for a checkpoint."""

@@ -12,7 +12,6 @@ from llamafactory_sp.data.conversation import InvalidRow
 from llamafactory_sp.data.media.item import MediaItem
 from llamafactory_sp.data.media.processor import MediaProcessor, Piece, Pixels
 from llamafactory_sp.errors import UserError
-from llamafactory_sp.sharding.plan import Plan
 
 
 class Route(NamedTuple):
@@ -30,21 +29,17 @@ class Route(NamedTuple):
     """From the order of arrival to the order of the shard."""
 
 
-def route_media(
-    vision: MediaProcessor, media: Sequence[MediaItem], is_slot: np.ndarray, plan: Plan, rank: int
-) -> Route:
-    """`is_slot` marks the tokens of the concatenated samples that stand for the features of `media`."""
+def route_media(vision: MediaProcessor, media: Sequence[MediaItem], needed: Sequence[np.ndarray], rank: int) -> Route:
+    """`needed` has, for each rank, the features in its shard, numbered through `media`. One may occur many times."""
     pieces = [Piece(item, number) for item in media for number in range(item.grid[0])]
     if not pieces:
         nothing = torch.arange(0)
         return Route(vision.dummy_pixels(), 0, outgoing=nothing, sent=[], received=[], arrangement=nothing)
     sizes = [vision.tokens_per_slice(piece.item) for piece in pieces]
-    encoders = _deal(sizes, plan.size)
+    encoders = _deal(sizes, len(needed))
     encoder_of_feature = np.repeat(encoders, sizes)
     place_of_feature = np.cumsum(encoder_of_feature == rank) - 1  # among this rank's own
 
-    feature_of_token = np.append(np.where(is_slot, np.cumsum(is_slot) - 1, -1), -1)  # the last is for padding
-    needed = [features[features >= 0] for features in (feature_of_token[plan.token_index(r)] for r in range(plan.size))]
     outgoing = [place_of_feature[features[encoder_of_feature[features] == rank]] for features in needed]
     sources = encoder_of_feature[needed[rank]]
 
@@ -54,7 +49,7 @@ def route_media(
         piece_count=len(mine),
         outgoing=torch.from_numpy(np.concatenate(outgoing)),
         sent=[len(places) for places in outgoing],
-        received=np.bincount(sources, minlength=plan.size).tolist(),
+        received=np.bincount(sources, minlength=len(needed)).tolist(),
         arrangement=torch.from_numpy(np.argsort(sources, kind="stable").argsort()),
     )
 

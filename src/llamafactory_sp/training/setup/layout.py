@@ -85,7 +85,12 @@ def lay_out(description: ModelDescription, options: Options, world: World, *, sa
         world=world,
         group=world.form_groups(parallel.sequence_parallel_size, ulysses_size(config, parallel, ranks_per_machine)),
         engine=engine,
-        builder=ShardBuilder(planner=planner, vision=tokenisation.vision, shares_prompts=support.shares_prompts),
+        builder=ShardBuilder(
+            planner=planner,
+            vision=tokenisation.vision,
+            shares_prefixes=support.shares_prefixes,
+            counts_missed=bool(support.sharing_notice),
+        ),
         attention=attention,
         fused=fused,
         recomputation=recomputation_for(options, config, engine, world, is_on=is_on, is_shardable=support.is_shardable),

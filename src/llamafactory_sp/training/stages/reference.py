@@ -42,7 +42,7 @@ def answer_log_probs(shard: Shard, forward: Forward, group: CpGroup) -> Tensor:
     losses = forward(per_token=True)
     # In float64, as the margin is a small difference between sums over thousands of tokens.
     mine = losses.new_zeros(len(shard.labelled_counts), dtype=torch.float64)
-    mine = mine.index_add(0, shard.target_sequence, -losses.double())
+    mine = mine.index_add(0, shard.label_sequences, -losses.double()[shard.label_targets])
     total = mine.detach().clone()
     if group.size > 1 and len(total):
         dist.all_reduce(total, group=group.process_group)

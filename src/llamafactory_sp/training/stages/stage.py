@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
@@ -17,7 +18,7 @@ from llamafactory_sp.models.description import ModelDescription
 from llamafactory_sp.training.setup.layout import Layout
 
 Forward = Callable[..., Tensor]
-"""Runs the model on the shard, giving its labelled tokens' summed loss, or each one's with `per_token=True`."""
+"""Runs the model on the shard, giving its labels' summed loss, or each target's with `per_token=True`."""
 
 
 class Objective:
@@ -30,7 +31,7 @@ class Objective:
 
     def count(self, shard: Shard) -> int:
         """This rank's part of the number that the step's sums are divided by."""
-        return len(shard.targets)
+        return len(shard.label_targets)
 
     def sums(self, shard: Shard, forward: Forward) -> dict[str, Tensor]:
         """`loss`, which is differentiated, and any other figures for the log."""
@@ -64,4 +65,4 @@ class Stage(DataStage):
 
     def stock_loss(self, options: Options, model: Model, sample: Sample, loss_of: Callable[[Sample], Tensor]) -> Tensor:
         """These two state the objective for one whole sample, for `verify`. `loss_of` sums a sequence's losses."""
-        return loss_of(sample)
+        return torch.stack([loss_of(sequence) for sequence in sample.sequences()]).sum()
