@@ -12,6 +12,7 @@ from llamafactory_sp.config.options import DataOptions, ModelOptions, VisionOpti
 from llamafactory_sp.data.encoding import RowEncoder
 from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.row import Row
+from llamafactory_sp.data.samples import Sample, Tree
 from llamafactory_sp.data.templates.setup import set_up_tokenisation
 from llamafactory_sp.training.stages import STAGES
 from tests.support.models import byte_tokenizer
@@ -77,12 +78,12 @@ class Encoded:
         self.tokenisation = set_up_tokenisation(tokenizer, None, STAGES[stage], data, model)._replace(day=day)
         encoder = RowEncoder(DatasetEntry(name="rows"), self.tokenisation, data, VisionOptions())
         batch, self.report = encoder([Row(row, number=number) for number, row in enumerate(rows, 1)])
-        self.samples = [
-            (one["input_ids"][half], one["labels"][half])
+        stored = [
+            Sample(*map(np.array, (one["input_ids"], one["labels"])), one["rejected_from"], tree=_tree(one["tree"]))
             for one in batch.to_pylist()
-            for half in (np.s_[: one["rejected_from"]], np.s_[one["rejected_from"] :])
-            if one["input_ids"][half]
         ]
+        self.lengths = batch["length"].to_pylist()
+        self.samples = [(path.input_ids.tolist(), path.labels.tolist()) for one in stored for path in one.sequences()]
 
     def texts(self):
         return [self.tokenizer.decode(ids) for ids, _ in self.samples]
@@ -93,3 +94,7 @@ class Encoded:
             [self.tokenizer.decode(list(run)) for is_masked, run in groupby(labels, (-100).__eq__) if not is_masked]
             for _, labels in self.samples
         ]
+
+
+def _tree(text):
+    return Tree.from_json(text) if text else None

@@ -260,6 +260,8 @@ class DataOptions(Section):
     """Label the prompts too."""
     mask_history: bool = False
     """Label the last answer only."""
+    split_turns: bool = False
+    """Train each answer in the context that it has at inference, without earlier thoughts. `cutoff_len` bounds each."""
     default_system: str | None = None
     """The system text for conversations that have none, instead of the template's."""
     enable_thinking: bool | None = True

@@ -40,6 +40,8 @@ def _parallel_problems(parallel: ParallelOptions) -> Iterator[str]:
 def _data_problems(data: DataOptions) -> Iterator[str]:
     if data.train_on_prompt and data.mask_history:
         yield "train_on_prompt labels everything, and mask_history the last answer only. Choose one."
+    if data.train_on_prompt and data.split_turns:
+        yield "Under split_turns, train_on_prompt would count a prompt once for each later answer. Choose one."
     if data.val_size and data.eval_dataset:
         yield "val_size and eval_dataset both say what to evaluate on. Choose one."
     if data.val_size >= 1 and (data.val_size == 1 or not float(data.val_size).is_integer()):

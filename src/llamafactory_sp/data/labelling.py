@@ -46,8 +46,7 @@ def label_dialogue(dialogue: Dialogue, options: DataOptions) -> Labelled:
             labels[-1] = turn.end_label
     trailer = _listed(dialogue.trailer[:budget])
     labels += (ending if kept[-1].is_trained else [IGNORED] * len(ending)) + [IGNORED] * len(trailer)
-    uncut_length = sum(len(turn.source) + len(turn.target) for turn in dialogue.turns) + len(ending) + len(trailer)
-    return Labelled([*input_ids, *ending, *trailer], labels, uncut_length)
+    return Labelled([*input_ids, *ending, *trailer], labels, dialogue.length)
 
 
 def label_pair(chosen: Dialogue, rejected: Dialogue, cutoff_len: int) -> Labelled:

@@ -40,7 +40,7 @@ class Packs:
 
 def best_fit_decreasing(lengths: np.ndarray, capacity: int) -> np.ndarray:
     """The pack of each sample: from the longest down, each goes to the fullest pack that has room for it."""
-    assert lengths.max() <= capacity
+    lengths = lengths.clip(max=capacity)  # a tree may be longer, and then fills a pack
     order = np.argsort(-lengths, kind="stable")
     rooms: list[int] = []  # the distinct amounts of free room, sorted
     packs_with_room: dict[int, list[int]] = {}

@@ -34,6 +34,8 @@ class Report:
     samples: int = 0
     truncated: int = 0
     tokens_cut: int = 0
+    dated: int = 0
+    """Rows whose tokens hold the day's date."""
     skipped: list[Skip] = field(default_factory=list)
     fatal: list[Skip] = field(default_factory=list)
     notes: Counter[str] = field(default_factory=Counter)

@@ -31,7 +31,7 @@ _COMPARED_IF_GIVEN = (
     *("dataset", "eval_dataset", "val_size", "max_samples", "mix_strategy", "interleave_probs", "overlong_samples"),
     *("train_on_prompt", "mask_history", "default_system", "enable_thinking", "preserve_thinking", "tool_format"),
     *("split_special_tokens", "image_max_pixels", "image_min_pixels", "video_max_pixels", "video_min_pixels"),
-    *("video_fps", "video_maxlen"),
+    *("video_fps", "video_maxlen", "split_turns"),
 )
 
 
@@ -53,7 +53,7 @@ def load_tokenized(folder: Path, options: Options, tokenisation: Tokenisation) -
             f"tokenized_path {folder} has format version {manifest.get('format_version')}, and this release reads "
             f"up to version {FORMAT_VERSION}. Upgrade llamafactory-sp, or choose a new folder."
         )
-    stored, wanted = manifest["settings"], _settings(options, tokenisation)
+    stored, wanted = {"split_turns": False} | manifest["settings"], _settings(options, tokenisation)
     refuse(
         f"tokenized_path {folder} was written with {name}={stored[name]}, not {value}. "
         "Restore the setting, or choose a new folder."

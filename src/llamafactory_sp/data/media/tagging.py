@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from llamafactory_sp.config.options import VisionOptions
-from llamafactory_sp.data.conversation import MARKS, Conversation, InvalidRow
+from llamafactory_sp.data.conversation import MARKS, Conversation, InvalidRow, UnusableRow
 from llamafactory_sp.data.media.files import read_header
 from llamafactory_sp.data.media.item import MediaItem
 from llamafactory_sp.data.media.processor import MediaProcessor
@@ -50,6 +50,8 @@ class MediaMatcher:
     def count_markup(self, input_ids: ArrayLike) -> int:
         return int(np.isin(input_ids, list(self._markup_ids)).sum())
 
-    def fits(self, input_ids: list[int], media: Sequence[MediaItem]) -> bool:
-        needed = sum(item.grid[0] * self._vision.tokens_per_slice(item) for item in media)
-        return np.isin(input_ids, list(self._placeholder_ids)).sum() == needed
+
+def check_placeholders(vision: MediaProcessor, input_ids: ArrayLike, media: Sequence[MediaItem]) -> None:
+    needed = sum(item.grid[0] * vision.tokens_per_slice(item) for item in media)
+    if np.isin(input_ids, vision.placeholder_ids).sum() != needed:
+        raise UnusableRow("its text holds the model's own image or video token; use a tag")

@@ -43,9 +43,10 @@ class DeclaredFormat:
         if options.default_system is not None:
             template = replace(template, default_system=options.default_system)
         self.template, self.options, self._encoder, self._takes_pairs = template, options, encoder, takes_pairs
-        self.hides_history = options.mask_history or takes_pairs
+        self.hides_history = options.mask_history or options.split_turns or takes_pairs
         self.empty_thought = template.empty_thought or "".join(template.thought)
-        self.prints_date = "strftime_now" in macros_of(template.tool_format)
+        self.forgets_thoughts_at = ("user", "tool") if template.thinks and not options.preserve_thinking else ()
+        self._dates_tools = "strftime_now" in macros_of(template.tool_format)
         self._tokens = {"{bos}": tokenizer.bos_token or "", "{eos}": tokenizer.eos_token, "{|}": ""}
         self._deferred_eos = tokenizer.eos_token_id if template.defers_eos else None
         self._split = cache(self._split_frame)
@@ -54,22 +55,26 @@ class DeclaredFormat:
         stops += [tokenizer.eos_token, *template.special_tokens] if template.defers_eos else []
         self.stop_tokens = list(dict.fromkeys(stops or [tokenizer.eos_token]))
 
+    def prints_date(self, conversation: Conversation) -> bool:
+        return self._dates_tools and bool(conversation.tools)
+
     def spelled(self, frame: str) -> str:
         return "".join(self._split(frame))
 
     def encode(self, conversations: Sequence[Conversation], day: date) -> list[Dialogue | UnusableRow]:
-        rendered: list[tuple[list[Pieces], set[str]] | UnusableRow] = []
+        unique: dict[tuple[str, ...], tuple[str, ...]] = {}  # conversations with one history hold one copy of it
+        rendered: list[tuple[list[tuple[str, ...]], set[str]] | UnusableRow] = []
         for conversation in conversations:
             try:
-                rendered.append(self._render(conversation, tool_writer(self.template.tool_format, day)))
+                sides, notes = self._render(conversation, tool_writer(self.template.tool_format, day))
+                rendered.append(([unique.setdefault(side, side) for side in map(tuple, sides)], notes))
             except UnusableRow as problem:
                 rendered.append(problem)
-        ids = self._encoder.encode(
-            piece for one in rendered if isinstance(one, tuple) for side in one[0] for piece in side
-        )
+        ids = self._encoder.encode(piece for side in unique for piece in side)
+        ids_of_side = {side: joined([ids[piece] for piece in side]) for side in unique}
 
-        def dialogue(conversation: Conversation, sides: list[Pieces], notes: set[str]) -> Dialogue:
-            parts = (joined([ids[piece] for piece in side]) for side in sides)
+        def dialogue(conversation: Conversation, sides: list[tuple[str, ...]], notes: set[str]) -> Dialogue:
+            parts = map(ids_of_side.__getitem__, sides)
             turns = [
                 Turn(next(parts), next(parts), answer.is_trained, all(prompt.is_trained for prompt in prompts))
                 for prompts, answer in exchanges(conversation.messages)

@@ -28,6 +28,11 @@ class Dialogue(NamedTuple):
     notes: Collection[str] = ()
     """For the report: what became of text that is not trained as written."""
 
+    @property
+    def length(self) -> int:
+        ending = len(self.trailer) + (self.deferred_eos is not None)
+        return sum(len(turn.source) + len(turn.target) for turn in self.turns) + ending
+
 
 class ChatFormat(Protocol):
     @property
@@ -36,6 +41,10 @@ class ChatFormat(Protocol):
         ...
 
     @property
-    def prints_date(self) -> bool: ...
+    def forgets_thoughts_at(self) -> Collection[str]:
+        """The roles after whose messages a prompt at inference lacks earlier thoughts."""
+        ...
+
+    def prints_date(self, conversation: Conversation) -> bool: ...
 
     def encode(self, conversations: Sequence[Conversation], day: date) -> list[Dialogue | UnusableRow]: ...

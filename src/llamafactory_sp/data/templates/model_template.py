@@ -1,283 +1,62 @@
-"""Encoding conversations with the model's own chat template, which need not mark its assistant turns.
+"""Encoding conversations with the model's own chat template."""
 
-An anchor is put at the end of every prompt, so the rendered text falls into stretches. In the one after an exchange's
-last prompt, the answer starts after what the template would write there as a generation prompt, and it runs through
-the last end token. A thought or a text that the template has dropped from a trained answer is put back.
-"""
-
-import re
-from bisect import bisect_right
 from collections.abc import Sequence
 from datetime import date
-from functools import lru_cache
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
 
-from tokenizers import Encoding
 from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.config.options import DataOptions
-from llamafactory_sp.data.conversation import (
-    Conversation,
-    Exchange,
-    Markup,
-    Message,
-    ToolCall,
-    UnusableRow,
-    exchanges,
-    with_users_joined,
-)
-from llamafactory_sp.data.templates import thoughts
+from llamafactory_sp.data.conversation import Conversation, UnusableRow
 from llamafactory_sp.data.templates.interface import Dialogue, Turn
-from llamafactory_sp.data.templates.role_order import FILLER, in_plain_order
-from llamafactory_sp.data.templates.table import THINK
-from llamafactory_sp.data.templates.text_encoder import DISARM, Ids, TextEncoder, disarm, joined, token_pattern
-from llamafactory_sp.data.templates.vendor import (
-    ANCHOR,
-    ANSWER,
-    EMPTY_THOUGHT,
-    USER,
-    Framing,
-    VendorTemplate,
-    shared_length,
-)
-
-_ANCHORS = re.compile(f"{ANCHOR}(\\d+){ANCHOR}")
-_TELLING_LENGTH = 64
-_THOUGHT_TAGS = re.compile(r"</think>|<\|channel>|<channel\|>")
-_SHIELD = "\udbfb"  # inside such a tag, it keeps a template from dropping the thought
-
-
-class _Text(NamedTuple):
-    sides: list[str]
-    """Prompt, header and answer for each exchange, and then the trailer."""
-    exchanges: list[Exchange]
-    notes: set[str]
+from llamafactory_sp.data.templates.model_rendering import ModelRenderer
+from llamafactory_sp.data.templates.text_encoder import Ids, Stretch, TextEncoder, joined
+from llamafactory_sp.data.templates.vendor import Framing, VendorTemplate
 
 
 class ModelFormat:
     def __init__(
         self, options: DataOptions, tokenizer: PreTrainedTokenizerFast, encoder: TextEncoder, *, takes_media: bool
     ) -> None:
-        self._options, self._encoder = options, encoder
-        self._template = VendorTemplate(
-            tokenizer, takes_media=takes_media, may_think=options.enable_thinking is not False
-        )
-        self._framing = framing = Framing(self._template, encoder.added)
-        self.stop_tokens, self.prints_date = framing.stops, "strftime_now" in self._template.source
-        self._ends = token_pattern(framing.ends)
-        self._hidden_in_content = encoder.special if encoder.splits_special_tokens else self._ends
-        end, *stored = (
-            encoder.encode([token])[token][-1] for token in (framing.end, *{*framing.ends} - {*framing.stops})
-        )
-        self._end_labels = dict.fromkeys(stored, end)
-        self._header = lru_cache(maxsize=64)(self._render_header)
+        template = VendorTemplate(tokenizer, takes_media=takes_media, may_think=options.enable_thinking is not False)
+        framing = Framing(template, encoder.added)
+        self._template, self._encoder, self._ends = template, encoder, framing.ends
+        self._renderer = ModelRenderer(template, framing, options, encoder)
+        self.stop_tokens = framing.stops
+        self.forgets_thoughts_at = () if options.preserve_thinking else template.forgets_thoughts_at()
+        ids = encoder.encode(framing.ends)
+        self._end_labels = {ids[end][-1]: ids[framing.end][-1] for end in framing.ends if end not in framing.stops}
+
+    def prints_date(self, conversation: Conversation) -> bool:
+        return "strftime_now" in self._template.source
 
     def encode(self, conversations: Sequence[Conversation], day: date) -> list[Dialogue | UnusableRow]:
         self._template.day = day
-        rendered: list[_Text | UnusableRow] = []
+        unique: dict[Stretch, Stretch] = {}  # conversations with one history hold, and tokenise, one copy of it
+        rendered: list[tuple[list[Stretch], list[tuple[bool, bool]], set[str]] | UnusableRow] = []
         for conversation in conversations:
             try:
-                rendered.append(self._render(conversation))
+                sides, exchanges, notes = self._renderer.render(conversation)
             except UnusableRow as problem:
                 rendered.append(problem)
-        wholes = ["".join(text.sides) if isinstance(text, _Text) else "" for text in rendered]
-        encodings = self._encoder.encode_with_offsets([text if self._encoder.is_plain(text) else "" for text in wholes])
-        both = zip(rendered, encodings, strict=True)
-        return [self._dialogue(text, encoding) if isinstance(text, _Text) else text for text, encoding in both]
+                continue
+            flags = [(answer.is_trained, all(one.is_trained for one in prompts)) for prompts, answer in exchanges]
+            rendered.append(([unique.setdefault(one, one) for one in self._stretches(sides)], flags, notes))
+        ids = self._encoder.encode_stretches(unique)
+        turns = {stretch: self._turn(*parts) for stretch, parts in ids.items() if len(parts) > 1}
 
-    def _dialogue(self, text: _Text, encoding: Encoding) -> Dialogue:
-        parts: list[Ids]
-        if tokens := encoding.ids:
-            # The text is tokenised whole, as it will be when the model chats. A token on an edge joins the later side.
-            ends = [end for _, end in encoding.offsets]
-            cuts = [bisect_right(ends, edge) for edge in accumulate(map(len, text.sides))]
-            parts = [tokens[start:stop] for start, stop in pairwise([0, *cuts])]
-        else:
-            ids = self._encoder.encode(text.sides)
-            parts = [ids[side] for side in text.sides]
-        turns = []
-        for (prompts, answer), prompt, header, target in zip(
-            text.exchanges, *(parts[at:-1:3] for at in range(3)), strict=True
-        ):
-            flags = answer.is_trained, all(one.is_trained for one in prompts)
-            end_label = self._end_labels.get(target[-1]) if len(target) else None
-            turns.append(Turn(joined([prompt, header]), target, *flags, len(header), end_label))
-        return Dialogue(turns, parts[-1], notes=text.notes)
+        def dialogue(stretches: list[Stretch], flags: list[tuple[bool, bool]], notes: set[str]) -> Dialogue:
+            flagged = [
+                turns[stretch]._replace(is_trained=is_trained, may_train_source=may_train_source)
+                for stretch, (is_trained, may_train_source) in zip(stretches, flags, strict=False)
+            ]
+            return Dialogue(flagged, ids[stretches[-1]][0], notes=notes)
 
-    def _render(self, conversation: Conversation) -> _Text:
-        notes, template = set[str](), self._template
-        messages = [self._prepared(message, notes) for message in conversation.messages]
-        system = self._hide(conversation.system or self._options.default_system or "")
-        if not template.takes_calls and any(message.calls for message in messages):
-            raise UnusableRow(_NO_CALLS)
-        if system and template.drops_system:
-            messages, system = with_users_joined([Message("user", system), *messages], "\n\n"), ""
-        try:
-            text = self._cut(messages, system, conversation, {*notes})
-        except UnusableRow:
-            plain = in_plain_order(messages, notes, takes_several_calls=template.takes_several_calls)
-            if plain == messages:
-                raise
-            text = self._cut(plain, system, conversation, notes)
-        sides = [side.replace(_SHIELD, "") for side in text.sides]
-        sides = _with_media(sides, conversation.markups) if conversation.markups else sides
-        return text._replace(
-            sides=sides if self._encoder.splits_special_tokens else [one.replace(DISARM, "") for one in sides]
-        )
+        return [dialogue(*one) if isinstance(one, tuple) else one for one in rendered]
 
-    def _prepared(self, message: Message, notes: set[str]) -> Message:
-        """With its thought where the template looks for one, and its markup hidden."""
-        template, thought, text = self._template, message.thought, message.text
-        if message.role == "assistant":
-            knows_tags = "</think>" in template.source or text.lstrip().startswith("<think>")
-            inline, answer = thoughts.split_thought(text) if knows_tags else ("", text)
-            if self._options.enable_thinking is False and (thought or "think" in template.source):
-                notes |= {thoughts.REMOVED} if thought or inline else set()
-                thought, text = "", answer
-            elif template.thought_key:
-                thought, text = "\n".join(filter(None, (thought, inline))), answer
-            elif thought or (inline and template.markers != THINK):
-                thought, text = "", "\n".join(filter(None, (thought, inline))).join(template.markers) + answer
-            if message.calls and template.frames_text and not template.takes_text_beside_calls and template.thought_key:
-                thought, text = "\n\n".join(filter(None, (thought, text))), ""  # as such templates do themselves
-            if message.is_trained or self._options.preserve_thinking or template.thought_key:
-                text = _THOUGHT_TAGS.sub(lambda tag: f"<{_SHIELD}{tag[0][1:]}", text)
-        calls = tuple(call._replace(arguments=self._hide(call.arguments)) for call in message.calls)
-        return message._replace(thought=self._hide(thought), text=self._hide(text), calls=calls)
+    def _stretches(self, sides: list[str]) -> list[Stretch]:
+        """One for each exchange, and the trailer. No token spans the end token between two."""
+        ends = ["", *(max(filter(answer.endswith, self._ends), key=len) for answer in sides[2::3])]
+        return [Stretch(end, tuple(sides[3 * number : 3 * number + 3])) for number, end in enumerate(ends)]
 
-    def _cut(self, messages: list[Message], system: str, conversation: Conversation, notes: set[str]) -> _Text:
-        """An answer that follows no prompt gets an empty one while the template runs."""
-        real, numbers = list(exchanges(messages)), iter(range(2 * len(messages)))
-        anchored = [[_anchored(one, next(numbers)) for one in prompts or [Message("user", "")]] for prompts, _ in real]
-        shown = [
-            one for prompts, (_, answer) in zip(anchored, real, strict=True) for one in (*prompts, self._shown(answer))
-        ]
-        opening, tools = [Message("system", system)] * bool(system), self._hide(conversation.tools or None)
-        source, *rest = _ANCHORS.split(self._template.render(opening + shown, tools, thinks=conversation.thinks))
-        if rest[::2] != [str(number) for number in range(sum(map(len, anchored)))]:
-            raise UnusableRow("the model's chat template leaves out, moves or repeats one of its prompts")
-
-        sides, stretches = list[str](), iter(rest[1::2])
-        for number, (prompts, answer) in enumerate(real):
-            *earlier, stretch = (next(stretches) for _ in anchored[number])
-            follows_answer = number and anchored[number][0].role != "user"
-            before = [USER, _called(real[number - 1].answer)] if follows_answer else []
-            header, target, after = self._split(
-                stretch, [*before, *anchored[number]], answer, conversation.thinks, notes
-            )
-            source += "".join(earlier)
-            if not prompts:
-                source, header = self._without_empty_prompt(source, header)
-            if answer is FILLER:
-                source += header + after
-            else:
-                sides += [source, header, target]
-                source = after
-        if tools and not self._template.writes_tools:
-            notes.add("have a list of tools, which the model's chat template does not write")
-        return _Text([*sides, source], [exchange for exchange in real if exchange.answer is not FILLER], notes)
-
-    def _split(
-        self, stretch: str, context: list[Message], answer: Message, thinks: bool, notes: set[str]
-    ) -> tuple[str, str, str]:
-        """Into the header, the answer, and what follows. `context` is just enough for the template to accept."""
-        last, is_kept = context[-1], answer.is_trained or self._options.preserve_thinking
-        header = self._header(last.role, _ANCHORS.split(last.text)[-1], thinks)
-        stop = self._end_of(stretch, shared_length(header, stretch))
-        lacks_header = header.strip() and not shared_length(header, stretch)
-        if not stop or lacks_header or (is_kept and answer.thought.strip() not in stretch):
-            # Templates write a last answer in full, and some only their first call.
-            context = [one._replace(replies_to=None) for one in context]
-            final = _ANCHORS.split(self._template.render([*context, self._shown(answer)], thinks=thinks))[-1]
-            end = self._end_of(final, shared_length(header, final))
-            body = final[: end.start()] if end else final
-            ending = self._framing.call_end if answer.calls else self._framing.end
-            stretch = body + (stretch[stop.start() :] if stop else ending + _after(body, stretch))
-        stretch = self._restored(stretch, header, answer) if is_kept or answer.calls else stretch
-        start = shared_length(header, stretch)
-        stop = self._end_of(stretch, start)
-        if not stop:
-            raise UnusableRow("the model's chat template puts no end token after an answer")
-        target, names = stretch[start : stop.end()], [call.name for call in answer.calls]
-        if any(target.count(name) < names.count(name) for name in names):
-            raise UnusableRow(_NO_CALLS)
-        inline, text = thoughts.split_thought(answer.text)
-        if any(thought.strip() not in stretch for thought in (answer.thought, inline)):
-            notes.add(thoughts.LEFT_OUT)
-        if text.strip() not in stretch:
-            notes.add("have text in an answer that the model's chat template changes or leaves out")
-        return stretch[:start], target, stretch[stop.end() :]
-
-    def _restored(self, stretch: str, header: str, answer: Message) -> str:
-        """With the thought and the text that the template cannot write, and without an empty thought before them."""
-        opening, closing = self._template.markers
-        at = shared_length(
-            header.rstrip().removesuffix("<think>") if header.rstrip().endswith("<think>") else header, stretch
-        )
-        is_kept = answer.is_trained or self._options.preserve_thinking
-        lost = opening + answer.thought + closing if is_kept and answer.thought.strip() not in stretch else ""
-        empty = EMPTY_THOUGHT.match(stretch, at)
-        text = answer.text if self._shown(answer).text != answer.text else ""
-        if empty and (lost or answer.text.lstrip().startswith("<think>")):
-            stretch = stretch[:at] + stretch[empty.end() :]
-        stretch = stretch[:at] + lost + stretch[at:]
-        if text and (found := stretch.find(closing.strip(), at)) >= 0 and (answer.thought or empty):
-            at = found + len(closing.strip())
-        return stretch[:at] + (text and text + (answer.separator or "")) + stretch[at:]
-
-    def _shown(self, answer: Message) -> Message:
-        return answer._replace(text="") if answer.calls and not self._template.takes_text_beside_calls else answer
-
-    def _end_of(self, stretch: str, start: int) -> re.Match[str] | None:
-        return max(self._ends.finditer(stretch, start), key=re.Match.start, default=None)
-
-    def _render_header(self, role: Any, trailing: str, thinks: bool) -> str:
-        before = [USER, _called(ANSWER, 1) if role == "tool" else ANSWER] if role != "user" else []
-        prompt = self._template.render(
-            [*before, Message(role, f"Hello.{ANCHOR}{trailing}")], prompts=True, thinks=thinks
-        )
-        return prompt.rpartition(ANCHOR)[2]
-
-    def _without_empty_prompt(self, source: str, header: str) -> tuple[str, str]:
-        """It stays where the template has put the system text inside it."""
-        opening = self._framing.user_opening
-        for one in (opening, opening.removeprefix(self._framing.end)):  # that token may have ended the answer before
-            if source.endswith(one):
-                return source.removesuffix(one), header.removeprefix(self._framing.user_closing)
-        return source, header
-
-    def _hide(self, value: object) -> Any:
-        if isinstance(value, str):
-            return disarm(value, self._hidden_in_content)
-        if isinstance(value, dict):
-            return {self._hide(key): self._hide(item) for key, item in value.items()}
-        return [self._hide(item) for item in value] if isinstance(value, list) else value
-
-
-_NO_CALLS = "the model's chat template does not write tool calls; set `template` to one that does"
-
-
-def _after(answer: str, stretch: str) -> str:
-    """What follows the answer in a stretch that may open it in another way."""
-    endings = (answer[-length:] for length in range(_TELLING_LENGTH, 0, -1))
-    return next((stretch.rpartition(ending)[2] for ending in endings if ending in stretch), "")
-
-
-def _anchored(prompt: Message, number: int) -> Message:
-    # Before trailing space, which templates may trim, and the tag by which Qwen's know a tool's reply.
-    text = prompt.text.rstrip().removesuffix("</tool_response>")
-    return prompt._replace(text=f"{text}{ANCHOR}{number}{ANCHOR}{prompt.text[len(text) :]}")
-
-
-def _called(answer: Message, least: int = 0) -> Message:
-    """A short answer with the same calls."""
-    calls = answer.calls or (ToolCall("probe", {}),) * least
-    return Message("assistant", "", calls=calls) if calls else ANSWER
-
-
-def _with_media(sides: list[str], markups: Sequence[Markup]) -> list[str]:
-    tokens, pending = token_pattern({markup.token for markup in markups}), iter(markups)
-    if [token for side in sides for token in tokens.findall(side)] != [markup.token for markup in markups]:
-        raise UnusableRow("the model's chat template does not write each image and video once, in its place")
-    return [tokens.sub(lambda _: next(pending).expanded, side) for side in sides]
+    def _turn(self, prompt: Ids, header: Ids, target: Ids) -> Turn:
+        return Turn(joined([prompt, header]), target, header=len(header), end_label=self._end_labels.get(target[-1]))

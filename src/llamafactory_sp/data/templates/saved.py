@@ -38,9 +38,10 @@ def install_chat_template(
     ]
     thinking = _ANSWER | {"content": "Hm.".join(template.thought) + "Hello."}
     histories: list[Probe] = [([_USER, thinking if template.thinks else _ANSWER, _USER], None)]
-    if not template.thinks:  # thinking models drop earlier thoughts from a prompt, by design
-        prompts += histories
-    histories.append(([_USER, _CALL, {"role": "tool", "content": "Noon."}], [_TOOL]))
+    calling = _CALL | {"content": "Hm.".join(template.thought)} if template.thinks else _CALL
+    histories.append(([_USER, calling, {"role": "tool", "content": "Noon."}], [_TOOL]))
+    # Thinking models drop earlier thoughts from a prompt by design, and split_turns promises the very prompt.
+    prompts += histories if chat_format.options.split_turns else histories[: not template.thinks]
 
     notices = []
     if tokenizer.chat_template:

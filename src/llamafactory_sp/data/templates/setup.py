@@ -42,9 +42,8 @@ class Tokenisation(NamedTuple):
     """How the format differs from the model's own, for `inspect`."""
 
     def content_key(self) -> object:
-        """What decides the tokens, besides the tokenizer, the options and the rows."""
-        day = self.day if self.chat_format and self.chat_format.prints_date else None
-        return self.stage.name, self.first_stray_token, self.encoder.splits_special_tokens, str(day), media_tags()
+        """What decides the tokens, besides the tokenizer, the options, the rows and the day."""
+        return self.stage.name, self.first_stray_token, self.encoder.splits_special_tokens, media_tags()
 
     def to_save(self) -> PreTrainedTokenizerFast | ProcessorMixin:
         if self.vision is None:
@@ -93,7 +92,10 @@ class _NoFormat(NamedTuple):
 
     problem: str
     stop_tokens: Sequence[str] = ()
-    prints_date: bool = False
+    forgets_thoughts_at: Sequence[str] = ()
+
+    def prints_date(self, conversation: Conversation) -> bool:
+        return False
 
     def encode(self, conversations: Sequence[Conversation], day: date) -> list[Dialogue | UnusableRow]:
         if conversations:

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
-from typing import cast
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple, cast
 
 import numpy as np
-from tokenizers import Encoding
 from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.config.text import is_unicode
@@ -19,8 +20,21 @@ DISARM = "\udbff"
 LONG_TEXT = 2**20
 WINDOW, MARGIN = 2**18, 2**10
 
+_SPECIAL_TOKENS_NOTE = (
+    "hold special tokens, such as turn delimiters, inside their text; "
+    "these act as real ones unless split_special_tokens is set"
+)
+
 Ids = list[int] | np.ndarray
 """An array for a long text, whose list would take ten times the memory."""
+
+
+class Stretch(NamedTuple):
+    """Part of a longer text. It is tokenised as it would be there, as when the model chats."""
+
+    after: str
+    """The added token before it, unless it starts the text."""
+    sides: tuple[str, ...]
 
 
 def joined(parts: Sequence[Ids]) -> Ids:
@@ -56,25 +70,35 @@ class TextEncoder:
         """Pass users' text through this before putting markup round it."""
         return disarm(text, self.special) if self.splits_special_tokens else text
 
-    def holds_special_token(self, content: Conversation | str) -> bool:
-        """Also refuses text that no tokenizer can take."""
+    def check(self, content: Conversation | str, notes: set[str]) -> None:
+        """Refuses text that no tokenizer can take, and notes text that will act as markup."""
         text = content if isinstance(content, str) else _all_text(content)
         if not is_unicode(text):
             raise UnusableRow("the text holds half of a surrogate pair, as left by cutting through an emoji")
-        return self.special.search(text) is not None
+        if not self.splits_special_tokens and self.special.search(text):
+            notes.add(_SPECIAL_TOKENS_NOTE)
 
     def encode(self, pieces: Iterable[str]) -> dict[str, Ids]:
         """Each piece on its own, without automatic special tokens. Repeated pieces are tokenised once."""
         unique = dict.fromkeys(pieces)
-        plain = [piece for piece in unique if self.is_plain(piece)]
+        plain = [piece for piece in unique if self._is_plain(piece)]
         encodings = self._backend.encode_batch_fast(plain, add_special_tokens=False)
         ids: dict[str, Ids] = {piece: encoding.ids for piece, encoding in zip(plain, encodings, strict=True)}
         return ids | {piece: self._encode_apart(piece) for piece in unique if piece not in ids}
 
-    def encode_with_offsets(self, texts: Sequence[str]) -> list[Encoding]:
-        return self._backend.encode_batch(texts, add_special_tokens=False)
+    def encode_stretches(self, stretches: Collection[Stretch]) -> dict[Stretch, list[Ids]]:
+        """The ids of each side. A token on the edge between two joins the later."""
+        plain = {one: text for one in stretches if self._is_plain(text := one.after + "".join(one.sides))}
+        encodings = self._backend.encode_batch(list(plain.values()), add_special_tokens=False)
+        ids: dict[Stretch, list[Ids]] = {}
+        for (after, sides), encoding in zip(plain, encodings, strict=True):
+            first, tokens, ends = len(after) and 1, encoding.ids, [end for _, end in encoding.offsets]
+            cuts = [bisect_right(ends, len(after) + edge, first) for edge in accumulate(map(len, sides[:-1]))]
+            ids[Stretch(after, sides)] = [tokens[start:stop] for start, stop in pairwise([first, *cuts, len(tokens)])]
+        apart = self.encode(side for one in stretches if one not in plain for side in one.sides)
+        return ids | {one: [apart[side] for side in one.sides] for one in stretches if one not in plain}
 
-    def is_plain(self, text: str) -> bool:
+    def _is_plain(self, text: str) -> bool:
         """Whether the tokenizer can take it as it is."""
         return len(text) <= LONG_TEXT and DISARM not in text
 

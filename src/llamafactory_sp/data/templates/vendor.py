@@ -61,6 +61,15 @@ class VendorTemplate:
         elif header.endswith("<think>") or f"<think>{_OTHER}" in thinking:
             self.markers = "<think>", "</think>"
 
+    def forgets_thoughts_at(self) -> list[str]:
+        """The roles after whose message a prompt lacks the thought of the answer before."""
+        thinking = (
+            ANSWER._replace(thought=_OTHER) if self.thought_key else ANSWER._replace(text=_OTHER.join(self.markers))
+        )
+        histories = {"user": [thinking, USER], "tool": [thinking._replace(calls=(_CALL,)), Message("tool", "Done.")]}
+        prompts = {role: self.probe(USER, *history, prompts=True) for role, history in histories.items()}
+        return [role for role, prompt in prompts.items() if prompt and _OTHER not in prompt]
+
     def probe(self, *messages: Message, tools: list[Any] | None = None, prompts: bool = False) -> str:
         """Empty if the template rejects them."""
         try:

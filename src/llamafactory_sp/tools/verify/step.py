@@ -104,7 +104,8 @@ def _made_tiny(
 ) -> tuple[ModelDescription, Options, Chosen]:
     """With a vocabulary of just the tokens that occur."""
     media_ids = {name: token for name in _MEDIA_IDS if (token := getattr(description.config, name, None))}
-    vocabulary = np.unique(np.concatenate([[0, *media_ids.values()], *(sample.input_ids for sample in chosen.samples)]))
+    used = (np.r_[sample.input_ids, sample.labels.clip(0)] for sample in chosen.samples)
+    vocabulary = np.unique(np.concatenate([[0, *media_ids.values()], *used]))
     config, tokenisation = shrunk(description.config, len(vocabulary)), description.tokenisation
     for name, token in media_ids.items():
         setattr(config, name, int(vocabulary.searchsorted(token)))

@@ -26,7 +26,14 @@ from llamafactory_sp.training.stages.stage import Forward, Objective, Stage
 class Dpo(Stage):
     name = "dpo"
     takes_pairs = True
-    refused_options = ("packing", "neat_packing", "train_on_prompt", "label_smoothing_factor", "moe_aux_loss_coef")
+    refused_options = (
+        "packing",
+        "neat_packing",
+        "train_on_prompt",
+        "split_turns",
+        "label_smoothing_factor",
+        "moe_aux_loss_coef",
+    )
     own_sections = ("preference",)
     charted: ClassVar = {"rewards/accuracies": "accuracy"}
 

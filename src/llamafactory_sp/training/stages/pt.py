@@ -8,7 +8,14 @@ from llamafactory_sp.training.stages.stage import Stage
 class Pretraining(Stage):
     name = "pt"
     takes_chats = False
-    refused_options = ("train_on_prompt", "mask_history", "default_system", "tool_format", "preserve_thinking")
+    refused_options = (
+        "train_on_prompt",
+        "mask_history",
+        "split_turns",
+        "default_system",
+        "tool_format",
+        "preserve_thinking",
+    )
 
     def read(self, cells: Cells) -> Content:
         return cells.tokens() or cells.without_pair().text()
