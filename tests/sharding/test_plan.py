@@ -127,6 +127,11 @@ def test_a_long_system_prompt_is_computed_once_a_rank_and_stays_out_of_the_ring(
     assert (plan.ring_length, [plan.shard_length(rank) for rank in range(8)]) == (0, [1000 + 20 * 500] * 8)
 
 
+def test_under_a_short_window_the_keys_of_a_tree_skip_most_of_the_ring():
+    plan = Planner(size=64, crossover=60_000).plan(*fan(30_000, [90_000, 80_000]))
+    assert len(plan.ring_distances(128)) <= 6
+
+
 def test_questions_that_begin_with_the_same_word_fork_in_one_place():
     plan = Planner(size=1, crossover=60_000).plan([5000, 2, 2, 90, 80, 70, 60], [None, 0, 0, 1, 1, 2, 2])
     assert [(chain.position, chain.length) for (chain,), _ in plan.strands] == [

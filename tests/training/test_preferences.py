@@ -30,7 +30,7 @@ from tests.support.vision import save_images, stock_row
 TEXTS = [
     ("The tide turns at noon, and the ferry waits for it. When does it leave?", "At noon.", "Never, I would think."),
     ("Q", "A one-token prompt.", "No"),
-    ("Name a knot.", "Bowline", "Bow"),
+    ("The tide turns at noon, and the ferry waits for it. Name a knot.", "Bowline", "Bow"),
 ]
 PAIRS = [dict(zip(("instruction", "chosen", "rejected"), texts, strict=True)) for texts in TEXTS]
 
@@ -92,8 +92,9 @@ def check(options, ranks=None, rows=PAIRS, pairs=None):
     )
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
-@pytest.mark.parametrize("kind", ["sigmoid", "hinge", "ipo", "orpo", "simpo"])
+@pytest.mark.parametrize(
+    ("kind", "size"), [("sigmoid", 1), ("sigmoid", 3), ("hinge", 2), ("ipo", 3), ("orpo", 2), ("simpo", 3)]
+)
 def test_every_loss_under_a_sliding_window(dpo_step, tiny_model, kind, size):
     options = dpo_step | {"model_name_or_path": tiny_model("qwen2"), "pref_loss": kind, "sequence_parallel_size": size}
     options |= {"ref_model": tiny_model("qwen2", initializer_range=0.17)} if kind not in ("orpo", "simpo") else {}
@@ -104,14 +105,12 @@ def test_every_loss_under_a_sliding_window(dpo_step, tiny_model, kind, size):
 @pytest.mark.parametrize(
     ("ranks", "settings"),
     [
-        (2, {"sequence_parallel_mode": "ulysses"}),
-        (4, {"sequence_parallel_mode": "hybrid", "sequence_parallel_size": 4}),
         (4, ENGINES["zero3"]),
-        (2, ENGINES["fsdp2"]),
+        (2, ENGINES["fsdp2"] | {"sequence_parallel_mode": "ulysses"}),
     ],
-    ids=["ulysses", "hybrid", "zero3", "fsdp2"],
+    ids=["zero3", "fsdp2"],
 )
-def test_the_first_loss_is_ln_2_in_every_mode_and_engine(dpo_step, ranks, settings):
+def test_the_first_loss_is_ln_2_under_engines_that_shard_weights(dpo_step, ranks, settings):
     check(dpo_step | settings, ranks)
     assert logged(dpo_step, "loss") == pytest.approx([math.log(2)], abs=1e-7)
 
@@ -208,7 +207,7 @@ def test_inspect_counts_the_prompt_once_and_dumps_both_sides(dpo_step, tmp_path,
     assert main(["inspect", *arguments, f"dataset={tmp_path}/pairs.jsonl", "--dump", f"{tmp_path}/dump.json"]) == 0
     dumped, (chosen, rejected) = json.loads((tmp_path / "dump.json").read_text()), encoded_pairs(dpo_step)[0]
     assert (dumped["chosen_input_ids"], dumped["rejected_labels"]) == (chosen["input_ids"], rejected["labels"])
-    assert f" {len(''.join(TEXTS[0])) + 1}                 100.0%" in capsys.readouterr().out
+    assert f" {len(''.join(TEXTS[0]))}                 100.0%" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -139,10 +139,16 @@ class Plan:
 
     def ring_distances(self, window: int | None = None) -> list[int]:
         """How far behind it in the ring lie the ranks whose keys a rank may need. The same for every rank."""
-        reach = self.size if self.ring_length else 0
-        if window is not None and not self.has_split_trees:
-            reach = max((-(-(window - 1) // (len(tokens) // 2)) for tokens in self.split_ranges), default=0)
-        return [distance for distance in range(1, self.size) if min(distance, self.size - distance) <= reach]
+        if window is None or not self.ring_length:
+            return list(range(1, self.size if self.ring_length else 1))
+        reach = max(-(-(window - 1) // (len(tokens) // 2)) for tokens in self.split_ranges)
+        is_needed = np.array([min(distance, self.size - distance) <= reach for distance in range(self.size)])
+        for placed in self._placed(None):
+            start = placed.chain.position
+            for ancestor, fork in placed.ancestors:
+                ranks = self._holders(placed, start, fork + window - 1)
+                is_needed[np.subtract.outer(ranks, self._holders(ancestor, start - window + 1, fork))] = True
+        return [distance for distance in range(1, self.size) if is_needed[distance]]
 
     def joined(self, ranks: int) -> "Plan":
         """The split strands, as they lie once every `ranks` consecutive ranks have pooled their tokens."""
@@ -216,6 +222,13 @@ class Plan:
             for tokens, number in zip(self._halves(placed, rank), numbers, strict=True)
             if tokens
         ]
+
+    def _holders(self, placed: _Placed, start: int, stop: int) -> np.ndarray:
+        """The ranks that hold a split chain's tokens between two positions."""
+        position, half = placed.chain.position, len(placed.tokens) // 2
+        part = placed.part[max(start - position, 0) : stop - position]
+        numbers = np.arange(part[0] // half, part[-1] // half + 1) if part else np.arange(0)
+        return np.minimum(numbers, 2 * self.size - 1 - numbers)
 
     def _within(self, placed: _Placed, rank: int, source: int, window: int | None) -> Iterator[Block]:
         if window is not None and window < placed.chain.length:

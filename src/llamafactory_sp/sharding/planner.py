@@ -58,7 +58,7 @@ class Planner:
     def _shared(self, forest: Forest, leaves: list[int], slack: float) -> Plan:
         """`slack` is the cost by which ranks may differ."""
         whole = Subforest(forest, leaves, shares_all=self.shares_all)
-        subtrees, leaves_of = whole.subtrees_to_place(self.size, self.cost), defaultdict(list)
+        subtrees, leaves_of = whole.subtrees_to_place(self.size, self.cost), defaultdict[int | None, list[int]](list)
         for top, owner in zip(subtrees, self._owners(list(subtrees.values())), strict=True):
             leaves_of[owner] += whole.leaves_under(top)
         strands = []

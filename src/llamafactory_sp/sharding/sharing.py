@@ -44,8 +44,8 @@ class Subforest:
         for segment in reversed(self._order):
             self._sizes[segment] += sum(self._sizes[child] for child in self._children[segment])
 
-    def leaves_under(self, top: int | None) -> Iterator[int]:
-        pending = list(reversed(self._children[None])) if top is None else [top]
+    def leaves_under(self, top: int) -> Iterator[int]:
+        pending = [top]
         while pending:
             if not (children := self._children[segment := pending.pop()]):
                 yield segment

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from llamafactory_sp.data.samples import IGNORED, Sample, Samples
+from llamafactory_sp.data.radix_tree import RadixTree
+from llamafactory_sp.data.samples import IGNORED, Labelled, Sample, Samples
+from llamafactory_sp.data.trees import join_paths
 from llamafactory_sp.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 ROWS_READ = 200
 _TEXT_SAMPLES = 3
+_PATHS = 4
 _MEDIA_ALLOWANCE = 8
 """A sample with media cannot be cut, so it may be this many times as long."""
 
@@ -56,15 +59,47 @@ def choose(samples: Samples, max_tokens: int, takes_media: bool) -> Chosen:
         raise UserError(
             "No sample has labels and is short enough. Raise --max_tokens, or check the data with `inspect`."
         )
-    return Chosen([_shortened(samples[index], max_tokens) for index in picks], list(map(samples.origin, picks)))
+    chosen = [_shortened(samples[index], max_tokens) for index in picks]
+    return Chosen([_forked(chosen[0]), *chosen[1:]], list(map(samples.origin, picks)))
 
 
 def _shortened(sample: Sample, max_tokens: int) -> Sample:
-    """To the tokens round the start of its labels."""
+    """To the tokens round the start of each sequence's labels. What the sequences share is cut alike in all."""
     if sample.media:
         return sample
-    halves = sample.sequences()
-    start = max(int(np.argmax(halves[0].labels != IGNORED)) - max_tokens // 2, 0)
-    kept = slice(start, start + max_tokens)
-    ids, labels = (np.concatenate([getattr(half, name)[kept] for half in halves]) for name in ("input_ids", "labels"))
-    return Sample(ids, labels, len(halves[0].input_ids[kept]) if sample.rejected_from else 0)
+    sequences = [sequence for sequence in sample.sequences() if sequence.labelled_count or not sample.tree][:_PATHS]
+    radix = RadixTree(rows=1)
+    ends = [radix.add(sequence.input_ids[None]) for sequence in sequences]
+    forest, table, segment_of = radix.flattened()
+    paths = [forest.tokens_at(segment_of[end], np.arange(forest.ends[segment_of[end]])) for end in ends]
+    is_kept, width = np.zeros(table.shape[1], bool), max_tokens // (len(paths) + (len(paths) > 1))
+    for tokens, sequence in zip(paths, sequences, strict=True):
+        start = max(int(np.argmax(sequence.labels != IGNORED)) - width // 2, 0)
+        is_kept[tokens[start : start + width]] = True
+        is_kept[tokens[:width]] |= len(paths) > 1  # the sequences may part long before their labels
+    cut = [
+        Sample(sequence.input_ids[is_kept[tokens]], sequence.labels[is_kept[tokens]])
+        for tokens, sequence in zip(paths, sequences, strict=True)
+    ]
+    if sample.tree:
+        return _joined(cut)
+    ids, labels = (np.concatenate([getattr(half, name) for half in cut]) for name in ("input_ids", "labels"))
+    return Sample(ids, labels, len(cut[0].input_ids) if sample.rejected_from else 0)
+
+
+def _forked(sample: Sample) -> Sample:
+    """One sequence becomes a tree of three, so that sharing is checked even if these few samples start differently."""
+    if sample.media or sample.tree or sample.rejected_from:
+        return sample
+    places = np.arange(length := len(sample.input_ids))
+    forks = length, 3 * length // 4, length // 2
+    orders = [np.r_[places[:fork], places[fork:][::-1][: length // 4]] for fork in forks if fork]
+    return _joined([Sample(sample.input_ids[order], sample.labels[order]) for order in orders])
+
+
+def _joined(paths: Sequence[Sample]) -> Sample:
+    tree = join_paths(
+        Labelled(ids.tolist(), np.where(labels == IGNORED, IGNORED, ids).tolist(), len(ids))
+        for ids, labels, *_ in paths
+    )
+    return Sample(np.array(tree.input_ids), np.array(tree.labels), tree=tree.tree)

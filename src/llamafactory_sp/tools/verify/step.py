@@ -127,6 +127,9 @@ def _made_tiny(
 
 def _sharded_step(options: Options, chosen: Chosen, layout: Layout) -> tuple[float, float]:
     """Its loss, and the weight of the experts' balancing loss in it."""
+    # These samples are too short for sharing to pay, and say nothing of what it would spare on the whole data.
+    planner = replace(layout.builder.planner, shares_all=True)
+    layout = replace(layout, builder=replace(layout.builder, planner=planner, counts_missed=False))
     trainer = build_trainer(PreparedData(Packs.one_sample_each(chosen), None, []), options, layout, None)
     trainer.remove_callback(PrinterCallback)
     disable_dropout(trainer.model)

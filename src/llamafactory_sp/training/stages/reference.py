@@ -38,7 +38,11 @@ _FORMAT_VERSION = "1"
 
 
 def answer_log_probs(shard: Shard, forward: Forward, group: CpGroup) -> Tensor:
-    """[pairs, 2], summed over the whole of each answer. Gradients flow into this rank's tokens alone."""
+    return summed_log_probs(shard, forward, group).view(-1, 2)  # [pairs, 2]
+
+
+def summed_log_probs(shard: Shard, forward: Forward, group: CpGroup) -> Tensor:
+    """Over the labels of each whole sequence. Gradients flow into this rank's tokens alone."""
     losses = forward(per_token=True)
     # In float64, as the margin is a small difference between sums over thousands of tokens.
     mine = losses.new_zeros(len(shard.labelled_counts), dtype=torch.float64)
@@ -46,7 +50,7 @@ def answer_log_probs(shard: Shard, forward: Forward, group: CpGroup) -> Tensor:
     total = mine.detach().clone()
     if group.size > 1 and len(total):
         dist.all_reduce(total, group=group.process_group)
-    return (total + (mine - mine.detach())).view(-1, 2)
+    return total + (mine - mine.detach())
 
 
 class Reference(TrainerCallback):
