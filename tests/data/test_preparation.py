@@ -61,6 +61,44 @@ def test_the_held_out_samples_are_those_that_datasets_picks(plain, val_size):
     )
 
 
+@pytest.mark.parametrize(
+    ("options", "distinct"),
+    [
+        ({"dataset": "a.jsonl, b.jsonl", "mix_strategy": "interleave_over"}, 14),
+        ({"dataset": "a.jsonl, b.jsonl", "mix_strategy": "interleave_over", "interleave_probs": "0.1,0.9"}, 14),
+        ({"dataset": "a.jsonl, a.jsonl"}, 10),
+        ({"dataset": "drawn"}, 10),
+        ({"dataset": "drawn, a.jsonl"}, 10),
+        ({"dataset": "both, b.jsonl"}, 14),
+    ],
+)
+def test_a_held_out_row_never_trains_however_it_is_repeated(plain, tmp_path, options, distinct):
+    drawn = {"file_name": "a.jsonl", "formatting": "openai", "num_samples": 35}
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"drawn": drawn}))
+    (tmp_path / "both").mkdir()
+    for name in ("a.jsonl", "b.jsonl"):
+        (tmp_path / "both" / name).symlink_to(tmp_path / name)
+    prepared = Prepared(plain | options | {"val_size": 0.5})
+    trained, held_out = set(prepared.texts()), prepared.texts("eval")
+    assert len(held_out) == len(set(held_out) - trained) == len(trained) == distinct // 2
+
+
+def test_holding_out_leaves_each_interleaved_dataset_a_row(plain, tmp_path):
+    (tmp_path / "c.jsonl").write_text(json_lines(numbered("c", 1)))
+    options = plain | {"dataset": "a.jsonl, c.jsonl", "mix_strategy": "interleave_over"}
+    prepared = Prepared(options | {"val_size": 9})
+    assert (len(prepared.texts("eval")), prepared.texts()[1:]) == (9, ["c0"])
+    with pytest.raises(UserError, match="val_size=10 leaves one of the datasets no row"):
+        Prepared(options | {"val_size": 10})
+
+
+def test_without_repeats_the_mixture_is_split_as_datasets_splits_it(plain):
+    options = plain | {"dataset": "a.jsonl, b.jsonl", "mix_strategy": "interleave_under"}
+    expected = datasets.Dataset.from_dict({"text": Prepared(options).texts()}).train_test_split(3, seed=42)
+    prepared = Prepared(options | {"val_size": 3})
+    assert [prepared.texts(), prepared.texts("eval")] == [list(part["text"]) for part in expected.values()]
+
+
 def test_mixing(plain):
     both = plain | {"dataset": "a.jsonl, b.jsonl"}
     assert Prepared(both | {"max_samples": 2}).texts() == ["a0", "a1", "b0", "b1"]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,7 @@ def draw_rows(available: int, wanted: int, seed: int) -> np.ndarray:
     return np.concatenate([drawn, random.choice(available, wanted - available)]) if 0 < available < wanted else drawn
 
 
-def mix(parts: Sequence[Samples], options: DataOptions, seed: int) -> Samples:
+def mix(parts: Sequence[Samples], options: DataOptions, seed: int) -> Selection:
     if len(parts) == 1 or options.mix_strategy == "concat":
         return Selection(parts)
     from datasets import Dataset, interleave_datasets
@@ -31,11 +32,41 @@ def mix(parts: Sequence[Samples], options: DataOptions, seed: int) -> Samples:
     return Selection(parts, np.concatenate([batch["index"] for batch in mixed.iter(10_000)]))
 
 
-def hold_out(samples: Samples, val_size: float, seed: int) -> tuple[Samples, Samples]:
-    """The samples to train on, and those to evaluate on."""
-    total = len(samples.lengths)
+class Lineage(NamedTuple):
+    """Where each sample of a dataset comes from. Repeats of a sample agree in both."""
+
+    row_ids: np.ndarray
+    places: np.ndarray
+    """Among the samples of its row. Only a packed row of tokens has several."""
+
+
+def hold_out(
+    parts: Sequence[Samples], lineages: Sequence[Lineage], options: DataOptions, seed: int
+) -> tuple[Samples, Samples]:
+    """The mixed samples to train on, and those to evaluate on. No row is in both, however it is repeated."""
+    mixed = mix(parts, options, seed)
+    rows, places = (np.concatenate(column)[mixed.indices] for column in zip(*lineages, strict=True))
+    distinct = np.unique(rows)
+    if len(distinct) == np.count_nonzero(places == 0):
+        order, count = _shuffled_and_count(len(rows), options.val_size, seed)
+        return Selection([mixed], order[count:]), Selection([mixed], order[:count])
+
+    order, count = _shuffled_and_count(len(distinct), options.val_size, seed)
+    candidates = distinct[order]
+    # Every dataset keeps a row, or it could not be interleaved.
+    reserved = [np.flatnonzero(np.isin(candidates, own))[-1:] for own, _ in lineages]
+    if len(held := np.delete(candidates, np.concatenate(reserved))[:count]) < count:
+        raise UserError(f"val_size={options.val_size:g} leaves one of the datasets no row to train on. Lower it.")
+    kept = [
+        Selection([part], np.flatnonzero(~np.isin(own, held))) for part, (own, _) in zip(parts, lineages, strict=True)
+    ]
+    repeated = np.flatnonzero(np.isin(rows, held))
+    _, firsts = np.unique(np.c_[rows[repeated], places[repeated]], axis=0, return_index=True)
+    return mix(kept, options, seed), Selection([mixed], repeated[np.sort(firsts)])
+
+
+def _shuffled_and_count(total: int, val_size: float, seed: int) -> tuple[np.ndarray, int]:
     count = int(val_size) if val_size > 1 else math.ceil(val_size * total)
     if count >= total:
         raise UserError(f"val_size={val_size:g} leaves none of the {total:,} samples to train on. Lower it.")
-    order = np.random.default_rng(seed).permutation(total)
-    return Selection([samples], order[count:]), Selection([samples], order[:count])
+    return np.random.default_rng(seed).permutation(total), count

@@ -2,17 +2,20 @@
 
 import logging
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from llamafactory_sp.config.options import DataOptions, Options
 from llamafactory_sp.data.cache import SampleCache, TokenisedDataset
 from llamafactory_sp.data.fingerprint import quick_fingerprint
-from llamafactory_sp.data.mixing import hold_out, mix
+from llamafactory_sp.data.mixing import Lineage, hold_out, mix
 from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.parts import RowIds, row_ids
 from llamafactory_sp.data.reading.catalog import DatasetEntry, find_dataset
 from llamafactory_sp.data.reading.sources import Indexable, MemorySource, Source, open_source
 from llamafactory_sp.data.report import Report
@@ -40,6 +43,8 @@ class _Tokenised(NamedTuple):
     splits: dict[str, list[TokenisedDataset]]
     is_finished: bool
     """Already mixed, split and cut into blocks, as what comes from a tokenized_path is."""
+    row_ids: Sequence[RowIds] = ()
+    """Of the training datasets, where rows are to be held out."""
 
 
 def prepare_data(
@@ -87,8 +92,10 @@ def _tokenise(
         sources = upstream_sources(folder)
         return _Tokenised({split: list(map(cache.get, sources[split])) for split in sources}, is_finished=True)
 
-    splits = {split: list(map(cache.get, sources)) for split, sources in _sources(data, cache_dir, in_memory).items()}
-    tokenised = _Tokenised(splits, is_finished=False)
+    opened = _sources(data, cache_dir, in_memory)
+    splits = {split: list(map(cache.get, opened[split])) for split in opened}
+    ids = row_ids(opened["train"], data.max_samples) if data.val_size else ()
+    tokenised = _Tokenised(splits, is_finished=False, row_ids=ids)
     if folder:
         save_tokenized(folder, _assemble(tokenised, tokenisation.stage, data, seed), options, tokenisation)
         logger.info("Saved the tokenised samples to %s.", folder)
@@ -118,10 +125,17 @@ def _assemble(tokenised: _Tokenised, stage: DataStage, data: DataOptions, seed: 
     splits: dict[str, Samples] = {split: Selection(parts[split]) for split in parts}
     if tokenised.is_finished:
         return splits
-    if "train" in parts:
-        splits["train"] = mix(parts["train"], data, seed)
     if data.val_size:
-        splits["train"], splits["eval"] = hold_out(splits["train"], data.val_size, seed)
+        lineages = list(map(_lineage, tokenised.splits["train"], parts["train"], tokenised.row_ids))
+        splits["train"], splits["eval"] = hold_out(parts["train"], lineages, data, seed)
+    elif "train" in parts:
+        splits["train"] = mix(parts["train"], data, seed)
     if stage.joins_texts(data):
         return {split: Blocks(texts, data.cutoff_len, keep_apart=data.neat_packing) for split, texts in splits.items()}
     return splits
+
+
+def _lineage(dataset: TokenisedDataset, samples: Samples, ids: RowIds) -> Lineage:
+    rows = dataset.in_file_order().rows
+    drawn = samples.indices if isinstance(samples, Selection) else slice(None)
+    return Lineage(ids.of(rows)[drawn], (np.arange(len(rows)) - rows.searchsorted(rows))[drawn])

@@ -111,8 +111,8 @@ class Selection:
         lengths = np.concatenate([part.lengths for part in parts])
         self._parts = parts
         self._starts = np.cumsum([0, *(len(part.lengths) for part in parts)])
-        self._indices = np.arange(len(lengths)) if indices is None else indices
-        self.lengths = lengths[self._indices]
+        self.indices = np.arange(len(lengths)) if indices is None else indices
+        self.lengths = lengths[self.indices]
 
     def __getitem__(self, index: int) -> Sample:
         part, place = self._locate(index)
@@ -123,8 +123,8 @@ class Selection:
         return part.origin(place)
 
     def _locate(self, index: int) -> tuple[Samples, int]:
-        part = _interval(self._starts, self._indices[index])
-        return self._parts[part], int(self._indices[index] - self._starts[part])
+        part = _interval(self._starts, self.indices[index])
+        return self._parts[part], int(self.indices[index] - self._starts[part])
 
 
 class Blocks:
