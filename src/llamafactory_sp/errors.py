@@ -15,6 +15,10 @@ class RankError(UserError):
     """One that a single rank met in the middle of work, such as a full disk. The others cannot be told."""
 
 
+class DataError(UserError):
+    """A micro-batch could not be loaded. Every rank raises it between two passes, so the run can still be saved."""
+
+
 class Stopped(SystemExit):
     """A signal asked the run to stop, and it has saved a checkpoint."""
 

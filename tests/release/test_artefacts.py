@@ -103,6 +103,19 @@ def test_a_checkpoint_refuses_a_changed_setting(run, change, message):
         train(run, **change)
 
 
+@pytest.mark.parametrize("run", ["full", "dpo"])
+def test_a_checkpoint_whose_rows_now_give_other_tokens_says_why_and_goes_on_if_asked(run):
+    put_checkpoint_in_place(run)
+    other_tokens = {"default_system": "Be brief."}
+    with pytest.raises(llamafactory_sp.UserError, match=r"encodes it differently: thoughts .*ignore_data_skip: true"):
+        train(run, **other_tokens)
+    train(run, **other_tokens, ignore_data_skip=True)
+    history = read("out/trainer_state.json")["log_history"]
+    assert history[0] == read(run, "checkpoint-4/trainer_state.json")["log_history"][0]
+    assert history[-1]["step"] == 9
+    train(run, **other_tokens)  # its newest checkpoint knows the new tokens
+
+
 def test_an_adapter_exports_to_the_same_model():
     assert main(["export", "configs/export.json"]) == 0
     expected, model, tokenizer = read("export.json"), load_stock("out"), AutoTokenizer.from_pretrained("out")

@@ -18,7 +18,10 @@ class Prepared:
         tokenisation = describe_model(options, STAGES[options.run.stage]).tokenisation
         self.tokenizer, self.vision = tokenisation.tokenizer, tokenisation.vision
         self.data = prepare_data(options, tokenisation, world or World(), in_memory)
-        self.report = self.data.datasets[0].report
+
+    @property
+    def report(self):
+        return self.data.datasets[0].report
 
     def samples(self, split="train"):
         samples = getattr(self.data, split).samples

@@ -6,14 +6,17 @@ import resource
 import shutil
 import signal
 import time
+from datetime import date
 from pathlib import Path
 
 import pytest
 import torch
 
 import llamafactory_sp
+from llamafactory_sp.data.batches import ShardDataset
 from llamafactory_sp.errors import RankError, Stopped
-from llamafactory_sp.training.checkpoints import resuming, saving
+from llamafactory_sp.training import run
+from llamafactory_sp.training.checkpoints import identity, resuming, saving
 from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.setup.layout import Layout
 from llamafactory_sp.training.trainer import ShardTrainer
@@ -215,6 +218,40 @@ def test_what_cannot_be_resumed_is_refused_with_the_way_out(options):
     record.unlink()
     refused("not written by llamafactory-sp")
     assert checkpoints(options) == ["checkpoint-2"]
+
+
+def test_a_run_keeps_its_first_day_and_gives_each_notice_once(run_options, monkeypatch, caplog):
+    options, days, describe, prepare = run_options | SCHEDULE, [], run.describe_model, run.prepare_data
+
+    def with_notice(*args):
+        description = describe(*args)
+        return description._replace(tokenisation=description.tokenisation._replace(notices=["It differs."]))
+
+    def train_on(day, **settings):
+        today = staticmethod(lambda: date(2030, 1, day))
+        monkeypatch.setattr(identity, "date", type("Calendar", (date,), {"today": today}))
+        llamafactory_sp.train(options | settings, train_dataset=ROWS)
+
+    monkeypatch.setattr(run, "describe_model", with_notice)
+    monkeypatch.setattr(run, "prepare_data", lambda *args: days.append(args[1].day.day) or prepare(*args))
+    train_on(1, max_steps=1)
+    assert caplog.text.count("It differs.") == 1
+    train_on(2, max_steps=2)
+    train_on(3, max_steps=3)
+    train_on(4, max_steps=1, overwrite_output_dir=True)
+    assert days == [1, 1, 1, 4]
+
+
+def test_an_evaluation_that_cannot_be_loaded_saves_its_step_first(run_options, monkeypatch):
+    load = ShardDataset.__getitem__
+    unreadable = llamafactory_sp.UserError("a.jpg cannot be read")
+    monkeypatch.setattr(
+        ShardDataset, "__getitem__", lambda *args: unreadable if args[0].split == "eval" else load(*args)
+    )
+    options = run_options | {"eval_strategy": "steps", "eval_steps": 3}
+    with pytest.raises(llamafactory_sp.UserError, match=r"(?s)a.jpg.*resumes from checkpoint-3"):
+        llamafactory_sp.train(options, train_dataset=ROWS, eval_dataset=ROWS)
+    assert Path(options["output_dir"], "checkpoint-3", "llamafactory_sp.json").exists()
 
 
 def test_rotation_keeps_the_best_and_the_last(options):

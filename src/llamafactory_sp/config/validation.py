@@ -25,6 +25,8 @@ def option_problems(options: Options) -> Iterator[str]:
     yield from _parallel_problems(options.parallel)
     yield from _data_problems(options.data)
     yield from _trainer_problems(options.trainer)
+    if options.data.streaming:
+        yield from _stream_problems(options.data, options.trainer)
 
 
 def _parallel_problems(parallel: ParallelOptions) -> Iterator[str]:
@@ -51,6 +53,16 @@ def _data_problems(data: DataOptions) -> Iterator[str]:
             yield f"interleave_probs={list(data.interleave_probs)} must be positive and add up to 1."
         if data.dataset and len(data.interleave_probs) != len(data.dataset):
             yield f"interleave_probs has {len(data.interleave_probs)} values for {len(data.dataset)} datasets."
+
+
+def _stream_problems(data: DataOptions, trainer: TrainerOptions) -> Iterator[str]:
+    if data.tokenized_path:
+        yield "tokenized_path holds all of the data, tokenised beforehand, and streaming none of it. Choose one."
+    if 0 < data.val_size < 1:
+        yield f"val_size={data.val_size:g} is a fraction, and streaming does not know of how many rows. Give a count."
+    for name in ("eval_strategy", "save_strategy", "logging_strategy"):
+        if getattr(trainer, name) == "epoch":
+            yield f"{name}: epoch cannot work with streaming, which has no epochs. Use steps."
 
 
 def _trainer_problems(trainer: TrainerOptions) -> Iterator[str]:
@@ -85,7 +97,9 @@ def launch_problems(options: Options, world_size: int) -> Iterator[str]:
         yield "Neither do_train nor do_eval is set, so there is nothing to do. Add do_train: true."
     if not trainer.output_dir:
         yield "output_dir is missing. Name a folder for the model and the logs."
-    if trainer.do_train and (trainer.max_steps == 0 or (trainer.max_steps < 0 and not trainer.num_train_epochs)):
+    if trainer.do_train and data.streaming and trainer.max_steps < 0:
+        yield "streaming needs max_steps, as a stream's length is not known. Set it in place of num_train_epochs."
+    elif trainer.do_train and (trainer.max_steps == 0 or (trainer.max_steps < 0 and not trainer.num_train_epochs)):
         yield "There is no step to train. Set num_train_epochs or max_steps above 0."
     if trainer.evaluates and not (data.eval_dataset or data.val_size or data.tokenized_path):
         yield "Evaluation is on, but has no data. Set eval_dataset or val_size."

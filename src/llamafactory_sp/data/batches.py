@@ -4,48 +4,61 @@ import atexit
 import multiprocessing
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_byte
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 from transformers import TrainingArguments
 
 from llamafactory_sp.data.packing import Packs
-from llamafactory_sp.data.sampler import StepSampler
+from llamafactory_sp.data.samples import Sample
 from llamafactory_sp.data.shards import Shard, ShardBuilder
 from llamafactory_sp.errors import UserError
 
 
+class MicroBatch(NamedTuple):
+    samples: Sequence[Sample]
+    members: Sequence[int]
+
+
 @dataclass(frozen=True)
 class ShardDataset(Dataset[Shard | UserError]):
-    """Indexed by the packs of a whole micro-batch."""
+    """Indexed by a whole micro-batch: the numbers of its packs or, from a stream, its samples."""
 
-    packs: Packs
+    packs: Packs | None
     split: str
     builder: ShardBuilder
     rank: int
 
     def __len__(self) -> int:
-        return len(self.packs)
+        """The Trainer logs it, and takes a TypeError to mean that it is not known."""
+        return len(self.packs)  # type: ignore[arg-type]
 
-    def __getitem__(self, packs: list[int]) -> Shard | UserError:
-        members = self.packs.members(packs)
+    def __getitem__(self, batch: list[int] | MicroBatch | UserError) -> Shard | UserError:
+        """An error is raised later, on every rank at once."""
+        if isinstance(batch, UserError):
+            return batch
+        if isinstance(batch, list):
+            assert self.packs is not None
+            members = self.packs.members(batch)
+            batch = MicroBatch([self.packs.samples[member] for member in members], members)
         try:
-            shard = self.builder.build([self.packs.samples[member] for member in members], self.rank)
+            shard = self.builder.build(batch.samples, self.rank)
         except UserError as error:
-            return error  # raised later, on every rank at once
-        return replace(shard, split=self.split, members=members)
+            return error
+        return replace(shard, split=self.split, members=batch.members)
 
 
 class ShardLoader(DataLoader[Shard | UserError]):
     """Every rank of a group draws the same micro-batches, so accelerate must not deal them out again."""
 
-    def __init__(self, dataset: ShardDataset, sampler: StepSampler, dp_rank: int, args: TrainingArguments) -> None:
-        self.order, workers = _EpochOrder(sampler, dp_rank), args.dataloader_num_workers
+    def __init__(self, dataset: ShardDataset, order: "Order", args: TrainingArguments) -> None:
+        self.order, workers = order, args.dataloader_num_workers
         super().__init__(
             dataset,
             batch_size=None,
@@ -78,17 +91,19 @@ def _ignore_stop_signals(is_exiting: c_byte, worker: int) -> None:
 
 
 @dataclass
-class _EpochOrder:
-    sampler: StepSampler
-    group: int
+class Order:
+    """A group's micro-batches, for any epoch."""
+
+    of_epoch: Callable[[int], Iterator[list[int] | MicroBatch | UserError]]
+    length: int
     epoch: int = 0
     skipped: int = 0
     """Micro-batches to pass over, once."""
 
     def __len__(self) -> int:
-        return self.sampler.steps_per_epoch * self.sampler.accumulation
+        return self.length
 
-    def __iter__(self) -> Iterator[list[int]]:
+    def __iter__(self) -> Iterator[list[int] | MicroBatch | UserError]:
         # A generator, because a DataLoader with workers makes one iterator that it never starts.
         skipped, self.skipped = self.skipped, 0
-        yield from islice(self.sampler.micro_batches(self.epoch, self.group), skipped, None)
+        yield from islice(self.of_epoch(self.epoch), skipped, None)

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,7 +24,6 @@ from llamafactory_sp.data.reading.sources import Source
 from llamafactory_sp.data.report import LISTED_PROBLEMS, Report
 from llamafactory_sp.data.samples import SCHEMA, SampleFile, Samples, Selection
 from llamafactory_sp.data.templates.setup import Tokenisation
-from llamafactory_sp.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +117,7 @@ class SampleCache:
                 report.add(batch.report)
                 if len(report.fatal) > LISTED_PROBLEMS:
                     break
-        _check(source.entry.name, report)
+        report.check(source.entry.name)
         summary = _Summary(self.job_id, (folder / _SAMPLES).stat().st_size, _media_stamp(folder), report)
         (folder / _SUMMARY).write_text(json.dumps(summary, default=vars))
         return summary
@@ -142,26 +140,6 @@ def _media_stamp(folder: Path) -> str:
             status = Path(name).stat()
             digest.update(repr((name, status.st_size, status.st_mtime_ns)).encode())
     return digest.hexdigest()
-
-
-def _check(name: str, report: Report) -> None:
-    if report.fatal:
-        listed = [str(skip) for skip in report.fatal[:LISTED_PROBLEMS]]
-        if len(report.fatal) > LISTED_PROBLEMS:
-            listed.append("... and more.")
-        remedy = "Mend them, or set skip_invalid_samples: true."
-        if "overlong_samples" in report.fatal[0].reason:
-            remedy = "Raise cutoff_len, or change overlong_samples."
-        raise UserError("\n".join([f"The dataset {name} has rows that cannot be used:", *listed, remedy]))
-    if not report.rows:
-        raise UserError(f"The dataset {name} is empty.")
-    if not report.samples:
-        firsts = {skip.reason: skip for skip in reversed(report.skipped)}
-        reasons = Counter(skip.reason for skip in report.skipped).most_common(3)
-        listed = [f"{firsts[reason]} ({count:,} rows)" for reason, count in reasons]
-        raise UserError(
-            "\n".join([f"No row of the dataset {name} is left, as all {report.rows:,} were skipped:", *listed])
-        )
 
 
 def _read_summary(folder: Path) -> _Summary | None:

@@ -1,9 +1,11 @@
 """Digests that tell whether two machines, or two runs, hold the same samples."""
 
+from collections.abc import Iterable
+
 import xxhash
 
 from llamafactory_sp.data.packing import Packs
-from llamafactory_sp.data.samples import Samples
+from llamafactory_sp.data.samples import Sample, Samples
 from llamafactory_sp.distributed.world import World
 
 
@@ -20,10 +22,18 @@ def full_fingerprint(packs: Packs, world: World) -> str:
     return xxhash.xxh3_128_hexdigest(packs.lengths.astype("<i8").tobytes(), seed=sum(world.gather(share)) % 2**64)
 
 
+def ordered_fingerprint(packs: Iterable[Iterable[Sample]]) -> str:
+    """The same for a stream's buffer, in the order of training."""
+    digest = xxhash.xxh3_128()
+    for pack in packs:
+        digest.update(sum(_digest(sample, index) for index, sample in enumerate(pack)).to_bytes(16, "little"))
+    return digest.hexdigest()
+
+
 def _sum_of_digests(samples: Samples, indices: range) -> int:
-    total = 0
-    for index in indices:
-        sample = samples[index]
-        content = sample.input_ids.astype("<i4").tobytes() + sample.labels.astype("<i4").tobytes()
-        total += xxhash.xxh3_64_intdigest(content, seed=index)
-    return total
+    return sum(_digest(samples[index], index) for index in indices)
+
+
+def _digest(sample: Sample, index: int) -> int:
+    content = sample.input_ids.astype("<i4").tobytes() + sample.labels.astype("<i4").tobytes()
+    return xxhash.xxh3_64_intdigest(content, seed=index)

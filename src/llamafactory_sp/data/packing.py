@@ -5,7 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from llamafactory_sp.data.samples import Samples
+from llamafactory_sp.config.options import DataOptions
+from llamafactory_sp.data.samples import Blocks, Samples
+from llamafactory_sp.data.stage import DataStage
 
 
 class Packs:
@@ -29,13 +31,22 @@ class Packs:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def describe(self, members: list[int], most: int = 20) -> str:
-        """Where some samples come from, for a message."""
-        places = [f"{name} row {row}" for name, row in map(self.samples.origin, members[:most])]
-        return ", ".join(places) + (f" and {len(members) - most} more" if len(members) > most else "")
+    def origin(self, member: int) -> tuple[str, int]:
+        return self.samples.origin(member)
 
     def members(self, packs: list[int]) -> list[int]:
         return [one for pack in packs for one in self._members[self._edges[pack] : self._edges[pack + 1]].tolist()]
+
+
+def cut_into_blocks(samples: Samples, stage: DataStage, options: DataOptions) -> Samples:
+    """Where the stage joins texts. Other samples stay as they are."""
+    if stage.joins_texts(options):
+        return Blocks(samples, options.cutoff_len, keep_apart=options.neat_packing)
+    return samples
+
+
+def pack_samples(samples: Samples, stage: DataStage, options: DataOptions) -> Packs:
+    return Packs.fitted(samples, options.cutoff_len) if stage.packs(options) else Packs.one_sample_each(samples)
 
 
 def best_fit_decreasing(lengths: np.ndarray, capacity: int) -> np.ndarray:

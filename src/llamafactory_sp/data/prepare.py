@@ -14,13 +14,15 @@ from llamafactory_sp.config.options import DataOptions, Options
 from llamafactory_sp.data.cache import SampleCache, TokenisedDataset
 from llamafactory_sp.data.fingerprint import quick_fingerprint
 from llamafactory_sp.data.mixing import Lineage, hold_out, mix
-from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.packing import Packs, cut_into_blocks, pack_samples
 from llamafactory_sp.data.parts import RowIds, row_ids
 from llamafactory_sp.data.reading.catalog import DatasetEntry, find_dataset
 from llamafactory_sp.data.reading.sources import Indexable, MemorySource, Source, open_source
 from llamafactory_sp.data.report import Report
-from llamafactory_sp.data.samples import Blocks, Samples, Selection
+from llamafactory_sp.data.samples import Samples, Selection
 from llamafactory_sp.data.stage import DataStage
+from llamafactory_sp.data.stream.dealing import Stream
+from llamafactory_sp.data.stream.opening import open_stream
 from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.data.tokenized_path import MANIFEST, load_tokenized, save_tokenized, upstream_sources
 from llamafactory_sp.distributed.world import World
@@ -31,12 +33,22 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PreparedData:
-    train: Packs | None
+    train: Packs | Stream | None
     eval: Packs | None
     datasets: list[TokenisedDataset]
+    held_out: Report | None = None
+    """Of the rows that `val_size` takes out of a stream."""
+
+    def whole_reports(self) -> list[tuple[str, Report]]:
+        """Of all but the stream."""
+        reports = [(dataset.name, dataset.report) for dataset in self.datasets]
+        return reports + ([("val_size", self.held_out)] if self.held_out else [])
+
+    def reports(self) -> list[tuple[str, Report]]:
+        return (self.train.reports if isinstance(self.train, Stream) else []) + self.whole_reports()
 
     def warnings(self) -> list[str]:
-        return [f"{dataset.name}: {warning}" for dataset in self.datasets for warning in dataset.report.warnings()]
+        return [f"{name}: {warning}" for name, report in self.reports() for warning in report.warnings()]
 
 
 class _Tokenised(NamedTuple):
@@ -50,13 +62,30 @@ class _Tokenised(NamedTuple):
 def prepare_data(
     options: Options, tokenisation: Tokenisation, world: World, in_memory: Mapping[str, Indexable] | None = None
 ) -> PreparedData:
+    data, in_memory = options.data, in_memory or {}
+    if not (data.streaming and (data.dataset or "train" in in_memory)):
+        return _prepare_whole(options, tokenisation, world, in_memory)
+    sources = partial(_sources, "train", options, in_memory)
+    stream, held_out, report = open_stream(sources, tokenisation, options, world)
+    if held_out is not None:
+        return PreparedData(stream, pack_samples(held_out, tokenisation.stage, data), [], report)
+    if not (data.eval_dataset or "eval" in in_memory):
+        return PreparedData(stream, None, [])
+    for_eval = replace(options, data=replace(data, dataset=()))
+    rows = {split: in_memory[split] for split in in_memory if split == "eval"}
+    return replace(_prepare_whole(for_eval, tokenisation, world, rows), train=stream)
+
+
+def _prepare_whole(
+    options: Options, tokenisation: Tokenisation, world: World, in_memory: Mapping[str, Indexable]
+) -> PreparedData:
     job_id = world.gather(uuid.uuid4().hex)[0]
     tokenised = None
     # Rank 0 goes first. Where the disk is shared, the other machines then find its work done.
     for is_my_turn in (world.rank == 0, world.rank != 0 and world.local_rank == 0):
         with world.together():
             if is_my_turn:
-                tokenised = _tokenise(options, tokenisation, in_memory or {}, job_id)
+                tokenised = _tokenise(options, tokenisation, in_memory, job_id)
     # Only rank 0 reports, and a long list of skipped rows need not travel.
     from_leaders = world.gather(tokenised and _without_reports(tokenised))
     tokenised = tokenised or from_leaders[world.rank - world.local_rank]
@@ -65,8 +94,7 @@ def prepare_data(
     with world.together():
         data, stage = options.data, tokenisation.stage
         splits = _assemble(tokenised, stage, data, options.trainer.seed)
-        pack = partial(Packs.fitted, capacity=data.cutoff_len) if stage.packs(data) else Packs.one_sample_each
-        packs = {split: pack(samples) for split, samples in splits.items()}
+        packs = {split: pack_samples(samples, stage, data) for split, samples in splits.items()}
     fingerprints = {split: quick_fingerprint(samples) for split, samples in splits.items()}
     if any(other != fingerprints for other in world.gather(fingerprints)):
         raise UserError("The machines of this job hold different data. Copy the same files to each of them.")
@@ -92,7 +120,9 @@ def _tokenise(
         sources = upstream_sources(folder)
         return _Tokenised({split: list(map(cache.get, sources[split])) for split in sources}, is_finished=True)
 
-    opened = _sources(data, cache_dir, in_memory)
+    opened = {split: found for split in ("train", "eval") if (found := _sources(split, options, in_memory))}
+    if not opened or (data.val_size and "train" not in opened):
+        raise UserError("dataset is missing. Give a name from dataset_info.json, or the path of a file.")
     splits = {split: list(map(cache.get, opened[split])) for split in opened}
     ids = row_ids(opened["train"], data.max_samples) if data.val_size else ()
     tokenised = _Tokenised(splits, is_finished=False, row_ids=ids)
@@ -102,17 +132,12 @@ def _tokenise(
     return tokenised
 
 
-def _sources(data: DataOptions, cache_dir: str | None, in_memory: Mapping[str, Indexable]) -> dict[str, list[Source]]:
-    sources: dict[str, list[Source]] = {}
-    for split, names in (("train", data.dataset), ("eval", data.eval_dataset)):
-        if split in in_memory:
-            sources[split] = [MemorySource(DatasetEntry(name=f"{split}_dataset"), in_memory[split])]
-        elif names:
-            entries = [find_dataset(name, data) for name in names]
-            sources[split] = [open_source(entry, cache_dir) for entry in entries]
-    if not sources or (data.val_size and "train" not in sources):
-        raise UserError("dataset is missing. Give a name from dataset_info.json, or the path of a file.")
-    return sources
+def _sources(split: str, options: Options, in_memory: Mapping[str, Indexable]) -> list[Source]:
+    if split in in_memory:
+        return [MemorySource(DatasetEntry(name=f"{split}_dataset"), in_memory[split])]
+    data, is_train = options.data, split == "train"
+    entries = [find_dataset(name, data) for name in (data.dataset if is_train else data.eval_dataset)]
+    return [open_source(entry, options.model.cache_dir, streaming=data.streaming and is_train) for entry in entries]
 
 
 def _without_reports(tokenised: _Tokenised) -> _Tokenised:
@@ -130,9 +155,7 @@ def _assemble(tokenised: _Tokenised, stage: DataStage, data: DataOptions, seed: 
         splits["train"], splits["eval"] = hold_out(parts["train"], lineages, data, seed)
     elif "train" in parts:
         splits["train"] = mix(parts["train"], data, seed)
-    if stage.joins_texts(data):
-        return {split: Blocks(texts, data.cutoff_len, keep_apart=data.neat_packing) for split, texts in splits.items()}
-    return splits
+    return {split: cut_into_blocks(samples, stage, data) for split, samples in splits.items()}
 
 
 def _lineage(dataset: TokenisedDataset, samples: Samples, ids: RowIds) -> Lineage:

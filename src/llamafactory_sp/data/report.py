@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from llamafactory_sp.data.reading.row import Row
+from llamafactory_sp.errors import UserError, counted
 
 LISTED_PROBLEMS = 20
 
@@ -38,6 +39,12 @@ class Report:
     fatal: list[Skip] = field(default_factory=list)
     notes: Counter[str] = field(default_factory=Counter)
     """From the end of a sentence that begins "N rows" to that N."""
+    unlisted: int = 0
+    """Skipped rows that `shorten` has taken out of the list."""
+
+    @property
+    def skipped_count(self) -> int:
+        return len(self.skipped) + self.unlisted
 
     def add(self, other: "Report") -> None:
         for name, value in vars(other).items():
@@ -45,10 +52,45 @@ class Report:
             total += value  # in place, where it is a list or a counter
             setattr(self, name, total)
 
+    def shorten(self) -> None:
+        """For a stream, whose report must not grow with it."""
+        self.unlisted += len(self.skipped[LISTED_PROBLEMS:])
+        del self.skipped[LISTED_PROBLEMS:]
+
+    def refuse_fatal(self, name: str) -> None:
+        if not self.fatal:
+            return
+        listed = [str(skip) for skip in self.fatal[:LISTED_PROBLEMS]]
+        if len(self.fatal) > LISTED_PROBLEMS:
+            listed.append("... and more.")
+        remedy = "Mend them, or set skip_invalid_samples: true."
+        if "overlong_samples" in self.fatal[0].reason:
+            remedy = "Raise cutoff_len, or change overlong_samples."
+        raise UserError("\n".join([f"The dataset {name} has rows that cannot be used:", *listed, remedy]))
+
+    def check(self, name: str) -> None:
+        """Refuses a dataset with a fatal row, or without a sample."""
+        self.refuse_fatal(name)
+        if not self.rows:
+            raise UserError(f"The dataset {name} is empty.")
+        if not self.samples:
+            firsts = {skip.reason: skip for skip in reversed(self.skipped)}
+            reasons = Counter(skip.reason for skip in self.skipped).most_common(3)
+            listed = [
+                str(firsts[reason]) + ("" if self.unlisted else f" ({count:,} rows)") for reason, count in reasons
+            ]
+            raise UserError(
+                "\n".join([f"No row of the dataset {name} is left, as all {self.rows:,} were skipped:", *listed])
+            )
+
+    def tally(self) -> str:
+        losses = f"{self.truncated:,} cut, {self.skipped_count:,} skipped"
+        return f"{counted(self.rows, 'row')} gave {counted(self.samples, 'sample')}: {losses}."
+
     def warnings(self) -> Iterator[str]:
         if self.truncated:
             yield f"{self.truncated:,} samples were cut to cutoff_len, losing {self.tokens_cut:,} tokens."
         if self.skipped:
-            yield f"{len(self.skipped):,} rows were skipped. The first is {self.skipped[0]}."
+            yield f"{self.skipped_count:,} rows were skipped. The first is {self.skipped[0]}."
         for note, count in self.notes.items():
             yield f"{count:,} rows {note}."

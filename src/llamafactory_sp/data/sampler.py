@@ -45,13 +45,16 @@ class StepSampler:
                 yield packs[slot == micro_step * self.groups + group].tolist()
 
 
+def order_seed(trainer: TrainingArguments) -> int:
+    return trainer.seed if trainer.data_seed is None else trainer.data_seed
+
+
 def training_sampler(lengths: np.ndarray, trainer: TrainingArguments, groups: int, *, shuffles: bool) -> StepSampler:
-    seed = trainer.seed if trainer.data_seed is None else trainer.data_seed
     return StepSampler(
         lengths=lengths,
         batch_size=trainer.per_device_train_batch_size,
         accumulation=trainer.gradient_accumulation_steps,
         groups=groups,
-        seed=seed if shuffles else None,
+        seed=order_seed(trainer) if shuffles else None,
         drop_last=trainer.dataloader_drop_last,
     )

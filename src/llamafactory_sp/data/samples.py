@@ -69,21 +69,15 @@ def record_batch(rows: Sequence[int], samples: Sequence[Sample | Labelled]) -> p
     return pa.record_batch(list(zip(*records, strict=True)) or [[]] * len(SCHEMA), schema=SCHEMA)
 
 
-class SampleFile:
-    """Memory-mapped, so the ranks of a machine share one copy."""
-
-    def __init__(self, path: Path, name: str) -> None:
-        self._path, self._name = path, name
-        self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+class SampleTable:
+    def __init__(self, table: pa.Table, name: str) -> None:
+        self._table, self._name = table, name
         self.lengths = self._table["length"].to_numpy()
         self.rows = self._table["row"].to_numpy()
         self._rejected_from = self._has_media = np.zeros(len(self.rows), bool)
         if "media" in self._table.column_names:  # files of plain text may lack the last three columns
             self._rejected_from = self._table["rejected_from"].to_numpy()
             self._has_media = pc.not_equal(self._table["media"], "").to_numpy()
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return SampleFile, (self._path, self._name)
 
     def __getitem__(self, index: int) -> Sample:
         input_ids, labels = (self._table[column][index].values.to_numpy() for column in ("input_ids", "labels"))
@@ -102,6 +96,17 @@ class SampleFile:
 
     def origin(self, index: int) -> tuple[str, int]:
         return self._name, int(self.rows[index])
+
+
+class SampleFile(SampleTable):
+    """Memory-mapped, so the ranks of a machine share one copy."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        super().__init__(pa.ipc.open_file(pa.memory_map(str(path))).read_all(), name)
+        self._path = path
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return SampleFile, (self._path, self._name)
 
 
 class Selection:

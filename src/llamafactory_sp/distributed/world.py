@@ -59,6 +59,20 @@ class World:
         dist.all_gather_object(values, value, group=self.control)
         return values
 
+    def broadcast(self, value: T | None) -> T:
+        """The first rank's."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, src=0, group=self.control)
+        return cast(T, values[0])
+
+    def scatter(self, values: list[T]) -> T:
+        """This rank's one of the first rank's values."""
+        mine = values[:1] or [cast(T, None)]
+        if self.size > 1:
+            dist.scatter_object_list(mine, values or None, src=0, group=self.control)
+        return mine[0]
+
     def sum(self, *values: float) -> list[float]:
         return self.add_up(torch.tensor(values, dtype=torch.float64)).tolist()
 

@@ -4,8 +4,8 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +13,14 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.config.trainer import TrainerOptions
-from llamafactory_sp.data.cache import TokenisedDataset
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import prepare_data
-from llamafactory_sp.data.report import LISTED_PROBLEMS
+from llamafactory_sp.data.report import LISTED_PROBLEMS, Report
 from llamafactory_sp.data.sampler import StepSampler, training_sampler
+from llamafactory_sp.data.samples import Samples
 from llamafactory_sp.data.shards import ShardBuilder
+from llamafactory_sp.data.stream.buffers import Buffer
+from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, counted
 from llamafactory_sp.models.cost import planner_for
@@ -42,53 +43,73 @@ def inspect(options: Options, dump_path: Path | None) -> None:
         support, refusal = check_model(config, options, vocabulary_size, takes_pairs=stage.takes_pairs), None
     except UserError as error:
         support, refusal = None, error
+    train, buffer = data.train, None
+    whole = [dataset.in_file_order() for dataset in data.datasets]
+    if isinstance(train, Stream):
+        buffer = train.preview()
+        print(*_describe_stream(train, buffer, tokenisation.tokenizer), "", sep="\n")
+        train = buffer.packs
     if dump_path:
-        _dump(data.datasets, dump_path)
+        _dump([buffer.samples, *whole] if buffer else whole, dump_path)
 
-    for dataset in data.datasets:
-        print(*_describe_dataset(dataset, tokenisation.tokenizer), "", sep="\n")
+    for dataset, samples in zip(data.datasets, whole, strict=True):
+        lines = _describe_rows(dataset.report), _show(samples, range(len(samples.lengths)), tokenisation.tokenizer)
+        print(f"== Dataset {printable(dataset.name)} ==", *chain(*lines), "", sep="\n")
     capacity = options.data.cutoff_len if stage.packs(options.data) else None
-    for title, packs in (("Training", data.train), ("Evaluation", data.eval)):
+    for title, packs in (("Training: the first buffer" if buffer else "Training", train), ("Evaluation", data.eval)):
         if packs is not None:
             print(f"== {title} ==", *_describe_lengths(packs, capacity), "", sep="\n")
-    if data.train is not None:
+    if train is not None:
         size = options.parallel.sequence_parallel_size
-        sampler = training_sampler(data.train.lengths, options.trainer, _groups(size), shuffles=options.shuffles)
-        print("== Steps ==", *_describe_steps(sampler, options.trainer, size), sep="\n")
+        sampler = training_sampler(train.lengths, options.trainer, _groups(size), shuffles=options.shuffles)
+        print("== Steps ==", *_describe_steps(sampler, options, size), sep="\n")
         if support and sampler.steps_per_epoch:
             builder = ShardBuilder(planner=planner_for(config, options.parallel), shares_prompts=support.shares_prompts)
-            print(*_describe_load(data.train, sampler, builder), sep="\n")
+            print(*_describe_load(train, sampler, builder), sep="\n")
     for warning in (*tokenisation.notices, *data.warnings()):
         logger.warning("%s", warning)
     if refusal:
         logger.warning("`train` would stop: %s", refusal)
 
 
-def _dump(datasets: list[TokenisedDataset], path: Path) -> None:
+def _dump(datasets: Sequence[Samples], path: Path) -> None:
     try:
         with path.open("w", encoding="utf-8") as file:
-            for dataset in datasets:
-                samples = dataset.in_file_order()
-                for index, row in enumerate(samples.rows.tolist()):
-                    halves = samples[index].sequences()
+            for samples in datasets:
+                for index in range(len(samples.lengths)):
+                    (dataset, row), halves = samples.origin(index), samples[index].sequences()
                     tokens = {
                         prefix + name: getattr(half, name).tolist()
                         for prefix, half in zip(("chosen_", "rejected_") if halves[1:] else ("",), halves, strict=True)
                         for name in ("input_ids", "labels")
                     }
-                    file.write(json.dumps({"dataset": dataset.name, "row": row, **tokens}) + "\n")
+                    file.write(json.dumps({"dataset": dataset, "row": row, **tokens}) + "\n")
     except OSError as error:
         raise UserError(f"--dump {path} cannot be written: {error.strerror}.") from None
 
 
-def _describe_dataset(dataset: TokenisedDataset, tokenizer: PreTrainedTokenizerFast) -> Iterator[str]:
-    report, samples = dataset.report, dataset.in_file_order()
-    yield f"== Dataset {printable(dataset.name)} =="
-    losses = f"{report.truncated:,} cut, {len(report.skipped):,} skipped"
-    yield f"{counted(report.rows, 'row')} gave {counted(report.samples, 'sample')}: {losses}."
+def _describe_stream(stream: Stream, buffer: Buffer, tokenizer: PreTrainedTokenizerFast) -> Iterator[str]:
+    for name, report in stream.reports:
+        yield f"== Dataset {printable(name)}, as far as the first buffer =="
+        yield from _describe_rows(report)
+    assert buffer.packs is not None
+    yield "\n== The stream's first samples =="
+    first = buffer.packs.members(buffer.order[:_SAMPLES_SHOWN].tolist())
+    yield from _show(buffer.packs.samples, first, tokenizer, names_dataset=True)
+
+
+def _describe_rows(report: Report) -> Iterator[str]:
+    yield report.tally()
     yield from (f"  skipped {printable(str(skip))}" for skip in report.skipped[:LISTED_PROBLEMS])
-    for index in range(min(_SAMPLES_SHOWN, report.samples)):
-        yield f"-- row {samples.rows[index]}, {samples.lengths[index]:,} tokens, labelled between ⟦ and ⟧"
+
+
+def _show(
+    samples: Samples, indices: Sequence[int], tokenizer: PreTrainedTokenizerFast, *, names_dataset: bool = False
+) -> Iterator[str]:
+    for index in indices[:_SAMPLES_SHOWN]:
+        dataset, row = samples.origin(index)
+        origin = f"{printable(dataset)} row {row}" if names_dataset else f"row {row}"
+        yield f"-- {origin}, {samples.lengths[index]:,} tokens, labelled between ⟦ and ⟧"
         yield show_sample(samples[index], tokenizer)
 
 
@@ -112,8 +133,8 @@ def _groups(size: int) -> int:
     return max(ranks // size, 1)
 
 
-def _describe_steps(sampler: StepSampler, trainer: TrainerOptions, size: int) -> Iterator[str]:
-    ranks = sampler.groups * size
+def _describe_steps(sampler: StepSampler, options: Options, size: int) -> Iterator[str]:
+    ranks, trainer = sampler.groups * size, options.trainer
     total = (
         trainer.max_steps if trainer.max_steps > 0 else math.ceil(trainer.num_train_epochs * sampler.steps_per_epoch)
     )
@@ -121,7 +142,11 @@ def _describe_steps(sampler: StepSampler, trainer: TrainerOptions, size: int) ->
         f"On {counted(ranks, 'rank')}, packs a step: {sampler.packs_per_step} "
         f"(batch {sampler.batch_size} x accumulation {sampler.accumulation} x {counted(sampler.groups, 'group')})."
     )
-    yield f"{counted(sampler.steps_per_epoch, 'step')} an epoch, {total:,} in all."
+    if options.data.streaming:
+        in_all = f"{total:,} in all" if trainer.max_steps > 0 else "and `train` needs max_steps"
+        yield f"{len(sampler.lengths) / sampler.packs_per_step:,.1f} steps from this buffer, {in_all}."
+    else:
+        yield f"{counted(sampler.steps_per_epoch, 'step')} an epoch, {total:,} in all."
     yield "Set NPROC_PER_NODE and NNODES to count for another job size."
 
 

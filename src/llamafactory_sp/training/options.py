@@ -22,4 +22,6 @@ def parse_options(raw: Mapping[str, object]) -> Options:
     for name, cause in idle.items():
         if name not in stage.own_sections and (changed := getattr(options, name).changed()):
             logger.warning("Without effect under %s: %s.", cause, ", ".join(changed))
+    if "buffer_size" in options.data.changed() and not options.data.streaming:
+        logger.warning("Without effect unless streaming is set: buffer_size.")
     return options

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.training.checkpoints.output_folder import shelving_stale_weights
-from llamafactory_sp.training.checkpoints.record import RunIdentity, read_record
+from llamafactory_sp.training.checkpoints.record import Record, RunIdentity, read_record
 from llamafactory_sp.training.checkpoints.resuming import SkippedWeights, how_to_go_on
 from llamafactory_sp.training.checkpoints.saving import Checkpointer
 from llamafactory_sp.training.checkpoints.stopping import StopOnSignal
+from llamafactory_sp.training.reporting.stream_log import StreamLog
 from llamafactory_sp.training.setup.arguments import muted
 from llamafactory_sp.training.trainer import ShardTrainer
 
@@ -21,17 +22,24 @@ def train_and_record(
     trainer: ShardTrainer, options: Options, run: RunIdentity, resumed: Path | None
 ) -> dict[str, float]:
     layout, folder, way_on = trainer.layout, options.trainer.folder, partial(how_to_go_on, options)
-    trainer.checkpointer = Checkpointer(layout, run, trainer.losses, options.trainer.save_total_limit, way_on)
+
+    def record() -> Record:
+        return Record(run, trainer.losses.unlogged, trainer.stream.progress if trainer.stream else None)
+
+    trainer.checkpointer = Checkpointer(layout, record, options.trainer.save_total_limit, way_on)
     stop = StopOnSignal(layout.world, way_on)
     for callback in (trainer.checkpointer, stop, SkippedWeights(layout.engine, trainer.model, resumed)):
         trainer.add_callback(callback)
+    if trainer.stream and layout.world.rank == 0:
+        trainer.add_callback(StreamLog(trainer.stream, folder))
     skipped_weights = muted("transformers.trainer", "keys in the checkpoint model loaded")  # SkippedWeights loads them
     if resumed:
         logger.info("Resuming from %s.", resumed)
         trainer.losses.unlogged = read_record(resumed).unlogged_steps
     holds_base = run.finetuning_type == "lora" and folder.resolve() == Path(options.model.model_name_or_path).resolve()
     with trainer.checkpointer.explaining_write_failures(folder), stop.listening(), skipped_weights:
-        metrics = trainer.train(resume_from_checkpoint=str(resumed) if resumed else None).metrics
+        with trainer.checkpointer.saving_when_data_fails(trainer.save_checkpoint, lambda: trainer.state.global_step):
+            metrics = trainer.train(resume_from_checkpoint=str(resumed) if resumed else None).metrics
         with shelving_stale_weights(folder) if trainer.args.should_save and not holds_base else nullcontext():
             trainer.save_model()
         trainer.save_state()

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,12 @@ from llamafactory_sp.config.options import Options
 from llamafactory_sp.config.validation import launch_problems
 from llamafactory_sp.data.prepare import PreparedData, prepare_data
 from llamafactory_sp.data.reading.sources import Indexable
+from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.distributed.heartbeat import heartbeat
 from llamafactory_sp.distributed.world import World, join_world
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.models.description import describe_model
-from llamafactory_sp.training.checkpoints.identity import check_resumable, first_day, identify
+from llamafactory_sp.training.checkpoints.identity import check_resumable, first_day, identify, stream_start
 from llamafactory_sp.training.checkpoints.output_folder import claim_folder
 from llamafactory_sp.training.checkpoints.resuming import checkpoint_to_resume
 from llamafactory_sp.training.engines.choice import engines_reset_afterwards
@@ -64,22 +65,26 @@ def train(
 
 def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> dict[str, float]:
     stage, folder = STAGES[options.run.stage], options.trainer.folder
-    with job(options) as world:
+    with job(options) as world, ExitStack() as stack:
         with world.together():
             description = describe_model(options, stage)
             stage.check(options, description)
-        layout = lay_out(description, options, world)
         resumed = checkpoint_to_resume(options, world)
-        day = first_day(resumed, world)
-        data = prepare_data(options, description.tokenisation._replace(day=day), world, in_memory)
+        tokenisation = description.tokenisation._replace(day=first_day(resumed, world))
+        layout = lay_out(description._replace(tokenisation=tokenisation), options, world)
+        data = prepare_data(options, tokenisation, world, in_memory)
         with world.together():
             _check_splits(data, options, layout)
-        identity = identify(data.train, options, layout, day) if data.train and options.trainer.do_train else None
+        identity = identify(data.train, options, layout) if data.train and options.trainer.do_train else None
         with world.together():
             if identity and resumed:
                 check_resumable(resumed, identity, ignore_data=options.trainer.ignore_data_skip)
+        if identity and isinstance(data.train, Stream):
+            start = stream_start(resumed, identity, ignore_data=options.trainer.ignore_data_skip)
+            stack.enter_context(data.train.reading(start, layout.sampler(data.train, "train")))
+        with world.together():
             if world.rank == 0:
-                introduce(data, description.tokenisation.tokenizer, folder)
+                introduce(data, tokenisation, folder)
 
         with advising_on_memory(options, layout, []):
             trainer = build_trainer(data, options, layout, resumed)
@@ -128,7 +133,7 @@ def _check_splits(data: PreparedData, options: Options, layout: Layout) -> None:
     if data.train is None:
         raise UserError("dataset is missing. Give a name from dataset_info.json, or the path of a file.")
     sampler = layout.sampler(data.train, "train")
-    if sampler.steps_per_epoch == 0:
+    if not isinstance(data.train, Stream) and sampler.steps_per_epoch == 0:
         raise UserError(
             f"dataloader_drop_last leaves no step, as {len(data.train)} packs do not fill one of "
             f"{sampler.packs_per_step}. Remove it, or lower the batch size."

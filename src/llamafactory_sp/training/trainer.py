@@ -23,7 +23,8 @@ from llamafactory_sp.data.batches import ShardLoader
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.shards import Shard, agree_on_shards
-from llamafactory_sp.errors import UserError
+from llamafactory_sp.data.stream.dealing import Stream
+from llamafactory_sp.errors import DataError, UserError
 from llamafactory_sp.models.adapters import save_base_changes
 from llamafactory_sp.models.anatomy import Model, without_adapter
 from llamafactory_sp.models.recomputation import Recomputation
@@ -58,14 +59,16 @@ class _StepHooks(TrainerCallback):
 class ShardTrainer(Trainer):
     loss_is_scaled_for_ga = True
     model: Model
-    train_dataset: Packs
+    train_dataset: Packs | Stream
     eval_dataset: Packs
 
     def __init__(self, model: Model, data: PreparedData, layout: Layout, objective: Objective, log: LogFile) -> None:
         self.layout: Layout = layout
         self.objective: Objective = objective
         saved, callbacks = layout.description.tokenisation.to_save(), [log, *objective.callbacks]
-        super().__init__(model, layout.arguments, None, data.train, data.eval, saved, callbacks=callbacks)
+        trained = data.train if layout.arguments.do_train else None
+        super().__init__(model, layout.arguments, None, trained, data.eval, saved, callbacks=callbacks)
+        self.stream = trained if isinstance(trained, Stream) else None
         self.shards_in_work: list[Shard] = []
         self.throughput, self.losses = ThroughputMeter(layout.world), LossTracker(layout.world, self.train_dataset)
         self.checkpointer: Checkpointer | None = None
@@ -83,7 +86,8 @@ class ShardTrainer(Trainer):
         return self.layout.loader(self.train_dataset, "train")
 
     def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
-        cast(ShardLoader, dataloader).order.skipped = num_batches
+        if not self.stream:  # which starts at the right place by itself
+            cast(ShardLoader, dataloader).order.skipped = num_batches
         return dataloader
 
     def get_eval_dataloader(self, eval_dataset: object = None) -> ShardLoader:
@@ -98,7 +102,9 @@ class ShardTrainer(Trainer):
         """This rank's shards for one optimizer step, and what the objective counts in that step on all ranks."""
         if self.state.global_step >= self.state.max_steps:
             return [], 0  # resumed from the end, where the Trainer would otherwise take one step more
-        self.shards_in_work[:] = shards = agree_on_shards(list(islice(epoch_iterator, num_batches)), self.layout.world)
+        shards = self._take_up(list(islice(epoch_iterator, num_batches)))
+        if self.stream:
+            self.stream.begin_step()
         count, tokens = self.layout.world.sum(
             sum(map(self.objective.count, shards)), sum(int(shard.is_real.sum()) for shard in shards)
         )
@@ -128,11 +134,18 @@ class ShardTrainer(Trainer):
     def prediction_step(  # type: ignore[override]  # the inputs come straight from our loader
         self, model: nn.Module, inputs: Shard | UserError, *args: object, **_: object
     ) -> tuple[None, None, None]:
-        self.shards_in_work[:] = (shard,) = agree_on_shards([inputs], self.layout.world)
+        (shard,) = self._take_up([inputs])
         self._eval_count += self.objective.count(shard)
         for name, total in self._sums(model, shard).items():
             self._eval_sums[name] += total.item()
         return None, None, None
+
+    def _take_up(self, loaded: list[Shard | UserError]) -> list[Shard]:
+        try:
+            self.shards_in_work[:] = shards = agree_on_shards(loaded, self.layout.world)
+        except UserError as error:
+            raise DataError(str(error)) from None
+        return shards
 
     def _sums(self, model: nn.Module, shard: Shard) -> dict[str, Tensor]:
         shard = shard.to(self.args.device)
@@ -140,6 +153,11 @@ class ShardTrainer(Trainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         super().log(logs | self.losses.drain() | self.throughput.read() if "loss" in logs else logs, start_time)
+
+    def save_checkpoint(self) -> None:
+        """Between two steps, out of turn."""
+        self._save_checkpoint(self.model_wrapped, trial=None)
+        self.control = self.callback_handler.on_save(self.args, self.state, self.control)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Also the first thing that the Trainer does for a checkpoint."""

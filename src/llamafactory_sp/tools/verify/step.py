@@ -15,6 +15,7 @@ from transformers import PrinterCallback, set_seed
 from llamafactory_sp.config.options import LoraOptions, Options
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData, prepare_data
+from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.families import decoder_of, family_of
@@ -58,6 +59,7 @@ def verify(options: Options, *, tiny: bool, max_tokens: int) -> Comparison:
         with world.together():
             description = describe_model(options, STAGES[options.run.stage])
         packs = prepare_data(options, description.tokenisation, world).train
+        packs = packs.preview().packs if isinstance(packs, Stream) else packs
         with world.together():
             if packs is None:
                 raise UserError("dataset is missing. Give a name from dataset_info.json, or the path of a file.")

@@ -8,6 +8,10 @@ from pathlib import Path
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.fingerprint import full_fingerprint
 from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.sampler import StepSampler, order_seed
+from llamafactory_sp.data.stream.dealing import Stream
+from llamafactory_sp.data.stream.opening import FINGERPRINT_PREFIX
+from llamafactory_sp.data.stream.steps import Start
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.training.checkpoints.record import RunIdentity, read_record
@@ -36,12 +40,11 @@ def first_day(resumed: Path | None, world: World) -> date:
     """The same on all ranks, which call this together."""
     with world.together():
         stored = read_record(resumed).run.first_day if resumed else ""
-    return world.gather(date.fromisoformat(stored) if stored else date.today())[0]
+    return world.broadcast(date.fromisoformat(stored) if stored else date.today())
 
 
-def identify(packs: Packs, options: Options, layout: Layout, day: date) -> RunIdentity:
+def identify(packs: Packs | Stream, options: Options, layout: Layout) -> RunIdentity:
     sampler = layout.sampler(packs, "train")
-    order = "the files" if sampler.seed is None else f"seed {sampler.seed}"
     base = (options.model.model_name_or_path, *options.lora.adapter_name_or_path)
     return RunIdentity(
         stage=options.run.stage,
@@ -49,13 +52,22 @@ def identify(packs: Packs, options: Options, layout: Layout, day: date) -> RunId
         engine=layout.engine.name,
         world_size=layout.world.size,
         packs_per_step=sampler.packs_per_step,
-        data=full_fingerprint(packs, layout.world),
-        order=order + (" with dataloader_drop_last" if sampler.drop_last else ""),
+        data=packs.fingerprint if isinstance(packs, Stream) else full_fingerprint(packs, layout.world),
+        order=_order(sampler, options),
         has_optimizer=not options.trainer.save_only_model,
         settings=_settings(options),
         frozen_base=" + ".join(base) if options.run.finetuning_type == "lora" else "",
-        first_day=day.isoformat(),
+        first_day=layout.description.tokenisation.day.isoformat(),
     )
+
+
+def _order(sampler: StepSampler, options: Options) -> str:
+    order, data = "the files" if sampler.seed is None else f"seed {sampler.seed}", options.data
+    if not data.streaming:
+        return order + (" with dataloader_drop_last" if sampler.drop_last else "")
+    chances = f", interleave_probs={list(data.interleave_probs)} and seed {order_seed(options.trainer)}"
+    settings = f"buffer_size={data.buffer_size}, cutoff_len={data.cutoff_len}, mix_strategy={data.mix_strategy}"
+    return f"{order} under streaming, with {settings}{chances if data.interleave_probs else ''}"
 
 
 def _settings(options: Options) -> dict[str, str]:
@@ -83,6 +95,17 @@ def check_resumable(checkpoint: Path, run: RunIdentity, *, ignore_data: bool) ->
         )
 
 
+def stream_start(checkpoint: Path | None, run: RunIdentity, *, ignore_data: bool) -> Start:
+    """Even under `ignore_data_skip`, a stream keeps its place for as long as that means the same rows."""
+    if checkpoint is None:
+        return Start()
+    saved = read_record(checkpoint)
+    if saved.run.data != run.data:
+        logger.warning("The stream starts from its beginning, as %s was trained on other data.", checkpoint)
+        return Start()
+    return Start(saved.stream, accepts_changes=ignore_data)
+
+
 def _state_differences(saved: RunIdentity, run: RunIdentity) -> Iterator[str]:
     for name in ("stage", "finetuning_type", "engine"):
         if getattr(saved, name) != getattr(run, name):
@@ -97,7 +120,10 @@ def _state_differences(saved: RunIdentity, run: RunIdentity) -> Iterator[str]:
 
 
 def _data_differences(saved: RunIdentity, run: RunIdentity) -> Iterator[str]:
-    anyway = "Or set ignore_data_skip: true, which starts the epoch again."
+    effect = "starts the epoch again"
+    if run.data.startswith(FINGERPRINT_PREFIX):
+        effect = "keeps the stream's place" if saved.data == run.data else "starts the stream from its beginning"
+    anyway = f"Or set ignore_data_skip: true, which {effect}."
     if saved.packs_per_step != run.packs_per_step:
         yield (
             f"It took {saved.packs_per_step} packs a step, and this run takes {run.packs_per_step} (batch x "
@@ -105,8 +131,8 @@ def _data_differences(saved: RunIdentity, run: RunIdentity) -> Iterator[str]:
         )
     if saved.data != run.data and not saved.first_day:
         yield (
-            f"The training data has changed, perhaps only because this release encodes it differently: {_ENCODED_ANEW}. "
-            "To go on with the new samples, set ignore_data_skip: true, which starts the epoch again."
+            "The training data has changed, perhaps only because this release encodes it differently: "
+            f"{_ENCODED_ANEW}. To go on with the new samples, set ignore_data_skip: true, which {effect}."
         )
     elif saved.data != run.data:
         yield f"The training data has changed. Restore the files and the data options. {anyway}"

@@ -6,7 +6,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from pydantic import TypeAdapter
+
 from llamafactory_sp.config.files import read_json_object
+from llamafactory_sp.data.stream.position import Progress
 from llamafactory_sp.errors import UserError
 
 RECORD = "llamafactory_sp.json"
@@ -40,6 +43,7 @@ class RunIdentity(NamedTuple):
 class Record(NamedTuple):
     run: RunIdentity
     unlogged_steps: list[dict[str, float]]
+    stream: Progress | None = None
 
 
 def checkpoint_folders(folder: Path) -> dict[int, Path]:
@@ -61,7 +65,8 @@ def read_record(checkpoint: Path) -> Record:
     if content.get("format_version") != FORMAT_VERSION:
         raise UserError(f"{checkpoint} comes from a newer llamafactory-sp. Upgrade to resume from it.")
     run = RunIdentity(**{field: content["run"][key] for key, field in _KEYS.items() if key in content["run"]})
-    return Record(run, content["unlogged_steps"])
+    stream = TypeAdapter(Progress).validate_python(content["stream"]) if "stream" in content else None
+    return Record(run, content["unlogged_steps"], stream)
 
 
 def unseal(checkpoint: Path) -> None:
@@ -76,7 +81,9 @@ def seal(checkpoint: Path, record: Record) -> None:
     marker = checkpoint / UNFINISHED
     run = {key: getattr(record.run, field) for key, field in _KEYS.items()}
     content = {"format_version": FORMAT_VERSION, "run": run, "unlogged_steps": record.unlogged_steps}
-    marker.write_text(json.dumps(content, indent=2))
+    if record.stream:
+        content["stream"] = record.stream
+    marker.write_text(json.dumps(content, indent=2, default=vars))
     for path in checkpoint.rglob("*"):
         _flush(path)  # so that a power cut cannot leave a record without its files
     marker.rename(checkpoint / RECORD)

@@ -12,20 +12,19 @@ from torch.distributed.checkpoint import CheckpointException
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from llamafactory_sp.distributed.world import World
-from llamafactory_sp.errors import RankError, UserError, first_line
+from llamafactory_sp.errors import DataError, RankError, UserError, first_line
 from llamafactory_sp.training.checkpoints import record
-from llamafactory_sp.training.checkpoints.record import Record, RunIdentity, checkpoint_folders, is_complete, seal
-from llamafactory_sp.training.reporting.losses import LossTracker
+from llamafactory_sp.training.checkpoints.record import Record, checkpoint_folders, is_complete, seal
 from llamafactory_sp.training.setup.layout import Layout
 
 
 class Checkpointer(TrainerCallback):
     def __init__(
-        self, layout: Layout, run: RunIdentity, losses: LossTracker, limit: int | None, way_on: Callable[[str], str]
+        self, layout: Layout, current: Callable[[], Record], limit: int | None, way_on: Callable[[str], str]
     ) -> None:
         """`limit` is `save_total_limit`, and `way_on` says how to continue from a checkpoint."""
-        self._world, self._engine, self._run = layout.world, layout.engine, run
-        self._losses, self._limit, self._way_on = losses, limit or 0, way_on
+        self._world, self._engine, self._current = layout.world, layout.engine, current
+        self._limit, self._way_on = limit or 0, way_on
         self._writing: Path | None = None
         self._saved_step = -1
 
@@ -50,11 +49,21 @@ class Checkpointer(TrainerCallback):
         if args.should_save:
             if args.save_on_each_node:
                 self._engine.make_loadable_alone(self._writing, self._world.size)
-            seal(self._writing, Record(self._run, self._losses.unlogged))
+            seal(self._writing, self._current())
         folder, self._writing, self._saved_step = self._writing.parent, None, state.global_step
         self._world.barrier()  # every machine has the new one before any gives up an old one
         if args.should_save and self._limit > 0:
             _rotate(folder, self._limit, state.best_model_checkpoint)
+
+    @contextmanager
+    def saving_when_data_fails(self, save: Callable[[], None], step: Callable[[], int]) -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            if 0 <= self._saved_step < step():
+                save()
+            way_on = f"\nNo step is lost. {self._way_on(f'checkpoint-{step()}')}" if self._saved_step > 0 else ""
+            raise UserError(f"{error}{way_on}") from None
 
     @contextmanager
     def explaining_write_failures(self, folder: Path) -> Iterator[None]:

@@ -7,12 +7,14 @@ from torch import Tensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.report import LISTED_PROBLEMS
+from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 
 
 class LossTracker(TrainerCallback):
-    def __init__(self, world: World, packs: Packs) -> None:
+    def __init__(self, world: World, packs: Packs | Stream) -> None:
         self._world, self._packs = world, packs
         self._micro_batches: list[tuple[dict[str, Tensor], Sequence[int]]] = []
         self.unlogged: list[dict[str, float]] = []
@@ -29,11 +31,18 @@ class LossTracker(TrainerCallback):
         self.unlogged.append(dict(zip(names, totals, strict=True)))
         if not math.isfinite(loss := self.unlogged[-1]["loss"]):
             mine = [i for shares, members in micro_batches if not shares["loss"].isfinite() for i in members]
-            members = sorted({member for of_rank in self._world.gather(mine) for member in of_rank})
             raise UserError(
-                f"The loss is {loss} at step {state.global_step}, on {self._packs.describe(members)}. "
+                f"The loss is {loss} at step {state.global_step}, on {self._describe(mine)}. "
                 "The damaged weights were not saved. Check those rows, or lower learning_rate."
             )
+
+    def _describe(self, members: Sequence[int]) -> str:
+        """Where these samples come from, and those that the other ranks name."""
+        by_rank = self._world.gather({member: self._packs.origin(member) for member in members})
+        origins = {member: origin for of_rank in by_rank for member, origin in of_rank.items()}
+        places = [f"{name} row {row}" for _, (name, row) in sorted(origins.items())]
+        more = len(places) - LISTED_PROBLEMS
+        return ", ".join(places[:LISTED_PROBLEMS]) + (f" and {more} more" if more > 0 else "")
 
     def drain(self) -> dict[str, float]:
         steps, self.unlogged = self.unlogged, []

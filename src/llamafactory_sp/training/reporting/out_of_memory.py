@@ -54,6 +54,11 @@ def _for_activations(options: Options, layout: Layout) -> Iterator[str]:
 def _for_weights(options: Options, layout: Layout) -> Iterator[str]:
     if layout.world.size > 1 and not layout.engine.shards_weights:
         yield "DeepSpeed ZeRO-3, or fsdp: true"
+    holds_two = options.preference.needs_reference and (
+        options.preference.ref_model or options.run.finetuning_type != "lora"
+    )
+    if options.data.streaming and layout.description.tokenisation.stage.takes_pairs and holds_two:
+        yield "streaming: false, which frees the reference model before training"
     if options.run.finetuning_type != "lora":
         yield "finetuning_type: lora"
     yield f"more ranks, or a cutoff_len below {options.data.cutoff_len}"

@@ -1,41 +1,32 @@
 """What is said before the first step and after the last."""
 
-import json
 import logging
 from pathlib import Path
 
-from transformers import PreTrainedTokenizerFast
-
-from llamafactory_sp.data.folders import writing_to
+from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
+from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.errors import counted
 from llamafactory_sp.training.reporting.console import show_sample
 from llamafactory_sp.training.reporting.plots import series, sparkline
+from llamafactory_sp.training.reporting.skipped import SKIPPED_FILE, list_skipped
 
 logger = logging.getLogger(__name__)
 
-SKIPPED_FILE = "skipped_samples.jsonl"
 
-
-def introduce(data: PreparedData, tokenizer: PreTrainedTokenizerFast, folder: Path) -> None:
-    skipped = [
-        {"dataset": dataset.name, "file": skip.file, "row": skip.row, "line": skip.line, "reason": skip.reason}
-        for dataset in data.datasets
-        for skip in dataset.report.skipped
-    ]
-    with writing_to(folder, "output_dir"):
-        (folder / SKIPPED_FILE).write_text("".join(json.dumps(line) + "\n" for line in skipped))
-        if not skipped:
-            (folder / SKIPPED_FILE).unlink()
-    for warning in data.warnings():
+def introduce(data: PreparedData, tokenisation: Tokenisation, folder: Path) -> None:
+    list_skipped(data, folder)
+    for warning in (*tokenisation.notices, *data.warnings()):
         logger.warning("%s", warning)
     for purpose, packs in (("Training", data.train), ("Evaluation", data.eval)):
-        if packs is not None:
+        if isinstance(packs, Packs):
             sizes = counted(len(packs.samples.lengths), "sample"), counted(len(packs), "pack")
             logger.info("%s data: %s in %s, %s tokens.", purpose, *sizes, f"{packs.lengths.sum():,}")
-    if first := data.train or data.eval:
-        shown = show_sample(first.samples[0], tokenizer)
-        print(f"First sample, with its labelled part between ⟦ and ⟧:\n{shown}", flush=True)
+    for first in (data.train, data.eval):
+        if first and (sample := first.samples[0] if isinstance(first, Packs) else first.first_sample()):
+            shown = show_sample(sample, tokenisation.tokenizer)
+            print(f"First sample, with its labelled part between ⟦ and ⟧:\n{shown}", flush=True)
+            break
 
 
 def sum_up(history: list[dict], peaks: list[int], plots: list[Path], data: PreparedData, folder: Path) -> None:
@@ -52,5 +43,5 @@ def sum_up(history: list[dict], peaks: list[int], plots: list[Path], data: Prepa
         logger.info("Plot: %s", path)
     for warning in data.warnings():
         logger.warning("%s", warning)
-    if skipped := sum(len(dataset.report.skipped) for dataset in data.datasets):
+    if skipped := sum(report.skipped_count for _, report in data.reports()):
         logger.warning("All %d skipped rows are listed in %s.", skipped, folder / SKIPPED_FILE)

@@ -1,17 +1,20 @@
 """How the ranks of a job share the work, and running a model on a shard under that layout."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
+import numpy as np
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.data.batches import ShardDataset, ShardLoader
+from llamafactory_sp.data.batches import Order, ShardDataset, ShardLoader
 from llamafactory_sp.data.folders import is_folder_shared
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.sampler import StepSampler, training_sampler
 from llamafactory_sp.data.shards import Shard, ShardBuilder
+from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.distributed.world import CpGroup, World
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.families import decoder_of
@@ -42,16 +45,23 @@ class Layout:
     shuffles: bool
     arguments: TrainingArguments
 
-    def sampler(self, packs: Packs, split: str) -> StepSampler:
+    def sampler(self, packs: Packs | Stream, split: str) -> StepSampler:
+        """A stream gives its sampler the lengths of one step at a time."""
         args, groups = self.arguments, self.group.dp_size
+        lengths = packs.lengths if isinstance(packs, Packs) else np.arange(0)
         if split == "train":
-            return training_sampler(packs.lengths, args, groups, shuffles=self.shuffles)
-        return StepSampler(lengths=packs.lengths, batch_size=args.per_device_eval_batch_size, groups=groups)
+            return training_sampler(lengths, args, groups, shuffles=self.shuffles)
+        return StepSampler(lengths=lengths, batch_size=args.per_device_eval_batch_size, groups=groups)
 
-    def loader(self, packs: Packs, split: str, *, takes_all: bool = False) -> ShardLoader:
-        dataset, sampler = ShardDataset(packs, split, self.builder, self.group.rank), self.sampler(packs, split)
-        sampler = replace(sampler, drop_last=False) if takes_all else sampler
-        return ShardLoader(dataset, sampler, self.group.dp_rank, self.arguments)
+    def loader(self, packs: Packs | Stream, split: str, *, takes_all: bool = False) -> ShardLoader:
+        sampler, group = self.sampler(packs, split), self.group
+        if isinstance(packs, Stream):  # to the Trainer, the whole run is one epoch
+            whole, order = None, Order(lambda _: packs.micro_batches(), self.arguments.max_steps * sampler.accumulation)
+        else:
+            sampler = replace(sampler, drop_last=False) if takes_all else sampler
+            length = sampler.steps_per_epoch * sampler.accumulation
+            whole, order = packs, Order(partial(sampler.micro_batches, group=group.dp_rank), length)
+        return ShardLoader(ShardDataset(whole, split, self.builder, group.rank), order, self.arguments)
 
     def run_model(self, model: nn.Module, shard: Shard, *, per_token: bool = False) -> Tensor:
         attention = MicroBatchAttention(shard.plan, self.group, self.attention)

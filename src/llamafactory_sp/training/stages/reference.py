@@ -1,4 +1,7 @@
-"""The reference model's log-probabilities: computed once before training, and kept with every checkpoint."""
+"""The reference model's log-probabilities: computed once before training, and kept with every checkpoint.
+
+Those of a stream cannot be, and are computed for each micro-batch.
+"""
 
 import gc
 import logging
@@ -16,8 +19,10 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerContr
 
 from llamafactory_sp.config.options import LoraOptions, Options
 from llamafactory_sp.data.fingerprint import full_fingerprint
+from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.shards import Shard, agree_on_shards
+from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.distributed.world import CpGroup
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.adapters import merge_adapters
@@ -53,29 +58,45 @@ class Reference(TrainerCallback):
     trainer: Trainer
 
     def __init__(self, data: PreparedData, options: Options, layout: Layout, resumed: Path | None) -> None:
-        """Before the trained model loads, so that two models never take memory at once."""
+        """Before the trained model loads, so that only a stream has two models in memory at once."""
         used = (("train", data.train, options.trainer.do_train), ("eval", data.eval, options.trainer.evaluates))
-        self._splits = splits = {split: packs for split, packs, is_used in used if packs and is_used}
+        self._splits = splits = {split: packs for split, packs, is_used in used if isinstance(packs, Packs) and is_used}
         self._keys = {split: f"{split} {full_fingerprint(packs, layout.world)}" for split, packs in splits.items()}
         self._options, self._layout = options, layout
         with layout.world.together():
             stored = _read(resumed / REFERENCE_FILE) if resumed and (resumed / REFERENCE_FILE).is_file() else {}
         self._log_probs = {split: stored[key] for split, key in self._keys.items() if key in stored}
+        self._held: PreTrainedModel | None = None
+        is_streamed = isinstance(data.train, Stream) and options.trainer.do_train
+        moves_on = (resumed or is_streamed) and options.run.finetuning_type != "lora"
         # Otherwise the trained model is its own reference, as it starts or without its adapter.
-        if self._missing() and (options.preference.ref_model or (resumed and options.run.finetuning_type != "lora")):
+        if (is_streamed or self._missing()) and (options.preference.ref_model or moves_on):
             with layout.world.together(), layout.engine.loading_whole(layout.arguments):
                 model = self._load()
-            dtype = compute_dtype(options)
-            with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
+            with self._autocast():
                 self._compute(model)
+            if is_streamed:
+                self._held, size = model, model.get_memory_footprint() / 2**30
+                logger.warning("Under streaming the reference model stays on each rank, and takes %.1f GiB.", size)
             del model
             gc.collect()  # its forward refers to it
 
+    @torch.no_grad()
     def __call__(self, shard: Shard, forward: Forward) -> Tensor:
+        """Computes what is not stored: a stream's values, and those that a run which only evaluates needs once."""
+        layout, model = self._layout, self.trainer.model_wrapped
         if shard.split in self._log_probs:
             return self._log_probs[shard.split][list(shard.members)].to(shard.targets.device)
-        with adapter_off(self.trainer.model):  # a run that only evaluates needs each value once
-            return answer_log_probs(shard, forward, self._layout.group)
+        if self._held is not None:
+            with self._autocast():
+                return answer_log_probs(shard, partial(layout.run_model, self._held, shard), layout.group)
+        was_training = model.training
+        try:
+            with adapter_off(self.trainer.model):
+                model.eval()  # for NEFTune
+                return answer_log_probs(shard, forward, layout.group)
+        finally:
+            model.train(was_training)
 
     def on_train_begin(self, *args: object, **_: object) -> None:
         if self._missing():
@@ -87,6 +108,10 @@ class Reference(TrainerCallback):
             by_key = {self._keys[split]: values for split, values in self._log_probs.items()}
             path = self._options.trainer.folder / f"checkpoint-{state.global_step}" / REFERENCE_FILE
             save_file(by_key, path, {"format_version": _FORMAT_VERSION})
+
+    def _autocast(self) -> torch.autocast:
+        dtype = compute_dtype(self._options)
+        return torch.autocast(self._layout.world.device.type, dtype, enabled=dtype != torch.float32)
 
     def _missing(self) -> list[str]:
         return [split for split in self._splits if split not in self._log_probs]

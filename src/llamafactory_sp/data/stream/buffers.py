@@ -1,0 +1,145 @@
+"""A stream's buffers: rows that are tokenised, shuffled and packed together, and owe nothing to the buffer before."""
+
+import os
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.data.encoding import RowEncoder, encode_rows
+from llamafactory_sp.data.packing import Packs, cut_into_blocks, pack_samples
+from llamafactory_sp.data.reading.sources import FileSource, Source
+from llamafactory_sp.data.report import LISTED_PROBLEMS, Report
+from llamafactory_sp.data.sampler import order_seed
+from llamafactory_sp.data.samples import SCHEMA, Sample, Samples, SampleTable, Selection
+from llamafactory_sp.data.stream.position import Cursor, Place
+from llamafactory_sp.data.stream.rows import DatasetRows, Drawn, MixedRows, hold_out_first_rows
+from llamafactory_sp.data.templates.setup import Tokenisation
+
+_LEAST_PACKS = 32
+"""A buffer's last pack is short. With this many, that costs at most 3% of the fill, whatever `buffer_size`."""
+_MOST_DEFAULT_WORKERS = 8
+_CHARACTERS_A_WORKER = 2**20
+_FILES, _BUFFERS = range(2)  # keeps their random numbers apart
+
+
+class Encoded:
+    """The samples of some rows, in the order of the rows."""
+
+    def __init__(self, batches: Sequence[pa.RecordBatch], origins: Sequence[tuple[str, int]]) -> None:
+        """The `row` column indexes `origins`."""
+        self._table, self._origins = SampleTable(pa.Table.from_batches(batches, SCHEMA), ""), origins
+        self._order = np.argsort(self._table.rows, kind="stable")
+        self.lengths = self._table.lengths[self._order]
+
+    def __getitem__(self, index: int) -> Sample:
+        return self._table[self._order[index]]
+
+    def origin(self, index: int) -> tuple[str, int]:
+        return self._origins[self._table.rows[self._order[index]]]
+
+
+class Buffer(NamedTuple):
+    place: Place
+    end: Place
+    samples: Samples
+    """As they were read."""
+    packs: Packs | None
+    """None if no row gave a sample."""
+    order: np.ndarray
+    """In which the packs train."""
+    reports: list[Report]
+    """For each dataset, of the rows that no earlier buffer held."""
+
+
+class Buffers:
+    def __init__(self, sources: Sequence[Source], tokenisation: Tokenisation, options: Options) -> None:
+        self._sources, self._stage, self._data = sources, tokenisation.stage, options.data
+        self._seed, self._shuffles = order_seed(options.trainer), options.shuffles
+        self._encoders = [RowEncoder(source.entry, tokenisation, options.data, options.vision) for source in sources]
+        self.names = [source.entry.name for source in sources]
+        self._has_several_files = [isinstance(source, FileSource) and len(source.files) > 1 for source in sources]
+        self._held_out = hold_out_first_rows(sources, options.data)
+
+    def held_out(self) -> tuple[Samples, Report]:
+        encoding = _Encoding([report := Report()] * len(self.names))
+        self._encode(self._held_out.rows, encoding)
+        report.check(" + ".join(self.names) + ", as held out by val_size,")
+        return self._cut(Encoded(encoding.batches, encoding.origins)), report
+
+    def read(self, place: Place | None = None) -> Iterator[Buffer]:
+        """Without end."""
+        place = deepcopy(place) or Place([Cursor() for _ in self._sources])
+        seeds = ([self._seed, _FILES, number] if self._shuffles else None for number in range(len(self._sources)))
+        datasets = [
+            DatasetRows(source, cursor, self._held_out.counts, self._data.max_samples, seed)
+            for source, cursor, seed in zip(self._sources, place.cursors, seeds, strict=True)
+        ]
+        rows = MixedRows(datasets, place, self._data)
+        while True:
+            yield self._fill(rows, place)
+
+    def _fill(self, rows: MixedRows, place: Place) -> Buffer:
+        data, start, random = self._data, deepcopy(place), np.random.default_rng([self._seed, _BUFFERS, place.buffer])
+        place.buffer += 1
+        encoding = _Encoding([Report() for _ in self._sources])
+        least_tokens = _LEAST_PACKS * data.cutoff_len if self._stage.packs(data) else 0
+        while True:
+            self._encode(rows.take(data.buffer_size, random), encoding)
+            if place.passes > start.passes or not 0 < encoding.tokens < least_tokens:
+                break
+        samples = Encoded(encoding.batches, encoding.origins)
+        if not len(samples.lengths):
+            return Buffer(start, deepcopy(place), samples, None, np.arange(0), encoding.reports)
+        arrange = random.permutation if self._shuffles else np.arange
+        packs = pack_samples(self._cut(Selection([samples], arrange(len(samples.lengths)))), self._stage, data)
+        return Buffer(start, deepcopy(place), samples, packs, arrange(len(packs)), encoding.reports)
+
+    def _cut(self, samples: Samples) -> Samples:
+        return cut_into_blocks(samples, self._stage, self._data)
+
+    def _encode(self, drawn: Sequence[Drawn], into: "_Encoding") -> None:
+        def kind(numbered: tuple[int, Drawn]) -> tuple[int, bool]:
+            return numbered[1].dataset, numbered[1].is_new
+
+        for (dataset, is_new), group in groupby(sorted(enumerate(drawn, len(into.origins)), key=kind), kind):
+            rows, report = [one.row._replace(number=number) for number, one in group], Report()
+            workers = min(self._workers(), sum(row.size for row in rows) // _CHARACTERS_A_WORKER)
+            for batch in encode_rows(rows, self._encoders[dataset], self._batch_size(len(rows), workers), workers):
+                into.add(batch.samples)
+                report.add(batch.report)
+                if len(report.fatal) > LISTED_PROBLEMS:
+                    break
+            report.refuse_fatal(self.names[dataset])
+            if is_new:
+                into.reports[dataset].add(report)
+        into.origins += [
+            (row.file if self._has_several_files[dataset] else self.names[dataset], row.number_in_file)
+            for dataset, row, _ in drawn
+        ]
+
+    def _workers(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        asked = self._data.preprocessing_num_workers
+        return min(cores // 2, _MOST_DEFAULT_WORKERS) if asked is None else asked
+
+    def _batch_size(self, rows: int, workers: int) -> int:
+        """Small enough for every worker to get one."""
+        return min(self._data.preprocessing_batch_size, -(-rows // max(workers, 1)))
+
+
+class _Encoding:
+    """A buffer while it fills."""
+
+    def __init__(self, reports: list[Report]) -> None:
+        self.reports, self.tokens = reports, 0
+        self.batches: list[pa.RecordBatch] = []
+        self.origins: list[tuple[str, int]] = []
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        self.batches.append(batch)
+        self.tokens += int(batch["length"].to_numpy().sum())

@@ -1,0 +1,145 @@
+"""A stream as the ranks see it. The first rank reads it for the whole job, and deals each step out to the groups."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from llamafactory_sp.data.batches import MicroBatch
+from llamafactory_sp.data.report import Report
+from llamafactory_sp.data.sampler import StepSampler
+from llamafactory_sp.data.samples import Sample
+from llamafactory_sp.data.stream.ahead import read_ahead
+from llamafactory_sp.data.stream.buffers import Buffer, Buffers
+from llamafactory_sp.data.stream.position import Progress
+from llamafactory_sp.data.stream.steps import Skipped, Start, Step, counted_buffers, steps_by_buffer
+from llamafactory_sp.distributed.world import World
+from llamafactory_sp.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_WORTH_A_WARNING = 10
+
+
+class _Share(NamedTuple):
+    """One group's part of a step. Its samples are numbered through the whole step."""
+
+    micro_batches: list[MicroBatch]
+    origins: dict[int, tuple[str, int]]
+    progress: Progress
+    reports: Sequence[Report] = ()
+    skipped: Sequence[Skipped] = ()
+    """These two stay on the first rank."""
+
+
+class Stream:
+    def __init__(self, buffers: Buffers | None, fingerprint: str, world: World) -> None:
+        """Only the first rank has `buffers`, and only it learns of reports and skipped rows."""
+        self._buffers, self._world = buffers, world
+        self.fingerprint = fingerprint
+        """Of all that gives a place in the stream its meaning."""
+        self.progress: Progress | None = None
+        """After the step that has begun last."""
+        self.reports: list[tuple[str, Report]] = []
+        self._skipped: list[Skipped] = []
+        self._steps: Iterator[Step] = iter(())
+        self._dealt: deque[_Share] = deque()  # ahead of training, as far as the loader prefetches
+        self._origins: dict[int, tuple[str, int]] = {}
+        self._has_warned = False
+
+    def preview(self) -> Buffer:
+        """The first buffer that holds samples. All ranks call this together."""
+        buffer = None
+        with self._world.together():
+            if self._buffers:
+                buffer, _, reports = next(found for found in counted_buffers(self._buffers, None) if found[0].packs)
+                self.reports = list(zip(self._buffers.names, reports, strict=True))
+        return self._world.broadcast(buffer)
+
+    @contextmanager
+    def reading(self, start: Start, sampler: StepSampler) -> Iterator[None]:
+        """Returns once the first step is at hand. All ranks enter this together."""
+        self.progress, self._sampler = start.progress, sampler
+        with ExitStack() as stack:
+            if self._buffers:
+                logger.info("Reading the stream %s.", "up to the checkpoint" if start.progress else "from its start")
+                steps = steps_by_buffer(self._buffers, start, sampler.packs_per_step)
+                self._steps = chain.from_iterable(stack.enter_context(read_ahead(steps)))
+            if isinstance(first := self._deal(), UserError):
+                raise first
+            self._dealt[0] = self._noted(first)
+            yield
+
+    def first_sample(self) -> Sample | None:
+        """Of this group's next step, if the stream is being read."""
+        return self._dealt[0].micro_batches[0].samples[0] if self._dealt else None
+
+    def micro_batches(self) -> Iterator[MicroBatch | UserError]:
+        """This group's, without end. All ranks draw them in step."""
+        share: _Share | UserError = self._dealt[0]
+        while isinstance(share, _Share):
+            yield from share.micro_batches
+            asked = time.monotonic()
+            share = self._deal()
+            self._warn_of_waiting(time.monotonic() - asked)
+        while True:
+            yield share  # raised once training has come this far
+
+    def begin_step(self) -> None:
+        share = self._noted(self._dealt.popleft())
+        self.progress, self._origins = share.progress, share.origins
+
+    def origin(self, member: int) -> tuple[str, int]:
+        """Of a sample that this group has in the current step."""
+        return self._origins[member]
+
+    def take_skipped(self) -> list[Skipped]:
+        taken, self._skipped = self._skipped, []
+        return taken
+
+    def _deal(self) -> _Share | UserError:
+        world, step = self._world, None
+        shares: list[_Share | UserError] = []
+        if self._buffers:
+            try:
+                by_group = _shares(step := next(self._steps), self._sampler)
+                shares = [by_group[rank * len(by_group) // world.size] for rank in range(world.size)]
+            except UserError as error:
+                shares = [error] * world.size
+        share = world.scatter(shares)
+        if isinstance(share, _Share):
+            self._dealt.append(share := share._replace(reports=step.reports, skipped=step.skipped) if step else share)
+        return share
+
+    def _noted(self, share: _Share) -> _Share:
+        if self._buffers:
+            self.reports = list(zip(self._buffers.names, share.reports, strict=True))
+            self._skipped += share.skipped
+        return share._replace(skipped=())
+
+    def _warn_of_waiting(self, seconds: float) -> None:
+        if seconds > _SECONDS_WORTH_A_WARNING and not self._has_warned:
+            self._has_warned = True
+            logger.warning("Training waited %.0f s for the stream. Raise preprocessing_num_workers.", seconds)
+
+
+def _shares(step: Step, sampler: StepSampler) -> list[_Share]:
+    lengths = np.array([sum(len(one.sample.input_ids) for one in pack) for pack in step.packs])
+    edges = np.cumsum([0, *map(len, step.packs)]).tolist()
+    streamed, dealer = list(chain.from_iterable(step.packs)), replace(sampler, lengths=lengths, seed=None)
+    shares = []
+    for group in range(sampler.groups):
+        members = [
+            [member for pack in packs for member in range(edges[pack], edges[pack + 1])]
+            for packs in dealer.micro_batches(0, group)
+        ]
+        micro_batches = [MicroBatch([streamed[member].sample for member in own], own) for own in members]
+        origins = {member: streamed[member].origin for own in members for member in own}
+        shares.append(_Share(micro_batches, origins, step.progress))
+    return shares

@@ -1,0 +1,61 @@
+"""From the training datasets to a stream, and the samples that `val_size` takes out of it."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import xxhash
+
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.data.parts import parts_of
+from llamafactory_sp.data.reading.sources import Source
+from llamafactory_sp.data.report import Report
+from llamafactory_sp.data.sampler import order_seed
+from llamafactory_sp.data.samples import Samples
+from llamafactory_sp.data.stream.buffers import Buffers
+from llamafactory_sp.data.stream.dealing import Stream
+from llamafactory_sp.data.templates.setup import Tokenisation
+from llamafactory_sp.distributed.world import World
+from llamafactory_sp.errors import refuse
+
+logger = logging.getLogger(__name__)
+
+FINGERPRINT_PREFIX = "stream "
+
+
+class Opened(NamedTuple):
+    stream: Stream
+    held_out: Samples | None
+    report: Report
+    """Of the held-out rows, on the first rank."""
+
+
+def open_stream(
+    find_sources: Callable[[], Sequence[Source]], tokenisation: Tokenisation, options: Options, world: World
+) -> Opened:
+    """All ranks call this together, and only the first looks for the data."""
+    data, buffers, fingerprint, held_out, report = options.data, None, "", None, Report()
+    with world.together():
+        if world.rank == 0:
+            sources = find_sources()
+            refuse(
+                f"The dataset {source.entry.name} has num_samples, which draws from all of its rows, and a stream has "
+                "not counted them. Remove it, or use max_samples or interleave_probs."
+                for source in sources
+                if source.entry.num_samples
+            )
+            if len(sources) > 1:  # the stream may take days to reach the last
+                refuse(f"The dataset {one.entry.name} is empty." for one in sources if next(one.rows(), None) is None)
+            if len(sources) > 1 and data.mix_strategy == "concat" and options.shuffles:
+                logger.warning("A stream trains on one dataset after the other. To mix them, set mix_strategy.")
+            buffers, fingerprint = Buffers(sources, tokenisation, options), _fingerprint(sources, options)
+            if data.val_size:
+                held_out, report = buffers.held_out()
+    return Opened(Stream(buffers, world.broadcast(fingerprint), world), world.broadcast(held_out), report)
+
+
+def _fingerprint(sources: Sequence[Source], options: Options) -> str:
+    """Checkpoints store it, so it must never change. It leaves the content out: a file may be mended ahead."""
+    names = [[part.name for part in parts_of(source)] for source in sources]
+    rows = int(options.data.val_size), options.data.max_samples, options.shuffles and order_seed(options.trainer)
+    return FINGERPRINT_PREFIX + xxhash.xxh3_128_hexdigest(repr((names, rows)).encode())

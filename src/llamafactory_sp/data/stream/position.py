@@ -1,0 +1,47 @@
+"""How far a stream has come. Checkpoints store it under these names, so they must never change."""
+
+from dataclasses import dataclass
+
+from llamafactory_sp.data.report import Report
+
+
+@dataclass
+class Cursor:
+    """In one dataset."""
+
+    laps: int = 0
+    """How often it has been read to its end, which decides the order of its files."""
+    part: int = 0
+    row: int = 0
+    """The rows already read of that part."""
+    rows: int = 0
+    """The same, of all parts in this lap."""
+    furthest: int = 0
+    """The most that `rows` has been. Up to here, rows have been counted in the report."""
+    has_ended: bool = False
+    """In this pass of the stream."""
+
+
+@dataclass
+class Place:
+    """Where a buffer starts. With the options and the files, it decides all that comes from here on."""
+
+    cursors: list[Cursor]
+    buffer: int = 0
+    passes: int = 0
+    turn: int = 0
+    """The dataset that is next, where they alternate."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """After a step."""
+
+    place: Place
+    """Of the buffer that its last pack came from."""
+    packs: int
+    """Those of that buffer that have been trained on."""
+    digest: str
+    """Of that buffer's tokens, labels and order."""
+    reports: list[Report]
+    """Of each dataset, before that buffer."""
