@@ -42,7 +42,7 @@ PEER_unsloth := unsloth
 	touch $@
 
 bench: $(INSTALLED) .venv-llama-factory/.installed
-	for name in steps preferences memory balance ring_efficiency data_scale; do \
+	for name in steps preferences memory balance ring_efficiency data_scale stream_memory; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 
