@@ -117,12 +117,9 @@ def record_batch(rows: Sequence[int], samples: Sequence[Sample | Labelled]) -> p
     return pa.record_batch(list(zip(*records, strict=True)) or [[]] * len(SCHEMA), schema=SCHEMA)
 
 
-class SampleFile:
-    """Memory-mapped, so the ranks of a machine share one copy."""
-
-    def __init__(self, path: Path, name: str) -> None:
-        self._path, self._name = path, name
-        self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+class SampleTable:
+    def __init__(self, table: pa.Table, name: str) -> None:
+        self._table, self._name = table, name
         self.lengths = self._table["length"].to_numpy()
         self.rows = self._table["row"].to_numpy()
         self._rejected_from = self._has_media = self._is_tree = np.zeros(len(self.rows), bool)
@@ -131,9 +128,6 @@ class SampleFile:
             self._has_media = pc.not_equal(self._table["media"], "").to_numpy()
         if "tree" in self._table.column_names:
             self._is_tree = pc.not_equal(self._table["tree"], "").to_numpy()
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return SampleFile, (self._path, self._name)
 
     def __getitem__(self, index: int) -> Sample:
         input_ids, labels = (self._table[column][index].values.to_numpy() for column in ("input_ids", "labels"))
@@ -155,6 +149,17 @@ class SampleFile:
         return self._name, int(self.rows[index])
 
 
+class SampleFile(SampleTable):
+    """Memory-mapped, so the ranks of a machine share one copy."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        super().__init__(pa.ipc.open_file(pa.memory_map(str(path))).read_all(), name)
+        self._path = path
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return SampleFile, (self._path, self._name)
+
+
 class Selection:
     """Samples chosen by their index in the parts laid end to end."""
 
@@ -162,8 +167,8 @@ class Selection:
         lengths = np.concatenate([part.lengths for part in parts])
         self._parts = parts
         self._starts = np.cumsum([0, *(len(part.lengths) for part in parts)])
-        self._indices = np.arange(len(lengths)) if indices is None else indices
-        self.lengths = lengths[self._indices]
+        self.indices = np.arange(len(lengths)) if indices is None else indices
+        self.lengths = lengths[self.indices]
 
     def __getitem__(self, index: int) -> Sample:
         part, place = self._locate(index)
@@ -174,8 +179,8 @@ class Selection:
         return part.origin(place)
 
     def _locate(self, index: int) -> tuple[Samples, int]:
-        part = _interval(self._starts, self._indices[index])
-        return self._parts[part], int(self._indices[index] - self._starts[part])
+        part = _interval(self._starts, self.indices[index])
+        return self._parts[part], int(self.indices[index] - self._starts[part])
 
 
 class Blocks:
