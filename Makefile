@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo demo-vision test test-gpu lint bench bench-gpu docs oracle
+.PHONY: demo demo-vision test test-sweep test-gpu lint bench bench-gpu docs oracle
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -21,7 +21,10 @@ demo-vision: $(INSTALLED)
 	$(TRAIN) configs/demo_vision.yaml $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not sweep"
+
+test-sweep: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m sweep
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest --gpu -m on_gpus_too $(ARGS)
@@ -42,7 +45,7 @@ PEER_unsloth := unsloth
 	touch $@
 
 bench: $(INSTALLED) .venv-llama-factory/.installed
-	for name in steps preferences memory balance ring_efficiency data_scale stream_memory; do \
+	for name in steps trees tree_plans preferences memory balance ring_efficiency data_scale stream_memory; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 

@@ -1,4 +1,4 @@
-"""Time and memory of preparing JSON lines at two sizes, against the tokenizer alone; and packing a million lengths."""
+"""Time and memory of preparing JSON lines at two sizes, against the tokenizer alone; and packing a million rows."""
 
 import json
 import multiprocessing
@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
@@ -86,6 +87,25 @@ def time_packing():
         print(f"1,000,000 lengths into packs of {capacity:,}: {time.perf_counter() - start:.1f}s, {fill:.2%} full")
 
 
+def time_grouping():
+    """Of rows about documents under one system prompt, 16 to a document and shuffled."""
+    import pyarrow as pa
+
+    from llamafactory_sp.data.packing import Packs
+    from llamafactory_sp.data.samples import SampleTable, Selection
+
+    for count in (100_000, 1_000_000):
+        draw = partial(np.random.default_rng(0).integers, dtype=np.int32)
+        documents = draw(50_000, size=(count // 16, 160))[draw(count // 16, size=count)]
+        ids = np.hstack([np.tile(draw(50_000, size=48), (count, 1)), documents, draw(50_000, size=(count, 48))])
+        column = pa.ListArray.from_arrays(np.arange(count + 1) * ids.shape[1], ids.ravel())
+        table = {"row": np.arange(count), "length": np.full(count, ids.shape[1]), "input_ids": column, "labels": column}
+        start = time.perf_counter()
+        packs = Packs.grouped(Selection([SampleTable(pa.table(table), "rows")]), 8192, None)
+        seconds, saved = time.perf_counter() - start, 1 - packs.lengths.sum() / ids.size
+        print(f"{count:,} rows grouped by prefix: {seconds:.1f}s, {saved:.0%} of their tokens saved")
+
+
 if __name__ == "__main__":
     print(f"{'rows':>8}{'file':>10}{'prepare':>10}{'tokenizer':>11}{'ratio':>7}{'memory':>11}")
     with tempfile.TemporaryDirectory() as folder:
@@ -98,3 +118,4 @@ if __name__ == "__main__":
             size = path.stat().st_size / 2**20
             print(f"{count:>8,}{size:>6.0f} MiB{ours:>9.1f}s{theirs:>10.1f}s{ours / theirs:>7.2f}{memory:>7.0f} MiB")
     time_packing()
+    time_grouping()

@@ -69,3 +69,19 @@ def test_a_mistake_is_one_message(inspect):
 def test_help_lists_the_options(capsys):
     assert main(["train", "--help"]) == 0
     assert "--sequence_parallel_size (default: 1)\n      Ranks that share" in capsys.readouterr().out
+
+
+def test_it_counts_what_sharing_and_grouping_save(inspect):
+    rows = [chat(document * 100 + question, "?" * 9) for question in "cde" for document in "ab"]
+    arguments = ("cutoff_len=150", "per_device_train_batch_size=1")
+    apart, grouped = (inspect(rows, *arguments, f"group_by_prefix={is_on}")[1] for is_on in (False, True))
+    assert "660 tokens are trained, and 660 computed (1.00x)." in apart
+    assert "group_by_prefix: true would save 61%: the samples' 660 tokens become 260, in 2 packs." in apart
+    assert "660 tokens are trained, and 260 computed (2.54x)." in grouped
+
+
+def test_split_turns_are_shown_and_dumped_an_answer_at_a_time(inspect, tmp_path):
+    _, out, _ = inspect([chat(*"abcdef")], "--split_turns", "--dump", str(tmp_path / "dump.json"))
+    assert "[answer 1 of 3]\na⟦b⟧\n[answer 3 of 3]\nabcde⟦f⟧" in out
+    lines = [json.loads(line) for line in (tmp_path / "dump.json").read_text().splitlines()]
+    assert [(line["row"], line["labels"]) for line in lines] == [(1, [-100] * at + [67 + at]) for at in (1, 3, 5)]

@@ -8,7 +8,7 @@ from PIL import Image
 
 from llamafactory_sp import UserError
 from llamafactory_sp.training.options import parse_options
-from tests.support.data import Prepared, json_lines
+from tests.support.data import Prepared, chat, json_lines
 from tests.support.models import byte_tokenizer
 from tests.support.templates import TOOLS, A, Encoded, S, T, U, row, thinking, vendor_tokenizer
 
@@ -18,10 +18,14 @@ CHAT = row(
 )
 
 
+def reply(name, text):
+    return T(text, name=name, tool_call_id=name)
+
+
 def agent(key):
     return row(
-        *(U("2+2?"), A(None, ("add", "2"), **{key: "call"}), T("4"), A("4", **{key: "read"})),
-        *(U("3*3?"), A(None, ("mul", "3"), **{key: "again"}), T("9"), A("9", **{key: "done"})),
+        *(U("2+2?"), A(None, ("add", "2"), **{key: "call"}), reply("add", "4"), A("4", **{key: "read"})),
+        *(U("3*3?"), A(None, ("mul", "3"), **{key: "again"}), reply("mul", "9"), A("9", **{key: "done"})),
         tools=TOOLS,
     )
 
@@ -43,8 +47,9 @@ def contexts_of(encoded):
 @pytest.mark.parametrize(
     ("name", "written"),
     [
-        *((name, CHAT) for name in ("deepseek_r1_distill", "llama3_1", "qwen3", "nemotron_3_nano", "glm5_1")),
+        *((name, CHAT) for name in ("deepseek_r1_distill", "llama3_1", "qwen3", "glm5_1")),
         *((name, agent("reasoning_content")) for name in ("qwen3", "qwen3_5_think", "glm4moe", "deepseekv4_1_flash")),
+        ("nemotron_3_nano", agent("reasoning_content")),
         ("gptoss", agent("thinking")),
         ("gemma4", agent("reasoning")),
     ],
@@ -81,14 +86,20 @@ def test_it_equals_a_row_for_each_answer_and_holds_the_history_once():
 
 @pytest.mark.parametrize("policy", ["truncate", "drop"])
 def test_cutoff_len_bounds_each_path(policy):
-    whole = Encoded(byte_tokenizer(), [CHAT], template="qwen3", split_turns=True)
+    whole = Encoded(vendor_tokenizer("qwen3"), [CHAT], split_turns=True)
     cutoff = whole.samples[1][1].count(-100) + len("<think>\nche")
-    cut = Encoded(
-        byte_tokenizer(), [CHAT], template="qwen3", split_turns=True, cutoff_len=cutoff, overlong_samples=policy
-    )
+    cut = Encoded(vendor_tokenizer("qwen3"), [CHAT], split_turns=True, cutoff_len=cutoff, overlong_samples=policy)
     assert cut.samples[0] == whole.samples[0]
     assert [len(ids) for ids, _ in cut.samples[1:]] == [cutoff] * (policy == "truncate")
     assert "1 rows have answers that lie beyond cutoff_len, and are not trained." in cut.report.warnings()
+
+
+def test_a_named_template_cuts_each_path_as_it_cuts_a_row():
+    turns, options = chat(*(letter * 9 for letter in "abcdef"))["messages"], {"template": "chatml", "cutoff_len": 95}
+    rows = [row(*(one | {"loss": False} for one in turns[:at]), turns[at]) for at in (1, 3, 5)]
+    apart = Encoded(byte_tokenizer(), rows, **options)
+    assert Encoded(byte_tokenizer(), [row(*turns)], split_turns=True, **options).samples == apart.samples
+    assert (len(apart.samples), apart.report.truncated) == (3, 1)
 
 
 def test_turns_may_together_exceed_cutoff_len_but_not_one_path_under_error(prepare):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,7 @@ from tests.support.attention import random_forest
 from tests.support.engines import AT_SCALE, ENGINES
 from tests.support.models import VOCABULARY_SIZE
 from tests.support.ranks import run_group
+from tests.support.templates import vendor_tokenizer
 from tests.support.training import (
     ONE_REVEALING_STEP,
     assert_gradients_equal,
@@ -99,9 +101,11 @@ def test_the_fingerprint_sees_how_often_a_token_is_labelled(tmp_path):
 def test_a_tree_is_never_unfolded_where_the_model_can_share(tmp_path, monkeypatch):
     rows, builder = random_paths(1), ShardBuilder(planner=Planner(size=2, crossover=100, shares_all=True))
     samples, trained = stored(tmp_path, [tree_of(rows)]), sum(len(row["labels"]) for row in rows)
-    assert replace(builder, shares_prefixes=False).count_tokens([samples[0]]) == (trained, trained)
-    monkeypatch.delattr(Sample, "sequences")
-    assert builder.count_tokens([samples[0]] * 2) == (2 * trained, samples.lengths[0])
+    apart = replace(builder, shares_prefixes=False).plan([samples[0]])
+    assert (apart.trained_tokens, apart.computed_tokens) == (trained, trained)
+    monkeypatch.delattr(Sample, "sequence")
+    shared = builder.plan([samples[0]] * 2)
+    assert (shared.trained_tokens, shared.computed_tokens) == (2 * trained, samples.lengths[0])
 
 
 @pytest.mark.parametrize(
@@ -198,6 +202,35 @@ def test_models_that_cannot_share_run_each_path_and_say_so_once(
     assert [cause in line for line in log.splitlines() if "cannot share" in line] == [True]
     assert logged(options, "computed_tokens") == logged(options, "trained_tokens")
     assert json.loads((tmp_path / "tokenized" / MANIFEST).read_text())["format_version"] == 2
+
+
+def test_grouping_counts_every_token_where_the_model_cannot_share(one_step, tiny_model):
+    rows = rows_after_one_document()[:3]
+    options = one_step | {"sequence_parallel_size": 1, "per_device_train_batch_size": 1, "group_by_prefix": True}
+    options |= {"model_name_or_path": tiny_model("mixtral"), "moe_aux_loss_coef": 0.5, "max_steps": 3}
+    options |= {"cutoff_len": sum(len(row["labels"]) for row in rows) - 1, "learning_rate": 0.0}
+    (log,) = run_training(1, partial(log_of_training, options, train_dataset=rows))
+    assert log.count("cannot share") == 1
+    assert max(logged(options, "computed_tokens")) <= options["cutoff_len"]
+
+
+def test_split_turns_of_the_agent_demo_give_the_step_of_a_stock_sample_for_each_answer(one_step, tiny_model, tmp_path):
+    tokenizer = vendor_tokenizer("qwen3")
+    model = shutil.copytree(tiny_model("qwen3", vocab_size=len(tokenizer)), tmp_path / "model")
+    tokenizer.save_pretrained(model)
+    options = one_step | {"model_name_or_path": model, "template": None, "split_turns": True, "group_by_prefix": True}
+    lines = (Path(__file__).parents[2] / "data/demo_agent.jsonl").read_text().splitlines()[2:4]
+    written = [{"messages": json.loads(line)["messages"]} for line in lines]  # the tools are long, at a token a byte
+    train_on_ranks(2, options | {"cutoff_len": 4096, "per_device_train_batch_size": 1}, train_dataset=written)
+
+    rows, render = [], partial(tokenizer.apply_chat_template, return_dict=False)
+    for messages in (one["messages"] for one in written):
+        for at, message in enumerate(messages):
+            if message["role"] == "assistant" and message.get("loss", True):
+                prompt, ids = render(messages[:at], add_generation_prompt=True), render(messages[: at + 1])[:-1]
+                rows.append({"input_ids": ids, "labels": [-100] * len(prompt) + ids[len(prompt) :]})
+    assert_step_matches_stock(options, rows)
+    assert logged(options, "computed_tokens")[0] < logged(options, "trained_tokens")[0] / 2
 
 
 def test_the_notice_waits_for_data_that_would_have_shared_and_comes_once(one_step, tiny_model):

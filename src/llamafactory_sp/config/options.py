@@ -256,6 +256,8 @@ class DataOptions(Section):
     """Fill each pack with several samples, which never see each other. On by default for `stage: pt`."""
     neat_packing: bool = False
     """Implies `packing`. Under `stage: pt` it keeps texts apart instead of joining them."""
+    group_by_prefix: bool = False
+    """Pack samples with a long common start together, and count it once against `cutoff_len`. It changes the order."""
     train_on_prompt: bool = False
     """Label the prompts too."""
     mask_history: bool = False

@@ -22,6 +22,8 @@ def option_problems(options: Options) -> Iterator[str]:
         yield "quantization_bit needs trained weights. Remove it, or train_from_scratch."
     if options.run.pure_bf16 and options.trainer.fp16:
         yield "pure_bf16 and fp16 ask for different types. Choose one."
+    if options.data.group_by_prefix and not options.parallel.share_prefixes:
+        yield "group_by_prefix counts a shared start once, and share_prefixes: false computes each copy. Choose one."
     yield from _parallel_problems(options.parallel)
     yield from _data_problems(options.data)
     yield from _trainer_problems(options.trainer)

@@ -31,7 +31,7 @@ _SAMPLES, _DRAW, _SUMMARY = "samples.arrow", "draw.npy", "summary.json"
 _NOT_ABOUT_CONTENT = (
     *("dataset", "eval_dataset", "dataset_dir", "val_size", "mix_strategy", "interleave_probs", "tokenized_path"),
     *("packing", "neat_packing", "overwrite_cache", "preprocessing_num_workers", "preprocessing_batch_size"),
-    *("streaming", "buffer_size"),
+    *("streaming", "buffer_size", "group_by_prefix"),
 )
 
 

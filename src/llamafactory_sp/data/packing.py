@@ -1,32 +1,40 @@
 """Fitting samples into packs, which the sampler deals out."""
 
-from bisect import bisect_left, insort
 from typing import Self
 
 import numpy as np
 
 from llamafactory_sp.config.options import DataOptions
+from llamafactory_sp.data.best_fit import best_fit_decreasing
+from llamafactory_sp.data.media.processor import MediaProcessor
+from llamafactory_sp.data.prefix_groups import group_by_prefix
 from llamafactory_sp.data.samples import Blocks, Samples
 from llamafactory_sp.data.stage import DataStage
+from llamafactory_sp.data.templates.setup import Tokenisation
 
 
 class Packs:
     """Lists of sample indices, ordered by their first sample. Nothing is copied or padded."""
 
-    def __init__(self, samples: Samples, pack_of_sample: np.ndarray) -> None:
+    def __init__(self, samples: Samples, pack_of_sample: np.ndarray, added_lengths: np.ndarray) -> None:
+        """A sample adds less than its length to a pack that already holds its start."""
         _, first_sample, pack = np.unique(pack_of_sample, return_index=True, return_inverse=True)
         self.samples = samples
         self._members = np.argsort(first_sample[pack], kind="stable")
         self._edges = np.r_[0, np.cumsum(np.bincount(pack)[np.argsort(first_sample)])]
-        self.lengths = np.add.reduceat(samples.lengths[self._members], self._edges[:-1])
+        self.lengths = np.add.reduceat(added_lengths[self._members], self._edges[:-1])
 
     @classmethod
     def one_sample_each(cls, samples: Samples) -> Self:
-        return cls(samples, np.arange(len(samples.lengths)))
+        return cls(samples, np.arange(len(samples.lengths)), samples.lengths)
 
     @classmethod
     def fitted(cls, samples: Samples, capacity: int) -> Self:
-        return cls(samples, best_fit_decreasing(samples.lengths, capacity))
+        return cls(samples, best_fit_decreasing(samples.lengths, capacity), samples.lengths)
+
+    @classmethod
+    def grouped(cls, samples: Samples, capacity: int, vision: MediaProcessor | None) -> Self:
+        return cls(samples, *group_by_prefix(samples, capacity, vision))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -45,31 +53,9 @@ def cut_into_blocks(samples: Samples, stage: DataStage, options: DataOptions) ->
     return samples
 
 
-def pack_samples(samples: Samples, stage: DataStage, options: DataOptions) -> Packs:
-    return Packs.fitted(samples, options.cutoff_len) if stage.packs(options) else Packs.one_sample_each(samples)
-
-
-def best_fit_decreasing(lengths: np.ndarray, capacity: int) -> np.ndarray:
-    """The pack of each sample: from the longest down, each goes to the fullest pack that has room for it."""
-    lengths = lengths.clip(max=capacity)  # a tree may be longer, and then fills a pack
-    order = np.argsort(-lengths, kind="stable")
-    rooms: list[int] = []  # the distinct amounts of free room, sorted
-    packs_with_room: dict[int, list[int]] = {}
-    chosen, pack_count = [], 0
-    for length in lengths[order].tolist():
-        place = bisect_left(rooms, length)
-        if place == len(rooms):
-            pack, room, pack_count = pack_count, capacity, pack_count + 1
-        else:
-            room = rooms[place]
-            pack = packs_with_room[room].pop()
-            if not packs_with_room[room]:
-                del packs_with_room[room], rooms[place]
-        chosen.append(pack)
-        if room := room - length:
-            if room not in packs_with_room:
-                insort(rooms, room)
-            packs_with_room.setdefault(room, []).append(pack)
-    pack_of_sample = np.empty_like(order)
-    pack_of_sample[order] = chosen
-    return pack_of_sample
+def pack_samples(samples: Samples, tokenisation: Tokenisation, options: DataOptions) -> Packs:
+    if options.group_by_prefix:
+        return Packs.grouped(samples, options.cutoff_len, tokenisation.vision)
+    if tokenisation.stage.packs(options):
+        return Packs.fitted(samples, options.cutoff_len)
+    return Packs.one_sample_each(samples)

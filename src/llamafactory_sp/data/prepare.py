@@ -60,15 +60,22 @@ class _Tokenised(NamedTuple):
 
 
 def prepare_data(
-    options: Options, tokenisation: Tokenisation, world: World, in_memory: Mapping[str, Indexable] | None = None
+    options: Options,
+    tokenisation: Tokenisation,
+    world: World,
+    in_memory: Mapping[str, Indexable] | None = None,
+    *,
+    shares_prefixes: bool = True,
 ) -> PreparedData:
+    if options.data.group_by_prefix and not shares_prefixes:  # every token then takes room in its pack
+        options = replace(options, data=replace(options.data, group_by_prefix=False, packing=True))
     data, in_memory = options.data, in_memory or {}
     if not (data.streaming and (data.dataset or "train" in in_memory)):
         return _prepare_whole(options, tokenisation, world, in_memory)
     sources = partial(_sources, "train", options, in_memory)
     stream, held_out, report = open_stream(sources, tokenisation, options, world)
     if held_out is not None:
-        return PreparedData(stream, pack_samples(held_out, tokenisation.stage, data), [], report)
+        return PreparedData(stream, pack_samples(held_out, tokenisation, data), [], report)
     if not (data.eval_dataset or "eval" in in_memory):
         return PreparedData(stream, None, [])
     for_eval = replace(options, data=replace(data, dataset=()))
@@ -92,9 +99,9 @@ def _prepare_whole(
     assert tokenised is not None
 
     with world.together():
-        data, stage = options.data, tokenisation.stage
-        splits = _assemble(tokenised, stage, data, options.trainer.seed)
-        packs = {split: pack_samples(samples, stage, data) for split, samples in splits.items()}
+        data = options.data
+        splits = _assemble(tokenised, tokenisation.stage, data, options.trainer.seed)
+        packs = {split: pack_samples(samples, tokenisation, data) for split, samples in splits.items()}
     fingerprints = {split: quick_fingerprint(samples) for split, samples in splits.items()}
     if any(other != fingerprints for other in world.gather(fingerprints)):
         raise UserError("The machines of this job hold different data. Copy the same files to each of them.")

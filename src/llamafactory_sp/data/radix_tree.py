@@ -39,7 +39,7 @@ class RadixTree:
                 # A view of a short tail would keep the whole of a long path alive.
                 node.children[key] = child = Node(table if table.base is None else table.copy(), node)
                 return child
-            common = _common_length(child.table[0], table[0])
+            common = common_length(child.table[0], table[0])
             if common < child.table.shape[1]:
                 node.children[key] = upper = Node(child.table[:, :common], node, {int(child.table[0, common]): child})
                 child.table, child.parent = child.table[:, common:], upper
@@ -59,7 +59,7 @@ class RadixTree:
         return Flattened(Forest([node.table.shape[1] for node in segment_of], parents), table, segment_of)
 
 
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     return place if differs[place := int(differs.argmax())] else length

@@ -64,23 +64,30 @@ class Sample(NamedTuple):
             return sum(stop - max(start, 1) for runs in self.tree.labelled_runs for start, stop in runs)
         return int((self.labels[1:] != IGNORED).sum())
 
+    @property
+    def sequence_count(self) -> int:
+        return len(self.tree.last_segments) if self.tree else 1 + bool(self.rejected_from)
+
     def sequences(self) -> list["Sample"]:
         """Itself, the two halves of a pair, or the paths of a tree, which together can be far longer than it."""
-        if self.tree:
-            return list(self._paths(self.tree))
-        if not self.rejected_from:
-            return [self]
-        halves = slice(self.rejected_from), slice(self.rejected_from, None)
-        return [Sample(self.input_ids[half], self.labels[half], media=self.media) for half in halves]
+        return list(map(self.sequence, range(self.sequence_count)))
 
-    def _paths(self, tree: Tree) -> Iterator["Sample"]:
+    def sequence(self, number: int) -> "Sample":
+        if self.tree:
+            return self._path(self.tree, number)
+        if not self.rejected_from:
+            return self
+        half = slice(self.rejected_from, None) if number else slice(self.rejected_from)
+        return Sample(self.input_ids[half], self.labels[half], media=self.media)
+
+    def _path(self, tree: Tree, number: int) -> "Sample":
         forest, media = Forest(tree.lengths, tree.parents), consecutive(tree.media_counts)
-        for path, last in enumerate(tree.last_segments):
-            tokens, labelled = forest.tokens_at(last, np.arange(forest.ends[last])), tree.labelled_positions(path)
-            labels = np.full(len(tokens), IGNORED, self.labels.dtype)
-            labels[labelled] = self.labels[tokens[labelled]]
-            items = tuple(self.media[item] for segment in forest.path(last) for item in media[segment])
-            yield Sample(self.input_ids[tokens], labels, media=items)
+        last = tree.last_segments[number]
+        tokens, labelled = forest.tokens_at(last, np.arange(forest.ends[last])), tree.labelled_positions(number)
+        labels = np.full(len(tokens), IGNORED, self.labels.dtype)
+        labels[labelled] = self.labels[tokens[labelled]]
+        items = tuple(self.media[item] for segment in forest.path(last) for item in media[segment])
+        return Sample(self.input_ids[tokens], labels, media=items)
 
 
 class Labelled(NamedTuple):

@@ -60,11 +60,15 @@ class Shard:
         return replace(self, **recursively_apply(Tensor.pin_memory, vars(self)))
 
 
-class TokenCounts(NamedTuple):
-    trained: int
+class Planned(NamedTuple):
+    plan: Plan
+    trained_tokens: int
     """Those of all sequences, as if each ran alone."""
-    computed: int
-    """Those that go through the model, without padding."""
+
+    @property
+    def computed_tokens(self) -> int:
+        """Those that go through the model, without padding."""
+        return sum(self.plan.lengths)
 
 
 class _Targets(NamedTuple):
@@ -88,13 +92,10 @@ class ShardBuilder:
     counts_missed: bool = False
     """Whether shards say how many tokens sharing would have spared."""
 
-    def plan(self, samples: Sequence[Sample]) -> Plan:
-        return self._plan(self._merged(samples))
-
-    def count_tokens(self, samples: Sequence[Sample]) -> TokenCounts:
+    def plan(self, samples: Sequence[Sample]) -> Planned:
         """Of the samples as one micro-batch."""
         merged = self._merged(samples)
-        return TokenCounts(sum(merged.sequence_lengths), sum(self._plan(merged).lengths))
+        return Planned(self._plan(merged), sum(merged.sequence_lengths))
 
     def build(self, samples: Sequence[Sample], rank: int) -> Shard:
         merged = self._merged(samples)
@@ -112,7 +113,7 @@ class ShardBuilder:
         reach = np.maximum.reduceat(np.atleast_2d(merged.positions), starts, axis=1).max(0)
         missed = 0
         if self.counts_missed and rank == 0:
-            missed = trained - replace(self, shares_prefixes=True).count_tokens(samples).computed
+            missed = trained - replace(self, shares_prefixes=True).plan(samples).computed_tokens
         return Shard(
             plan=plan,
             input_ids=torch.from_numpy(input_ids[None]),

@@ -21,7 +21,8 @@ class DataStage(ABC):
     def read(self, cells: Cells) -> Content: ...
 
     def packs(self, options: DataOptions) -> bool:
-        return options.neat_packing or (not self.takes_chats if options.packing is None else options.packing)
+        is_implied = options.neat_packing or options.group_by_prefix
+        return is_implied or (not self.takes_chats if options.packing is None else options.packing)
 
     def joins_texts(self, options: DataOptions) -> bool:
         """The texts then stay whole until they are mixed, and are cut into blocks afterwards."""

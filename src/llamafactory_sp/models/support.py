@@ -71,7 +71,7 @@ def check_model(
     wants_sharing, notice = options.parallel.share_prefixes, ""
     if wants_sharing and (cause := _sharing_obstacle(config, options, coef, is_shardable=not features)):
         notice = f"{name} cannot share the starts of sequences, because of {cause}. Each sequence runs whole."
-    shares_prefixes, expects_trees = wants_sharing and not notice, takes_pairs
+    shares_prefixes, expects_trees = wants_sharing and not notice, takes_pairs or options.data.group_by_prefix
     if notice and expects_trees:
         logger.warning("%s", notice)
     return Support(not features, shares_prefixes, "" if expects_trees else notice, coef)

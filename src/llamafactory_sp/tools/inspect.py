@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerFast
 
-from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.options import DataOptions, Options
+from llamafactory_sp.data.media.processor import MediaProcessor
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import prepare_data
 from llamafactory_sp.data.report import LISTED_PROBLEMS, Report
 from llamafactory_sp.data.sampler import StepSampler, training_sampler
-from llamafactory_sp.data.samples import Samples
+from llamafactory_sp.data.samples import Sample, Samples
 from llamafactory_sp.data.shards import ShardBuilder
 from llamafactory_sp.data.stream.buffers import Buffer
 from llamafactory_sp.data.stream.dealing import Stream
@@ -38,11 +39,12 @@ _MICRO_BATCHES_PLANNED = 200
 def inspect(options: Options, dump_path: Path | None) -> None:
     stage = STAGES[options.run.stage]
     config, tokenisation, vocabulary_size = describe_model(options, stage)
-    data = prepare_data(options, tokenisation, World())
     try:
         support, refusal = check_model(config, options, vocabulary_size, takes_pairs=stage.takes_pairs), None
     except UserError as error:
         support, refusal = None, error
+    shares = support.shares_prefixes if support else options.parallel.share_prefixes
+    data = prepare_data(options, tokenisation, World(), shares_prefixes=shares)
     train, buffer = data.train, None
     whole = [dataset.in_file_order() for dataset in data.datasets]
     if isinstance(train, Stream):
@@ -65,8 +67,10 @@ def inspect(options: Options, dump_path: Path | None) -> None:
         print("== Steps ==", *_describe_steps(sampler, options, size), sep="\n")
         if support and sampler.steps_per_epoch:
             planner = planner_for(config, options.parallel)
-            builder = ShardBuilder(planner=planner, vision=tokenisation.vision, shares_prefixes=support.shares_prefixes)
+            builder = ShardBuilder(planner=planner, vision=tokenisation.vision, shares_prefixes=shares)
             print(*_describe_load(train, sampler, builder), sep="\n")
+        if shares and "group_by_prefix" not in stage.refused_options:
+            print(*_describe_grouping(train, options.data, tokenisation.vision), sep="\n")
     for warning in (*tokenisation.notices, *data.warnings()):
         logger.warning("%s", warning)
     if refusal:
@@ -78,15 +82,24 @@ def _dump(datasets: Sequence[Samples], path: Path) -> None:
         with path.open("w", encoding="utf-8") as file:
             for samples in datasets:
                 for index in range(len(samples.lengths)):
-                    (dataset, row), halves = samples.origin(index), samples[index].sequences()
-                    tokens = {
-                        prefix + name: getattr(half, name).tolist()
-                        for prefix, half in zip(("chosen_", "rejected_") if halves[1:] else ("",), halves, strict=True)
-                        for name in ("input_ids", "labels")
-                    }
-                    file.write(json.dumps({"dataset": dataset, "row": row, **tokens}) + "\n")
+                    dataset, row = samples.origin(index)
+                    for tokens in _dumped(samples[index]):
+                        file.write(json.dumps({"dataset": dataset, "row": row, **tokens}) + "\n")
     except OSError as error:
         raise UserError(f"--dump {path} cannot be written: {error.strerror}.") from None
+
+
+def _dumped(sample: Sample) -> Iterator[dict[str, list[int]]]:
+    """One line for a pair, and one for each path of a tree."""
+
+    def tokens(number: int, prefix: str = "") -> dict[str, list[int]]:
+        sequence = sample.sequence(number)
+        return {prefix + "input_ids": sequence.input_ids.tolist(), prefix + "labels": sequence.labels.tolist()}
+
+    if sample.rejected_from:
+        yield tokens(0, "chosen_") | tokens(1, "rejected_")
+    else:
+        yield from map(tokens, range(sample.sequence_count))
 
 
 def _describe_stream(stream: Stream, buffer: Buffer, tokenizer: PreTrainedTokenizerFast) -> Iterator[str]:
@@ -154,13 +167,27 @@ def _describe_steps(sampler: StepSampler, options: Options, size: int) -> Iterat
 def _describe_load(packs: Packs, sampler: StepSampler, builder: ShardBuilder) -> Iterator[str]:
     planner = builder.planner
     micro_batches = islice(filter(None, sampler.micro_batches(epoch=0, group=0)), _MICRO_BATCHES_PLANNED)
-    plans = [builder.plan([packs.samples[member] for member in packs.members(batch)]) for batch in micro_batches]
+    planned = [builder.plan([packs.samples[member] for member in packs.members(batch)]) for batch in micro_batches]
+    plans, trained = [one.plan for one in planned], sum(one.trained_tokens for one in planned)
+    computed = sum(one.computed_tokens for one in planned)
     tokens = np.array([[plan.shard_length(rank) for rank in range(plan.size)] for plan in plans])
     costs = np.array([planner.rank_costs(plan) for plan in plans]).sum(0)
     owners = [owner for plan in plans for owner in plan.owners]
     yield f"\n== Load over the first {len(plans)} micro-batches of a group =="
+    yield f"{trained:,} tokens are trained, and {computed:,} computed ({trained / computed:.2f}x)."
     yield f"{owners.count(None):,} of {len(owners):,} samples are split; the others stay whole on one rank."
     yield "  rank  mean tokens  most tokens  work against the mean"
     for rank in range(planner.size):
         held, share = tokens[:, rank], costs[rank] / costs.mean()
         yield f"  {rank:>4}  {held.mean():>11,.0f}  {held.max():>11,}  {share:>21.1%}"
+
+
+def _describe_grouping(packs: Packs, options: DataOptions, vision: MediaProcessor | None) -> Iterator[str]:
+    grouped = packs if options.group_by_prefix else Packs.grouped(packs.samples, options.cutoff_len, vision)
+    apart, together = packs.samples.lengths.sum(), grouped.lengths.sum()
+    verb = "saves" if options.group_by_prefix else "would save"
+    yield "\n== Common starts =="
+    yield (
+        f"group_by_prefix: true {verb} {1 - together / apart:.0%}: the samples' {apart:,} tokens become "
+        f"{together:,}, in {counted(len(grouped), 'pack')}."
+    )

@@ -58,7 +58,7 @@ class Buffer(NamedTuple):
 
 class Buffers:
     def __init__(self, sources: Sequence[Source], tokenisation: Tokenisation, options: Options) -> None:
-        self._sources, self._stage, self._data = sources, tokenisation.stage, options.data
+        self._sources, self._tokenisation, self._data = sources, tokenisation, options.data
         self._seed, self._shuffles = order_seed(options.trainer), options.shuffles
         self._encoders = [RowEncoder(source.entry, tokenisation, options.data, options.vision) for source in sources]
         self.names = [source.entry.name for source in sources]
@@ -87,7 +87,7 @@ class Buffers:
         data, start, random = self._data, deepcopy(place), np.random.default_rng([self._seed, _BUFFERS, place.buffer])
         place.buffer += 1
         encoding = _Encoding([Report() for _ in self._sources])
-        least_tokens = _LEAST_PACKS * data.cutoff_len if self._stage.packs(data) else 0
+        least_tokens = _LEAST_PACKS * data.cutoff_len if self._tokenisation.stage.packs(data) else 0
         while True:
             self._encode(rows.take(data.buffer_size, random), encoding)
             if place.passes > start.passes or not 0 < encoding.tokens < least_tokens:
@@ -96,11 +96,12 @@ class Buffers:
         if not len(samples.lengths):
             return Buffer(start, deepcopy(place), samples, None, np.arange(0), encoding.reports)
         arrange = random.permutation if self._shuffles else np.arange
-        packs = pack_samples(self._cut(Selection([samples], arrange(len(samples.lengths)))), self._stage, data)
+        arranged = self._cut(Selection([samples], arrange(len(samples.lengths))))
+        packs = pack_samples(arranged, self._tokenisation, data)
         return Buffer(start, deepcopy(place), samples, packs, arrange(len(packs)), encoding.reports)
 
     def _cut(self, samples: Samples) -> Samples:
-        return cut_into_blocks(samples, self._stage, self._data)
+        return cut_into_blocks(samples, self._tokenisation.stage, self._data)
 
     def _encode(self, drawn: Sequence[Drawn], into: "_Encoding") -> None:
         def kind(numbered: tuple[int, Drawn]) -> tuple[int, bool]:

@@ -65,6 +65,7 @@ def _order(sampler: StepSampler, options: Options) -> str:
     order, data = "the files" if sampler.seed is None else f"seed {sampler.seed}", options.data
     if not data.streaming:
         return order + (" with dataloader_drop_last" if sampler.drop_last else "")
+    order += " with group_by_prefix" if data.group_by_prefix else ""
     chances = f", interleave_probs={list(data.interleave_probs)} and seed {order_seed(options.trainer)}"
     settings = f"buffer_size={data.buffer_size}, cutoff_len={data.cutoff_len}, mix_strategy={data.mix_strategy}"
     return f"{order} under streaming, with {settings}{chances if data.interleave_probs else ''}"

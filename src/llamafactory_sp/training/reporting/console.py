@@ -95,6 +95,10 @@ def show_sample(sample: Sample, tokenizer: PreTrainedTokenizerFast) -> str:
     if sample.rejected_from:
         chosen, rejected = (show_sample(half, tokenizer) for half in sample.sequences())
         return f"[chosen]\n{chosen}\n[rejected]\n{rejected}"
+    if sample.tree:
+        count = sample.sequence_count
+        first, last = (show_sample(sample.sequence(number), tokenizer) for number in (0, count - 1))
+        return f"[answer 1 of {count}]\n{first}\n[answer {count} of {count}]\n{last}"
     coloured = "NO_COLOR" not in os.environ and (sys.stdout.isatty() or "FORCE_COLOR" in os.environ)
     opening, closing = ("\x1b[32m⟦", "⟧\x1b[0m") if coloured else ("⟦", "⟧")
     runs = []

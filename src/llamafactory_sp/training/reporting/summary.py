@@ -21,7 +21,7 @@ def introduce(data: PreparedData, tokenisation: Tokenisation, folder: Path) -> N
     for purpose, packs in (("Training", data.train), ("Evaluation", data.eval)):
         if isinstance(packs, Packs):
             sizes = counted(len(packs.samples.lengths), "sample"), counted(len(packs), "pack")
-            logger.info("%s data: %s in %s, %s tokens.", purpose, *sizes, f"{packs.lengths.sum():,}")
+            logger.info("%s data: %s in %s, %s tokens.", purpose, *sizes, f"{packs.samples.lengths.sum():,}")
     for first in (data.train, data.eval):
         if first and (sample := first.samples[0] if isinstance(first, Packs) else first.first_sample()):
             shown = show_sample(sample, tokenisation.tokenizer)

@@ -29,6 +29,7 @@ class Dpo(Stage):
     refused_options = (
         "packing",
         "neat_packing",
+        "group_by_prefix",
         "train_on_prompt",
         "split_turns",
         "label_smoothing_factor",

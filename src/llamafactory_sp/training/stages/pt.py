@@ -12,6 +12,7 @@ class Pretraining(Stage):
         "train_on_prompt",
         "mask_history",
         "split_turns",
+        "group_by_prefix",
         "default_system",
         "tool_format",
         "preserve_thinking",
