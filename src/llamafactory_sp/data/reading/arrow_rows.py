@@ -1,33 +1,74 @@
-"""Parquet and Arrow rows."""
+"""Parquet and Arrow rows, from files and from `datasets`."""
 
 import copy
-from collections.abc import Iterator
+import mmap
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from llamafactory_sp.data.reading.row import Row
+from llamafactory_sp.data.reading.row import MAX_ROW_CHARACTERS, Row, is_too_long, too_long
 from llamafactory_sp.errors import UserError, first_line
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 _ROWS_AT_A_TIME = 256
+_BYTES_AT_A_TIME = 4 * 2**20
 
 
-def read_table(path: Path) -> Iterator[Row]:
+def read_parquet(path: Path) -> Iterator[Row]:
+    return _read(path, _parquet_tables(path))
+
+
+def read_arrow(path: Path) -> Iterator[Row]:
+    return _read(path, _arrow_tables(path))
+
+
+def table_rows(table: pa.Table) -> Iterator[Row]:
     from datasets import Dataset
 
-    try:
-        for batch in _batches(path):
-            # Through `datasets`, which decodes the columns that it stored as JSON.
-            has_json = b"Json" in (batch.schema.metadata or {}).get(b"huggingface", b"")
-            values = with_media_undecoded(Dataset(pa.Table.from_batches([batch]))) if has_json else batch.to_pylist()
-            yield from (Row(value, size=batch.nbytes // len(batch)) for value in values)
-    except (pa.ArrowException, OSError) as error:
-        raise UserError(f"{path} is damaged, or is not a {path.suffix[1:]} file: {first_line(error)}") from None
+    size = table.nbytes
+    if len(table) > 1 and (len(table) > _ROWS_AT_A_TIME or size > _BYTES_AT_A_TIME):
+        yield from table_rows(table.slice(0, len(table) // 2))
+        yield from table_rows(table.slice(len(table) // 2))
+        return
+    # Through `datasets`, which decodes the columns that it stored as JSON.
+    has_json = b"Json" in (table.schema.metadata or {}).get(b"huggingface", b"")
+    values = with_media_undecoded(Dataset(table, fingerprint="unused")) if has_json else table.to_pylist()
+    for value in without_absent_keys(values, table.schema):
+        yield too_long() if size > MAX_ROW_CHARACTERS and is_too_long(value) else Row(value, size=size // len(table))
+
+
+def without_absent_keys(rows: Iterable[dict[str, object]], schema: pa.Schema) -> Iterator[dict[str, object]]:
+    """Arrow gives each object the keys of all the others in its column, as nulls. A call must not learn those."""
+    cleaners = {field.name: cleaner for field in schema if (cleaner := _cleaner(field.type, is_payload=False))}
+    for row in rows:
+        yield row | {name: clean(row[name]) for name, clean in cleaners.items() if name in row}
+
+
+def _cleaner(kind: pa.DataType, *, is_payload: bool) -> Callable[[object], object] | None:
+    """None if values of that type hold no struct. Columns of JSON text hold none, so their nulls are kept."""
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        clean = _cleaner(kind.value_type, is_payload=is_payload)
+        return clean and (lambda value: list(map(clean, value)) if isinstance(value, list) else value)
+    if not isinstance(kind, pa.StructType):
+        return None
+    inner = {
+        field.name: _cleaner(field.type, is_payload=is_payload or field.name in ("arguments", "parameters"))
+        for field in kind
+    }
+    kept = None if is_payload else "arguments"  # a call without any still has the key
+
+    def clean_struct(value: object) -> object:
+        if not isinstance(value, dict):
+            return value
+        present = ((key, cell) for key, cell in value.items() if cell is not None or key == kept)
+        return {key: clean(cell) if (clean := inner.get(key)) else cell for key, cell in present}
+
+    return clean_struct
 
 
 def with_media_undecoded(dataset: "Dataset") -> "Dataset":
@@ -47,12 +88,38 @@ def with_media_undecoded(dataset: "Dataset") -> "Dataset":
     return dataset
 
 
-def _batches(path: Path) -> Iterator[pa.RecordBatch]:
-    if path.suffix.lower() == ".parquet":
-        yield from pq.ParquetFile(path).iter_batches(_ROWS_AT_A_TIME)
-        return
-    with pa.memory_map(str(path)) as file:
-        is_stream = file.read(6) != b"ARROW1"
-        file.seek(0)
-        reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
-        yield from reader.read_all().to_batches(_ROWS_AT_A_TIME)
+def _read(path: Path, tables: Iterator[pa.Table]) -> Iterator[Row]:
+    try:
+        for table in tables:
+            yield from table_rows(table)
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise UserError(f"{path} is damaged, or is not a {path.suffix[1:]} file: {first_line(error)}") from None
+
+
+def _parquet_tables(path: Path) -> Iterator[pa.Table]:
+    batches, size = [], 0
+    with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        # A row at a time: the sizes that a file states count a repeated text once, and say nothing of single rows.
+        for batch in file.iter_batches(1, use_threads=False):
+            batches.append(batch)
+            size += batch.get_total_buffer_size()
+            if size >= _BYTES_AT_A_TIME or len(batches) == _ROWS_AT_A_TIME:
+                yield pa.Table.from_batches(batches)
+                batches, size = [], 0
+    if batches:
+        yield pa.Table.from_batches(batches)
+
+
+def _arrow_tables(path: Path) -> Iterator[pa.Table]:
+    # Mapped, since one record batch may be the whole file.
+    with path.open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if mapped[:6] == b"ARROW1":
+        reader = pa.ipc.open_file(pa.py_buffer(mapped))
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = pa.ipc.open_stream(pa.py_buffer(mapped))
+    for batch in batches:
+        for start in range(0, len(batch), _ROWS_AT_A_TIME):
+            yield pa.Table.from_batches([batch.slice(start, _ROWS_AT_A_TIME)])
+            mapped.madvise(mmap.MADV_DONTNEED)  # or the pages that were read would count as this process's memory

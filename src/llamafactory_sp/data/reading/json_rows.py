@@ -3,18 +3,20 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
-from typing import Self
+from typing import Self, TextIO
 
 from llamafactory_sp.config.files import MAX_DEPTH, explain_json_error, is_too_deep
 from llamafactory_sp.config.text import NOT_UNICODE, is_unicode, open_text
 from llamafactory_sp.data.reading.lines import read_lines
-from llamafactory_sp.data.reading.row import MAX_ROW_CHARACTERS, TOO_LONG, Row
+from llamafactory_sp.data.reading.row import MAX_ROW_CHARACTERS, TOO_LONG, Row, too_long
 from llamafactory_sp.errors import UserError
 
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
 _SYMBOL = re.compile(r"[^\s\x1a]")
+_CHARACTERS_AT_A_TIME = 2**20
+_MARGIN = 16
+"""This near the end of what has been read, a number, a word or an escape may just be cut."""
 
 
 class WrittenNumber(float):
@@ -34,7 +36,7 @@ _DECODER = json.JSONDecoder(parse_float=WrittenNumber, strict=False)
 
 def read_json(path: Path) -> Iterator[Row]:
     if not _has_a_row_on_each_line(path):
-        yield from _read_document(path)
+        yield from _read_values(path)
         return
     for row in read_lines(path):
         yield row if row.problem else parse_json(row.value, row.line)
@@ -52,45 +54,95 @@ def _has_a_row_on_each_line(path: Path) -> bool:
         opening = file.read(4096).lstrip()
     if opening.startswith("["):
         return False
-    lines = [(row.value or "{").strip() for row in islice(read_lines(path), 2)]
+    lines = ("}" if row.problem == TOO_LONG else (row.value or "{").strip() for row in read_lines(path))
+    first = next(lines, "")
     # An indented object goes on with a key. In JSON lines the next line opens an object, even after a broken one.
-    return len(lines) < 2 or not lines[0].startswith("{") or not lines[1].startswith('"') or lines[0].endswith("}")
+    return not first.startswith("{") or first.endswith("}") or not next(lines, "").startswith('"')
 
 
-def _read_document(path: Path) -> Iterator[Row]:
+class _Cursor:
+    """Moves through a file of JSON values, and holds little more than the one that it stands on."""
+
+    def __init__(self, file: TextIO) -> None:
+        self.line = 1
+        self._file, self._text, self._position = file, "", 0
+        self._columns_dropped = 0
+
+    def symbol(self) -> str:
+        """Moves to the next character that is not blank. Empty at the end of the file."""
+        while not (found := _SYMBOL.search(self._text, self._position)):
+            self._move_to(len(self._text))
+            if not self._read_more():
+                return ""
+        self._move_to(found.start())
+        return found[0]
+
+    def take(self, symbol: str) -> bool:
+        is_next = self.symbol() == symbol
+        self._position += is_next
+        return is_next
+
+    def row(self) -> Row:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                may_be_cut = error.msg.startswith("Unterminated") or error.pos + _MARGIN > len(self._text)
+                if not (may_be_cut and self._read_more()):
+                    raise self.error(error.msg, error.pos) from None
+            else:
+                if end + _MARGIN <= len(self._text) or not self._read_more():
+                    row = _within_limits(value, self._text[self._position : end], self.line)
+                    self._move_to(end)
+                    return row
+
+    def error(self, message: str, position: int | None = None) -> json.JSONDecodeError:
+        """With its line and column in the whole file."""
+        error = json.JSONDecodeError(message, self._text, position or self._position)
+        error.colno += self._columns_dropped if error.lineno == 1 else 0
+        error.lineno = self.line + self._text.count("\n", self._position, error.pos)
+        return error
+
+    def _move_to(self, position: int) -> None:
+        self.line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        held = len(self._text) - self._position
+        if (room := MAX_ROW_CHARACTERS + _MARGIN - held) <= 0:
+            raise ValueError(TOO_LONG)
+        # Doubling keeps the repeated parsing of a long row linear.
+        if more := self._file.read(min(max(held, _CHARACTERS_AT_A_TIME), room)):
+            line_start = self._text.rfind("\n", 0, self._position) + 1
+            self._columns_dropped = self._position - line_start + (0 if line_start else self._columns_dropped)
+            self._text, self._position = self._text[self._position :] + more, 0
+        return bool(more)
+
+
+def _read_values(path: Path) -> Iterator[Row]:
     with open_text(path) as file:
-        text = file.read()
-
-    start = _next_symbol(text, 0)
-    in_array = text.startswith("[", start)
-    start, counted, line = _next_symbol(text, start + in_array), 0, 1
-    try:
-        while not (text.startswith("]", start) if in_array else start == len(text)):
-            line, counted = line + text.count("\n", counted, start), start
-            value, end = _DECODER.raw_decode(text, start)
-            yield _within_limits(value, text[start:end], line)
-            start = _next_symbol(text, end)
-            if text.startswith(",", start):
-                start = _next_symbol(text, start + 1)
-            elif in_array and not text.startswith("]", start):
-                raise json.JSONDecodeError("Expecting ',' or ']'", text, start)
-        if in_array and (end := _next_symbol(text, start + 1)) < len(text):
-            raise json.JSONDecodeError("Text after the end of the array", text, end)
-    except (ValueError, RecursionError) as error:
-        # Where the next row begins is unknown, so skipping would lose an untold number of rows.
-        raise UserError(
-            f"{path}:{getattr(error, 'lineno', line)}: {_explain(error)}. Nothing after it can be read, so mend it; "
-            "only JSON lines, an object a line, can skip a broken row."
-        ) from None
-
-
-def _next_symbol(text: str, position: int) -> int:
-    return symbol.start() if (symbol := _SYMBOL.search(text, position)) else len(text)
+        cursor = _Cursor(file)
+        try:
+            in_array = cursor.take("[")
+            while cursor.symbol() != ("]" if in_array else ""):
+                yield cursor.row()
+                if not cursor.take(",") and in_array and cursor.symbol() != "]":
+                    raise cursor.error("Expecting ',' or ']'")
+            if cursor.take("]") and cursor.symbol():
+                raise cursor.error("Text after the end of the array")
+        except UnicodeError:
+            raise  # for open_text to explain
+        except (ValueError, RecursionError) as error:
+            # Where the next row begins is unknown, so skipping would lose an untold number of rows.
+            raise UserError(
+                f"{path}:{getattr(error, 'lineno', cursor.line)}: {_explain(error)}. Nothing after it can be read, "
+                "so mend it; only JSON lines, an object a line, can skip a broken row."
+            ) from None
 
 
 def _within_limits(value: object, text: str, line: int | None) -> Row:
     if len(text) > MAX_ROW_CHARACTERS:
-        return Row(line=line, problem=TOO_LONG)
+        return too_long(line)
     if not is_unicode(text):
         return Row(line=line, problem=NOT_UNICODE)
     if text.count("[") + text.count("{") >= MAX_DEPTH and is_too_deep(value):
@@ -99,6 +151,6 @@ def _within_limits(value: object, text: str, line: int | None) -> Row:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, RecursionError):
-        return _TOO_DEEP
-    return f"invalid JSON: {explain_json_error(error) if isinstance(error, json.JSONDecodeError) else error}"
+    if isinstance(error, json.JSONDecodeError):
+        return f"invalid JSON: {explain_json_error(error)}"
+    return _TOO_DEEP if isinstance(error, RecursionError) else str(error)

@@ -1,10 +1,10 @@
-"""Reading text a line at a time, in bounded memory."""
+"""Reading text a line or a document at a time, in bounded memory."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from llamafactory_sp.config.text import NOT_UNICODE, is_unicode, open_text
-from llamafactory_sp.data.reading.row import MAX_ROW_CHARACTERS, TOO_LONG, Row
+from llamafactory_sp.data.reading.row import MAX_ROW_CHARACTERS, Row, too_long
 
 
 def read_lines(path: Path) -> Iterator[Row]:
@@ -13,8 +13,8 @@ def read_lines(path: Path) -> Iterator[Row]:
         number = 0
         while line := file.readline(MAX_ROW_CHARACTERS + 1):
             number += 1
-            if len(line) > MAX_ROW_CHARACTERS:
-                yield Row(line=number, problem=TOO_LONG)
+            if len(line) - line.endswith("\n") > MAX_ROW_CHARACTERS:
+                yield too_long(number)
                 while line and not line.endswith("\n"):
                     line = file.readline(2**20)
             elif not is_unicode(line):
@@ -24,6 +24,9 @@ def read_lines(path: Path) -> Iterator[Row]:
                 yield Row(text, number, len(line))
 
 
-def read_txt(path: Path) -> Iterator[Row]:
-    for row in read_lines(path):
-        yield row._replace(value={"text": row.value})
+def read_document(path: Path) -> Row:
+    with open_text(path) as file:
+        text = file.read(MAX_ROW_CHARACTERS + 1)
+    if len(text) > MAX_ROW_CHARACTERS:
+        return too_long(1)
+    return Row(text, 1, len(text)) if is_unicode(text) else Row(line=1, problem=NOT_UNICODE)

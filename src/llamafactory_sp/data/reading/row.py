@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 MAX_ROW_CHARACTERS = 256 * 2**20
-TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
+TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters; split it into several"
 
 
 class Row(NamedTuple):
@@ -18,3 +18,23 @@ class Row(NamedTuple):
     number_in_file: int = 0
     number: int = 0
     """Its place in the whole dataset. Both numbers count from 1."""
+
+
+def too_long(line: int | None = None) -> Row:
+    """Its size ends the batch, so that it is reported before more is read."""
+    return Row(line=line, size=MAX_ROW_CHARACTERS, problem=TOO_LONG)
+
+
+def is_too_long(value: object) -> bool:
+    """For a row that is not written as text. A number counts as one character, and embedded media as none."""
+    return _characters(value) > MAX_ROW_CHARACTERS
+
+
+def _characters(value: object) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(_characters, value.values()))
+    if isinstance(value, list | tuple) and value:
+        return len(value) if isinstance(value[0], int | float) else sum(map(_characters, value))
+    return 0

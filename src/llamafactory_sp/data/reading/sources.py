@@ -3,23 +3,33 @@
 import hashlib
 import pickle
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import xxhash
 
-from llamafactory_sp.data.reading.arrow_rows import read_table, with_media_undecoded
+from llamafactory_sp.data.reading.arrow_rows import (
+    read_arrow,
+    read_parquet,
+    table_rows,
+    with_media_undecoded,
+    without_absent_keys,
+)
 from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.csv_rows import read_csv
 from llamafactory_sp.data.reading.json_rows import read_json
 from llamafactory_sp.data.reading.layouts import known_columns
-from llamafactory_sp.data.reading.lines import read_txt
-from llamafactory_sp.data.reading.row import Row
+from llamafactory_sp.data.reading.lines import read_document, read_lines
+from llamafactory_sp.data.reading.listing import data_files, format_of
+from llamafactory_sp.data.reading.row import Row, is_too_long, too_long
 from llamafactory_sp.errors import UserError, first_line
 
-_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
-_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "readme.md", "license")
+if TYPE_CHECKING:
+    from datasets import IterableDataset
+
+_STREAMED_ROWS_AT_A_TIME = 64
 
 
 class Indexable(Protocol):
@@ -44,15 +54,19 @@ class FileSource:
         return _hash_files(self.files)
 
     def _rows_of(self, path: Path) -> Iterator[Row]:
-        match path.suffix.lower():
+        match format_of(path):
             case ".csv" | ".tsv":
                 return read_csv(path, known_columns(self.entry))
-            case ".parquet" | ".arrow":
-                return read_table(path)
-            case ".txt":
-                return read_txt(path)
-            case _:
+            case ".parquet":
+                return read_parquet(path)
+            case ".arrow":
+                return read_arrow(path)
+            case ".json" | ".jsonl" | ".ndjson":
                 return read_json(path)
+        texts = [read_document(path)] if self.entry.sample_by == "document" else read_lines(path)
+        # Plain text has no columns, so an entry need not name one.
+        column = "instruction" if self.entry.formatting == "alpaca" and not self.entry.columns else "text"
+        return (row._replace(value={column: row.value}) for row in texts)
 
 
 @dataclass(frozen=True)
@@ -63,8 +77,8 @@ class MemorySource:
     """If given, these hold exactly the rows, and are quicker to hash."""
 
     def rows(self) -> Iterator[Row]:
-        for number, value in enumerate(self._values(), 1):
-            yield Row(value, size=len(pickle.dumps(value)), file=self.entry.name, number_in_file=number, number=number)
+        rows = (too_long() if is_too_long(one) else Row(one, size=len(pickle.dumps(one))) for one in self._values())
+        return _numbered(rows, self.entry.name)
 
     def fingerprint(self) -> str:
         if self.backing_files:
@@ -79,44 +93,58 @@ class MemorySource:
 
         items = self.items
         # Iterating a Dataset reads it in batches. Other indexables need not end with an IndexError.
-        if isinstance(items, Dataset):
-            return map(_plain, with_media_undecoded(items))
-        return (_plain(items[index]) for index in range(len(items)))
+        if not isinstance(items, Dataset):
+            return (_plain(items[index]) for index in range(len(items)))
+        values = map(_plain, with_media_undecoded(items))
+        return values if items.format["type"] == "custom" else without_absent_keys(values, items.data.schema)
 
 
-Source = FileSource | MemorySource
+@dataclass(frozen=True)
+class HubStream:
+    entry: DatasetEntry
+    dataset: "IterableDataset"
+
+    def rows(self) -> Iterator[Row]:
+        with _from_the_hub(self.entry):
+            tables = self.dataset.with_format("arrow").iter(_STREAMED_ROWS_AT_A_TIME)
+            yield from _numbered((row for table in tables for row in table_rows(table)), self.entry.name)
+
+    def fingerprint(self) -> str:
+        raise NotImplementedError("a stream is never cached")
+
+
+Source = FileSource | MemorySource | HubStream
 """Its fingerprint changes whenever its rows do."""
 
 
 def open_source(entry: DatasetEntry, cache_dir: str | None, *, streaming: bool = False) -> Source:
+    """Files are always read as their rows are asked for. With `streaming`, so is a hub dataset."""
     if entry.path is not None:
-        return FileSource(entry, _data_files(entry.path))
+        return FileSource(entry, data_files(entry, entry.path))
     from datasets import load_dataset
 
+    with _from_the_hub(entry):
+        dataset = load_dataset(
+            entry.hf_hub_url, entry.subset, entry.folder, split=entry.split, cache_dir=cache_dir, streaming=streaming
+        )
+    if streaming:
+        return HubStream(entry, dataset)
+    return MemorySource(entry, dataset, tuple(Path(file["filename"]) for file in dataset.cache_files))
+
+
+@contextmanager
+def _from_the_hub(entry: DatasetEntry) -> Iterator[None]:
     try:
-        dataset = load_dataset(entry.hf_hub_url, entry.subset, entry.folder, split=entry.split, cache_dir=cache_dir)
+        yield
     except Exception as error:  # the library has no common base for what can go wrong with a download
         raise UserError(
             f"The dataset {entry.name} could not be loaded from {entry.hf_hub_url}: {first_line(error)}\n"
             "Check its hf_hub_url, subset and split, and your access to it."
         ) from None
-    return MemorySource(entry, dataset, tuple(Path(file["filename"]) for file in dataset.cache_files))
 
 
-def _data_files(path: Path) -> list[Path]:
-    files = [path]
-    if path.is_dir():
-        files = [
-            file for file in sorted(path.iterdir()) if file.name[0] not in "._" and file.name.lower() not in _NOT_DATA
-        ]
-    if not files:
-        raise UserError(f"{path} holds no data file.")
-    for file in files:
-        if file.is_dir():
-            raise UserError(f"{path} holds the folder {file.name}. Name a folder that holds data files only.")
-        if file.suffix.lower() not in _SUFFIXES:
-            raise UserError(f"{file} is not a kind of file that can be read. Use {', '.join(_SUFFIXES)}.")
-    return files
+def _numbered(rows: Iterable[Row], name: str) -> Iterator[Row]:
+    return (row._replace(file=name, number_in_file=number, number=number) for number, row in enumerate(rows, 1))
 
 
 def _hash_files(paths: Iterable[Path]) -> str:
