@@ -42,7 +42,7 @@ PEER_unsloth := unsloth
 	touch $@
 
 bench: $(INSTALLED) .venv-llama-factory/.installed
-	for name in steps preferences memory balance ring_efficiency data_scale; do \
+	for name in steps preferences memory balance ring_efficiency data_scale stream_memory; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 
@@ -55,3 +55,4 @@ docs: $(INSTALLED)
 
 oracle: .venv-llama-factory/.installed
 	.venv-llama-factory/bin/python tests/data/oracle/record.py $(ARGS)
+	.venv-llama-factory/bin/python tests/data/oracle/record_templates.py

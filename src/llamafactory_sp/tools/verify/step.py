@@ -15,6 +15,7 @@ from transformers import PrinterCallback, set_seed
 from llamafactory_sp.config.options import LoraOptions, Options
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData, prepare_data
+from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.families import decoder_of, family_of
@@ -58,6 +59,7 @@ def verify(options: Options, *, tiny: bool, max_tokens: int) -> Comparison:
         with world.together():
             description = describe_model(options, STAGES[options.run.stage])
         packs = prepare_data(options, description.tokenisation, world).train
+        packs = packs.preview().packs if isinstance(packs, Stream) else packs
         with world.together():
             if packs is None:
                 raise UserError("dataset is missing. Give a name from dataset_info.json, or the path of a file.")
@@ -104,7 +106,8 @@ def _made_tiny(
 ) -> tuple[ModelDescription, Options, Chosen]:
     """With a vocabulary of just the tokens that occur."""
     media_ids = {name: token for name in _MEDIA_IDS if (token := getattr(description.config, name, None))}
-    vocabulary = np.unique(np.concatenate([[0, *media_ids.values()], *(sample.input_ids for sample in chosen.samples)]))
+    used = (np.r_[sample.input_ids, sample.labels.clip(0)] for sample in chosen.samples)
+    vocabulary = np.unique(np.concatenate([[0, *media_ids.values()], *used]))
     config, tokenisation = shrunk(description.config, len(vocabulary)), description.tokenisation
     for name, token in media_ids.items():
         setattr(config, name, int(vocabulary.searchsorted(token)))
@@ -127,6 +130,9 @@ def _made_tiny(
 
 def _sharded_step(options: Options, chosen: Chosen, layout: Layout) -> tuple[float, float]:
     """Its loss, and the weight of the experts' balancing loss in it."""
+    # These samples are too short for sharing to pay, and say nothing of what it would spare on the whole data.
+    planner = replace(layout.builder.planner, shares_all=True)
+    layout = replace(layout, builder=replace(layout.builder, planner=planner, counts_missed=False))
     trainer = build_trainer(PreparedData(Packs.one_sample_each(chosen), None, []), options, layout, None)
     trainer.remove_callback(PrinterCallback)
     disable_dropout(trainer.model)
