@@ -4,7 +4,7 @@ import textwrap
 
 from llamafactory_sp.config.options import SECTIONS
 from llamafactory_sp.config.reference import PASS_THROUGH, entries
-from llamafactory_sp.config.upstream import BYPASSED, LACKING, RENAMED
+from llamafactory_sp.config.upstream import BYPASSED, LACKING, RENAMED, WITHOUT_EFFECT
 
 
 def markdown_page() -> str:
@@ -28,6 +28,13 @@ def markdown_page() -> str:
         "Each is refused by name unless it holds its default.",
         "",
         *textwrap.wrap(", ".join(f"`{name}`" for name in sorted(LACKING)) + ".", 120),
+        "",
+        "## LLaMA-Factory options without effect",
+        "",
+        "They would not change a run there either: they serve generation, or a feature that is refused above.",
+        "One warning names them, and the run goes on.",
+        "",
+        *textwrap.wrap(", ".join(f"`{name}`" for name in sorted(WITHOUT_EFFECT)) + ".", 120),
     ]
     return "\n".join(lines)
 

@@ -5,6 +5,7 @@ import pytest
 from transformers import TrainingArguments
 
 from llamafactory_sp import UserError
+from llamafactory_sp.config import files
 from llamafactory_sp.config.command_line import read_command_line
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.config.validation import launch_problems
@@ -100,6 +101,13 @@ def test_options_that_we_lack_pass_at_their_default(parse):
     assert parse("--use_galore false --galore_rank 16 --neftune_noise_alpha null --cutoff_len 9").data.cutoff_len == 9
 
 
+def test_options_without_effect_get_one_notice(parse, caplog):
+    content = "top_p: 0.9\nuse_fast_tokenizer: false\nvllm_config: {a: 1}\ngalore_rank: 8\ntop_k:\n"
+    assert parse("FILE --low_cpu_mem_usage false --cutoff_len 9", content) == parse("--cutoff_len 9")
+    names = "top_p, use_fast_tokenizer, vllm_config, galore_rank, low_cpu_mem_usage"
+    assert caplog.messages == [f"Without effect on training, as in LLaMA-Factory: {names}."]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -150,12 +158,22 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}
         (ALIAS_BOMB, "Use fewer aliases"),
         ("a: &a [*a]", "limit of 100 levels"),
         ("a: " + "[" * 5000, "limit of 100 levels"),
+        (f"a: &a {'x' * 5000}\nb: [{'*a,' * 1000}]", "expands past the limit of 4,194,304 characters"),
+        ("#" * 2**22 + "\n", "longer than the limit of 4,194,304 characters"),
+        ("dataset: *.jsonl", "starts with . in quotes"),
+        ("".join(f"key{n}: 1\n" for n in range(99)), "key49 is not an option.*\nThe remaining options were not"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_a_bad_file_is_named(parse, content, message):
     with pytest.raises(UserError, match=message):
         parse(content=content)
+
+
+def test_values_are_counted_before_the_rest_is_parsed(parse, monkeypatch):
+    monkeypatch.setattr(files, "MAX_YAML_VALUES", 100)
+    with pytest.raises(UserError, match="more than the limit of 100 values"):
+        parse(content="dataset: [" + "a," * 5000 + "never closed")
 
 
 def test_nan_is_not_taken_for_a_conflict(tmp_path):

@@ -63,9 +63,11 @@ def test_real_files_give_as_many_features_as_their_headers_promised(prepare, tmp
     Image.fromarray(np.full((40, 90), 30000, np.uint16)).save(tmp_path / "deep.png")
     save_images(tmp_path, (1, 1), (40, 30000), (9000, 3), (1500, 1000))
     names = sorted(path.name for path in tmp_path.iterdir())
+    decoded, load = set(), ImageFile.ImageFile.load
     with monkeypatch.context() as patch:
-        patch.setattr(ImageFile.ImageFile, "load", None)  # headers only
+        patch.setattr(ImageFile.ImageFile, "load", lambda image: decoded.add(image.format) or load(image))
         prepared = prepare([asking(name) for name in names], model_type, template=None)
+    assert decoded <= {"TIFF"}  # whose end does not show whether it is whole
 
     vision, samples = prepared.vision, prepared.data.train.samples
     for index, name in enumerate(names):
@@ -151,6 +153,36 @@ def test_problems_name_the_file_and_the_row(prepare, tmp_path, monkeypatch, row,
     noise(101, 100).save(tmp_path / "large.png")
     with pytest.raises(UserError, match=f"rows.jsonl:2: .*{message}"):
         prepare([chat("a", "b"), row], model_type)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "gif", "webp", "bmp", "tiff"])
+def test_an_image_that_is_cut_short_is_found_before_training(prepare, tmp_path, suffix):
+    noise(64, 64).save(whole := tmp_path / f"whole.{suffix}")
+    (tmp_path / "cut").write_bytes(whole.read_bytes()[:-200])
+    (tmp_path / "padded").write_bytes(whole.read_bytes() + b"from the camera")
+    with pytest.raises(UserError, match=r"used:\n\S*rows.jsonl:3: \S*cut .*\nMend them"):
+        prepare([asking(whole.name), asking("padded"), asking("cut")])
+
+
+def test_media_that_would_fail_to_decode_are_skipped_on_request(prepare, tmp_path):
+    (path,) = save_images(tmp_path, (56, 56))
+    (tmp_path / "bad.png").write_bytes(Path(path).read_bytes().replace(b"IDATx", b"IDAT?"))
+    video = Path(save_video(tmp_path / "a.mkv", [noise(32, 32)] * 2, 2))
+    rows = [asking(path), asking("bad.png")]
+    rows += [chat("<video>", "a") | {"videos": [one]} for one in (str(video), [path, "bad.png"], [path])]
+    assert [skip.row for skip in prepare(rows, skip_invalid_samples=True).report.skipped] == [2, 4]
+
+
+@pytest.mark.parametrize(("mode", "name"), [("RGBA", "a.png"), ("LA", "a.png"), ("P", "a.png"), ("P", "a.gif")])
+def test_what_is_transparent_becomes_white(prepare, tmp_path, mode, name):
+    picture = Image.new("RGBA", (32, 32), (0, 0, 0, 0))
+    picture.paste((0, 0, 0, 255), (0, 0, 16, 32))
+    picture.convert(mode).save(path := tmp_path / name)
+    rows = [asking(str(path)), asking(Image.open(path)), chat("<video>", "a") | {"videos": [str(path)]}]
+    prepared = prepare(rows[: 2 + name.endswith("gif")], in_memory=True)
+    images = [decode_image(media_of(prepared, index)[0].sources[0], (32, 32)) for index in range(2)]
+    images += files.decode_frames(media_of(prepared, 2)[0], [0]) if name.endswith("gif") else []
+    assert {(image.getpixel((0, 0)), image.getpixel((31, 0))) for image in images} == {((0, 0, 0), (255, 255, 255))}
 
 
 def test_a_cut_never_touches_an_image(prepare, tmp_path):

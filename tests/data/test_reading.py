@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from llamafactory_sp import UserError
-from llamafactory_sp.data.reading import lines
+from llamafactory_sp.data.reading import json_rows, lines
 from tests.support.data import Prepared, chat, json_lines
 
 ROWS = [
@@ -165,7 +165,7 @@ def test_an_undeclared_system_column_is_ignored_with_a_warning(prepare):
         ("a.csv", as_csv() + '"open,b,c\n', r"a.csv:5: invalid CSV"),
         ("a.csv", "question,answer\na,b\n", r"a.csv:1: the header .* has none of the columns"),
         ("a.parquet", "not parquet", r"a.parquet is damaged"),
-        ("a.xlsx", "?", r"a.xlsx is not a kind of file"),
+        ("a.xlsx", "?", r"a.xlsx is not a kind of file .* Save a spreadsheet as CSV"),
         ("a.jsonl", LINES + '{"a": ' + "[" * 200 + "]" * 200 + "}", r"a.jsonl:3: .*limit of 100 levels"),
         ("a.json", "[" * 100_000, r"a.json:1: .*limit of 100 levels"),
         ("a.jsonl", json_lines([chat("<image>", "a") | {"images": ["a.png"]}]), r"a.jsonl:1: the row has images"),
@@ -227,8 +227,7 @@ def test_an_unusable_row_is_skipped_with_its_reason(prepare, row, reason):
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        ({"formating": "alpaca"}, "Did you mean formatting"),
-        ({"columns": {"promt": "a"}}, "Did you mean prompt"),
+        ({"file_name": "*.gone"}, r"\*.gone matches no file"),
         ({"formatting": "chat"}, "Use alpaca, sharegpt, openai"),
         ({"file_name": "gone.json"}, "gone.json does not exist"),
     ],
@@ -236,3 +235,27 @@ def test_an_unusable_row_is_skipped_with_its_reason(prepare, row, reason):
 def test_a_bad_entry_is_named(prepare, entry, message):
     with pytest.raises(UserError, match=f"dataset_info.json, entry mine: .*{message}"):
         prepare(LINES, entry=entry)
+
+
+def test_extra_keys_in_an_entry_are_passed_over_with_the_nearest_name(prepare, caplog):
+    entry = {"description": {"by": "me"}, "formating": "x", "columns": {"id": 1, "promt": "a"}, "tags": {"usr_tag": []}}
+    assert prepare(LINES, entry=entry, template="empty").texts() == EXPECTED
+    warnings = [record.getMessage() for record in caplog.records if "passed over" in record.getMessage()]
+    expected = ("description is", "mean formatting?", "id is", "mean prompt?", "mean user_tag?")
+    assert all(part in warning for part, warning in zip(expected, warnings, strict=True))
+
+
+def test_quotes_in_a_plain_tsv_are_text(prepare, caplog):
+    content = 'instruction\toutput\n"Ho"\t1\n"Hi" means?\t2\n"Open\t3\n'
+    assert prepare(content, "a.tsv", template="empty").texts() == ['"Ho"1', '"Hi" means?2', '"Open3']
+    assert "a.tsv:3 does not quote as CSV does" in caplog.text
+
+
+@pytest.mark.parametrize("size", [1, 7, 20])
+def test_a_json_array_reads_the_same_wherever_its_pieces_end(prepare, monkeypatch, size):
+    monkeypatch.setattr(json_rows, "_CHARACTERS_AT_A_TIME", size)
+    content = json.dumps(ROWS * 3, indent=1).replace('"3.10"', "3.10")
+    assert prepare(content, "a.json", template="empty").texts() == EXPECTED * 3
+    one_line = json.dumps(ROWS * 3).replace('"}]', '",}]')
+    with pytest.raises(UserError, match=f"a.json:1: invalid JSON: a trailing comma before column {len(one_line) - 1}"):
+        prepare(one_line, "a.json")

@@ -25,7 +25,7 @@ from llamafactory_sp.cli.main import _COMMANDS, main
 from llamafactory_sp.config.options import SECTIONS
 from llamafactory_sp.config.parsing import TYPES
 from llamafactory_sp.config.trainer import TrainerOptions
-from llamafactory_sp.config.upstream import LACKING, RENAMED
+from llamafactory_sp.config.upstream import LACKING, RENAMED, WITHOUT_EFFECT
 from llamafactory_sp.config.values import kinds
 from llamafactory_sp.training.options import parse_options
 from tests.support.models import byte_tokenizer, save_tiny_model, tiny_config
@@ -162,8 +162,10 @@ def own_values(given):
 def write_interface():
     defaults = own_values({})
     trainer = {name: value for name, value in vars(TrainerOptions()).items() if name not in RENAMED}
-    accepted = {"trainer": trainer | OLD_TRAINER_NAMES, "llama_factory": LACKING}
-    assert TYPES.keys() == {*defaults, *OLD_NAMES, *accepted["trainer"], *LACKING}, "a name is not recorded"
+    accepted = {"trainer": trainer | OLD_TRAINER_NAMES, "llama_factory": LACKING | WITHOUT_EFFECT}
+    assert TYPES.keys() == {*defaults, *OLD_NAMES, *accepted["trainer"], *accepted["llama_factory"]}, (
+        "a name is not recorded"
+    )
     for values in accepted.values():
         for name, value in values.items():
             parse_options({name: value})

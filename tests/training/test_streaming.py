@@ -262,7 +262,7 @@ def test_an_image_that_fails_to_decode_saves_first(options, tiny_model, tmp_path
     options |= {"model_name_or_path": tiny_model("qwen2_vl"), "template": "qwen2_vl", "cutoff_len": 256}
     options |= {"streaming": streaming, "disable_shuffling": True, "max_steps": 3}
     whole = Path(images[2]).read_bytes()
-    Path(images[2]).write_bytes(whole[:-200])
+    Path(images[2]).write_bytes(whole.replace(b"IDATx", b"IDAT?"))
     with pytest.raises(UserError, match=r"(?s)a.jsonl:3: .*cannot be read.*resumes from checkpoint-2"):
         llamafactory_sp.train(options)
     Path(images[2]).write_bytes(whole)

@@ -17,9 +17,23 @@ MAX_YAML_VALUES = 100_000
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1 takes 1e-5 for a string. People mean a number."""
+    """Counts values as they come, since parsing all of a large file would take minutes."""
+
+    def __init__(self, text: str, where: str) -> None:
+        super().__init__(text)
+        self._where, self._values = where, 0
+
+    def get_event(self) -> yaml.Event:
+        event = super().get_event()
+        self._values += isinstance(event, yaml.NodeEvent)
+        if self._values > MAX_YAML_VALUES:
+            raise UserError(
+                f"{self._where} holds more than the limit of {MAX_YAML_VALUES:,} values. Is it the right file?"
+            )
+        return event
 
 
+# YAML 1.1 takes 1e-5 for a string. People mean a number.
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9.]+[eE][-+]?[0-9]+$"), "-+0123456789.")
 
 
@@ -83,7 +97,7 @@ def is_too_deep(value: object, levels: int = MAX_DEPTH) -> bool:
 
 def parse_yaml(text: str, where: str, *, is_config: bool = False) -> Any:
     try:
-        loader = _Loader(text)
+        loader = _Loader(text, where)
         root = loader.get_single_node()
         if root is None:
             return {}
@@ -94,16 +108,19 @@ def parse_yaml(text: str, where: str, *, is_config: bool = False) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = " ".join(filter(None, (error.context, error.problem)))
-        raise UserError(f"{where}{line}: invalid YAML: {cause}.") from None
+        remedy = " Put a value that starts with * in quotes." if "alias" in cause else ""
+        raise UserError(f"{where}{line}: invalid YAML: {cause}.{remedy}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{where}: invalid YAML: {' '.join(str(error).split())}") from None
 
 
 def _check_limits(root: yaml.Node, where: str) -> None:
-    pending, count = [(root, 1)], 1
+    pending, count, characters = [(root, 1)], 1, 0
     while pending:
         node, depth = pending.pop()
         if isinstance(node, yaml.ScalarNode):
+            if (characters := characters + len(node.value)) > MAX_CHARACTERS:
+                raise UserError(f"{where} expands past the limit of {MAX_CHARACTERS:,} characters. Use fewer aliases.")
             continue
         children = node.value if isinstance(node, yaml.SequenceNode) else [part for pair in node.value for part in pair]
         count += len(children)

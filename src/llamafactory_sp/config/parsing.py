@@ -12,13 +12,17 @@ from pydantic import Field
 
 from llamafactory_sp.config.options import SECTIONS, Options
 from llamafactory_sp.config.trainer import BOUNDS, TrainerOptions
-from llamafactory_sp.config.upstream import BYPASSED, LACKING, RENAMED, TRANSLATED
+from llamafactory_sp.config.upstream import BYPASSED, LACKING, RENAMED, TRANSLATED, WITHOUT_EFFECT
 from llamafactory_sp.config.values import as_boolean, read_value
 from llamafactory_sp.errors import UserError, nearest_hint, refuse
 
 logger = logging.getLogger(__name__)
 
-TYPES: dict[str, object] = {name: str if default is None else type(default) for name, default in LACKING.items()}
+_LISTED_PROBLEMS = 50
+
+TYPES: dict[str, object] = {
+    name: str if default is None else type(default) for name, default in (LACKING | WITHOUT_EFFECT).items()
+}
 TYPES |= {field.name: field.type for field in chain(fields(TrainerOptions), *map(fields, SECTIONS.values()))}
 TYPES |= {name: Annotated[TYPES[name], Field(**bounds)] for name, bounds in BOUNDS.items()}
 TYPES |= TRANSLATED | {old: TYPES[new] for old, new in RENAMED.items()}
@@ -30,11 +34,16 @@ def read_options(raw: Mapping[str, object]) -> Options:
     values: dict[str, Any] = {}
     problems = []
     for name, value in raw.items():
+        if len(problems) == _LISTED_PROBLEMS:  # the nearest names of thousands would take minutes to find
+            refuse([*problems, "The remaining options were not checked."])
         try:
             _add_value(values, str(name), value)
         except UserError as error:
             problems.append(str(error))
     refuse(problems)
+    if idle := [name for name, value in raw.items() if name in WITHOUT_EFFECT and value is not None]:
+        hint = " The length of samples is cutoff_len." if "max_length" in idle else ""
+        logger.warning("Without effect on training, as in LLaMA-Factory: %s.%s", ", ".join(idle), hint)
     _translate(values)
     parts: dict[str, Any] = {
         name: part(**{field.name: values[field.name] for field in fields(part) if field.name in values})
@@ -53,7 +62,7 @@ def _add_value(values: dict[str, object], written_name: str, value: object) -> N
         return
     if value is None and name == "enable_thinking":  # a third value, as in LLaMA-Factory
         values[name] = None
-    if value is None or (value == "" and name != "default_system"):
+    if name in WITHOUT_EFFECT or value is None or (value == "" and name != "default_system"):
         return
     if name == "parallelism_config":  # no type that a config could spell
         raise UserError(f"{name} is not supported: {BYPASSED[name]}. Remove it.")

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -14,13 +14,14 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 from pydantic import TypeAdapter
+from tqdm import tqdm
 
 from llamafactory_sp.config.options import DataOptions, VisionOptions
 from llamafactory_sp.data.encoding import RowEncoder, encode_rows
-from llamafactory_sp.data.folders import atomic_folder
+from llamafactory_sp.data.folders import atomic_folder, remove_abandoned
 from llamafactory_sp.data.mixing import draw_rows
-from llamafactory_sp.data.reading.row import Row
-from llamafactory_sp.data.reading.sources import Source
+from llamafactory_sp.data.reading.row import TOO_LONG, Row
+from llamafactory_sp.data.reading.sources import HubStream, Source, StoredSource
 from llamafactory_sp.data.report import LISTED_PROBLEMS, Report
 from llamafactory_sp.data.samples import SCHEMA, SampleFile, Samples, Selection
 from llamafactory_sp.data.templates.setup import Tokenisation
@@ -28,6 +29,8 @@ from llamafactory_sp.data.templates.setup import Tokenisation
 logger = logging.getLogger(__name__)
 
 _SAMPLES, _DRAW, _SUMMARY = "samples.arrow", "draw.npy", "summary.json"
+_PACKAGE = Path(__file__).parents[1]
+_QUIET_SECONDS = 1
 _NOT_ABOUT_CONTENT = (
     *("dataset", "eval_dataset", "dataset_dir", "val_size", "mix_strategy", "interleave_probs", "tokenized_path"),
     *("packing", "neat_packing", "overwrite_cache", "preprocessing_num_workers", "preprocessing_batch_size"),
@@ -60,6 +63,7 @@ class _Summary(NamedTuple):
     job_id: str
     size: int
     media: str
+    day: str
     report: Report
 
 
@@ -71,13 +75,16 @@ class SampleCache:
     seed: int
     cache_dir: str | None
     job_id: str
+    shows_progress: bool = True
 
     def get(self, source: Source) -> TokenisedDataset:
         from datasets import config
 
+        assert not isinstance(source, HubStream)
         entry, root = source.entry, Path(self.cache_dir or config.HF_DATASETS_CACHE).expanduser().absolute()
         key = _hash(self._settings_hash, entry, entry.num_samples and self.seed, source.fingerprint())
         summary = _read_summary(folder := root / "llamafactory_sp" / key)
+        remove_abandoned(folder.parent)
         # Another machine of this job may have just overwritten a cache that we share with it.
         if summary is None or (summary.job_id != self.job_id and self._is_outdated(folder, summary)):
             logger.info("Tokenising %s.", entry.name)
@@ -102,34 +109,51 @@ class SampleCache:
         )
 
     def _is_outdated(self, folder: Path, summary: _Summary) -> bool:
+        if summary.report.dated and summary.day != self.tokenisation.day.isoformat():
+            return True
         if self.data.overwrite_cache or self.tokenisation.vision is None:
             return self.data.overwrite_cache
         # A row that was skipped for its media may have been mended.
         return bool(self.data.skip_invalid_samples and summary.report.skipped) or summary.media != _media_stamp(folder)
 
-    def _build(self, source: Source, folder: Path) -> _Summary:
+    def _build(self, source: StoredSource, folder: Path) -> _Summary:
         data, report = self.data, Report()
         encoder = RowEncoder(source.entry, self.tokenisation, data, self.vision)
-        rows = self._chosen_rows(source, folder)
-        with pa.ipc.new_file(str(folder / _SAMPLES), SCHEMA) as writer:
+        rows, expected = self._chosen_rows(source, folder)
+        rows = rows if data.skip_invalid_samples else _until_too_long(rows)
+        progress = tqdm(
+            desc="Tokenising", total=expected, unit=" rows", delay=_QUIET_SECONDS, disable=not self.shows_progress
+        )
+        with progress, pa.ipc.new_file(str(folder / _SAMPLES), SCHEMA) as writer:
             for batch in encode_rows(rows, encoder, data.preprocessing_batch_size, data.preprocessing_num_workers or 1):
                 writer.write_batch(batch.samples)
                 report.add(batch.report)
+                progress.update(batch.report.rows)
                 if len(report.fatal) > LISTED_PROBLEMS:
                     break
         report.check(source.entry.name)
-        summary = _Summary(self.job_id, (folder / _SAMPLES).stat().st_size, _media_stamp(folder), report)
+        size, day = (folder / _SAMPLES).stat().st_size, self.tokenisation.day.isoformat()
+        summary = _Summary(self.job_id, size, _media_stamp(folder), day, report)
         (folder / _SUMMARY).write_text(json.dumps(summary, default=vars))
         return summary
 
-    def _chosen_rows(self, source: Source, folder: Path) -> Iterator[Row]:
+    def _chosen_rows(self, source: StoredSource, folder: Path) -> tuple[Iterator[Row], int | None]:
+        """And about how many they are."""
         max_samples, num_samples = self.data.max_samples, source.entry.num_samples
         if num_samples is None:
-            return islice(source.rows(), max_samples)
+            return islice(source.rows(), max_samples), max_samples or source.expected_rows()
         drawn = draw_rows(sum(1 for _ in source.rows()), num_samples, self.seed)[:max_samples] + 1
         np.save(folder / _DRAW, drawn)
         wanted = set(drawn.tolist())
-        return (row for row in source.rows() if row.number in wanted)
+        return (row for row in source.rows() if row.number in wanted), len(wanted)
+
+
+def _until_too_long(rows: Iterable[Row]) -> Iterator[Row]:
+    """In a compressed file, the end of such a row may lie hours away."""
+    for row in rows:
+        yield row
+        if row.problem == TOO_LONG:
+            return
 
 
 def _media_stamp(folder: Path) -> str:
@@ -154,7 +178,8 @@ def _read_summary(folder: Path) -> _Summary | None:
 @cache
 def _code_hash() -> str:
     """With this in the key, a changed template, stage or family can never be served stale samples."""
-    return _hash(*(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
+    paths = sorted(path for path in _PACKAGE.rglob("*") if path.suffix in (".py", ".yaml", ".jinja"))
+    return _hash(*(path.read_bytes() for path in paths))
 
 
 def _hash(*parts: object) -> str:

@@ -35,7 +35,7 @@ class ChatEncoder:
         self, chat_format: ChatFormat, tokenisation: Tokenisation, options: DataOptions, vision: VisionOptions
     ) -> None:
         self._format, self._tokenisation, self._options = chat_format, tokenisation, options
-        self._media = tokenisation.vision and MediaMatcher(tokenisation.vision, vision, options.dataset_dir)
+        self._media = tokenisation.vision and MediaMatcher(tokenisation.vision, vision, options)
         self._splits = options.split_turns and not options.mask_history
 
     def read(self, content: Conversation | Pair, written: WrittenMedia, origin: str, notes: set[str]) -> Chat:

@@ -1,13 +1,22 @@
 """Folders that we write: whole or not at all, and on disks that the machines may or may not share."""
 
+import fcntl
+import shutil
+import socket
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
+
+_LOCK = "writer"
+_IDLE_SECONDS = 3600
+_own_drafts: set[str] = set()
+"""A process cannot test its own locks, and would release them by trying."""
 
 
 @contextmanager
@@ -15,7 +24,11 @@ def atomic_folder(target: Path, remedy: str, *, replace: bool = False) -> Iterat
     """Yields a hidden folder beside `target`, which takes its name once the block has finished."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory("", f".{target.name}.unfinished-", target.parent, ignore_cleanup_errors=True) as hidden:
+        remove_abandoned(target.parent)
+        with (
+            TemporaryDirectory("", f".{target.name}.unfinished-", target.parent, ignore_cleanup_errors=True) as hidden,
+            _claimed(Path(hidden)),
+        ):
             (draft := Path(hidden, "new")).mkdir()
             yield draft
             if replace and target.exists():
@@ -27,6 +40,36 @@ def atomic_folder(target: Path, remedy: str, *, replace: bool = False) -> Iterat
                     raise
     except OSError as error:
         raise UserError(f"{target} could not be written: {error.strerror or error}. {remedy}") from None
+
+
+def remove_abandoned(parent: Path) -> None:
+    """Deletes the hidden folders that killed runs left there."""
+    for hidden in parent.glob(".*.unfinished-????????"):
+        with suppress(OSError):  # its writer holds the lock, or it belongs to another user
+            if hidden.name not in _own_drafts and _is_abandoned(hidden):
+                shutil.rmtree(hidden)
+
+
+@contextmanager
+def _claimed(hidden: Path) -> Iterator[None]:
+    _own_drafts.add(hidden.name)
+    with (hidden / _LOCK).open("w") as lock:
+        with suppress(OSError):  # some cluster file systems have no locks
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock's, not kept alive by orphaned workers
+            print(socket.gethostname(), end="", file=lock, flush=True)
+        yield
+
+
+def _is_abandoned(hidden: Path) -> bool:
+    if (hidden / _LOCK).exists():
+        with (hidden / _LOCK).open("r+") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if lock.read() == socket.gethostname():
+                return True
+    elif not (hidden / "new").is_dir():
+        return False
+    # Another machine's lock may not show here, and earlier releases took none.
+    return all(time.time() - path.stat().st_mtime > _IDLE_SECONDS for path in hidden.rglob("*"))
 
 
 @contextmanager

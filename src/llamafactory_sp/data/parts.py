@@ -1,5 +1,6 @@
 """The parts of a source that can be read on their own, and telling when two datasets read the same rows."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamafactory_sp.data.reading.sources import FileSource, Source
+from llamafactory_sp.data.reading.sources import FileSource, HubStream, Source
 
 _MOST_ROWS = 2**40
 
@@ -27,9 +28,13 @@ class Part(NamedTuple):
 
 def parts_of(source: Source) -> list[Part]:
     if isinstance(source, FileSource):
-        return [Part(file.name, replace(source, files=[file])) for file in source.files]
+        root = os.path.commonpath([file.parent for file in source.files])
+        return [Part(str(file.relative_to(root)), replace(source, files=[file])) for file in source.files]
     entry = source.entry
-    return [Part(repr((entry.hf_hub_url or entry.name, entry.subset, entry.folder, entry.split)), source)]
+    name = repr((entry.hf_hub_url or entry.name, entry.subset, entry.folder, entry.split))
+    if isinstance(source, HubStream):
+        return [Part(f"{name} {shard}", replace(source, shards=range(shard, shard + 1))) for shard in source.shards]
+    return [Part(name, source)]
 
 
 class RowIds(NamedTuple):

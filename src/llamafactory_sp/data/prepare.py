@@ -106,7 +106,7 @@ def _tokenise(
     options: Options, tokenisation: Tokenisation, in_memory: Mapping[str, Indexable], job_id: str
 ) -> _Tokenised:
     data, seed, cache_dir = options.data, options.trainer.seed, options.model.cache_dir
-    cache = SampleCache(tokenisation, data, options.vision, seed, cache_dir, job_id)
+    cache = SampleCache(tokenisation, data, options.vision, seed, cache_dir, job_id, not options.trainer.disable_tqdm)
     folder = Path(data.tokenized_path).expanduser() if data.tokenized_path else None
     if folder and folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         if in_memory:

@@ -31,7 +31,7 @@ _COMPARED_IF_GIVEN = (
     *("dataset", "eval_dataset", "val_size", "max_samples", "mix_strategy", "interleave_probs", "overlong_samples"),
     *("train_on_prompt", "mask_history", "default_system", "enable_thinking", "preserve_thinking", "tool_format"),
     *("split_special_tokens", "image_max_pixels", "image_min_pixels", "video_max_pixels", "video_min_pixels"),
-    *("video_fps", "video_maxlen", "split_turns"),
+    *("video_fps", "video_maxlen", "split_turns", "sample_by"),
 )
 
 

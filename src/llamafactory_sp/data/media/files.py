@@ -23,6 +23,8 @@ from llamafactory_sp.errors import first_line
 
 MAX_PIXELS = 150_000_000
 _QUARTER_TURNS = (5, 6, 7, 8)  # among the EXIF orientations
+_ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "GIF": b"\0;", "WEBP": b""}
+"""By format. A WebP that is cut short does not open at all."""
 _UNDECODABLE_FRAMES = 16
 """A clip that was cut without re-encoding holds up to this many packets that give no frame."""
 
@@ -46,9 +48,22 @@ def read_header(kind: str, written: object, folder: Path, options: VisionOptions
     return MediaItem(kind, sources, origin, size, frames, count, rate)
 
 
+def check_content(item: MediaItem, *, thoroughly: bool) -> None:
+    """Decoding all media takes long, so that is otherwise done only to images that may be cut short."""
+    if item.kind == "video" and len(item.sources) == 1:
+        if thoroughly:
+            decode_frames(item, item.frames)
+        return
+    for source in (item.sources[frame] for frame in item.frames or [0]):
+        with _opened_image(source) as image:
+            if thoroughly or not _ends_properly(source, image.format):
+                image.draft(None, (1, 1))  # a JPEG is then still read to its end, but sooner
+                image.load()
+
+
 def decode_image(source: Source, size: Sequence[int]) -> Image.Image:
     with _opened_image(source) as image:
-        turn, upright = _orientation(image), image.copy()
+        turn, upright = _orientation(image), _on_white(image).copy()
         upright.info = {}  # or Pillow would rewrite the EXIF, and fail on the damaged tags of real photos
         upright.getexif()[ExifTags.Base.Orientation] = turn
         ImageOps.exif_transpose(upright, in_place=True)
@@ -65,9 +80,9 @@ def decode_frames(video: MediaItem, frames: Sequence[int]) -> list[Image.Image]:
         # From the start, as seeking cannot tell a frame's number.
         for number, frame in zip(range(max(frames) + 1), container.decode(video=0), strict=False):
             if number in wanted:
-                found[number] = frame.to_image().resize((video.size[0], video.size[1]))
+                found[number] = _picture(frame, video.size)
         if 0 <= number < max(frames) and video.frame_count - (number + 1) <= _UNDECODABLE_FRAMES:
-            found |= dict.fromkeys(wanted - found.keys(), frame.to_image().resize((video.size[0], video.size[1])))
+            found |= dict.fromkeys(wanted - found.keys(), _picture(frame, video.size))
     if len(found) < len(wanted):
         raise InvalidRow(
             f"{_name(video.sources[0])} ends before the {video.frame_count} frames that its header promises"
@@ -75,12 +90,34 @@ def decode_frames(video: MediaItem, frames: Sequence[int]) -> list[Image.Image]:
     return [found[number] for number in frames]
 
 
+def _picture(frame: av.VideoFrame, size: Sequence[int]) -> Image.Image:
+    has_alpha = any(component.is_alpha for component in frame.format.components)
+    image = _on_white(Image.fromarray(frame.to_ndarray(format="rgba"))) if has_alpha else frame.to_image()
+    return image.resize((size[0], size[1]))
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    """Transparent pixels mostly hold black, and would swallow black text and lines."""
+    if not image.has_transparency_data or image.mode.startswith("I;16"):
+        return image
+    coloured = image.convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", coloured.size, "white"), coloured).convert("RGB")
+
+
+def _ends_properly(source: Source, kind: str | None) -> bool:
+    if (ending := _ENDINGS.get(kind or "")) is None:
+        return False
+    with Path(source).open("rb") if isinstance(source, str) else io.BytesIO(source) as file:
+        file.seek(-len(ending), os.SEEK_END)
+        return file.read() == ending
+
+
 def _locate(written: object, folder: Path) -> Source:
     if isinstance(written, dict):
         written = next(filter(None, map(written.get, ("bytes", "path", "url"))), None)
     if isinstance(written, Image.Image):
         buffer = io.BytesIO()
-        ImageOps.exif_transpose(written).save(buffer, "TIFF", compression="tiff_deflate")
+        _on_white(ImageOps.exif_transpose(written)).save(buffer, "TIFF", compression="tiff_deflate")
         return buffer.getvalue()
     if isinstance(written, bytes | bytearray):
         return bytes(written)

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from llamafactory_sp.config.options import VisionOptions
+from llamafactory_sp.config.options import DataOptions, VisionOptions
 from llamafactory_sp.data.conversation import MARKS, Conversation, InvalidRow, UnusableRow
-from llamafactory_sp.data.media.files import read_header
+from llamafactory_sp.data.media.files import check_content, read_header
 from llamafactory_sp.data.media.item import MediaItem
 from llamafactory_sp.data.media.processor import MediaProcessor
 from llamafactory_sp.data.media.tags import VARIABLES, media_tags, tag_pattern
@@ -17,9 +17,10 @@ from llamafactory_sp.errors import counted
 
 
 class MediaMatcher:
-    def __init__(self, vision: MediaProcessor, options: VisionOptions, dataset_dir: str) -> None:
+    def __init__(self, vision: MediaProcessor, options: VisionOptions, data: DataOptions) -> None:
         self._vision, self._options, self.tags = vision, options, tag_pattern()
-        self._folder = Path(options.media_dir or dataset_dir).expanduser()
+        self._folder = Path(options.media_dir or data.dataset_dir).expanduser()
+        self._decodes = data.skip_invalid_samples  # once it is in a pack, a sample can no longer be skipped
         frames = vision.processor.tokenizer.convert_tokens_to_ids(vision.frame_tokens)
         self._placeholder_ids, self._markup_ids = set(vision.placeholder_ids), {*vision.placeholder_ids, *frames}
 
@@ -34,10 +35,10 @@ class MediaMatcher:
             if given and kind not in self._vision.kinds:
                 raise InvalidRow(f"the row has a {kind}, which {self._vision.config.model_type} cannot be trained on")
         pending = {kind: iter(values) for kind, values in written.items()}
-        return [
-            self._vision.measured(read_header(kind, next(pending[kind]), self._folder, self._options, origin))
-            for kind in kinds
-        ]
+        media = [read_header(kind, next(pending[kind]), self._folder, self._options, origin) for kind in kinds]
+        for item in media:
+            check_content(item, thoroughly=self._decodes)
+        return list(map(self._vision.measured, media))
 
     def marked(self, conversation: Conversation, media: Sequence[MediaItem]) -> Conversation:
         marked = conversation.with_texts(lambda text: self.tags.sub(lambda tag: MARKS[str(tag.lastgroup)], text))

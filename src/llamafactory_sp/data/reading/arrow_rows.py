@@ -3,6 +3,7 @@
 import copy
 import mmap
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,17 +28,24 @@ def read_arrow(path: Path) -> Iterator[Row]:
     return _read(path, _arrow_tables(path))
 
 
-def table_rows(table: pa.Table) -> Iterator[Row]:
-    from datasets import Dataset
+def count_parquet_rows(path: Path) -> int:
+    with _explaining_damage(path):
+        return pq.read_metadata(path).num_rows
 
+
+def table_rows(table: pa.Table) -> Iterator[Row]:
     size = table.nbytes
     if len(table) > 1 and (len(table) > _ROWS_AT_A_TIME or size > _BYTES_AT_A_TIME):
         yield from table_rows(table.slice(0, len(table) // 2))
         yield from table_rows(table.slice(len(table) // 2))
         return
     # Through `datasets`, which decodes the columns that it stored as JSON.
-    has_json = b"Json" in (table.schema.metadata or {}).get(b"huggingface", b"")
-    values = with_media_undecoded(Dataset(table, fingerprint="unused")) if has_json else table.to_pylist()
+    if b"Json" in (table.schema.metadata or {}).get(b"huggingface", b""):
+        from datasets import Dataset
+
+        values = with_media_undecoded(Dataset(table, fingerprint="unused"))
+    else:
+        values = table.to_pylist(maps_as_pydicts="strict")
     for value in without_absent_keys(values, table.schema):
         yield too_long() if size > MAX_ROW_CHARACTERS and is_too_long(value) else Row(value, size=size // len(table))
 
@@ -89,10 +97,16 @@ def with_media_undecoded(dataset: "Dataset") -> "Dataset":
 
 
 def _read(path: Path, tables: Iterator[pa.Table]) -> Iterator[Row]:
-    try:
+    with _explaining_damage(path):
         for table in tables:
             yield from table_rows(table)
-    except (pa.ArrowException, OSError, ValueError) as error:
+
+
+@contextmanager
+def _explaining_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
         raise UserError(f"{path} is damaged, or is not a {path.suffix[1:]} file: {first_line(error)}") from None
 
 

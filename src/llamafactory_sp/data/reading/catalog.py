@@ -1,6 +1,8 @@
 """Looking a dataset's name up in dataset_info.json, or taking it as a path."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import glob
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Literal
@@ -9,6 +11,8 @@ from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.config.options import Count, DataOptions
 from llamafactory_sp.config.values import read_value
 from llamafactory_sp.errors import UserError, nearest_hint
+
+logger = logging.getLogger(__name__)
 
 COLUMNS = ("prompt", "query", "response", "messages", "history", "system", "tools", "chosen", "rejected", "kto_tag")
 MEDIA_COLUMNS = ("images", "videos", "audios")
@@ -20,6 +24,7 @@ _OTHER_SOURCES = ("ms_hub_url", "om_hub_url", "script_url", "cloud_file_name")
 class DatasetEntry:
     name: str
     path: Path | None = None
+    """Of a file or a folder, or else a glob."""
     hf_hub_url: str | None = None
     subset: str | None = None
     split: str = "train"
@@ -42,13 +47,15 @@ def find_dataset(name: str, options: DataOptions) -> DatasetEntry:
     catalog_path = dataset_dir / "dataset_info.json"
     catalog = read_json_object(catalog_path) if catalog_path.exists() else {}
     if name in catalog:
+        where = f"{catalog_path}, entry {name}"
         try:
-            return _read_entry(name, catalog[name], dataset_dir)
+            return _read_entry(name, catalog[name], options, where)
         except UserError as error:
-            raise UserError(f"{catalog_path}, entry {name}: {error}") from None
-    for path in (Path(name).expanduser(), dataset_dir / name):
-        if path.exists():
-            return DatasetEntry(name=name, path=path)
+            raise UserError(f"{where}: {error}") from None
+    if path := _locate(name, Path()) or _locate(name, dataset_dir):
+        return DatasetEntry(name=name, path=path, sample_by=options.sample_by)
+    if glob.has_magic(name):
+        raise UserError(f"The dataset {name} matches no file, here or under {dataset_dir}. Check it, and dataset_dir.")
     if not catalog_path.exists():
         raise UserError(f"The dataset {name} is not a file, and there is no {catalog_path}. Check dataset_dir.")
     raise UserError(
@@ -56,14 +63,27 @@ def find_dataset(name: str, options: DataOptions) -> DatasetEntry:
     )
 
 
-def _read_entry(name: str, written: object, dataset_dir: Path) -> DatasetEntry:
+def matches(pattern: Path) -> list[Path]:
+    # Path.glob takes no absolute pattern, and would match hidden files.
+    return sorted(map(Path, glob.iglob(str(pattern), recursive=True)))  # noqa: PTH207
+
+
+def _locate(written: str, folder: Path) -> Path | None:
+    """A name that exists is never read as a glob."""
+    if (path := folder / Path(written).expanduser()).exists():
+        return path
+    pattern = glob.escape(str(folder)) / Path(written).expanduser()
+    return pattern if glob.has_magic(written) and matches(pattern) else None
+
+
+def _read_entry(name: str, written: object, options: DataOptions, where: str) -> DatasetEntry:
     if not isinstance(written, dict):
         raise UserError('it must be an object such as {"file_name": "chats.jsonl"}.')
-    _check_names(written, [*_FIELDS, *_OTHER_SOURCES, "file_sha1"], "field")
+    written = _known(written, [*_FIELDS, *_OTHER_SOURCES, "file_sha1"], "field", where)
     entry = {key: read_value(key, written[key], kind) for key, kind in _FIELDS.items() if written.get(key) is not None}
     for key, allowed in (("columns", COLUMNS + MEDIA_COLUMNS), ("tags", TAGS)):
-        _check_names(entry.get(key, {}), allowed, f"name under {key}")
-        entry[key] = {role: value and read_value(role, value, str) for role, value in entry.get(key, {}).items()}
+        names = _known(entry.get(key, {}), allowed, f"name under {key}", where)
+        entry[key] = {role: value and read_value(role, value, str) for role, value in names.items()}
     if entry["columns"].get("audios"):
         raise UserError("it has audios, which cannot be trained on. Choose a dataset without sound.")
     file_name = entry.pop("file_name", None)
@@ -71,13 +91,18 @@ def _read_entry(name: str, written: object, dataset_dir: Path) -> DatasetEntry:
         if file_name is None:
             others = "".join(f" {source} is not supported." for source in _OTHER_SOURCES if source in written)
             raise UserError(f"it needs a file_name or an hf_hub_url.{others}")
-        entry["path"] = dataset_dir / Path(file_name).expanduser()
-        if not entry["path"].exists():
-            raise UserError(f"{entry['path']} does not exist. A relative file_name starts from dataset_dir.")
-    return DatasetEntry(name=name, **{"formatting": "alpaca", **entry})
+        dataset_dir = Path(options.dataset_dir).expanduser()
+        entry["path"] = _locate(file_name, dataset_dir)
+        if entry["path"] is None:
+            lack = "matches no file" if glob.has_magic(file_name) else "does not exist"
+            raise UserError(f"{dataset_dir / file_name} {lack}. A relative file_name starts from dataset_dir.")
+    return DatasetEntry(name=name, **{"formatting": "alpaca", "sample_by": options.sample_by, **entry})
 
 
-def _check_names(written: Iterable[str], allowed: Sequence[str], kind: str) -> None:
+def _known(written: Mapping[str, object], allowed: Sequence[str], kind: str, where: str) -> dict[str, object]:
+    """LLaMA-Factory passes over other keys, and people keep notes in them."""
     for name in written:
         if name not in allowed:
-            raise UserError(f"{name} is not a {kind}." + (nearest_hint(name, allowed) or f" Use {', '.join(allowed)}."))
+            hint = nearest_hint(name, allowed) or f" Those are {', '.join(allowed)}."
+            logger.warning("%s: %s is passed over, as it is not a %s.%s", where, name, kind, hint)
+    return {name: value for name, value in written.items() if name in allowed}

@@ -14,6 +14,7 @@ from llamafactory_sp.errors import UserError
 logger = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
+_LONGEST_HEADER = 2**16
 _NO_CONTENT = re.compile(rf"[{_DELIMITERS} \r\n]*|sep=.\s*", re.IGNORECASE)  # the second is Excel's hint
 
 
@@ -58,7 +59,7 @@ def _records(path: Path, header: _Header, *, is_quoted: bool) -> Iterator[tuple[
     def lines(file: TextIO) -> Iterator[str]:
         nonlocal room
         for _ in range(header.line):
-            file.readline()
+            file.readline(_LONGEST_HEADER)
         while text := file.readline(room + 1):
             if (room := room - len(text)) < 0:
                 raise csv.Error(TOO_LONG)
@@ -101,7 +102,7 @@ def _row(cells: list[str], names: list[str], delimiter: str, line: int) -> Row:
 def _find_header(file: TextIO, path: Path, known: set[str]) -> _Header:
     title = None
     for number in range(1, 51):
-        if _NO_CONTENT.fullmatch(text := file.readline(2**16)):
+        if _NO_CONTENT.fullmatch(text := file.readline(_LONGEST_HEADER)):
             continue
         used = {mark: [name for name in _names(text, mark) if name.casefold() in known] for mark in _DELIMITERS}
         delimiter, names = max(used.items(), key=lambda pair: len(pair[1]))

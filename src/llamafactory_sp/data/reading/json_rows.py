@@ -39,7 +39,7 @@ def read_json(path: Path) -> Iterator[Row]:
         yield from _read_values(path)
         return
     for row in read_lines(path):
-        yield row if row.problem else parse_json(row.value, row.line)
+        yield row if row.problem else parse_json(str(row.value), row.line)
 
 
 def parse_json(text: str, line: int | None = None) -> Row:
@@ -54,7 +54,7 @@ def _has_a_row_on_each_line(path: Path) -> bool:
         opening = file.read(4096).lstrip()
     if opening.startswith("["):
         return False
-    lines = ("}" if row.problem == TOO_LONG else (row.value or "{").strip() for row in read_lines(path))
+    lines = ("}" if row.problem == TOO_LONG else str(row.value or "{").strip() for row in read_lines(path))
     first = next(lines, "")
     # An indented object goes on with a key. In JSON lines the next line opens an object, even after a broken one.
     return not first.startswith("{") or first.endswith("}") or not next(lines, "").startswith('"')

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from llamafactory_sp.config.text import NOT_UNICODE, is_unicode, open_text
+from llamafactory_sp.config.text import NOT_UNICODE, is_unicode, open_bytes, open_text
 from llamafactory_sp.data.reading.row import MAX_ROW_CHARACTERS, Row, too_long
 
 
@@ -22,6 +22,11 @@ def read_lines(path: Path) -> Iterator[Row]:
             # Files joined with `cat` carry a byte order mark in the middle, and DOS ended them with Ctrl-Z.
             elif (text := line.removesuffix("\n").removeprefix("\ufeff")).strip() not in ("", "\x1a"):
                 yield Row(text, number, len(line))
+
+
+def count_lines(path: Path) -> int:
+    with open_bytes(path) as file:
+        return sum(block.count(b"\n") for block in iter(lambda: file.read(2**20), b""))
 
 
 def read_document(path: Path) -> Row:

@@ -2,6 +2,7 @@
 
 import codecs
 import logging
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,20 +10,19 @@ from pathlib import Path
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.config.text import COMPRESSIONS, open_bytes
 from llamafactory_sp.data.reading.catalog import DatasetEntry, matches
-from llamafactory_sp.data.reading.splits import some_of, split_files, warn_of_mixed_splits
+from llamafactory_sp.data.reading.splits import some_of, split_files, warn_of_unsplit
 from llamafactory_sp.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_TEXT_FORMATS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt")
 _BINARY_FORMATS = (".parquet", ".arrow")
+TABLE_FORMATS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", *_BINARY_FORMATS)
 _FORMATS_HINT = (
-    f"Use {', '.join(_BINARY_FORMATS + _TEXT_FORMATS)}; text may be compressed as {', '.join(COMPRESSIONS)}. "
+    f"Use {', '.join(TABLE_FORMATS)} or .txt; text may be compressed as {', '.join(COMPRESSIONS)}. "
     "Save a spreadsheet as CSV. For other text files, set sample_by: document."
 )
-_PAPERWORK = re.compile(
-    r"(dataset_(infos?|dict)|state)\.json|(readme|licen[cs]e)(\.(md|rst|txt))?|_success", re.IGNORECASE
-)
+_METADATA = re.compile(r"(dataset_(infos?|dict)|state)\.json|_success", re.IGNORECASE)
+_PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.(md|rst|txt))?", re.IGNORECASE)
 
 
 def format_of(path: Path) -> str:
@@ -32,64 +32,81 @@ def format_of(path: Path) -> str:
 
 def data_files(entry: DatasetEntry, path: Path) -> list[Path]:
     """In reading order. Whatever else lies there is named in a warning."""
-    if path.exists() and not path.is_dir():
-        if not _is_readable(path, entry):
-            raise UserError(f"{path} is not a kind of file that can be read. {_FORMATS_HINT}")
-        files = [path]
-    elif path.is_dir():
-        folder = path / entry.folder if entry.folder and (path / entry.folder).is_dir() else path
-        files = split_files(entry, folder, _readable(_walk([folder]), entry, folder))
+    if entry.folder and (path / entry.folder).is_dir():
+        path /= entry.folder
+    elif entry.folder:
+        logger.warning("%s has no folder %s, so that field of its entry is without effect.", path, entry.folder)
+    if path.is_dir():
+        files = split_files(entry, path, _only_data(_contents(path, entry), entry, path))
     else:
-        files = _readable(dict.fromkeys(_walk(matches(path))), entry, path)
-        warn_of_mixed_splits(path, files)
+        if path.exists() and not _is_readable(path, entry):
+            raise UserError(f"{path} is not a kind of file that can be read. {_FORMATS_HINT}")
+        files = [path] if path.exists() else _only_data(dict.fromkeys(_walk(matches(path), entry)), entry, path)
+        warn_of_unsplit(entry, path, files)
     for file in files:
         _refuse_pointer(file)
     return files
 
 
-def _walk(paths: Iterable[Path]) -> Iterator[Path]:
+def _walk(paths: Iterable[Path], entry: DatasetEntry) -> Iterator[Path]:
     for path in paths:
-        if not path.is_dir():
-            if not _PAPERWORK.fullmatch(path.name):
-                yield path
-        elif saved := _saved_files(path):
-            yield from saved
-        elif not (path.is_symlink() and path.parent.resolve().is_relative_to(path.resolve())):  # a loop
-            yield from _walk(_children(path))
+        if not path.is_dir() or _is_marked(path, entry):
+            yield path
+        elif not _leads_back(path):
+            yield from _contents(path, entry)
 
 
-def _children(folder: Path) -> list[Path]:
+def _leads_back(folder: Path) -> bool:
+    """A link to a folder above it would be followed without end."""
+    above = Path(os.path.abspath(folder)).parents  # noqa: PTH100 (resolving would hide the links that led here)
+    return folder.is_symlink() and folder.resolve() in map(Path.resolve, above)
+
+
+def _contents(folder: Path, entry: DatasetEntry) -> Iterable[Path]:
     try:
-        return sorted(child for child in folder.iterdir() if not child.name.startswith("."))
+        children = sorted(child for child in folder.iterdir() if not child.name.startswith("."))
     except OSError as error:
         raise UserError(f"{folder}: {error.strerror}.") from None
+    return _saved_files(folder) or _walk(children, entry)
 
 
 def _saved_files(folder: Path) -> list[Path]:
     """Those that `save_to_disk` wrote. A later `map` leaves its own Arrow files beside them."""
-    if not ((folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
+    if not ((state := folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
         return []
-    return [folder / file["filename"] for file in read_json_object(folder / "state.json").get("_data_files", ())]
+    try:
+        return [folder / file["filename"] for file in read_json_object(state).get("_data_files", ())]
+    except (KeyError, TypeError):
+        raise UserError(f"{state} does not list its files as `save_to_disk` does. Save the dataset again.") from None
 
 
-def _readable(found: Iterable[Path], entry: DatasetEntry, where: Path) -> list[Path]:
+def _only_data(found: Iterable[Path], entry: DatasetEntry, where: Path) -> list[Path]:
     files: list[Path] = []
-    others: list[Path] = []
+    others: list[str] = []
     for file in found:
-        # Spark and its like mark their own files with an underscore, but so do the authors of source code.
-        is_marked = file.name.startswith("_") and entry.sample_by != "document"
-        (files if not is_marked and _is_readable(file, entry) else others).append(file)
-    names = some_of([file.name for file in others])
+        is_paperwork = _PAPERWORK.fullmatch(file.name) and (entry.sample_by == "line" or file.parent == where)
+        is_leftover = file.name.startswith("cache-") and file not in (_saved_files(file.parent) or [file])
+        if _METADATA.fullmatch(file.name) or (is_paperwork and entry.sample_by == "line" and file.suffix != ".txt"):
+            continue
+        if is_paperwork or is_leftover or _is_marked(file, entry) or not _is_readable(file, entry):
+            others.append(file.name)
+        else:
+            files.append(file)
     if not files:
-        raise UserError(f"{where} holds no data file{f', only {names}' if others else ''}. {_FORMATS_HINT}")
+        raise UserError(f"{where} holds no data file{f', only {some_of(others)}' if others else ''}. {_FORMATS_HINT}")
     if others:
-        logger.warning("%s: left out, as not data: %s.", where, names)
+        logger.warning("%s: left out, as not data: %s.", where, some_of(others))
     return files
 
 
+def _is_marked(path: Path, entry: DatasetEntry) -> bool:
+    """Spark and its like mark their own files with an underscore, but so do the authors of source code."""
+    return path.name.startswith("_") and entry.sample_by != "document"
+
+
 def _is_readable(file: Path, entry: DatasetEntry) -> bool:
-    if format_of(file) in _TEXT_FORMATS or file.suffix.lower() in _BINARY_FORMATS:
-        return True
+    if format_of(file) in (*TABLE_FORMATS, ".txt"):
+        return format_of(file) not in _BINARY_FORMATS or file.suffix.lower() not in COMPRESSIONS
     if entry.sample_by != "document" or not file.is_file():
         return False
     with open_bytes(file) as content:

@@ -1,13 +1,13 @@
 """A row as it comes from its source, and the limits on it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 MAX_ROW_CHARACTERS = 256 * 2**20
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters; split it into several"
 
 
 class Row(NamedTuple):
-    value: Any = None
+    value: object = None
     line: int | None = None
     """Where it starts, in formats that have lines."""
     size: int = 0

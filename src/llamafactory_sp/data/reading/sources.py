@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 import xxhash
 
 from llamafactory_sp.data.reading.arrow_rows import (
+    count_parquet_rows,
     read_arrow,
     read_parquet,
     table_rows,
@@ -21,8 +22,8 @@ from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.csv_rows import read_csv
 from llamafactory_sp.data.reading.json_rows import read_json
 from llamafactory_sp.data.reading.layouts import known_columns
-from llamafactory_sp.data.reading.lines import read_document, read_lines
-from llamafactory_sp.data.reading.listing import data_files, format_of
+from llamafactory_sp.data.reading.lines import count_lines, read_document, read_lines
+from llamafactory_sp.data.reading.listing import TABLE_FORMATS, data_files, format_of
 from llamafactory_sp.data.reading.row import Row, is_too_long, too_long
 from llamafactory_sp.errors import UserError, first_line
 
@@ -44,11 +45,22 @@ class FileSource:
     files: list[Path]
 
     def rows(self) -> Iterator[Row]:
-        number = 0
-        for path, name in zip(self.files, map(str, self.files), strict=True):
-            for number_in_file, row in enumerate(self._rows_of(path), 1):
-                number += 1
-                yield Row(row.value, row.line, row.size, row.problem, name, number_in_file, number)
+        return _numbered((str(path), self._rows_of(path)) for path in self.files)
+
+    def expected_rows(self) -> int | None:
+        """For a progress bar. None unless it is much quicker to tell than the rows are to read."""
+        total = 0
+        for path in self.files:
+            suffix = path.suffix.lower()
+            if self.entry.sample_by == "document" and format_of(path) not in TABLE_FORMATS:
+                total += 1
+            elif suffix in (".jsonl", ".ndjson", ".txt"):
+                total += count_lines(path)
+            elif suffix == ".parquet":
+                total += count_parquet_rows(path)
+            else:
+                return None
+        return total
 
     def fingerprint(self) -> str:
         return _hash_files(self.files)
@@ -78,7 +90,10 @@ class MemorySource:
 
     def rows(self) -> Iterator[Row]:
         rows = (too_long() if is_too_long(one) else Row(one, size=len(pickle.dumps(one))) for one in self._values())
-        return _numbered(rows, self.entry.name)
+        return _numbered([(self.entry.name, rows)])
+
+    def expected_rows(self) -> int | None:
+        return len(self.items)
 
     def fingerprint(self) -> str:
         if self.backing_files:
@@ -103,32 +118,39 @@ class MemorySource:
 class HubStream:
     entry: DatasetEntry
     dataset: "IterableDataset"
+    shards: range
+    """Those of its files that are read."""
 
     def rows(self) -> Iterator[Row]:
+        name, count = self.entry.name, self.dataset.num_shards
+        return _numbered((name if count == 1 else f"{name} (file {n + 1})", self._rows_of(n)) for n in self.shards)
+
+    def _rows_of(self, shard: int) -> Iterator[Row]:
         with _from_the_hub(self.entry):
-            tables = self.dataset.with_format("arrow").iter(_STREAMED_ROWS_AT_A_TIME)
-            yield from _numbered((row for table in tables for row in table_rows(table)), self.entry.name)
-
-    def fingerprint(self) -> str:
-        raise NotImplementedError("a stream is never cached")
+            dataset = self.dataset.shard(self.dataset.num_shards, shard)
+            for table in dataset.with_format("arrow").iter(_STREAMED_ROWS_AT_A_TIME):
+                yield from table_rows(table)
 
 
-Source = FileSource | MemorySource | HubStream
+StoredSource = FileSource | MemorySource
 """Its fingerprint changes whenever its rows do."""
+Source = StoredSource | HubStream
 
 
 def open_source(entry: DatasetEntry, cache_dir: str | None, *, streaming: bool = False) -> Source:
     """Files are always read as their rows are asked for. With `streaming`, so is a hub dataset."""
     if entry.path is not None:
         return FileSource(entry, data_files(entry, entry.path))
-    from datasets import load_dataset
+    from datasets import load_dataset, load_dataset_builder
 
     with _from_the_hub(entry):
-        dataset = load_dataset(
-            entry.hf_hub_url, entry.subset, entry.folder, split=entry.split, cache_dir=cache_dir, streaming=streaming
-        )
+        place = entry.hf_hub_url, entry.subset, entry.folder
+        # The loaders of other formats refuse that setting.
+        by_document = entry.sample_by == "document" and load_dataset_builder(*place, cache_dir=cache_dir).name == "text"
+        settings = {"sample_by": "document"} if by_document else {}
+        dataset = load_dataset(*place, split=entry.split, cache_dir=cache_dir, streaming=streaming, **settings)
     if streaming:
-        return HubStream(entry, dataset)
+        return HubStream(entry, dataset, range(dataset.num_shards))
     return MemorySource(entry, dataset, tuple(Path(file["filename"]) for file in dataset.cache_files))
 
 
@@ -143,8 +165,12 @@ def _from_the_hub(entry: DatasetEntry) -> Iterator[None]:
         ) from None
 
 
-def _numbered(rows: Iterable[Row], name: str) -> Iterator[Row]:
-    return (row._replace(file=name, number_in_file=number, number=number) for number, row in enumerate(rows, 1))
+def _numbered(files: Iterable[tuple[str, Iterable[Row]]]) -> Iterator[Row]:
+    number = 0
+    for name, rows in files:
+        for number_in_file, row in enumerate(rows, 1):
+            number += 1
+            yield Row(row.value, row.line, row.size, row.problem, name, number_in_file, number)
 
 
 def _hash_files(paths: Iterable[Path]) -> str:

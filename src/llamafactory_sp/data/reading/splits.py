@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.data.reading.catalog import DatasetEntry
-from llamafactory_sp.errors import UserError, first_line
+from llamafactory_sp.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -21,31 +21,49 @@ _LISTED_FILES = 5
 
 def split_files(entry: DatasetEntry, folder: Path, files: list[Path]) -> list[Path]:
     is_flat = all(file.parent == folder for file in files)
-    declared = _declared_splits(entry, folder, files, is_flat=is_flat)
-    splits = declared or _named_splits(folder, files, entry.split)
-    # One file that happens to be called train does not make the rest of a folder something else.
-    if entry.split in splits and (declared or entry.split != "train" or len(splits) > 1):
-        chosen = splits[entry.split]
-        if others := sorted(set(files) - set(chosen)):
-            names = some_of([str(file.relative_to(folder)) for file in others])
-            logger.warning("%s: left out, as not in the split %s: %s.", folder, entry.split, names)
-        return chosen
-    # A folder that holds just the shards of another split is how people name an evaluation set.
-    is_all_split = not is_flat and (declared or set(files) == {file for part in splits.values() for file in part})
-    if splits and entry.split not in splits and (entry.split != "train" or is_all_split):
+    splits = _declared_splits(entry, folder, files, is_flat=is_flat)
+    if not splits:
+        splits = _named_splits(folder, files, entry.split)
+        if not _names_count(entry, splits, len(files), is_flat=is_flat):
+            warn_of_unsplit(entry, folder, files)
+            return files
+        _warn_of_subset(entry, folder)
+    if not (chosen := splits.get(entry.split)):
         raise UserError(
-            f"{folder} has no split {entry.split}, only {', '.join(splits)}. "
+            f"{folder} has no data in the split {entry.split}. Its splits are {', '.join(splits)}. "
             "Set `split` in its entry of dataset_info.json, or name its files with a glob."
         )
-    warn_of_mixed_splits(folder, files)
-    return files
+    if others := sorted(set(files) - set(chosen)):
+        names = some_of([str(file.relative_to(folder)) for file in others])
+        logger.warning("%s: left out, as not in the split %s: %s.", folder, entry.split, names)
+    return chosen
 
 
-def warn_of_mixed_splits(where: Path, files: list[Path]) -> None:
+def _names_count(entry: DatasetEntry, splits: Splits, file_count: int, *, is_flat: bool) -> bool:
+    """Whether words such as train and test in the names of a folder's files are meant as splits."""
+    is_all_named = sum(map(len, splits.values())) == file_count
+    if entry.split != "train":
+        return bool(splits)
+    if "train" in splits:
+        # One file that happens to be called train says nothing of the rest, nor does train.py beside test.py.
+        return is_all_named or (len(splits) > 1 and entry.sample_by != "document")
+    return is_all_named and not is_flat  # a folder of just the test shards is how people name an evaluation set
+
+
+def warn_of_unsplit(entry: DatasetEntry, where: Path, files: list[Path]) -> None:
+    """For files that are all read, whatever their names and the entry say."""
+    if entry.split != "train":
+        logger.warning("%s is read whole, so split: %s is without effect.", where, entry.split)
+    _warn_of_subset(entry, where)
     splits = _named_splits(Path(os.path.commonpath([file.absolute() for file in files])), files, "train")
     held_out = [file.name for name, part in splits.items() if name != "train" and part != files for file in part]
     if held_out:
         logger.warning("%s: read with the rest, though named like held-out data: %s.", where, some_of(held_out))
+
+
+def _warn_of_subset(entry: DatasetEntry, where: Path) -> None:
+    if entry.subset:
+        logger.warning("%s has no README.md that declares subsets, so `subset` is without effect. Use `folder`.", where)
 
 
 def some_of(names: Sequence[str]) -> str:
@@ -63,7 +81,7 @@ def _declared_splits(entry: DatasetEntry, folder: Path, files: list[Path], *, is
         return {name: [file for file in files if file.parent == folder / name] for name in names}
     has_card = (card := folder / "README.md").is_file() and _CARD_WITH_CONFIGS.match(card.read_bytes())
     has_shards = any(folder.glob(SPLIT_PATTERN_SHARDED.format(split="*")))
-    if not (has_card or has_shards or (entry.subset and not is_flat)):
+    if not (has_card or has_shards):
         return {}
     try:
         with TemporaryDirectory() as scratch:
@@ -72,7 +90,7 @@ def _declared_splits(entry: DatasetEntry, folder: Path, files: list[Path], *, is
         if is_flat and not entry.subset:  # such as several subsets, of which none is the default
             return {}
         raise UserError(
-            f"{folder} cannot be read as a hub dataset: {' '.join(str(error).splitlines()[:2]) or first_line(error)}\n"
+            f"{folder} cannot be read as a hub dataset: {' '.join(str(error).splitlines()[:2])}\n"
             "Set `subset` in its entry of dataset_info.json, or name its files with a glob."
         ) from None
     targets = {str(name): {Path(path).resolve() for path in paths} for name, paths in found.items()}

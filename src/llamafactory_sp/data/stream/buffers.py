@@ -12,7 +12,8 @@ import pyarrow as pa
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.encoding import RowEncoder, encode_rows
 from llamafactory_sp.data.packing import Packs, cut_into_blocks, pack_samples
-from llamafactory_sp.data.reading.sources import FileSource, Source
+from llamafactory_sp.data.parts import parts_of
+from llamafactory_sp.data.reading.sources import Source
 from llamafactory_sp.data.report import LISTED_PROBLEMS, Report
 from llamafactory_sp.data.sampler import order_seed
 from llamafactory_sp.data.samples import SCHEMA, Sample, Samples, SampleTable, Selection
@@ -62,7 +63,7 @@ class Buffers:
         self._seed, self._shuffles = order_seed(options.trainer), options.shuffles
         self._encoders = [RowEncoder(source.entry, tokenisation, options.data, options.vision) for source in sources]
         self.names = [source.entry.name for source in sources]
-        self._has_several_files = [isinstance(source, FileSource) and len(source.files) > 1 for source in sources]
+        self._has_several_files = [len(parts_of(source)) > 1 for source in sources]
         self._held_out = hold_out_first_rows(sources, options.data)
 
     def held_out(self) -> tuple[Samples, Report]:
