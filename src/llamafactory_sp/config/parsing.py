@@ -32,7 +32,7 @@ TYPES |= TRANSLATED | {old: TYPES[new] for old, new in RENAMED.items()}
 def read_options(raw: Mapping[str, object]) -> Options:
     """Each value is checked on its own here. How they fit together is for `validation`."""
     values: dict[str, Any] = {}
-    problems = []
+    problems: list[str] = []
     for name, value in raw.items():
         if len(problems) == _LISTED_PROBLEMS:  # the nearest names of thousands would take minutes to find
             refuse([*problems, "The remaining options were not checked."])

@@ -98,7 +98,7 @@ class _Grouping:
             common = common_length(pivot, keys)
             onwards = keys[common : common + _LEAST_SHARED]
             is_last = len(onwards) < _LEAST_SHARED
-            forks[place] = common, -1 - index if is_last else xxhash.xxh3_64_intdigest(onwards.astype("<i8")) >> 1
+            forks[place] = common, -1 - index if is_last else xxhash.xxh3_64_intdigest(onwards.astype("<i8").data) >> 1
         return forks.T
 
     def _keys(self, index: int) -> np.ndarray:

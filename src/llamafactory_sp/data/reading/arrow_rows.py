@@ -74,7 +74,7 @@ def _cleaner(kind: pa.DataType, *, is_payload: bool) -> Callable[[object], objec
         if not isinstance(value, dict):
             return value
         present = ((key, cell) for key, cell in value.items() if cell is not None or key == kept)
-        return {key: clean(cell) if (clean := inner.get(key)) else cell for key, cell in present}
+        return {key: nested(cell) if (nested := inner.get(key)) else cell for key, cell in present}
 
     return clean_struct
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 import xxhash
 
@@ -111,7 +111,9 @@ class MemorySource:
         if not isinstance(items, Dataset):
             return (_plain(items[index]) for index in range(len(items)))
         values = map(_plain, with_media_undecoded(items))
-        return values if items.format["type"] == "custom" else without_absent_keys(values, items.data.schema)
+        if items.format["type"] == "custom":
+            return values
+        return without_absent_keys(cast("Iterator[dict[str, object]]", values), items.data.schema)
 
 
 @dataclass(frozen=True)
