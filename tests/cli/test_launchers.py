@@ -16,6 +16,7 @@ from llamafactory_sp.cli.main import main
 from tests.support.commands import ROOT, TRAIN_SCRIPT, finish, run_command, started
 from tests.support.data import json_lines
 from tests.support.ranks import free_port, run_ranks
+from tests.support.sweep import swept
 from tests.support.training import ONE_REVEALING_STEP, assert_step_matches_stock
 
 TEXTS = ["The tide turns at noon, and the ferry waits for it. " * 2, "Bring a coat."]
@@ -70,13 +71,14 @@ def test_the_deepspeed_launcher(job):
     job.check()
 
 
+@pytest.mark.sweep
 def test_accelerate_launch(job):
     ranks = "--multi_gpu", "--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()
     run_command("accelerate", "launch", *ranks, TRAIN_SCRIPT, job.config)
     job.check()
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "deepspeed"])
+@pytest.mark.parametrize("launcher", ["torchrun", swept("deepspeed")])
 def test_a_group_across_two_machines_without_a_shared_folder(job, tmp_path, launcher):
     (tmp_path / "hosts").write_text("first slots=1\nsecond slots=1\n")
     nodes = ("--nnodes", 2) if launcher == "torchrun" else ("--hostfile", tmp_path / "hosts", "--no_ssh")

@@ -97,7 +97,7 @@ def test_compressed_files_are_read_to_their_end_or_refused(source, tmp_path, nam
     save_texts(path := tmp_path / name, written)
     assert texts(source(name)) == written
     whole = path.read_bytes()
-    for damaged in (whole[:-9], whole[:40] + bytes(9) + whole[49:], b"plain text"):
+    for damaged in (whole[:-9], whole[:40] + b"?" * 9 + whole[49:], b"plain text"):
         path.write_bytes(damaged)
         with pytest.raises(UserError, match=f"{name}.*(damaged|invalid JSON)"):
             texts(source(name))

@@ -173,7 +173,7 @@ def test_media_that_would_fail_to_decode_are_skipped_on_request(prepare, tmp_pat
     assert [skip.row for skip in prepare(rows, skip_invalid_samples=True).report.skipped] == [2, 4]
 
 
-@pytest.mark.parametrize(("mode", "name"), [("RGBA", "a.png"), ("LA", "a.png"), ("P", "a.png"), ("P", "a.gif")])
+@pytest.mark.parametrize(("mode", "name"), [("RGBA", "a.png"), ("LA", "a.png"), ("P", "a.png"), ("RGBA", "a.gif")])
 def test_what_is_transparent_becomes_white(prepare, tmp_path, mode, name):
     picture = Image.new("RGBA", (32, 32), (0, 0, 0, 0))
     picture.paste((0, 0, 0, 255), (0, 0, 16, 32))

@@ -14,6 +14,7 @@ from llamafactory_sp.models.cost import ulysses_size
 from tests.support.engines import ENGINES
 from tests.support.models import tiny_config, token_rows
 from tests.support.ranks import run_ranks
+from tests.support.sweep import swept
 from tests.support.training import (
     ONE_REVEALING_STEP,
     assert_adapter_step_matches_stock,
@@ -43,13 +44,13 @@ def check(options, ranks=None, rows=ROWS):
     assert_step_matches_stock(options, rows)
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [swept(2), 3])
 @pytest.mark.parametrize("model_type", TEXT_FAMILIES)
 def test_the_zigzag_ring(step_of, model_type, size):
     check(step_of(model_type, size) | {"sequence_parallel_split": "all" if size == 3 else "auto"})
 
 
-@pytest.mark.parametrize(("mode", "size"), [("ulysses", 3), ("hybrid", 4)])
+@pytest.mark.parametrize(("mode", "size"), [swept("ulysses", 3), ("hybrid", 4)])
 @pytest.mark.parametrize("model_type", ONE_OF_EACH_PATTERN)
 def test_the_other_modes(step_of, model_type, mode, size):
     check(step_of(model_type, size) | {"sequence_parallel_mode": mode, "ulysses_size": 2 if mode == "hybrid" else None})

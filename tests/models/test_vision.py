@@ -19,6 +19,7 @@ from tests.support.data import chat, json_lines
 from tests.support.engines import ENGINES
 from tests.support.models import token_rows
 from tests.support.ranks import free_port, run_ranks
+from tests.support.sweep import swept
 from tests.support.training import (
     ONE_REVEALING_STEP,
     assert_step_matches_stock,
@@ -85,7 +86,7 @@ def test_videos_give_the_stock_step(step_of, tmp_path, model_type):
         ("qwen3_vl", "zero3", False),
         ("qwen2_vl", "ddp", True),
         ("qwen2_5_vl", "zero3", True),
-        ("idefics3", "zero3", False),
+        swept("idefics3", "zero3", False),
         ("qwen3_5", "fsdp2", False),
     ],
 )

@@ -14,6 +14,7 @@ from llamafactory_sp.training import run
 from tests.support.engines import AT_SCALE, EACH_ENGINE, ENGINES
 from tests.support.models import token_rows
 from tests.support.ranks import run_ranks
+from tests.support.sweep import swept
 from tests.support.training import (
     ONE_REVEALING_STEP,
     assert_adapter_step_matches_stock,
@@ -35,8 +36,7 @@ def one_step(run_options):
     return run_options | ONE_REVEALING_STEP | layout | {"max_grad_norm": 1e9}
 
 
-@pytest.mark.parametrize("method", ["full", "lora"])
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize(("ranks", "method"), [(4, "full"), (2, "lora"), swept(2, "full"), swept(4, "lora")])
 @pytest.mark.parametrize("engine", EACH_ENGINE)
 def test_every_engine_gives_the_stock_step(one_step, tmp_path, engine, ranks, method):
     options = one_step | ENGINES[engine] | {"finetuning_type": method}

@@ -23,6 +23,7 @@ from llamafactory_sp.training.trainer import ShardTrainer
 from tests.support.engines import ENGINES
 from tests.support.models import token_rows
 from tests.support.ranks import RankDied, join_cpu_world, run_ranks, this_rank
+from tests.support.sweep import swept
 from tests.support.training import logged, train_on_ranks
 
 ROWS = token_rows(*((10 + 7 * number, 5) for number in range(7)))
@@ -84,7 +85,11 @@ MOMENTS = {
 
 @pytest.mark.parametrize(
     ("engine", "moment"),
-    [*((engine, moment) for engine in ("ddp", "zero3") for moment in MOMENTS), ("fsdp2", "before sealing")],
+    [
+        *(("ddp", moment) for moment in MOMENTS),
+        *(swept("zero3", moment) for moment in MOMENTS if moment != "before sealing"),
+        *((engine, "before sealing") for engine in ("zero3", "fsdp2")),
+    ],
 )
 def test_the_same_command_after_a_kill_gives_the_uninterrupted_curve(options, tmp_path, monkeypatch, engine, moment):
     options |= ENGINES[engine]
@@ -179,12 +184,12 @@ def stop_after_step_two(options, ranks=2):
     ("settings", "ranks", "size"),
     [
         ({}, 1, 1),
-        ({}, 4, 4),
+        swept({}, 4, 4),
         ({"finetuning_type": "lora"}, 4, 2),
         (ENGINES["zero2"], 2, 1),
         (ENGINES["fsdp2"], 4, 4),
         (ENGINES["zero3"] | {"finetuning_type": "lora"}, 2, 1),
-        (ENGINES["fsdp2"] | {"finetuning_type": "lora"}, 2, 1),
+        swept(ENGINES["fsdp2"] | {"finetuning_type": "lora"}, 2, 1),
     ],
     ids=["1 rank", "4 ranks", "lora", "zero2", "fsdp2", "zero3 lora", "fsdp2 lora"],
 )
@@ -233,7 +238,9 @@ def test_a_run_keeps_its_first_day_and_gives_each_notice_once(run_options, monke
         llamafactory_sp.train(options | settings, train_dataset=ROWS)
 
     monkeypatch.setattr(run, "describe_model", with_notice)
-    monkeypatch.setattr(run, "prepare_data", lambda *args: days.append(args[1].day.day) or prepare(*args))
+    monkeypatch.setattr(
+        run, "prepare_data", lambda *args, **more: days.append(args[1].day.day) or prepare(*args, **more)
+    )
     train_on(1, max_steps=1)
     assert caplog.text.count("It differs.") == 1
     train_on(2, max_steps=2)
@@ -263,7 +270,7 @@ def test_rotation_keeps_the_best_and_the_last(options):
     assert metrics["eval_loss"] == min(losses)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
+@pytest.mark.parametrize("engine", ["ddp", swept("zero2"), "zero3"])
 def test_two_machines_without_a_shared_folder_resume_from_what_both_have(options, tmp_path, engine):
     options |= ENGINES[engine]
 

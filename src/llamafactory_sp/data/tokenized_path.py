@@ -37,9 +37,12 @@ _COMPARED_IF_GIVEN = (
 
 def save_tokenized(folder: Path, splits: Mapping[str, Samples], options: Options, tokenisation: Tokenisation) -> None:
     with atomic_folder(folder, "Free some space, or choose another tokenized_path.") as draft:
-        has_trees = [_write_samples(draft / f"{split}.arrow", samples) for split, samples in splits.items()]
+        has_trees = options.data.split_turns
+        schema = SCHEMA if has_trees else SCHEMA.remove(SCHEMA.get_field_index("tree"))
+        for split, samples in splits.items():
+            _write_samples(draft / f"{split}.arrow", samples, schema)
         manifest = {
-            "format_version": FORMAT_VERSION if any(has_trees) else _VERSION_WITHOUT_TREES,
+            "format_version": FORMAT_VERSION if has_trees else _VERSION_WITHOUT_TREES,
             "splits": list(splits),
             "settings": _settings(options, tokenisation),
         }
@@ -105,13 +108,9 @@ def _settings(options: Options, tokenisation: Tokenisation) -> dict[str, Any]:
     return json.loads(json.dumps(settings))
 
 
-def _write_samples(path: Path, samples: Samples) -> bool:
-    """Returns whether any of them is a tree."""
-    has_trees = False
+def _write_samples(path: Path, samples: Samples, schema: pa.Schema) -> None:
     cuts = np.flatnonzero(np.diff(np.cumsum(samples.lengths) // _TOKENS_AT_A_TIME)) + 1
-    with pa.ipc.new_file(str(path), SCHEMA) as writer:
+    with pa.ipc.new_file(str(path), schema) as writer:
         for indices in np.split(np.arange(len(samples.lengths)), cuts):
             batch = [samples[index] for index in indices.tolist()]
-            writer.write_batch(record_batch((indices + 1).tolist(), batch))
-            has_trees |= any(sample.tree for sample in batch)
-    return has_trees
+            writer.write_batch(record_batch((indices + 1).tolist(), batch).select(schema.names))

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -65,7 +66,8 @@ def find_dataset(name: str, options: DataOptions) -> DatasetEntry:
 
 def matches(pattern: Path) -> list[Path]:
     # Path.glob takes no absolute pattern, and would match hidden files.
-    return sorted(map(Path, glob.iglob(str(pattern), recursive=True)))  # noqa: PTH207
+    found = glob.iglob(str(pattern), recursive=True)  # noqa: PTH207
+    return sorted(map(Path, filter(os.path.lexists, found)))  # `a/**` gives `a` even if there is none
 
 
 def _locate(written: str, folder: Path) -> Path | None:
