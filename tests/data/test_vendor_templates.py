@@ -109,3 +109,14 @@ def test_what_a_template_leaves_out_is_counted():
         "1 rows have a list of tools",
     ]
     assert "add" in Encoded(vendor_tokenizer("deepseekv3"), rows, mask_history=True, preserve_thinking=True).texts()[0]
+
+
+def test_a_second_system_message_does_not_replace_the_first():
+    encoded = Encoded(vendor_tokenizer("deepseek_r1_distill"), [row(S("First."), S("Second."), U("Hi."), A("Ho."))])
+    assert encoded.texts()[0].startswith("<s>First.<｜User｜>Second.\n\nHi.<｜Assistant｜>")
+
+
+def test_a_system_message_after_a_reply_leaves_no_stray_header():
+    start, end = [U("2+2?"), A(None, ("add", 2)), T("4")], A("4")
+    encoded = Encoded(vendor_tokenizer("qwen3_8"), [row(*start, turn("Be brief."), end) for turn in (S, U)])
+    assert encoded.samples[0] == encoded.samples[1]

@@ -7,6 +7,7 @@ the last end token. A thought or a text that the template has dropped from a tra
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -63,18 +64,24 @@ class ModelRenderer:
             raise UnusableRow(_NO_CALLS)
         if system and template.drops_system:
             messages, system = with_users_joined([Message("user", system), *messages], "\n\n"), ""
-        try:
-            text = self._cut(messages, system, conversation, {*notes})
-        except UnusableRow:
-            plain = in_plain_order(messages, notes, takes_several_calls=template.takes_several_calls)
-            if plain == messages:
-                raise
-            text = self._cut(plain, system, conversation, notes)
+        text = self._in_any_order(messages, system, conversation, notes)
         sides = [side.replace(_SHIELD, "") for side in text.sides]
         sides = _with_media(sides, conversation.markups) if conversation.markups else sides
         return text._replace(
             sides=sides if self._encoder.splits_special_tokens else [one.replace(DISARM, "") for one in sides]
         )
+
+    def _in_any_order(self, messages: list[Message], system: str, whole: Conversation, notes: set[str]) -> Rendered:
+        """As they are if the template takes that, or else with as few changes as it needs."""
+        try:
+            return self._cut(messages, system, whole, {*notes})
+        except UnusableRow:
+            plain = in_plain_order(messages, notes, takes_several_calls=self._template.takes_several_calls)
+            if plain == messages:
+                raise
+        with suppress(UnusableRow):
+            return self._cut([one for one in plain if one is not FILLER], system, whole, {*notes})
+        return self._cut(plain, system, whole, notes)
 
     def _prepared(self, message: Message, notes: set[str]) -> Message:
         """With its thought where the template looks for one, and its markup hidden."""
@@ -108,7 +115,8 @@ class ModelRenderer:
         # Some templates write a history otherwise once its answer follows. A lone answer gets the prompt of inference.
         is_lone = len(real) > 1 and not any(answer.is_trained for _, answer in real[:-1])
         source, *rest = _ANCHORS.split(render(opening + shown[: len(shown) - is_lone], prompts=is_lone))
-        if rest[::2] != [str(number) for number in range(sum(map(len, anchored)))]:
+        is_system_replaced = any(one.role == "system" for one in messages) and system.strip() not in source
+        if is_system_replaced or rest[::2] != [str(number) for number in range(sum(map(len, anchored)))]:
             raise UnusableRow("the model's chat template leaves out, moves or repeats one of its prompts")
 
         def as_last(number: int) -> str:
