@@ -128,6 +128,8 @@ def test_compressed_files_may_be_joined_with_cat(source, tmp_path, name):
         ("data/train-0.jsonl data/test-0.jsonl README.md", "c", {}, "data/train-0.jsonl", "data/test-0.jsonl"),
         ("train/test_cases.txt test/a.txt", "c", {}, "train/test_cases.txt", "test/a.txt"),
         ("test-0.txt test-1.txt", "c", {}, "test-0.txt test-1.txt", ""),
+        ("trainset.txt testset.txt holdout.txt", "c", {}, "trainset.txt", "train: holdout.txt, testset.txt"),
+        ("data/a.txt test/a.txt", "c", {}, "data/a.txt test/a.txt", "named like held-out data: test/a.txt"),
         ("train.txt more.txt latest.txt", "c", {}, "latest.txt more.txt train.txt", ""),
         ("a.txt", "c/a.txt", {"split": "train[:9]"}, "a.txt", "split: train[:9] is without effect"),
         ("en/a.txt de/a.txt", "c", {"folder": "de"}, "de/a.txt", ""),
@@ -172,6 +174,19 @@ def test_a_clone_is_split_as_its_card_says(corpus, source):
     (folder / "en" / "a.jsonl").write_text("version https://git-lfs.invalid/spec/v1\nsize 9\n")
     with pytest.raises(UserError, match="git lfs pull"):
         source("c", subset="en")
+
+
+def test_a_card_that_cannot_choose_the_files_is_pointed_out(corpus, source, caplog):
+    (corpus("a.jsonl b.jsonl") / "README.md").write_text(CARD.replace("en/", "").replace("de/", "b"))
+    assert texts(source("c")) == ["a.jsonl", "b.jsonl"]
+    assert "README.md is passed over" in caplog.text
+
+
+def test_a_file_that_hides_one_in_dataset_dir_is_pointed_out(corpus, source, tmp_path, monkeypatch, caplog):
+    save_texts(tmp_path / "a.txt", ["hidden"])
+    monkeypatch.chdir(corpus("a.txt"))
+    assert texts(source("a.txt")) == ["a.txt"]
+    assert "not from dataset_dir" in caplog.text
 
 
 def test_links_are_followed_but_not_in_circles(corpus, source, monkeypatch):

@@ -54,6 +54,10 @@ def find_dataset(name: str, options: DataOptions) -> DatasetEntry:
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
     if path := _locate(name, Path()) or _locate(name, dataset_dir):
+        if (other := dataset_dir / name).exists() and other.resolve() != path.resolve():
+            logger.warning(
+                "%s is read from the working folder, and not from dataset_dir. For that, write %s.", name, other
+            )
         return DatasetEntry(name=name, path=path, sample_by=options.sample_by)
     if glob.has_magic(name):
         raise UserError(f"The dataset {name} matches no file, here or under {dataset_dir}. Check it, and dataset_dir.")

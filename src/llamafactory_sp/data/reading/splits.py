@@ -9,13 +9,13 @@ from tempfile import TemporaryDirectory
 
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.data.reading.catalog import DatasetEntry
-from llamafactory_sp.errors import UserError
+from llamafactory_sp.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
 
 Splits = dict[str, list[Path]]
 
-_CARD_WITH_CONFIGS = re.compile(rb"\s*---\s*\n(?:(?!---).*\n)*?configs:")
+_CARD_WITH_CONFIGS = re.compile(rb"(?:\xef\xbb\xbf)?\s*---\s*\n(?:(?!---).*\n)*?configs:")
 _LISTED_FILES = 5
 
 
@@ -55,10 +55,11 @@ def warn_of_unsplit(entry: DatasetEntry, where: Path, files: list[Path]) -> None
     if entry.split != "train":
         logger.warning("%s is read whole, so split: %s is without effect.", where, entry.split)
     _warn_of_subset(entry, where)
-    splits = _named_splits(Path(os.path.commonpath([file.absolute() for file in files])), files, "train")
-    held_out = [file.name for name, part in splits.items() if name != "train" and part != files for file in part]
-    if held_out:
-        logger.warning("%s: read with the rest, though named like held-out data: %s.", where, some_of(held_out))
+    root = Path(os.path.commonpath([file.absolute() for file in files]))
+    splits = _named_splits(root, files, "train")
+    if held_out := [file for name, part in splits.items() if name != "train" and part != files for file in part]:
+        names = some_of([str(file.absolute().relative_to(root)) for file in held_out])
+        logger.warning("%s: read with the rest, though named like held-out data: %s.", where, names)
 
 
 def _warn_of_subset(entry: DatasetEntry, where: Path) -> None:
@@ -88,6 +89,7 @@ def _declared_splits(entry: DatasetEntry, folder: Path, files: list[Path], *, is
             found = load_dataset_builder(str(folder.absolute()), entry.subset, cache_dir=scratch).config.data_files
     except Exception as error:  # the library has no common base for what can be wrong with a repository
         if is_flat and not entry.subset:  # such as several subsets, of which none is the default
+            logger.warning("%s: its README.md is passed over: %s Set `subset` to read one.", folder, first_line(error))
             return {}
         raise UserError(
             f"{folder} cannot be read as a hub dataset: {' '.join(str(error).splitlines()[:2])}\n"
@@ -102,6 +104,7 @@ def _named_splits(folder: Path, files: list[Path], wanted: str) -> Splits:
     from datasets.data_files import NON_WORDS_CHARS, SPLIT_KEYWORDS
 
     words = {word: str(split) for split, keywords in SPLIT_KEYWORDS.items() for word in keywords}
+    words |= {f"{word}set": split for word, split in words.items()} | dict.fromkeys(("heldout", "holdout"), "test")
     if wanted not in words.values():  # such as dev or train_sft
         words = {wanted.lower(): wanted} | {word: split for word, split in words.items() if word != wanted}
     pattern = re.compile(rf"(?:^|[{NON_WORDS_CHARS}/])({'|'.join(map(re.escape, words))})[{NON_WORDS_CHARS}/]")
