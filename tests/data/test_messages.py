@@ -1,5 +1,7 @@
 """Reasoning traces and agent trajectories, under a named template and under the model's own."""
 
+import json
+
 import pytest
 from PIL import Image
 
@@ -75,6 +77,8 @@ def test_a_flag_also_holds_under_train_on_prompt(encode):
     labelled = "".join(encoded.labelled()[0])
     assert "open" in labelled
     assert "secret" not in labelled
+    encoded = encode(row(S("secret") | {"loss": False}, U("a"), A("b")), train_on_prompt=True)
+    assert answers(encoded) == [["b"]]
 
 
 def test_other_weights_are_refused_and_a_row_without_a_trained_answer_is_skipped(prepare):
@@ -126,6 +130,64 @@ def test_every_answer_after_the_common_start_of_a_pair_is_judged(encode):
         "rejected": [*start, A("5"), U("Sure?"), A("Yes.")],
     }
     assert answers(encode(pair, stage="dpo")) == [[ADD, "4"], ["5", "Yes."]]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        {"messages": [U("2+2?"), A("4")], "chosen": "4", "rejected": "5"},
+        {"messages": [U("2+2?"), A("4")], "chosen": A("4"), "rejected": A("5")},
+        {"prompt": "2+2?\n", "chosen": [U("2+2?"), A("4")], "rejected": [U("2+2?"), A("5")]},
+        {"prompt": "2+2?", "chosen": json.dumps([A("4")]), "rejected": json.dumps([U("2+2?"), A("5")])},
+    ],
+)
+def test_what_a_pair_repeats_is_read_once(encode, written):
+    encoded = encode(written, stage="dpo")
+    assert encoded.samples == encode({"prompt": "2+2?", "chosen": "4", "rejected": "5"}, stage="dpo").samples
+    assert not encoded.report.notes
+
+
+def test_a_prompt_stays_when_a_later_turn_says_the_same(encode):
+    rest = [A("1"), U("Go on."), A("2")]
+    assert encode({"prompt": "Go on.", "completion": rest}).samples == encode(row(U("Go on."), *rest)).samples
+
+
+def test_a_reply_of_records_keeps_all_their_fields(encode):
+    records = [{"type": "text", "text": "High water.", "source": "The almanac."}]
+    assert json.dumps(records) in encode(row(U("?"), A(None, ("add", 2)), T(records), A("Done."))).texts()[0]
+
+
+def test_a_lone_answer_in_json_stays_text(encode):
+    dialogue = json.dumps([U("a"), A("b")])
+    assert answers(encode({"instruction": "Write a dialogue.", "output": dialogue})) == [[dialogue]]
+
+
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [
+        (row({"role": "system", "text": "x"}, U("a"), A("b")), "text"),
+        (row(U("a", tool_calls=["x"]), A("b")), "tool_calls"),
+        (row(U("a"), A("b"), output="x"), "output"),
+        (row(U("a"), A("b"), instruction="x"), "instruction"),
+        ({"prompt": [U("a")], "input": "x", "completion": [A("b")]}, "input"),
+        ({"instruction": "a", "output": "b", "reasoning_content": "x"}, "reasoning_content"),
+        ({"prompt": "a", "completion": "b", "text": "a b"}, "text"),
+        ({"input_ids": [5, 6], "completion_mask": [0, 1]}, "completion_mask"),
+    ],
+)
+def test_what_others_would_train_on_is_named_when_it_is_left_out(encode, written, name):
+    encoded = encode(written, row(U("a"), A("b"), prompt="a", id="7"))
+    ((note, count),) = encoded.report.notes.items()
+    assert (f"`{name}`" in note, count) == (True, 1)
+    assert "input_ids" in written or encoded.samples[0] == encoded.samples[1]
+
+
+@pytest.mark.parametrize("role", ["tool", "function", "ipython"])
+def test_replies_without_ids_go_with_their_calls_by_name(encode, role):
+    start, end = [U("?"), A(None, ("add", 2), ("mul", 2), ("add", 3))], A("Done.")
+    named = [T(text, name=name, role=role) for text, name in (("product", "mul"), ("first", "add"), ("last", "add"))]
+    plain = map(T, ("first", "product", "last"))
+    assert encode(row(*start, *named, end)).samples == encode(row(*start, *plain, end)).samples
 
 
 @pytest.fixture(params=["qwen2_vl", None])

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "video", "video_url", "audio", "input_audio")
+_PART_KEYS = ("type", "text", "annotations", "cache_control", "_meta")
 _THOUGHT_PARTS = ("thinking", "reasoning")
 _CALL_TAGS = (("<tool_call>", "</tool_call>"), ("<|tool_call_start|>", "<|tool_call_end|>"))
 
@@ -41,7 +42,7 @@ def as_text(value: object, what: str) -> str:
 def as_tool_reply(value: object) -> str:
     """Tools often answer in JSON, which some datasets store as it is."""
     try:
-        if not isinstance(value, list) or (value and all(isinstance(part, dict) for part in value)):
+        if not isinstance(value, list) or (value and all(map(_is_bare_part, value))):
             return as_text(value, "a tool's reply")
     except UnusableRow:
         pass
@@ -114,6 +115,13 @@ def without_thought_parts(content: object, what: str) -> tuple[object, str]:
 def describe(value: object) -> str:
     names = {dict: "an object", list: "a list", str: "text", type(None): "null"}
     return names.get(type(value), "a number" if isinstance(value, int | float) else f"of type {type(value).__name__}")
+
+
+def _is_bare_part(value: object) -> bool:
+    """And not a record, such as a search result, whose other fields would be lost."""
+    if not isinstance(value, dict):
+        return False
+    return value.get("type") in _MEDIA_PARTS or all(key in _PART_KEYS or value[key] is None for key in value)
 
 
 def _calls(value: object) -> tuple[ToolCall, ...]:

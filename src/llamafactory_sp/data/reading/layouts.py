@@ -3,13 +3,14 @@
 import json
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 from llamafactory_sp.data.conversation import Conversation, InvalidRow, Message, UnusableRow, with_users_joined
 from llamafactory_sp.data.reading.catalog import MEDIA_COLUMNS, DatasetEntry
 from llamafactory_sp.data.reading.cells import as_structure, as_text, as_tools, describe, is_missing
+from llamafactory_sp.data.reading.json_rows import parse_json
 from llamafactory_sp.data.reading.media_cells import column_media, rearranged, with_parts_as_tags
-from llamafactory_sp.data.reading.messages import MessageReader, training_order
+from llamafactory_sp.data.reading.messages import THOUGHT_KEYS, MessageReader, is_empty, training_order
 from llamafactory_sp.data.templates.thoughts import has_thought
 
 SIDES = ("chosen", "rejected")
@@ -29,6 +30,8 @@ _DEFAULT_COLUMNS: dict[str | None, dict[str, tuple[str, ...]]] = {
     },
 }
 _EASILY_FORGOTTEN = ("system", "history", "tools", *MEDIA_COLUMNS, "image", "video")
+_NEVER_READ = (*THOUGHT_KEYS, "context", "functions", "weight", "loss_mask", "completion_mask", "assistant_masks")
+"""Other tools train on these, or choose the labels by them."""
 
 
 class TokenRow(NamedTuple):
@@ -57,30 +60,38 @@ class Columns:
             row = {"text": row}
         if not isinstance(row, Mapping):
             raise InvalidRow(f"the row is {describe(row)}, not an object")
-        keys, undeclared = self._keys(tuple(row))
-        ignored = "have a `{}` column that is ignored, as `columns` in dataset_info.json does not name it"
-        notes = {ignored.format(name) for name, key in undeclared.items() if row[key]}
-        return Cells({purpose: row[key] for purpose, key in keys.items() if not is_missing(row[key])}, row, self, notes)
+        keys, passed_over = self._keys(tuple(row))
+        notes = {note for key, note in passed_over.items() if not is_empty(row[key])}
+        return Cells(keys, row, self, notes)
 
-    def _find_keys(self, keys: tuple[object, ...]) -> tuple[dict[str, object], dict[str, object]]:
-        """By purpose: those that are used, and those that look as if they should be."""
+    def _find_keys(self, keys: tuple[object, ...]) -> tuple[dict[str, object], dict[object, str]]:
+        """Those that are used, by purpose, and a note for each that looks as if it should be."""
         loosely = {str(key).strip().casefold(): key for key in keys}
         found = {}
         for purpose, names in self.candidates.items():
             matches = [name if name in keys else loosely.get(name.casefold()) for name in names]
             if (key := next((match for match in matches if match is not None), None)) is not None:
                 found[purpose] = key
-        forgotten = [name for name in _EASILY_FORGOTTEN if name in loosely and name not in self.candidates]
-        return found, {
-            name: loosely[name] for name in forgotten if self.holds_chats and loosely[name] not in found.values()
-        }
+        has_rivals = not self.is_declared and {"prompt", "text"} == loosely.keys() & self.candidates["prompt"]
+        if has_rivals and self.holds_chats:
+            found["prompt"] = loosely["prompt"]  # the text is then often the whole exchange, written out
+        ignored = "have a `{}` column that is ignored, as `columns` in dataset_info.json does not name it"
+        notes = {name: ignored for name in _EASILY_FORGOTTEN if name not in self.candidates}
+        notes |= dict.fromkeys([*_NEVER_READ, *["text"] * has_rivals], "have a column `{}`, which is not used")
+        unused = (
+            name for name in notes if self.holds_chats and name in loosely and loosely[name] not in found.values()
+        )
+        return found, {loosely[name]: notes[name].format(name) for name in unused}
 
 
 class Cells:
     """One row's cells by purpose, which a stage reads as what it trains on."""
 
-    def __init__(self, cells: dict[str, object], row: Mapping, columns: Columns, notes: set[str]) -> None:
-        self._cells, self._row, self._columns, self.notes = cells, row, columns, notes
+    def __init__(self, keys: dict[str, object], row: Mapping, columns: Columns, notes: set[str]) -> None:
+        cells = {purpose: row[key] for purpose, key in keys.items() if not is_missing(row[key])}
+        if columns.holds_chats:
+            cells |= _messages_in_text(cells, columns.messages)
+        self._cells, self._keys, self._row, self._columns, self.notes = cells, keys, row, columns, notes
         self._stage, self.media = f"stage: {columns.stage}", column_media(cells)
         """Reading the conversation adds the media in its messages."""
         has_lists = any(map(columns.messages.are_messages, map(cells.get, ("prompt", "response", *SIDES))))
@@ -115,6 +126,8 @@ class Cells:
         if messages[0].role == "system":
             if system not in ("", messages[0].text):
                 self.notes.add("have a system message, which takes the place of their system column")
+            if not messages[0].is_trained and messages[1].role != "assistant":  # they are labelled as one prompt
+                messages[1] = messages[1]._replace(is_trained=False)
             system, messages = messages[0].text, messages[1:]
         tools, thinks = cells.get("tools"), any(one.thought or has_thought(one.text) for one in messages)
         schemas = as_tools(tools)
@@ -122,8 +135,12 @@ class Cells:
         return Conversation(messages, system, schemas, written, thinks=thinks)
 
     def _messages(self, side: str | None) -> list[Message]:
-        written, self.media = with_parts_as_tags(self._written_messages(side), column_media(self._cells))
-        messages = self._columns.messages.read(written, self.notes)
+        written = self._written_messages(side)
+        tagged, self.media = with_parts_as_tags(written, column_media(self._cells))
+        messages = self._columns.messages.read(tagged, self.notes)
+        for purpose in ("prompt", "query", "history", *([] if side else ["response"])):
+            if not is_empty(cell := self._cells.get(purpose)) and not _holds(cast(list[object], written), cell):
+                self.notes.add(f"have a column `{self._keys[purpose]}` that is not in their messages, and is left out")
         order = training_order(messages, self.notes)
         self.media = rearranged(self.media, [one.thought + one.text for one in messages], order) if self.media else {}
         return with_users_joined(messages[place] for place in order)
@@ -137,10 +154,14 @@ class Cells:
         if ending not in cells:
             raise self._missing(ending if "prompt" in cells else "messages")
         rest = reader.as_messages(cells[ending], "assistant")
-        if written == cells.get("chosen") or not written:  # preference sets often repeat the chosen side there
-            written = reader.as_messages(cells["prompt"], "user") if cells.get("prompt") else []
-        is_repeated = rest[: len(written)] == written or (len(rest) > 1 and _holds_text(rest[:-1], cells.get("prompt")))
-        return rest if is_repeated else [*written, *rest]
+        written, chosen = written or [], reader.as_messages(cells.get("chosen"), "assistant")
+        # Preference sets often repeat the chosen side there.
+        if written and reader.is_answer(written[-1]) and _holds(written[-len(chosen) :], cells.get("chosen")):
+            written = written[: -len(chosen)]
+        prompt = written or cells.get("prompt")
+        start = reader.as_messages(prompt, "user") if prompt and not written else written
+        is_whole = not reader.is_answer(rest[0]) and _holds(rest[:-1], prompt)
+        return rest if is_whole or rest[: len(start)] == start else [*start, *rest]
 
     def _prompt(self) -> str:
         if "prompt" not in self._cells and not self._cells.get("query"):
@@ -171,8 +192,24 @@ class Cells:
         )
 
 
-def _holds_text(messages: list[object], text: object) -> bool:
-    return isinstance(text, str) and any(isinstance(one, dict) and text in one.values() for one in messages)
+def _holds(messages: list[object], cell: object) -> bool:
+    """Whether the cell is some of these messages, or the content of one."""
+    if cell in messages or (isinstance(cell, list) and all(one in messages for one in cell)):
+        return True
+    contents = (value for one in messages if isinstance(one, dict) for value in one.values() if value)
+    return _stripped(cell) in map(_stripped, contents)
+
+
+def _stripped(value: object) -> object:
+    return value.strip() if isinstance(value, str) else value
+
+
+def _messages_in_text(cells: dict[str, object], reader: MessageReader) -> dict[str, object]:
+    """CSV holds messages as JSON text. It takes two such cells, since a lone answer may be meant as that text."""
+    texts = {name: cell for name in ("prompt", "response", *SIDES) if isinstance(cell := cells.get(name), str)}
+    values = {name: parse_json(text).value for name, text in texts.items() if text.startswith("[")}
+    lists = {name: value for name, value in values.items() if reader.are_messages(value)}
+    return lists if len(lists) > 1 else {}
 
 
 def _candidates(entry: DatasetEntry) -> dict[str, tuple[str, ...]]:

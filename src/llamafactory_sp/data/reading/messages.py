@@ -1,7 +1,7 @@
 """Turning a list of messages, in sharegpt's or OpenAI's words, into ours."""
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from llamafactory_sp.data.conversation import InvalidRow, Message, UnusableRow
@@ -19,12 +19,18 @@ _SHAREGPT_ROLES: dict[str, tuple[str, ...]] = {
 _OPENAI_ROLES: dict[str, tuple[str, ...]] = _SHAREGPT_ROLES | {
     "user": ("user", "human"),
     "assistant": ("assistant", "gpt"),
-    "observation": ("tool", "observation"),
+    "observation": ("tool", "observation", "ipython"),
     "system": ("system", "developer"),
 }
 _FLAGS = dict.fromkeys(("1", "1.0", "true"), True) | dict.fromkeys(("0", "0.0", "false"), False)
-_THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
-_OTHER_KEYS = {"tool_calls", "function_call", "tool_call_id", "loss", "weight", "type", "id", *_THOUGHT_KEYS}
+THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
+_COMMON_KEYS = {"loss", "weight", "type", "id"}
+_OTHER_KEYS = {
+    "system": _COMMON_KEYS,
+    "user": _COMMON_KEYS,
+    "tool": _COMMON_KEYS | {"tool_call_id", "name"},
+    "assistant": _COMMON_KEYS | {"tool_calls", "function_call", *THOUGHT_KEYS},
+}
 
 
 class _Dialect(NamedTuple):
@@ -32,6 +38,29 @@ class _Dialect(NamedTuple):
     content_key: str
     roles: dict[str, str]
     """From a role as written, in lower case, to our name for it."""
+
+
+class _Calls:
+    """Tells which call a reply belongs to, by its place among all calls of the conversation."""
+
+    def __init__(self) -> None:
+        self._ids: list[object] = []
+        self.waiting: dict[int, str] = {}
+        """The names of the latest calls that have no reply yet."""
+
+    def add(self, answer: Message, ids: list[object], *, follows_answer: bool) -> None:
+        names = {place: call.name for place, call in enumerate(answer.calls, len(self._ids))}
+        self.waiting = self.waiting | names if follows_answer else names
+        self._ids += ids or [None] * len(answer.calls)
+
+    def answered_by(self, reply: Mapping[str, object]) -> int | None:
+        """By id, or else by name. Some datasets number the calls of each answer anew, or give them all one id."""
+        call_id, name = reply.get("tool_call_id"), reply.get("name")
+        places = () if call_id is None else chain(self.waiting, reversed(range(len(self._ids))))
+        by_id = (place for place in places if self._ids[place] == call_id)
+        if (found := next(chain(by_id, (one for one in self.waiting if self.waiting[one] == name)), None)) is not None:
+            self.waiting.pop(found, None)
+        return found
 
 
 class MessageReader:
@@ -54,32 +83,23 @@ class MessageReader:
             raise UnusableRow(f"the conversation is {cells.describe(written)}, but must be a list of message objects")
         if not written:
             raise UnusableRow("the conversation is empty")
-        messages, call_ids = [], list[object]()
+        messages, calls = list[Message](), _Calls()
         for number, fields in enumerate(written, 1):
             dialect, what = self._dialect_of(fields), f"turn {number}"
-            role, content = _role(fields, dialect, number), fields.get(dialect.content_key)
-            used = {dialect.role_key, dialect.content_key, *(["name"] if role == "observation" else ())}
+            role, content = _role(fields, dialect, number, bool(calls.waiting)), fields.get(dialect.content_key)
             if role in ("assistant", "function"):
                 message, ids = _answer(fields, role, content, what)
-                call_ids += ids or [None] * len(message.calls)
+                calls.add(message, ids, follows_answer=bool(messages) and messages[-1].role == "assistant")
             elif role == "observation":
-                message = Message(
-                    "tool", cells.as_tool_reply(content), replies_to=_place(fields.get("tool_call_id"), call_ids)
-                )
+                message = Message("tool", cells.as_tool_reply(content), replies_to=calls.answered_by(fields))
             elif content is None and role == "user":
                 raise UnusableRow(f"{what} has no {dialect.content_key}")
             else:
                 message = Message("user" if role == "user" else "system", cells.as_text(content, what))
-            if len(fields) > 2:
+            if others := fields.keys() - {dialect.role_key, dialect.content_key}:
                 message = message._replace(is_trained=_is_trained(fields, what))
-                unused = (
-                    fields.keys()
-                    - used
-                    - (_OTHER_KEYS if message.role == "assistant" else _OTHER_KEYS - {*_THOUGHT_KEYS})
-                )
-                notes |= {
-                    f"have messages with a `{key}`, which is not used" for key in unused if not _is_empty(fields[key])
-                }
+                unused = (key for key in others - _OTHER_KEYS[message.role] if not is_empty(fields[key]))
+                notes |= {f"have messages with a `{key}`, which is not used" for key in unused}
             messages.append(message)
         return messages
 
@@ -97,6 +117,12 @@ class MessageReader:
         """And not the typed parts of one."""
         first = value[0] if isinstance(value, list) and value else None
         return isinstance(first, dict) and self._dialect_of(first).role_key in first
+
+    def is_answer(self, message: object) -> bool:
+        if not isinstance(message, dict):
+            return False
+        dialect = self._dialect_of(message)
+        return dialect.roles.get(str(message.get(dialect.role_key)).strip().lower()) in ("assistant", "function")
 
     def _dialect_of(self, message: Mapping[str, object]) -> _Dialect:
         return next((dialect for dialect in self._dialects if dialect.role_key in message), self._dialects[-1])
@@ -126,14 +152,16 @@ def _dialect(entry: DatasetEntry, role_key: str, content_key: str, defaults: dic
     return _Dialect(entry.tags.get("role_tag") or role_key, entry.tags.get("content_tag") or content_key, roles)
 
 
-def _role(message: dict[str, object], dialect: _Dialect, number: int) -> str:
+def _role(message: dict[str, object], dialect: _Dialect, number: int, awaits_reply: bool) -> str:
     written = message.get(dialect.role_key)
     if written is None:
         raise UnusableRow(
             f"turn {number} has no `{dialect.role_key}`, only {', '.join(map(str, message))}; "
             "check `tags` in dataset_info.json"
         )
-    role = dialect.roles.get(str(written).strip().lower())
+    name = str(written).strip().lower()
+    # OpenAI's older word for a reply is other people's word for a call.
+    role = dialect.roles.get(name, "observation" if name == "function" and awaits_reply else None)
     if role is None:
         raise UnusableRow(f"turn {number} has the role {written!r}, which is none of {', '.join(dialect.roles)}")
     return role
@@ -144,9 +172,9 @@ def _answer(fields: Mapping[str, object], role: str, content: object, what: str)
     thought = ""
     if role == "assistant":
         content, thought = cells.without_thought_parts(content, what)
-    if len(fields) > 2:
+    if thought or not fields.keys().isdisjoint(THOUGHT_KEYS):
         # Servers return one thought under several keys.
-        thoughts = (thought, *(cells.as_text(fields.get(key), f"the thought of {what}") for key in _THOUGHT_KEYS))
+        thoughts = (thought, *(cells.as_text(fields.get(key), f"the thought of {what}") for key in THOUGHT_KEYS))
         thought = "\n".join(dict.fromkeys(one.strip("\n") for one in thoughts if one.strip()))
     calls, ids = (
         cells.as_openai_calls(written)
@@ -168,21 +196,15 @@ def _answer(fields: Mapping[str, object], role: str, content: object, what: str)
     return message if is_inline_too else message._replace(thought=thought), ids
 
 
-def _place(call_id: object, call_ids: list[object]) -> int | None:
-    """Some datasets number the calls of each answer anew, so the last one with the id is meant."""
-    found = (place for place in reversed(range(len(call_ids))) if call_ids[place] == call_id)
-    return None if call_id is None else next(found, None)
-
-
 def _is_trained(fields: Mapping[str, object], what: str) -> bool:
     is_trained = True
     for key in ("loss", "weight"):
-        if not _is_empty(value := fields.get(key)):
+        if not is_empty(value := fields.get(key)):
             if (flag := _FLAGS.get(str(value).strip().lower())) is None:
                 raise InvalidRow(f"{what} has {key}: {value}, and only 0 and 1, or false and true, can be honoured")
             is_trained &= flag
     return is_trained
 
 
-def _is_empty(value: object) -> bool:
+def is_empty(value: object) -> bool:
     return cells.is_missing(value) or value in ("", [], {})
