@@ -120,3 +120,9 @@ def test_a_system_message_after_a_reply_leaves_no_stray_header():
     start, end = [U("2+2?"), A(None, ("add", 2)), T("4")], A("4")
     encoded = Encoded(vendor_tokenizer("qwen3_8"), [row(*start, turn("Be brief."), end) for turn in (S, U)])
     assert encoded.samples[0] == encoded.samples[1]
+
+
+def test_a_lone_answer_may_follow_the_replies_to_two_answers():
+    calling = [A(None, ("add", 2)), A(None, ("mul", 2)), T("4", tool_call_id="add"), T("4", tool_call_id="mul")]
+    encoded = Encoded(vendor_tokenizer("gemma4"), [row(U("2+2?"), *calling, A("Four."))], mask_history=True)
+    assert encoded.labelled() == [["Four.<turn|>"]]

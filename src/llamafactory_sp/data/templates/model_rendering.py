@@ -122,7 +122,10 @@ class ModelRenderer:
         def as_last(number: int) -> str:
             """The stretch of an answer that ends a conversation, with just enough before it for the template."""
             prompts = [one._replace(replies_to=None) for one in anchored[number]]
-            before = [USER, _called(real[number - 1].answer)] if number and prompts[0].role != "user" else []
+            earlier = real[number - 1].answer
+            is_padded = earlier.calls and self._template.takes_several_calls  # replies may answer earlier calls too
+            replies = sum(one.role == "tool" for one in prompts) if is_padded else 0
+            before = [USER, _called(earlier, replies)] if number and prompts[0].role != "user" else []
             return _ANCHORS.split(render([*opening, *before, *prompts, self._shown(real[number].answer)]))[-1]
 
         sides, kept, stretches = list[str](), list[Exchange](), iter(rest[1::2])
@@ -237,8 +240,8 @@ def _anchored(prompt: Message, number: int) -> Message:
 
 
 def _called(answer: Message, least: int = 0) -> Message:
-    """A short answer with the same calls."""
-    calls = answer.calls or (ToolCall("probe", {}),) * least
+    """A short answer with the same calls, and more if they are too few."""
+    calls = answer.calls + (ToolCall("probe", {}),) * (least - len(answer.calls))
     return Message("assistant", "", calls=calls) if calls else ANSWER
 
 
