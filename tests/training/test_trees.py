@@ -46,9 +46,11 @@ from tests.support.training import (
 from tests.support.vision import save_images, stock_row
 
 
-def random_paths(seed, segments=10, longest=40):
+def random_paths(seed, segments=10, longest=40, is_bushy=False):
     """A path to each leaf and to some forks, one of them twice. Each labels a random half of its tokens."""
     draws, (lengths, parents), paths = random.Random(seed), random_forest(seed, segments, longest), []
+    if is_bushy:  # so that a side branch has side branches, which few random forests of this size have
+        parents = [(segment - 1) // 2 if segment else None for segment in range(len(lengths))]
     for length, parent in zip(lengths, parents, strict=True):
         paths.append(([] if parent is None else paths[parent]) + draws.choices(range(3, VOCABULARY_SIZE), k=length))
     kept = [ids for segment, ids in enumerate(paths) if segment not in parents or draws.random() < 0.3]
@@ -118,7 +120,7 @@ def test_random_forests_give_the_stock_losses_and_gradients(tiny_model, size, ul
     connect(ours)
     planner, cases = Planner(size=size, crossover=100), []
     for seed, (shares_all, split_all) in enumerate([(True, True), (True, False), (False, False)], 3 * size):
-        rows = random_paths(seed, longest=12 if shares_all else 70)
+        rows = random_paths(seed, longest=12 if shares_all else 70, is_bushy=split_all)
         tree = tree_of(rows[::2])
         samples = [Sample(np.array(tree.input_ids), np.array(tree.labels), tree=tree.tree)]
         samples += [Sample(*map(np.array, row.values())) for row in rows[1::2]]
