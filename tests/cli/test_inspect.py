@@ -85,3 +85,11 @@ def test_split_turns_are_shown_and_dumped_an_answer_at_a_time(inspect, tmp_path)
     assert "[answer 1 of 3]\na⟦b⟧\n[answer 3 of 3]\nabcde⟦f⟧" in out
     lines = [json.loads(line) for line in (tmp_path / "dump.json").read_text().splitlines()]
     assert [(line["row"], line["labels"]) for line in lines] == [(1, [-100] * at + [67 + at]) for at in (1, 3, 5)]
+
+
+def test_a_tree_that_overfills_its_pack_is_pointed_out(inspect):
+    rows = [chat("a" * 4, "<think>\nhm\n</think>\n\nb", "c", "d")]
+    arguments = ("template=qwen3", "split_turns=true", "packing=true", "cutoff_len=72", "sequence_parallel_size=2")
+    out = inspect(rows, *arguments)[1]
+    assert "1 pack of up to 72 tokens, 100.0% full.\nThe limit is exceeded in 1 pack, the longest of 92 tokens." in out
+    assert "100% of those are split over the group" in out

@@ -136,7 +136,10 @@ def _describe_lengths(packs: Packs, capacity: int | None) -> Iterator[str]:
         bar = "█" * math.ceil(40 * counts[power] / counts.max())
         yield f"  up to {2**power:>9,} {counts[power]:>10,} {bar}".rstrip()
     if capacity:
-        yield f"{counted(len(packs), 'pack')} of up to {capacity:,} tokens, {packs.lengths.mean() / capacity:.1%} full."
+        fill, longer = packs.lengths.clip(max=capacity).mean() / capacity, int((packs.lengths > capacity).sum())
+        yield f"{counted(len(packs), 'pack')} of up to {capacity:,} tokens, {fill:.1%} full."
+        if longer:
+            yield f"The limit is exceeded in {counted(longer, 'pack')}, the longest of {packs.lengths.max():,} tokens."
     else:
         yield "Packing is off, so each sample is a pack of its own."
 
@@ -172,10 +175,12 @@ def _describe_load(packs: Packs, sampler: StepSampler, builder: ShardBuilder) ->
     computed = sum(one.computed_tokens for one in planned)
     tokens = np.array([[plan.shard_length(rank) for rank in range(plan.size)] for plan in plans])
     costs = np.array([planner.rank_costs(plan) for plan in plans]).sum(0)
-    owners = [owner for plan in plans for owner in plan.owners]
+    split = sum(
+        length for plan in plans for length, owner in zip(plan.lengths, plan.owners, strict=True) if owner is None
+    )
     yield f"\n== Load over the first {len(plans)} micro-batches of a group =="
     yield f"{trained:,} tokens are trained, and {computed:,} computed ({trained / computed:.2f}x)."
-    yield f"{owners.count(None):,} of {len(owners):,} samples are split; the others stay whole on one rank."
+    yield f"{split / computed:.0%} of those are split over the group; the others stay whole on one rank."
     yield "  rank  mean tokens  most tokens  work against the mean"
     for rank in range(planner.size):
         held, share = tokens[:, rank], costs[rank] / costs.mean()
