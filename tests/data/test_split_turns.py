@@ -114,6 +114,12 @@ def test_turns_may_together_exceed_cutoff_len_but_not_one_path_under_error(prepa
         prepare([CHAT], cutoff_len=longest - 1, **options)
 
 
+def test_an_overlong_row_is_an_error_even_if_no_answer_would_be_left():
+    written = row(U("a" * 50), A("b" * 50, loss=False), U("c"), A("d"))
+    encoded = Encoded(vendor_tokenizer("qwen3"), [written], split_turns=True, cutoff_len=60, overlong_samples="error")
+    assert (len(encoded.report.fatal), encoded.report.skipped) == (1, [])
+
+
 def test_an_answer_without_loss_gets_no_path():
     written = row(U("a"), A(thinking("b", "c"), loss=False), U("d"), A("e"), U("f"), A("g"))
     encoded = Encoded(vendor_tokenizer("qwen3"), [written], split_turns=True)

@@ -98,6 +98,8 @@ class ChatEncoder:
     def _tree(self, dialogues: list[Dialogue], chat: Chat) -> Labelled:
         """Each path is cut, or dropped, as a sample of its own would be."""
         options, longest = self._options, max(dialogue.length for dialogue in dialogues)
+        if longest > options.cutoff_len and options.overlong_samples == "error":
+            return label_dialogue(dialogues[0], options)._replace(uncut_length=longest)  # to be reported as overlong
         both = list(zip(chat.conversations, dialogues, strict=True))
         if options.overlong_samples == "drop":
             both = [(side, dialogue) for side, dialogue in both if dialogue.length <= options.cutoff_len]
