@@ -27,6 +27,7 @@ from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.stages import STAGES
 from llamafactory_sp.training.stages.reference import summed_log_probs
 from tests.support.attention import random_forest
+from tests.support.data import chat
 from tests.support.engines import AT_SCALE, ENGINES
 from tests.support.models import VOCABULARY_SIZE
 from tests.support.ranks import run_group
@@ -214,6 +215,16 @@ def test_grouping_counts_every_token_where_the_model_cannot_share(one_step, tiny
     (log,) = run_training(1, partial(log_of_training, options, train_dataset=rows))
     assert log.count("cannot share") == 1
     assert max(logged(options, "computed_tokens")) <= options["cutoff_len"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"packing": True, "streaming": True}], ids=["whole", "stream"])
+def test_cutoff_len_bounds_a_micro_batch_of_turns_where_the_model_cannot_share(one_step, tiny_model, settings):
+    options = one_step | {"model_name_or_path": tiny_model("qwen3_5_text"), "split_turns": True, "cutoff_len": 128}
+    options |= {"sequence_parallel_size": 1, "per_device_train_batch_size": 1, "max_steps": 3, "learning_rate": 0.0}
+    (log,) = run_training(1, partial(log_of_training, options | settings, train_dataset=[chat(*"abcdef")]))
+    assert log.count("cannot share") == 1
+    computed = logged(options, "computed_tokens")
+    assert max(computed) <= 128 if settings else sorted(computed) == [23, 46, 69]
 
 
 def test_split_turns_of_the_agent_demo_give_the_step_of_a_stock_sample_for_each_answer(one_step, tiny_model, tmp_path):

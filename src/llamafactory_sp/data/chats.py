@@ -111,7 +111,7 @@ class ChatEncoder:
         if (len(sample.tree.last_segments) if sample.tree else 1) < len(dialogues):
             chat.notes.add("have answers that lie beyond cutoff_len, and are not trained")
         if len(sample.input_ids) > options.cutoff_len:
-            chat.notes.add("have turns that together exceed cutoff_len, and take that much memory")
+            chat.notes.add("have turns that together exceed cutoff_len, and take that much memory as one tree")
         return sample if options.overlong_samples == "drop" else sample._replace(uncut_length=longest)
 
     def _path(self, dialogue: Dialogue, media: Sequence[MediaItem]) -> Labelled | None:

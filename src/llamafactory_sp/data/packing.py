@@ -8,7 +8,7 @@ from llamafactory_sp.config.options import DataOptions
 from llamafactory_sp.data.best_fit import best_fit_decreasing
 from llamafactory_sp.data.media.processor import MediaProcessor
 from llamafactory_sp.data.prefix_groups import group_by_prefix
-from llamafactory_sp.data.samples import Blocks, Samples
+from llamafactory_sp.data.samples import Blocks, Paths, Samples
 from llamafactory_sp.data.stage import DataStage
 from llamafactory_sp.data.templates.setup import Tokenisation
 
@@ -54,7 +54,10 @@ def cut_into_blocks(samples: Samples, stage: DataStage, options: DataOptions) ->
 
 
 def pack_samples(samples: Samples, tokenisation: Tokenisation, options: DataOptions) -> Packs:
-    if options.group_by_prefix:
+    """Where the model cannot share, every token of every path takes room."""
+    if not tokenisation.can_share and (options.split_turns or options.tokenized_path):
+        samples = Paths(samples)
+    if options.group_by_prefix and tokenisation.can_share:
         return Packs.grouped(samples, options.cutoff_len, tokenisation.vision)
     if tokenisation.stage.packs(options):
         return Packs.fitted(samples, options.cutoff_len)

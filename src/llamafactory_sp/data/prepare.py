@@ -60,15 +60,8 @@ class _Tokenised(NamedTuple):
 
 
 def prepare_data(
-    options: Options,
-    tokenisation: Tokenisation,
-    world: World,
-    in_memory: Mapping[str, Indexable] | None = None,
-    *,
-    shares_prefixes: bool = True,
+    options: Options, tokenisation: Tokenisation, world: World, in_memory: Mapping[str, Indexable] | None = None
 ) -> PreparedData:
-    if options.data.group_by_prefix and not shares_prefixes:  # every token then takes room in its pack
-        options = replace(options, data=replace(options.data, group_by_prefix=False, packing=True))
     data, in_memory = options.data, in_memory or {}
     if not (data.streaming and (data.dataset or "train" in in_memory)):
         return _prepare_whole(options, tokenisation, world, in_memory)

@@ -1,7 +1,8 @@
-"""Tokenised samples: their Arrow files, and views that choose among them or cut them into blocks."""
+"""Tokenised samples: their Arrow files, and views that choose among them, unfold them or cut them into blocks."""
 
 import json
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
@@ -39,6 +40,10 @@ class Tree(NamedTuple):
 
     def labelled_positions(self, path: int) -> np.ndarray:
         return np.concatenate([np.arange(0), *(np.arange(*run) for run in self.labelled_runs[path])])
+
+    def path_lengths(self) -> list[int]:
+        ends = Forest(self.lengths, self.parents).ends
+        return [ends[last] for last in self.last_segments]
 
     def to_json(self) -> str:
         return json.dumps(self._asdict(), separators=(",", ":"))
@@ -188,6 +193,23 @@ class Selection:
     def _locate(self, index: int) -> tuple[Samples, int]:
         part = _interval(self._starts, self.indices[index])
         return self._parts[part], int(self.indices[index] - self._starts[part])
+
+
+class Paths:
+    """Each path of a tree as a sample of its own. Other samples stay as they are."""
+
+    def __init__(self, samples: Samples) -> None:
+        trees = (samples[index].tree for index in range(len(samples.lengths)))
+        lengths = [tree.path_lengths() if tree else [own] for tree, own in zip(trees, samples.lengths, strict=True)]
+        self._samples, self._starts = samples, np.cumsum([0, *map(len, lengths)])
+        self.lengths = np.fromiter(chain.from_iterable(lengths), np.int64)
+
+    def __getitem__(self, index: int) -> Sample:
+        sample = self._samples[number := _interval(self._starts, index)]
+        return sample.sequence(index - self._starts[number]) if sample.tree else sample
+
+    def origin(self, index: int) -> tuple[str, int]:
+        return self._samples.origin(_interval(self._starts, index))
 
 
 class Blocks:

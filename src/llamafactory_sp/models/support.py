@@ -30,8 +30,10 @@ _FEATURE_OF_SETTING = {
 class Support(NamedTuple):
     is_shardable: bool
     """If not, it runs on its stock attention, one sample at a time."""
+    can_share: bool
+    """Whether sequences could continue one copy of the start that they have in common."""
     shares_prefixes: bool
-    """Whether sequences continue one copy of the start that they have in common."""
+    """Whether they do."""
     sharing_notice: str
     """Why they cannot, if that is still to be said once the data shows that it matters."""
     aux_loss_coef: float
@@ -69,12 +71,12 @@ def check_model(
     refuse(_option_problems(config, options.model, coef, is_shardable=not features))
 
     wants_sharing, notice = options.parallel.share_prefixes, ""
-    if wants_sharing and (cause := _sharing_obstacle(config, options, coef, is_shardable=not features)):
+    if (cause := _sharing_obstacle(config, options, coef, is_shardable=not features)) and wants_sharing:
         notice = f"{name} cannot share the starts of sequences, because of {cause}. Each sequence runs whole."
-    shares_prefixes, expects_trees = wants_sharing and not notice, takes_pairs or options.data.group_by_prefix
+    expects_trees = takes_pairs or options.data.group_by_prefix or options.data.split_turns
     if notice and expects_trees:
         logger.warning("%s", notice)
-    return Support(not features, shares_prefixes, "" if expects_trees else notice, coef)
+    return Support(not features, not cause, wants_sharing and not cause, "" if expects_trees else notice, coef)
 
 
 def _sharing_obstacle(config: PreTrainedConfig, options: Options, coef: float, *, is_shardable: bool) -> str | None:

@@ -44,7 +44,7 @@ def inspect(options: Options, dump_path: Path | None) -> None:
     except UserError as error:
         support, refusal = None, error
     shares = support.shares_prefixes if support else options.parallel.share_prefixes
-    data = prepare_data(options, tokenisation, World(), shares_prefixes=shares)
+    data = prepare_data(options, tokenisation._replace(can_share=not support or support.can_share), World())
     train, buffer = data.train, None
     whole = [dataset.in_file_order() for dataset in data.datasets]
     if isinstance(train, Stream):

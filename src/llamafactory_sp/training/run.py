@@ -72,7 +72,7 @@ def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> d
         resumed = checkpoint_to_resume(options, world)
         tokenisation = description.tokenisation._replace(day=first_day(resumed, world))
         layout = lay_out(description._replace(tokenisation=tokenisation), options, world)
-        data = prepare_data(options, tokenisation, world, in_memory, shares_prefixes=layout.support.shares_prefixes)
+        data = prepare_data(options, tokenisation._replace(can_share=layout.support.can_share), world, in_memory)
         with world.together():
             _check_splits(data, options, layout)
         identity = identify(data.train, options, layout) if data.train and options.trainer.do_train else None

@@ -40,6 +40,8 @@ class Tokenisation(NamedTuple):
     """For templates that print the date."""
     notices: Sequence[str] = ()
     """How the format differs from the model's own, for `inspect`."""
+    can_share: bool = True
+    """Whether the model could compute a common start once."""
 
     def content_key(self) -> object:
         """What decides the tokens, besides the tokenizer, the options, the rows and the day."""
