@@ -27,6 +27,7 @@ from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.stages import STAGES
 from llamafactory_sp.training.stages.reference import summed_log_probs
 from tests.support.attention import random_forest
+from tests.support.data import chat
 from tests.support.engines import AT_SCALE, ENGINES
 from tests.support.models import VOCABULARY_SIZE
 from tests.support.ranks import run_group
@@ -46,9 +47,11 @@ from tests.support.training import (
 from tests.support.vision import save_images, stock_row
 
 
-def random_paths(seed, segments=10, longest=40):
+def random_paths(seed, segments=10, longest=40, is_bushy=False):
     """A path to each leaf and to some forks, one of them twice. Each labels a random half of its tokens."""
     draws, (lengths, parents), paths = random.Random(seed), random_forest(seed, segments, longest), []
+    if is_bushy:  # so that a side branch has side branches, which few random forests of this size have
+        parents = [(segment - 1) // 2 if segment else None for segment in range(len(lengths))]
     for length, parent in zip(lengths, parents, strict=True):
         paths.append(([] if parent is None else paths[parent]) + draws.choices(range(3, VOCABULARY_SIZE), k=length))
     kept = [ids for segment, ids in enumerate(paths) if segment not in parents or draws.random() < 0.3]
@@ -118,7 +121,7 @@ def test_random_forests_give_the_stock_losses_and_gradients(tiny_model, size, ul
     connect(ours)
     planner, cases = Planner(size=size, crossover=100), []
     for seed, (shares_all, split_all) in enumerate([(True, True), (True, False), (False, False)], 3 * size):
-        rows = random_paths(seed, longest=12 if shares_all else 70)
+        rows = random_paths(seed, longest=12 if shares_all else 70, is_bushy=split_all)
         tree = tree_of(rows[::2])
         samples = [Sample(np.array(tree.input_ids), np.array(tree.labels), tree=tree.tree)]
         samples += [Sample(*map(np.array, row.values())) for row in rows[1::2]]
@@ -212,6 +215,16 @@ def test_grouping_counts_every_token_where_the_model_cannot_share(one_step, tiny
     (log,) = run_training(1, partial(log_of_training, options, train_dataset=rows))
     assert log.count("cannot share") == 1
     assert max(logged(options, "computed_tokens")) <= options["cutoff_len"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"packing": True, "streaming": True}], ids=["whole", "stream"])
+def test_cutoff_len_bounds_a_micro_batch_of_turns_where_the_model_cannot_share(one_step, tiny_model, settings):
+    options = one_step | {"model_name_or_path": tiny_model("qwen3_5_text"), "split_turns": True, "cutoff_len": 128}
+    options |= {"sequence_parallel_size": 1, "per_device_train_batch_size": 1, "max_steps": 3, "learning_rate": 0.0}
+    (log,) = run_training(1, partial(log_of_training, options | settings, train_dataset=[chat(*"abcdef")]))
+    assert log.count("cannot share") == 1
+    computed = logged(options, "computed_tokens")
+    assert max(computed) <= 128 if settings else sorted(computed) == [23, 46, 69]
 
 
 def test_split_turns_of_the_agent_demo_give_the_step_of_a_stock_sample_for_each_answer(one_step, tiny_model, tmp_path):

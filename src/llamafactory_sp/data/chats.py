@@ -98,6 +98,8 @@ class ChatEncoder:
     def _tree(self, dialogues: list[Dialogue], chat: Chat) -> Labelled:
         """Each path is cut, or dropped, as a sample of its own would be."""
         options, longest = self._options, max(dialogue.length for dialogue in dialogues)
+        if longest > options.cutoff_len and options.overlong_samples == "error":
+            return label_dialogue(dialogues[0], options)._replace(uncut_length=longest)  # to be reported as overlong
         both = list(zip(chat.conversations, dialogues, strict=True))
         if options.overlong_samples == "drop":
             both = [(side, dialogue) for side, dialogue in both if dialogue.length <= options.cutoff_len]
@@ -109,7 +111,7 @@ class ChatEncoder:
         if (len(sample.tree.last_segments) if sample.tree else 1) < len(dialogues):
             chat.notes.add("have answers that lie beyond cutoff_len, and are not trained")
         if len(sample.input_ids) > options.cutoff_len:
-            chat.notes.add("have turns that together exceed cutoff_len, and take that much memory")
+            chat.notes.add("have turns that together exceed cutoff_len, and take that much memory as one tree")
         return sample if options.overlong_samples == "drop" else sample._replace(uncut_length=longest)
 
     def _path(self, dialogue: Dialogue, media: Sequence[MediaItem]) -> Labelled | None:
