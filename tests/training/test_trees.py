@@ -71,7 +71,8 @@ def stored(folder, samples):
 
 def with_stored_trees(options, folder, *trees):
     """The options of a run that loads each list of rows as one sample."""
-    parsed = parse_options(options := options | {"tokenized_path": str(folder / "tokenized")})
+    options = options | {"tokenized_path": str(folder / "tokenized")}
+    parsed = parse_options(options | {"split_turns": True})  # only such a run stores trees
     tokenisation = describe_model(parsed, STAGES["sft"]).tokenisation
     samples = stored(folder, [tree_of(rows, tokenisation.vision) for rows in trees])
     save_tokenized(folder / "tokenized", {"train": samples}, parsed, tokenisation)
