@@ -64,6 +64,7 @@ def test_a_size_that_does_not_divide_the_ranks_is_reported_once(job, capfd):
     )
 
 
+@pytest.mark.sweep
 def test_the_deepspeed_launcher(job):
     run_command(
         "deepspeed", "--num_gpus", 2, *loopback(), TRAIN_SCRIPT, job.config, "--deepspeed", "--deepspeed_config", ZERO2
@@ -123,6 +124,7 @@ def test_our_launcher_saves_on_sigterm_and_then_finishes_cleanly(job, tmp_path):
     assert all("Resuming from" in (tmp_path / "logs" / f"rank-{rank}.log").read_text() for rank in range(2))
 
 
+@pytest.mark.sweep
 def test_our_launcher_ends_with_the_rank_that_died(job, tmp_path):
     command = "llamafactory-sp", "train", job.config, "learning_rate=0.01", "--log_dir", tmp_path / "logs"
     with started(*command, "max_steps=100000") as process:
@@ -146,6 +148,7 @@ def test_loader_workers_do_not_hold_up_the_exit(job):
     assert "The model and the logs are in" in run_command("python", "-c", script, job.config)
 
 
+@pytest.mark.sweep
 def test_our_launcher_prints_a_mistake_last_and_once(job):
     output = run_command("llamafactory-sp", "train", job.config, "dataset=nowhere", status=2)
     assert output.count("Error") == 1

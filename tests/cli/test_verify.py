@@ -11,6 +11,7 @@ from tests.support.data import chat, json_lines
 from tests.support.engines import ENGINES
 from tests.support.models import byte_tokenizer
 from tests.support.ranks import run_ranks
+from tests.support.sweep import swept
 from tests.support.vision import save_images
 
 ROWS = [chat("The tide turns at noon. " * count, "The ferry waits for it. " * count) for count in (1, 3, 40)]
@@ -55,7 +56,8 @@ def test_a_sound_setup_matches(verify, tiny_model, settings):
     ("model_type", "config"),
     [
         ("qwen2", QWEN_72B),
-        *((name, {}) for name in ("gpt_oss", "deepseek_v3", "gemma3_text", "qwen3_next", "qwen3_5_text")),
+        *((name, {}) for name in ("gpt_oss", "deepseek_v3", "qwen3_next")),
+        *(swept(name, {}) for name in ("gemma3_text", "qwen3_5_text")),
     ],
 )
 def test_tiny_needs_no_weights_for_a_full_size_config(verify, tmp_path, model_type, config):
@@ -95,7 +97,7 @@ def misjudge_the_loss_scale(monkeypatch):
     monkeypatch.setattr(ShardTrainer, "compute_loss", lambda *args, **settings: compute(*args, **settings) / 2)
 
 
-@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("bf16", [swept(False), True])
 @pytest.mark.parametrize("plant", [drop_the_window, skip_a_ring_step, misjudge_the_loss_scale])
 def test_a_planted_fault_is_found(verify, tiny_model, monkeypatch, plant, bf16):
     plant(monkeypatch)

@@ -94,8 +94,8 @@ def test_a_new_adapter_on_all_layers_learns(step_of, model_type):
     [
         ("qwen3_moe", "zero3"),
         ("qwen3_moe", "ddp"),
-        ("qwen3_next", "zero3"),
-        ("gpt_oss", "zero3"),
+        swept("qwen3_next", "zero3"),
+        swept("gpt_oss", "zero3"),
         ("qwen3_5_text", "fsdp2"),
     ],
 )
@@ -110,7 +110,7 @@ def test_the_balancing_loss_is_each_samples_own(step_of, model_type, size):
     check(step_of(model_type, size) | {"moe_aux_loss_coef": 0.5})
 
 
-@pytest.mark.parametrize(("model_type", "engine"), [("llama", "ddp"), ("llama", "zero3"), ("gpt_oss", "fsdp2")])
+@pytest.mark.parametrize(("model_type", "engine"), [("llama", "ddp"), ("llama", "zero3"), swept("gpt_oss", "fsdp2")])
 def test_tiled_mlps(step_of, monkeypatch, model_type, engine):
     monkeypatch.setattr(tiled_mlp, "TILE_TOKENS", 50)
     check(step_of(model_type) | ENGINES[engine] | {"tiled_mlp": True}, ranks=4)

@@ -26,6 +26,7 @@ from llamafactory_sp.models.loading import quantisation
 from tests.support.attention import make_plan, random_problem, relative_errors, ring_in_process, textbook
 from tests.support.engines import AT_SCALE
 from tests.support.models import VOCABULARY_SIZE, tiny_config, token_rows, with_lasting_states
+from tests.support.sweep import swept
 from tests.support.training import (
     ONE_REVEALING_STEP,
     assert_adapter_step_matches_stock,
@@ -254,7 +255,7 @@ def test_a_function_with_a_wrong_gradient_is_dropped(monkeypatch, caplog):
 
 @pytest.mark.on_gpus_too
 @pytest.mark.parametrize("method", ["full", "lora"])
-@pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp2"])
+@pytest.mark.parametrize("engine", ["ddp", "zero3", swept("fsdp2")])
 def test_a_fused_step_on_two_ranks_is_the_stock_step(run_options, tmp_path, engine, method):
     options = run_options | ONE_REVEALING_STEP | AT_SCALE[engine] | {"fused_kernels": True, "finetuning_type": method}
     options |= {"sequence_parallel_size": 2, "gradient_accumulation_steps": len(ROWS), "activation_budget_gib": 1}

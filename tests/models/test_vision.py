@@ -52,7 +52,7 @@ def image_rows(options, tmp_path, counts):
     return rows, [stock_row(options["model_name_or_path"], *turn) for turn in turns]
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [swept(2), 3])
 @pytest.mark.parametrize("model_type", VISION_FAMILIES)
 def test_every_family_gives_the_stock_step(step_of, tmp_path, model_type, size):
     options = step_of(model_type, size) | {"sequence_parallel_split": "all" if size == 3 else "auto"}
@@ -85,7 +85,7 @@ def test_videos_give_the_stock_step(step_of, tmp_path, model_type):
         ("qwen3_vl", "ddp", False),
         ("qwen3_vl", "zero3", False),
         ("qwen2_vl", "ddp", True),
-        ("qwen2_5_vl", "zero3", True),
+        swept("qwen2_5_vl", "zero3", True),
         swept("idefics3", "zero3", False),
         ("qwen3_5", "fsdp2", False),
     ],
@@ -170,6 +170,7 @@ def test_an_exported_adapter_answers_about_an_image_in_stock_transformers(step_o
     assert model.generate(**inputs, max_new_tokens=1).shape[1] == inputs["input_ids"].shape[1] + 1
 
 
+@pytest.mark.sweep
 def test_the_command_of_a_360_llama_factory_user_with_fewer_packs_than_groups(tiny_model, tmp_path):
     paths = save_images(tmp_path, *SIZES)
     rows = [chat("<image>" * count + "xxx", "xxx") | {"images": paths[:count]} for count in (1, 5)]

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoTokenizer
 
 from tests.support.models import token_rows
+from tests.support.sweep import swept
 from tests.support.training import (
     ONE_REVEALING_STEP,
     PLAIN_SGD,
@@ -64,7 +65,7 @@ def test_ranks_without_labels_or_tokens(one_step, rows):
     assert_step_matches_stock(options, rows)
 
 
-@pytest.mark.parametrize(("ranks", "size"), [(1, 1), (2, 2), (4, 2)])
+@pytest.mark.parametrize(("ranks", "size"), [(1, 1), swept(2, 2), (4, 2)])
 def test_twenty_steps_follow_the_stock_curve_through_short_last_steps(run_options, ranks, size):
     options = run_options | PLAIN_SGD
     options |= {

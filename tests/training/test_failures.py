@@ -87,8 +87,8 @@ MOMENTS = {
     ("engine", "moment"),
     [
         *(("ddp", moment) for moment in MOMENTS),
-        *(swept("zero3", moment) for moment in MOMENTS if moment != "before sealing"),
-        *((engine, "before sealing") for engine in ("zero3", "fsdp2")),
+        *(swept("zero3", moment) for moment in MOMENTS),
+        ("fsdp2", "before sealing"),
     ],
 )
 def test_the_same_command_after_a_kill_gives_the_uninterrupted_curve(options, tmp_path, monkeypatch, engine, moment):
@@ -187,7 +187,7 @@ def stop_after_step_two(options, ranks=2):
         swept({}, 4, 4),
         ({"finetuning_type": "lora"}, 4, 2),
         (ENGINES["zero2"], 2, 1),
-        (ENGINES["fsdp2"], 4, 4),
+        swept(ENGINES["fsdp2"], 4, 4),
         (ENGINES["zero3"] | {"finetuning_type": "lora"}, 2, 1),
         swept(ENGINES["fsdp2"] | {"finetuning_type": "lora"}, 2, 1),
     ],
@@ -270,7 +270,7 @@ def test_rotation_keeps_the_best_and_the_last(options):
     assert metrics["eval_loss"] == min(losses)
 
 
-@pytest.mark.parametrize("engine", ["ddp", swept("zero2"), "zero3"])
+@pytest.mark.parametrize("engine", ["ddp", swept("zero2"), swept("zero3")])
 def test_two_machines_without_a_shared_folder_resume_from_what_both_have(options, tmp_path, engine):
     options |= ENGINES[engine]
 

@@ -14,6 +14,7 @@ import llamafactory_sp
 from llamafactory_sp.cli.main import main
 from tests.support.data import ORACLE, chat, json_lines
 from tests.support.engines import ENGINES
+from tests.support.sweep import swept
 from tests.support.training import (
     ONE_REVEALING_STEP,
     assert_adapter_step_matches_stock,
@@ -131,7 +132,7 @@ def test_layers_that_cannot_share_a_prompt_get_two_samples(dpo_step, tiny_model,
     check(dpo_step | {"model_name_or_path": tiny_model(model_type), "sequence_parallel_size": size})
 
 
-@pytest.mark.parametrize(("model_type", "engine"), [("qwen2_5_vl", "zero3"), ("qwen3_5", "ddp")])
+@pytest.mark.parametrize(("model_type", "engine"), [swept("qwen2_5_vl", "zero3"), ("qwen3_5", "ddp")])
 def test_pairs_about_images(dpo_step, tiny_model, tmp_path, model_type, engine):
     folder, images = tiny_model(model_type), save_images(tmp_path, (200, 170), (60, 90))
     question, answers = [{"role": "user", "content": "<image><image>Same?"}], ("No.", "Yes, they are.")
