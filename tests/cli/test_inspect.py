@@ -38,6 +38,14 @@ def test_the_report(inspect, monkeypatch):
         assert expected in out
 
 
+@pytest.mark.parametrize("variables", [{"NPROC_PER_NODE": "6"}, {"NPROC_PER_NODE": "3", "NNODES": "2"}])
+def test_a_job_that_train_would_refuse(inspect, monkeypatch, caplog, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert inspect([chat("a", "b")], "--sequence_parallel_size", "4")[0] == 0
+    assert "`train` would stop: sequence_parallel_size=4 does not divide the 6 launched ranks" in caplog.text
+
+
 def test_the_dump_is_in_file_order_before_packing(inspect, tmp_path):
     rows = [chat("a", "b"), chat("skipped"), chat("cc", "a")]
     inspect(rows, "--dump", str(tmp_path / "dump.json"), "--packing", "--val_size", "0.5")

@@ -4,37 +4,17 @@ import json
 import os
 import re
 import signal
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import yaml
-from transformers import AutoTokenizer
 
 from llamafactory_sp.cli.main import main
-from tests.support.commands import ROOT, TRAIN_SCRIPT, finish, run_command, started
-from tests.support.data import json_lines
+from tests.support.commands import TRAIN_SCRIPT, finish, run_command, started
+from tests.support.jobs import ZERO2, Job, wait_for_a_step
 from tests.support.ranks import free_port, run_ranks
 from tests.support.sweep import swept
-from tests.support.training import ONE_REVEALING_STEP, assert_step_matches_stock
-
-TEXTS = ["The tide turns at noon, and the ferry waits for it. " * 2, "Bring a coat."]
-ZERO2 = ROOT / "configs" / "deepspeed" / "zero2.json"
-
-
-class Job:
-    def __init__(self, run_options, folder):
-        (folder / "rows.jsonl").write_text(json_lines({"text": text} for text in TEXTS))
-        self.options = run_options | ONE_REVEALING_STEP | {"stage": "pt", "packing": False, "max_grad_norm": 1e9}
-        self.options |= {"dataset": str(folder / "rows.jsonl"), "per_device_train_batch_size": 2}
-        self.config = folder / "job.yaml"
-        self.config.write_text(yaml.safe_dump(self.options | {"sequence_parallel_size": 2, "template": None}))
-
-    def check(self, **settings):
-        tokenizer = AutoTokenizer.from_pretrained(self.options["model_name_or_path"])
-        rows = [{"input_ids": tokenizer.encode(text + tokenizer.eos_token)} for text in TEXTS]
-        assert_step_matches_stock(self.options | settings, rows)
 
 
 @pytest.fixture
@@ -96,13 +76,6 @@ def test_a_group_across_two_machines_without_a_shared_folder(job, tmp_path, laun
             finish(machine)
     job.check(output_dir=tmp_path / "machine-0" / "out")
     assert len({(tmp_path / f"machine-{node}/out/model.safetensors").read_bytes() for node in range(2)}) == 1
-
-
-def wait_for_a_step(job, process):
-    log = Path(job.options["output_dir"], "trainer_log.jsonl")
-    while not log.exists():
-        assert process.poll() is None, process.stdout.read()
-        time.sleep(0.1)
 
 
 def test_our_launcher_saves_on_sigterm_and_then_finishes_cleanly(job, tmp_path):

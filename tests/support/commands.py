@@ -17,7 +17,7 @@ TIMEOUT = 200
 @contextmanager
 def started(program, *arguments, cwd=None, **variables):
     environment = os.environ | {name: str(value) for name, value in variables.items()}
-    command = [Path(sys.executable).with_name(program), *map(str, arguments)]
+    command = [Path(sys.executable).parent / program, *map(str, arguments)]
     process = subprocess.Popen(
         command,
         cwd=cwd,

@@ -29,7 +29,10 @@ def free_port():
 
 
 def run_ranks(size, function, *, ranks_per_machine=None, timeout=TIMEOUT, start="fork", variables=lambda rank: {}):
-    """Each rank's result. A rank sees what torchrun would set, and joins the others itself."""
+    """Each rank's result. A rank sees what torchrun would set, and joins the others itself.
+
+    `variables` adds to that, or takes a name away with None.
+    """
     context, port, local_size = multiprocessing.get_context(start), free_port(), ranks_per_machine or size
     receivers, processes = {}, []
     for rank in range(size):
@@ -89,7 +92,7 @@ class RankDied(AssertionError):
 
 def _rank_main(function, environment, sender):
     gc.freeze()  # or each collection would walk, and so copy, all that the fork inherited
-    os.environ |= {name: str(value) for name, value in environment.items()}
+    os.environ |= {name: str(value) for name, value in environment.items() if value is not None}
     try:
         # By value: multiprocessing would send tensors through shared memory that dies with this process.
         outcome = pickle.dumps((function(), None))

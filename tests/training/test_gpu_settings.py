@@ -12,6 +12,7 @@ from transformers import trainer
 from llamafactory_sp.attention import micro_batch
 from llamafactory_sp.devices.offload import HostStore
 from llamafactory_sp.distributed.world import World, join_world
+from llamafactory_sp.training.reporting import overview
 from llamafactory_sp.training.setup import arguments, fast_path
 from tests.support import kernel_doubles
 from tests.support.engines import ENGINES
@@ -70,7 +71,7 @@ def test_liger_gets_the_layers_and_leaves_us_the_loss_and_tiled_mlps(step, monke
 def test_a_step_on_each_cuda_kernel(step, card, monkeypatch, tmp_path, preference, installed, used):
     card(H100, *installed)
     finish = micro_batch.MicroBatchAttention.finish_forward
-    monkeypatch.setattr(fast_path, "describe", lambda kernels: kernel_doubles.calls.clear())  # the self-check's
+    monkeypatch.setattr(overview, "describe", lambda kernels: kernel_doubles.calls.clear())  # the self-check's
     monkeypatch.setattr(
         micro_batch.MicroBatchAttention,
         "finish_forward",

@@ -15,7 +15,8 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from llamafactory_sp.distributed.world import launched_local_rank, leave_world, meet_other_ranks
+from llamafactory_sp.distributed.placement import is_first_rank, launched_local_rank
+from llamafactory_sp.distributed.world import leave_world, meet_other_ranks
 from llamafactory_sp.errors import MISTAKE, RankError, Stopped, UserError
 from llamafactory_sp.training.reporting.console import printable, set_up_logging
 
@@ -25,7 +26,7 @@ REPORTS_VARIABLE = "LLAMAFACTORY_SP_REPORTS"
 
 def run_and_report(work: Callable[[], int]) -> int:
     set_up_logging()
-    if os.environ.get("RANK", "0") != "0":
+    if not is_first_rank():
         warnings.simplefilter("ignore")  # the first rank shows the same ones
     try:
         status = work()

@@ -1,7 +1,7 @@
 """The option reference, generated from the declarations."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from pydantic import TypeAdapter
 
@@ -22,12 +22,18 @@ def entries(section: type[Section]) -> Iterator[tuple[str, str, str]]:
         )
 
 
-def help_text() -> str:
-    lines = []
-    for section in SECTIONS.values():
-        lines.append(f"{section.__doc__}:")
-        for name, default, meaning in entries(section):
-            lines.append(f"  --{name}" + (f" (default: {default})" if default else ""))
-            lines += textwrap.wrap(meaning, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
-        lines.append("")
-    return "\n".join([*lines, f"{PASS_THROUGH}."])
+def help_text(names: Container[str]) -> str:
+    """`names` holds options, whole sections, and `trainer` for the Trainer's fields."""
+    blocks = []
+    for key, section in SECTIONS.items():
+        if shown := [entry for entry in entries(section) if key in names or entry[0] in names]:
+            blocks.append(help_block(str(section.__doc__), shown))
+    return "\n\n".join([*blocks, *([f"{PASS_THROUGH}."] if "trainer" in names else [])])
+
+
+def help_block(title: str, shown: Iterable[tuple[str, str, str]]) -> str:
+    lines = [f"{title}:"]
+    for name, default, meaning in shown:
+        lines.append(f"  --{name}" + (f" (default: {default})" if default else ""))
+        lines += textwrap.wrap(meaning, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join(lines)

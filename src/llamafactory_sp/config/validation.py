@@ -1,9 +1,26 @@
-"""Checks that need the options alone: no model, no data and no devices."""
+"""Checks that need the options and the environment alone: no model, no data and no devices."""
 
+import os
 from collections.abc import Iterator
+from multiprocessing import get_all_start_methods
+from pathlib import Path
+
+from transformers.utils.logging import get_log_levels_dict
 
 from llamafactory_sp.config.options import DataOptions, Options, ParallelOptions
 from llamafactory_sp.config.trainer import TrainerOptions
+from llamafactory_sp.config.values import as_boolean
+from llamafactory_sp.errors import nearest_hint
+
+_CHECKPOINTING_KEYS = (
+    "use_reentrant",
+    "offload",
+    "every_n_layers",
+    "preserve_rng_state",
+    "determinism_check",
+    "debug",
+    "early_stop",
+)
 
 
 def option_problems(options: Options) -> Iterator[str]:
@@ -24,11 +41,27 @@ def option_problems(options: Options) -> Iterator[str]:
         yield "pure_bf16 and fp16 ask for different types. Choose one."
     if options.data.group_by_prefix and not options.parallel.share_prefixes:
         yield "group_by_prefix counts a shared start once, and share_prefixes: false computes each copy. Choose one."
+    yield from _environment_problems(options)
     yield from _parallel_problems(options.parallel)
     yield from _data_problems(options.data)
     yield from _trainer_problems(options.trainer)
     if options.data.streaming:
         yield from _stream_problems(options.data, options.trainer)
+
+
+def _environment_problems(options: Options) -> Iterator[str]:
+    """LLaMA-Factory's switches."""
+    for variable in ("USE_RAY", "USE_MCA", "USE_KT"):
+        if as_boolean(os.environ.get(variable)):
+            yield f"{variable} asks for a LLaMA-Factory backend that llamafactory-sp does not have. Unset it."
+    names = (options.model.model_name_or_path, options.preference.ref_model, *options.lora.adapter_name_or_path)
+    remote = [name for name in names if name and not Path(name).expanduser().exists()]
+    for variable in ("USE_MODELSCOPE_HUB", "USE_OPENMIND_HUB"):
+        if remote and as_boolean(os.environ.get(variable)):
+            yield (
+                f"{variable} is set, but only the Hugging Face Hub is supported. "
+                f"Download {remote[0]} yourself and give its folder, or unset {variable}."
+            )
 
 
 def _parallel_problems(parallel: ParallelOptions) -> Iterator[str]:
@@ -81,11 +114,41 @@ def _trainer_problems(trainer: TrainerOptions) -> Iterator[str]:
         yield "fsdp_config needs fsdp: true."
     if trainer.metric_for_best_model not in (None, "loss", "eval_loss"):
         yield f"metric_for_best_model={trainer.metric_for_best_model} is never computed. Use eval_loss."
+    if trainer.save_strategy == "best" and trainer.eval_strategy == "no":
+        yield "save_strategy: best saves after an evaluation, so it needs eval_strategy: steps or epoch."
+    if trainer.optim.endswith(("layerwise", "lomo")):
+        yield f"optim={trainer.optim} steps inside the backward pass, before the ranks have summed it. Choose another."
+    if trainer.deepspeed and trainer.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+        yield f"lr_scheduler_type={trainer.lr_scheduler_type} cannot work under DeepSpeed. Choose another."
+    yield from _word_problems(trainer)
 
 
-def launch_problems(options: Options, world_size: int) -> Iterator[str]:
-    """What stands in the way of training, though not of inspecting."""
-    size, trainer, data = options.parallel.sequence_parallel_size, options.trainer, options.data
+def _word_problems(trainer: TrainerOptions) -> Iterator[str]:
+    """Fields that are declared as any text or mapping, and fail only when they are used."""
+    levels, settings = ("passive", *get_log_levels_dict()), trainer.activation_checkpointing_kwargs
+    for name, words, choices in (
+        ("log_level", trainer.log_level, levels),
+        ("log_level_replica", trainer.log_level_replica, levels),
+        ("include_num_input_tokens_seen", trainer.include_num_input_tokens_seen, ("no", "all", "non_padding")),
+        ("dataloader_multiprocessing_context", trainer.dataloader_multiprocessing_context, get_all_start_methods()),
+        ("debug", trainer.debug.split() if isinstance(trainer.debug, str) else trainer.debug, ("underflow_overflow",)),
+        (
+            "activation_checkpointing_kwargs",
+            list(settings) if isinstance(settings, dict) else None,
+            _CHECKPOINTING_KEYS,
+        ),
+    ):
+        for word in words if isinstance(words, list) else [words]:
+            if isinstance(word, str) and word not in choices:
+                yield f"{name}: {word} is not available. Use {', '.join(choices)}.{nearest_hint(word, choices)}"
+    if not isinstance(trainer.lr_scheduler_kwargs, dict | None):
+        yield f"lr_scheduler_kwargs must be a mapping, not {trainer.lr_scheduler_kwargs!r}."
+    layers = settings.get("every_n_layers", 1) if isinstance(settings, dict) else 1
+    if not isinstance(layers, int) or layers < 1:
+        yield f"every_n_layers={layers} in activation_checkpointing_kwargs must be a whole number, at least 1."
+
+
+def size_problems(size: int, world_size: int) -> Iterator[str]:
     if world_size == 1 and size > 1:
         yield (
             f"sequence_parallel_size={size} needs {size} ranks, but only one was launched. Run: "
@@ -97,6 +160,12 @@ def launch_problems(options: Options, world_size: int) -> Iterator[str]:
             f"sequence_parallel_size={size} does not divide the {world_size} launched ranks. "
             f"Use {', '.join(divisors[:-1])} or {divisors[-1]}."
         )
+
+
+def launch_problems(options: Options, world_size: int) -> Iterator[str]:
+    """What stands in the way of training, though not of inspecting."""
+    trainer, data = options.trainer, options.data
+    yield from size_problems(options.parallel.sequence_parallel_size, world_size)
     if not trainer.do_train and not trainer.evaluates:
         yield "Neither do_train nor do_eval is set, so there is nothing to do. Add do_train: true."
     if not trainer.output_dir:

@@ -1,5 +1,6 @@
 """Which packs each group trains on. An optimizer step's packs depend only on the seed and on how many it takes."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -26,6 +27,11 @@ class StepSampler:
     def steps_per_epoch(self) -> int:
         steps, remainder = divmod(len(self.lengths), self.packs_per_step)
         return steps + (remainder > 0 and not self.drop_last)
+
+    def total_steps(self, trainer: TrainingArguments) -> int:
+        return (
+            trainer.max_steps if trainer.max_steps > 0 else math.ceil(trainer.num_train_epochs * self.steps_per_epoch)
+        )
 
     def steps(self, epoch: int) -> Iterator[np.ndarray]:
         count = len(self.lengths)

@@ -1,18 +1,23 @@
 """The ranks of a job: joining them, agreeing among them, and cutting them into groups."""
 
 import atexit
+import logging
 import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from itertools import pairwise, takewhile
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from llamafactory_sp.errors import RankError, UserError, refuse
+from llamafactory_sp.distributed.placement import become_rank, is_launched, launched_local_rank
+from llamafactory_sp.errors import RankError, UserError, first_line, refuse
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -137,39 +142,93 @@ def gloo_group(timeout: timedelta | None) -> dist.ProcessGroup:
     return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
 
 
-def launched_local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", "0"))
-
-
 def join_world(*, use_cpu: bool, timeout: timedelta, carries_host_tensors: bool = False) -> World:
     """Connect the launched ranks, over NCCL on GPUs and gloo otherwise. FSDP2 reduces offloaded tensors on the host."""
     gpus = 0 if use_cpu else torch.cuda.device_count()
-    local_rank = launched_local_rank()
-    if local_rank < gpus:
-        torch.cuda.set_device(local_rank)
-        _expand_segments()
-    if "RANK" not in os.environ and not dist.is_initialized():
-        return World(uses_gpu=gpus > 0)
     if not dist.is_initialized():
+        become_rank()
+        if "RANK" not in os.environ:
+            _take_gpu(launched_local_rank(), gpus)
+            return World(uses_gpu=gpus > 0)
         _share_network_interface()
         on_gpus = "cuda:nccl,cpu:gloo" if carries_host_tensors else "nccl"
-        dist.init_process_group(on_gpus if gpus else "gloo", timeout=timeout)
+        try:
+            dist.init_process_group(on_gpus if gpus else "gloo", timeout=timeout)  # NCCL touches no GPU yet
+        except (dist.DistError, ValueError) as error:
+            raise RankError(could_not_meet(error)) from None
         atexit.register(leave_world)
-    world = World(
-        size=dist.get_world_size(),
-        rank=dist.get_rank(),
-        local_rank=local_rank,
-        uses_gpu=gpus > 0,
-        timeout=timeout,
-        control=gloo_group(_CONTROL_TIMEOUT),
-    )
-    with world.together():
-        if 0 < gpus <= local_rank:
-            raise UserError(
-                f"More ranks were launched than this machine has GPUs ({gpus}). "
-                f"Use --nproc_per_node {gpus}, or set use_cpu: true to run every rank on the CPU."
-            )
+    size, rank, control = dist.get_world_size(), dist.get_rank(), gloo_group(_CONTROL_TIMEOUT)
+    world = World(size=size, rank=rank, uses_gpu=gpus > 0, timeout=timeout, control=control)
+    world = replace(world, local_rank=_settle_on_machine(world, gpus))
+    _take_gpu(world.local_rank, gpus)
     return world
+
+
+def could_not_meet(error: Exception) -> str:
+    return f"The ranks could not meet: {first_line(error).rstrip('.')}. Check MASTER_ADDR and MASTER_PORT."
+
+
+def _settle_on_machine(world: World, gpus: int) -> int:
+    """This rank's number there. Without LOCAL_RANK, accelerate would take each GPU rank for a job of its own."""
+    # Containers may share a host's name and have cards of their own.
+    cards = [str(torch.cuda.get_device_properties(index).uuid) for index in range(gpus) if not is_launched()]
+    machines = world.gather(machine := (socket.gethostname(), *cards))
+    local_rank = int(os.environ.setdefault("LOCAL_RANK", str(machines[: world.rank].count(machine))))
+    local_ranks = world.gather(local_rank)
+    local_size = local_rank + 1 + sum(1 for _ in takewhile(bool, local_ranks[world.rank + 1 :]))
+    os.environ |= {"RANK": str(world.rank), "WORLD_SIZE": str(world.size)}
+    os.environ.setdefault("LOCAL_WORLD_SIZE", str(local_size))
+    with world.together():
+        if any(own not in (0, before + 1) for before, own in pairwise(local_ranks)):
+            raise UserError(
+                f"The ranks of a machine must be consecutive, but their local ranks are {local_ranks}. "
+                "Deal them out a machine at a time, as srun --distribution=block does."
+            )
+        if 0 < gpus <= local_rank:
+            raise UserError(_too_few_gpus(gpus, local_size))
+    if local_rank == 0 and local_size < gpus and world.size > 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
+        logger.warning(
+            "Only %d of this machine's %d GPUs have a rank. Start a task for each, or one for the machine that runs "
+            "`llamafactory-sp train` with NPROC_PER_NODE=%d.",
+            *(local_size, gpus, gpus),
+        )
+    if not gpus and "OMP_NUM_THREADS" not in os.environ:
+        os.environ["OMP_NUM_THREADS"] = str(threads := threads_for_each(local_size))
+        torch.set_num_threads(threads)
+    return local_rank
+
+
+def _too_few_gpus(gpus: int, ranks: int) -> str:
+    remedy = f"Use --nproc_per_node {gpus}"
+    if "SLURM_PROCID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
+        remedy = f"Each task must see all of its machine's: use --gpus-per-node={ranks} in place of --gpus-per-task"
+    return (
+        f"More ranks were launched than this machine has GPUs ({gpus}). "
+        f"{remedy}, or set use_cpu: true to run every rank on the CPU."
+    )
+
+
+def threads_for_each(cpu_ranks: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(cores // cpu_ranks, 1)
+
+
+def _take_gpu(index: int, gpus: int) -> None:
+    if index < gpus:
+        torch.cuda.set_device(index)
+        _expand_segments()
+
+
+@contextmanager
+def timeout_of_new_groups(timeout: timedelta) -> Iterator[None]:
+    """DeepSpeed and FSDP2 form groups without one, and a group does not inherit the world's."""
+    c10d = dist.distributed_c10d
+    before = c10d.default_pg_timeout, c10d.default_pg_nccl_timeout
+    c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
+    try:
+        yield
+    finally:
+        c10d.default_pg_timeout, c10d.default_pg_nccl_timeout = before
 
 
 def _expand_segments() -> None:
@@ -192,7 +251,7 @@ def meet_other_ranks(timeout: timedelta) -> bool:
         # Connecting a gloo group needs all of its members.
         if dist.is_initialized():
             gloo_group(timeout)
-        elif int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        elif is_launched() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             dist.init_process_group("gloo", timeout=timeout)
     except (RuntimeError, ValueError):
         return False

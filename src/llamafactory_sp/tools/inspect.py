@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import os
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.config.options import DataOptions, Options
+from llamafactory_sp.config.validation import size_problems
 from llamafactory_sp.data.media.processor import MediaProcessor
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import prepare_data
@@ -22,6 +22,7 @@ from llamafactory_sp.data.samples import Sample, Samples
 from llamafactory_sp.data.shards import ShardBuilder
 from llamafactory_sp.data.stream.buffers import Buffer
 from llamafactory_sp.data.stream.dealing import Stream
+from llamafactory_sp.distributed.placement import ranks_to_expect
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, counted
 from llamafactory_sp.models.cost import planner_for
@@ -43,6 +44,8 @@ def inspect(options: Options, dump_path: Path | None) -> None:
         support, refusal = check_model(config, options, vocabulary_size, takes_pairs=stage.takes_pairs), None
     except UserError as error:
         support, refusal = None, error
+    size = options.parallel.sequence_parallel_size
+    ranks = ranks_to_expect(0 if options.trainer.use_cpu else torch.cuda.device_count(), size)
     shares = support.shares_prefixes if support else options.parallel.share_prefixes
     data = prepare_data(options, tokenisation._replace(can_share=not support or support.can_share), World())
     train, buffer = data.train, None
@@ -62,8 +65,7 @@ def inspect(options: Options, dump_path: Path | None) -> None:
         if packs is not None:
             print(f"== {title} ==", *_describe_lengths(packs, capacity), "", sep="\n")
     if train is not None:
-        size = options.parallel.sequence_parallel_size
-        sampler = training_sampler(train.lengths, options.trainer, _groups(size), shuffles=options.shuffles)
+        sampler = training_sampler(train.lengths, options.trainer, max(ranks // size, 1), shuffles=options.shuffles)
         print("== Steps ==", *_describe_steps(sampler, options, size), sep="\n")
         if support and sampler.steps_per_epoch:
             planner = planner_for(config, options.parallel)
@@ -73,8 +75,8 @@ def inspect(options: Options, dump_path: Path | None) -> None:
             print(*_describe_grouping(train, options.data, tokenisation.vision), sep="\n")
     for warning in (*tokenisation.notices, *data.warnings()):
         logger.warning("%s", warning)
-    if refusal:
-        logger.warning("`train` would stop: %s", refusal)
+    for problem in (*size_problems(size, ranks), *([refusal] if refusal else [])):
+        logger.warning("`train` would stop: %s", problem)
 
 
 def _dump(datasets: Sequence[Samples], path: Path) -> None:
@@ -144,17 +146,9 @@ def _describe_lengths(packs: Packs, capacity: int | None) -> Iterator[str]:
         yield "Packing is off, so each sample is a pack of its own."
 
 
-def _groups(size: int) -> int:
-    """As many as `train` would launch here, or in the job that NNODES and NPROC_PER_NODE describe."""
-    ranks = int(os.environ.get("NNODES", 1)) * int(os.environ.get("NPROC_PER_NODE", torch.cuda.device_count()))
-    return max(ranks // size, 1)
-
-
 def _describe_steps(sampler: StepSampler, options: Options, size: int) -> Iterator[str]:
     ranks, trainer = sampler.groups * size, options.trainer
-    total = (
-        trainer.max_steps if trainer.max_steps > 0 else math.ceil(trainer.num_train_epochs * sampler.steps_per_epoch)
-    )
+    total = sampler.total_steps(trainer)
     yield (
         f"On {counted(ranks, 'rank')}, packs a step: {sampler.packs_per_step} "
         f"(batch {sampler.batch_size} x accumulation {sampler.accumulation} x {counted(sampler.groups, 'group')})."

@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 
+from llamafactory_sp.config.idle import idle_options
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.config.parsing import read_options
 from llamafactory_sp.config.validation import option_problems
@@ -13,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def parse_options(raw: Mapping[str, object]) -> Options:
-    options = read_options(raw)
+    options = _with_implied(read_options(raw))
     stage, method = STAGES[options.run.stage], options.run.finetuning_type
     refuse([*stage.problems(options), *option_problems(options)])
     # LLaMA-Factory configs often keep the settings of another method, so these are pointed out and not refused.
@@ -24,4 +26,17 @@ def parse_options(raw: Mapping[str, object]) -> Options:
             logger.warning("Without effect under %s: %s.", cause, ", ".join(changed))
     if "buffer_size" in options.data.changed() and not options.data.streaming:
         logger.warning("Without effect unless streaming is set: buffer_size.")
+    for notice in idle_options(options):
+        logger.warning("%s", notice)
     return options
+
+
+def _with_implied(options: Options) -> Options:
+    trainer, data = replace(options.trainer), options.data
+    if "per_device_eval_batch_size" not in options.given:  # transformers' 8 long samples would not fit
+        trainer.per_device_eval_batch_size = trainer.per_device_train_batch_size
+    if "do_eval" not in options.given and trainer.do_train and (data.val_size or data.eval_dataset):
+        trainer.do_eval = True
+    if trainer.save_strategy == "best":
+        trainer.metric_for_best_model = trainer.metric_for_best_model or "loss"
+    return replace(options, trainer=trainer)

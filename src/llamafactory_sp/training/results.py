@@ -50,12 +50,19 @@ def train_and_record(
     return metrics
 
 
+def step_of_weights(trainer: ShardTrainer) -> int:
+    """After training. The best step of all may be one that was not saved."""
+    best = trainer.state.best_model_checkpoint
+    return int(best.rpartition("-")[2]) if best and trainer.args.load_best_model_at_end else trainer.state.global_step
+
+
 def evaluate_and_record(trainer: ShardTrainer) -> dict[str, float]:
     args, state = trainer.args, trainer.state
     done = [entry for entry in state.log_history if "eval_loss" in entry and entry["step"] == state.global_step]
     if done and not (args.load_best_model_at_end or args.bf16_full_eval or args.fp16_full_eval):
         metrics = {name: value for name, value in done[-1].items() if name != "step"}
     else:
+        trainer.is_logging = step_of_weights(trainer) == state.global_step  # or it would pass for the last step's
         metrics = trainer.evaluate()
     trainer.save_metrics("eval", metrics)
     return metrics

@@ -15,22 +15,25 @@ from llamafactory_sp.data.prepare import PreparedData, prepare_data
 from llamafactory_sp.data.reading.sources import Indexable
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.distributed.heartbeat import heartbeat
-from llamafactory_sp.distributed.world import World, join_world
+from llamafactory_sp.distributed.world import World, join_world, timeout_of_new_groups
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.models.description import describe_model
 from llamafactory_sp.training.checkpoints.identity import check_resumable, first_day, identify, stream_start
 from llamafactory_sp.training.checkpoints.output_folder import claim_folder
 from llamafactory_sp.training.checkpoints.resuming import checkpoint_to_resume
 from llamafactory_sp.training.engines.choice import engines_reset_afterwards
+from llamafactory_sp.training.engines.span import SpanCheck
 from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.reporting.console import rank_log, set_up_logging
 from llamafactory_sp.training.reporting.log_file import LogFile
 from llamafactory_sp.training.reporting.out_of_memory import advising_on_memory
+from llamafactory_sp.training.reporting.overview import show_overview
 from llamafactory_sp.training.reporting.plots import save_plots
 from llamafactory_sp.training.reporting.summary import introduce, sum_up
-from llamafactory_sp.training.results import evaluate_and_record, train_and_record
+from llamafactory_sp.training.results import evaluate_and_record, step_of_weights, train_and_record
 from llamafactory_sp.training.setup.assembly import assemble_model, connect_model
 from llamafactory_sp.training.setup.layout import Layout, lay_out
+from llamafactory_sp.training.setup.rehearsal import check_optimizer_targets, check_schedule
 from llamafactory_sp.training.stages import STAGES
 from llamafactory_sp.training.trainer import ShardTrainer
 
@@ -98,7 +101,7 @@ def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> d
         history, peaks = trainer.state.log_history, trainer.throughput.peaks()
         if world.rank == 0:
             plots = save_plots(history, stage.charted, folder) if options.run.plot_loss else []
-            sum_up(history, peaks, plots, data, folder)
+            sum_up(trainer.state, step_of_weights(trainer), peaks, plots, data, folder)
             logger.info("The %s in %s.", "model and the logs are" if identity else "results are", folder)
         return metrics
 
@@ -108,7 +111,12 @@ def job(options: Options) -> Iterator[World]:
     trainer = options.trainer
     timeout = timedelta(seconds=trainer.ddp_timeout)
     world = join_world(use_cpu=trainer.use_cpu, timeout=timeout, carries_host_tensors=bool(trainer.fsdp))
-    with rank_log(options.run.log_dir, world), heartbeat(world), engines_reset_afterwards():
+    with (
+        rank_log(options.run.log_dir, world),
+        heartbeat(world),
+        timeout_of_new_groups(timeout),
+        engines_reset_afterwards(),
+    ):
         with world.together():
             refuse(launch_problems(options, world.size))
         yield world
@@ -119,8 +127,12 @@ def build_trainer(data: PreparedData, options: Options, layout: Layout, resumed:
     objective = stage.objective(options, layout, data, resumed)
     with layout.world.together():
         model = assemble_model(layout.description, options, layout.engine, layout.world)
-        connect_model(model, layout)
-    return ShardTrainer(model, data, layout, objective, LogFile(options.trainer.folder, stage.charted))
+        fused = connect_model(model, layout)
+        check_optimizer_targets(layout.arguments, model)
+    show_overview(model, fused, data, options, layout)
+    trainer = ShardTrainer(model, data, layout, objective, LogFile(options.trainer.folder, stage.charted))
+    trainer.add_callback(SpanCheck(lambda: trainer.model_wrapped, layout.engine.name, layout.world))
+    return trainer
 
 
 def _check_splits(data: PreparedData, options: Options, layout: Layout) -> None:
@@ -138,3 +150,4 @@ def _check_splits(data: PreparedData, options: Options, layout: Layout) -> None:
             f"dataloader_drop_last leaves no step, as {len(data.train)} packs do not fill one of "
             f"{sampler.packs_per_step}. Remove it, or lower the batch size."
         )
+    check_schedule(layout.arguments, sampler.total_steps(layout.arguments))  # now that its length is known

@@ -41,7 +41,10 @@ class _StepHooks(TrainerCallback):
     def __init__(self, model: Model, recomputation: Recomputation, accelerator: Accelerator) -> None:
         self._model, self._recomputation, self._accelerator = without_adapter(model), recomputation, accelerator
 
-    def on_train_begin(self, *args: object, **_: object) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        state.compute_steps(args, state.max_steps)  # or a checkpoint's save_steps and the like would win over ours
         # The Trainer has turned checkpointing on, and with it a backward pass through frozen layers, which only
         # reentrant checkpoints need.
         self._model.disable_input_require_grads()
@@ -59,6 +62,7 @@ class _StepHooks(TrainerCallback):
 
 class ShardTrainer(Trainer):
     loss_is_scaled_for_ga = True
+    is_logging = True
     model: Model
     train_dataset: Packs | Stream
     eval_dataset: Packs
@@ -160,7 +164,8 @@ class ShardTrainer(Trainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             logs = logs | self.losses.drain() | self.throughput.read() | self.sharing.read()
-        super().log(logs, start_time)
+        if self.is_logging:
+            super().log(logs, start_time)
 
     def save_checkpoint(self) -> None:
         """Between two steps, out of turn."""

@@ -80,6 +80,11 @@ class Stream:
         """Of this group's next step, if the stream is being read."""
         return self._dealt[0].micro_batches[0].samples[0] if self._dealt else None
 
+    def next_step_tokens(self) -> int:
+        """Of all groups. All ranks call this together, while the stream is being read."""
+        own = sum(len(sample.input_ids) for batch in self._dealt[0].micro_batches for sample in batch.samples)
+        return int(self._world.sum(own)[0]) * self._sampler.groups // self._world.size
+
     def micro_batches(self) -> Iterator[MicroBatch | UserError]:
         """This group's, without end. All ranks draw them in step."""
         share: _Share | UserError = self._dealt[0]

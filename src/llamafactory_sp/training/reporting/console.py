@@ -17,6 +17,7 @@ from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.data.folders import writing_to
 from llamafactory_sp.data.samples import IGNORED, Sample
+from llamafactory_sp.distributed.placement import is_first_rank
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 
@@ -36,14 +37,10 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         line = ("Warning: " if record.levelno == logging.WARNING else "") + printable(record.getMessage())
-        if _is_first_rank():
+        if is_first_rank():
             tqdm.write(line, file=sys.stderr)
         elif isinstance(sys.stderr, _Copying):
             print(line, file=sys.stderr.file)
-
-
-def _is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
 
 
 def set_up_logging() -> None:
@@ -51,7 +48,7 @@ def set_up_logging() -> None:
     logger.setLevel(logging.INFO)
     if not logger.hasHandlers():
         logger.addHandler(_Handler())
-    if not _is_first_rank():
+    if not is_first_rank():
         from transformers.utils import logging as transformers_logging
 
         transformers_logging.set_verbosity_error()

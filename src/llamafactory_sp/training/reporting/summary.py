@@ -3,10 +3,11 @@
 import logging
 from pathlib import Path
 
+from transformers import TrainerState
+
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.templates.setup import Tokenisation
-from llamafactory_sp.errors import counted
 from llamafactory_sp.training.reporting.console import show_sample
 from llamafactory_sp.training.reporting.plots import series, sparkline
 from llamafactory_sp.training.reporting.skipped import SKIPPED_FILE, list_skipped
@@ -18,10 +19,6 @@ def introduce(data: PreparedData, tokenisation: Tokenisation, folder: Path) -> N
     list_skipped(data, folder)
     for warning in (*tokenisation.notices, *data.warnings()):
         logger.warning("%s", warning)
-    for purpose, packs in (("Training", data.train), ("Evaluation", data.eval)):
-        if isinstance(packs, Packs):
-            sizes = counted(len(packs.samples.lengths), "sample"), counted(len(packs), "pack")
-            logger.info("%s data: %s in %s, %s tokens.", purpose, *sizes, f"{packs.samples.lengths.sum():,}")
     for first in (data.train, data.eval):
         if first and (sample := first.samples[0] if isinstance(first, Packs) else first.first_sample()):
             shown = show_sample(sample, tokenisation.tokenizer)
@@ -29,16 +26,22 @@ def introduce(data: PreparedData, tokenisation: Tokenisation, folder: Path) -> N
             break
 
 
-def sum_up(history: list[dict], peaks: list[int], plots: list[Path], data: PreparedData, folder: Path) -> None:
+def sum_up(
+    state: TrainerState, step: int, peaks: list[int], plots: list[Path], data: PreparedData, folder: Path
+) -> None:
+    """`step` is that of the saved weights."""
+    history = state.log_history
     logger.info("Peak memory of each rank, in MiB: %s.", ", ".join(map(str, peaks)))
     if losses := list(series(history, "loss").values()):
         logger.info("Training loss: %.4f %s %.4f", losses[0], sparkline(losses), losses[-1])
     if held_out := series(history, "eval_loss"):
-        last = held_out[max(held_out)]
+        last = held_out.get(step, held_out[max(held_out)])
         if 0 in held_out and len(held_out) > 1:
             logger.info("Held-out loss: %.4f before training, %.4f after.", held_out[0], last)
         else:
             logger.info("Held-out loss: %.4f.", last)
+    if step != state.global_step:
+        logger.info("The saved weights are those of step %d, which had the best held-out loss.", step)
     for path in plots:
         logger.info("Plot: %s", path)
     for warning in data.warnings():

@@ -12,10 +12,12 @@ from transformers import TrainingArguments
 from transformers.trainer_pt_utils import AcceleratorConfig
 
 from llamafactory_sp.config.options import ModelOptions, Options
-from llamafactory_sp.config.trainer import TrainerOptions
+from llamafactory_sp.config.trainer import PASSED_OVER, TrainerOptions
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.training.engines.engine import Engine
+from llamafactory_sp.training.engines.span import check_accelerate
+from llamafactory_sp.training.setup.rehearsal import rehearse
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +31,9 @@ def training_arguments(options: Options, world: World, engine: Engine, is_folder
     if not world.uses_gpu and values["tf32"]:
         logger.warning("tf32 is passed over on the CPU.")
         values["tf32"] = None
+    values |= {name: getattr(TrainerOptions, name) for name in PASSED_OVER}
+    if not trainer.dataloader_num_workers:
+        values["dataloader_multiprocessing_context"] = None
     values["do_eval"] = trainer.evaluates
     values["ddp_backend"] = None  # the ranks are connected already
     values["save_on_each_node"] = not is_folder_shared
@@ -44,7 +49,9 @@ def training_arguments(options: Options, world: World, engine: Engine, is_folder
     accelerator = cast(AcceleratorConfig, arguments.accelerator_config)
     if accelerator.split_batches or accelerator.dispatch_batches or accelerator.gradient_accumulation_kwargs:
         raise UserError("accelerator_config cannot split, dispatch or accumulate batches. Remove those keys.")
+    check_accelerate(arguments, world)
     engine.check_arguments(arguments)
+    rehearse(trainer, arguments, world.rank)
     return arguments
 
 

@@ -1,6 +1,6 @@
 """Building the model that the trainer gets: weights, adapter and our attention."""
 
-import logging
+from collections.abc import Sequence
 
 import torch
 from transformers import set_seed
@@ -18,8 +18,6 @@ from llamafactory_sp.models.tuning import add_adapter, choose_layers
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.setup.layout import Layout
-
-logger = logging.getLogger(__name__)
 
 
 def assemble_model(description: ModelDescription, options: Options, engine: Engine, world: World) -> Model:
@@ -52,14 +50,15 @@ def assemble_model(description: ModelDescription, options: Options, engine: Engi
     return model
 
 
-def connect_model(model: Model, layout: Layout) -> None:
+def connect_model(model: Model, layout: Layout) -> Sequence[str]:
+    """Returns what is fused."""
     model, smoothing = without_adapter(model), layout.arguments.label_smoothing_factor
     if not layout.support.is_shardable:
         connect_one_sample_at_a_time(model, smoothing=smoothing)
-        return
+        return ()
     in_use = fuse_layers(model, layout.fused)  # first, since tiling wraps an MLP's forward
-    logger.info("Fused: %s.", ", ".join(in_use) or "nothing")
     coef, fuses_head = layout.support.aux_loss_coef, Fused.HEAD in in_use
     connect(model, smoothing=smoothing, aux_loss_coef=coef, tiles_mlp=layout.tiles_mlp, fuses_head=fuses_head)
     if layout.tiles_mlp:
         layout.engine.gather_once_a_pass(mlps_of(model))
+    return in_use

@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedConfig, TrainingArguments
 
 from llamafactory_sp.attention.kernels.interface import HeadSpec, Kernel
-from llamafactory_sp.attention.kernels.selection import choose_kernels, describe
+from llamafactory_sp.attention.kernels.selection import choose_kernels
 from llamafactory_sp.attention.library_ring import load_zigzag_module
 from llamafactory_sp.attention.merge import fused_merge, plain_merge
 from llamafactory_sp.attention.micro_batch import AttentionSettings
@@ -53,7 +53,6 @@ def attention_settings(
     if uses_library:
         with world.together():
             _check_library_ring(kernels)
-    logger.info("Attention in %s: %s.", str(heads.dtype).removeprefix("torch."), describe(kernels))
     merge = fused_merge if Fused.MERGE in fused else plain_merge
     return AttentionSettings(kernels=kernels, merge=merge, uses_library_ring=uses_library)
 

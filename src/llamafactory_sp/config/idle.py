@@ -1,0 +1,48 @@
+"""The Trainer's options that would do nothing in a run. They are pointed out, since shared configs often hold them."""
+
+from collections.abc import Iterator
+
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.trainer import PASSED_OVER, TrainerOptions
+
+_HUB = ("hub_token", "hub_private_repo", "hub_model_id", "hub_strategy", "hub_always_push", "hub_revision")
+_TRACKIO = ("project", "trackio_space_id", "trackio_bucket_id", "trackio_static_space_id")
+_DDP = ("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers")
+_SCHEDULES_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
+
+
+def idle_options(options: Options) -> Iterator[str]:
+    trainer, defaults = options.trainer, TrainerOptions()
+    for cause, names in _idle(trainer):
+        if changed := [name for name in names if getattr(trainer, name) != getattr(defaults, name)]:
+            yield f"Without effect {cause}: {', '.join(changed)}."
+    if not trainer.evaluates and (options.data.val_size or options.data.eval_dataset):
+        name = "val_size holds rows out" if options.data.val_size else "eval_dataset is read"
+        yield f"{name}, but evaluation is off. Set do_eval: true, or remove it."
+
+
+def _idle(trainer: TrainerOptions) -> Iterator[tuple[str, tuple[str, ...]]]:
+    for reason in dict.fromkeys(PASSED_OVER.values()):
+        yield f"as {reason}", tuple(name for name in PASSED_OVER if PASSED_OVER[name] == reason)
+    schedule, reporters = trainer.lr_scheduler_type, trainer.report_to or ()
+    if schedule in _SCHEDULES_WITHOUT_WARMUP:
+        yield f"under lr_scheduler_type: {schedule}", ("warmup_steps",)
+    if schedule in ("constant", "constant_with_warmup"):
+        yield f"under lr_scheduler_type: {schedule}", ("lr_scheduler_kwargs",)
+    if not trainer.optim.startswith(("galore", "apollo")):
+        yield "unless optim is GaLore or APOLLO", ("optim_target_modules",)
+    if trainer.optim in ("sgd", "adagrad", "adafactor") or trainer.optim.startswith("rmsprop"):
+        yield f"under optim: {trainer.optim}", ("adam_beta1", "adam_beta2", "adam_epsilon")
+    if trainer.eval_strategy == "no":
+        yield "unless eval_strategy is set", ("eval_steps", "eval_delay", "load_best_model_at_end")
+    if not trainer.dataloader_num_workers:
+        yield (
+            "unless dataloader_num_workers is set",
+            ("dataloader_persistent_workers", "dataloader_multiprocessing_context"),
+        )
+    if not trainer.push_to_hub:
+        yield "unless push_to_hub is set", _HUB
+    if not any(name in reporters for name in ("trackio", "all")):
+        yield "unless report_to holds trackio", _TRACKIO
+    if trainer.deepspeed or trainer.fsdp:
+        yield "outside DDP", _DDP

@@ -1,0 +1,85 @@
+"""The block that opens a run: who trains what, how, and on how much."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import nn
+
+from llamafactory_sp.attention.kernels.selection import describe
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.prepare import PreparedData
+from llamafactory_sp.data.stream.dealing import Stream
+from llamafactory_sp.errors import counted
+from llamafactory_sp.training.setup.arguments import compute_dtype
+from llamafactory_sp.training.setup.layout import Layout
+
+logger = logging.getLogger(__name__)
+
+
+def show_overview(model: nn.Module, fused: Sequence[str], data: PreparedData, options: Options, layout: Layout) -> None:
+    """All ranks call this together."""
+    kernels = describe(layout.attention.kernels) if layout.support.is_shardable else "the model's own"
+    lines = [
+        f"Ranks: {_ranks(layout)}",
+        f"Groups: {_groups(layout)}",
+        f"Engine: {layout.engine.name if layout.world.size > 1 or layout.engine.arguments else 'one process'}",
+        f"Attention in {str(compute_dtype(options)).removeprefix('torch.')}: {kernels}",
+        f"Fused: {', '.join(fused) or 'nothing'}",
+        f"Parameters: {_parameters(model, options)}",
+        *_data(data),
+        *(_steps(data.train, layout) if data.train and options.trainer.do_train else ()),
+    ]
+    logger.info("This run:\n%s", "\n".join(f"  {line}." for line in lines))
+
+
+def _ranks(layout: Layout) -> str:
+    world = layout.world
+    devices = world.gather(torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "CPU")
+    machines = world.gather(world.local_rank).count(0) or 1
+    return f"{world.size} on {counted(machines, 'machine')} ({', '.join(dict.fromkeys(devices))})"
+
+
+def _groups(layout: Layout) -> str:
+    size, heads = layout.group.size, layout.group.ulysses_size
+    if size == 1:
+        return "none, as sequence_parallel_size is 1"
+    mode = {1: "a zigzag ring", size: "Ulysses"}.get(heads, f"Ulysses over {heads} in a ring of {size // heads}")
+    return f"{layout.group.dp_size} of {size} ranks, with {mode}"
+
+
+def _parameters(model: nn.Module, options: Options) -> str:
+    total = sum(map(_size, model.parameters()))
+    if not options.trainer.do_train:
+        return f"{total:,}"
+    trained = sum(_size(weight) for weight in model.parameters() if weight.requires_grad)
+    return f"{trained:,} of {total:,} are trained ({trained / total:.2%}, {options.run.finetuning_type})"
+
+
+def _size(weight: nn.Parameter) -> int:
+    """ZeRO-3 leaves an empty tensor in a weight's place, and a 4-bit one holds two numbers to the byte."""
+    if unpacked := getattr(getattr(weight, "quant_state", None), "shape", None):
+        return int(unpacked.numel())
+    return getattr(weight, "ds_numel", weight.numel())
+
+
+def _data(data: PreparedData) -> Iterator[str]:
+    for purpose, packs in (("Training", data.train), ("Evaluation", data.eval)):
+        if isinstance(packs, Packs):
+            samples, tokens = counted(len(packs.samples.lengths), "sample"), packs.samples.lengths.sum()
+            yield f"{purpose} data: {samples} in {counted(len(packs), 'pack')}, {tokens:,} tokens"
+        elif packs:
+            yield f"{purpose} data: a stream"
+
+
+def _steps(packs: Packs | Stream, layout: Layout) -> Iterator[str]:
+    sampler = layout.sampler(packs, "train")
+    if isinstance(packs, Stream):
+        tokens = f"{packs.next_step_tokens():,} tokens in the first"
+    else:
+        tokens = f"{packs.samples.lengths.sum() * min(sampler.packs_per_step / len(packs), 1):,.0f} tokens on average"
+    factors = f"batch {sampler.batch_size} x accumulation {sampler.accumulation} x {counted(sampler.groups, 'group')}"
+    yield f"A step: {counted(sampler.packs_per_step, 'pack')} ({factors}), {tokens}"
+    epoch = "" if isinstance(packs, Stream) else f", {sampler.steps_per_epoch:,} to an epoch"
+    yield f"Steps: {sampler.total_steps(layout.arguments):,}{epoch}"
