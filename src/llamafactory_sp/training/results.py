@@ -8,11 +8,10 @@ from pathlib import Path
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.training.checkpoints.output_folder import shelving_stale_weights
 from llamafactory_sp.training.checkpoints.record import Record, RunIdentity, read_record
-from llamafactory_sp.training.checkpoints.resuming import SkippedWeights, how_to_go_on
+from llamafactory_sp.training.checkpoints.resuming import how_to_go_on
 from llamafactory_sp.training.checkpoints.saving import Checkpointer
 from llamafactory_sp.training.checkpoints.stopping import StopOnSignal
 from llamafactory_sp.training.reporting.stream_log import StreamLog
-from llamafactory_sp.training.setup.arguments import muted
 from llamafactory_sp.training.trainer import ShardTrainer
 
 logger = logging.getLogger(__name__)
@@ -27,17 +26,15 @@ def train_and_record(
         return Record(run, trainer.losses.unlogged, trainer.stream.progress if trainer.stream else None)
 
     trainer.checkpointer = Checkpointer(layout, record, options.trainer.save_total_limit, way_on)
-    stop = StopOnSignal(layout.world, way_on)
-    for callback in (trainer.checkpointer, stop, SkippedWeights(layout.engine, trainer.model, resumed)):
-        trainer.add_callback(callback)
+    trainer.model_options = options.model
+    trainer.add_callback(stop := StopOnSignal(layout.world, way_on))
     if trainer.stream and layout.world.rank == 0:
         trainer.add_callback(StreamLog(trainer.stream, folder))
-    skipped_weights = muted("transformers.trainer", "keys in the checkpoint model loaded")  # SkippedWeights loads them
     if resumed:
         logger.info("Resuming from %s.", resumed)
         trainer.losses.unlogged = read_record(resumed).unlogged_steps
     holds_base = run.finetuning_type == "lora" and folder.resolve() == Path(options.model.model_name_or_path).resolve()
-    with trainer.checkpointer.explaining_write_failures(folder), stop.listening(), skipped_weights:
+    with trainer.checkpointer.explaining_write_failures(folder), stop.listening():
         with trainer.checkpointer.saving_when_data_fails(trainer.save_checkpoint, lambda: trainer.state.global_step):
             metrics = trainer.train(resume_from_checkpoint=str(resumed) if resumed else None).metrics
         with shelving_stale_weights(folder) if trainer.args.should_save and not holds_base else nullcontext():

@@ -19,6 +19,7 @@ from llamafactory_sp.distributed.world import World, join_world, timeout_of_new_
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.models.description import describe_model
 from llamafactory_sp.training.checkpoints.identity import check_resumable, first_day, identify, stream_start
+from llamafactory_sp.training.checkpoints.lock import holding_folder
 from llamafactory_sp.training.checkpoints.output_folder import claim_folder
 from llamafactory_sp.training.checkpoints.resuming import checkpoint_to_resume
 from llamafactory_sp.training.engines.choice import engines_reset_afterwards
@@ -72,6 +73,7 @@ def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> d
         with world.together():
             description = describe_model(options, stage)
             stage.check(options, description)
+        stack.enter_context(holding_folder(folder, world))
         resumed = checkpoint_to_resume(options, world)
         tokenisation = description.tokenisation._replace(day=first_day(resumed, world))
         layout = lay_out(description._replace(tokenisation=tokenisation), options, world)
@@ -81,7 +83,7 @@ def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> d
         identity = identify(data.train, options, layout) if data.train and options.trainer.do_train else None
         with world.together():
             if identity and resumed:
-                check_resumable(resumed, identity, ignore_data=options.trainer.ignore_data_skip)
+                check_resumable(resumed, identity, layout, ignore_data=options.trainer.ignore_data_skip)
         if identity and isinstance(data.train, Stream):
             start = stream_start(resumed, identity, ignore_data=options.trainer.ignore_data_skip)
             stack.enter_context(data.train.reading(start, layout.sampler(data.train, "train")))

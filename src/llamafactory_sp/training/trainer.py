@@ -16,7 +16,7 @@ from accelerate import Accelerator
 from peft import PeftModel
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
 
 from llamafactory_sp.data.batches import ShardLoader
@@ -28,7 +28,7 @@ from llamafactory_sp.errors import DataError, UserError
 from llamafactory_sp.models.adapters import save_base_changes
 from llamafactory_sp.models.anatomy import Model, without_adapter
 from llamafactory_sp.models.recomputation import Recomputation
-from llamafactory_sp.training.checkpoints.saving import Checkpointer, check_weights
+from llamafactory_sp.training.checkpoints.trainer import CheckpointingTrainer
 from llamafactory_sp.training.reporting.log_file import LogFile
 from llamafactory_sp.training.reporting.losses import LossTracker
 from llamafactory_sp.training.reporting.sharing import SharingMeter
@@ -60,7 +60,7 @@ class _StepHooks(TrainerCallback):
             budget.finish_step(was_skipped=self._accelerator.optimizer_step_was_skipped)
 
 
-class ShardTrainer(Trainer):
+class ShardTrainer(CheckpointingTrainer):
     loss_is_scaled_for_ga = True
     is_logging = True
     model: Model
@@ -76,7 +76,6 @@ class ShardTrainer(Trainer):
         self.stream = trained if isinstance(trained, Stream) else None
         self.shards_in_work: list[Shard] = []
         self.throughput, self.losses = ThroughputMeter(layout.world), LossTracker(layout.world, self.train_dataset)
-        self.checkpointer: Checkpointer | None = None
         self.sharing = SharingMeter(layout.world, layout.support.sharing_notice)
         # save_pretrained would write on the job's first rank alone, and not on each machine that needs a copy.
         vars(model)["should_save_on_this_rank"] = bool
@@ -167,23 +166,7 @@ class ShardTrainer(Trainer):
         if self.is_logging:
             super().log(logs, start_time)
 
-    def save_checkpoint(self) -> None:
-        """Between two steps, out of turn."""
-        self._save_checkpoint(self.model_wrapped, trial=None)
-        self.control = self.callback_handler.on_save(self.args, self.state, self.control)
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Also the first thing that the Trainer does for a checkpoint."""
-        engine, args, folder = self.layout.engine, self.args, Path(output_dir or self.args.output_dir or "")
-        trained = (engine.local_part(weight) for weight in self.model.parameters() if weight.requires_grad)
-        check_weights(trained, self.layout.world, self.state.global_step)
-        if _internal_call and self.checkpointer:
-            self.checkpointer.begin(folder, args.should_save)
-        else:
-            engine.save_whole(self)
-        on_each_node = args.save_on_each_node
-        args.save_on_each_node &= not engine.shards_weights  # only the first rank gathers them
-        super().save_model(output_dir, _internal_call)
-        args.save_on_each_node = on_each_node
-        if args.should_save and isinstance(self.model, PeftModel):
-            save_base_changes(self.model, folder)
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
+        super()._save(output_dir, state_dict)
+        if self.args.should_save and isinstance(self.model, PeftModel):
+            save_base_changes(self.model, Path(output_dir or ""))

@@ -15,8 +15,6 @@ from llamafactory_sp.data.stream.steps import Start
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.training.checkpoints.record import RunIdentity, read_record
-from llamafactory_sp.training.engines.choice import ENGINES
-from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.setup.layout import Layout
 
 logger = logging.getLogger(__name__)
@@ -27,8 +25,10 @@ _SETTINGS = (
     *("freeze_vision_tower", "freeze_multi_modal_projector", "freeze_language_model"),
     *("freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules"),
     *("create_new_adapter", "lora_rank", "lora_alpha", "lora_target", "additional_target", "use_rslora", "use_dora"),
-    *("quantization_bit", "quantization_type", "double_quantization", "rope_scaling"),
+    *("quantization_bit", "quantization_type", "double_quantization", "rope_scaling", "lr_scheduler_type"),
 )
+# These keep a state of their own. The others follow from the step, so a run may change between them.
+_SCHEDULES_BY_METRIC = ("reduce_lr_on_plateau", "greedy")
 _ENCODED_ANEW = (
     "thoughts and loss flags are read, more orders of roles train, named templates give LLaMA-Factory's tokens, "
     "cut prompts keep their header, media placeholders are unlabelled, pre-training texts start with BOS, "
@@ -74,6 +74,8 @@ def _order(sampler: StepSampler, options: Options) -> str:
 def _settings(options: Options) -> dict[str, str]:
     values, scaling = options.by_name(), options.model.rope_scaling
     values["rope_scaling"] = scaling and f"{scaling} to cutoff_len={options.data.cutoff_len}"
+    if _as_text(values["lr_scheduler_type"]) not in _SCHEDULES_BY_METRIC:
+        values["lr_scheduler_type"] = "one that follows the step"
     return {name: _as_text(values[name]) for name in _SETTINGS}
 
 
@@ -83,9 +85,16 @@ def _as_text(value: object) -> str:
     return "unset" if value is None else str(getattr(value, "value", value))
 
 
-def check_resumable(checkpoint: Path, run: RunIdentity, *, ignore_data: bool) -> None:
+def check_resumable(checkpoint: Path, run: RunIdentity, layout: Layout, *, ignore_data: bool) -> None:
     saved = read_record(checkpoint).run
     problems = [*_state_differences(saved, run), *(() if ignore_data else _data_differences(saved, run))]
+    if saved.world_size != run.world_size and saved.engine == run.engine and layout.world.rank == 0:
+        is_shared = not layout.arguments.save_on_each_node
+        if problem := layout.engine.resizing_problem(checkpoint, is_folder_shared=is_shared):
+            problems.append(
+                f"{saved.engine} cut it up for {saved.world_size} ranks. {problem} "
+                "Launch that many, at any sequence_parallel_size."
+            )
     if problems:
         raise UserError(
             "\n".join([f"{checkpoint} cannot be resumed:", *(f"  {line}" for line in problems), start_from(checkpoint)])
@@ -114,8 +123,6 @@ def _state_differences(saved: RunIdentity, run: RunIdentity) -> Iterator[str]:
     for name, value in saved.settings.items():
         if run.settings.get(name, value) != value:
             yield f"Its {name} is {value}, and this run's is {run.settings[name]}."
-    if saved.world_size != run.world_size and not ENGINES.get(saved.engine, Engine).resumes_on_other_ranks:
-        yield f"{saved.engine} cut it up for {saved.world_size} ranks. Launch that many, at any sequence_parallel_size."
     if not saved.has_optimizer:
         yield "It has no optimizer state, because of save_only_model."
 

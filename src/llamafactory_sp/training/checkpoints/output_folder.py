@@ -8,7 +8,8 @@ from itertools import count
 from pathlib import Path
 
 from llamafactory_sp.models.adapters import BASE_CHANGES
-from llamafactory_sp.training.checkpoints.record import checkpoint_folders, was_cut_short
+from llamafactory_sp.training.checkpoints.record import checkpoint_folders, delete_checkpoint, was_cut_short
+from llamafactory_sp.training.engines.zero_checkpoints import CONVERTED
 from llamafactory_sp.training.reporting.log_file import LOG_FILE
 
 logger = logging.getLogger(__name__)
@@ -20,8 +21,10 @@ _RESULTS = (LOG_FILE, "*_results.json", "trainer_state.json", "training_*.png")
 
 def claim_folder(folder: Path, resumed: Path | None) -> None:
     """Move the checkpoints that are not part of this run's past aside, where no resume or rotation finds them."""
-    for path in (*folder.glob(".deleting-checkpoint-*"), *filter(was_cut_short, checkpoint_folders(folder).values())):
+    for path in (*folder.glob(".deleting-checkpoint-*"), *folder.glob(CONVERTED)):
         shutil.rmtree(path)
+    for path in filter(was_cut_short, checkpoint_folders(folder).values()):
+        delete_checkpoint(path)
     checkpoints = checkpoint_folders(folder)
     own = [step for step, path in checkpoints.items() if resumed and path.samefile(resumed)]
     if others := [path for step, path in checkpoints.items() if step > max(own, default=-1)]:

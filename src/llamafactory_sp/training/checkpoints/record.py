@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +17,8 @@ from llamafactory_sp.errors import UserError
 RECORD = "llamafactory_sp.json"
 UNFINISHED = "UNFINISHED"
 """Written first, which tells a save that was cut short from another tool's checkpoint."""
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 lists no files, and FSDP2 wrote it in accelerate's layout."""
 # From the keys under `run` to the fields of RunIdentity.
 _KEYS = {key: key for key in ("stage", "finetuning_type", "engine", "world_size")} | {"rows_per_step": "packs_per_step"}
 _KEYS |= {key: key for key in ("data", "order", "has_optimizer", "settings", "frozen_base", "first_day")}
@@ -44,6 +47,8 @@ class Record(NamedTuple):
     run: RunIdentity
     unlogged_steps: list[dict[str, float]]
     stream: Progress | None = None
+    files: dict[str, int] | None = None
+    """Their sizes in bytes, by their paths in the checkpoint."""
 
 
 def checkpoint_folders(folder: Path) -> dict[int, Path]:
@@ -62,11 +67,11 @@ def was_cut_short(checkpoint: Path) -> bool:
 
 def read_record(checkpoint: Path) -> Record:
     content = read_json_object(checkpoint / RECORD)
-    if content.get("format_version") != FORMAT_VERSION:
+    if content.get("format_version") not in (1, FORMAT_VERSION):
         raise UserError(f"{checkpoint} comes from a newer llamafactory-sp. Upgrade to resume from it.")
     run = RunIdentity(**{field: content["run"][key] for key, field in _KEYS.items() if key in content["run"]})
     stream = TypeAdapter(Progress).validate_python(content["stream"]) if "stream" in content else None
-    return Record(run, content["unlogged_steps"], stream)
+    return Record(run, content["unlogged_steps"], stream, content.get("files"))
 
 
 def unseal(checkpoint: Path) -> None:
@@ -76,6 +81,12 @@ def unseal(checkpoint: Path) -> None:
     (checkpoint / UNFINISHED).touch()
 
 
+def flush(checkpoint: Path) -> dict[str, int]:
+    """So that a power cut cannot leave a record without its files. Gives their sizes."""
+    sizes = {path: _flush(path) for path in sorted(checkpoint.rglob("*")) if path.name != UNFINISHED}
+    return {str(path.relative_to(checkpoint)): size for path, size in sizes.items() if path.is_file()}
+
+
 def seal(checkpoint: Path, record: Record) -> None:
     """The marker becomes the record in one rename."""
     marker = checkpoint / UNFINISHED
@@ -83,16 +94,27 @@ def seal(checkpoint: Path, record: Record) -> None:
     content = {"format_version": FORMAT_VERSION, "run": run, "unlogged_steps": record.unlogged_steps}
     if record.stream:
         content["stream"] = record.stream
-    marker.write_text(json.dumps(content, indent=2, default=vars))
-    for path in checkpoint.rglob("*"):
-        _flush(path)  # so that a power cut cannot leave a record without its files
+    marker.write_text(json.dumps(content | {"files": record.files}, indent=2, default=vars))
+    _flush(marker)
     marker.rename(checkpoint / RECORD)
     _flush(checkpoint)
+    _flush(checkpoint.parent)
 
 
-def _flush(path: Path) -> None:
+def delete_checkpoint(checkpoint: Path) -> None:
+    """Renamed first, so that a kill cannot leave half of it looking like a checkpoint."""
+    doomed = checkpoint.with_name(f".deleting-{checkpoint.name}")
+    shutil.rmtree(doomed, ignore_errors=True)
+    with suppress(OSError):
+        checkpoint.rename(doomed)
+    # On a disk too full for a new name, it goes under its old one.
+    shutil.rmtree(checkpoint if checkpoint.exists() else doomed, ignore_errors=True)
+
+
+def _flush(path: Path) -> int:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        return os.fstat(descriptor).st_size
     finally:
         os.close(descriptor)

@@ -1,23 +1,28 @@
-"""Finding the checkpoint that a run continues, and loading the weights that the Trainer passes over."""
+"""Finding the checkpoint that a run continues."""
 
-from functools import partial
+import logging
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from torch import nn
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from safetensors import SafetensorError
+from torch.distributed.checkpoint import CheckpointException
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.distributed.world import World
-from llamafactory_sp.errors import UserError
+from llamafactory_sp.errors import RankError, UserError, first_line
+from llamafactory_sp.training.checkpoints.damage import damage_to
 from llamafactory_sp.training.checkpoints.identity import start_from
 from llamafactory_sp.training.checkpoints.record import checkpoint_folders, is_complete, was_cut_short
-from llamafactory_sp.training.engines.engine import Engine
+
+logger = logging.getLogger(__name__)
 
 _WEIGHTS = ("model*.safetensors", "adapter_model.safetensors", "pytorch_model*.bin")
 
 
 def checkpoint_to_resume(options: Options, world: World) -> Path | None:
-    """The newest that is complete on every machine. All ranks call this together."""
+    """The newest that is complete and undamaged on every machine. All ranks call this together."""
     folder, asked = options.trainer.folder, options.trainer.resume_from_checkpoint or "false"
     if not options.trainer.do_train:
         return None
@@ -47,15 +52,37 @@ def checkpoint_to_resume(options: Options, world: World) -> Path | None:
                 f"{folder} holds weights, but no checkpoint to resume from. "
                 "Choose another output_dir, or set overwrite_output_dir: true."
             )
-    return found.get(newest)
+    return _newest_undamaged([found[step] for step in sorted(complete, reverse=True)], world)
+
+
+def _newest_undamaged(checkpoints: list[Path], world: World) -> Path | None:
+    damaged: list[str] = []
+    for checkpoint in checkpoints:
+        if not (damage := _damage_anywhere(checkpoint, world)):
+            for one in damaged:
+                logger.warning("%s The run goes back to %s.", one, checkpoint.name)
+            return checkpoint
+        damaged.append(damage)
+    if damaged:
+        way_on = "No checkpoint is whole. Restore those files, or set overwrite_output_dir: true to start afresh."
+        raise UserError("\n".join([*damaged, way_on]))
+    return None
+
+
+def _damage_anywhere(checkpoint: Path, world: World) -> str:
+    with world.together():
+        damage = damage_to(checkpoint) if world.local_rank == 0 else ""
+    return next(filter(None, world.gather(damage)), "")
 
 
 def _named_checkpoint(path: Path, world: World) -> Path:
     with world.together():
-        if not (path / "trainer_state.json").is_file() or was_cut_short(path):
+        if not is_complete(path) and (not (path / "trainer_state.json").is_file() or was_cut_short(path)):
             raise UserError(f"resume_from_checkpoint={path} is not a complete checkpoint. Name a checkpoint-N folder.")
         if not is_complete(path):
             raise UserError(f"{path} was not written by llamafactory-sp. {start_from(path)}")
+    if damage := _damage_anywhere(path, world):
+        raise UserError(f"{damage} Restore it, or name another checkpoint in resume_from_checkpoint.")
     return path
 
 
@@ -69,16 +96,16 @@ def how_to_go_on(options: Options, checkpoint: str) -> str:
     return f"The same command{without} resumes from {checkpoint}."
 
 
-class SkippedWeights(TrainerCallback):
-    """Lets the engine load what the Trainer has passed over."""
-
-    def __init__(self, engine: Engine, model: nn.Module, resumed: Path | None) -> None:
-        self._load, self._resumed = partial(engine.load_skipped_weights, model), resumed
-
-    def on_train_begin(self, *args: object, **_: object) -> None:
-        if self._resumed:
-            self._load(self._resumed)
-
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        if args.load_best_model_at_end and state.best_model_checkpoint:
-            self._load(Path(state.best_model_checkpoint))
+@contextmanager
+def explaining_read_failures(checkpoint: Path) -> Iterator[None]:
+    """For damage that leaves a file's size as it was."""
+    try:
+        yield
+    except (OSError, EOFError, RuntimeError, pickle.UnpicklingError, SafetensorError, CheckpointException) as error:
+        cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+        if isinstance(error, RuntimeError) and "PytorchStreamReader" not in str(error):
+            raise
+        raise RankError(
+            f"{checkpoint} could not be read: {first_line(cause)}\n"
+            "Restore it, or move it out of output_dir to resume from the one before."
+        ) from None

@@ -23,9 +23,6 @@ logger = logging.getLogger(__name__)
 
 _ENGINE_VARIABLES = ("ACCELERATE_", "FSDP_", "DS_ACCELERATOR")
 
-ENGINES: dict[str, type[Engine]] = {"DDP": Ddp, "FSDP2": Fsdp, "ZeRO-3": Zero3} | {f"ZeRO-{n}": Zero for n in range(3)}
-"""By the name in a checkpoint."""
-
 
 def choose_engine(trainer: TrainerOptions, model: ModelOptions, world: World) -> Engine:
     for option, value in (("deepspeed", trainer.deepspeed), ("fsdp", trainer.fsdp)):

@@ -1,30 +1,32 @@
 """DeepSpeed ZeRO, with the user's config fitted to the options and the devices."""
 
 import copy
-import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
+import torch
 from accelerate import PartialState
 from accelerate.state import AcceleratorState
+from peft import PeftModel
 from torch import Tensor, nn
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, first_line, refuse
+from llamafactory_sp.training.engines import zero_checkpoints
 from llamafactory_sp.training.engines.engine import Engine
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
 
-_GATHERS_ON_SAVING = "stage3_gather_16bit_weights_on_model_save"
 _OWN_PARALLELISM = ("sequence_parallel_size", "data_parallel_size", "tensor_parallel", "pipeline", "expert_parallel")
 
 
@@ -42,23 +44,17 @@ def read_deepspeed_config(given: dict[str, Any] | str | None) -> dict[str, Any] 
 
 class Zero(Engine):
     keeps_master_weights = True
-    resumes_on_other_ranks = False
 
     def __init__(self, config: dict[str, Any], trainer: TrainerOptions, world: World) -> None:
         """Also connects DeepSpeed to the ranks."""
         refuse(_problems(config, trainer, world))
         self.name, self.arguments = f"ZeRO-{config['zero_optimization']['stage']}", {"deepspeed": config}
+        self._config, self._precisions = config, (trainer.bf16, trainer.fp16)
         # Where a key is missing, DeepSpeed's own default would win over the options.
         for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"):
             config.setdefault(key, "auto")
         for precision in ("bf16", "fp16"):
             config.setdefault(precision, {}).setdefault("enabled", "auto")
-        if self.shards_weights:
-            if config["zero_optimization"].get(_GATHERS_ON_SAVING) is False:
-                logger.warning(
-                    "ZeRO-3 weights are gathered on saving despite the config, so that the saved model loads."
-                )
-            config["zero_optimization"][_GATHERS_ON_SAVING] = True
         if not world.uses_gpu:
             _avoid_compiling(config)
             _connect_on_cpu()
@@ -72,6 +68,17 @@ class Zero(Engine):
             raise UserError(
                 "\n".join(["The DeepSpeed config contradicts the options:", *lines, 'Write "auto" for these.'])
             )
+
+    def save_state(self, trainer: Trainer, checkpoint: Path, world: World) -> None:
+        zero_checkpoints.save(trainer.model_wrapped, checkpoint, has_adapter=isinstance(trainer.model, PeftModel))
+
+    def load_state(self, trainer: Trainer, checkpoint: Path, world: World) -> None:
+        scratch = Path(trainer.args.output_dir or "", zero_checkpoints.CONVERTED)
+        has_adapter = isinstance(trainer.model, PeftModel)
+        zero_checkpoints.load(trainer.model_wrapped, checkpoint, scratch, world, has_adapter=has_adapter)
+
+    def resizing_problem(self, checkpoint: Path, *, is_folder_shared: bool) -> str:
+        return zero_checkpoints.conversion_problem(checkpoint, is_folder_shared=is_folder_shared)
 
     def make_loadable_alone(self, checkpoint: Path, world_size: int) -> None:
         """A rank reads only its own shard, but insists on seeing all of them, and the file that names them."""
@@ -95,6 +102,42 @@ class Zero3(Zero):
 
     def local_part(self, weight: Tensor) -> Tensor:
         return getattr(weight, "ds_tensor", weight)
+
+    def whole_shape(self, weight: Tensor) -> torch.Size:
+        return getattr(weight, "ds_shape", weight.shape)
+
+    @contextmanager
+    def between_passes(self, trainer: Trainer) -> Iterator[None]:
+        optimizer = cast("DeepSpeedEngine", trainer.model_wrapped).optimizer
+        optimizer.checkpoint_event_prologue()
+        yield
+        optimizer.checkpoint_event_epilogue()
+
+    @contextmanager
+    def gathered(self, weight: Tensor) -> Iterator[Tensor]:
+        from deepspeed import zero
+
+        with zero.GatheredParameters([weight]):
+            yield weight
+
+    def assign(self, weight: Tensor, value: Tensor | None, world: World) -> None:
+        from deepspeed import zero
+
+        with zero.GatheredParameters([weight], modifier_rank=0):
+            super().assign(weight, value, world)
+
+    def shard_frozen(self, model: nn.Module, world: World) -> nn.Module:
+        """It was cut up as it loaded. An engine without an optimizer gathers it, and offloads it if the policy is."""
+        import deepspeed
+
+        config = {name: self._config[name] for name in ("bf16", "fp16", "zero_optimization")}
+        config = {name: {key: one for key, one in block.items() if one != "auto"} for name, block in config.items()}
+        config["zero_optimization"].pop("offload_optimizer", None)
+        config["bf16"]["enabled"], config["fp16"]["enabled"] = self._precisions
+        return deepspeed.initialize(model=model, config=config | {"train_micro_batch_size_per_gpu": 1})[0]
+
+    def release(self, frozen: nn.Module) -> None:
+        cast("DeepSpeedEngine", frozen).destroy()
 
     def gather_once_a_pass(self, modules: Iterable[nn.Module]) -> None:
         from deepspeed.utils import set_z3_leaf_module

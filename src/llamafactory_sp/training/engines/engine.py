@@ -4,8 +4,14 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
+from peft import PeftModel
 from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
+from transformers.trainer import OPTIMIZER_NAME
+
+from llamafactory_sp.distributed.world import World
 
 
 class Engine:
@@ -22,14 +28,20 @@ class Engine:
     loads_collectively = False
     loads_on_first_rank = False
     needs_shared_folder = False
-    resumes_on_other_ranks = True
 
     def check_arguments(self, arguments: TrainingArguments) -> None:
         """Refuses what the Trainer would refuse only after the weights have loaded."""
 
     def loading_whole(self, arguments: TrainingArguments) -> AbstractContextManager[None]:
-        """For a second model, which the engine does not run."""
+        """For a second model, which the engine does not shard."""
         return nullcontext()
+
+    def shard_frozen(self, model: nn.Module, world: World) -> nn.Module:
+        """For a second model that is only evaluated, and was loaded like the first. Gives what to call."""
+        return model.to(world.device)
+
+    def release(self, frozen: nn.Module) -> None:
+        """Lets go of what `shard_frozen` gave."""
 
     def gather_once_a_pass(self, modules: Iterable[nn.Module]) -> None:
         """For modules that run a tile at a time."""
@@ -40,11 +52,57 @@ class Engine:
     def local_part(self, weight: Tensor) -> Tensor:
         return weight
 
-    def save_whole(self, trainer: Trainer) -> None:
-        """Before the last save, which stock transformers must load."""
+    def whole_shape(self, weight: Tensor) -> torch.Size:
+        return weight.shape
+
+    def between_passes(self, trainer: Trainer) -> AbstractContextManager[None]:
+        """Around the use of `gathered` and `assign`."""
+        return nullcontext()
+
+    def weights_to_save(self, model: nn.Module) -> dict[str, Tensor]:
+        """The model's own tensors, less the frozen base of an adapter."""
+        weights = model.state_dict(keep_vars=True)
+        if not isinstance(model, PeftModel):
+            return weights
+        buffers = dict(model.named_buffers(remove_duplicate=False))
+        return {name: weight for name, weight in weights.items() if weight.requires_grad or name in buffers}
+
+    def gathered(self, weight: Tensor) -> AbstractContextManager[Tensor]:
+        """All ranks enter together, and see the whole of it."""
+        return nullcontext(weight)
+
+    def assign(self, weight: Tensor, value: Tensor | None, world: World) -> None:
+        """All ranks call this together, and the first has the whole value."""
+        weight.detach().copy_(from_first_rank(value, weight.shape, weight.dtype, world))
+
+    def save_state(self, trainer: Trainer, checkpoint: Path, world: World) -> None:
+        """The optimizer's state, and whatever else `load_state` reads. A failed write leaves no rank waiting."""
+        if trainer.args.should_save and trainer.optimizer:
+            torch.save(trainer.optimizer.state_dict(), checkpoint / OPTIMIZER_NAME)
+
+    def load_state(self, trainer: Trainer, checkpoint: Path, world: World) -> None:
+        """Once the model is wrapped."""
+        assert trainer.optimizer
+        # Straight onto the device, or each rank would hold a copy in host memory.
+        device = world.device if world.size > 1 else "cpu"
+        trainer.optimizer.load_state_dict(torch.load(checkpoint / OPTIMIZER_NAME, device, weights_only=True))
+
+    def load_unconverted_weights(self, trainer: Trainer, checkpoint: Path) -> bool:
+        """If the checkpoint holds them in the engine's format alone. Says whether it did."""
+        return False
+
+    def resizing_problem(self, checkpoint: Path, *, is_folder_shared: bool) -> str:
+        """Why it cannot be resumed on another number of ranks, or nothing."""
+        return ""
 
     def make_loadable_alone(self, checkpoint: Path, world_size: int) -> None:
         """For one machine's part of a checkpoint, where they share no folder."""
 
-    def load_skipped_weights(self, model: nn.Module, checkpoint: Path) -> None:
-        """After the Trainer has loaded that checkpoint."""
+
+def from_first_rank(value: Tensor | None, shape: torch.Size, dtype: torch.dtype, world: World) -> Tensor:
+    whole = torch.empty(shape, dtype=dtype, device=world.device)
+    if value is not None:
+        whole.copy_(value.detach())
+    if world.size > 1:
+        dist.broadcast(whole, 0)
+    return whole

@@ -1,17 +1,20 @@
 """FSDP2, through the Trainer's own options."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
-from torch import Tensor
-from torch.distributed.fsdp import StateDictType
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import Trainer
 
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.config.trainer import TrainerOptions
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
-from llamafactory_sp.training.engines.engine import Engine
+from llamafactory_sp.training.engines import fsdp_checkpoints
+from llamafactory_sp.training.engines.engine import Engine, from_first_rank
+from llamafactory_sp.training.engines.fsdp_frozen import shard_frozen
 
 
 class Fsdp(Engine):
@@ -29,6 +32,7 @@ class Fsdp(Engine):
                 "fsdp_config asks for activation checkpointing, and disable_gradient_checkpointing for none."
             )
         self.loads_on_first_rank = str(config.get("cpu_ram_efficient_loading")).lower() != "false"
+        self._offloads = bool(config.get("cpu_offload")) or "offload" in str(trainer.fsdp)
         self.arguments = {"fsdp_config": config | {"cpu_ram_efficient_loading": self.loads_on_first_rank}}
 
     def adapt(self, trainer: Trainer) -> None:
@@ -47,5 +51,23 @@ class Fsdp(Engine):
     def local_part(self, weight: Tensor) -> Tensor:
         return weight.to_local() if isinstance(weight, DTensor) else weight
 
-    def save_whole(self, trainer: Trainer) -> None:
-        trainer.accelerator.state.fsdp_plugin.state_dict_type = StateDictType.FULL_STATE_DICT
+    def shard_frozen(self, model: nn.Module, world: World) -> nn.Module:
+        return shard_frozen(model, world, offloads=self._offloads)
+
+    def gathered(self, weight: Tensor) -> AbstractContextManager[Tensor]:
+        return nullcontext(weight.detach().full_tensor() if isinstance(weight, DTensor) else weight)
+
+    def assign(self, weight: Tensor, value: Tensor | None, world: World) -> None:
+        whole = from_first_rank(value, weight.shape, weight.dtype, world)
+        if isinstance(weight, DTensor):
+            whole = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
+        self.local_part(weight.detach()).copy_(self.local_part(whole))
+
+    def save_state(self, trainer: Trainer, checkpoint: Path, world: World) -> None:
+        fsdp_checkpoints.save(trainer, self.weights_to_save(trainer.model_wrapped), checkpoint, world)
+
+    def load_state(self, trainer: Trainer, checkpoint: Path, world: World) -> None:
+        fsdp_checkpoints.load(trainer, self.weights_to_save(trainer.model_wrapped), checkpoint, world)
+
+    def load_unconverted_weights(self, trainer: Trainer, checkpoint: Path) -> bool:
+        return fsdp_checkpoints.load_version_1_shards(trainer, checkpoint)

@@ -79,6 +79,10 @@ class Preferences(Objective):
         if self._reference:
             self._reference.trainer = trainer
 
+    def save(self, checkpoint: Path) -> None:
+        if self._reference:
+            self._reference.save(checkpoint)
+
     def count(self, shard: Shard) -> int:
         return len(shard.members) if self._group.rank == 0 else 0
 

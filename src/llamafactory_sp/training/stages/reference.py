@@ -5,6 +5,7 @@ Those of a stream cannot be, and are computed for each micro-batch.
 
 import gc
 import logging
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from tqdm import tqdm
-from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback
 
 from llamafactory_sp.config.options import LoraOptions, Options
 from llamafactory_sp.data.fingerprint import full_fingerprint
@@ -24,12 +25,14 @@ from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.shards import Shard, agree_on_shards
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.distributed.world import CpGroup
-from llamafactory_sp.errors import UserError
+from llamafactory_sp.errors import RankError, UserError
 from llamafactory_sp.models.adapters import merge_adapters
 from llamafactory_sp.models.anatomy import adapter_off
 from llamafactory_sp.models.description import ModelDescription
 from llamafactory_sp.models.loading import grow_vocabulary, load_config, load_tokenizer, load_weights
-from llamafactory_sp.models.support import check_model
+from llamafactory_sp.models.support import check_model, is_quantised
+from llamafactory_sp.training.engines.ddp import Ddp
+from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.setup.assembly import connect_model
 from llamafactory_sp.training.setup.layout import Layout
@@ -70,18 +73,19 @@ class Reference(TrainerCallback):
         with layout.world.together():
             stored = _read(resumed / REFERENCE_FILE) if resumed and (resumed / REFERENCE_FILE).is_file() else {}
         self._log_probs = {split: stored[key] for split, key in self._keys.items() if key in stored}
-        self._held: PreTrainedModel | None = None
+        self._held: nn.Module | None = None
         is_streamed = isinstance(data.train, Stream) and options.trainer.do_train
         moves_on = (resumed or is_streamed) and options.run.finetuning_type != "lora"
         # Otherwise the trained model is its own reference, as it starts or without its adapter.
         if (is_streamed or self._missing()) and (options.preference.ref_model or moves_on):
-            with layout.world.together(), layout.engine.loading_whole(layout.arguments):
-                model = self._load()
+            model, engine = self._load()
             with self._autocast():
                 self._compute(model)
             if is_streamed:
-                self._held, size = model, model.get_memory_footprint() / 2**30
-                logger.warning("Under streaming the reference model stays on each rank, and takes %.1f GiB.", size)
+                self._held, size = model, sum(engine.local_part(weight).nbytes for weight in model.parameters()) / 2**30
+                logger.warning("Under streaming the reference model stays, and takes %.1f GiB on each rank.", size)
+            else:
+                engine.release(model)
             del model
             gc.collect()  # its forward refers to it
 
@@ -107,11 +111,9 @@ class Reference(TrainerCallback):
             with adapter_off(self.trainer.model):
                 self._compute(self.trainer.model_wrapped)
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        if args.should_save:
-            by_key = {self._keys[split]: values for split, values in self._log_probs.items()}
-            path = self._options.trainer.folder / f"checkpoint-{state.global_step}" / REFERENCE_FILE
-            save_file(by_key, path, {"format_version": _FORMAT_VERSION})
+    def save(self, checkpoint: Path) -> None:
+        by_key = {self._keys[split]: values for split, values in self._log_probs.items()}
+        save_file(by_key, checkpoint / REFERENCE_FILE, {"format_version": _FORMAT_VERSION})
 
     def _autocast(self) -> torch.autocast:
         dtype = compute_dtype(self._options)
@@ -134,18 +136,27 @@ class Reference(TrainerCallback):
                 log_probs[list(shard.members)] = values.cpu() * (layout.group.rank == 0)
             self._log_probs[split] = world.add_up(log_probs)
 
-    def _load(self) -> PreTrainedModel:
-        options = self._options
+    def _load(self) -> tuple[nn.Module, Engine]:
+        """Sharded like the policy, by the engine that comes with it."""
+        options, layout, world = self._options, self._layout, self._layout.world
         if name := options.preference.ref_model:
             options = _reference_options(options, name)
             logger.info("Loading the reference model %s.", name)
+        with world.together():
+            config = load_config(options.model, options.lora.adapter_name_or_path, options.data.cutoff_len)
+        is_whole = is_quantised(config, options.lora)  # which no engine can shard
+        engine = Ddp() if is_whole else layout.engine
         torch.manual_seed(options.trainer.seed)
-        config = load_config(options.model, options.lora.adapter_name_or_path, options.data.cutoff_len)
-        model = load_weights(config, options.model, compute_dtype(options))
-        grow_vocabulary(model, self._layout.description.vocabulary_size)
-        model = merge_adapters(model, options.lora.adapters_to_merge).to(self._layout.world.device)
-        connect_model(model, self._layout)
-        return model
+        with world.together(), layout.engine.loading_whole(layout.arguments) if is_whole else nullcontext():
+            on_meta = engine.loads_on_first_rank and world.rank > 0
+            try:
+                model = load_weights(config, options.model, compute_dtype(options), on_meta=on_meta)
+            except UserError as error:
+                raise (RankError if engine.loads_collectively else UserError)(str(error)) from None
+            grow_vocabulary(model, layout.description.vocabulary_size)
+            model = merge_adapters(model, options.lora.adapters_to_merge).requires_grad_(False)
+            connect_model(model, layout)
+        return engine.shard_frozen(model, world), engine
 
 
 def check_reference(options: Options, description: ModelDescription) -> None:

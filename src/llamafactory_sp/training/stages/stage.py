@@ -29,6 +29,9 @@ class Objective:
     def connect(self, trainer: Trainer) -> None:
         """Once the model has loaded."""
 
+    def save(self, checkpoint: Path) -> None:
+        """What a resumed run will need."""
+
     def count(self, shard: Shard) -> int:
         """This rank's part of the number that the step's sums are divided by."""
         return len(shard.label_targets)
