@@ -36,6 +36,10 @@ class RunOptions(Section):
     """Which weights are trained."""
     pure_bf16: bool = False
     """Keep the weights in bfloat16 too. Plain `bf16` computes in bfloat16 and keeps trainable weights in float32."""
+    gradient_dtype: Literal["float32", "bfloat16"] = "float32"
+    """Under `bf16`, the type in which ZeRO and FSDP2 add gradients up. `bfloat16` saves memory and traffic."""
+    save_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """The type of the final model or adapter, and of an export. `auto` keeps the weights' own, as checkpoints do."""
     disable_shuffling: bool = False
     """Train on the samples in their order."""
     overwrite_output_dir: bool = False
@@ -133,7 +137,7 @@ class LoraOptions(Section):
     lora_target: tuple[str, ...] = ("all",)
     """The layers to adapt. `all` is every linear layer but the head, the projector and a frozen vision tower."""
     additional_target: tuple[str, ...] = ()
-    """Modules to train in full and save with the adapter. New tokens add the embeddings and the head."""
+    """Modules to train in full and save with the adapter. New tokens always add the embeddings and the head."""
     use_rslora: bool = False
     """Divide `lora_alpha` by the square root of the rank instead."""
     use_dora: bool = False
@@ -146,6 +150,10 @@ class LoraOptions(Section):
     """The 4-bit number format."""
     double_quantization: bool = True
     """Quantise the 4-bit scales too."""
+
+    @property
+    def continued_adapter(self) -> str | None:
+        return self.adapter_name_or_path[-1] if self.adapter_name_or_path and not self.create_new_adapter else None
 
     @property
     def adapters_to_merge(self) -> tuple[str, ...]:

@@ -1,16 +1,26 @@
 """Saved LoRA adapters: checking, loading and merging them, and what they need of their base model."""
 
 import json
+import logging
+import tempfile
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import PeftConfig, PeftModel
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.errors import UserError, first_line
-from llamafactory_sp.models.anatomy import Model
+from llamafactory_sp.models.adapter_files import PREFIX, Adapter, read_adapter
+from llamafactory_sp.models.anatomy import Model, token_layers
+
+logger = logging.getLogger(__name__)
 
 BASE_CHANGES = "base_model_changes.json"
 """An adapter has no model config, so this file holds what training changed in it."""
@@ -59,14 +69,53 @@ def check_adapter(name: str) -> None:
         raise UserError(f"adapter_name_or_path={name} is of type {kind}, and only LoRA adapters are supported.")
 
 
-def load_adapter(model: PreTrainedModel, name: str, *, is_trainable: bool = False) -> PeftModel:
+def load_adapter(
+    model: PreTrainedModel, name: str, *, is_trainable: bool = False, has_new_tokens: bool = False
+) -> PeftModel:
+    """Each of its weights must find its place, and each place its weight."""
     try:
-        return PeftModel.from_pretrained(model, name, is_trainable=is_trainable)
-    except (OSError, ValueError, RuntimeError) as error:
-        cause = " ".join(line.strip() for line in str(error).splitlines()[:2])
+        adapter = _with_every_token(model, read_adapter(model, name), name, has_new_tokens)
+        with tempfile.TemporaryDirectory() as fitted:
+            if not adapter.is_as_stored:  # PEFT loads only from files
+                adapter.settings.save_pretrained(fitted)
+                save_file(
+                    {key: one.clone() for key, one in adapter.weights.items()}, Path(fitted, SAFETENSORS_WEIGHTS_NAME)
+                )
+            source = name if adapter.is_as_stored else fitted
+            return PeftModel.from_pretrained(model, source, is_trainable=is_trainable, strict_adapter_check="error")
+    except (OSError, ValueError, RuntimeError, KeyError, SafetensorError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).splitlines()[:2])
         raise UserError(
-            f"The adapter {name} does not fit the model: {cause} Use the model_name_or_path that it was trained on."
+            f"The adapter {name} does not fit the model: {textwrap.shorten(cause, 300)}\n"
+            "Use the model_name_or_path that it was trained on."
         ) from None
+
+
+def can_tie(model: PreTrainedModel) -> bool:
+    """Whether trained copies of the embeddings and the head can be one weight. PEFT would drop a bias."""
+    embedding, head = token_layers(model)
+    return head.weight is embedding.weight and head.bias is None
+
+
+def _with_every_token(model: PreTrainedModel, adapter: Adapter, name: str, has_new_tokens: bool) -> Adapter:
+    """The rows of tokens that came after the adapter start as they are in the model."""
+    settings, stored, changes = adapter.settings, adapter.weights, {}
+    layers = {path: layer for path, layer in model.named_modules() if layer in set(token_layers(model))}
+    for path, layer in layers.items():
+        if has_new_tokens and any(key.startswith(f"{PREFIX}{path}.lora_") for key in stored):
+            raise UserError(f"{name} adapts {path}, which new tokens train in full. Set create_new_adapter: true.")
+        for key, weight in layer.named_parameters(PREFIX + path):
+            rows = stored.get(key, torch.empty(0, *weight.shape[1:]))
+            if (key in stored or has_new_tokens) and len(rows) < len(weight) and rows.shape[1:] == weight.shape[1:]:
+                rest = weight.detach()[len(rows) :]
+                changes[key] = torch.cat([rows, torch.zeros(rest.shape) if rest.is_meta else rest.cpu()])
+    whole = list(settings.modules_to_save or ())
+    frozen = [path for path in layers if not any(f".{path}".endswith(f".{end}") for end in whole)]
+    if adds_layers := has_new_tokens and frozen and not (settings.ensure_weight_tying and len(frozen) == 1):
+        logger.info("There are new tokens, so the adapter now trains %s in full.", " and ".join(frozen))
+        settings.modules_to_save = whole + [path.rpartition(".")[2] for path in frozen]
+        settings.ensure_weight_tying = can_tie(model) and not any(f"{PREFIX}{path}.weight" in stored for path in layers)
+    return Adapter(settings, stored | changes, adapter.is_as_stored and not changes and not adds_layers)
 
 
 def merge_adapters(model: PreTrainedModel, names: Sequence[str]) -> PreTrainedModel:

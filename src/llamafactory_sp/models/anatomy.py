@@ -1,6 +1,7 @@
 """Finding the parts of a loaded model."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import cast
 
 from peft import PeftModel
@@ -17,12 +18,26 @@ def without_adapter(model: Model) -> PreTrainedModel:
     return cast(PreTrainedModel, model.get_base_model()) if isinstance(model, PeftModel) else model
 
 
-def adapter_off(model: nn.Module | None) -> AbstractContextManager[None]:
-    return model.disable_adapter() if isinstance(model, PeftModel) else nullcontext()
+@contextmanager
+def adapter_off(model: nn.Module | None) -> Iterator[None]:
+    if not isinstance(model, PeftModel):
+        yield
+        return
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    with model.disable_adapter():
+        # PEFT has frozen them, and FSDP2 settles the type of all gradients by what is trained in its first pass.
+        for weight in trained:
+            weight.requires_grad_()
+        yield
 
 
 def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
     return decoder_of(model.config).layers(model)
+
+
+def token_layers(model: PreTrainedModel) -> nn.ModuleList:
+    """The embeddings and the head."""
+    return nn.ModuleList([model.get_input_embeddings(), model.get_output_embeddings()])
 
 
 def disable_dropout(model: nn.Module) -> None:

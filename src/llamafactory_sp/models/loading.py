@@ -18,6 +18,7 @@ from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.errors import UserError, first_line
 from llamafactory_sp.families import VISION_FAMILIES, family_of
 from llamafactory_sp.models.adapters import apply_base_changes, read_base_changes
+from llamafactory_sp.models.conversions import converting_by_whole_shapes, forget_unused_conversions
 from llamafactory_sp.models.rope import scale_rope
 
 
@@ -82,11 +83,13 @@ def load_weights(
     config = copy.deepcopy(config)  # the model adopts it
     # With hub kernels on, every switch between training and evaluation would undo the forwards that we replace.
     placement["use_kernels"] = False
-    with _explained("weights", options):
+    with _explained("weights", options), converting_by_whole_shapes():
         if not (on_meta or options.train_from_scratch):
-            return model_class(config).from_pretrained(
+            model = model_class(config).from_pretrained(
                 options.model_name_or_path, config=config, dtype=dtype, **placement, **_hub_settings(options)
             )
+            forget_unused_conversions(model)
+            return model
         with init_empty_weights(include_buffers=False) if on_meta else nullcontext():
             model = model_class(config).from_config(config, dtype=dtype, trust_remote_code=options.trust_remote_code)
         model.tie_weights()

@@ -12,8 +12,9 @@ from llamafactory_sp.config.options import FreezeOptions, LoraOptions, VisionOpt
 from llamafactory_sp.errors import UserError, nearest_hint
 from llamafactory_sp.families import family_of
 from llamafactory_sp.families.family import Part
-from llamafactory_sp.models.adapters import load_adapter, merge_adapters
-from llamafactory_sp.models.anatomy import Model, decoder_layers
+from llamafactory_sp.models.adapters import can_tie, load_adapter, merge_adapters
+from llamafactory_sp.models.anatomy import Model, decoder_layers, token_layers
+from llamafactory_sp.models.lora_experts import expert_targets
 
 logger = logging.getLogger(__name__)
 
@@ -32,20 +33,18 @@ def choose_layers(model: PreTrainedModel, freeze: FreezeOptions | None, vision: 
     return model
 
 
-def add_adapter(model: PreTrainedModel, lora: LoraOptions, vision: VisionOptions, *, has_new_tokens: bool) -> Model:
+def add_adapter(
+    model: PreTrainedModel, lora: LoraOptions, vision: VisionOptions, *, has_new_tokens: bool, may_tie: bool = True
+) -> Model:
     model, part_of = merge_adapters(model, lora.adapters_to_merge), family_of(model.config).part_of
-    if lora.adapter_name_or_path and not lora.create_new_adapter:
+    if lora.continued_adapter:
         if idle := [name for name in lora.changed() if name.startswith(_NEW_ADAPTER_ONLY)]:
             logger.warning("The adapter keeps the settings that it was made with, whatever %s say.", ", ".join(idle))
-        return load_adapter(model, lora.adapter_name_or_path[-1], is_trainable=True)
+        return load_adapter(model, lora.continued_adapter, is_trainable=True, has_new_tokens=has_new_tokens)
 
     head = model.get_output_embeddings()
-    in_full = list(lora.additional_target)
-    _named(dict(model.named_modules()), in_full, "additional_target")
-    if has_new_tokens and not in_full:
-        names = {module: name.rpartition(".")[2] for name, module in model.named_modules()}
-        in_full = [names[model.get_input_embeddings()], names[head]]
-        logger.info("There are new tokens, so %s are trained in full.", " and ".join(in_full))
+    in_full, is_tied = _trained_in_full(model, lora.additional_target, has_new_tokens, may_tie and can_tie(model))
+    experts: dict[str, tuple[str, ...]] = {}
     layers = {name: one for name, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D | nn.Embedding)}
     layers = {name: layer for name, layer in layers.items() if not getattr(vision, part_of(name).value)}
     if lora.lora_target == ("all",):
@@ -54,21 +53,50 @@ def add_adapter(model: PreTrainedModel, lora: LoraOptions, vision: VisionOptions
         layers = {name: layer for name, layer in layers.items() if part_of(name) != Part.PROJECTOR}
         targets = [name for name, layer in layers.items() if layer is not head and not isinstance(layer, nn.Embedding)]
     else:
-        targets = _named(layers, lora.lora_target, "lora_target")
-    if not targets:
+        absent = [end for end in lora.lora_target if not _ending_in(layers, end)]
+        experts = {} if vision.freeze_language_model else expert_targets(model, absent)
+        linear = [end for end in lora.lora_target if not any(end in parts for parts in experts.values())]
+        targets = _named(layers, linear, "lora_target")
+    if not targets and not experts:
         raise UserError("Every layer that lora_target names is frozen. Check the freeze_ options.")
+    alpha = 2 * lora.lora_rank if lora.lora_alpha is None else lora.lora_alpha
+    # As in PEFT, a tensor that holds two layers gets the rank of both.
+    joined = {rf".*\.{tensor}": len(parts) for tensor, parts in experts.items() if len(parts) > 1}
     settings = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.lora_rank,
-        lora_alpha=2 * lora.lora_rank if lora.lora_alpha is None else lora.lora_alpha,
+        lora_alpha=alpha,
         lora_dropout=lora.lora_dropout,
         target_modules=_shortest_names(model, targets),
+        target_parameters=[f"experts.{tensor}" for tensor in experts] or None,
+        rank_pattern={pattern: count * lora.lora_rank for pattern, count in joined.items()},
+        alpha_pattern={pattern: count * alpha for pattern, count in joined.items()},
         modules_to_save=in_full or None,
+        ensure_weight_tying=is_tied,
         use_rslora=lora.use_rslora,
         use_dora=lora.use_dora,
-        fan_in_fan_out=all(isinstance(layers[name], Conv1D) for name in targets),
+        fan_in_fan_out=bool(targets) and all(isinstance(layers[name], Conv1D) for name in targets),
     )
-    return get_peft_model(model, settings, autocast_adapter_dtype=False)
+    try:
+        return get_peft_model(model, settings, autocast_adapter_dtype=False)
+    except ValueError as error:
+        of_experts = " It adapts the routed experts: set lora_target to other layers to leave them out."
+        raise UserError(
+            f"PEFT cannot make this adapter: {error}{of_experts * bool(settings.target_parameters)}"
+        ) from None
+
+
+def _trained_in_full(
+    model: PreTrainedModel, wanted: Sequence[str], has_new_tokens: bool, may_tie: bool
+) -> tuple[list[str], bool]:
+    """The modules' names, and whether the embeddings and the head among them stay one weight."""
+    names = {module: name for name, module in model.named_modules()}
+    chosen, pair = _named(names.values(), wanted, "additional_target"), [names[one] for one in token_layers(model)]
+    is_tied = may_tie and (has_new_tokens or pair[0] in chosen)
+    added = [name.rpartition(".")[2] for name in pair if (has_new_tokens or is_tied) and name not in chosen]
+    if has_new_tokens and added:
+        logger.info("There are new tokens, so the adapter trains %s in full.", " and ".join(added))
+    return [*wanted, *added], is_tied
 
 
 def _shortest_names(model: PreTrainedModel, targets: list[str]) -> list[str]:
@@ -100,11 +128,15 @@ def _extras(model: PreTrainedModel, wanted: Sequence[str]) -> Iterator[nn.Module
     return (modules[name] for name in _named(outside, wanted, "freeze_extra_modules"))
 
 
+def _ending_in(names: Iterable[str], end: str) -> list[str]:
+    return [name for name in names if f".{name}".endswith(f".{end}")]
+
+
 def _named(names: Iterable[str], wanted: Sequence[str], option: str) -> list[str]:
     """The names that end in a wanted one. Each wanted one must occur."""
     names, found = list(names), []
     for end in wanted:
-        if not (matches := [name for name in names if f".{name}".endswith(f".{end}")]):
+        if not (matches := _ending_in(names, end)):
             choices = sorted({short for name in names if (short := name.rpartition(".")[2]) and not short.isdigit()})
             raise UserError(f"{option}={end} names no module.{nearest_hint(end, choices)} Use {', '.join(choices)}.")
         found += matches

@@ -14,6 +14,7 @@ from llamafactory_sp.data.templates.text_encoder import TextEncoder
 from llamafactory_sp.errors import refuse
 from llamafactory_sp.models import loading
 from llamafactory_sp.models.adapters import check_adapter, merge_adapters, read_base_changes
+from llamafactory_sp.models.saved.writer import ModelWriter, write_processing
 from llamafactory_sp.models.support import is_quantised
 from llamafactory_sp.training.stages import STAGES
 
@@ -35,7 +36,7 @@ def export(options: Options) -> None:
         tokenisation = set_up_tokenisation(tokenizer, vision, stage, options.data, options.model)
 
     placement: dict[str, Any] = {"device_map": "auto"} if options.export.export_device == "auto" else {}
-    model = loading.load_weights(config, options.model, "auto", **placement)
+    model = loading.load_weights(config, options.model, options.run.save_dtype if placement else "auto", **placement)
     loading.grow_vocabulary(model, loading.needed_vocabulary(config, tokenizer, options.model, adapters))
     model = merge_adapters(model, adapters)
     model.generation_config.eos_token_id = changes.get("eos_token_id", model.generation_config.eos_token_id)
@@ -43,8 +44,8 @@ def export(options: Options) -> None:
 
     folder = Path(options.export.export_dir or "").expanduser().resolve()
     with atomic_folder(folder, "Choose another export_dir.") as draft:
-        model.save_pretrained(draft, max_shard_size=f"{options.export.export_size}GB")
-        tokenisation.to_save().save_pretrained(draft)
+        ModelWriter(model, options).write(draft, is_final=True, shard_size=f"{options.export.export_size}GB")
+        write_processing(tokenisation.to_save(), draft)
     logger.info("The model is in %s.", folder)
 
 

@@ -21,6 +21,7 @@ from llamafactory_sp.models.description import describe_model
 from llamafactory_sp.training.checkpoints.identity import check_resumable, first_day, identify, stream_start
 from llamafactory_sp.training.checkpoints.lock import holding_folder
 from llamafactory_sp.training.checkpoints.output_folder import claim_folder
+from llamafactory_sp.training.checkpoints.record import read_record
 from llamafactory_sp.training.checkpoints.resuming import checkpoint_to_resume
 from llamafactory_sp.training.engines.choice import engines_reset_afterwards
 from llamafactory_sp.training.engines.span import SpanCheck
@@ -32,7 +33,7 @@ from llamafactory_sp.training.reporting.overview import show_overview
 from llamafactory_sp.training.reporting.plots import save_plots
 from llamafactory_sp.training.reporting.summary import introduce, sum_up
 from llamafactory_sp.training.results import evaluate_and_record, step_of_weights, train_and_record
-from llamafactory_sp.training.setup.assembly import assemble_model, connect_model
+from llamafactory_sp.training.setup.assembly import assemble_model, connect_model, rehearsed_writer
 from llamafactory_sp.training.setup.layout import Layout, lay_out
 from llamafactory_sp.training.setup.rehearsal import check_optimizer_targets, check_schedule
 from llamafactory_sp.training.stages import STAGES
@@ -128,12 +129,16 @@ def build_trainer(data: PreparedData, options: Options, layout: Layout, resumed:
     stage = STAGES[options.run.stage]
     objective = stage.objective(options, layout, data, resumed)
     with layout.world.together():
-        model = assemble_model(layout.description, options, layout.engine, layout.world)
+        is_early = bool(resumed and not read_record(resumed).run.first_day)  # which the first release did not record
+        model = assemble_model(layout.description, options, layout.engine, layout.world, is_early=is_early)
         fused = connect_model(model, layout)
         check_optimizer_targets(layout.arguments, model)
+        writer = rehearsed_writer(model, options, layout)
     show_overview(model, fused, data, options, layout)
+    layout.engine.take_over(model)
     trainer = ShardTrainer(model, data, layout, objective, LogFile(options.trainer.folder, stage.charted))
     trainer.add_callback(SpanCheck(lambda: trainer.model_wrapped, layout.engine.name, layout.world))
+    trainer.writer = writer
     return trainer
 
 

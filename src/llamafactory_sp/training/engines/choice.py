@@ -9,7 +9,7 @@ import torch.distributed as dist
 from transformers import PreTrainedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from llamafactory_sp.config.options import LoraOptions, ModelOptions, RunOptions
+from llamafactory_sp.config.options import ModelOptions, Options
 from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
@@ -18,6 +18,7 @@ from llamafactory_sp.training.engines.ddp import Ddp
 from llamafactory_sp.training.engines.deepspeed import Zero, Zero3, read_deepspeed_config
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.engines.fsdp import Fsdp
+from llamafactory_sp.training.engines.optimizers import optimizer_problems
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +41,13 @@ def choose_engine(trainer: TrainerOptions, model: ModelOptions, world: World) ->
     return Ddp()
 
 
-def engine_problems(engine: Engine, config: PreTrainedConfig, run: RunOptions, lora: LoraOptions) -> Iterator[str]:
+def engine_problems(engine: Engine, config: PreTrainedConfig, options: Options) -> Iterator[str]:
+    run, lora, is_narrow = options.run, options.lora, options.trainer.bf16 or options.trainer.fp16
     if engine.keeps_master_weights and run.pure_bf16:
         yield f"{engine.name} keeps float32 master weights, which pure_bf16 rules out. Use bf16."
+    if engine.keeps_master_weights and run.save_dtype == "float32" and is_narrow:
+        yield f"{engine.name} gathers 16-bit weights for saving, which save_dtype: float32 would only widen. Remove it."
+    yield from optimizer_problems(engine, options.trainer)
     if engine.shards_weights and is_quantised(config, lora):
         yield f"Quantised weights cannot be sharded by {engine.name}. Use DDP or ZeRO-2."
     if engine.shards_weights and lora.adapters_to_merge:

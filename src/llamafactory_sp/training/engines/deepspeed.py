@@ -1,10 +1,11 @@
 """DeepSpeed ZeRO, with the user's config fitted to the options and the devices."""
 
 import copy
+import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -27,6 +28,9 @@ from llamafactory_sp.training.engines.engine import Engine
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
 
+logger = logging.getLogger(__name__)
+
+_ANY_OPTIMIZER = "zero_allow_untested_optimizer"
 _OWN_PARALLELISM = ("sequence_parallel_size", "data_parallel_size", "tensor_parallel", "pipeline", "expert_parallel")
 
 
@@ -34,7 +38,7 @@ def read_deepspeed_config(given: dict[str, Any] | str | None) -> dict[str, Any] 
     if not given:
         return None
     config = copy.deepcopy(given) if isinstance(given, dict) else read_json_object(Path(given).expanduser())
-    for block in ("zero_optimization", "bf16", "fp16", "optimizer", "scheduler"):
+    for block in ("zero_optimization", "bf16", "fp16", "optimizer", "scheduler", "data_types"):
         if not isinstance(config.get(block, {}), dict):
             raise UserError(f"{block} in the DeepSpeed config must be an object, not {config[block]!r}.")
     if (stage := config.setdefault("zero_optimization", {}).setdefault("stage", 0)) not in range(4):
@@ -44,12 +48,16 @@ def read_deepspeed_config(given: dict[str, Any] | str | None) -> dict[str, Any] 
 
 class Zero(Engine):
     keeps_master_weights = True
+    way_to_any_optimizer = f' To accept that, write "{_ANY_OPTIMIZER}": true in the DeepSpeed config.'
 
     def __init__(self, config: dict[str, Any], trainer: TrainerOptions, world: World) -> None:
         """Also connects DeepSpeed to the ranks."""
         refuse(_problems(config, trainer, world))
         self.name, self.arguments = f"ZeRO-{config['zero_optimization']['stage']}", {"deepspeed": config}
-        self._config, self._precisions = config, (trainer.bf16, trainer.fp16)
+        self._precisions = (trainer.bf16, trainer.fp16)
+        self._config, self.own_optimizer = config, config.get("optimizer", {}).get("type")
+        self.shards_optimizer = config["zero_optimization"]["stage"] > 0
+        self.accepts_any_optimizer = bool(config.get(_ANY_OPTIMIZER))
         # Where a key is missing, DeepSpeed's own default would win over the options.
         for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"):
             config.setdefault(key, "auto")
@@ -80,6 +88,14 @@ class Zero(Engine):
     def resizing_problem(self, checkpoint: Path, *, is_folder_shared: bool) -> str:
         return zero_checkpoints.conversion_problem(checkpoint, is_folder_shared=is_folder_shared)
 
+    def add_gradients_in(self, dtype: torch.dtype) -> None:
+        name = "fp32" if dtype == torch.float32 else "bf16"
+        self._config.setdefault("communication_data_type", name)
+        if self.shards_optimizer:
+            self._config.setdefault("data_types", {}).setdefault("grad_accum_dtype", name)
+        elif dtype == torch.float32:
+            logger.warning("ZeRO-0 can accumulate gradients only in bfloat16. For float32, remove deepspeed.")
+
     def make_loadable_alone(self, checkpoint: Path, world_size: int) -> None:
         """A rank reads only its own shard, but insists on seeing all of them, and the file that names them."""
         for shards in checkpoint.glob("global_step*"):
@@ -99,6 +115,11 @@ class Zero3(Zero):
             yield
         finally:
             set_hf_deepspeed_config(arguments.hf_deepspeed_config)
+
+    def changing(self, weights: Iterable[Tensor]) -> AbstractContextManager[None]:
+        from deepspeed.runtime.zero import GatheredParameters
+
+        return GatheredParameters(list(weights), modifier_rank=0)
 
     def local_part(self, weight: Tensor) -> Tensor:
         return getattr(weight, "ds_tensor", weight)

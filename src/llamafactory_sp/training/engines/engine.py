@@ -12,6 +12,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME
 
 from llamafactory_sp.distributed.world import World
+from llamafactory_sp.models.anatomy import Model
 
 
 class Engine:
@@ -25,6 +26,11 @@ class Engine:
     replays_call_order = False
     """Whether it prefetches by a record of the modules' calls, which a change in them voids."""
     keeps_master_weights = False
+    shards_optimizer = accepts_any_optimizer = False
+    way_to_any_optimizer = ""
+    """A sentence for the refusal of one that sharding changes."""
+    own_optimizer: str | None = None
+    """Its name, if the engine's config chooses one in place of `optim`."""
     loads_collectively = False
     loads_on_first_rank = False
     needs_shared_folder = False
@@ -43,8 +49,18 @@ class Engine:
     def release(self, frozen: nn.Module) -> None:
         """Lets go of what `shard_frozen` gave."""
 
+    def add_gradients_in(self, dtype: torch.dtype) -> None:
+        """Under `bf16`, over micro-batches and ranks. Gradients of float32 weights need no telling."""
+
+    def changing(self, weights: Iterable[Tensor]) -> AbstractContextManager[None]:
+        """For reading or changing these weights of a model that has just been loaded."""
+        return nullcontext()
+
     def gather_once_a_pass(self, modules: Iterable[nn.Module]) -> None:
         """For modules that run a tile at a time."""
+
+    def take_over(self, model: Model) -> None:
+        """All ranks call this together, before the model is wrapped."""
 
     def adapt(self, trainer: Trainer) -> None:
         """Once the trainer has its accelerator."""

@@ -1,8 +1,10 @@
 """FSDP2, through the Trainer's own options."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
+import torch
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -12,14 +14,17 @@ from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
+from llamafactory_sp.models.anatomy import Model
 from llamafactory_sp.training.engines import fsdp_checkpoints
 from llamafactory_sp.training.engines.engine import Engine, from_first_rank
 from llamafactory_sp.training.engines.fsdp_frozen import shard_frozen
+from llamafactory_sp.training.engines.ties import keep_ties
 
 
 class Fsdp(Engine):
     name = "FSDP2"
-    shards_weights = needs_shared_folder = True
+    shards_weights = shards_optimizer = needs_shared_folder = True
+    _gradient_dtype: torch.dtype | None = None
 
     def __init__(self, trainer: TrainerOptions, *, may_checkpoint: bool) -> None:
         given = trainer.fsdp_config or {}
@@ -47,6 +52,15 @@ class Fsdp(Engine):
             accelerator.state.fsdp_plugin = plugin
             accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
             trainer.is_fsdp_enabled = True
+        if self._gradient_dtype:  # accelerate has no key for it, and would reduce in bfloat16
+            plugin = accelerator.state.fsdp_plugin
+            plugin.mixed_precision_policy = replace(plugin.mixed_precision_policy, reduce_dtype=self._gradient_dtype)
+
+    def add_gradients_in(self, dtype: torch.dtype) -> None:
+        self._gradient_dtype = dtype
+
+    def take_over(self, model: Model) -> None:
+        keep_ties(model)
 
     def local_part(self, weight: Tensor) -> Tensor:
         return weight.to_local() if isinstance(weight, DTensor) else weight

@@ -8,11 +8,13 @@ from transformers import set_seed
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import RankError, UserError
-from llamafactory_sp.models.anatomy import Model, without_adapter
+from llamafactory_sp.models.anatomy import Model, token_layers, without_adapter
 from llamafactory_sp.models.bridge import connect, connect_one_sample_at_a_time
 from llamafactory_sp.models.description import ModelDescription
 from llamafactory_sp.models.fused.choice import Fused, fuse_layers
-from llamafactory_sp.models.loading import add_stop_tokens, grow_vocabulary, load_weights, quantisation
+from llamafactory_sp.models.loading import add_stop_tokens, grow_vocabulary, load_tokenizer, load_weights, quantisation
+from llamafactory_sp.models.saved.rehearsal import rehearse_saving
+from llamafactory_sp.models.saved.writer import ModelWriter
 from llamafactory_sp.models.tiled_mlp import mlps_of
 from llamafactory_sp.models.tuning import add_adapter, choose_layers
 from llamafactory_sp.training.engines.engine import Engine
@@ -20,7 +22,10 @@ from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.setup.layout import Layout
 
 
-def assemble_model(description: ModelDescription, options: Options, engine: Engine, world: World) -> Model:
+def assemble_model(
+    description: ModelDescription, options: Options, engine: Engine, world: World, *, is_early: bool = False
+) -> Model:
+    """`is_early` is for a checkpoint of the first release, whose optimizer holds the weights that it chose."""
     config, tokenisation, vocabulary_size = description
     seed, narrow, method = options.trainer.seed, compute_dtype(options), options.run.finetuning_type
     trained = narrow if options.run.pure_bf16 or engine.keeps_master_weights else torch.float32
@@ -35,19 +40,46 @@ def assemble_model(description: ModelDescription, options: Options, engine: Engi
         if engine.loads_collectively:  # the ranks that can load them are waiting for this one
             raise RankError(str(error)) from None
         raise
-    has_new_tokens = grow_vocabulary(base, vocabulary_size) or options.model.adds_tokens  # they may fill spare places
+    has_grown, lora = grow_vocabulary(base, vocabulary_size), options.lora
+    if is_early:
+        is_open = method == "lora" and not lora.additional_target and not lora.continued_adapter
+        has_new_tokens = is_open and (has_grown or options.model.adds_tokens)
+    else:
+        has_new_tokens = _has_new_tokens(description, options)
     add_stop_tokens(base, tokenisation)
     set_seed(seed)  # and under every engine
     if method == "lora":
-        model = add_adapter(base, options.lora, options.vision, has_new_tokens=has_new_tokens)
+        with engine.changing(token_layers(base).parameters()):
+            model = add_adapter(base, lora, options.vision, has_new_tokens=has_new_tokens, may_tie=not is_early)
     else:
         model = choose_layers(base, options.freeze if method == "freeze" else None, options.vision)
+        if has_new_tokens and not all(weight.requires_grad for weight in token_layers(base).parameters()):
+            logger.info("There are new tokens, so the embeddings and the head are trained.")
+            token_layers(base).requires_grad_()
     if not (weights := [weight for weight in model.parameters() if weight.requires_grad]):
         raise UserError(f"finetuning_type={method} leaves no weight to train with these options.")
     for weight in weights:
         if weight.dtype != trained:
             weight.data = weight.data.to(trained)
     return model
+
+
+def _has_new_tokens(description: ModelDescription, options: Options) -> bool:
+    """Also those that fill spare places in the embeddings, and those that a template brings."""
+    if options.model.adds_tokens:
+        return True
+    return len(description.tokenisation.tokenizer) > len(
+        load_tokenizer(options.model, options.lora.adapter_name_or_path)
+    )
+
+
+def rehearsed_writer(model: Model, options: Options, layout: Layout) -> ModelWriter | None:
+    """For the ranks that save."""
+    if not (options.trainer.do_train and layout.arguments.should_save):
+        return None
+    writer = ModelWriter(model, options)
+    rehearse_saving(writer, layout.description.tokenisation.to_save(), layout.arguments)
+    return writer
 
 
 def connect_model(model: Model, layout: Layout) -> Sequence[str]:

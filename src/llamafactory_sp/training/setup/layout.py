@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
@@ -81,7 +82,9 @@ def lay_out(description: ModelDescription, options: Options, world: World, *, sa
             raise UserError(
                 f"{engine.name} checkpoints need an output_dir that all machines share. Choose one, or use DeepSpeed."
             )
-        refuse(engine_problems(engine, config, options.run, options.lora))
+        refuse(engine_problems(engine, config, options))
+        if options.trainer.bf16:
+            engine.add_gradients_in(getattr(torch, options.run.gradient_dtype))
         arguments = training_arguments(options, world, engine, is_shared)
     fused: tuple[Fused, ...] = ()
     attention, decoder, is_on = AttentionSettings(), decoder_of(config), bool(arguments.activation_checkpointing)

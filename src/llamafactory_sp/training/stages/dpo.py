@@ -1,5 +1,6 @@
 """Learning from preference pairs. A step's loss is the mean over its pairs."""
 
+import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import ClassVar
@@ -21,6 +22,8 @@ from llamafactory_sp.models.description import ModelDescription
 from llamafactory_sp.training.setup.layout import Layout
 from llamafactory_sp.training.stages.reference import Reference, answer_log_probs, check_reference
 from llamafactory_sp.training.stages.stage import Forward, Objective, Stage
+
+logger = logging.getLogger(__name__)
 
 
 class Dpo(Stage):
@@ -51,6 +54,13 @@ class Dpo(Stage):
 
     def check(self, options: Options, description: ModelDescription) -> None:
         check_reference(options, description)
+        preference = options.preference
+        if (adapter := options.lora.continued_adapter) and preference.needs_reference and not preference.ref_model:
+            logger.warning(
+                "The reference is the model without %s. To start from a reference that has it, "
+                "set create_new_adapter: true.",
+                adapter,
+            )
 
     def objective(self, options: Options, layout: Layout, data: PreparedData, resumed: Path | None) -> Objective:
         reference = Reference(data, options, layout, resumed) if options.preference.needs_reference else None

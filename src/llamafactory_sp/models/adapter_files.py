@@ -1,0 +1,60 @@
+"""Reading a saved adapter in the names that the model has today."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from peft import LoraConfig, load_peft_weights
+from torch import Tensor, nn
+
+PREFIX = "base_model.model."
+_NESTING = ("model", "language_model", "vision_model")  # the levels that releases of transformers have moved about
+_COPIES = re.compile(r"\.(original_module|modules_to_save)\.")
+
+
+class Adapter(NamedTuple):
+    settings: LoraConfig
+    weights: dict[str, Tensor]
+    is_as_stored: bool
+
+
+def read_adapter(model: nn.Module, name: str) -> Adapter:
+    settings, stored = LoraConfig.from_pretrained(name), load_peft_weights(name, "cpu")
+    places = _Places(model)
+    weights = {
+        PREFIX + places.of(key.removeprefix(PREFIX)): tensor
+        for key, tensor in stored.items()
+        # PEFT stores a resized module that is trained in full three times.
+        if not (_COPIES.search(key) and _COPIES.sub(".", key) in stored)
+    }
+    if weights.keys() - stored.keys():
+        # The old names, or a pattern for them, would now catch other modules.
+        adapted = {key.removeprefix(PREFIX).partition(".lora_")[0] for key in weights if ".lora_" in key}
+        if not settings.target_parameters:
+            settings.target_modules, settings.layers_to_transform, settings.layers_pattern = adapted, None, None
+        settings.modules_to_save = settings.modules_to_save and [places.of(one) for one in settings.modules_to_save]
+        for patterns in ("rank_pattern", "alpha_pattern"):
+            setattr(settings, patterns, {places.of(key): value for key, value in getattr(settings, patterns).items()})
+    return Adapter(settings, weights, weights.keys() == stored.keys())
+
+
+class _Places:
+    def __init__(self, model: nn.Module) -> None:
+        self._names = {name for name, _ in model.named_modules(remove_duplicate=False)}
+        self._by_core = defaultdict(list)
+        for name in self._names:
+            self._by_core[_core(name.split("."))].append(name)
+
+    def of(self, name: str) -> str:
+        """Its longest start that can only mean one module takes that module's name."""
+        steps = name.split(".")
+        for count in range(len(steps), 0, -1):
+            if ".".join(steps[:count]) in self._names:
+                break
+            if len(found := self._by_core.get(_core(steps[:count]), ())) == 1:
+                return ".".join([*found, *steps[count:]])
+        return name
+
+
+def _core(steps: list[str]) -> tuple[str, ...]:
+    return tuple(step for step in steps if step not in _NESTING)

@@ -1,0 +1,1 @@
+"""What a run or an export leaves for other tools to load."""

@@ -1,0 +1,76 @@
+"""Finding, before the first step, whatever would stop the final save or the loading of its result."""
+
+import os
+import pickle
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+from transformers import TrainingArguments
+from transformers.utils import CONFIG_NAME
+
+from llamafactory_sp.errors import UserError
+from llamafactory_sp.models.anatomy import without_adapter
+from llamafactory_sp.models.saved.older_readers import restate_config
+from llamafactory_sp.models.saved.writer import (
+    ModelWriter,
+    Processing,
+    State,
+    accept_generation_settings,
+    write_processing,
+)
+
+_WEIGHTS = ("model*.safetensors", "adapter_model.safetensors")
+
+
+def rehearse_saving(writer: ModelWriter, processing: Processing, arguments: TrainingArguments) -> None:
+    """All of it but the weights' values."""
+    base, folder = without_adapter(writer.model), Path(arguments.output_dir or "")
+    with tempfile.TemporaryDirectory() as name:
+        draft = Path(name)
+        try:
+            state = _shapes(writer)
+            write_processing(processing, draft)
+            pickle.dumps(arguments)
+            base.config.save_pretrained(draft)  # an adapter's too, since `export` must
+            restate_config(draft, base.config, writer.dtype)
+            type(base.config).from_json_file(draft / CONFIG_NAME)
+            accept_generation_settings(base)
+            base.generation_config.save_pretrained(draft)
+        except Exception as error:  # each library and family has its own
+            raise UserError(
+                f"The trained model could not be saved and loaded again: {' '.join(str(error).split())}\n"
+                f"Correct that in the options or in the files of {base.name_or_path}."
+            ) from None
+        names = [path.name for path in draft.iterdir()]
+    _check_folder(folder, names, sum(tensor.nbytes for tensor in (*state.values(), *writer.base.unloaded.values())))
+
+
+def _shapes(writer: ModelWriter) -> State:
+    model = writer.model
+    weights = dict(model.named_parameters())
+    if isinstance(model, PeftModel):
+        weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
+    state = {
+        name: torch.empty(getattr(weight, "ds_shape", weight.shape), dtype=writer.dtype or weight.dtype, device="meta")
+        for name, weight in weights.items()
+    }
+    return state if isinstance(model, PeftModel) else writer.as_stored(state, is_final=True)
+
+
+def _check_folder(folder: Path, names: list[str], size: int) -> None:
+    earlier = [path for pattern in _WEIGHTS for path in folder.glob(pattern)]
+    for path in (*(folder / name for name in names), *earlier):
+        if path.exists() and (path.is_dir() or not os.access(path, os.W_OK)):
+            raise UserError(
+                f"{path} could not be overwritten by the final save. Move it, or choose another output_dir."
+            )
+    disk = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists()))
+    # Some mounted object stores report no size at all.
+    if disk.total and (free := disk.free + sum(path.stat().st_size for path in earlier)) < size:
+        raise UserError(
+            f"The final save needs {size / 2**20:,.1f} MiB, and {folder} has room for {free / 2**20:,.1f}. "
+            "Free some space, choose another output_dir, or set save_dtype: bfloat16."
+        )
