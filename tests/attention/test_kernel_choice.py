@@ -14,6 +14,7 @@ from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.kernels.selection import BY_OPTION, PLAIN, choose_kernels
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.distributed.world import World
+from llamafactory_sp.sharding.mask import Mask
 from tests.support import kernel_doubles
 from tests.support.attention import make_plan, random_problem, ring_in_process, textbook, trajectory
 from tests.support.kernel_doubles import A100, B200, H100, PACKAGES
@@ -132,7 +133,7 @@ def test_the_self_check_leaves_the_random_state_alone():
 
 
 def calls_of(lengths, size=1, rank=0, kernels=ON_AN_H100, window=None, parents=()):
-    made = Schedule(make_plan(lengths, size, size > 1, parents), rank, QWEN3_8B, kernels, window)
+    made = Schedule(make_plan(lengths, size, size > 1, parents), rank, QWEN3_8B, kernels, Mask(window))
     return [*made.diagonal, *made.local, *(call for calls in made.remote for call in calls)]
 
 

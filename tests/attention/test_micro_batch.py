@@ -6,6 +6,7 @@ from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.attention.kernels.interface import Qkv, Softmax
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
 from llamafactory_sp.distributed.world import CpGroup
+from llamafactory_sp.sharding.mask import Mask
 from tests.support.attention import SCALE, SOFTMAX, make_plan, random_problem, shard_of, textbook, unshard
 from tests.support.ranks import run_group
 
@@ -81,7 +82,7 @@ def test_every_mode_matches_the_textbook_at_any_head_count(size, ulysses_size):
         inputs = [tensor.requires_grad_() for tensor in (*shard[:3], pattern["sinks"]) if tensor is not None]
         softmax = Softmax(SCALE, pattern["softcap"])
         output = MicroBatchAttention(plan, group, AttentionSettings())(
-            "layer", Qkv(*inputs[:3]), softmax, pattern["window"], pattern["sinks"]
+            "layer", Qkv(*inputs[:3]), softmax, Mask(pattern["window"]), pattern["sinks"]
         )
         return [output.detach(), *torch.autograd.grad(output, inputs, shard.grad_output)]
 

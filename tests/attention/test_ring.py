@@ -5,10 +5,12 @@ from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.attention.kernels.tiled import TiledKernel
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
+from llamafactory_sp.sharding.mask import Mask
 from tests.support.attention import (
     heads_of,
     make_plan,
     random_forest,
+    random_images,
     random_problem,
     relative_errors,
     ring_in_process,
@@ -37,6 +39,17 @@ def test_windows_and_trees_match_the_textbook(kernel, size, split_all, window, f
     (lengths, parents), problem = forest, random_problem(forest[0])
     results = ring_in_process(problem, make_plan(lengths, size, split_all, parents), kernel, window=window)
     torch.testing.assert_close(results, textbook(problem, lengths, window, parents), rtol=1e-11, atol=1e-11)
+
+
+@pytest.mark.parametrize("rule", [{"period": 1}, {"period": 13}, {"window": None}, {"window": 5}], ids=str)
+@pytest.mark.parametrize(("size", "split_all"), [(1, False), (3, False), (8, True)])
+def test_chunks_and_whole_images_in_trees_match_the_textbook(size, split_all, rule):
+    lengths, parents = random_forest(1)
+    problem, (images, is_image) = random_problem(lengths), random_images(lengths)
+    plan, has_images = make_plan(lengths, size, split_all, parents).with_images(is_image), "window" in rule
+    results = ring_in_process(problem, plan, CpuFlashKernel(), sees_whole_images=has_images, **rule)
+    expected = textbook(problem, lengths, parents=parents, images=images * has_images, **rule)
+    torch.testing.assert_close(results, expected, rtol=1e-11, atol=1e-11)
 
 
 def test_softcap_matches_the_textbook():
@@ -91,7 +104,7 @@ class Recorder(CpuFlashKernel):
 
 def record(lengths, size, window=None):
     recorder, plan, problem = Recorder(), make_plan(lengths, size), random_problem(lengths)
-    engine = NativeRing(Schedule(plan, 1, heads_of(problem), [recorder], window), recorder)
+    engine = NativeRing(Schedule(plan, 1, heads_of(problem), [recorder], Mask(window)), recorder)
     run_engine(engine, shard_of(problem, plan, 1))
     return recorder
 

@@ -6,6 +6,7 @@ from transformers import AutoConfig
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.models import bridge
+from llamafactory_sp.sharding.mask import CAUSAL
 from llamafactory_sp.training.trainer import ShardTrainer
 from tests.support.data import chat, json_lines
 from tests.support.engines import ENGINES
@@ -84,7 +85,7 @@ def test_pairs(verify, tiny_model):
 
 
 def drop_the_window(monkeypatch):
-    monkeypatch.setattr(bridge._Mask, "__init__", lambda self, **settings: setattr(self, "window", None))
+    monkeypatch.setattr(bridge.StockMask, "__init__", lambda self, **settings: setattr(self, "meaning", CAUSAL))
 
 
 def skip_a_ring_step(monkeypatch):

@@ -18,7 +18,7 @@ from tests.support.ranks import run_ranks
     [
         ("lfm2", {"layer_types": ["conv", "full_attention"] * 16}, "conv layers"),
         ("jamba", {}, "(mamba|linear_attention) layers"),
-        ("llama4_text", {}, "chunked attention"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "two-way attention"),
         ("falcon", {}, "attention of its own"),
         ("bloom", {}, "attention of its own"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "two-way attention"),
@@ -35,7 +35,7 @@ def test_what_cannot_be_sharded_is_named(model_type, settings, feature):
         check_model(AutoConfig.for_model(model_type, **settings), options, 100)
 
 
-@pytest.mark.parametrize("model_type", ["gemma", "gpt_neox", "olmo3", "phimoe", "smollm3"])
+@pytest.mark.parametrize("model_type", ["gemma", "gpt_neox", "olmo3", "phimoe", "smollm3", "llava", "llama4"])
 def test_a_full_size_untested_family_passes_with_a_notice(caplog, monkeypatch, model_type):
     monkeypatch.delitem(FAMILIES, model_type, raising=False)
     options = parse_options({"sequence_parallel_size": 2})
@@ -65,7 +65,7 @@ def test_the_probe_itself_sees_a_convolution():
 @pytest.mark.parametrize(
     ("model_type", "settings", "options", "message"),
     [
-        ("llava", {}, {}, r"\(llava\) is of a vision family that is not supported"),
+        ("paligemma", {}, {}, r"\(paligemma\) cannot be sharded exactly: .* Save its language model"),
         ("t5", {}, {}, "has an encoder"),
         ("deepseek_v3", {}, {"moe_aux_loss_coef": 0.1}, "needs a balancing loss"),
         ("gpt2", {"n_positions": 64}, {}, "cutoff_len=128 is past the 64 learned positions"),

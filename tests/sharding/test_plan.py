@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamafactory_sp import zigzag_split
+from llamafactory_sp.sharding.mask import Mask
 from llamafactory_sp.sharding.plan import PADDING
 from llamafactory_sp.sharding.planner import Planner
-from tests.support.attention import allowed_pairs, random_forest, trajectory
+from tests.support.attention import allowed_pairs, random_forest, random_images, trajectory
 
 forests = st.builds(random_forest, st.integers(0, 10**6), st.integers(0, 12), st.sampled_from([3, 12, 45]))
 planners = st.builds(
@@ -18,6 +19,8 @@ planners = st.builds(
     split_all=st.booleans(),
     shares_all=st.booleans(),
 )
+windowed = st.builds(Mask, window=st.none() | st.integers(1, 40), sees_whole_images=st.booleans())
+masks = windowed | st.builds(Mask, period=st.integers(1, 40))
 
 
 @given(forests, planners)
@@ -30,15 +33,17 @@ def test_every_token_is_held_and_no_shard_is_empty(forest, planner):
     assert not planner.shares_all or set(held.values()) <= {1}
 
 
-@settings(max_examples=300)
-@given(forests, planners, st.none() | st.integers(1, 40))
-def test_each_copy_of_a_token_meets_what_it_may_see_once_and_nothing_else(forest, planner, window):
-    plan, allowed = planner.plan(*forest), allowed_pairs(forest[0], window, forest[1])
+@settings(max_examples=500)
+@given(forests, planners, masks)
+def test_each_copy_of_a_token_meets_what_it_may_see_once_and_nothing_else(forest, planner, mask):
+    images, is_image = random_images(forest[0])
+    plan = planner.plan(*forest).with_images(is_image)
+    allowed = allowed_pairs(forest[0], mask.window, forest[1], mask.period, images if mask.sees_whole_images else ())
     tokens = [shard.tolist() for shard in plan.token_indices()]
     for rank in range(plan.size):
         met = [[] for _ in tokens[rank]]
-        for source in [(rank - distance) % plan.size for distance in (0, *plan.ring_distances(window))]:
-            for block in plan.blocks(rank, source, window):
+        for source in [(rank - distance) % plan.size for distance in (0, *plan.ring_distances(mask))]:
+            for block in plan.blocks(rank, source, mask):
                 keys = [tokens[source][key] for key in block.keys]
                 for row, query in enumerate(block.queries):
                     met[query] += keys[: row + 1][-(block.window or 0) :] if block.causal else keys
@@ -129,7 +134,7 @@ def test_a_long_system_prompt_is_computed_once_a_rank_and_stays_out_of_the_ring(
 
 def test_under_a_short_window_the_keys_of_a_tree_skip_most_of_the_ring():
     plan = Planner(size=64, crossover=60_000).plan(*fan(30_000, [90_000, 80_000]))
-    assert len(plan.ring_distances(128)) <= 6
+    assert len(plan.ring_distances(Mask(window=128))) <= 6
 
 
 def test_questions_that_begin_with_the_same_word_fork_in_one_place():

@@ -3,12 +3,15 @@
 import random
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from llamafactory_sp.attention.kernels.interface import HeadSpec, Qkv, Softmax
 from llamafactory_sp.attention.merge import plain_merge
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
+from llamafactory_sp.sharding.blocks import consecutive
+from llamafactory_sp.sharding.mask import Mask
 from llamafactory_sp.sharding.planner import Planner
 from tests.support.ranks import run_virtual_ranks
 
@@ -50,8 +53,8 @@ def trajectory(turns):
     return lengths, [None, *range(turns - 1), *range(turns)]
 
 
-def allowed_pairs(lengths, window=None, parents=()):
-    """Each token sees itself, and what the token before it sees."""
+def allowed_pairs(lengths, window=None, parents=(), period=None, images=()):
+    """Each token sees itself, and what the token before it sees. `images` are ranges of tokens."""
     sees, position, last_tokens = torch.eye(sum(lengths), dtype=torch.bool), [], []
     for length, parent in zip(lengths, parents or [None] * len(lengths), strict=True):
         before = None if parent is None else last_tokens[parent]
@@ -61,16 +64,30 @@ def allowed_pairs(lengths, window=None, parents=()):
             before = token
         last_tokens.append(before)
     position = torch.tensor(position)
+    for image in images:
+        sees[image.start : image.stop, image.start : image.stop] = True
+    if period:
+        sees &= position[:, None] // period == position // period
     return sees & (position[:, None] - position < (window or len(position)))
 
 
-def textbook(problem, lengths, window=None, parents=(), softcap=None, sinks=None):
+def random_images(lengths, seed=0):
+    """Up to two in a segment, never at its end, where a closing token stands. Also each token's flag."""
+    draws, images, is_image = random.Random(seed), [], np.zeros(sum(lengths), bool)
+    for tokens in consecutive(lengths):
+        edges = sorted(draws.sample(tokens, min(len(tokens) // 2, 2) * 2))
+        images += [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+    is_image[[token for image in images for token in image]] = True
+    return images, is_image
+
+
+def textbook(problem, lengths, window=None, parents=(), softcap=None, sinks=None, **rules):
     """The output and the gradients, by autograd through a dense softmax in float64."""
     query, key, value = inputs = [tensor.double().clone().requires_grad_() for tensor in problem[:3]]
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query, key) * SCALE
     scores = softcap * torch.tanh(scores / softcap) if softcap else scores
-    scores = scores.masked_fill(~allowed_pairs(lengths, window, parents).to(query.device), -torch.inf)
+    scores = scores.masked_fill(~allowed_pairs(lengths, window, parents, **rules).to(query.device), -torch.inf)
     if sinks is not None:
         inputs.append(sinks.clone().requires_grad_())
         scores = torch.cat([scores, inputs[-1][:, None, None].expand(-1, len(query), 1)], -1)
@@ -104,9 +121,9 @@ def heads_of(problem):
     return HeadSpec(query.device, query.dtype, query.shape[1], key.shape[1], query.shape[2])
 
 
-def ring_in_process(problem, plan, *kernels, window=None, softcap=None, merge=plain_merge):
+def ring_in_process(problem, plan, *kernels, window=None, softcap=None, merge=plain_merge, **rules):
     def one_rank(rank, transport):
-        engine = NativeRing(Schedule(plan, rank, heads_of(problem), kernels, window), transport, merge)
+        engine = NativeRing(Schedule(plan, rank, heads_of(problem), kernels, Mask(window, **rules)), transport, merge)
         return run_engine(engine, shard_of(problem, plan, rank), Softmax(SCALE, softcap))
 
     return unshard(run_virtual_ranks(plan.size, one_rank), plan)

@@ -26,6 +26,8 @@ _DELTA_NET = {
     "partial_rotary_factor": 0.5,
     **{"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 8, "linear_value_head_dim": 4},
 }
+_MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 16}
+_MINISTRAL_ROPE |= {"llama_4_scaling_beta": 0.5}
 # Each family with everything turned on that sharding could lose.
 FAMILY_SETTINGS = {
     "mistral": {"sliding_window": 8},
@@ -42,6 +44,19 @@ FAMILY_SETTINGS = {
     "deepseek_v3": _EXPERTS
     | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4}
     | {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
+    "glm": {"partial_rotary_factor": 0.5},
+    "glm4": {"partial_rotary_factor": 0.5},
+    "glm4_moe": _EXPERTS | {"n_routed_experts": 4, "first_k_dense_replace": 1, "use_qk_norm": True},
+    "smollm3": _ALTERNATING | {"use_sliding_window": True, "no_rope_layers": [0, 1]},
+    "olmo3": _ALTERNATING,
+    "seed_oss": {"attention_out_bias": True},
+    "ministral3": {"rope_parameters": _MINISTRAL_ROPE},
+    "llama4_text": {"attention_chunk_size": 11, "no_rope_layers": [1, 0], "floor_scale": 7, "attn_scale": 0.5}
+    | {"num_local_experts": 4, "intermediate_size_mlp": 48, "interleave_moe_layer_step": 2},
+    "gemma4_text": {"num_hidden_layers": 4, "layer_types": _ALTERNATING["layer_types"] * 2, "sliding_window": 8}
+    | {"num_kv_shared_layers": 2, "global_head_dim": 16, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 4, "final_logit_softcapping": 3.0}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16, "pad_token_id": 0},
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},
     "qwen3_next": _DELTA_NET | _EXPERTS | {"num_experts": 4},
     "qwen3_5_text": _DELTA_NET,

@@ -20,6 +20,7 @@ from llamafactory_sp.attention.transport import DistributedTransport
 from llamafactory_sp.attention.ulysses import Ulysses
 from llamafactory_sp.devices.offload import Handle
 from llamafactory_sp.distributed.world import CpGroup
+from llamafactory_sp.sharding.mask import CAUSAL, Mask
 from llamafactory_sp.sharding.plan import Plan
 
 
@@ -38,21 +39,23 @@ class MicroBatchAttention:
         self.stash: Callable[[Tensor], Handle] | None = None
         """While set, it holds each result until the layer's recomputation, which then repeats no kernel and no ring."""
         self.result_bytes = 0
+        self.callers: set[Hashable] = set()
         self._backends: dict[Hashable, Backend] = {}
         self._exchange: HeadExchange | None = None
         self._kept: dict[Hashable, list[Handle] | None] = {}
         self._recomputing = False
 
     def __call__(
-        self, layer: Hashable, inputs: Qkv, softmax: Softmax, window: int | None = None, sinks: Tensor | None = None
+        self, layer: Hashable, inputs: Qkv, softmax: Softmax, mask: Mask = CAUSAL, sinks: Tensor | None = None
     ) -> Tensor:
-        """Causal attention within each sample, for this rank's tokens: [T/P, H, D] and [T/P, K, D] -> [T/P, H, D]."""
+        """Attention within each sample, for this rank's tokens: [T/P, H, D] and [T/P, K, D] -> [T/P, H, D]."""
+        self.callers.add(layer)
         device, value_width = inputs.query.device, inputs.value.shape[-1]
         # Under autocast the rotary embedding leaves queries and keys in float32, which no fast GPU kernel takes.
         dtype, width = matmul_dtype(device, inputs.value.dtype), max(inputs.query.shape[-1], value_width)
         inputs = Qkv(*(_widened(tensor.to(dtype), width).contiguous() for tensor in inputs))
         heads = HeadSpec(device, dtype, inputs.query.shape[1], inputs.key.shape[1], width, bool(softmax.softcap))
-        backend = self._backend(heads, window)
+        backend = self._backend(heads, self.plan.simplest(mask))
         result = self._recall(layer)
         if result is None:
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
@@ -83,26 +86,22 @@ class MicroBatchAttention:
             return None
         return AttentionResult(*(handle() for handle in handles))
 
-    def _backend(self, heads: HeadSpec, window: int | None) -> Backend:
-        if window is not None and window >= self.plan.longest_path:
-            window = None
-        if (heads, window) not in self._backends:
-            self._backends[heads, window] = _build_backend(self.plan, self.group, self._settings, heads, window)
-        return self._backends[heads, window]
+    def _backend(self, heads: HeadSpec, mask: Mask) -> Backend:
+        if (heads, mask) not in self._backends:
+            self._backends[heads, mask] = _build_backend(self.plan, self.group, self._settings, heads, mask)
+        return self._backends[heads, mask]
 
 
-def _build_backend(
-    plan: Plan, group: CpGroup, settings: AttentionSettings, heads: HeadSpec, window: int | None
-) -> Backend:
+def _build_backend(plan: Plan, group: CpGroup, settings: AttentionSettings, heads: HeadSpec, mask: Mask) -> Backend:
     # They were chosen by the config, which a layer may depart from.
     kernels = [kernel for kernel in settings.kernels if kernel.fits(heads)]
     kernels += [] if kernels and kernels[-1].is_varlen else [PLAIN]
 
     def native(plan: Plan, rank: int) -> Backend:
-        schedule = Schedule(plan, rank, heads, kernels, window)
+        schedule = Schedule(plan, rank, heads, kernels, mask)
         return NativeRing(schedule, DistributedTransport(group.ring_group), settings.merge)
 
-    pooled, is_plain = group.ulysses_size, window is None and not heads.has_softcap and not plan.has_split_trees
+    pooled, is_plain = group.ulysses_size, mask == CAUSAL and not heads.has_softcap and not plan.has_split_trees
     use_library = settings.uses_library_ring and is_plain
     if not plan.ring_length or (pooled == 1 and not use_library):
         return native(plan, group.rank)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from llamafactory_sp.attention.block_batch import BlockBatch
 from llamafactory_sp.attention.kernels.interface import HeadSpec, Kernel
 from llamafactory_sp.sharding.blocks import Block
+from llamafactory_sp.sharding.mask import CAUSAL, Mask
 from llamafactory_sp.sharding.plan import Plan
 
 # Flash kernels launch a grid of longest block x blocks, and index with 32 bits. Their backward pass widens the heads
@@ -29,9 +30,7 @@ class Call(NamedTuple):
 class Schedule:
     """Shared by a micro-batch's layers of one kind, so that only the first of them uploads indices."""
 
-    def __init__(
-        self, plan: Plan, rank: int, heads: HeadSpec, kernels: Sequence[Kernel], window: int | None = None
-    ) -> None:
+    def __init__(self, plan: Plan, rank: int, heads: HeadSpec, kernels: Sequence[Kernel], mask: Mask = CAUSAL) -> None:
         """`kernels` run from the fastest to one that takes every block."""
         most_tokens = MOST_ELEMENTS // (heads.num_heads * -(-heads.head_dim // 64) * 64)
 
@@ -43,7 +42,7 @@ class Schedule:
                 Call(batch.kernel, BlockBatch(batch.blocks, heads.device)) for batch in _batches(pairs, most_tokens)
             ]
 
-        own, distances = dealt(plan.blocks(rank, rank, window)), plan.ring_distances(window)
+        own, distances = dealt(plan.blocks(rank, rank, mask)), plan.ring_distances(mask)
         self.ring_length = plan.ring_length
         self.diagonal = calls((kernel, block) for kernel, block in own if block.queries == block.keys)
         """Together these cover each token of the shard once, as every token sees itself."""
@@ -54,7 +53,7 @@ class Schedule:
         )
         """How many of those add to one token at most."""
         of_step = cache(lambda blocks: calls(dealt(blocks)))
-        self.remote = [of_step(plan.blocks(rank, (rank - distance) % plan.size, window)) for distance in distances]
+        self.remote = [of_step(plan.blocks(rank, (rank - distance) % plan.size, mask)) for distance in distances]
         """In the order in which the other ranks' keys arrive. Empty when no sample is split."""
         self.hops = [after - before for before, after in pairwise([0, *distances, plan.size])]
         """How many ranks the keys move on before each of those steps, and their gradient after the last."""

@@ -1,24 +1,16 @@
 """The spec of a model family. Its defaults describe a plain decoder, and serve the families that have no spec."""
 
 from collections.abc import Callable
-from enum import Enum
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from llamafactory_sp.data.media.processor import MediaProcessor
 
 FAMILIES: dict[str, type["Family"]] = {}
 """By the `model_type` in a config."""
-
-
-class Part(Enum):
-    """Each value is the option that freezes it."""
-
-    TOWER = "freeze_vision_tower"
-    PROJECTOR = "freeze_multi_modal_projector"
-    LANGUAGE = "freeze_language_model"
+_TOWER_CONFIGS = ("vision_config", "audio_config")
 
 
 class Family:
@@ -31,15 +23,18 @@ class Family:
     recurrent_forwards: ClassVar[dict[str, Callable[..., Tensor]]] = {}
     """By class name, for layers that mix tokens through a state. Each hands `along_samples` its recurrence."""
     media: type[MediaProcessor] | None = None
-    towers: tuple[str, ...] = ("visual", "vision_model")
-    projectors: tuple[str, ...] = ("merger", "deepstack_merger_list", "connector")
-    """Names of modules. A projector may lie inside a tower."""
+    towers: tuple[str, ...] = ("visual", "vision_model", "vision_tower")
+    projectors: tuple[str, ...] = ("merger", "deepstack_merger_list", "connector", "multi_modal_projector")
+    """Names of the modules that `media` goes through. A projector may lie inside a tower."""
 
     def __init_subclass__(cls) -> None:
         FAMILIES.update(dict.fromkeys(vars(cls)["model_types"], cls))
 
     def __init__(self, config: PreTrainedConfig) -> None:
-        self.text = config.get_text_config()
+        text = config.get_text_config()
+        self.text = text.per_layer_config[0] if text.is_heterogeneous else text
+        """For reading only. Where layers differ, the first one's."""
+        self.is_multimodal = text is not config or any(getattr(config, name, None) for name in _TOWER_CONFIGS)
 
     @property
     def layer_types(self) -> list[str]:
@@ -70,15 +65,18 @@ class Family:
         """Whether stock SDPA computes what eager attention does. It drops a softcap."""
         return not self.attention_softcap
 
-    def layers(self, model: PreTrainedModel) -> nn.ModuleList:
-        return next(module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList))
+    @property
+    def has_balancing_loss(self) -> bool:
+        return hasattr(self.text, "router_aux_loss_coef")
 
-    def part_of(self, name: str) -> Part:
-        """Of a module's or a parameter's name."""
-        steps = set(name.split("."))
-        if steps.intersection(self.projectors):
-            return Part.PROJECTOR
-        return Part.TOWER if steps.intersection(self.towers) else Part.LANGUAGE
+    def layers(self, decoder: nn.Module) -> nn.ModuleList:
+        """Of the modules of the language model, the largest list that is as long as the config says."""
+        lists = (module for module in decoder.modules() if isinstance(module, nn.ModuleList))
+        depth = self._setting("num_hidden_layers")
+        return max(lists, key=lambda layers: (len(layers) == depth, len(list(layers.modules()))))
+
+    def adapt(self, layers: nn.ModuleList) -> None:
+        """Mends whatever in them would go by a token's place in the shard, and not by its position."""
 
     def _setting(self, *names: str) -> Any:
         return next(filter(None, (getattr(self.text, name, None) for name in names)), None)

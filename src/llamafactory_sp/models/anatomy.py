@@ -31,8 +31,22 @@ def adapter_off(model: nn.Module | None) -> Iterator[None]:
         yield
 
 
+def language_body(model: PreTrainedModel) -> nn.Module:
+    """The language model without its head."""
+    body, head = model.get_decoder(), model.get_output_embeddings()
+    holders = [child for child in body.children() if isinstance(child, PreTrainedModel)]
+    if body is head:  # some call their head the decoder
+        return model.base_model
+    return holders[0] if head in body.children() and len(holders) == 1 else body
+
+
+def whole_body(model: PreTrainedModel) -> nn.Module:
+    """What turns tokens into the head's input: the language model's body, with the towers if they lie beside it."""
+    return language_body(model) if model.get_output_embeddings() in model.base_model.modules() else model.base_model
+
+
 def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
-    return decoder_of(model.config).layers(model)
+    return decoder_of(model.config).layers(language_body(model))
 
 
 def token_layers(model: PreTrainedModel) -> nn.ModuleList:

@@ -6,21 +6,23 @@ from types import MethodType
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from llamafactory_sp.attention.kernels.interface import Qkv, Softmax, accumulator_dtype
 from llamafactory_sp.attention.micro_batch import MicroBatchAttention
 from llamafactory_sp.attention.transport import all_to_all
 from llamafactory_sp.data.shards import Shard
-from llamafactory_sp.errors import UserError
-from llamafactory_sp.families import RECURRENT_FORWARDS, decoder_of, family_of
-from llamafactory_sp.models.anatomy import Model, without_adapter
+from llamafactory_sp.families import RECURRENT_FORWARDS, decoder_of
+from llamafactory_sp.models.anatomy import Model, decoder_layers, whole_body, without_adapter
 from llamafactory_sp.models.experts import balancing_loss
 from llamafactory_sp.models.head import LossRule, summed_loss, token_losses, token_losses_through
+from llamafactory_sp.models.masks import StockMask
+from llamafactory_sp.models.reach import Reach, Unshardable
 from llamafactory_sp.models.rope import stretched_by_sample
 from llamafactory_sp.models.tiled_mlp import MlpTiling
 from llamafactory_sp.models.vision import media_arguments
+from llamafactory_sp.sharding.mask import Mask
 
 ATTENTION_NAME = "llamafactory_sp"
 
@@ -43,14 +45,16 @@ def connect(
     """Afterwards `model(input_ids=, shard_task=)` gives the loss of the shard's labelled tokens."""
     model, decoder = without_adapter(model), decoder_of(model.config)
     AttentionInterface.register(ATTENTION_NAME, _attend)
-    AttentionMaskInterface.register(ATTENTION_NAME, _Mask)
-    model.set_attn_implementation({"text_config": ATTENTION_NAME} if family_of(model.config).media else ATTENTION_NAME)
+    AttentionMaskInterface.register(ATTENTION_NAME, StockMask)
+    model.set_attn_implementation(_for_text_alone(model.config, model.config.get_text_config()))
+    decoder.adapt(decoder_layers(model))
     # These replace `forward` rather than wrap the module, so that the hooks of ZeRO-3 and FSDP2 still surround them.
     for module in model.modules():
         if forward := RECURRENT_FORWARDS.get(type(module).__name__):
             module.forward = MethodType(forward, module)
             module.register_forward_pre_hook(partial(_check_still_ours, forward))
-    model.forward = partial(_shard_loss, model, aux_loss_coef, MlpTiling(model) if tiles_mlp else None)
+    tiling = MlpTiling(model) if tiles_mlp else None
+    model.forward = partial(_shard_loss, model, whole_body(model), Reach(model), aux_loss_coef, tiling)
     head = model.get_output_embeddings()
     head.forward = partial(_head_loss, head, head.forward, LossRule.of(decoder, smoothing, is_fused=fuses_head))
 
@@ -61,6 +65,15 @@ def connect_one_sample_at_a_time(model: Model, *, smoothing: float = 0.0) -> Non
     model.forward = partial(_stock_loss, model.forward, LossRule(smoothing=smoothing))
 
 
+def _for_text_alone(config: PreTrainedConfig, text: PreTrainedConfig) -> str | dict:
+    """Our attention's name, nested as deep as the text's config is. The towers keep their own."""
+    parts = {name: part for name in config.sub_configs if (part := getattr(config, name))}
+    nested = {name: _for_text_alone(part, text) for name, part in parts.items()}
+    if config is text:
+        return nested | {"": ATTENTION_NAME} if nested else ATTENTION_NAME
+    return nested
+
+
 def _check_still_ours(forward: Callable[..., Tensor], module: nn.Module, inputs: object) -> None:
     """The stock forward would take the same arguments, and be wrong without a word."""
     assert getattr(module.forward, "__func__", None) is forward, "the forward was replaced"
@@ -68,6 +81,8 @@ def _check_still_ours(forward: Callable[..., Tensor], module: nn.Module, inputs:
 
 def _shard_loss(
     model: PreTrainedModel,
+    body: nn.Module,
+    reach: Reach,
     aux_loss_coef: float,
     tiling: MlpTiling | None,
     input_ids: Tensor,
@@ -80,10 +95,10 @@ def _shard_loss(
         extras["output_router_logits"] = bool(aux_loss_coef)
     if tiling:
         tiling.prepare(shard.largest.tokens)
+    extras |= {"shard_attention": attention, "shard_positions": shard.position_ids}
     with stretched_by_sample(model, shard.spans):
-        outputs = model.base_model(
-            input_ids=input_ids, position_ids=shard.position_ids, use_cache=False, shard_attention=attention, **extras
-        )
+        outputs = body(input_ids=input_ids, position_ids=shard.position_ids, use_cache=False, **extras)
+    reach.check(attention.callers)
     attention.finish_forward()
     hidden = outputs.last_hidden_state.squeeze(0).index_select(0, shard.labelled)
     if shard.head_route:
@@ -121,30 +136,28 @@ def _stock_loss(
     return torch.cat(parts) if shard_task.per_token else torch.cat(parts).sum()
 
 
-class _Mask:
-    """Built where transformers would build a mask, since some families tell only the mask about their window."""
-
-    def __init__(self, *, local_size: int | None = None, use_vmap: bool = False, **settings: object) -> None:
-        if use_vmap or "allow_is_bidirectional_skip" in settings:
-            raise UserError("a mask that is neither causal nor a sliding window")
-        self.window = local_size
-
-
 def _attend(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: _Mask | None,
+    attention_mask: StockMask | Tensor | None,
     *,
     shard_attention: MicroBatchAttention,
     scaling: float | None = None,
     softcap: float | None = None,
     sliding_window: int | None = None,
     s_aux: Tensor | None = None,
+    query_scales: Tensor | None = None,
     **unused: object,
 ) -> tuple[Tensor, None]:
+    if isinstance(attention_mask, Tensor):
+        raise Unshardable("a mask that it builds itself")
+    mask = Mask(sliding_window) if attention_mask is None else attention_mask.meaning
+    if mask.sees_whole_images and not shard_attention.plan.longest_image:  # so the blocks are not ours
+        raise Unshardable("a mask with blocks of two-way attention")
+    if query_scales is not None:
+        query = (query * query_scales[..., None]).to(query.dtype)
     inputs = Qkv(*(one.squeeze(0).transpose(0, 1) for one in (query, key, value)))  # [1, H, T/P, D] -> [T/P, H, D]
     softmax = Softmax(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap)
-    window = sliding_window if attention_mask is None else attention_mask.window
-    return shard_attention(module, inputs, softmax, window, s_aux)[None], None
+    return shard_attention(module, inputs, softmax, mask, s_aux)[None], None

@@ -19,7 +19,8 @@ def ulysses_size(config: PreTrainedConfig, options: ParallelOptions, ranks_per_m
 def planner_for(config: PreTrainedConfig, options: ParallelOptions) -> Planner:
     if options.sequence_parallel_size == 1:
         return Planner(size=1, crossover=math.inf)  # there is nothing to balance
-    text, decoder = config.get_text_config(), decoder_of(config)
+    decoder = decoder_of(config)
+    text = decoder.text
     query_width, key_width = text.num_attention_heads * decoder.head_dim, decoder.num_kv_heads * decoder.head_dim
     mlp_width = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None)
     mlp_width = mlp_width if isinstance(mlp_width, int) else 4 * text.hidden_size

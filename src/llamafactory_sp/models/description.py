@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.stage import DataStage
 from llamafactory_sp.data.templates.setup import Tokenisation, set_up_tokenisation
-from llamafactory_sp.models.loading import load_config, load_tokenizer, load_vision, needed_vocabulary
+from llamafactory_sp.models.loading import load_config, load_processor, load_tokenizer, media_of, needed_vocabulary
 
 
 class ModelDescription(NamedTuple):
@@ -21,7 +21,10 @@ class ModelDescription(NamedTuple):
 def describe_model(options: Options, stage: DataStage) -> ModelDescription:
     model, adapters = options.model, options.lora.adapter_name_or_path
     config, tokenizer = load_config(model, adapters, options.data.cutoff_len), load_tokenizer(model, adapters)
-    tokenisation = set_up_tokenisation(tokenizer, load_vision(config, tokenizer, model), stage, options.data, model)
+    processor = load_processor(config, tokenizer, model)
+    tokenisation = set_up_tokenisation(tokenizer, media_of(config, processor), stage, options.data, model)
     size = needed_vocabulary(config, tokenizer, model, adapters)
     stray = size if size < len(tokenizer) else None
-    return ModelDescription(config, tokenisation._replace(first_stray_token=stray, day=date.today()), size)
+    return ModelDescription(
+        config, tokenisation._replace(processor=processor, first_stray_token=stray, day=date.today()), size
+    )

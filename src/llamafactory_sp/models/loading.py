@@ -1,6 +1,7 @@
 """Loading a model's config, tokenizer and weights."""
 
 import copy
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -10,16 +11,18 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast, ProcessorMixin
 
 from llamafactory_sp.config.options import LoraOptions, ModelOptions
 from llamafactory_sp.data.media.processor import MediaProcessor
 from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.errors import UserError, first_line
-from llamafactory_sp.families import VISION_FAMILIES, family_of
+from llamafactory_sp.families import family_of
 from llamafactory_sp.models.adapters import apply_base_changes, read_base_changes
 from llamafactory_sp.models.conversions import converting_by_whole_shapes, forget_unused_conversions
 from llamafactory_sp.models.rope import scale_rope
+
+logger = logging.getLogger(__name__)
 
 
 def load_config(options: ModelOptions, adapters: Sequence[str], cutoff_len: int) -> PreTrainedConfig:
@@ -47,28 +50,53 @@ def load_tokenizer(options: ModelOptions, adapters: Sequence[str]) -> PreTrained
     return tokenizer
 
 
-def load_vision(
+def load_processor(
     config: PreTrainedConfig, tokenizer: PreTrainedTokenizerFast, options: ModelOptions
-) -> MediaProcessor | None:
-    if (media := family_of(config).media) is None:
-        if getattr(config, "vision_config", None):
-            raise UserError(
-                f"{options.model_name_or_path} ({config.model_type}) is of a vision family that is not supported. "
-                f"Use one of {', '.join(VISION_FAMILIES)}."
-            )
+) -> ProcessorMixin | None:
+    """Of a multimodal checkpoint. Text trains without it, but the saved model needs it to take media."""
+    if not family_of(config).is_multimodal:
         return None
-    with _explained("processor", options):
+    try:
         processor = transformers.AutoProcessor.from_pretrained(options.model_name_or_path, **_hub_settings(options))
-    if not hasattr(processor, "image_processor"):
-        raise UserError(f"{options.model_name_or_path} has no image processor. Add its preprocessor_config.json.")
+        if not isinstance(processor, ProcessorMixin):
+            raise OSError("it has no preprocessor_config.json")
+    except (OSError, ValueError, ImportError) as error:
+        logger.warning(
+            "The processor of %s could not be loaded, so it trains on text only and is saved without one: %s",
+            *(options.model_name_or_path, first_line(error)),
+        )
+        return None
     if tokenizer.name_or_path == options.model_name_or_path:  # and not an adapter's
         tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
     processor.tokenizer = tokenizer
-    return media(config, processor)
+    return processor
+
+
+def media_of(config: PreTrainedConfig, processor: ProcessorMixin | None) -> MediaProcessor | None:
+    media = family_of(config).media
+    return media(config, processor) if media and processor and getattr(config, "vision_config", None) else None
 
 
 def model_class(config: PreTrainedConfig) -> Any:
-    return transformers.AutoModelForImageTextToText if family_of(config).media else transformers.AutoModelForCausalLM
+    """For a multimodal checkpoint, one that holds its towers too, so that they are saved again."""
+    with_towers = (
+        transformers.AutoModelForImageTextToText,
+        transformers.AutoModelForMultimodalLM,
+        transformers.AutoModelForSeq2SeqLM,
+    )
+    autos = (auto for auto in with_towers if type(config) in auto._model_mapping)
+    if family_of(config).is_multimodal or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return next(autos, transformers.AutoModelForCausalLM)
+    return transformers.AutoModelForCausalLM
+
+
+def has_foreign_code(config: PreTrainedConfig, trust_remote_code: bool) -> bool:
+    """Whether any code but transformers' own would run, whatever `model_type` says."""
+    auto = model_class(config)
+    if trust_remote_code and auto.__name__ in (getattr(config, "auto_map", None) or ()):
+        return True
+    own = auto._model_mapping.get(type(config), None)
+    return own is None or not own.__module__.startswith("transformers.")
 
 
 def load_weights(

@@ -1,6 +1,7 @@
 """A small model of the same architecture: a few narrow layers of each kind."""
 
 import copy
+import math
 
 from transformers import PreTrainedConfig
 
@@ -9,34 +10,53 @@ _AT_MOST = {
     **dict.fromkeys(("shared_intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "word_embed_proj_dim"), 128),
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 8),
     **{"num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "q_lora_rank": 64, "kv_lora_rank": 64},
+    **{"intermediate_size_mlp": 128, "top_k_experts": 2, "hidden_size_per_layer_input": 32},
 }
+_NOT_BY_LAYER = ("architectures", "moe_layers")
 
 
-def shrunk(config: PreTrainedConfig, vocabulary_size: int) -> PreTrainedConfig:
+def shrunk(config: PreTrainedConfig, vocabulary_size: int, *, keeps_depth: bool = False) -> PreTrainedConfig:
     """Heads keep their width, and with it their rotary settings."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
-    _shrink_depth(text)
+    by_layer, text.per_layer_config = text.to_dict().get("per_layer_config"), None
+    if not keeps_depth:
+        _shrink_depth(text)
     _shrink_width(text)
     for name, most in _AT_MOST.items():
         if isinstance(getattr(text, name, None), int):
             setattr(text, name, min(getattr(text, name), most))
     for part in (config, text):
-        for name in ("pad_token_id", "bos_token_id", "eos_token_id", "vocab_size"):
+        for name in ("pad_token_id", "bos_token_id", "eos_token_id", "vocab_size", "vocab_size_per_layer_input"):
             if getattr(part, name, None) is not None:
-                setattr(part, name, vocabulary_size if name == "vocab_size" else 0)
+                setattr(part, name, vocabulary_size if name.startswith("vocab") else 0)
         vars(part).pop("quantization_config", None)
     text.initializer_range = text.hidden_size**-0.5  # large enough for attention to matter
-    if vision := getattr(config, "vision_config", None):
-        _shrink_tower(vision, text.hidden_size)
+    for name in ("vision_config", "audio_config"):
+        if tower := getattr(config, name, None):
+            _shrink_tower(tower, text.hidden_size)
+    if by_layer is not None:
+        kept = {number: own for number, own in by_layer.items() if int(number) < text.num_hidden_layers}
+        text.per_layer_config = {number: _fitted(own, text) for number, own in kept.items()}
     return config
 
 
 def narrow_windows(config: PreTrainedConfig, window: int) -> None:
     """So that short samples reach past them."""
     text = config.get_text_config()
-    if getattr(text, "sliding_window", None):
-        text.sliding_window = min(text.sliding_window, window)
+    for name in ("sliding_window", "attention_chunk_size", "floor_scale"):
+        if name not in (text.per_layer_attributes or ()) and getattr(text, name, None):
+            setattr(text, name, min(getattr(text, name), window))
+
+
+def _fitted(own: dict[str, int], text: PreTrainedConfig) -> dict[str, int]:
+    """One layer's own settings."""
+    fitted = {name: min(value, _AT_MOST[name]) if name in _AT_MOST else value for name, value in own.items()}
+    if "num_key_value_heads" in own:
+        fitted["num_key_value_heads"] = math.gcd(own["num_key_value_heads"], text.num_key_value_heads)
+    if "num_attention_heads" in own:
+        fitted["num_attention_heads"] = text.num_attention_heads
+    return fitted
 
 
 def _shrink_depth(text: PreTrainedConfig) -> None:
@@ -44,12 +64,15 @@ def _shrink_depth(text: PreTrainedConfig) -> None:
     per_layer = {
         name: value
         for name, value in vars(text).items()
-        if isinstance(value, list) and len(value) == depth and "token" not in name and name != "architectures"
+        if isinstance(value, list) and len(value) == depth and "token" not in name and name not in _NOT_BY_LAYER
     }
     # The first layers are kept, as many rules go by a layer's number.
     firsts = [value.index(kind) + 1 for value in per_layer.values() for kind in value]
     firsts += [2, getattr(text, "first_k_dense_replace", 0) + 1, getattr(text, "decoder_sparse_step", 1)]
     text.num_hidden_layers = min(max(firsts), depth)
+    if getattr(text, "num_kv_shared_layers", 0):  # the same kinds again, which reuse those layers' keys
+        text.num_kv_shared_layers = text.num_hidden_layers if 2 * text.num_hidden_layers <= depth else 0
+        text.num_hidden_layers += text.num_kv_shared_layers
     for name, value in per_layer.items():
         setattr(text, name, value[: text.num_hidden_layers])
 
@@ -73,5 +96,5 @@ def _shrink_tower(vision: PreTrainedConfig, text_width: int) -> None:
         "hidden_size" if hasattr(vision, "embed_dim") else "out_hidden_size": text_width,
     }
     for name, value in settings.items():
-        if hasattr(vision, name):
+        if type(getattr(vision, name, None)) is type(value):
             setattr(vision, name, value)

@@ -7,11 +7,13 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from transformers import PreTrainedConfig
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from llamafactory_sp.config.options import LoraOptions, ModelOptions, Options
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.families import decoder_of, family_of
 from llamafactory_sp.models.adapters import check_adapter
+from llamafactory_sp.models.loading import has_foreign_code
 from llamafactory_sp.models.probe import obstacle
 from llamafactory_sp.models.rope import stretching_starts_at
 
@@ -20,10 +22,7 @@ logger = logging.getLogger(__name__)
 _ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop")
 _FEATURE_OF_SETTING = {
     "add_cross_attention": "cross-attention",
-    "use_bidirectional_attention": "two-way attention",
     "alibi": "ALiBi positions",
-    "attention_chunk_size": "chunked attention",
-    "attn_temperature_tuning": "attention temperature tuning",
 }
 
 
@@ -52,22 +51,22 @@ def check_model(
         check_adapter(adapter)
     _note_adjustments(config, options)
 
-    features = ", ".join(_inexact_features(config))
-    if not features and not family.is_tested:
+    is_foreign = has_foreign_code(config, options.model.trust_remote_code)
+    is_decoder_known = decoder_of(config).is_tested and not is_foreign
+    features = ", ".join(_inexact_features(config, is_decoder_known=is_decoder_known))
+    if not features and not (family.is_tested and is_decoder_known):
         features = obstacle(config, options.model.trust_remote_code) or ""
         if not features:
-            logger.warning("%s is of an untested family, and passed a structural check. Run `verify` on it once.", name)
-    if features and (options.parallel.sequence_parallel_size > 1 or family.media):
-        raise UserError(
-            f"{name} cannot be sharded exactly: it has {features}. "
-            "With sequence_parallel_size: 1 it trains on its own attention, one sample at a time."
-        )
+            kind = "brings its own code" if is_foreign else "is of an untested family"
+            logger.warning("%s %s, and passed a structural check. Run `verify` on it once.", name, kind)
+    if features and (options.parallel.sequence_parallel_size > 1 or family.is_multimodal):
+        raise UserError(f"{name} cannot be sharded exactly: it has {features}. {_remedy(config, is_foreign)}")
     if features:
         logger.warning("%s has %s, so it runs on its own attention, one sample at a time.", name, features)
     text, coef = config.get_text_config(), options.model.moe_aux_loss_coef
     if coef is None:
         is_asked_for = getattr(text, "output_router_logits", False) and not takes_pairs
-        coef = getattr(text, "router_aux_loss_coef", 0.0) if is_asked_for else 0.0
+        coef = text.router_aux_loss_coef if is_asked_for and decoder_of(config).has_balancing_loss else 0.0
     refuse(_option_problems(config, options.model, coef, is_shardable=not features))
 
     wants_sharing, notice = options.parallel.share_prefixes, ""
@@ -77,6 +76,15 @@ def check_model(
     if notice and expects_trees:
         logger.warning("%s", notice)
     return Support(not features, not cause, wants_sharing and not cause, "" if expects_trees else notice, coef)
+
+
+def _remedy(config: PreTrainedConfig, is_foreign: bool) -> str:
+    remedy = "With sequence_parallel_size: 1 it trains on its own attention, one sample at a time."
+    if family_of(config).is_multimodal:
+        remedy = "Save its language model as a checkpoint of its own, and train that with sequence_parallel_size: 1."
+    if is_foreign and config.model_type in CONFIG_MAPPING_NAMES:
+        return f"That is the repository's code: remove trust_remote_code to use transformers' own. {remedy}"
+    return remedy
 
 
 def _sharing_obstacle(config: PreTrainedConfig, options: Options, coef: float, *, is_shardable: bool) -> str | None:
@@ -91,12 +99,13 @@ def _sharing_obstacle(config: PreTrainedConfig, options: Options, coef: float, *
     return next((cause for cause, applies in obstacles.items() if applies), None)
 
 
-def _inexact_features(config: PreTrainedConfig) -> Iterator[str]:
-    text = config.get_text_config()
+def _inexact_features(config: PreTrainedConfig, *, is_decoder_known: bool) -> Iterator[str]:
+    family = family_of(config)
+    text = family.text
     yield from (feature for setting, feature in _FEATURE_OF_SETTING.items() if getattr(text, setting, None))
-    if not getattr(text, "is_causal", True):
+    if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         yield "two-way attention"
-    if not (family := family_of(config)).is_tested:
+    if not is_decoder_known:
         others = set(family.layer_types) - {"full_attention", "sliding_attention", "chunked_attention", "attention"}
         yield from (f"{kind} layers" for kind in sorted(others))
 
@@ -114,13 +123,13 @@ def _note_adjustments(config: PreTrainedConfig, options: Options) -> None:
             setattr(text, setting, 0.0)
     idle = [name for name in options.vision.changed() if name != "freeze_language_model"]
     if idle and not family_of(config).media:
-        logger.warning("Without effect on a text-only model: %s.", ", ".join(idle))
+        logger.warning("Without effect, as the model trains on text only: %s.", ", ".join(idle))
 
 
 def _option_problems(
     config: PreTrainedConfig, model: ModelOptions, coef: float, *, is_shardable: bool
 ) -> Iterator[str]:
-    if model.moe_aux_loss_coef and not hasattr(config.get_text_config(), "router_aux_loss_coef"):
+    if model.moe_aux_loss_coef and not decoder_of(config).has_balancing_loss:
         yield f"moe_aux_loss_coef needs a balancing loss, which {config.model_type} lacks. Remove it."
     elif coef and (model.tiled_mlp or not is_shardable):
         yield "The experts' balancing loss needs our attention and no tiled_mlp. Set moe_aux_loss_coef: 0."

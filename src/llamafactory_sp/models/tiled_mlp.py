@@ -43,6 +43,6 @@ class MlpTiling:
         if length < self._count:  # experts cannot take an empty tile
             hidden = functional.pad(hidden, (0, 0, 0, self._count - length))
         tiles = [checkpoint(forward, tile, use_reentrant=False) for tile in split_evenly(hidden, self._count, dim=1)]
-        if isinstance(tiles[0], tuple):  # with router scores, which the layer drops
-            return torch.cat([tile[0] for tile in tiles], dim=1)[:, :length], None
+        if isinstance(tiles[0], tuple):  # with router scores, which the layer drops. Llama 4's tokens come flat.
+            return torch.cat([tile[0].view(1, -1, hidden.shape[2]) for tile in tiles], dim=1)[:, :length], None
         return torch.cat(tiles, dim=1)[:, :length]

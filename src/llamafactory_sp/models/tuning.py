@@ -10,11 +10,10 @@ from transformers.pytorch_utils import Conv1D
 
 from llamafactory_sp.config.options import FreezeOptions, LoraOptions, VisionOptions
 from llamafactory_sp.errors import UserError, nearest_hint
-from llamafactory_sp.families import family_of
-from llamafactory_sp.families.family import Part
 from llamafactory_sp.models.adapters import can_tie, load_adapter, merge_adapters
 from llamafactory_sp.models.anatomy import Model, decoder_layers, token_layers
 from llamafactory_sp.models.lora_experts import expert_targets
+from llamafactory_sp.models.parts import Part, Parts
 
 logger = logging.getLogger(__name__)
 
@@ -25,10 +24,10 @@ def choose_layers(model: PreTrainedModel, freeze: FreezeOptions | None, vision: 
     """Without `freeze`, the whole language model is trained."""
     if freeze:
         _freeze(model, freeze)
-    family = family_of(model.config)
+    parts = Parts(model)
     for name, parameter in model.named_parameters():
-        part = family.part_of(name)
-        if (is_frozen := getattr(vision, part.value)) or part != Part.LANGUAGE:
+        part = parts.of(name)
+        if (is_frozen := part.is_frozen(vision)) or part != Part.LANGUAGE:
             parameter.requires_grad_(not is_frozen)
     return model
 
@@ -36,17 +35,17 @@ def choose_layers(model: PreTrainedModel, freeze: FreezeOptions | None, vision: 
 def add_adapter(
     model: PreTrainedModel, lora: LoraOptions, vision: VisionOptions, *, has_new_tokens: bool, may_tie: bool = True
 ) -> Model:
-    model, part_of = merge_adapters(model, lora.adapters_to_merge), family_of(model.config).part_of
+    model = merge_adapters(model, lora.adapters_to_merge)
     if lora.continued_adapter:
         if idle := [name for name in lora.changed() if name.startswith(_NEW_ADAPTER_ONLY)]:
             logger.warning("The adapter keeps the settings that it was made with, whatever %s say.", ", ".join(idle))
         return load_adapter(model, lora.continued_adapter, is_trainable=True, has_new_tokens=has_new_tokens)
 
-    head = model.get_output_embeddings()
+    head, part_of = model.get_output_embeddings(), Parts(model).of
     in_full, is_tied = _trained_in_full(model, lora.additional_target, has_new_tokens, may_tie and can_tie(model))
     experts: dict[str, tuple[str, ...]] = {}
     layers = {name: one for name, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D | nn.Embedding)}
-    layers = {name: layer for name, layer in layers.items() if not getattr(vision, part_of(name).value)}
+    layers = {name: layer for name, layer in layers.items() if not part_of(name).is_frozen(vision)}
     if lora.lora_target == ("all",):
         if not vision.freeze_multi_modal_projector and not in_full:
             logger.warning("lora_target: all leaves the projector out. Name it under additional_target to train it.")

@@ -8,15 +8,14 @@ from transformers import PreTrainedModel
 from llamafactory_sp.attention.transport import all_to_all
 from llamafactory_sp.data.shards import Shard
 from llamafactory_sp.distributed.world import CpGroup
-from llamafactory_sp.families import family_of
-from llamafactory_sp.families.family import Part
+from llamafactory_sp.models.parts import Part, Parts
 
 
 def media_arguments(model: PreTrainedModel, shard: Shard, group: CpGroup) -> dict[str, object]:
     """For the forward pass of a vision model's body."""
     if (route := shard.media) is None:
         return {}
-    part_of = family_of(model.config).part_of
+    part_of = Parts(model).of
     is_trained = torch.is_grad_enabled() and any(
         weight.requires_grad for name, weight in model.named_parameters() if part_of(name) != Part.LANGUAGE
     )

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from llamafactory_sp.sharding.mask import Mask
+
 
 @dataclass(frozen=True)
 class Block:
@@ -57,6 +59,9 @@ class Chunk(NamedTuple):
     def before(self, position: int) -> "Chunk":
         return Chunk(self.tokens[: max(position - self.position, 0)], self.position)
 
+    def inside(self, positions: range) -> range:
+        return self.tokens[max(positions.start - self.position, 0) : max(positions.stop - self.position, 0)]
+
 
 class Stair(NamedTuple):
     """Queries that see the first `seen` of some keys."""
@@ -85,12 +90,34 @@ def stair_blocks(stairs: Sequence[Stair], keys: range, taken: int = 0) -> Iterat
     yield from stair_blocks(stairs[largest:], keys, seen)
 
 
-def window_blocks(queries: Chunk, keys: Chunk, window: int) -> Iterator[Block]:
-    """Each query sees itself and the `window` - 1 positions before it."""
-    if queries == keys:
-        yield Block(queries.tokens, keys.tokens, True, window)
+def local_blocks(queries: Chunk, keys: Chunk, mask: Mask) -> Iterator[Block]:
+    """Under a window or a period. Two chunks are the same, or have no position in common."""
+    if mask.period:
+        yield from _period_blocks(queries, keys, mask.period)
+    elif queries == keys:
+        yield Block(queries.tokens, keys.tokens, True, mask.window)
     else:
-        yield from _edge_blocks(queries, keys, window)
+        assert mask.window
+        yield from _edge_blocks(queries, keys, mask.window)
+
+
+def ahead_blocks(queries: Chunk, keys: Chunk, images: Iterable[range]) -> Iterator[Block]:
+    """What queries see of later keys in their image. Within one chunk, that is a causal block with tokens reversed."""
+    for positions in images if queries.position <= keys.position else ():
+        ours, theirs = queries.inside(positions), keys.inside(positions)
+        if queries == keys:
+            ours, theirs = ours[:-1][::-1], theirs[1:][::-1]
+        if ours and theirs:
+            yield Block(ours, theirs, causal=queries == keys)
+
+
+def _period_blocks(queries: Chunk, keys: Chunk, period: int) -> Iterator[Block]:
+    if keys.position > queries.position:
+        return
+    for start in range(queries.position - queries.position % period, min(queries.end, keys.end), period):
+        positions = range(start, start + period)
+        if seen := keys.inside(positions):
+            yield Block(queries.inside(positions), seen, causal=queries == keys)
 
 
 def _edge_blocks(queries: Chunk, keys: Chunk, window: int) -> Iterator[Block]:

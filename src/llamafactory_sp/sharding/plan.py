@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamafactory_sp.sharding.blocks import Block, Chunk, Stair, consecutive, stair_blocks, window_blocks
+from llamafactory_sp.sharding.blocks import Block, Chunk, Stair, ahead_blocks, consecutive, local_blocks, stair_blocks
+from llamafactory_sp.sharding.mask import CAUSAL, Mask
 from llamafactory_sp.sharding.zigzag import chunk_length
 
 PADDING = -1
@@ -26,6 +27,8 @@ class Chain(NamedTuple):
     position: int = 0
     depth: int = 0
     """How many ancestors it has."""
+    images: tuple[range, ...] = ()
+    """Their positions. No path forks inside an image, since two images differ from their first token on."""
 
 
 class Strand(NamedTuple):
@@ -85,6 +88,25 @@ class Plan:
         return max((chain.position + chain.length for strand in self.strands for chain in strand.chains), default=0)
 
     @cached_property
+    def longest_image(self) -> int:
+        return max((len(one) for strand in self.strands for chain in strand.chains for one in chain.images), default=0)
+
+    def with_images(self, is_image: np.ndarray) -> "Plan":
+        """Of each token of the forest. Each run of such tokens is an image."""
+
+        def marked(chain: Chain) -> Chain:
+            flags = np.concatenate([is_image[run.start : run.stop] for run in chain.runs])
+            edges = chain.position + np.flatnonzero(np.diff(flags, prepend=False, append=False))
+            return chain._replace(images=tuple(range(*ends) for ends in edges.reshape(-1, 2).tolist()))
+
+        return Plan(self.size, tuple(Strand(tuple(map(marked, chains)), owner) for chains, owner in self.strands))
+
+    def simplest(self, mask: Mask) -> Mask:
+        """Without the rules that change nothing here."""
+        window, period = (size if size and size < self.longest_path else None for size in (mask.window, mask.period))
+        return Mask(window, period, mask.sees_whole_images and self.longest_image > 1)
+
+    @cached_property
     def has_split_trees(self) -> bool:
         return any(strand.owner is None and strand.chains[-1].depth for strand in self.strands)
 
@@ -120,7 +142,7 @@ class Plan:
     def shard_length(self, rank: int) -> int:
         return self.ring_length + sum(map(len, self.whole_ranges(rank)))
 
-    def blocks(self, rank: int, source: int, window: int | None = None) -> tuple[Block, ...]:
+    def blocks(self, rank: int, source: int, mask: Mask = CAUSAL) -> tuple[Block, ...]:
         """What the queries of `rank` compute against the keys of `source`.
 
         Padding continues the last chain of its strand, where causality already hides it from real tokens.
@@ -131,17 +153,20 @@ class Plan:
         blocks: list[Block] = []
         for placed in chains:
             if source == rank or placed.owner is None:
-                blocks += self._within(placed, rank, source, window)
+                blocks += self._within(placed, rank, source, mask)
+                if mask.sees_whole_images and placed.chain.images:
+                    blocks += self._ahead(placed, rank, source)
         for ancestor, its_viewers in viewers:
             if (source == rank or ancestor.owner is None) and (keys := self._chunks(ancestor, source)):
-                blocks += _on_ancestor(its_viewers, keys, window)
+                blocks += _on_ancestor(its_viewers, keys, mask)
         return tuple(blocks)
 
-    def ring_distances(self, window: int | None = None) -> list[int]:
+    def ring_distances(self, mask: Mask = CAUSAL) -> list[int]:
         """How far behind it in the ring lie the ranks whose keys a rank may need. The same for every rank."""
-        if window is None or not self.ring_length:
+        if (window := mask.reach) is None or not self.ring_length:
             return list(range(1, self.size if self.ring_length else 1))
-        reach = max(-(-(window - 1) // (len(tokens) // 2)) for tokens in self.split_ranges)
+        farthest = max(window, self.longest_image if mask.sees_whole_images else 0) - 1
+        reach = max(-(-farthest // (len(tokens) // 2)) for tokens in self.split_ranges)
         is_needed = np.array([min(distance, self.size - distance) <= reach for distance in range(self.size)])
         for placed in self._placed(None):
             start = placed.chain.position
@@ -230,14 +255,16 @@ class Plan:
         numbers = np.arange(part[0] // half, part[-1] // half + 1) if part else np.arange(0)
         return np.minimum(numbers, 2 * self.size - 1 - numbers)
 
-    def _within(self, placed: _Placed, rank: int, source: int, window: int | None) -> Iterator[Block]:
-        if window is not None and window < placed.chain.length:
+    def _within(self, placed: _Placed, rank: int, source: int, mask: Mask) -> Iterator[Block]:
+        first, last = placed.chain.position, placed.chain.position + placed.chain.length - 1
+        crosses_periods = mask.period and first // mask.period < last // mask.period
+        if crosses_periods or (mask.window and mask.window < placed.chain.length):
             for query_chunk, key_chunk in product(self._chunks(placed, rank), self._chunks(placed, source)):
-                yield from window_blocks(query_chunk, key_chunk, window)
+                yield from local_blocks(query_chunk, key_chunk, mask)
         elif source == rank:
             tokens = _tokens_of(self._chunks(placed, rank))
             # The window hides nothing here, but lets the block share the longer ones' call.
-            yield Block(tokens, tokens, True, window)
+            yield Block(tokens, tokens, True, mask.window)
         else:
             ours, theirs = self._halves(placed, rank), self._halves(placed, source)
             # An earlier source's early chunk precedes both of ours. A later source's chunks lie between ours.
@@ -245,10 +272,17 @@ class Plan:
             if queries and keys:
                 yield Block(queries, keys, causal=False)
 
+    def _ahead(self, placed: _Placed, rank: int, source: int) -> Iterator[Block]:
+        for queries in self._chunks(placed, rank):
+            images = [positions for positions in placed.chain.images if queries.inside(positions)]
+            for keys in self._chunks(placed, source):
+                yield from ahead_blocks(queries, keys, images)
 
-def _on_ancestor(viewers: list[_Viewer], keys: list[Chunk], window: int | None) -> Iterator[Block]:
+
+def _on_ancestor(viewers: list[_Viewer], keys: list[Chunk], mask: Mask) -> Iterator[Block]:
     """Depth first, a chain's descendants adjoin in a shard, and each sees at least as much of it as the one before."""
-    if window is None or all(viewer.chunks[-1].end - keys[0].position <= window for viewer in viewers):
+    first, end = keys[0].position, max(viewer.chunks[-1].end for viewer in viewers)
+    if mask.reach is None or end <= (first - first % mask.period if mask.period else first) + mask.reach:
         stairs = [
             Stair(_tokens_of(chunks), sum(len(key.before(fork).tokens) for key in keys)) for chunks, fork in viewers
         ]
@@ -256,7 +290,7 @@ def _on_ancestor(viewers: list[_Viewer], keys: list[Chunk], window: int | None) 
         return
     for chunks, fork in viewers:
         for queries, key in product(chunks, keys):
-            yield from window_blocks(queries, key.before(fork), window)
+            yield from local_blocks(queries, key.before(fork), mask)
 
 
 def _tokens_of(chunks: list[Chunk]) -> range:

@@ -28,7 +28,8 @@ def export(options: Options) -> None:
     for adapter in adapters:
         check_adapter(adapter)
     tokenizer, changes = loading.load_tokenizer(options.model, adapters), read_base_changes(adapters)
-    vision, stage = loading.load_vision(config, tokenizer, options.model), STAGES[options.run.stage]
+    processor = loading.load_processor(config, tokenizer, options.model)
+    vision, stage = loading.media_of(config, processor), STAGES[options.run.stage]
     tokenisation = Tokenisation(tokenizer, TextEncoder(tokenizer, False), stage, vision)
     if options.data.template and changes:
         logger.info("The export keeps the chat template that the adapter was trained with.")
@@ -45,7 +46,7 @@ def export(options: Options) -> None:
     folder = Path(options.export.export_dir or "").expanduser().resolve()
     with atomic_folder(folder, "Choose another export_dir.") as draft:
         ModelWriter(model, options).write(draft, is_final=True, shard_size=f"{options.export.export_size}GB")
-        write_processing(tokenisation.to_save(), draft)
+        write_processing(tokenisation._replace(processor=processor).to_save(), draft)
     logger.info("The model is in %s.", folder)
 
 

@@ -42,16 +42,18 @@ class Tokenisation(NamedTuple):
     """How the format differs from the model's own, for `inspect`."""
     can_share: bool = True
     """Whether the model could compute a common start once."""
+    processor: ProcessorMixin | None = None
+    """A multimodal checkpoint's, which is saved again even if no media was trained on."""
 
     def content_key(self) -> object:
         """What decides the tokens, besides the tokenizer, the options, the rows and the day."""
         return self.stage.name, self.first_stray_token, self.encoder.splits_special_tokens, media_tags()
 
     def to_save(self) -> PreTrainedTokenizerFast | ProcessorMixin:
-        if self.vision is None:
+        if self.processor is None:
             return self.tokenizer
-        self.vision.processor.chat_template = self.tokenizer.chat_template
-        return self.vision.processor
+        self.processor.chat_template = self.tokenizer.chat_template
+        return self.processor
 
 
 def set_up_tokenisation(

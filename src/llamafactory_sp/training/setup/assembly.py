@@ -1,6 +1,8 @@
 """Building the model that the trainer gets: weights, adapter and our attention."""
 
+import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from transformers import set_seed
@@ -20,6 +22,8 @@ from llamafactory_sp.models.tuning import add_adapter, choose_layers
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.setup.layout import Layout
+
+logger = logging.getLogger(__name__)
 
 
 def assemble_model(
@@ -48,11 +52,14 @@ def assemble_model(
         has_new_tokens = _has_new_tokens(description, options)
     add_stop_tokens(base, tokenisation)
     set_seed(seed)  # and under every engine
+    vision = options.vision
+    if tokenisation.vision is None:  # nothing will run the tower
+        vision = replace(vision, freeze_vision_tower=True, freeze_multi_modal_projector=True)
     if method == "lora":
         with engine.changing(token_layers(base).parameters()):
-            model = add_adapter(base, lora, options.vision, has_new_tokens=has_new_tokens, may_tie=not is_early)
+            model = add_adapter(base, lora, vision, has_new_tokens=has_new_tokens, may_tie=not is_early)
     else:
-        model = choose_layers(base, options.freeze if method == "freeze" else None, options.vision)
+        model = choose_layers(base, options.freeze if method == "freeze" else None, vision)
         if has_new_tokens and not all(weight.requires_grad for weight in token_layers(base).parameters()):
             logger.info("There are new tokens, so the embeddings and the head are trained.")
             token_layers(base).requires_grad_()
