@@ -59,6 +59,9 @@ def test_a_sound_setup_matches(verify, tiny_model, settings):
         ("qwen2", QWEN_72B),
         *((name, {}) for name in ("gpt_oss", "deepseek_v3", "qwen3_next")),
         *(swept(name, {}) for name in ("gemma3_text", "qwen3_5_text")),
+        swept("granitemoehybrid", {"layer_types": ["mamba", "attention"] * 16}),
+        swept("nemotron_h", {}),
+        swept("lfm2_moe", {"layer_types": ["conv", "full_attention"] * 16}),
     ],
 )
 def test_tiny_needs_no_weights_for_a_full_size_config(verify, tmp_path, model_type, config):

@@ -162,6 +162,7 @@ def test_an_untested_family_that_passes_the_probe_is_exact(step_of, monkeypatch,
 
 
 @pytest.mark.parametrize(("model_type", "engine"), [("bloom", "zero3"), ("lfm2", "ddp")])
-def test_an_unshardable_family_trains_on_its_own_attention(step_of, model_type, engine):
+def test_an_unshardable_family_trains_on_its_own_attention(step_of, monkeypatch, model_type, engine):
+    monkeypatch.delitem(FAMILIES, model_type, raising=False)
     config = {"layer_types": ["conv", "full_attention"]} if model_type == "lfm2" else {}
     check(step_of(model_type, 1, **config) | ENGINES[engine] | {"cutoff_len": 301}, ranks=2)

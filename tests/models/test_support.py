@@ -16,7 +16,6 @@ from tests.support.ranks import run_ranks
 @pytest.mark.parametrize(
     ("model_type", "settings", "feature"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"] * 16}, "conv layers"),
         ("jamba", {}, "(mamba|linear_attention) layers"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "two-way attention"),
         ("falcon", {}, "attention of its own"),
@@ -57,7 +56,8 @@ def test_a_spec_registers_itself_and_is_asked(monkeypatch, caplog):
         check_model(config, parse_options({"cutoff_len": 65}), 100)
 
 
-def test_the_probe_itself_sees_a_convolution():
+def test_the_probe_itself_sees_a_convolution(monkeypatch):
+    monkeypatch.delitem(FAMILIES["lfm2"].recurrent_forwards, "Lfm2ShortConv")
     config = AutoConfig.for_model("lfm2", layer_types=["conv", "full_attention"] * 16)
     assert "mixes its tokens" in obstacle(config, trust_remote_code=False)
 

@@ -28,6 +28,7 @@ _DELTA_NET = {
 }
 _MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 16}
 _MINISTRAL_ROPE |= {"llama_4_scaling_beta": 0.5}
+_SHORT_CONVOLUTION = {"layer_types": ["conv", "full_attention"], "conv_bias": True}
 # Each family with everything turned on that sharding could lose.
 FAMILY_SETTINGS = {
     "mistral": {"sliding_window": 8},
@@ -59,6 +60,14 @@ FAMILY_SETTINGS = {
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16, "pad_token_id": 0},
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},
     "qwen3_next": _DELTA_NET | _EXPERTS | {"num_experts": 4},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"], "position_embedding_type": "rope"}
+    | {"mamba_n_heads": 2, "mamba_d_state": 8, "mamba_chunk_size": 16, "time_step_limit": (0.1, 2.0)}
+    | {"num_local_experts": 4, "shared_intermediate_size": 16, "logits_scaling": 4.0, "attention_multiplier": 0.2},
+    "nemotron_h": {"layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"], "num_hidden_layers": 4}
+    | {"mamba_num_heads": 4, "n_groups": 2, "mamba_head_dim": 4, "ssm_state_size": 8, "chunk_size": 16}
+    | {"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16},
+    "lfm2": _SHORT_CONVOLUTION | {"block_multiple_of": 16},
+    "lfm2_moe": _SHORT_CONVOLUTION | _EXPERTS | {"num_experts": 4, "num_dense_layers": 1, "conv_L_cache": 5},
     "qwen3_5_text": _DELTA_NET,
     "qwen3_5_moe_text": _DELTA_NET | _EXPERTS | {"num_experts": 4},
 }
@@ -84,7 +93,7 @@ def tiny_config(model_type, **settings):
 
 
 def with_lasting_states(model):
-    """A new DeltaNet forgets within a token, which would hide a lost state and magnifies rounding."""
+    """A new DeltaNet or Mamba-2 forgets within a token, which would hide a lost state and magnifies rounding."""
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
             weight.data -= 4

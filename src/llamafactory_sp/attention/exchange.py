@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from itertools import pairwise
 from math import prod
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -70,28 +69,3 @@ class HeadExchange:
         incoming = outgoing.new_empty(sum(sizes))
         dist.all_to_all_single(incoming, outgoing, sizes, [part.numel() for part in parts], group=self._group)
         return [part.view(shape) for part, shape in zip(incoming.split(sizes), shapes, strict=True)]
-
-
-class ScatterHeads(torch.autograd.Function):
-    """One node for all tensors, so that every rank sends their gradients in the same order."""
-
-    @staticmethod
-    def forward(ctx: Any, exchange: HeadExchange, shares: HeadShares, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.exchange, ctx.shares, ctx.counts = exchange, shares, [tensor.shape[1] for tensor in tensors]
-        return tuple(exchange.scatter(tensor, shares) for tensor in tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        gathered = (ctx.exchange.gather(grad, ctx.shares, count) for grad, count in zip(grads, ctx.counts, strict=True))
-        return None, None, *gathered
-
-
-class GatherHeads(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, exchange: HeadExchange, shares: HeadShares, tensor: Tensor) -> Tensor:
-        ctx.exchange, ctx.shares = exchange, shares
-        return exchange.gather(tensor, shares, shares.heads)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, ctx.exchange.scatter(grad, ctx.shares)

@@ -1,7 +1,8 @@
 """Differentiable attention for one micro-batch, with results kept across activation checkpointing."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpe
 from llamafactory_sp.attention.kernels.selection import PLAIN
 from llamafactory_sp.attention.library_ring import LibraryRing
 from llamafactory_sp.attention.merge import Merge, plain_merge
+from llamafactory_sp.attention.recurrent.shard import RecurrentKernels, ShardRecurrence
 from llamafactory_sp.attention.ring import Backend, NativeRing, SplitAndWhole
 from llamafactory_sp.attention.schedule import Schedule
-from llamafactory_sp.attention.transport import DistributedTransport
+from llamafactory_sp.attention.transport import DistributedTransport, all_to_all
 from llamafactory_sp.attention.ulysses import Ulysses
 from llamafactory_sp.devices.offload import Handle
 from llamafactory_sp.distributed.world import CpGroup
@@ -29,6 +31,7 @@ class AttentionSettings:
     kernels: tuple[Kernel, ...] = (CpuFlashKernel(),)
     merge: Merge = plain_merge
     uses_library_ring: bool = False
+    recurrent: RecurrentKernels = field(default_factory=RecurrentKernels)
 
 
 class MicroBatchAttention:
@@ -41,7 +44,7 @@ class MicroBatchAttention:
         self.result_bytes = 0
         self.callers: set[Hashable] = set()
         self._backends: dict[Hashable, Backend] = {}
-        self._exchange: HeadExchange | None = None
+        self._recurrence: ShardRecurrence | None = None
         self._kept: dict[Hashable, list[Handle] | None] = {}
         self._recomputing = False
 
@@ -70,10 +73,12 @@ class MicroBatchAttention:
         """Calls from here on are recomputation."""
         self._recomputing, self.stash = True, None
 
-    def exchange_over_group(self, device: torch.device) -> HeadExchange:
-        """For layers that need all of a split sample in order."""
-        self._exchange = self._exchange or HeadExchange(self.plan, self.group.size, self.group.process_group, device)
-        return self._exchange
+    def recurrence(self, device: torch.device) -> ShardRecurrence:
+        """For layers that mix tokens through a state or a convolution."""
+        if self._recurrence is None:
+            exchange = partial(all_to_all, group=self.group.process_group)
+            self._recurrence = ShardRecurrence(self.plan, self.group.rank, exchange, self._settings.recurrent, device)
+        return self._recurrence
 
     def _keep(self, layer: Hashable, result: AttentionResult) -> None:
         self.result_bytes += sum(tensor.nbytes for tensor in result)

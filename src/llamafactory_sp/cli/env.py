@@ -16,7 +16,7 @@ from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused
 _PACKAGES = (
     *("torch", "torchvision", "transformers", "accelerate", "datasets", "peft"),
     *("deepspeed", "bitsandbytes", "triton", "flash-attn", "flash-attn-3", "flash-attn-4", "ring-flash-attn"),
-    *("liger-kernel", "flash-linear-attention"),
+    *("liger-kernel", "flash-linear-attention", "mamba-ssm"),
 )
 
 

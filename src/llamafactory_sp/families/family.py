@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from llamafactory_sp.attention.recurrent.selection import RecurrentSpec
 from llamafactory_sp.data.media.processor import MediaProcessor
 
 FAMILIES: dict[str, type["Family"]] = {}
@@ -21,7 +22,9 @@ class Family:
     mlp = "mlp"
     """Its name in a layer."""
     recurrent_forwards: ClassVar[dict[str, Callable[..., Tensor]]] = {}
-    """By class name, for layers that mix tokens through a state. Each hands `along_samples` its recurrence."""
+    """By class name, for layers that mix tokens through a state. Each does that in a `ShardRecurrence`."""
+    barred_from_lora: tuple[str, ...] = ()
+    """Names of linear layers on which PEFT refuses an adapter."""
     media: type[MediaProcessor] | None = None
     towers: tuple[str, ...] = ("visual", "vision_model", "vision_tower")
     projectors: tuple[str, ...] = ("merger", "deepstack_merger_list", "connector", "multi_modal_projector")
@@ -67,7 +70,19 @@ class Family:
 
     @property
     def has_balancing_loss(self) -> bool:
-        return hasattr(self.text, "router_aux_loss_coef")
+        return hasattr(self.text, "router_aux_loss_coef") and getattr(self.text, "num_local_experts", None) != 0
+
+    @property
+    def has_recurrent_layers(self) -> bool:
+        return not {"linear_attention", "conv"}.isdisjoint(self.layer_types)
+
+    @property
+    def recurrence(self) -> RecurrentSpec | None:
+        """Which kernels such layers need."""
+        return None
+
+    def shrink(self) -> None:
+        """Fits the sizes that only this family has to a config that was made small."""
 
     def layers(self, decoder: nn.Module) -> nn.ModuleList:
         """Of the modules of the language model, the largest list that is as long as the config says."""

@@ -5,6 +5,8 @@ import math
 
 from transformers import PreTrainedConfig
 
+from llamafactory_sp.families import decoder_of
+
 _AT_MOST = {
     **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 128),
     **dict.fromkeys(("shared_intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "word_embed_proj_dim"), 128),
@@ -26,6 +28,7 @@ def shrunk(config: PreTrainedConfig, vocabulary_size: int, *, keeps_depth: bool 
     for name, most in _AT_MOST.items():
         if isinstance(getattr(text, name, None), int):
             setattr(text, name, min(getattr(text, name), most))
+    decoder_of(config).shrink()
     for part in (config, text):
         for name in ("pad_token_id", "bos_token_id", "eos_token_id", "vocab_size", "vocab_size_per_layer_input"):
             if getattr(part, name, None) is not None:

@@ -90,7 +90,7 @@ def _remedy(config: PreTrainedConfig, is_foreign: bool) -> str:
 def _sharing_obstacle(config: PreTrainedConfig, options: Options, coef: float, *, is_shardable: bool) -> str | None:
     obstacles = {
         "its own attention": not is_shardable,
-        "its recurrent layers": "linear_attention" in family_of(config).layer_types,
+        "its recurrent layers": family_of(config).has_recurrent_layers,
         "rotary positions that depend on a sequence's length": (
             (stretching_starts_at(config) or math.inf) < options.data.cutoff_len
         ),

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from llamafactory_sp.config.options import FreezeOptions, LoraOptions, VisionOptions
 from llamafactory_sp.errors import UserError, nearest_hint
+from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.adapters import can_tie, load_adapter, merge_adapters
 from llamafactory_sp.models.anatomy import Model, decoder_layers, token_layers
 from llamafactory_sp.models.lora_experts import expert_targets
@@ -46,6 +47,10 @@ def add_adapter(
     experts: dict[str, tuple[str, ...]] = {}
     layers = {name: one for name, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D | nn.Embedding)}
     layers = {name: layer for name, layer in layers.items() if not part_of(name).is_frozen(vision)}
+    barred = decoder_of(model.config).barred_from_lora
+    if named := [name for name in lora.lora_target if name.rpartition(".")[2] in barred]:
+        raise UserError(f"PEFT puts no adapter on {named[0]} in {model.config.model_type}. Remove it from lora_target.")
+    layers = {name: layer for name, layer in layers.items() if name.rpartition(".")[2] not in barred}
     if lora.lora_target == ("all",):
         if not vision.freeze_multi_modal_projector and not in_full:
             logger.warning("lora_target: all leaves the projector out. Name it under additional_target to train it.")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import TrainingArguments
 
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
+from llamafactory_sp.attention.recurrent.selection import choose_recurrent_kernels
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.batches import Order, ShardDataset, ShardLoader
 from llamafactory_sp.data.folders import is_folder_shared
@@ -92,6 +93,8 @@ def lay_out(description: ModelDescription, options: Options, world: World, *, sa
         heads, has_adapter = head_spec(decoder, compute_dtype(options), world), options.run.finetuning_type == "lora"
         fused = fused_work(model.fused_kernels, decoder, heads, arguments, world, has_adapter=has_adapter)
         attention = attention_settings(model.flash_attn, parallel, heads, fused, world)
+        if decoder.has_recurrent_layers:
+            attention = replace(attention, recurrent=choose_recurrent_kernels(decoder.recurrence, heads, world))
     ranks_per_machine, planner = max(world.gather(world.local_rank)) + 1, planner_for(config, parallel)
     return Layout(
         description=description,

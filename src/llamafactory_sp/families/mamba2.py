@@ -1,0 +1,38 @@
+"""The Mamba-2 layer, which Granite 4 and Nemotron-H share."""
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from torch.nn import functional
+
+from llamafactory_sp.attention.micro_batch import MicroBatchAttention
+from llamafactory_sp.attention.recurrent.mamba2 import MambaInputs
+from llamafactory_sp.families.convolution import convolved
+
+if TYPE_CHECKING:
+    from transformers.models.granitemoehybrid.modeling_granitemoehybrid import GraniteMoeHybridMambaLayer
+    from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMamba2Mixer
+
+
+def mamba2_forward(
+    layer: "GraniteMoeHybridMambaLayer | NemotronHMamba2Mixer",
+    hidden_states: Tensor,
+    *,
+    shard_attention: MicroBatchAttention,
+    **unused: object,
+) -> Tensor:
+    recurrence, key_size = shard_attention.recurrence(hidden_states.device), layer.n_groups * layer.ssm_state_size
+    projected = layer.in_proj(hidden_states).squeeze(0)
+    gate, channels, step = projected.split([layer.intermediate_size, layer.conv_dim, layer.num_heads], 1)
+    mixed = convolved(channels, layer.conv1d, layer.activation, recurrence)
+    value, key, query = mixed.split([layer.intermediate_size, key_size, key_size], 1)
+    inputs = MambaInputs(
+        query=query.unflatten(1, (layer.n_groups, -1)),
+        key=key.unflatten(1, (layer.n_groups, -1)),
+        value=value.unflatten(1, (layer.num_heads, -1)),
+        step=functional.softplus(step.float() + layer.dt_bias).clamp(*layer.time_step_limit or (0.0,)),
+        rate=-layer.A_log.float().exp()[None],
+        skip=layer.D.float()[None],
+    )
+    output = layer.norm(recurrence.mamba2(inputs).flatten(1).contiguous(), gate)
+    return layer.out_proj(output[None].to(hidden_states.dtype))
