@@ -25,7 +25,7 @@ class Command(NamedTuple):
 
 _LOADING = (
     *("model_name_or_path", "model_revision", "cache_dir", "trust_remote_code", "adapter_name_or_path"),
-    *("rope_scaling", "add_tokens", "add_special_tokens", "resize_vocab"),
+    *("rope_scaling", "rope_theta", "add_tokens", "add_special_tokens", "resize_vocab"),
 )
 _A_STEP = ("parallel", "model", "data", "lora", "freeze", "vision", "preference", "trainer")
 

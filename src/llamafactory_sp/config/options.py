@@ -88,8 +88,10 @@ class ModelOptions(Section):
     """The attention kernel to try first. `sdpa` uses only what comes with torch, and `disabled` nothing fused."""
     fused_kernels: Literal["auto", "true", "false"] = "auto"
     """Fuse the head's loss, norms, RoPE, the gated activation, the ring's merge and LoRA. `auto` does so on GPUs."""
-    rope_scaling: Literal["linear", "dynamic", "yarn", "llama3"] | None = None
-    """Stretch the rotary positions when `cutoff_len` exceeds the model's length."""
+    rope_scaling: Literal["linear", "dynamic", "yarn", "llama3"] | dict[str, object] | None = None
+    """Stretch the rotary positions: a mapping as in config.json, or a method that fits them to `cutoff_len`."""
+    rope_theta: Annotated[float, Field(gt=1)] | None = None
+    """The base of the rotary positions, in place of the model's."""
     add_tokens: tuple[str, ...] = ()
     """Ordinary tokens to add to the tokenizer."""
     add_special_tokens: tuple[str, ...] = ()

@@ -37,7 +37,8 @@ def kinds(declared: object) -> dict[object, tuple[object, ...]]:
 def read_value(name: str, value: object, declared: Any) -> Any:
     accepted = kinds(declared)
     enums = [choice.value for kind in accepted if isinstance(kind, type) and issubclass(kind, Enum) for choice in kind]
-    if choices := [choice for choice in accepted.get(Literal, enums) if isinstance(choice, str)]:
+    is_mapping = dict in accepted and (isinstance(value, Mapping) or str(value).lstrip().startswith("{"))
+    if not is_mapping and (choices := [choice for choice in accepted.get(Literal, enums) if isinstance(choice, str)]):
         return _read_choice(name, str(_as_text(value)), choices)
     try:
         return TypeAdapter(declared, config=_SETTINGS).validate_python(_from_text(name, _as_text(value), accepted))
