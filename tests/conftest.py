@@ -12,7 +12,7 @@ if "--gpu" not in sys.argv:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _cache = tempfile.TemporaryDirectory(prefix="llamafactory-sp-tests-")
-os.environ["HF_DATASETS_CACHE"] = _cache.name
+os.environ |= {"HF_DATASETS_CACHE": _cache.name, "HF_MODULES_CACHE": f"{_cache.name}/modules"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

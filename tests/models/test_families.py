@@ -12,36 +12,18 @@ from llamafactory_sp.families.family import FAMILIES
 from llamafactory_sp.models import tiled_mlp
 from llamafactory_sp.models.cost import ulysses_size
 from tests.support.engines import ENGINES
-from tests.support.models import tiny_config, token_rows
+from tests.support.models import tiny_config
 from tests.support.ranks import run_ranks
+from tests.support.steps import ROWS, check
 from tests.support.sweep import swept
 from tests.support.training import (
-    ONE_REVEALING_STEP,
     assert_adapter_step_matches_stock,
-    assert_step_matches_stock,
-    load_stock,
     logged,
     save_adapter,
     train_on_ranks,
 )
 
-ROWS = token_rows((1, 1), (21, 9), (30, 30), (301, 100), (13, 2))
 ONE_OF_EACH_PATTERN = ["llama", "qwen2_moe", "gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text", "qwen3_next"]
-LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0, 2.0, 3.0, 4.0], "rope_theta": 1e4}
-
-
-@pytest.fixture
-def step_of(run_options, tiny_model):
-    def options(model_type, size=2, **config):
-        packed = {"packing": True, "cutoff_len": 400, "sequence_parallel_size": size}
-        return run_options | ONE_REVEALING_STEP | packed | {"model_name_or_path": tiny_model(model_type, **config)}
-
-    return options
-
-
-def check(options, ranks=None, rows=ROWS):
-    train_on_ranks(ranks or options["sequence_parallel_size"], options, train_dataset=rows)
-    assert_step_matches_stock(options, rows)
 
 
 @pytest.mark.parametrize("size", [swept(2), 3])
@@ -114,24 +96,6 @@ def test_the_balancing_loss_is_each_samples_own(step_of, model_type, size):
 def test_tiled_mlps(step_of, monkeypatch, model_type, engine):
     monkeypatch.setattr(tiled_mlp, "TILE_TOKENS", 50)
     check(step_of(model_type) | ENGINES[engine] | {"tiled_mlp": True}, ranks=4)
-
-
-@pytest.mark.parametrize(
-    ("model_type", "kind"),
-    [*(("llama", kind) for kind in ("linear", "dynamic", "yarn", "llama3")), ("gemma3_text", "yarn")],
-)
-def test_scaled_rope_is_exact_and_is_saved(step_of, model_type, kind):
-    options = step_of(model_type, max_position_embeddings=24) | {"rope_scaling": kind}
-    train_on_ranks(2, options, train_dataset=ROWS)
-    scaled = load_stock(options["output_dir"])
-    rope = scaled.config.rope_parameters.get("full_attention", scaled.config.rope_parameters)
-    assert (rope["rope_type"], rope["factor"]) == (kind, 17)
-    scaled.load_state_dict(load_stock(options["model_name_or_path"]).state_dict())
-    assert_step_matches_stock(options, ROWS, before=scaled)
-
-
-def test_longrope_goes_by_each_samples_length(step_of):
-    check(step_of("phi3", 3, rope_parameters=LONGROPE, original_max_position_embeddings=25))
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text"])

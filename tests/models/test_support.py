@@ -6,7 +6,6 @@ from transformers import AutoConfig
 import llamafactory_sp
 from llamafactory_sp.families.family import FAMILIES, Family
 from llamafactory_sp.models.probe import obstacle
-from llamafactory_sp.models.rope import scale_rope
 from llamafactory_sp.models.support import check_model
 from llamafactory_sp.training.options import parse_options
 from tests.support.models import byte_tokenizer, token_rows
@@ -110,10 +109,3 @@ def test_more_ranks_than_gpus_stops_every_rank(run_options, monkeypatch):
         return backends
 
     assert run_ranks(2, one_rank) == [["nccl"], ["nccl"]]
-
-
-def test_linear_scaling_of_a_scaled_model_counts_from_its_original_length():
-    config = AutoConfig.for_model("llama", max_position_embeddings=100)
-    for cutoff_len in (400, 800):
-        scale_rope(config, "linear", cutoff_len)
-    assert (config.rope_parameters["factor"], config.max_position_embeddings) == (8, 800)

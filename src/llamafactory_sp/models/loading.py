@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,10 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast, ProcessorMixin
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast, ProcessorMixin
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.modeling_utils import load_state_dict
 
 from llamafactory_sp.config.options import LoraOptions, ModelOptions
 from llamafactory_sp.data.media.processor import MediaProcessor
@@ -20,7 +23,9 @@ from llamafactory_sp.errors import UserError, first_line
 from llamafactory_sp.families import family_of
 from llamafactory_sp.models.adapters import apply_base_changes, read_base_changes
 from llamafactory_sp.models.conversions import converting_by_whole_shapes, forget_unused_conversions
-from llamafactory_sp.models.rope import scale_rope
+from llamafactory_sp.models.dequantising import dequantised, dequantised_format, forget_quantisation
+from llamafactory_sp.models.rope_settings import extend_context
+from llamafactory_sp.models.weight_files import weight_files
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +36,7 @@ def load_config(options: ModelOptions, adapters: Sequence[str], cutoff_len: int)
     with _explained("config", options):
         config = transformers.AutoConfig.from_pretrained(options.model_name_or_path, **_hub_settings(options))
     apply_base_changes(config, adapters)
-    if options.rope_scaling:
-        scale_rope(config.get_text_config(), options.rope_scaling, cutoff_len)
+    extend_context(config.get_text_config(), options, cutoff_len)
     return config
 
 
@@ -92,11 +96,16 @@ def model_class(config: PreTrainedConfig) -> Any:
 
 def has_foreign_code(config: PreTrainedConfig, trust_remote_code: bool) -> bool:
     """Whether any code but transformers' own would run, whatever `model_type` says."""
-    auto = model_class(config)
-    if trust_remote_code and auto.__name__ in (getattr(config, "auto_map", None) or ()):
-        return True
-    own = auto._model_mapping.get(type(config), None)
-    return own is None or not own.__module__.startswith("transformers.")
+    own = model_class(config)._model_mapping.get(type(config), None)
+    return (
+        bool(_repository_class(config, trust_remote_code))
+        or own is None
+        or not own.__module__.startswith("transformers.")
+    )
+
+
+def _repository_class(config: PreTrainedConfig, trust_remote_code: bool) -> str | None:
+    return (getattr(config, "auto_map", None) or {}).get(model_class(config).__name__) if trust_remote_code else None
 
 
 def load_weights(
@@ -112,16 +121,49 @@ def load_weights(
     # With hub kernels on, every switch between training and evaluation would undo the forwards that we replace.
     placement["use_kernels"] = False
     with _explained("weights", options), converting_by_whole_shapes():
-        if not (on_meta or options.train_from_scratch):
+        if on_meta or options.train_from_scratch:
+            forget_quantisation(config)
+            with init_empty_weights(include_buffers=False) if on_meta else nullcontext():
+                model = model_class(config).from_config(
+                    config, dtype=dtype, trust_remote_code=options.trust_remote_code
+                )
+            model.tie_weights()
+            return model
+        if dequantised_format(config):
+            model = _load_dequantised(config, options, dtype=torch.bfloat16 if dtype == "auto" else dtype, **placement)
+        else:
             model = model_class(config).from_pretrained(
                 options.model_name_or_path, config=config, dtype=dtype, **placement, **_hub_settings(options)
             )
-            forget_unused_conversions(model)
-            return model
-        with init_empty_weights(include_buffers=False) if on_meta else nullcontext():
-            model = model_class(config).from_config(config, dtype=dtype, trust_remote_code=options.trust_remote_code)
-        model.tie_weights()
+        forget_unused_conversions(model)
         return model
+
+
+def _load_dequantised(config: PreTrainedConfig, options: ModelOptions, **settings: object) -> PreTrainedModel:
+    name, auto = options.model_name_or_path, model_class(config)
+    logger.info(
+        "%s holds %s weights. They are trained and saved dequantised to bfloat16.", name, dequantised_format(config)
+    )
+    device = (
+        "meta" if is_deepspeed_zero3_enabled() and torch.distributed.get_rank() > 0 else "cpu"
+    )  # it is sent its part
+    files = (load_state_dict(path, device) for path in weight_files(options, downloads=True))
+    weights = dict(dequantised({key: tensor for file in files for key, tensor in file.items()}, config))
+    forget_quantisation(config)
+    # The Auto classes take no weights in place of a name.
+    if reference := _repository_class(config, options.trust_remote_code):
+        architecture = get_class_from_dynamic_module(reference, name, **_hub_settings(options))
+    else:
+        architecture = auto._model_mapping[type(config)]
+    with suppress(OSError):  # without the file, the model's config gives them
+        settings["generation_config"] = GenerationConfig.from_pretrained(name, **_hub_settings(options))
+    model, report = architecture.from_pretrained(
+        None, config=config, state_dict=weights, output_loading_info=True, **settings
+    )
+    if missing := report["missing_keys"]:
+        raise UserError(f"{name} holds no {min(missing)} that can be dequantised. Use a 16-bit copy of the model.")
+    model.name_or_path = model.config.name_or_path = name  # an adapter records it
+    return model
 
 
 def quantisation(options: LoraOptions, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:

@@ -1,7 +1,5 @@
-"""Rotary positions: stretching them, and the kinds that depend on a sample's length."""
+"""The kinds of rotary positions that depend on a sample's length."""
 
-import logging
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,35 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
-
-from llamafactory_sp.errors import UserError
-
-logger = logging.getLogger(__name__)
-
-_KEPT_ON_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
-
-
-def scale_rope(config: PreTrainedConfig, kind: str, cutoff_len: int) -> None:
-    by_layer_kind = getattr(config, "rope_parameters", None) or {}
-    rope = by_layer_kind.get("full_attention", by_layer_kind)  # sliding layers never look far
-    if "rope_theta" not in rope:
-        raise UserError(f"rope_scaling needs rotary positions, which {config.model_type} lacks. Remove it.")
-    if cutoff_len <= config.max_position_embeddings:
-        logger.warning("rope_scaling has no effect, as the model already reaches cutoff_len=%d.", cutoff_len)
-        return
-    earlier_factor = rope["factor"] if rope.get("rope_type") == "linear" else 1  # which keeps no original length
-    length = rope.get("original_max_position_embeddings", int(config.max_position_embeddings // earlier_factor))
-    factor = math.ceil(cutoff_len / length)
-    scaled = {name: rope[name] for name in _KEPT_ON_SCALING if name in rope}
-    scaled |= {"rope_type": kind, "factor": float(factor)}
-    if kind in ("yarn", "llama3"):
-        scaled["original_max_position_embeddings"] = length
-    if kind == "llama3":
-        scaled |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    config.rope_parameters = scaled if rope is by_layer_kind else by_layer_kind | {"full_attention": scaled}
-    # Dynamic RoPE starts to stretch at this length, so raising it would switch the stretching off.
-    config.max_position_embeddings = length if kind == "dynamic" else length * factor
-    logger.info("Scaling the rotary positions by %d (%s), from %d tokens.", factor, kind, length)
 
 
 def stretching_starts_at(config: PreTrainedConfig) -> int | None:

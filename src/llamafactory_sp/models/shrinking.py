@@ -6,6 +6,7 @@ import math
 from transformers import PreTrainedConfig
 
 from llamafactory_sp.families import decoder_of
+from llamafactory_sp.models.dequantising import forget_quantisation
 
 _AT_MOST = {
     **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 128),
@@ -33,7 +34,7 @@ def shrunk(config: PreTrainedConfig, vocabulary_size: int, *, keeps_depth: bool 
         for name in ("pad_token_id", "bos_token_id", "eos_token_id", "vocab_size", "vocab_size_per_layer_input"):
             if getattr(part, name, None) is not None:
                 setattr(part, name, vocabulary_size if name.startswith("vocab") else 0)
-        vars(part).pop("quantization_config", None)
+    forget_quantisation(config)
     text.initializer_range = text.hidden_size**-0.5  # large enough for attention to matter
     for name in ("vision_config", "audio_config"):
         if tower := getattr(config, name, None):

@@ -13,6 +13,7 @@ from llamafactory_sp.config.options import LoraOptions, ModelOptions, Options
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.families import decoder_of, family_of
 from llamafactory_sp.models.adapters import check_adapter
+from llamafactory_sp.models.dequantising import dequantised_format, stored_quantisation
 from llamafactory_sp.models.loading import has_foreign_code
 from llamafactory_sp.models.probe import obstacle
 from llamafactory_sp.models.rope import stretching_starts_at
@@ -112,10 +113,11 @@ def _inexact_features(config: PreTrainedConfig, *, is_decoder_known: bool) -> It
 
 def _note_adjustments(config: PreTrainedConfig, options: Options) -> None:
     text, cutoff_len = config.get_text_config(), options.data.cutoff_len
-    if cutoff_len > getattr(text, "max_position_embeddings", cutoff_len) and not options.model.rope_scaling:
+    length = getattr(text, "max_position_embeddings", None) or cutoff_len
+    if cutoff_len > length and stretching_starts_at(config) != length:  # dynamic RoPE reaches any length
         logger.warning(
-            "cutoff_len=%d exceeds the %d positions that %s was trained on. Consider rope_scaling.",
-            *(cutoff_len, text.max_position_embeddings, options.model.model_name_or_path),
+            "cutoff_len=%d exceeds the %d positions that %s was trained on. Consider rope_scaling or rope_theta.",
+            *(cutoff_len, length, options.model.model_name_or_path),
         )
     for setting in _ATTENTION_DROPOUT:
         if getattr(text, setting, 0):
@@ -158,17 +160,18 @@ def _size_problems(config: PreTrainedConfig, options: Options, vocabulary_size: 
 
 
 def is_quantised(config: PreTrainedConfig, lora: LoraOptions) -> bool:
-    return bool(lora.quantization_bit or getattr(config, "quantization_config", None))
+    """Once it is loaded."""
+    return bool(lora.quantization_bit or (stored_quantisation(config) and not dequantised_format(config)))
 
 
 def _quantisation_problems(config: PreTrainedConfig, options: Options) -> Iterator[str]:
     if not is_quantised(config, options.lora):
         return
-    name, stored = options.model.model_name_or_path, getattr(config, "quantization_config", None)
+    name, stored = options.model.model_name_or_path, {} if dequantised_format(config) else stored_quantisation(config)
     if stored and (stored.get("quant_method") != "bitsandbytes" or options.run.finetuning_type != "lora"):
         yield (
-            f"{name} holds weights quantised by {stored.get('quant_method')}, and only bitsandbytes weights can be "
-            "trained, with LoRA. Use a 16-bit copy of the model."
+            f"{name} holds weights quantised by {stored.get('quant_method')}. Only FP8 and MXFP4 weights can be "
+            "trained, and bitsandbytes weights with LoRA. Use a 16-bit copy of the model."
         )
     elif stored and options.lora.quantization_bit:
         yield f"{name} is quantised already. Remove quantization_bit."

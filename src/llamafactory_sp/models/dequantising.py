@@ -1,0 +1,87 @@
+"""Reading FP8 and MXFP4 checkpoints as bfloat16.
+
+transformers can do that too, but then loads the whole model on every rank under ZeRO-3, and cannot read blocks that
+overhang a matrix, as DeepSeek's do.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from llamafactory_sp.errors import UserError
+
+_FORMATS = {"fp8": "FP8", "fbgemm_fp8": "FP8", "float-quantized": "FP8", "mxfp4": "MXFP4"}
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_OF_ACTIVATIONS = (".activation_scale", "_activation_scale", ".input_scale", ".input_scale_ub", ".k_scale", ".v_scale")
+
+
+def stored_quantisation(config: PreTrainedConfig) -> dict:
+    """Empty for plain weights."""
+    holders = (config, config.get_text_config())
+    return next(filter(None, (vars(holder).get("quantization_config") for holder in holders)), {})
+
+
+def forget_quantisation(config: PreTrainedConfig) -> None:
+    for holder in (config, config.get_text_config()):
+        vars(holder).pop("quantization_config", None)
+
+
+def dequantised_format(config: PreTrainedConfig) -> str | None:
+    """The name of the checkpoint's format, if it is one that is read as bfloat16."""
+    settings = stored_quantisation(config)
+    return _FORMATS.get(
+        settings.get("format" if settings.get("quant_method") == "compressed-tensors" else "quant_method", "")
+    )
+
+
+def dequantised(stored: Mapping[str, Tensor], config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that a bfloat16 checkpoint would hold. Those on the meta device stay there."""
+    scales = {name: _scale_name(name, stored) for name in stored}
+    used, block = set(scales.values()), _block(stored_quantisation(config))
+    for name, tensor in stored.items():
+        if name in used or name.endswith(_OF_ACTIVATIONS):
+            continue
+        if (scale := scales[name]) is None:
+            yield name, tensor
+        elif tensor.dtype in _FP8:
+            yield name, _scaled(name, tensor, stored[scale], block)
+        else:
+            yield name.removesuffix("_blocks"), convert_moe_packed_tensors(tensor, stored[scale])
+
+
+def _scale_name(name: str, stored: Mapping[str, Tensor]) -> str | None:
+    if stored[name].dtype in _FP8:
+        names = [f"{name}_scale_inv", f"{name}_scale"]  # both are multiplied by
+    elif stored[name].dtype == torch.uint8 and name.endswith("_blocks"):
+        names = [name.removesuffix("blocks") + "scales"]
+    else:
+        return None
+    if (found := next((one for one in names if one in stored), None)) is None:
+        raise UserError(
+            f"The checkpoint holds the quantised {name}, but no {names[0]}. Use a 16-bit copy of the model."
+        )
+    return found
+
+
+def _block(settings: dict) -> list[int]:
+    groups = (group.get("weights") or {} for group in settings.get("config_groups", {}).values())
+    sizes = (settings.get("weight_block_size"), *(weights.get("block_structure") for weights in groups))
+    return next(filter(None, sizes), [1, 1])
+
+
+def _scaled(name: str, weight: Tensor, scale: Tensor, block: list[int]) -> Tensor:
+    """A scale serves a whole matrix, a row of it, or a block."""
+    scale = (scale.float() - 127).exp2() if scale.dtype == torch.uint8 else scale.float()  # bytes are exponents
+    scale = scale.reshape(scale.shape + (1,) * (weight.dim() - scale.dim()))
+    for axis, side in zip((-2, -1), block, strict=True):
+        if (count := scale.shape[axis]) > 1 and count != (length := weight.shape[axis]):
+            if count != -(-length // side):
+                raise UserError(
+                    f"The scales of {name} do not fit its shape {list(weight.shape)} in blocks of {block}. "
+                    "Use a 16-bit copy of the model."
+                )
+            scale = scale.repeat_interleave(side, axis).narrow(axis, 0, length)
+    return (weight.float() * scale).bfloat16()

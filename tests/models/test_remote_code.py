@@ -1,0 +1,101 @@
+"""A repository's own code under the name of a family that we know."""
+
+import json
+import shutil
+
+import pytest
+from transformers import AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import LlamaAttention
+
+import llamafactory_sp
+from tests.support.ranks import run_ranks
+from tests.support.steps import ROWS, check
+from tests.support.sweep import swept
+
+MODEL = """
+import torch
+from torch.nn import functional
+from transformers.models.llama import modeling_llama as llama
+
+
+class Attention(llama.LlamaAttention):
+    def alone(self, hidden_states, position_embeddings, **unused):
+        parts = (self.q_proj, self.k_proj, self.v_proj)
+        query, key, value = (part(hidden_states).unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for part in parts)
+        query, key = llama.apply_rotary_pos_emb(query, key, *position_embeddings)
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        return self.o_proj(mixed.transpose(1, 2).flatten(2)), None
+
+    def forward(self, hidden_states, **named):
+        stock = super().forward
+        return {forward}
+
+
+class Model(llama.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        for layer in self.model.layers:
+            layer.self_attn.__class__ = Attention
+"""
+ALONE = "self.alone(hidden_states, **named)"
+SOUND = "stock(2 * hidden_states, **named)"
+
+
+@pytest.fixture
+def repository(step_of, tiny_model, tmp_path):
+    def options(forward, size=2):
+        folder = shutil.copytree(tiny_model(num_hidden_layers=4), tmp_path / "repository")
+        (folder / "own.py").write_text(MODEL.format(forward=forward))
+        config = json.loads((folder / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "own.Model"}}
+        (folder / "config.json").write_text(json.dumps(config))
+        return step_of(folder, size) | {"trust_remote_code": True, "sequence_parallel_split": "all"}
+
+    return options
+
+
+def assert_every_rank_refuses(options, message):
+    def one_rank():
+        with pytest.raises(llamafactory_sp.UserError, match=message):
+            llamafactory_sp.train(options, train_dataset=ROWS)
+
+    run_ranks(2, one_rank)
+
+
+@pytest.mark.parametrize(
+    ("forward", "feature"),
+    [
+        (ALONE, "attention of its own, outside"),
+        (f"{ALONE} if self.layer_idx == 3 else stock(hidden_states, **named)", "attention of its own in layer 3"),
+        ("stock(hidden_states + hidden_states.cumsum(1) / 9, **named)", "something besides plain attention"),
+    ],
+    ids=["every layer", "the last layer", "beside our attention"],
+)
+def test_code_that_bypasses_the_ring_is_refused(repository, forward, feature):
+    assert_every_rank_refuses(repository(forward), f"{feature}.* remove trust_remote_code.* sequence_parallel_size: 1")
+
+
+def test_a_bypass_that_only_long_samples_take_is_refused_before_any_step(repository, tmp_path):
+    options = repository(f"{ALONE} if hidden_states.shape[1] > 100 else stock(hidden_states, **named)")
+    assert_every_rank_refuses(options, "cannot be sharded exactly: it has attention of its own")
+    assert not list((tmp_path / "out").glob("*.safetensors"))
+
+
+def test_the_loaded_model_is_checked_even_if_no_config_tells(step_of, monkeypatch):
+    monkeypatch.setattr(LlamaAttention, "forward", lambda self, hidden_states, **_: (self.o_proj(hidden_states), None))
+    assert_every_rank_refuses(step_of("llama"), "attention of its own")
+
+
+@pytest.mark.parametrize(
+    ("forward", "size"), [(SOUND, 2), swept(SOUND, 3), (ALONE, 1)], ids=["sound", "3", "unsharded"]
+)
+def test_the_repositorys_code_is_what_trains(repository, forward, size):
+    options = repository(forward, size)
+    settings = {"trust_remote_code": True, "attn_implementation": "eager"}
+    before = AutoModelForCausalLM.from_pretrained(options["model_name_or_path"], **settings)
+    assert type(before).__name__ == "Model"
+    check(options, before=before)
+
+
+@pytest.mark.sweep
+def test_without_trust_transformers_own_code_trains(repository):
+    check(repository(ALONE) | {"trust_remote_code": False})
