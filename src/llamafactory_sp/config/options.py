@@ -184,6 +184,10 @@ class VisionOptions(Section):
     """Larger images are scaled down to this area."""
     image_min_pixels: Count = 32 * 32
     """Smaller images are scaled up to this area."""
+    image_do_pan_and_scan: bool = False
+    """For Gemma 3: follow a long or tall image with up to four crops of it."""
+    crop_to_patches: bool | None = None
+    """For InternVL: cut images into tiles. By default that is done only with the model's own chat template."""
     video_max_pixels: Count = 256 * 256
     """Larger frames are scaled down to this area."""
     video_min_pixels: Count = 16 * 16

@@ -51,7 +51,7 @@ LACKING: dict[str, object] = {
     # preferences
     "pref_bco_weight": 0.0, "ref_model_adapters": None, "ref_model_quantization_bit": None, "ld_alpha": None,
     # images, video and sound
-    "image_do_pan_and_scan": False, "crop_to_patches": False, "use_audio_in_video": False,
+    "use_audio_in_video": False,
     # optimizers and losses
     "use_galore": False, "use_apollo": False, "use_badam": False, "use_adam_mini": False, "use_muon": False,
     "use_dft_loss": False, "use_asft_loss": False, "use_eaft_loss": False, "compute_accuracy": False,
