@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from peft import PeftModel
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
@@ -25,13 +25,14 @@ State = dict[str, Tensor]
 class ModelWriter:
     """Made on the ranks that write, before an engine wraps the model."""
 
-    def __init__(self, model: Model, options: Options) -> None:
+    def __init__(self, model: Model, config: PreTrainedConfig, options: Options) -> None:
+        """`config` is the base's, from before loading."""
         self.model, name = model, options.run.save_dtype
         self.dtype: torch.dtype | None = None if name == "auto" else getattr(torch, name)
         if isinstance(model, PeftModel):
             self.base = BaseFiles({}, _frozen_in_adapter(model, options))
         else:
-            self.base = read_base_files(model, options.model)
+            self.base = read_base_files(model, config, options.model)
 
     def write(self, folder: Path, state: State | None = None, *, is_final: bool, shard_size: str = "50GB") -> None:
         """`state` is the weights, if an engine has gathered them. A checkpoint keeps their type and their shapes."""
