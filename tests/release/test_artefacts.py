@@ -84,7 +84,9 @@ def test_the_same_run_writes_the_same_record(run):
     ours, released = (read(folder, "checkpoint-4", RECORD) for folder in ("out", run))
     steps = [pytest.approx(step, rel=TOLERANCE, abs=TOLERANCE) for step in released["unlogged_steps"]]
     ours["run"] = {key: ours["run"][key] for key in released["run"]}  # later releases may add keys
-    assert ours == released | {"unlogged_steps": steps}
+    ours["run"]["settings"] = {key: ours["run"]["settings"][key] for key in released["run"]["settings"]}
+    assert ours.pop("files").keys() >= {path.name for path in Path(run, "checkpoint-4").iterdir()} - {RECORD}
+    assert ours == released | {"unlogged_steps": steps, "format_version": 2}
 
 
 @pytest.mark.parametrize(

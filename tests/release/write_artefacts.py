@@ -41,11 +41,18 @@ COMMON |= {"per_device_train_batch_size": 2, "learning_rate": 0.02, "weight_deca
 # Step 4 lies within the second epoch, and between two log lines.
 RESUMABLE = COMMON | {"dataset": "chats.jsonl", "max_steps": 9, "save_steps": 4, "logging_steps": 3}
 LORA = {"finetuning_type": "lora", "lora_rank": 2, "rope_scaling": "yarn", "cutoff_len": 512}
+ON_TWO = RESUMABLE | {"sequence_parallel_size": 2}
 RUNS = {
     "full": RESUMABLE,
     "lora": RESUMABLE | LORA,
     "dpo": RESUMABLE | {"stage": "dpo", "dataset": "pairs.jsonl", "val_size": 2, "do_eval": True},
-    "zero2": RESUMABLE | {"deepspeed": {"zero_optimization": {"stage": 2}}, "sequence_parallel_size": 2},
+    "zero1_bf16": ON_TWO | {"deepspeed": {"zero_optimization": {"stage": 1}}, "bf16": True},
+    "zero2": ON_TWO | {"deepspeed": {"zero_optimization": {"stage": 2}}},
+    "zero3": ON_TWO | {"deepspeed": {"zero_optimization": {"stage": 3}}},
+    "zero3_lora": ON_TWO | LORA | {"deepspeed": {"zero_optimization": {"stage": 3}}},
+    "fsdp2": ON_TWO | {"fsdp": True},
+    "fsdp2_lora": ON_TWO | LORA | {"fsdp": True},
+    "fsdp2_sharded": ON_TWO | {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}},
 }
 BRIEF = COMMON | {"max_steps": 2, "logging_steps": 1, "save_strategy": "no"}
 ADAPTER = BRIEF | LORA | {"dataset": "chats.jsonl", "add_tokens": "<a>", "add_special_tokens": "<b>"}
@@ -117,7 +124,7 @@ def train(name, options):
     """Its figures, from a fresh `out`."""
     shutil.rmtree("out", ignore_errors=True)
     write_json(f"configs/{name}.json", options)
-    if "deepspeed" in options:  # it needs the launcher
+    if "sequence_parallel_size" in options:  # it needs the launcher
         subprocess.run([sys.executable, "-m", "llamafactory_sp", "train", f"configs/{name}.json"], check=True)
     else:
         llamafactory_sp.train(f"configs/{name}.json")

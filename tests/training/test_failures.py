@@ -21,6 +21,7 @@ from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.setup.layout import Layout
 from llamafactory_sp.training.trainer import ShardTrainer
 from tests.support.engines import ENGINES
+from tests.support.failures import at_step, before_call, checkpoints, die
 from tests.support.models import token_rows
 from tests.support.ranks import RankDied, join_cpu_world, run_ranks, this_rank
 from tests.support.sweep import swept
@@ -45,30 +46,6 @@ def uninterrupted(options, tmp_path):
         train_on_ranks(2, options, train_dataset=ROWS)
         _curves[key] = logged(options, "loss")
     return _curves[key]
-
-
-def checkpoints(options):
-    return sorted(path.name for path in Path(options["output_dir"]).glob("checkpoint-*"))
-
-
-def before_call(patch, owner, name, action, when):
-    """Runs `action` ahead of each call of `owner.name` whose arguments satisfy `when`."""
-    original = getattr(owner, name)
-
-    def patched(*args, **settings):
-        if when(*args):
-            action()
-        return original(*args, **settings)
-
-    patch.setattr(owner, name, patched)
-
-
-def at_step(step, rank=1):
-    return lambda trainer, *rest: trainer.state.global_step == step - 1 and this_rank() == rank
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 MOMENTS = {
@@ -206,7 +183,7 @@ def test_what_cannot_be_resumed_is_refused_with_the_way_out(options):
     stop_after_step_two(options, ranks=1)
     record = Path(options["output_dir"], "checkpoint-2", "llamafactory_sp.json")
     saved = json.loads(record.read_text())
-    assert (saved["format_version"], saved["run"]["data"]) == (1, "69f0c7eaa88ada1501fb182bc67ce57e")
+    assert (saved["format_version"], saved["run"]["data"]) == (2, "69f0c7eaa88ada1501fb182bc67ce57e")
 
     def refused(message, rows=ROWS, **settings):
         with pytest.raises(llamafactory_sp.UserError, match=f"(?s){message}.*overwrite_output_dir"):
@@ -217,9 +194,10 @@ def test_what_cannot_be_resumed_is_refused_with_the_way_out(options):
     refused("order of seed 42, and now of seed 1", seed=1)
     refused("learning_rate is 0.01, and this run's is 0.02", learning_rate=0.02)
     refused("rope_scaling is unset, and this run's is yarn", rope_scaling="yarn")
+    refused("rope_theta is unset, and this run's is 500", rope_theta=500)
     refused("finetuning_type is full", finetuning_type="lora")
-    record.write_text(json.dumps(saved | {"run": saved["run"] | {"engine": "ZeRO-2", "world_size": 8}}))
-    refused("engine is ZeRO-2.*for 8 ranks")
+    record.write_text(json.dumps(saved | {"run": saved["run"] | {"engine": "ZeRO-2"}}))
+    refused("engine is ZeRO-2")
     record.unlink()
     refused("not written by llamafactory-sp")
     assert checkpoints(options) == ["checkpoint-2"]

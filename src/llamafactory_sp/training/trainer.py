@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -16,7 +15,6 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import EvalLoopOutput
 
 from llamafactory_sp.data.batches import ShardLoader
@@ -27,7 +25,6 @@ from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.errors import DataError, UserError
 from llamafactory_sp.models.anatomy import Model, without_adapter
 from llamafactory_sp.models.recomputation import Recomputation
-from llamafactory_sp.models.saved.writer import ModelWriter, write_processing
 from llamafactory_sp.training.checkpoints.trainer import CheckpointingTrainer
 from llamafactory_sp.training.reporting.log_file import LogFile
 from llamafactory_sp.training.reporting.losses import LossTracker
@@ -66,8 +63,6 @@ class ShardTrainer(CheckpointingTrainer):
     model: Model
     train_dataset: Packs | Stream
     eval_dataset: Packs
-    writer: ModelWriter | None = None
-    """On the ranks that save."""
 
     def __init__(self, model: Model, data: PreparedData, layout: Layout, objective: Objective, log: LogFile) -> None:
         self.layout: Layout = layout
@@ -167,11 +162,3 @@ class ShardTrainer(CheckpointingTrainer):
             logs = logs | self.losses.drain() | self.throughput.read() | self.sharing.read()
         if self.is_logging:
             super().log(logs, start_time)
-
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
-        if self.writer and self.args.should_save:
-            folder = Path(output_dir or self.args.output_dir or "")
-            self.writer.write(folder, state_dict, is_final=folder == Path(self.args.output_dir or ""))
-            if self.processing_class:
-                write_processing(self.processing_class, folder)
-            torch.save(self.args, folder / TRAINING_ARGS_NAME)

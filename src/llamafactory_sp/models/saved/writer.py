@@ -1,5 +1,6 @@
 """Writing a model or an adapter, and its tokenizer, the same way after every engine."""
 
+import copy
 import re
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from llamafactory_sp.config.options import Options
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.models.adapter_files import read_adapter
 from llamafactory_sp.models.adapters import save_base_changes
 from llamafactory_sp.models.anatomy import Model, without_adapter
@@ -78,6 +80,18 @@ class ModelWriter:
             else tensor
             for name, tensor in state.items()
         }
+
+
+def writer_for_parts(writer: ModelWriter | None, model: PreTrainedModel, world: World) -> ModelWriter:
+    """The first rank's on all ranks, less the unloaded tensors. It may be alone in having seen the base's files."""
+    if writer:
+        writer = copy.copy(writer)
+        writer.base = writer.base._replace(unloaded={})
+        del writer.model
+    writer, model._weight_conversions = world.broadcast((writer, getattr(model, "_weight_conversions", None)))
+    assert writer
+    writer.model = model
+    return writer
 
 
 def write_processing(processing: Processing, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """What a run is, and refusing a checkpoint that it cannot continue exactly."""
 
+import json
 import logging
 from collections.abc import Iterator
 from datetime import date
@@ -25,7 +26,8 @@ _SETTINGS = (
     *("freeze_vision_tower", "freeze_multi_modal_projector", "freeze_language_model"),
     *("freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules"),
     *("create_new_adapter", "lora_rank", "lora_alpha", "lora_target", "additional_target", "use_rslora", "use_dora"),
-    *("quantization_bit", "quantization_type", "double_quantization", "rope_scaling", "lr_scheduler_type"),
+    *("quantization_bit", "quantization_type", "double_quantization", "lr_scheduler_type"),
+    *("rope_scaling", "rope_theta"),
 )
 # These keep a state of their own. The others follow from the step, so a run may change between them.
 _SCHEDULES_BY_METRIC = ("reduce_lr_on_plateau", "greedy")
@@ -73,7 +75,13 @@ def _order(sampler: StepSampler, options: Options) -> str:
 
 def _settings(options: Options) -> dict[str, str]:
     values, scaling = options.by_name(), options.model.rope_scaling
-    values["rope_scaling"] = scaling and f"{scaling} to cutoff_len={options.data.cutoff_len}"
+    if scaling:
+        fitted = (
+            "" if isinstance(scaling, dict) and "factor" in scaling else f" to cutoff_len={options.data.cutoff_len}"
+        )
+        values["rope_scaling"] = (
+            json.dumps(scaling, sort_keys=True) if isinstance(scaling, dict) else scaling
+        ) + fitted
     if _as_text(values["lr_scheduler_type"]) not in _SCHEDULES_BY_METRIC:
         values["lr_scheduler_type"] = "one that follows the step"
     return {name: _as_text(values[name]) for name in _SETTINGS}
@@ -120,7 +128,7 @@ def _state_differences(saved: RunIdentity, run: RunIdentity) -> Iterator[str]:
     for name in ("stage", "finetuning_type", "engine"):
         if getattr(saved, name) != getattr(run, name):
             yield f"Its {name} is {getattr(saved, name)}, and this run's is {getattr(run, name)}."
-    for name, value in saved.settings.items():
+    for name, value in ({"rope_theta": "unset"} | saved.settings).items():  # the first release had no such option
         if run.settings.get(name, value) != value:
             yield f"Its {name} is {value}, and this run's is {run.settings[name]}."
     if not saved.has_optimizer:

@@ -56,6 +56,7 @@ def _take(path: Path, job: str, stack: ExitStack) -> None:
     stack.callback(_remove, path)
     file.truncate(0)
     file.write(job.encode())
+    os.fsync(file.fileno())  # or the job's other machines might read nothing, and take it for another's
 
 
 def _is_at(file: BinaryIO, path: Path) -> bool:

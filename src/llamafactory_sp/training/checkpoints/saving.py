@@ -34,7 +34,12 @@ class Checkpointer:
         """`limit` is `save_total_limit`, and `way_on` says how to continue from a checkpoint."""
         self._world, self._engine, self._arguments = layout.world, layout.engine, layout.arguments
         self._current, self._limit, self._way_on = current, limit or 0, way_on
+        self.saved: str | None = None
         self.saved_step = 0
+
+    def note(self, checkpoint: Path, step: int) -> None:
+        """The one that was written or resumed from last."""
+        self.saved, self.saved_step = str(checkpoint), step
 
     @contextmanager
     def saving(self, checkpoint: Path, state: TrainerState) -> Iterator[None]:
@@ -52,7 +57,7 @@ class Checkpointer:
                 delete_checkpoint(checkpoint)
             world.barrier()
             raise
-        self.saved_step = state.global_step
+        self.note(checkpoint, state.global_step)
         if is_writer and self._limit > 0:
             _rotate(checkpoint.parent, self._limit, state.best_model_checkpoint)
 

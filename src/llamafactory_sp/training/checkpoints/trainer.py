@@ -4,21 +4,22 @@ from pathlib import Path
 from typing import cast
 
 import torch
-from peft import PeftModel
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback
-from transformers.trainer import SCHEDULER_NAME
+from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 
 from llamafactory_sp.config.options import ModelOptions
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import Model
+from llamafactory_sp.models.saved.writer import ModelWriter, write_processing
 from llamafactory_sp.training.checkpoints.damage import damage_to
 from llamafactory_sp.training.checkpoints.resuming import explaining_read_failures
 from llamafactory_sp.training.checkpoints.saving import Checkpointer, check_weights
 from llamafactory_sp.training.checkpoints.schedule import follow_schedule, is_evaluation_owed
-from llamafactory_sp.training.checkpoints.weights import gather, load_saved_weights, split_into_parts, write_parts
+from llamafactory_sp.training.checkpoints.weights_in import load_saved_weights
+from llamafactory_sp.training.checkpoints.weights_out import save_weights
 from llamafactory_sp.training.checkpoints.writing import writing_together
 from llamafactory_sp.training.setup.layout import Layout
 from llamafactory_sp.training.stages.stage import Objective
@@ -28,6 +29,8 @@ class CheckpointingTrainer(Trainer):
     model: Model
     layout: Layout
     objective: Objective
+    writer: ModelWriter | None = None
+    """On the ranks that save."""
     checkpointer: Checkpointer
     model_options: ModelOptions
     """These two are for a run that saves checkpoints or resumes."""
@@ -55,19 +58,15 @@ class CheckpointingTrainer(Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Also the first thing that the Trainer does for a checkpoint."""
-        layout, model, folder = self.layout, self.model, Path(output_dir or self.args.output_dir or "")
+        layout, folder = self.layout, Path(output_dir or self.args.output_dir or "")
         if not _internal_call:
             self._check_weights()
         with layout.engine.between_passes(self):
-            weights = layout.engine.weights_to_save(model)
-            if output_dir and _internal_call and not isinstance(model, PeftModel):
-                parts = split_into_parts(weights, layout.engine, layout.world.size)
-                if len(parts) > 1:
-                    write_parts(model, parts, folder, layout)
-                    weights = {}
-            weights = gather(weights, layout.engine, keeps=self.args.should_save)
+            save_weights(self.model, self.writer, folder, layout, is_final=output_dir is None)
         with writing_together(folder, layout.world):
-            self._save(str(folder), weights)
+            if self.args.should_save and self.processing_class:
+                write_processing(self.processing_class, folder)
+                torch.save(self.args, folder / TRAINING_ARGS_NAME)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -100,14 +99,17 @@ class CheckpointingTrainer(Trainer):
                     scheduler.load_state_dict(torch.load(checkpoint / SCHEDULER_NAME, weights_only=True))
                 self._load_scaler(resume_from_checkpoint)
             follow_schedule(scheduler)
-            self.checkpointer.saved_step = self.state.global_step
-            self.add_callback(_OwedEvaluation(self, checkpoint))
+            self.checkpointer.note(checkpoint, self.state.global_step)
+            self.add_callback(_OwedEvaluation(self))
         return prepared
 
     def _determine_best_metric(self, metrics: dict[str, float], trial: object) -> bool:
         """The best step is saved even between two of `save_steps`, or else a worse one would be loaded at the end."""
         is_best = super()._determine_best_metric(metrics, None)
-        self.control.should_save |= is_best and self.args.load_best_model_at_end
+        if is_best and self.state.global_step == self.checkpointer.saved_step:
+            self.state.best_model_checkpoint = self.checkpointer.saved
+        elif is_best and self.args.load_best_model_at_end:
+            self.control.should_save = True
         return is_best
 
     def _load_best_model(self) -> None:
@@ -122,12 +124,10 @@ class CheckpointingTrainer(Trainer):
 class _OwedEvaluation(TrainerCallback):
     """A run that is stopped saves at once. The evaluation that was due comes first when it resumes."""
 
-    def __init__(self, trainer: Trainer, checkpoint: Path) -> None:
-        self._trainer, self._checkpoint = trainer, checkpoint
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
 
     def on_train_begin(self, *args: object, **_: object) -> None:
         trainer = self._trainer
         if is_evaluation_owed(trainer.args, trainer.state):
-            if trainer._determine_best_metric(trainer._evaluate(None, None), None):
-                trainer.state.best_model_checkpoint = str(self._checkpoint)
-            trainer.control.should_save = False
+            trainer._determine_best_metric(trainer._evaluate(None, None), None)

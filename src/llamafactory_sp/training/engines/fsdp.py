@@ -69,7 +69,9 @@ class Fsdp(Engine):
         return shard_frozen(model, world, offloads=self._offloads)
 
     def gathered(self, weight: Tensor) -> AbstractContextManager[Tensor]:
-        return nullcontext(weight.detach().full_tensor() if isinstance(weight, DTensor) else weight)
+        if isinstance(weight, DTensor):  # an offloaded one is gathered on the device too
+            weight = weight.detach().to(weight.device_mesh.device_type).full_tensor()
+        return nullcontext(weight)
 
     def assign(self, weight: Tensor, value: Tensor | None, world: World) -> None:
         whole = from_first_rank(value, weight.shape, weight.dtype, world)

@@ -1,0 +1,61 @@
+"""Reading a checkpoint's weights into a model that an engine may have sharded."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors.torch import load_file
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
+
+from llamafactory_sp.config.options import ModelOptions
+from llamafactory_sp.errors import UserError
+from llamafactory_sp.models.anatomy import Model
+from llamafactory_sp.models.loading import load_config, load_weights
+from llamafactory_sp.models.saved.writer import State
+from llamafactory_sp.training.engines.engine import Engine
+from llamafactory_sp.training.setup.layout import Layout
+
+
+def load_saved_weights(model: Model, checkpoint: Path, layout: Layout, options: ModelOptions) -> None:
+    """All ranks call this together. The first reads the files, and deals out a tensor at a time."""
+    world, engine, weights = layout.world, layout.engine, layout.engine.weights_to_save(model)
+    stored: State = {}
+    with world.together():
+        if world.rank == 0:
+            if isinstance(model, PeftModel):
+                stored = _read_adapter(model, weights, checkpoint)
+            else:
+                stored = _read_model(model, checkpoint, layout, options)
+            _check_fit(stored, weights, checkpoint, engine)
+    for name in world.broadcast(list(stored)):
+        engine.assign(weights[name], stored.pop(name, None), world)
+
+
+def _read_model(model: PreTrainedModel, checkpoint: Path, layout: Layout, options: ModelOptions) -> State:
+    """Through transformers, which saves some families under other names and in other shapes than it holds them."""
+    options = replace(options, model_name_or_path=str(checkpoint), train_from_scratch=False)
+    options = replace(options, rope_scaling=None, rope_theta=None)  # its config has them
+    dtype = max((weight.dtype for weight in model.parameters() if weight.requires_grad), key=lambda one: one.itemsize)
+    with layout.engine.loading_whole(layout.arguments), torch.random.fork_rng([]):
+        return load_weights(load_config(options, (), 0), options, dtype).state_dict()
+
+
+def _read_adapter(model: PeftModel, weights: State, checkpoint: Path) -> State:
+    """PEFT renames what it saves. Given numbers in place of the weights, it tells which became which."""
+    names, stored = list(weights), load_file(checkpoint / ADAPTER_SAFE_WEIGHTS_NAME)
+    numbers = {name: torch.tensor(number) for number, name in enumerate(names)}
+    renamed = get_peft_model_state_dict(model, numbers, save_embedding_layers=False)
+    return {names[int(number)]: stored[name] for name, number in renamed.items() if name in stored}
+
+
+def _check_fit(stored: State, weights: State, checkpoint: Path, engine: Engine) -> None:
+    fitting = {id(weights[name]) for name, one in stored.items() if one.shape == engine.whole_shape(weights[name])}
+    for name, weight in weights.items():
+        if isinstance(weight, nn.Parameter) and id(weight) not in fitting:
+            raise UserError(
+                f"{checkpoint} holds no {name} of shape {list(engine.whole_shape(weight))}. "
+                "Restore the model and the options that it was trained with."
+            )

@@ -1,0 +1,289 @@
+"""Checkpoints: whole or refused, written in parts, and resumed on any number of ranks."""
+
+import json
+import multiprocessing
+import os
+import resource
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import llamafactory_sp
+from llamafactory_sp.distributed.world import World
+from llamafactory_sp.errors import Stopped
+from llamafactory_sp.training.checkpoints import weights_out
+from llamafactory_sp.training.checkpoints.lock import holding_folder
+from llamafactory_sp.training.trainer import ShardTrainer
+from tests.support.engines import AT_SCALE, ENGINES
+from tests.support.failures import at_step, before_call, checkpoints, die
+from tests.support.models import token_rows
+from tests.support.ranks import TIMEOUT, run_ranks, this_rank
+from tests.support.sweep import swept
+from tests.support.training import load_stock, logged, stock_loss, train_on_ranks
+
+ROWS = token_rows(*((10 + 3 * number, 5) for number in range(7)))
+HELD_OUT = [{"input_ids": [1, 2] * 9}]
+LORA = {"finetuning_type": "lora"}
+
+
+@pytest.fixture
+def options(run_options):
+    schedule = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "learning_rate": 0.01}
+    return run_options | schedule | {"weight_decay": 0.1}
+
+
+def train(options, **settings):
+    return llamafactory_sp.train(options | settings, train_dataset=ROWS)
+
+
+def saved_weights(folder):
+    return {name: one for path in Path(folder).glob("*.safetensors") for name, one in load_file(path).items()}
+
+
+def forbid_starting_again(monkeypatch):
+    before_call(monkeypatch, ShardTrainer, "compute_loss", die, at_step(1, rank=0))
+
+
+def test_a_damaged_checkpoint_is_refused_by_name_and_otherwise_passed_over(options, caplog):
+    train(options)
+    folder = Path(options["output_dir"])
+    expected, newest = saved_weights(folder), folder / "checkpoint-4"
+    files = [path for path in newest.iterdir() if path.name != "llamafactory_sp.json"]
+    sizes = json.loads((newest / "llamafactory_sp.json").read_text())["files"]
+    assert sizes == {path.name: path.stat().st_size for path in files}
+
+    for name, size, fault in (
+        ("optimizer.pt", None, "is missing"),
+        ("scheduler.pt", None, "is missing"),
+        ("model.safetensors", 100, f"has 100 of its {sizes['model.safetensors']:,} bytes"),
+        ("trainer_state.json", 100, "has 100 of its"),
+        ("llamafactory_sp.json", 100, "is cut short"),
+    ):
+        content = (newest / name).read_bytes()
+        (newest / name).write_bytes(content[:size]) if size else (newest / name).unlink()
+        with pytest.raises(llamafactory_sp.UserError, match=f"{name} {fault}.* name another checkpoint"):
+            train(options, resume_from_checkpoint=str(newest))
+        (newest / name).write_bytes(content)
+
+    os.truncate(newest / "optimizer.pt", 100)
+    train(options)
+    assert "optimizer.pt has 100 of its" in caplog.text
+    assert "goes back to checkpoint-2" in caplog.text
+    torch.testing.assert_close(saved_weights(folder), expected, rtol=0, atol=0)
+    assert (folder / "previous-run-1" / "checkpoint-4" / "model.safetensors").exists()
+
+    for name in checkpoints(options):
+        (folder / name / "scheduler.pt").unlink()
+    with pytest.raises(llamafactory_sp.UserError, match=r"(?s)checkpoint-4 .*checkpoint-2 .*No checkpoint is whole"):
+        train(options)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("engine", "file"), [("zero3", "*/zero*rank_1*optim*"), ("fsdp2", "shards/__1_0.distcp")])
+def test_a_cut_shard_sends_every_rank_back(options, monkeypatch, engine, file):
+    options |= ENGINES[engine]
+    train_on_ranks(2, options, train_dataset=ROWS)
+    expected, (shard,) = saved_weights(options["output_dir"]), Path(options["output_dir"], "checkpoint-4").glob(file)
+    os.truncate(shard, 100)
+    forbid_starting_again(monkeypatch)
+    train_on_ranks(2, options, train_dataset=ROWS)
+    assert shard.stat().st_size > 100
+    torch.testing.assert_close(saved_weights(options["output_dir"]), expected, rtol=0, atol=0)
+
+
+def test_a_longer_run_takes_its_own_schedule_and_cadence(options):
+    train(options, max_steps=2)
+    train(options, max_steps=4)
+    assert logged(options, "learning_rate") == pytest.approx([0.01, 0.005, 0.005, 0.0025])
+    train(options, max_steps=9, save_steps=3, logging_steps=3)
+    assert checkpoints(options) == [f"checkpoint-{step}" for step in (2, 4, 6, 9)]
+    assert logged(options, "learning_rate")[4:] == pytest.approx([0.01 * 4 / 9, 0.01 / 9])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("engine", ["zero2", "zero3", "fsdp2"])
+def test_a_longer_run_takes_its_own_schedule_under_every_engine(options, engine):
+    for steps in (2, 4):
+        train_on_ranks(2, options | ENGINES[engine] | {"max_steps": steps}, train_dataset=ROWS)
+    assert logged(options, "learning_rate") == pytest.approx([0.01, 0.005, 0.005, 0.0025])
+
+
+def test_a_second_job_is_refused_and_a_killed_one_blocks_nothing(options):
+    folder, context = Path(options["output_dir"]), multiprocessing.get_context("fork")
+    is_holding, (workers, sender) = context.Event(), context.Pipe(duplex=False)
+
+    def first_job():
+        with holding_folder(folder, World()):
+            if worker := os.fork():  # like a loader's, which outlives a kill
+                sender.send(worker)
+                is_holding.set()
+            time.sleep(TIMEOUT)
+        os._exit(0)
+
+    (job := context.Process(target=first_job)).start()
+    assert is_holding.wait(TIMEOUT)
+    try:
+        with pytest.raises(llamafactory_sp.UserError, match=rf"Another job \(process {job.pid} on .* Choose another"):
+            train(options, overwrite_output_dir=True)
+        job.kill()
+        os.waitpid(job.pid, 0)
+        train(options, max_steps=1)
+    finally:
+        job.kill()
+        os.kill(workers.recv(), signal.SIGKILL)
+    assert not list(folder.glob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("engine", "rank", "limit"),
+    [
+        ("fsdp2", 1, 9_000),
+        *(swept(engine, 1, 9_000) for engine in ("ddp", "zero2", "zero3")),
+        *(swept(engine, 0, limit) for engine in ("zero2", "zero3", "fsdp2") for limit in (9_000, 140_000)),
+    ],
+)
+def test_a_full_disk_on_one_rank_gives_all_the_same_line(options, monkeypatch, engine, rank, limit):
+    def one_rank():
+        def fill_disk():
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+        before_call(monkeypatch, ShardTrainer, "compute_loss", fill_disk, at_step(3, rank))
+        with pytest.raises(llamafactory_sp.UserError) as failure:
+            train(options | ENGINES[engine])
+        return str(failure.value)
+
+    (message,) = set(run_ranks(2, one_rank))
+    assert "checkpoint-4 could not be written: the disk is full" in message
+    assert message.endswith("The same command resumes from checkpoint-2.")
+    assert "\n" not in message
+    assert checkpoints(options) == ["checkpoint-2"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "settings", "before", "after"),
+    [
+        pytest.param("zero3", {}, 2, 1, marks=pytest.mark.on_gpus_too),
+        swept("fsdp2", {}, 2, 3),
+        swept("fsdp2", LORA, 3, 2),
+        swept("fsdp2", {"finetuning_type": "freeze", "freeze_trainable_layers": 1}, 2, 1),
+        swept("zero1", {}, 2, 3),
+        swept("zero2", {}, 3, 2),
+        swept("zero2", LORA, 1, 2),
+        swept("zero2_offload", {}, 2, 1),
+        swept("zero3", {}, 2, 3),
+        swept("zero3", LORA, 3, 2),
+        swept("zero3", {"finetuning_type": "freeze", "freeze_trainable_layers": 1}, 1, 2),
+        swept("zero3_offload", {}, 2, 1),
+    ],
+)
+def test_a_run_resumes_on_another_number_of_ranks(options, tiny_model, monkeypatch, engine, settings, before, after):
+    options |= ENGINES[engine] | settings | {"model_name_or_path": tiny_model(tie_word_embeddings=True)}
+    train_on_ranks(before, options | {"sequence_parallel_size": before}, train_dataset=ROWS)
+    folder = Path(options["output_dir"])
+    losses, weights = logged(options, "loss"), saved_weights(folder)
+    shutil.rmtree(folder / "checkpoint-4")
+    forbid_starting_again(monkeypatch)
+    train_on_ranks(after, options | {"sequence_parallel_size": after}, train_dataset=ROWS)
+    assert logged(options, "loss") == pytest.approx(losses, rel=1e-5)
+    torch.testing.assert_close(saved_weights(folder), weights, rtol=0, atol=1e-4)  # a hundredth of a step
+    assert not list(folder.glob(".*"))
+
+
+@pytest.mark.sweep
+def test_zero_refuses_another_number_of_ranks_where_deepspeed_cannot_convert(options):
+    options |= ENGINES["zero2"] | {"optim": "rmsprop", "max_steps": 2}
+    train_on_ranks(2, options | {"sequence_parallel_size": 2}, train_dataset=ROWS)
+
+    def refused():
+        with pytest.raises(llamafactory_sp.UserError, match="for 2 ranks. DeepSpeed converts the state of Adam"):
+            train(options)
+
+    run_ranks(1, refused)
+
+
+@pytest.mark.parametrize(
+    ("engine", "family", "machines"),
+    [
+        pytest.param("fsdp2", "mixtral", 1, marks=pytest.mark.on_gpus_too),
+        *(swept(engine, "mixtral", 1) for engine in ("ddp", "zero3")),
+        *(swept(engine, "qwen2_vl", 1) for engine in AT_SCALE),
+        swept("zero3", "llama", 2),
+    ],
+)
+def test_weights_in_parts_have_stock_names_and_the_values_of_one_file(
+    options, tiny_model, tmp_path, monkeypatch, engine, family, machines
+):
+    monkeypatch.setattr(weights_out, "PART_BYTES", range(1, 40_000))
+    options |= AT_SCALE[engine] | {"model_name_or_path": tiny_model(family), "max_steps": 1}
+
+    def one_rank():
+        train(options, output_dir=tmp_path / str(this_rank() % machines))
+
+    run_ranks(2, one_rank, ranks_per_machine=2 // machines)
+    for folder in (tmp_path / str(machine) for machine in range(machines)):
+        assert len(list(folder.glob("checkpoint-1/model-*.safetensors"))) > 2
+        whole = load_file(folder / "model.safetensors")
+        assert whole.keys() == saved_weights(options["model_name_or_path"]).keys()
+        torch.testing.assert_close(saved_weights(folder / "checkpoint-1"), whole, rtol=0, atol=0)
+        loaded = [load_stock(one).state_dict() for one in (folder / "checkpoint-1", folder)]
+        torch.testing.assert_close(*loaded, rtol=0, atol=0)
+
+
+def test_a_large_model_resumes_from_parts_and_ends_in_parts(options, monkeypatch):
+    train(options)
+    expected = load_stock(options["output_dir"]).state_dict()
+    monkeypatch.setattr(weights_out, "PART_BYTES", range(1, 40_000))
+    monkeypatch.setattr(weights_out, "ONE_FILE_BYTES", 40_000)
+    train(options, overwrite_output_dir=True)
+    shutil.rmtree(Path(options["output_dir"], "checkpoint-4"))
+    train(options)
+    assert not list(Path(options["output_dir"]).glob("checkpoint-2/model.safetensors"))
+    assert not Path(options["output_dir"], "model.safetensors").exists()
+    torch.testing.assert_close(load_stock(options["output_dir"]).state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.fixture
+def choosing(options):
+    """The highest loss counts as the best, so that an early step wins."""
+    choice = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    return options | choice | {"eval_strategy": "steps", "eval_steps": 1, "learning_rate": 0.05, "save_steps": 4}
+
+
+def test_a_stop_in_the_best_step_does_not_lose_it(choosing, tmp_path, monkeypatch):
+    def run(**settings):
+        return llamafactory_sp.train(choosing | settings, train_dataset=ROWS, eval_dataset=HELD_OUT)
+
+    unbroken = {"output_dir": tmp_path / "unbroken"}
+    run(**unbroken)
+    losses = logged(unbroken, "eval_loss")
+    best = losses.index(max(losses)) + 1
+    assert best < len(losses) == 4
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        stop, is_best = lambda: signal.raise_signal(signal.SIGTERM), lambda one, *_: one.state.global_step == best - 1
+        before_call(patch, ShardTrainer, "compute_loss", stop, is_best)
+        run()
+    assert run()["eval_loss"] == max(losses)
+    assert logged(choosing, "eval_loss") == losses
+    assert stock_loss(load_stock(choosing["output_dir"]), HELD_OUT).item() == pytest.approx(max(losses), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("engine", "settings"),
+    [
+        ("fsdp2", {"save_only_model": True}),
+        *(swept(engine, {"save_only_model": True}) for engine in ("ddp", "zero2", "zero3")),
+        *(swept(engine, settings) for engine in AT_SCALE for settings in (LORA, LORA | {"add_tokens": "<a>"})),
+    ],
+)
+def test_the_best_weights_come_back_under_every_engine(choosing, engine, settings):
+    choosing |= (ENGINES | AT_SCALE)[engine] | settings | {"sequence_parallel_size": 2}
+    metrics = train_on_ranks(2, choosing, train_dataset=ROWS, eval_dataset=HELD_OUT)
+    losses, folder = logged(choosing, "eval_loss"), Path(choosing["output_dir"])
+    assert metrics["eval_loss"] == max(losses) > losses[-1]
+    best = folder / f"checkpoint-{losses.index(max(losses)) + 1}"
+    torch.testing.assert_close(saved_weights(folder), saved_weights(best), rtol=0, atol=0)
