@@ -236,7 +236,7 @@ def test_a_shard_takes_every_tensor_along_to_pinned_memory_and_the_device(prepar
     shard = builder.build([prepared.data.train.samples[0]], 0)
     for moved in (shard.to(torch.device("meta")), shard.pin_memory()):
         assert {leaf.device.type for leaf in tree_leaves(vars(moved)) if torch.is_tensor(leaf)} == {"meta"}
-        assert (moved.media.pixels["pixel_values"].shape[0], moved.largest) == (16, shard.largest)
+        assert (moved.media.batches[0]["pixel_values"].shape[0], moved.largest) == (16, shard.largest)
 
 
 def test_a_placeholder_in_the_rejected_answer_skips_the_pair(prepare):

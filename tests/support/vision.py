@@ -1,91 +1,90 @@
 """Tiny vision models, pictures and films for them, and rows encoded by the stock processor."""
 
+import copy
+
 import av
 import numpy as np
 import torch
-import transformers
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from transformers.video_utils import VideoMetadata
 
-from tests.support.models import byte_tokenizer, tiny_config, with_lasting_states
+from tests.support.models import tiny_config, with_lasting_states
+from tests.support.processors import QWEN_TOKENS as QWEN_TOKENS
+from tests.support.processors import tiny_processor
 
-QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-IDEFICS_TOKENS = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
-_TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{% for part in message.content %}"
-    "{{ {'image': 'IMAGE', 'video': '<|vision_start|><|video_pad|><|vision_end|>'}.get(part.type, part.text) }}"
-    "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-_TOWER = {
-    "depth": 2,
-    "num_heads": 2,
-    "hidden_size": 16,
-    "intermediate_size": 24,
-    "out_hidden_size": 32,
-    "initializer_range": 0.1,
+_LAYERS = {"hidden_size": 16, "intermediate_size": 24, "initializer_range": 0.1}
+_VIT = _LAYERS | {"num_hidden_layers": 2, "num_attention_heads": 2}
+_MERGING_VIT = _LAYERS | {"depth": 2, "num_heads": 2, "out_hidden_size": 32}
+_QWEN3_VIT = _MERGING_VIT | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+_GEMMA4_VIT = _VIT | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 4, "pooling_kernel_size": 2}
+_GEMMA4_AUDIO = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 8}
+_M_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_QWEN_TEXT = {"rope_parameters": _M_ROPE}
+_QWEN_MOE_TEXT = _QWEN_TEXT | _EXPERTS | {"num_experts": 4}
+_GLM_TEXT = {"rope_parameters": _M_ROPE | {"partial_rotary_factor": 0.5}, "num_attention_heads": 2, "head_dim": 16}
+_IDEFICS = "llama", {}, _VIT | {"image_size": 32, "patch_size": 8}, {"pad_token_id": 0}
+# The decoder, and the settings of the decoder, the tower and the whole. Gemma's images are longer than its window.
+_FAMILIES = {
+    "qwen2_vl": (
+        "qwen2_vl_text",
+        _QWEN_TEXT,
+        {"depth": 2, "num_heads": 2, "embed_dim": 16, "hidden_size": 32, "initializer_range": 0.1},
+        {},
+    ),
+    "qwen2_5_vl": ("qwen2_5_vl_text", _QWEN_TEXT, _MERGING_VIT | {"fullatt_block_indexes": [1], "window_size": 56}, {}),
+    "qwen3_vl": ("qwen3_vl_text", _QWEN_TEXT, _QWEN3_VIT, {}),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text", _QWEN_MOE_TEXT, _QWEN3_VIT, {}),
+    "qwen3_5": ("qwen3_5_text", _QWEN_TEXT | {"head_dim": 16}, _QWEN3_VIT, {}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_MOE_TEXT | {"head_dim": 16}, _QWEN3_VIT, {}),
+    "idefics3": _IDEFICS,
+    "smolvlm": _IDEFICS,
+    "gemma3": (
+        "gemma3_text",
+        {"final_logit_softcapping": 3.0},
+        _VIT | {"image_size": 32, "patch_size": 4},
+        {"mm_tokens_per_image": 16},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        {"use_bidirectional_attention": "vision"},
+        _GEMMA4_VIT | {"position_embedding_size": 160, "use_clipped_linears": True, "standardize": True},
+        {"audio_config": _GEMMA4_AUDIO | {"subsampling_conv_channels": [4, 4]}},
+    ),
+    "mistral3": ("ministral3", {}, _VIT | {"image_size": 224, "patch_size": 14}, {}),
+    "glm4v": ("glm4v_text", _GLM_TEXT, _MERGING_VIT | {"image_size": 56}, {}),
+    "glm4v_moe": (
+        "glm4v_moe_text",
+        _GLM_TEXT | _EXPERTS | {"n_routed_experts": 4},
+        _MERGING_VIT | {"image_size": 56},
+        {},
+    ),
+    "internvl": ("qwen3", {}, _VIT | {"image_size": 32, "patch_size": 8}, {"image_seq_length": 4}),
 }
-_QWEN3_TOWER = _TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
-_TOWERS = {
-    "qwen2_vl": {"depth": 2, "num_heads": 2, "embed_dim": 16, "hidden_size": 32, "initializer_range": 0.1},
-    "qwen2_5_vl": _TOWER | {"fullatt_block_indexes": [1], "window_size": 56},
-}
 
 
-def save_tiny_vision_model(folder, model_type, *, weights=True):
-    config, processor = (_qwen if model_type.startswith("qwen") else _idefics)(model_type, byte_tokenizer())
+def save_tiny_vision_model(folder, model_type, *, weights=True, decoder=None, text=()):
+    """`text` changes the decoder's config."""
+    processor, ids = tiny_processor(model_type)
+    usual, settings, tower, whole = _FAMILIES[model_type]
+    settings = settings | {"vocab_size": len(processor.tokenizer)} | dict(text)
+    text_config = tiny_config(decoder or usual, **copy.deepcopy(settings)).to_dict()
+    config = AutoConfig.for_model(model_type, text_config=text_config, vision_config=dict(tower), **whole, **ids)
     torch.manual_seed(0)
-    (with_lasting_states(AutoModelForImageTextToText.from_config(config)) if weights else config).save_pretrained(
-        folder
-    )
+    (_as_if_trained(AutoModelForImageTextToText.from_config(config)) if weights else config).save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
 
 
-def _qwen(model_type, tokenizer):
-    tokenizer.add_tokens(QWEN_TOKENS, special_tokens=True)
-    is_third = model_type.startswith("qwen3")
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
-    text = {"vocab_size": len(tokenizer), "rope_parameters": rope}
-    text |= {"head_dim": 16} if "qwen3_5" in model_type else {}
-    text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16} if "moe" in model_type else {}
-    names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
-    config = AutoConfig.for_model(
-        model_type,
-        text_config=tiny_config(f"{model_type}_text", **text).to_dict(),
-        vision_config=_TOWERS.get(model_type, _QWEN3_TOWER),
-        **dict(zip(names, tokenizer.convert_tokens_to_ids(QWEN_TOKENS), strict=True)),
-    )
-    prefix = "Qwen3VL" if is_third else "Qwen2_5_VL" if model_type == "qwen2_5_vl" else "Qwen2VL"
-    videos = transformers.Qwen3VLVideoProcessor if is_third else transformers.Qwen2VLVideoProcessor
-    patches = {"patch_size": 16 if is_third else 14, "size": {"shortest_edge": 1024, "longest_edge": 60_000}}
-    return config, getattr(transformers, f"{prefix}Processor")(
-        image_processor=transformers.Qwen2VLImageProcessor(**patches),
-        video_processor=videos(**patches),
-        tokenizer=tokenizer,
-        chat_template=_TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>"),
-    )
-
-
-def _idefics(model_type, tokenizer):
-    tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
-    tokenizer.add_tokens(IDEFICS_TOKENS + tiles, special_tokens=True)
-    tower = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = AutoConfig.for_model(
-        model_type,
-        text_config=tiny_config("llama", vocab_size=len(tokenizer)).to_dict(),
-        vision_config=tower | {"image_size": 32, "patch_size": 8},
-        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
-        pad_token_id=0,
-    )
-    settings = {"tokenizer": tokenizer, "image_seq_len": 4, "chat_template": _TEMPLATE.replace("IMAGE", "<image>")}
-    sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
-    if model_type == "idefics3":
-        return config, transformers.Idefics3Processor(transformers.Idefics3ImageProcessor(**sizes), **settings)
-    videos = transformers.SmolVLMVideoProcessor()
-    return config, transformers.SmolVLMProcessor(
-        transformers.SmolVLMImageProcessor(**sizes), video_processor=videos, **settings
-    )
+def _as_if_trained(model):
+    """A new Gemma has a projector of zeros, equal positions for all patches, and buffers that change nothing."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("mm_input_projection_weight", "position_embedding_table", "std_bias")):
+            tensor.normal_(std=0.2)
+        elif name.endswith("input_max"):
+            tensor.fill_(2.0)
+    return with_lasting_states(model)
 
 
 def noise(width, height, seed=0):
@@ -109,7 +108,7 @@ def save_video(path, frames, rate):
     return str(path)
 
 
-def stock_row(folder, question, answer, images=(), video=None):
+def stock_row(folder, question, answer, images=(), video=None, **settings):
     """`video` is the sampled frames, their numbers, the number of all frames, and the frame rate."""
     processor = AutoProcessor.from_pretrained(folder)
     parts = [{"type": "image"}] * len(images) + [{"type": "video"}] * bool(video) + [{"type": "text", "text": question}]
@@ -124,7 +123,7 @@ def stock_row(folder, question, answer, images=(), video=None):
             "do_sample_frames": False,
             "cap_pixels_per_frame": False,
         }
-    inputs = dict(processor(text=[f"{prompt}{answer}<|im_end|>\n"], **media, return_tensors="pt"))
+    inputs = dict(processor(text=[f"{prompt}{answer}<|im_end|>\n"], **media, **settings, return_tensors="pt"))
     ids, labelled = inputs.pop("input_ids")[0].tolist(), len(answer) + 1
     inputs.pop("video_metadata", None)
     labels = [-100] * (len(ids) - labelled - 1) + ids[-labelled - 1 : -1] + [-100]

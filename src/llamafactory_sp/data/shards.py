@@ -26,7 +26,7 @@ class ShardSizes(NamedTuple):
     tokens: int
     targets: int
     samples: int
-    media: int
+    tower_calls: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,14 +131,15 @@ class ShardBuilder:
             media=route,
             trained_tokens=trained if rank == 0 else 0,
             missed_tokens=missed,
-            largest=ShardSizes(len(index), len(targets.ids), len(plan.strands), route.piece_count if route else 0),
+            largest=ShardSizes(len(index), len(targets.ids), len(plan.strands), len(route.batches) if route else 0),
         )
 
     def _merged(self, samples: Sequence[Sample]) -> Merged:
         return merge_samples(samples, self.vision, shares=self.shares_prefixes)
 
     def _plan(self, merged: Merged) -> Plan:
-        return self.planner.plan(merged.forest.lengths, merged.forest.parents)
+        plan = self.planner.plan(merged.forest.lengths, merged.forest.parents)
+        return plan.with_images(merged.keys < 0) if self.vision and self.vision.two_way_flags and merged.media else plan
 
 
 def _padded(values: np.ndarray) -> np.ndarray:

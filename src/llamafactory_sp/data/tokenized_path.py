@@ -14,6 +14,7 @@ from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.cache import TokenisedDataset
 from llamafactory_sp.data.folders import atomic_folder
+from llamafactory_sp.data.media.processor import FAMILY_OPTIONS
 from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.sources import MemorySource
 from llamafactory_sp.data.report import LISTED_PROBLEMS, Report
@@ -61,7 +62,8 @@ def load_tokenized(folder: Path, options: Options, tokenisation: Tokenisation) -
         f"tokenized_path {folder} was written with {name}={stored[name]}, not {value}. "
         "Restore the setting, or choose a new folder."
         for name, value in wanted.items()
-        if stored.get(name, value) != value and (name in options.given or name not in _COMPARED_IF_GIVEN)
+        if stored.get(name, value) != value
+        and (name in options.given or name not in _COMPARED_IF_GIVEN + FAMILY_OPTIONS)
     )
     datasets = {}
     for split in manifest["splits"]:
@@ -102,7 +104,8 @@ def upstream_sources(folder: Path) -> dict[str, list[MemorySource]]:
 def _settings(options: Options, tokenisation: Tokenisation) -> dict[str, Any]:
     vocabulary = json.dumps(sorted(tokenisation.tokenizer.get_vocab().items())).encode()
     values = options.by_name() | {"vocabulary": xxhash.xxh3_64_hexdigest(vocabulary)}
-    settings = {name: values[name] for name in _ALWAYS_COMPARED + _COMPARED_IF_GIVEN}
+    of_family = tokenisation.vision.own_options if tokenisation.vision else ()
+    settings = {name: values[name] for name in _ALWAYS_COMPARED + _COMPARED_IF_GIVEN + of_family}
     if not tokenisation.stage.takes_chats:  # here packing shapes the samples themselves
         settings |= {"packing": tokenisation.stage.packs(options.data), "neat_packing": options.data.neat_packing}
     return json.loads(json.dumps(settings))

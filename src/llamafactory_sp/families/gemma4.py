@@ -1,8 +1,68 @@
-"""Gemma 4, whose full layers have wider heads than its sliding ones, and whose last layers may reuse earlier keys."""
+"""Gemma 4, whose full layers have wider heads than its sliding ones, and whose last layers may reuse earlier keys.
 
+An image keeps its shape and fills a budget of tokens. In the larger models' sliding layers, those attend both ways.
+"""
+
+from collections.abc import Sequence
+
+from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size
+
+from llamafactory_sp.data.conversation import Markup
+from llamafactory_sp.data.media.item import MediaItem
+from llamafactory_sp.data.media.processor import (
+    BY_PROCESSOR,
+    MediaProcessor,
+    Piece,
+    Pixels,
+    Sizing,
+    images_of,
+    plain_image,
+)
 from llamafactory_sp.families.family import Family
+
+_INPUTS = ("pixel_values", "image_position_ids")
+
+
+class Gemma4Media(MediaProcessor):
+    two_way_flags = "mm_token_type_ids"
+    pieces_at_once = 16  # each image has a mask of its patches against its patches
+
+    @property
+    def frame_tokens(self) -> list[str]:
+        return [self.processor.boi_token, self.processor.eoi_token]
+
+    def measured(self, item: MediaItem, sizing: Sizing = BY_PROCESSOR) -> MediaItem:
+        processor, (width, height) = self.processor.image_processor, item.size
+        patch, pooled = processor.patch_size, processor.pooling_kernel_size
+        sides = get_aspect_ratio_preserving_size(height, width, patch, processor.max_soft_tokens * pooled**2, pooled)
+        return item._replace(grid=(1, *(side // (patch * pooled) for side in sides)))
+
+    def tokens_per_slice(self, item: MediaItem) -> int:
+        return item.grid[1] * item.grid[2]
+
+    def markup(self, item: MediaItem) -> Markup:
+        expanded = self.processor.replace_image_token({"num_soft_tokens_per_image": [self.tokens_per_slice(item)]}, 0)
+        return Markup(self.processor.image_token, expanded, expanded)
+
+    def pixels(self, pieces: Sequence[Piece]) -> Pixels:
+        inputs = self.processor.image_processor(images_of(pieces), return_tensors="pt")
+        return {name: inputs[name] for name in _INPUTS}
+
+    def dummy_pixels(self) -> Pixels:
+        processor = self.processor.image_processor
+        image = plain_image(processor.patch_size * processor.pooling_kernel_size)
+        inputs = processor(image, do_resize=False, return_tensors="pt")
+        is_real = inputs["image_position_ids"][0, :, 0] >= 0
+        return {name: inputs[name][:, is_real] for name in _INPUTS}
 
 
 class Gemma4Text(Family):
     model_types = ("gemma4_text",)
     is_tested = True
+
+
+class Gemma4(Family):
+    model_types = ("gemma4",)
+    is_tested = True
+    media = Gemma4Media
+    projectors = ("embed_vision",)

@@ -2,28 +2,32 @@
 
 from collections.abc import Sequence
 
-import torch
 from PIL import Image
 
 from llamafactory_sp.data.conversation import Markup
-from llamafactory_sp.data.media.files import decode_image
 from llamafactory_sp.data.media.item import MediaItem
-from llamafactory_sp.data.media.processor import MediaProcessor, Piece, Pixels, plain_image
+from llamafactory_sp.data.media.processor import (
+    BY_PROCESSOR,
+    MediaProcessor,
+    Piece,
+    Pixels,
+    Sizing,
+    images_of,
+    plain_image,
+    shape_only,
+)
 from llamafactory_sp.families.family import Family
 
 
 class IdeficsMedia(MediaProcessor):
-    kinds = ("image",)
-
     @property
     def frame_tokens(self) -> list[str]:
         return [self.processor.fake_image_token]
 
-    def measured(self, item: MediaItem) -> MediaItem:
+    def measured(self, item: MediaItem, sizing: Sizing = BY_PROCESSOR) -> MediaItem:
         processor, rows, columns = self.processor.image_processor, 0, 0
         if processor.do_image_splitting:
-            # The processor's own steps, on a tensor that has a shape and no pixels.
-            image, tile = torch.empty(1, 3, item.size[1], item.size[0], device="meta"), processor.max_image_size
+            image, tile = shape_only(*item.size), processor.max_image_size
             resample = Image.Resampling.NEAREST  # with its own filter, it would warn of a fallback off the CPU
             image = processor.resize(image, processor.size, resample) if processor.do_resize else image
             image = processor.resize_for_vision_encoder(image, tile["longest_edge"], resample)
@@ -37,12 +41,8 @@ class IdeficsMedia(MediaProcessor):
         expanded = self.processor.replace_image_token({"rows": [[item.grid[1]]], "cols": [[item.grid[2]]]}, 0)
         return Markup(self.processor.image_token, expanded, expanded)
 
-    def unexpanded(self, kind: str) -> str:
-        return self.processor.image_token
-
     def pixels(self, pieces: Sequence[Piece]) -> Pixels:
-        images = [decode_image(item.sources[0], item.size) for item, _ in pieces]
-        return dict(self.processor.image_processor([images], return_tensors="pt"))
+        return dict(self.processor.image_processor([images_of(pieces)], return_tensors="pt"))
 
     def dummy_pixels(self) -> Pixels:
         return dict(self.processor.image_processor([[plain_image(8)]], do_image_splitting=False, return_tensors="pt"))
@@ -52,3 +52,4 @@ class Idefics3(Family):
     model_types = ("idefics3", "smolvlm")
     is_tested = True
     media = IdeficsMedia
+    logit_scale, logit_softcap = 1.0, None  # its head is plain, whatever its decoder's would be

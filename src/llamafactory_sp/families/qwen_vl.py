@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -16,21 +16,29 @@ from transformers.video_utils import VideoMetadata
 from llamafactory_sp.data.conversation import Markup
 from llamafactory_sp.data.media.files import decode_frames, decode_image
 from llamafactory_sp.data.media.item import MediaItem
-from llamafactory_sp.data.media.processor import MediaProcessor, Piece, Pixels, plain_image
+from llamafactory_sp.data.media.processor import (
+    BY_PROCESSOR,
+    MediaProcessor,
+    Piece,
+    Pixels,
+    Sizing,
+    plain_image,
+    shape_only,
+)
 from llamafactory_sp.families.family import Family
 
-_START, _END = "<|vision_start|>", "<|vision_end|>"
 _SHORTEST_SIDE, _STEEPEST_RATIO, _CUT_RATIO = 28, 200, 180
 
 
 class QwenMedia(MediaProcessor):
-    kinds = ("image", "video")
+    kinds: ClassVar[tuple[str, ...]] = ("image", "video")
+    start, end = "<|vision_start|>", "<|vision_end|>"
 
     @property
     def frame_tokens(self) -> list[str]:
-        return [_START, _END]
+        return [self.start, self.end]
 
-    def measured(self, item: MediaItem) -> MediaItem:
+    def measured(self, item: MediaItem, sizing: Sizing = BY_PROCESSOR) -> MediaItem:
         width, height = (max(side, _SHORTEST_SIDE) for side in item.size)
         width = height * _CUT_RATIO if width / height > _STEEPEST_RATIO else width
         height = width * _CUT_RATIO if height / width > _STEEPEST_RATIO else height
@@ -38,11 +46,10 @@ class QwenMedia(MediaProcessor):
         patch, span = processor.patch_size, processor.temporal_patch_size
         settings = {"size": processor.size, "resample": processor.resample, "factor": patch * processor.merge_size}
         slices = max(-(-len(item.frames) // span), 1)
-        # The processor's own resizing, on a tensor that has a shape and no pixels.
         if item.kind == "image":
-            resized = processor.resize(torch.empty(1, 3, height, width, device="meta"), **settings)
+            resized = processor.resize(shape_only(width, height), temporal_factor=span, **settings)
         else:
-            frames = torch.empty(1, slices * span, 3, height, width, device="meta")
+            frames = shape_only(width, height).expand(1, slices * span, -1, -1, -1)
             resized = processor.resize(frames, temporal_factor=span, cap_pixels_per_frame=False, **settings)
         return item._replace(
             size=(width, height), grid=(slices, resized.shape[-2] // patch, resized.shape[-1] // patch)
@@ -60,12 +67,12 @@ class QwenMedia(MediaProcessor):
             inputs = {"video_grid_thw": grid, "video_metadata": [_metadata(item)]}
             token, expanded = self.processor.video_token, self.processor.replace_video_token(inputs, 0)
         # From Qwen3-VL on, each slice of a video brings its own frame.
-        if _START in expanded:
+        if self.start in expanded:
             return Markup(self.unexpanded(item.kind), expanded, expanded)
-        return Markup(token, expanded, _START + expanded + _END)
+        return Markup(token, expanded, self.start + expanded + self.end)
 
     def unexpanded(self, kind: str) -> str:
-        return _START + getattr(self.processor, f"{kind}_token") + _END
+        return self.start + getattr(self.processor, f"{kind}_token") + self.end
 
     def pixels(self, pieces: Sequence[Piece]) -> Pixels:
         # The tower attends within each slice, so a video's slices can pass as images.

@@ -13,7 +13,7 @@ from llamafactory_sp.attention.kernels.interface import Qkv, Softmax, accumulato
 from llamafactory_sp.attention.micro_batch import MicroBatchAttention
 from llamafactory_sp.attention.transport import all_to_all
 from llamafactory_sp.data.shards import Shard
-from llamafactory_sp.families import RECURRENT_FORWARDS, decoder_of
+from llamafactory_sp.families import RECURRENT_FORWARDS, decoder_of, family_of
 from llamafactory_sp.models.anatomy import Model, decoder_layers, whole_body, without_adapter
 from llamafactory_sp.models.experts import balancing_loss
 from llamafactory_sp.models.head import LossRule, summed_loss, token_losses, token_losses_through
@@ -55,8 +55,9 @@ def connect(
             module.register_forward_pre_hook(partial(_check_still_ours, forward))
     tiling = MlpTiling(model) if tiles_mlp else None
     model.forward = partial(_shard_loss, model, whole_body(model), Reach(model), aux_loss_coef, tiling)
-    head = model.get_output_embeddings()
-    head.forward = partial(_head_loss, head, head.forward, LossRule.of(decoder, smoothing, is_fused=fuses_head))
+    head, family = model.get_output_embeddings(), family_of(model.config)
+    rule = LossRule.of(family if family.media else decoder, smoothing, is_fused=fuses_head)
+    head.forward = partial(_head_loss, head, head.forward, rule)
 
 
 def connect_one_sample_at_a_time(model: Model, *, smoothing: float = 0.0) -> None:

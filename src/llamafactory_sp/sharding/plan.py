@@ -1,5 +1,6 @@
 """A plan says which rank of a group holds which tokens of a micro-batch, and which blocks it computes."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -273,10 +274,11 @@ class Plan:
                 yield Block(queries, keys, causal=False)
 
     def _ahead(self, placed: _Placed, rank: int, source: int) -> Iterator[Block]:
-        for queries in self._chunks(placed, rank):
-            images = [positions for positions in placed.chain.images if queries.inside(positions)]
-            for keys in self._chunks(placed, source):
-                yield from ahead_blocks(queries, keys, images)
+        images = placed.chain.images
+        for queries, keys in product(self._chunks(placed, rank), self._chunks(placed, source)):
+            first = bisect_right(images, keys.position, key=lambda image: image.stop)
+            stop = bisect_left(images, queries.end, key=lambda image: image.start)
+            yield from ahead_blocks(queries, keys, images[first:stop])
 
 
 def _on_ancestor(viewers: list[_Viewer], keys: list[Chunk], mask: Mask) -> Iterator[Block]:

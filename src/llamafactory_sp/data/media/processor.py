@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 from transformers import PreTrainedConfig, ProcessorMixin
 
 from llamafactory_sp.data.conversation import Markup
+from llamafactory_sp.data.media.files import decode_image
 from llamafactory_sp.data.media.item import MediaItem
 
 Pixels = dict[str, Tensor]
@@ -23,8 +26,27 @@ class Piece(NamedTuple):
     slice: int = 0
 
 
+class Sizing(NamedTuple):
+    """How a run wants its images cut up. Each family reads what concerns it."""
+
+    as_upstream: bool = False
+    """Under one of LLaMA-Factory's templates. It departs from some models' own processors."""
+    crop_to_patches: bool | None = None
+    image_do_pan_and_scan: bool = False
+
+
+FAMILY_OPTIONS = Sizing._fields[1:]
+BY_PROCESSOR = Sizing()
+
+
 class MediaProcessor(ABC):
-    kinds: ClassVar[tuple[str, ...]]
+    kinds: ClassVar[tuple[str, ...]] = ("image",)
+    own_options: ClassVar[tuple[str, ...]] = ()
+    """Those of FAMILY_OPTIONS that it follows."""
+    two_way_flags: ClassVar[str | None] = None
+    """If an image's tokens may see its later ones, the model's argument that says which tokens those are."""
+    pieces_at_once: ClassVar[int | None] = None
+    """The most that one call of the tower gets."""
 
     def __init__(self, config: PreTrainedConfig, processor: ProcessorMixin) -> None:
         self.config = config
@@ -32,8 +54,9 @@ class MediaProcessor(ABC):
 
     @property
     def placeholder_ids(self) -> list[int]:
-        """The tokens that features take the place of, in the order of `kinds`."""
-        return [getattr(self.config, f"{kind}_token_id") for kind in self.kinds]
+        """The tokens that features take the place of, also for media that we do not train on."""
+        ids = (getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+        return [token for token in ids if token is not None]
 
     @property
     @abstractmethod
@@ -41,7 +64,7 @@ class MediaProcessor(ABC):
         """The tokens that open and close an image or a video."""
 
     @abstractmethod
-    def measured(self, item: MediaItem) -> MediaItem:
+    def measured(self, item: MediaItem, sizing: Sizing = BY_PROCESSOR) -> MediaItem:
         """With its `grid`, from its header alone."""
 
     @abstractmethod
@@ -50,9 +73,9 @@ class MediaProcessor(ABC):
     @abstractmethod
     def markup(self, item: MediaItem) -> Markup: ...
 
-    @abstractmethod
     def unexpanded(self, kind: str) -> str:
         """What a chat template writes for an image or a video."""
+        return self.processor.image_token
 
     @abstractmethod
     def pixels(self, pieces: Sequence[Piece]) -> Pixels:
@@ -62,13 +85,28 @@ class MediaProcessor(ABC):
     def dummy_pixels(self) -> Pixels:
         """As few as the tower accepts, for a rank that must run it without an image."""
 
+    @cached_property
+    def dummy(self) -> Pixels:
+        return self.dummy_pixels()
+
     def stock_inputs(self, input_ids: np.ndarray, media: Sequence[MediaItem]) -> dict[str, Tensor]:
         """What the stock model takes beside the tokens of one sample."""
-        return self.pixels([Piece(item) for item in media])
+        is_image = torch.from_numpy(input_ids == self.config.image_token_id)[None].long()
+        flags = {self.two_way_flags: is_image} if self.two_way_flags else {}
+        return self.pixels([Piece(item) for item in media]) | flags
 
     def positions(self, input_ids: np.ndarray, media: Sequence[MediaItem]) -> np.ndarray:
         """For one whole sample: [T], or [3, T] under M-RoPE."""
         return np.arange(len(input_ids))
+
+
+def images_of(pieces: Sequence[Piece]) -> list[Image.Image]:
+    return [decode_image(item.sources[0], item.size) for item, _ in pieces]
+
+
+def shape_only(width: int, height: int) -> Tensor:
+    """An image without pixels, on which a processor's own steps tell the sizes that they give."""
+    return torch.empty(1, 3, height, width, device="meta")
 
 
 def plain_image(side: int) -> Image.Image:

@@ -17,9 +17,11 @@ from llamafactory_sp.errors import UserError
 class Route(NamedTuple):
     """One rank's part. A feature is one vector of the tower's output, and takes the place of one token."""
 
-    pixels: Pixels
+    batches: list[Pixels]
+    """One for each call of the tower."""
+    dummy: Pixels
+    """For further calls, since all ranks must make equally many."""
     piece_count: int
-    """Without any, `pixels` is a dummy."""
     outgoing: Tensor
     """This rank's features, by the rank that needs them."""
     sent: list[int]
@@ -34,7 +36,7 @@ def route_media(vision: MediaProcessor, media: Sequence[MediaItem], needed: Sequ
     pieces = [Piece(item, number) for item in media for number in range(item.grid[0])]
     if not pieces:
         nothing = torch.arange(0)
-        return Route(vision.dummy_pixels(), 0, outgoing=nothing, sent=[], received=[], arrangement=nothing)
+        return Route([], vision.dummy, 0, outgoing=nothing, sent=[], received=[], arrangement=nothing)
     sizes = [vision.tokens_per_slice(piece.item) for piece in pieces]
     encoders = _deal(sizes, len(needed))
     encoder_of_feature = np.repeat(encoders, sizes)
@@ -44,8 +46,10 @@ def route_media(vision: MediaProcessor, media: Sequence[MediaItem], needed: Sequ
     sources = encoder_of_feature[needed[rank]]
 
     mine = [piece for piece, encoder in zip(pieces, encoders, strict=True) if encoder == rank]
+    at_once = vision.pieces_at_once or len(pieces)
     return Route(
-        pixels=_decoded(vision, mine) if mine else vision.dummy_pixels(),
+        batches=[_decoded(vision, mine[start : start + at_once]) for start in range(0, len(mine), at_once)],
+        dummy=vision.dummy,
         piece_count=len(mine),
         outgoing=torch.from_numpy(np.concatenate(outgoing)),
         sent=[len(places) for places in outgoing],

@@ -10,9 +10,10 @@ from llamafactory_sp.config.options import DataOptions, VisionOptions
 from llamafactory_sp.data.conversation import MARKS, Conversation, InvalidRow, UnusableRow
 from llamafactory_sp.data.media.files import check_content, read_header
 from llamafactory_sp.data.media.item import MediaItem
-from llamafactory_sp.data.media.processor import MediaProcessor
+from llamafactory_sp.data.media.processor import MediaProcessor, Sizing
 from llamafactory_sp.data.media.tags import VARIABLES, media_tags, tag_pattern
 from llamafactory_sp.data.samples import IGNORED
+from llamafactory_sp.data.templates.table import TEMPLATES
 from llamafactory_sp.errors import counted
 
 
@@ -21,6 +22,7 @@ class MediaMatcher:
         self._vision, self._options, self.tags = vision, options, tag_pattern()
         self._folder = Path(options.media_dir or data.dataset_dir).expanduser()
         self._decodes = data.skip_invalid_samples  # once it is in a pack, a sample can no longer be skipped
+        self._sizing = Sizing(data.template in TEMPLATES, options.crop_to_patches, options.image_do_pan_and_scan)
         frames = vision.processor.tokenizer.convert_tokens_to_ids(vision.frame_tokens)
         self._placeholder_ids, self._markup_ids = set(vision.placeholder_ids), {*vision.placeholder_ids, *frames}
 
@@ -38,7 +40,7 @@ class MediaMatcher:
         media = [read_header(kind, next(pending[kind]), self._folder, self._options, origin) for kind in kinds]
         for item in media:
             check_content(item, thoroughly=self._decodes)
-        return list(map(self._vision.measured, media))
+        return [self._vision.measured(item, self._sizing) for item in media]
 
     def marked(self, conversation: Conversation, media: Sequence[MediaItem]) -> Conversation:
         marked = conversation.with_texts(lambda text: self.tags.sub(lambda tag: MARKS[str(tag.lastgroup)], text))
@@ -55,4 +57,4 @@ class MediaMatcher:
 def check_placeholders(vision: MediaProcessor, input_ids: ArrayLike, media: Sequence[MediaItem]) -> None:
     needed = sum(item.grid[0] * vision.tokens_per_slice(item) for item in media)
     if np.isin(input_ids, vision.placeholder_ids).sum() != needed:
-        raise UnusableRow("its text holds the model's own image or video token; use a tag")
+        raise UnusableRow("its text holds the model's own image, video or audio token; use a tag")

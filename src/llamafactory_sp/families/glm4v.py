@@ -1,0 +1,15 @@
+"""GLM-4.1V and its successors, which cut up images and give them positions as Qwen2-VL does."""
+
+from llamafactory_sp.families.family import Family
+from llamafactory_sp.families.qwen_vl import QwenMedia
+
+
+class GlmMedia(QwenMedia):
+    kinds = ("image",)
+    start, end = "<|begin_of_image|>", "<|end_of_image|>"
+
+
+class Glm4v(Family):
+    model_types = ("glm4v", "glm4v_moe")
+    is_tested = True
+    media = GlmMedia

@@ -1,0 +1,73 @@
+"""Mistral Small 3 and Ministral 3: an image keeps its size, and becomes rows of tokens with a break after each."""
+
+import math
+from collections.abc import Sequence
+
+from transformers.image_processing_utils import get_size_dict
+from transformers.models.pixtral.image_processing_pixtral import get_resize_output_image_size
+
+from llamafactory_sp.data.conversation import Markup
+from llamafactory_sp.data.media.item import MediaItem
+from llamafactory_sp.data.media.processor import (
+    BY_PROCESSOR,
+    MediaProcessor,
+    Piece,
+    Pixels,
+    Sizing,
+    images_of,
+    plain_image,
+    shape_only,
+)
+from llamafactory_sp.families.family import Family
+
+
+class PixtralMedia(MediaProcessor):
+    """A grid ends with the number of pixels that the sides are rounded up to."""
+
+    pieces_at_once = 1  # the tower joins its images, and builds a mask of all their patches against all
+
+    @property
+    def frame_tokens(self) -> list[str]:
+        return [self.processor.image_break_token, self.processor.image_end_token]
+
+    @property
+    def _token_side(self) -> int:
+        return self.processor.patch_size * self.processor.spatial_merge_size
+
+    def measured(self, item: MediaItem, sizing: Sizing = BY_PROCESSOR) -> MediaItem:
+        processor, side = self.processor.image_processor, self._token_side
+        # LLaMA-Factory rounds up to a patch, and the projector then drops one that is left over.
+        step = get_size_dict(processor.patch_size)["height"] if sizing.as_upstream else side
+
+        def grid(size: Sequence[int]) -> tuple[int, ...]:
+            limit = processor.size.longest_edge
+            height, width = get_resize_output_image_size(shape_only(*size)[0], limit, step, "channels_first")
+            return 1, height // side, width // side, step
+
+        size = item.size
+        if math.prod(grid(size)[1:3]) < 2:  # the model fails on an image of one token, and a sliver has none
+            least = math.ceil(2 * side * max(max(size) / processor.size.longest_edge, 1))
+            size = [max(length, least) for length in size]
+        return item._replace(size=size, grid=grid(size))
+
+    def tokens_per_slice(self, item: MediaItem) -> int:
+        return item.grid[1] * item.grid[2]
+
+    def markup(self, item: MediaItem) -> Markup:
+        sides = [count * self._token_side for count in item.grid[1:3]]
+        expanded = self.processor.replace_image_token({"image_sizes": [sides]}, 0)
+        return Markup(self.processor.image_token, expanded, expanded)
+
+    def pixels(self, pieces: Sequence[Piece]) -> Pixels:
+        step = pieces[0].item.grid[3]
+        return dict(self.processor.image_processor(images_of(pieces), patch_size=step, return_tensors="pt"))
+
+    def dummy_pixels(self) -> Pixels:
+        return dict(self.processor.image_processor(plain_image(2 * self._token_side), return_tensors="pt"))
+
+
+class Mistral3(Family):
+    model_types = ("mistral3",)
+    is_tested = True
+    media = PixtralMedia
+    logit_scale, logit_softcap = 1.0, None  # its head is plain, whatever its decoder's would be
