@@ -53,7 +53,7 @@ def image_rows(options, tmp_path, counts):
 
 
 @pytest.mark.parametrize("size", [swept(2), 3])
-@pytest.mark.parametrize("model_type", VISION_FAMILIES)
+@pytest.mark.parametrize("model_type", [swept(name) if name == "glm4v" else name for name in VISION_FAMILIES])
 def test_every_family_gives_the_stock_step(step_of, tmp_path, model_type, size):
     options = step_of(model_type, size) | {"sequence_parallel_split": "all" if size == 3 else "auto"}
     rows, stock = image_rows(options, tmp_path, [0, 1, 2, 5])

@@ -84,6 +84,8 @@ def _as_if_trained(model):
             tensor.normal_(std=0.2)
         elif name.endswith("input_max"):
             tensor.fill_(2.0)
+        elif name.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):
+            tensor /= len(tensor) ** 0.5  # its scores have no other scale, and sharp ones magnify rounding
     return with_lasting_states(model)
 
 

@@ -66,3 +66,4 @@ class Gemma4(Family):
     is_tested = True
     media = Gemma4Media
     projectors = ("embed_vision",)
+    has_exact_sdpa = False  # its audio tower refuses SDPA, and with that the whole model does
