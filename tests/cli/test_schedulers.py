@@ -29,6 +29,7 @@ from tests.support.ranks import free_port, run_ranks
 
 NO_LAUNCHER = dict.fromkeys(("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
 MEETING = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29511}
+BATCH_SCRIPT = {"ENVIRONMENT": "BATCH", "SLURM_JOB_ID": 7, "SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_NTASKS": 8}
 
 
 def srun(task, tasks=2, nodes=1):
@@ -95,7 +96,7 @@ def test_a_task_for_each_rank_trains_one_job(job, capfd, scheduler, engine):
 
 
 def test_the_api_under_srun_keeps_two_groups_in_step(job):
-    options = job.options | {"per_device_train_batch_size": 1}
+    options = job.options | {"per_device_train_batch_size": 1, "template": None}
     run_tasks(srun, lambda: llamafactory_sp.train(options))
     job.check()
 
@@ -105,7 +106,7 @@ def test_the_api_under_srun_keeps_two_groups_in_step(job):
     [
         (srun(1, tasks=2, nodes=2), (2, 1, 8)),
         (srun(1, tasks=2, nodes=2) | {"NNODES": 2, "NODE_RANK": 0}, (2, 1, 8)),  # as a batch script exports them
-        ({"SLURM_JOB_ID": 7, "SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_NTASKS": 8}, (1, 0, 8)),  # with no srun
+        (BATCH_SCRIPT, (1, 0, 8)),  # with no srun
         (srun(0, tasks=1), (1, 0, 8)),
         (pytorch_job(2, pods=3, ranks=4), (3, 2, 4)),
         (pytorch_job(2, pods=3, ranks=1) | {"PET_NPROC_PER_NODE": "auto"}, (3, 2, 8)),
@@ -231,9 +232,12 @@ def test_a_model_that_the_engine_has_not_wrapped_does_not_train(job, monkeypatch
         monkeypatch.setattr(Accelerator, "prepare_model", lambda self, model, **_: model)
     else:
         monkeypatch.setattr("llamafactory_sp.training.engines.fsdp.Fsdp.adapt", lambda *_: None)
-    assert all(
-        f"is under {found}" in message for message in run_ranks(2, lambda: refusal_of(job.options | ENGINES[engine]))
-    )
+        job.options["fsdp_config"] = {"cpu_ram_efficient_loading": False}
+    options = job.options | ENGINES[engine] | {"overwrite_output_dir": True}
+    (earlier := Path(options["output_dir"], "trainer_log.jsonl")).parent.mkdir()
+    earlier.write_text("of an earlier run")
+    assert all(f"is under {found}" in message for message in run_ranks(2, lambda: refusal_of(options)))
+    assert earlier.read_text() == "of an earlier run"
 
 
 @pytest.mark.parametrize(

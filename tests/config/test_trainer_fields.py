@@ -39,7 +39,7 @@ CHANGES = {
     "optim_args": ("momentum=0.9", {"optim": "sgd"}), "weight_decay": (0.5, {}), "adam_beta1": (0.5, {}),
     "adam_beta2": (0.5, {}), "adam_epsilon": (0.1, {}), "gradient_accumulation_steps": (2, {}),
     "max_grad_norm": (1e-6, {}), "label_smoothing_factor": (0.1, {}), "bf16": (True, {}),
-    "bf16_full_eval": (True, {}), "fp16_full_eval": (True, {}), "logging_strategy": ("epoch", {}),
+    "logging_strategy": ("epoch", {}),
     "logging_steps": (2, {}), "logging_first_step": (True, {"logging_steps": 2}), "eval_strategy": ("steps", {}),
     "include_num_input_tokens_seen": ("all", {}), "eval_steps": (2, EVALUATING), "eval_delay": (3, EVALUATING),
     "eval_on_start": (True, {}), "save_only_model": (True, SAVING), "save_strategy": ("best", EVALUATING),
@@ -94,6 +94,7 @@ IDLE = {
     "trackio_static_space_id": "x", "hub_token": "x", "hub_private_repo": True, "hub_model_id": "x",
     "hub_strategy": "end", "hub_always_push": True, "hub_revision": "x",
     "dataloader_multiprocessing_context": "spawn", "dataloader_persistent_workers": True, "eval_steps": 2,
+    "bf16_full_eval": True, "fp16_full_eval": True,
 }
 # fmt: on
 
@@ -115,8 +116,8 @@ def refusal(run_options, monkeypatch):
     monkeypatch.setattr(rehearsal, "get_token", lambda: None)
 
     def refuse(settings):
+        options = run_options | {"overwrite_output_dir": True} | settings
         with pytest.raises(llamafactory_sp.UserError) as error:
-            options = run_options | {"overwrite_output_dir": True} | settings
             llamafactory_sp.train(options, train_dataset=ROWS, eval_dataset=HELD_OUT)
         files = {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
         assert files == {name: name for name in earlier}
@@ -136,9 +137,10 @@ def test_a_value_that_cannot_work_is_refused_by_name_before_any_harm(refusal, se
         ({"deepspeed": {"optimizer": {"type": "AdamX"}}}, "AdamX"),
         ({"deepspeed": {"scheduler": {"type": "WarmupLr"}}}, "WarmupLr"),
         ({"deepspeed": {"zero_optimization": {"stage": 2, "overlap": True}}}, "overlap"),
-        ({"deepspeed": {"zero_optimization": {"stage": 2}}, "lr_scheduler_type": "greedy", **EVALUATING}, "greedy"),
+        ({"deepspeed": {"scheduler": {"type": "WarmupLR", "params": {"warmup": 2}}}}, "'warmup'"),
+        ({"deepspeed": {"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 9}}}}, "make it 5"),
         ({"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED"}}, "state_dict_type"),
-        ({"fsdp": True, "bf16_full_eval": True}, "bf16_full_eval"),
+        ({"fsdp": True, "optim": "lomo"}, "inside the backward pass"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -152,10 +154,16 @@ def test_so_is_a_hub_that_turns_the_token_down(refusal, monkeypatch):
             self.rfile.read(int(self.headers["Content-Length"]))
             self.send_error(401)
 
+        def do_GET(self):
+            self.send_error(401)
+
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.handle_request, daemon=True).start()
-        monkeypatch.setattr(rehearsal, "create_repo", HfApi(f"http://127.0.0.1:{server.server_port}").create_repo)
-        assert re.match("push_to_hub cannot be used: .*401", refusal({"push_to_hub": True, "hub_token": "made-up"}))
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(rehearsal, "create_repo", HfApi().create_repo)
+        message = refusal({"push_to_hub": True, "hub_token": "made-up"})
+        server.shutdown()
+    assert re.match("push_to_hub cannot be used: .*401", message)
 
 
 @pytest.mark.parametrize("name", IDLE)

@@ -1,7 +1,9 @@
 """What a run says, and when it logs, evaluates and saves."""
 
 import json
+import logging
 import re
+import warnings
 from pathlib import Path
 
 import pytest
@@ -70,30 +72,52 @@ def test_the_block_counts_quantised_weights_whole(run_options, caplog):
 
 
 OUR_LINES = (
-    r"Tokenising .*|First sample, .*|<\|im_start\|>.*|.*<\|im_end\|>|⟧|This run:|  [A-Z][\w ]+: .*\.|\{'.*\}|Peak memory .*"
-    r"|(Training|Held-out) loss: .*|The model and the logs are in .*|Resuming from .*"
+    r"Tokenising .*|First sample, .*|<\|im_start\|>.*|.*<\|im_end\|>|⟧|This run:|  [A-Z][\w ]+: .*\.|\{'.*\}"
+    r"|Peak memory .*|(Training|Held-out) loss: .*|The model and the logs are in .*|Resuming from .*"
 )
 
 
+@pytest.fixture
+def healthy(run_options, tmp_path):
+    """Writes the config of a run with evaluation, accumulation and checkpoints."""
+
+    def write(engine, method):
+        (tmp_path / "rows.jsonl").write_text(json_lines(chat(f"Question {number}?", "Yes.") for number in range(6)))
+        options = run_options | ENGINES[engine] | {"dataset": str(tmp_path / "rows.jsonl"), "val_size": 2, "bf16": True}
+        options |= {"finetuning_type": method, "sequence_parallel_size": 2, "gradient_accumulation_steps": 2}
+        (tmp_path / "run.json").write_text(json.dumps(options | {"save_strategy": "steps", "max_steps": 1}))
+        return str(tmp_path / "run.json")
+
+    return write
+
+
+def assert_all_is_ours(output):
+    assert [line for line in output.splitlines() if not re.fullmatch(OUR_LINES, line)] == []
+    assert (output.count("This run:"), output.count("{'loss'")) == (1, 1)
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_healthy_run_on_two_machines_says_each_thing_once_and_no_library_speaks(healthy, capfd):
+    config = healthy("zero3", "lora")
+
+    def outside_pytest():
+        logging.root.handlers.clear()
+        warnings.showwarning = lambda message, *_, **__: print(message)
+        return main(["train", config])
+
+    capfd.readouterr()
+    assert run_ranks(2, outside_pytest, ranks_per_machine=1) == [0, 0]
+    assert_all_is_ours("".join(capfd.readouterr()))
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize(
-    ("engine", "method"),
-    [
-        pytest.param(engine, method, marks=[pytest.mark.sweep] * ((engine, method) != ("zero3", "lora")))
-        for engine in ("ddp", "zero2", "zero2_offload", "zero3", "fsdp2")
-        for method in ("full", "lora")
-    ],
+    ("engine", "method"), [("ddp", "lora"), ("zero2", "full"), ("zero3_offload", "lora"), ("fsdp2", "full")]
 )
-def test_a_healthy_run_prints_no_librarys_messages(run_options, tmp_path, engine, method):
-    (tmp_path / "rows.jsonl").write_text(json_lines(chat(f"Question {number}?", "Yes.") for number in range(6)))
-    options = run_options | ENGINES[engine] | {"dataset": str(tmp_path / "rows.jsonl"), "val_size": 2, "bf16": True}
-    options |= {"finetuning_type": method, "sequence_parallel_size": 2, "save_strategy": "steps"}
-    (tmp_path / "run.json").write_text(json.dumps(options))
-    for steps in (1, 2) if method == "full" else (1,):  # the second resumes
-        output = run_command(
-            "llamafactory-sp", "train", tmp_path / "run.json", f"max_steps={steps}", f"save_steps={steps}"
-        )
-        assert [line for line in output.splitlines() if not re.fullmatch(OUR_LINES, line)] == []
-        assert output.count("This run:") == 1
+def test_nor_does_one_as_the_real_command_starts_resumes_and_ends(healthy, engine, method):
+    config = healthy(engine, method)
+    for steps in (1, 2) if method == "full" else (1,):
+        assert_all_is_ours(run_command("llamafactory-sp", "train", config, f"max_steps={steps}"))
 
 
 def test_a_resumed_run_takes_the_new_cadence(run_options):

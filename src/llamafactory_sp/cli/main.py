@@ -14,7 +14,8 @@ _RUN_ON_RANKS = ("train", "verify")
 
 def main(arguments: Sequence[str] | None = None, *, may_launch: bool = True) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack the characters of samples and plots
+        # A locale may lack the characters of samples and plots, and a scheduler's pipe would hold lines back for hours.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("version", "--version"):
         print(__version__)

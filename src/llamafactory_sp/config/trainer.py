@@ -22,6 +22,8 @@ PASSED_OVER = {
         ("prediction_loss_only", "eval_do_concat_batches", "eval_use_gather_object", "eval_accumulation_steps"),
         "evaluation computes the loss alone",
     ),
+    # The Trainer's cast would also round RoPE's frequencies, which moves far positions.
+    **dict.fromkeys(("bf16_full_eval", "fp16_full_eval"), "bf16, fp16 and pure_bf16 set the type of evaluation too"),
     "remove_unused_columns": "rows are read by their format",
     "logging_nan_inf_filter": "a loss that is not finite stops the run",
     "save_on_each_node": "the run finds out whether the machines share output_dir",

@@ -116,10 +116,6 @@ def _trainer_problems(trainer: TrainerOptions) -> Iterator[str]:
         yield f"metric_for_best_model={trainer.metric_for_best_model} is never computed. Use eval_loss."
     if trainer.save_strategy == "best" and trainer.eval_strategy == "no":
         yield "save_strategy: best saves after an evaluation, so it needs eval_strategy: steps or epoch."
-    if trainer.optim.endswith(("layerwise", "lomo")):
-        yield f"optim={trainer.optim} steps inside the backward pass, before the ranks have summed it. Choose another."
-    if trainer.deepspeed and trainer.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
-        yield f"lr_scheduler_type={trainer.lr_scheduler_type} cannot work under DeepSpeed. Choose another."
     yield from _word_problems(trainer)
 
 
@@ -176,5 +172,7 @@ def launch_problems(options: Options, world_size: int) -> Iterator[str]:
         yield "There is no step to train. Set num_train_epochs or max_steps above 0."
     if trainer.evaluates and not (data.eval_dataset or data.val_size or data.tokenized_path):
         yield "Evaluation is on, but has no data. Set eval_dataset or val_size."
+    if trainer.optim.endswith(("layerwise", "lomo")) and (world_size > 1 or trainer.deepspeed or trainer.fsdp):
+        yield f"optim={trainer.optim} steps inside the backward pass, before the ranks have summed it. Choose another."
     if options.export.export_dir:
         yield "export_dir belongs to `llamafactory-sp export`. Remove it to train."

@@ -148,10 +148,12 @@ def _task() -> Task | None:
 
 def _is_under_srun() -> bool:
     """A batch script and an interactive shell have the job's task count too, but no other task runs beside them."""
-    is_batch_script = "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ
-    # An srun that was typed into such a shell inherits its port.
-    is_shell = "SLURM_PTY_PORT" in os.environ and not setting("MASTER_ADDR")
-    return "SLURM_PROCID" in os.environ and not is_batch_script and not is_shell
+    is_outside_step = "SLURM_STEP_ID" not in os.environ
+    if setting("MASTER_ADDR"):
+        is_alone = is_outside_step and os.environ.get("ENVIRONMENT") == "BATCH"
+    else:  # an srun that is typed into an interactive shell inherits its port, so that alone does not tell
+        is_alone = "SLURM_PTY_PORT" in os.environ or (is_outside_step and "SLURM_JOB_ID" in os.environ)
+    return "SLURM_PROCID" in os.environ and not is_alone
 
 
 def _machine_count() -> int:

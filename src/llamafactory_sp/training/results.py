@@ -5,16 +5,38 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
+from transformers import TrainerCallback
+
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.training.checkpoints.output_folder import shelving_stale_weights
+from llamafactory_sp.data.prepare import PreparedData
+from llamafactory_sp.training.checkpoints.output_folder import claim_folder, shelving_stale_weights
 from llamafactory_sp.training.checkpoints.record import Record, RunIdentity, read_record
 from llamafactory_sp.training.checkpoints.resuming import how_to_go_on
 from llamafactory_sp.training.checkpoints.saving import Checkpointer
 from llamafactory_sp.training.checkpoints.stopping import StopOnSignal
+from llamafactory_sp.training.engines.span import check_span
+from llamafactory_sp.training.reporting.plots import save_plots
 from llamafactory_sp.training.reporting.stream_log import StreamLog
+from llamafactory_sp.training.reporting.summary import sum_up
+from llamafactory_sp.training.stages import STAGES
 from llamafactory_sp.training.trainer import ShardTrainer
 
 logger = logging.getLogger(__name__)
+
+
+class _PointOfNoReturn(TrainerCallback):
+    """An earlier run's files stay as they are until the model is wrapped, and the optimizer made and loaded."""
+
+    def __init__(self, trainer: ShardTrainer, folder: Path, resumed: Path | None) -> None:
+        self._trainer, self._folder, self._resumed = trainer, folder, resumed
+
+    def on_train_begin(self, *args: object, **_: object) -> None:
+        layout = self._trainer.layout
+        with layout.world.together():
+            check_span(self._trainer.model_wrapped, layout.engine, layout.world)
+        with layout.world.together():
+            if layout.arguments.should_save:
+                claim_folder(self._folder, self._resumed)
 
 
 def train_and_record(
@@ -27,6 +49,7 @@ def train_and_record(
 
     trainer.checkpointer = Checkpointer(layout, record, options.trainer.save_total_limit, way_on)
     trainer.model_options = options.model
+    trainer.callback_handler.callbacks.insert(0, _PointOfNoReturn(trainer, folder, resumed))
     trainer.add_callback(stop := StopOnSignal(layout.world, way_on))
     if trainer.stream and layout.world.rank == 0:
         trainer.add_callback(StreamLog(trainer.stream, folder))
@@ -47,19 +70,27 @@ def train_and_record(
     return metrics
 
 
-def step_of_weights(trainer: ShardTrainer) -> int:
-    """After training. The best step of all may be one that was not saved."""
-    best = trainer.state.best_model_checkpoint
-    return int(best.rpartition("-")[2]) if best and trainer.args.load_best_model_at_end else trainer.state.global_step
-
-
 def evaluate_and_record(trainer: ShardTrainer) -> dict[str, float]:
-    args, state = trainer.args, trainer.state
-    done = [entry for entry in state.log_history if "eval_loss" in entry and entry["step"] == state.global_step]
-    if done and not (args.load_best_model_at_end or args.bf16_full_eval or args.fp16_full_eval):
+    state, step = trainer.state, _step_of_weights(trainer)
+    if done := [entry for entry in state.log_history if "eval_loss" in entry and entry["step"] == step]:
         metrics = {name: value for name, value in done[-1].items() if name != "step"}
     else:
-        trainer.is_logging = step_of_weights(trainer) == state.global_step  # or it would pass for the last step's
         metrics = trainer.evaluate()
     trainer.save_metrics("eval", metrics)
     return metrics
+
+
+def conclude(trainer: ShardTrainer, data: PreparedData, options: Options) -> None:
+    """All ranks call this together."""
+    folder, peaks = options.trainer.folder, trainer.throughput.peaks()
+    if trainer.layout.world.rank == 0:
+        charted = STAGES[options.run.stage].charted
+        plots = save_plots(trainer.state.log_history, charted, folder) if options.run.plot_loss else []
+        sum_up(trainer.state, _step_of_weights(trainer), peaks, plots, data, folder)
+        logger.info("The %s in %s.", "model and the logs are" if options.trainer.do_train else "results are", folder)
+
+
+def _step_of_weights(trainer: ShardTrainer) -> int:
+    """After training. The best step of all may be one that was not saved."""
+    best = trainer.state.best_model_checkpoint
+    return int(best.rpartition("-")[2]) if best and trainer.args.load_best_model_at_end else trainer.state.global_step

@@ -1,12 +1,13 @@
 """One run, from the options to the saved model. What can be told without the weights is refused before they load."""
 
-import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+
+from transformers import PrinterCallback
 
 from llamafactory_sp.config.files import read_config
 from llamafactory_sp.config.options import Options
@@ -20,26 +21,22 @@ from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.models.description import describe_model
 from llamafactory_sp.training.checkpoints.identity import check_resumable, first_day, identify, stream_start
 from llamafactory_sp.training.checkpoints.lock import holding_folder
-from llamafactory_sp.training.checkpoints.output_folder import claim_folder
-from llamafactory_sp.training.checkpoints.record import read_record
+from llamafactory_sp.training.checkpoints.record import RunIdentity, read_record
 from llamafactory_sp.training.checkpoints.resuming import checkpoint_to_resume
 from llamafactory_sp.training.engines.choice import engines_reset_afterwards
-from llamafactory_sp.training.engines.span import SpanCheck
 from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.reporting.console import rank_log, set_up_logging
 from llamafactory_sp.training.reporting.log_file import LogFile
+from llamafactory_sp.training.reporting.noise import quiet_libraries
 from llamafactory_sp.training.reporting.out_of_memory import advising_on_memory
 from llamafactory_sp.training.reporting.overview import show_overview
-from llamafactory_sp.training.reporting.plots import save_plots
-from llamafactory_sp.training.reporting.summary import introduce, sum_up
-from llamafactory_sp.training.results import evaluate_and_record, step_of_weights, train_and_record
+from llamafactory_sp.training.reporting.summary import introduce
+from llamafactory_sp.training.results import conclude, evaluate_and_record, train_and_record
 from llamafactory_sp.training.setup.assembly import assemble_model, connect_model, rehearsed_writer
 from llamafactory_sp.training.setup.layout import Layout, lay_out
 from llamafactory_sp.training.setup.rehearsal import check_optimizer_targets, check_schedule
 from llamafactory_sp.training.stages import STAGES
 from llamafactory_sp.training.trainer import ShardTrainer
-
-logger = logging.getLogger(__name__)
 
 
 def train(
@@ -81,31 +78,18 @@ def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> d
         data = prepare_data(options, tokenisation._replace(can_share=layout.support.can_share), world, in_memory)
         with world.together():
             _check_splits(data, options, layout)
-        identity = identify(data.train, options, layout) if data.train and options.trainer.do_train else None
-        with world.together():
-            if identity and resumed:
-                check_resumable(resumed, identity, layout, ignore_data=options.trainer.ignore_data_skip)
-        if identity and isinstance(data.train, Stream):
-            start = stream_start(resumed, identity, ignore_data=options.trainer.ignore_data_skip)
-            stack.enter_context(data.train.reading(start, layout.sampler(data.train, "train")))
+        identity = stack.enter_context(_training_data_in_place(data, options, layout, resumed))
         with world.together():
             if world.rank == 0:
                 introduce(data, tokenisation, folder)
 
         with advising_on_memory(options, layout, []):
             trainer = build_trainer(data, options, layout, resumed)
-        with world.together():
-            if identity and layout.arguments.should_save:
-                claim_folder(folder, resumed)
         with advising_on_memory(options, layout, trainer.shards_in_work):
             metrics = train_and_record(trainer, options, identity, resumed) if identity else {}
             if options.trainer.evaluates:
                 metrics |= evaluate_and_record(trainer)
-        history, peaks = trainer.state.log_history, trainer.throughput.peaks()
-        if world.rank == 0:
-            plots = save_plots(history, stage.charted, folder) if options.run.plot_loss else []
-            sum_up(trainer.state, step_of_weights(trainer), peaks, plots, data, folder)
-            logger.info("The %s in %s.", "model and the logs are" if identity else "results are", folder)
+        conclude(trainer, data, options)
         return metrics
 
 
@@ -116,6 +100,7 @@ def job(options: Options) -> Iterator[World]:
     world = join_world(use_cpu=trainer.use_cpu, timeout=timeout, carries_host_tensors=bool(trainer.fsdp))
     with (
         rank_log(options.run.log_dir, world),
+        quiet_libraries(shows_bars=not trainer.disable_tqdm),
         heartbeat(world),
         timeout_of_new_groups(timeout),
         engines_reset_afterwards(),
@@ -137,9 +122,29 @@ def build_trainer(data: PreparedData, options: Options, layout: Layout, resumed:
     show_overview(model, fused, data, options, layout)
     layout.engine.take_over(model)
     trainer = ShardTrainer(model, data, layout, objective, LogFile(options.trainer.folder, stage.charted))
-    trainer.add_callback(SpanCheck(lambda: trainer.model_wrapped, layout.engine.name, layout.world))
     trainer.writer = writer
+    if layout.world.rank > 0 and not options.trainer.log_on_each_node:
+        trainer.remove_callback(PrinterCallback)  # a scheduler's log would hold each line once for each machine
     return trainer
+
+
+@contextmanager
+def _training_data_in_place(
+    data: PreparedData, options: Options, layout: Layout, resumed: Path | None
+) -> Iterator[RunIdentity | None]:
+    """Gives what a checkpoint records of this run, or None if it only evaluates. A stream is read meanwhile."""
+    if not (data.train and options.trainer.do_train):
+        yield None
+        return
+    identity, ignore_data = identify(data.train, options, layout), options.trainer.ignore_data_skip
+    with layout.world.together():
+        if resumed:
+            check_resumable(resumed, identity, layout, ignore_data=ignore_data)
+    with ExitStack() as stack:
+        if isinstance(data.train, Stream):
+            start = stream_start(resumed, identity, ignore_data=ignore_data)
+            stack.enter_context(data.train.reading(start, layout.sampler(data.train, "train")))
+        yield identity
 
 
 def _check_splits(data: PreparedData, options: Options, layout: Layout) -> None:

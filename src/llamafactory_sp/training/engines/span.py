@@ -1,14 +1,13 @@
 """Checking that gradients are summed over all ranks. Left to a wrong guess, accelerate silently trains each alone."""
 
-from collections.abc import Callable
-
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from transformers import TrainerCallback, TrainingArguments
+from transformers import TrainingArguments
 
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
+from llamafactory_sp.training.engines.engine import Engine
 
 _REMEDY = "Launch with `llamafactory-sp train` or torchrun, and unset any ACCELERATE_ variables."
 
@@ -23,23 +22,17 @@ def check_accelerate(arguments: TrainingArguments, world: World) -> None:
         )
 
 
-class SpanCheck(TrainerCallback):
-    """Asks the wrapped model itself, before the first step."""
-
-    def __init__(self, wrapped: Callable[[], nn.Module], engine: str, world: World) -> None:
-        self._wrapped, self._engine, self._world = wrapped, engine, world
-
-    def on_train_begin(self, *args: object, **_: object) -> None:
-        with self._world.together():
-            engine, ranks = _span(self._wrapped())
-            if (engine, ranks) != (self._engine, self._world.size):
-                raise UserError(
-                    f"The model should be under {self._engine} on {self._world.size} ranks, but is under {engine} on "
-                    f"{ranks}, so nothing was trained. {_REMEDY}"
-                )
+def check_span(wrapped: nn.Module, engine: Engine, world: World) -> None:
+    name, ranks = _span(wrapped)
+    if (name, ranks) != (engine.name, world.size):
+        raise UserError(
+            f"The model should be under {engine.name} on {world.size} ranks, but is under {name} on {ranks}, "
+            f"so nothing was trained. {_REMEDY}"
+        )
 
 
 def _span(model: nn.Module) -> tuple[str, int]:
+    """Asks the model itself, since the engine knows only what it intended."""
     if isinstance(model, DistributedDataParallel):
         return "DDP", model.process_group.size()
     if callable(stage := getattr(type(model), "zero_optimization_stage", None)):

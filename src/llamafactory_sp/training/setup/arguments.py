@@ -3,9 +3,8 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any, cast
+from typing import Any
 
 import torch
 from transformers import TrainingArguments
@@ -14,7 +13,7 @@ from transformers.trainer_pt_utils import AcceleratorConfig
 from llamafactory_sp.config.options import ModelOptions, Options
 from llamafactory_sp.config.trainer import PASSED_OVER, TrainerOptions
 from llamafactory_sp.distributed.world import World
-from llamafactory_sp.errors import UserError, refuse
+from llamafactory_sp.errors import UserError, first_line, refuse
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.engines.span import check_accelerate
 from llamafactory_sp.training.setup.rehearsal import rehearse
@@ -41,14 +40,11 @@ def training_arguments(options: Options, world: World, engine: Engine, is_folder
     values |= _checkpointing(trainer, options.model) | _liger(options.model, world)
     if options.run.logging_dir:
         os.environ["TENSORBOARD_LOGGING_DIR"] = options.run.logging_dir
+    _check_accelerator_config(values["accelerator_config"])
     try:
-        with muted("transformers.training_args", "prefer `fsdp_config"):  # ours keeps the attention results
-            arguments = TrainingArguments(**values)
+        arguments = TrainingArguments(**values)
     except (ValueError, TypeError, OSError, ImportError) as error:
         raise UserError(str(error).strip()) from None
-    accelerator = cast(AcceleratorConfig, arguments.accelerator_config)
-    if accelerator.split_batches or accelerator.dispatch_batches or accelerator.gradient_accumulation_kwargs:
-        raise UserError("accelerator_config cannot split, dispatch or accumulate batches. Remove those keys.")
     check_accelerate(arguments, world)
     engine.check_arguments(arguments)
     rehearse(trainer, arguments, world.rank)
@@ -61,18 +57,13 @@ def compute_dtype(options: Options) -> torch.dtype:
     return torch.float16 if options.trainer.fp16 else torch.float32
 
 
-@contextmanager
-def muted(logger_name: str, phrase: str) -> Iterator[None]:
-    """Drop the Trainer's advice where it does not apply to us."""
-
-    def is_wanted(record: logging.LogRecord) -> bool:
-        return phrase not in record.getMessage()
-
-    logging.getLogger(logger_name).addFilter(is_wanted)
+def _check_accelerator_config(given: dict[str, Any] | str | None) -> None:
     try:
-        yield
-    finally:
-        logging.getLogger(logger_name).removeFilter(is_wanted)
+        config = AcceleratorConfig.from_json_file(given) if isinstance(given, str) else AcceleratorConfig(**given or {})
+    except (ValueError, TypeError, OSError) as error:
+        raise UserError(f"accelerator_config cannot be used: {first_line(error)}") from None
+    if config.split_batches or config.dispatch_batches or config.gradient_accumulation_kwargs:
+        raise UserError("accelerator_config cannot split, dispatch or accumulate batches. Remove those keys.")
 
 
 def _device_problems(trainer: TrainerOptions, world: World) -> Iterator[str]:

@@ -1,18 +1,22 @@
-"""Trying the optimizer, the schedule and the reporters out. The Trainer makes them only after loading weights."""
+"""Trying the optimizer, the schedule, the reporters and the engines' configs out, before any weights load."""
 
 import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+from accelerate import FullyShardedDataParallelPlugin
 from huggingface_hub import create_repo, get_token
+from pydantic import ValidationError
 from torch import nn
 from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
 from llamafactory_sp.config.trainer import TrainerOptions
-from llamafactory_sp.errors import UserError, first_line, nearest_hint
+from llamafactory_sp.errors import UserError, first_line, nearest_hint, refuse
+from llamafactory_sp.training.engines.zero_rehearsal import length_problems, try_config
 
 _SOME_LENGTH = 1_000_000
 _WIDTH = 64  # bitsandbytes keeps the state of a smaller weight in 32 bits
@@ -21,25 +25,30 @@ _WIDTH = 64  # bitsandbytes keeps the state of a smaller weight in 32 bits
 def rehearse(trainer: TrainerOptions, arguments: TrainingArguments, rank: int) -> None:
     for name in arguments.report_to or ():
         _check_reporter(name)
+    if arguments.fsdp_plugin_args:
+        with _refusing("fsdp_config", "Check its state_dict_type and its other values."):
+            FullyShardedDataParallelPlugin(**arguments.fsdp_plugin_args)
+    if config := _deepspeed_config(arguments):
+        with _refusing("deepspeed", "Check the DeepSpeed config."):
+            try_config(config)
     if arguments.do_train:
-        if "optimizer" not in _deepspeed_config(arguments):
+        if "optimizer" not in config:
             _check_optimizer(arguments)
-        check_schedule(arguments, arguments.max_steps if arguments.max_steps > 0 else _SOME_LENGTH)
+        check_schedule(arguments, arguments.max_steps if arguments.max_steps > 0 else None)
     if arguments.push_to_hub and rank == 0:
         _check_hub(trainer)
 
 
-def check_schedule(arguments: TrainingArguments, steps: int) -> None:
-    if "scheduler" in _deepspeed_config(arguments):
+def check_schedule(arguments: TrainingArguments, steps: int | None) -> None:
+    """`steps` is None until the data has been counted."""
+    if "scheduler" in (config := _deepspeed_config(arguments)):
+        refuse(length_problems(config, steps, max(arguments.get_warmup_steps(steps), 1)) if steps else ())
         return
+    steps = steps or _SOME_LENGTH
+    kind, warmup = arguments.lr_scheduler_type, arguments.get_warmup_steps(steps)
     optimizer = torch.optim.SGD([torch.zeros(1)], arguments.learning_rate)
-    kind, settings, warmup = (
-        arguments.lr_scheduler_type,
-        arguments.lr_scheduler_kwargs,
-        arguments.get_warmup_steps(steps),
-    )
     with _refusing(f"lr_scheduler_type={_text(kind)}", "Check lr_scheduler_kwargs and warmup_steps."):
-        schedule = get_scheduler(kind, optimizer, warmup, steps, settings)  # type: ignore[arg-type]
+        schedule = get_scheduler(kind, optimizer, warmup, steps, arguments.lr_scheduler_kwargs)  # type: ignore[arg-type]
         for factor in getattr(schedule, "lr_lambdas", ()):
             for step in (min(warmup, steps), steps - 1, steps):
                 float(factor(step))
@@ -59,6 +68,8 @@ def _check_optimizer(arguments: TrainingArguments) -> None:
         raise UserError(f"optim_args={arguments.optim_args} must have the form name=value,name=value.")
     with _refusing(f"optim={name}", "Check it with optim_args and the adam_ options, or choose another."):
         kind, settings = _optimizer_for(arguments, pairs, model)
+        if settings.keys() & {"model", "optimizer_dict"}:
+            return  # it takes its steps in hooks on the real weights
         optimizer = kind(settings.pop("params", model.parameters()), **settings)  # type: ignore[arg-type]
         if callable(start_training := getattr(optimizer, "train", None)):  # as schedule-free ones need
             start_training()
@@ -106,8 +117,9 @@ def _check_hub(trainer: TrainerOptions) -> None:
         create_repo(name, token=token, private=trainer.hub_private_repo, exist_ok=True)
 
 
-def _deepspeed_config(arguments: TrainingArguments) -> dict[str, object]:
-    return arguments.deepspeed if isinstance(arguments.deepspeed, dict) else {}
+def _deepspeed_config(arguments: TrainingArguments) -> dict[str, Any]:
+    """With the options filled in."""
+    return arguments.hf_deepspeed_config.config if arguments.deepspeed else {}
 
 
 def _text(choice: object) -> str:
@@ -120,5 +132,8 @@ def _refusing(option: str, remedy: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
+    except ValidationError as error:
+        faults = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}".removeprefix(": ") for one in error.errors())
+        raise UserError(f"{option} cannot be used: {'; '.join(faults)}. {remedy}") from None
     except Exception as error:
         raise UserError(f"{option} cannot be used: {first_line(error).rstrip('.')}. {remedy}") from None

@@ -1,0 +1,39 @@
+"""Keeping out of a run's output what libraries say to their own callers, and what the user cannot act on."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from transformers.utils.logging import set_tqdm_hook
+
+_LOGGED = {
+    "transformers.training_args": "prefer `fsdp_config",  # our checkpointing keeps the attention results
+    "transformers.trainer_utils": "The tokenizer has new PAD/BOS/EOS tokens",  # the template's, as asked for
+    "accelerate.accelerator": "Gradient accumulation steps mismatch",  # the Trainer tells accelerate 1 on purpose
+}
+_WARNED = (
+    r"`torch\.distributed\.\w+` is deprecated",  # at each of DeepSpeed's collectives
+    r"barrier\(\): using the device under current context",  # which is the rank's own
+)
+
+
+@contextmanager
+def quiet_libraries(*, shows_bars: bool) -> Iterator[None]:
+    def passing_bar(make: Callable[..., object], args: tuple[object, ...], settings: dict[str, object]) -> object:
+        """transformers' bars for loading and saving show on a terminal alone, and leave no line behind."""
+        is_hidden = settings.get("disable") or not shows_bars
+        return make(*args, **settings | {"leave": False, "disable": True if is_hidden else None})
+
+    with warnings.catch_warnings(), ExitStack() as stack:
+        stack.callback(set_tqdm_hook, set_tqdm_hook(passing_bar))
+        for pattern in _WARNED:
+            warnings.filterwarnings("ignore", pattern)
+        for logger in map(logging.getLogger, _LOGGED):
+            logger.addFilter(_is_wanted)
+            stack.callback(logger.removeFilter, _is_wanted)
+        yield
+
+
+def _is_wanted(record: logging.LogRecord) -> bool:
+    return _LOGGED[record.name] not in record.getMessage()
