@@ -13,7 +13,9 @@ from transformers import AutoTokenizer
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
+from llamafactory_sp.training.checkpoints.damage import damage_to
 from tests.support import engines  # noqa: F401 (it sets DeepSpeed up for forked ranks)
+from tests.support.sweep import swept
 from tests.support.training import load_stock, logged, train_on_ranks
 
 TOLERANCE = 1e-4  # AdamW magnifies the rounding of another CPU or kernel
@@ -31,7 +33,7 @@ def config(run):
 
 def train(run, **changes):
     options = config(run) | changes
-    if "deepspeed" in options:
+    if "sequence_parallel_size" in options:
         return train_on_ranks(options["sequence_parallel_size"], options)
     return llamafactory_sp.train(options)
 
@@ -39,24 +41,52 @@ def train(run, **changes):
 def assert_figures_are_the_releases(run):
     ours = read("out/all_results.json") | {name: logged(config(run), name) for name in ("loss", "grad_norm")}
     for name, expected in read("figures.json")[run].items():
-        assert ours[name] == pytest.approx(expected, rel=TOLERANCE), name
+        assert ours[name] == pytest.approx(expected, rel=0.02 if "bf16" in config(run) else TOLERANCE), name
 
 
 def put_checkpoint_in_place(run):
     return shutil.copytree(f"{run}/checkpoint-4", Path("out/checkpoint-4"))
 
 
-@pytest.mark.parametrize("run", ["full", "lora", "dpo", "zero2"])
-def test_a_checkpoint_resumes_to_the_uninterrupted_curve(run):
+@pytest.mark.parametrize(
+    ("run", "changes"),
+    [
+        *((run, {}) for run in ("full", "lora", "dpo", "zero2", "fsdp2")),
+        *(swept(run, {}) for run in ("zero1_bf16", "zero3", "zero3_lora", "fsdp2_lora", "fsdp2_sharded")),
+        *(swept(run, {"sequence_parallel_size": 1}) for run in ("zero2", "zero3", "fsdp2", "fsdp2_sharded")),
+    ],
+    ids=str,
+)
+def test_a_checkpoint_resumes_to_the_uninterrupted_curve(run, changes):
     checkpoint = put_checkpoint_in_place(run)
     assert read(checkpoint, RECORD)["unlogged_steps"]  # the next logged mean needs them
     # A run that started again would give the same curve, but lose this mark.
     state = read(checkpoint, "trainer_state.json")
     state["log_history"][0]["mark"] = 1
     (checkpoint / "trainer_state.json").write_text(json.dumps(state))
-    train(run)
+    train(run, **changes)
     assert logged(config(run), "mark") == [1]
     assert_figures_are_the_releases(run)
+
+
+def test_damage_shows_even_where_a_checkpoint_lists_no_files():
+    for checkpoint in Path().glob("*/checkpoint-4"):
+        assert not damage_to(checkpoint)
+        patterns = ("*optim*.*", "pytorch_model*.bin", "*model_states.pt")
+        for path in {path for pattern in patterns for path in checkpoint.rglob(pattern)}:
+            content = path.read_bytes()
+            path.write_bytes(content[:100])
+            assert f"{path.name} is cut short" in damage_to(checkpoint)
+            path.unlink()
+            assert "is missing" in damage_to(checkpoint), path
+            path.write_bytes(content)
+
+
+def test_a_checkpoint_of_a_later_format_is_refused():
+    path = put_checkpoint_in_place("full") / RECORD
+    path.write_text(json.dumps(read(path) | {"format_version": 3}))
+    with pytest.raises(llamafactory_sp.UserError, match="comes from a newer llamafactory-sp"):
+        train("full")
 
 
 def test_a_dpo_checkpoints_reference_is_read_and_not_computed_again():
@@ -96,6 +126,7 @@ def test_the_same_run_writes_the_same_record(run):
         ("full", {"seed": 1}, "order of seed 42"),
         ("full", {"per_device_train_batch_size": 1}, "It took 2 packs a step"),
         ("full", {"train_on_prompt": True}, "The training data has changed"),
+        ("full", {"rope_theta": 500}, "Its rope_theta is unset"),
         ("lora", {"cutoff_len": 256}, "Its rope_scaling is yarn to cutoff_len=512"),
     ],
 )

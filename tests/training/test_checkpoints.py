@@ -200,7 +200,7 @@ def test_zero_refuses_another_number_of_ranks_where_deepspeed_cannot_convert(opt
     train_on_ranks(2, options | {"sequence_parallel_size": 2}, train_dataset=ROWS)
 
     def refused():
-        with pytest.raises(llamafactory_sp.UserError, match="for 2 ranks. DeepSpeed converts the state of Adam"):
+        with pytest.raises(llamafactory_sp.UserError, match=r"for 2 ranks\. DeepSpeed converts the state of Adam"):
             train(options)
 
     run_ranks(1, refused)
@@ -263,9 +263,9 @@ def test_a_stop_in_the_best_step_does_not_lose_it(choosing, tmp_path, monkeypatc
     losses = logged(unbroken, "eval_loss")
     best = losses.index(max(losses)) + 1
     assert best < len(losses) == 4
-    with monkeypatch.context() as patch, pytest.raises(Stopped):
-        stop, is_best = lambda: signal.raise_signal(signal.SIGTERM), lambda one, *_: one.state.global_step == best - 1
-        before_call(patch, ShardTrainer, "compute_loss", stop, is_best)
+    stop, is_best = lambda: signal.raise_signal(signal.SIGTERM), lambda one, *_: one.state.global_step == best - 1
+    before_call(monkeypatch, ShardTrainer, "compute_loss", stop, is_best)
+    with pytest.raises(Stopped):
         run()
     assert run()["eval_loss"] == max(losses)
     assert logged(choosing, "eval_loss") == losses

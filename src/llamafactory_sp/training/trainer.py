@@ -59,7 +59,6 @@ class _StepHooks(TrainerCallback):
 
 class ShardTrainer(CheckpointingTrainer):
     loss_is_scaled_for_ga = True
-    is_logging = True
     model: Model
     train_dataset: Packs | Stream
     eval_dataset: Packs
@@ -160,5 +159,4 @@ class ShardTrainer(CheckpointingTrainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             logs = logs | self.losses.drain() | self.throughput.read() | self.sharing.read()
-        if self.is_logging:
-            super().log(logs, start_time)
+        super().log(logs, start_time)

@@ -54,6 +54,9 @@ def _version_1_files(checkpoint: Path, run: RunIdentity) -> Iterator[str]:
         yield from ("latest", "global_step*/*model_states.pt")
         if run.engine != "ZeRO-0":
             yield from (f"global_step*/*zero_pp_rank_{rank}_*optim_states.pt" for rank in range(run.world_size))
+        if run.engine == "ZeRO-3":
+            own = (path for path in checkpoint.glob("global_step*/*optim_states.pt") if path.stat().st_size)
+            yield from (f"global_step*/{path.name.removeprefix('bf16_').replace('optim', 'model')}" for path in own)
         return
     yield "scheduler.pt"
     if run.engine == "DDP":

@@ -75,13 +75,10 @@ def _order(sampler: StepSampler, options: Options) -> str:
 
 def _settings(options: Options) -> dict[str, str]:
     values, scaling = options.by_name(), options.model.rope_scaling
-    if scaling:
-        fitted = (
-            "" if isinstance(scaling, dict) and "factor" in scaling else f" to cutoff_len={options.data.cutoff_len}"
-        )
-        values["rope_scaling"] = (
-            json.dumps(scaling, sort_keys=True) if isinstance(scaling, dict) else scaling
-        ) + fitted
+    if isinstance(scaling, dict):
+        values["rope_scaling"] = json.dumps(scaling, sort_keys=True)
+    if scaling and not (isinstance(scaling, dict) and "factor" in scaling):
+        values["rope_scaling"] = f"{values['rope_scaling']} to cutoff_len={options.data.cutoff_len}"
     if _as_text(values["lr_scheduler_type"]) not in _SCHEDULES_BY_METRIC:
         values["lr_scheduler_type"] = "one that follows the step"
     return {name: _as_text(values[name]) for name in _SETTINGS}

@@ -50,9 +50,10 @@ def _take(path: Path, job: str, stack: ExitStack) -> None:
                 f"Another job ({name}) is running in output_dir {path.parent}. Choose another, or stop that job."
             ) from None
         else:
-            return None
+            return
     if not _is_at(file, path):  # the job before has just removed it
-        return _take(path, job, stack)
+        _take(path, job, stack)
+        return
     stack.callback(_remove, path)
     file.truncate(0)
     file.write(job.encode())

@@ -90,6 +90,8 @@ class CheckpointingTrainer(Trainer):
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: DataLoader, resume_from_checkpoint: str | None
     ) -> tuple[nn.Module, DataLoader]:
+        if resume_from_checkpoint:
+            self.layout.engine.prepare_to_load(self.args, Path(resume_from_checkpoint), self.layout.world)
         prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
         if resume_from_checkpoint:
             checkpoint, scheduler = Path(resume_from_checkpoint), cast(LRScheduler, self.lr_scheduler)

@@ -80,6 +80,16 @@ class Zero(Engine):
     def save_state(self, trainer: Trainer, checkpoint: Path, world: World) -> None:
         zero_checkpoints.save(trainer.model_wrapped, checkpoint, has_adapter=isinstance(trainer.model, PeftModel))
 
+    def prepare_to_load(self, arguments: TrainingArguments, checkpoint: Path, world: World) -> None:
+        """ZeRO-1 accumulates in float32 with another optimizer class, and neither reads the other's state."""
+        if self.name != "ZeRO-1" or not arguments.bf16:
+            return
+        saved = world.broadcast(None if world.rank else zero_checkpoints.accumulation_type(checkpoint))
+        types = arguments.hf_deepspeed_config.config.setdefault("data_types", {})
+        if saved != (types.get("grad_accum_dtype") or "bf16"):
+            logger.warning("Gradients go on being accumulated in %s, which ZeRO-1 cannot change on a resume.", saved)
+            types["grad_accum_dtype"] = saved
+
     def load_state(self, trainer: Trainer, checkpoint: Path, world: World) -> None:
         scratch = Path(trainer.args.output_dir or "", zero_checkpoints.CONVERTED)
         has_adapter = isinstance(trainer.model, PeftModel)

@@ -96,6 +96,9 @@ class Engine:
         if trainer.args.should_save and trainer.optimizer:
             torch.save(trainer.optimizer.state_dict(), checkpoint / OPTIMIZER_NAME)
 
+    def prepare_to_load(self, arguments: TrainingArguments, checkpoint: Path, world: World) -> None:
+        """Before the model is wrapped."""
+
     def load_state(self, trainer: Trainer, checkpoint: Path, world: World) -> None:
         """Once the model is wrapped."""
         assert trainer.optimizer

@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_st
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -69,13 +69,11 @@ def load(engine: "DeepSpeedEngine", checkpoint: Path, scratch: Path, world: Worl
 
 def conversion_problem(checkpoint: Path, *, is_folder_shared: bool) -> str:
     """Why it cannot be resumed on another number of ranks, or nothing."""
-    from deepspeed.checkpoint.utils import torch_load_mmap
-
     if not (shards := _shards(checkpoint)):
         return ""
     if not is_folder_shared or not all(path.stat().st_size for path in shards):
         return "Converting it takes an output_dir that all machines share, with every rank's file."
-    saved = torch_load_mmap(shards[0], map_location="cpu", weights_only=False)["optimizer_state_dict"]
+    saved = _mapped(shards[0])["optimizer_state_dict"]
     inner = saved.get("base_optimizer_state", saved.get("optimizer_state_dict"))
     states = inner["state"].values() if isinstance(inner, dict) else ()
     is_plain = (all(type(state.get(key)) is torch.Tensor for key in _ADAM_STATE) for state in states)
@@ -84,17 +82,22 @@ def conversion_problem(checkpoint: Path, *, is_folder_shared: bool) -> str:
     return ""
 
 
+def accumulation_type(checkpoint: Path) -> str:
+    """Of the gradients of a bfloat16 run, as DeepSpeed names it."""
+    return _mapped(_shards(checkpoint)[0])["ds_config"].get("data_types", {}).get("grad_accum_dtype") or "bf16"
+
+
+def _mapped(path: Path | str) -> dict[str, Any]:
+    return torch.load(path, "cpu", weights_only=False, mmap=True)  # DeepSpeed pickles its own classes
+
+
 def _shards(checkpoint: Path) -> list[Path]:
     return sorted(checkpoint.glob("global_step*/*zero_pp_rank_*_optim_states.pt"))
 
 
 def _mapping_weights(stock: Callable[..., object], path: str, map_location: object = None) -> object:
     """Below stage 3 one file holds the whole model, and every rank would read it into its memory, twice."""
-    from deepspeed.checkpoint.utils import torch_load_mmap
-
-    if path.endswith("model_states.pt"):
-        return torch_load_mmap(path, map_location="cpu", weights_only=False)
-    return stock(path, map_location=map_location)
+    return _mapped(path) if path.endswith("model_states.pt") else stock(path, map_location=map_location)
 
 
 @contextmanager
