@@ -1,0 +1,268 @@
+"""Adapters with new tokens, tied embeddings or routed experts, and adapters that other releases wrote."""
+
+import json
+import math
+from itertools import product
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+
+import llamafactory_sp
+from llamafactory_sp.cli.main import main
+from tests.support.engines import ENGINES
+from tests.support.models import VOCABULARY_SIZE, token_rows
+from tests.support.sweep import swept
+from tests.support.training import (
+    ONE_REVEALING_STEP,
+    PLAIN_SGD,
+    assert_step_matches_stock,
+    load_stock,
+    load_with_adapter,
+    logged,
+    save_adapter,
+    stock_loss,
+    train_on_ranks,
+)
+
+WEIGHTS, NEW = "adapter_model.safetensors", VOCABULARY_SIZE
+ROWS = token_rows((21, 10), (9, 9))
+WITH_NEW_TOKEN = [*ROWS[:1], {"input_ids": [5, NEW, 6, NEW, 7], "labels": [-100, NEW, 6, NEW, 7]}]
+IDS = torch.tensor([ROWS[0]["input_ids"]])
+SHARDING = ("zero3", "fsdp2")
+
+
+@pytest.fixture
+def step_of(run_options):
+    options = run_options | ONE_REVEALING_STEP | {"finetuning_type": "lora", "per_device_train_batch_size": 2}
+    return lambda base, engine="ddp": options | ENGINES[engine] | {"model_name_or_path": str(base)}
+
+
+def train(options, rows):
+    size = 2 if "fsdp" in options or "deepspeed" in options else 1
+    train_on_ranks(size, options | {"sequence_parallel_size": size}, train_dataset=rows)
+
+
+def start_of(options, rows):
+    """The folder of the adapter as that run begins with it."""
+    folder = options["output_dir"] + "-start"
+    train(options | {"learning_rate": 0.0, "output_dir": folder}, rows)
+    return folder
+
+
+def load_grown(folder):
+    model = load_stock(folder)
+    model.resize_token_embeddings(320, mean_resizing=False)
+    return model
+
+
+def export(base, adapter, folder):
+    return main(["export", f"model_name_or_path={base}", f"adapter_name_or_path={adapter}", f"export_dir={folder}"])
+
+
+def assert_export_is_like(expected, base, adapter, folder):
+    assert export(base, adapter, folder) == 0
+    torch.testing.assert_close(load_stock(folder)(IDS).logits, expected(IDS).logits, atol=1e-4, rtol=1e-4)
+
+
+def edit_adapter(folder, change, **settings):
+    save_file(change(load_file(folder / WEIGHTS)), folder / WEIGHTS)
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+def assert_token_layers_get_the_stock_step(options, rows, load):
+    """Against a model without PEFT, tied if the base is. A new or idle adapter adds nothing to it."""
+    start, after = (load_file(Path(one, WEIGHTS)) for one in (start_of(options, rows), options["output_dir"]))
+    assert not any(one.any() for name, one in start.items() if "lora_B" in name)
+    whole = {name.removeprefix("base_model.model."): name for name in after if "lora_" not in name}
+    assert whole.keys() == {"model.embed_tokens.weight", "lm_head.weight"}  # each once
+    model = load(options["model_name_or_path"])
+    model.load_state_dict({name: start[key] for name, key in whole.items()}, strict=False)
+    loss = stock_loss(model, rows)
+    loss.backward()
+    assert logged(options, "loss") == pytest.approx([loss.item()], rel=1e-5)
+    for name, key in whole.items():
+        gradient = (start[key] - after[key]) / options["learning_rate"]
+        torch.testing.assert_close(gradient, model.get_parameter(name).grad, atol=1e-6, rtol=1e-4)
+        known = load_stock(options["model_name_or_path"]).get_parameter(name)
+        assert start[key][: len(known)].equal(known)
+
+
+@pytest.mark.parametrize(
+    ("engine", "is_tied", "origin"),
+    [
+        case if case in (("fsdp2", True, "embed_tokens"), ("ddp", False, "continued")) else swept(*case)
+        for case in product(("ddp", *SHARDING), (False, True), ("new", "continued", "embed_tokens", "lm_head"))
+    ],
+)
+def test_new_tokens_train_and_a_tie_holds(tiny_model, step_of, tmp_path, engine, is_tied, origin):
+    options = step_of(base := tiny_model(tie_word_embeddings=is_tied), engine) | {"add_special_tokens": "<a>"}
+    if origin == "continued":
+        options["adapter_name_or_path"] = str(save_adapter(base, tmp_path / "adapter", init_lora_weights=True))
+    elif origin != "new":
+        options["additional_target"] = origin
+    train(options, WITH_NEW_TOKEN)
+    assert_token_layers_get_the_stock_step(options, WITH_NEW_TOKEN, load_grown)
+    expected = load_with_adapter(base, options["output_dir"], load_grown)
+    assert export(base, options["output_dir"], tmp_path / "merged") == 0
+    merged = load_stock(tmp_path / "merged")
+    torch.testing.assert_close(merged.lm_head.weight, expected.get_output_embeddings().weight, rtol=0, atol=0)
+    assert (merged.lm_head.weight is merged.model.embed_tokens.weight) == is_tied
+
+
+@pytest.mark.parametrize("engine", [swept(engine) for engine in ("ddp", *SHARDING)])
+def test_an_adapter_with_new_tokens_goes_on_with_more(tiny_model, step_of, tmp_path, engine):
+    first = step_of(base := tiny_model(tie_word_embeddings=True), engine) | {"add_special_tokens": "<a>"}
+    adapter = start_of(first | {"output_dir": str(tmp_path / "first")}, WITH_NEW_TOKEN)
+    options = first | {"adapter_name_or_path": adapter, "add_special_tokens": [f"<{n}>" for n in range(100)]}
+    train(options, WITH_NEW_TOKEN)
+
+    def load(folder):
+        (model := load_stock(base)).resize_token_embeddings(384, mean_resizing=False)
+        return model
+
+    assert_token_layers_get_the_stock_step(options, WITH_NEW_TOKEN, load)
+
+
+@pytest.mark.parametrize("engine", ["fsdp2", swept("ddp"), swept("zero3")])
+def test_a_tied_head_can_train_alone(tiny_model, step_of, tmp_path, engine):
+    options = step_of(base := tiny_model(tie_word_embeddings=True), engine) | {"additional_target": "lm_head"}
+    train(options, ROWS)
+    before, after = (load_with_adapter(base, one) for one in (start_of(options, ROWS), options["output_dir"]))
+    assert_step_matches_stock(options, ROWS, before=before, after=after)
+    assert not after.get_input_embeddings().weight.equal(after.get_output_embeddings().weight)
+
+
+def test_new_tokens_train_under_freeze_tuning(tiny_model, step_of):
+    options = step_of(base := tiny_model(vocab_size=320)) | {"finetuning_type": "freeze", "add_tokens": "<a>"}
+    train(options | {"freeze_trainable_layers": 1}, WITH_NEW_TOKEN)
+    before = load_stock(base)
+    before.model.layers[0].requires_grad_(False)
+    before.model.norm.requires_grad_(False)
+    assert_step_matches_stock(options, WITH_NEW_TOKEN, before=before)
+
+
+@pytest.mark.parametrize("engine", ["ddp", *map(swept, SHARDING)])
+def test_embeddings_that_an_adapter_brings_frozen_stay_in_it(tiny_model, step_of, tmp_path, engine):
+    """PEFT stores them if the vocabulary has grown."""
+    model = get_peft_model(load_stock(base := tiny_model()), LoraConfig(target_modules=["q_proj"]))
+    model.get_input_embeddings().weight.data.neg_()
+    model.save_pretrained(adapter := tmp_path / "adapter", save_embedding_layers=True)
+    train(options := step_of(base, engine) | {"adapter_name_or_path": str(adapter)}, ROWS)
+    before, after = (load_with_adapter(base, one) for one in (adapter, options["output_dir"]))
+    assert_step_matches_stock(options, ROWS, before=before, after=after)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "engine"),
+    [
+        ("qwen3_moe", "gate_proj,up_proj,down_proj", "ddp"),
+        *(swept("qwen3_moe", "q_proj,gate_proj,up_proj,down_proj", engine) for engine in ("zero2", *SHARDING)),
+        swept("mixtral", "w1,w2,w3", "ddp"),
+        swept("gpt_oss", "gate_up_proj,down_proj", "ddp"),
+        swept("qwen3_vl_moe", "gate_proj,up_proj,down_proj", "ddp"),
+        swept("deepseek_v3", "all", "zero3"),
+    ],
+)
+def test_routed_experts_are_adapted(tiny_model, step_of, tmp_path, family, targets, engine):
+    first = step_of(base := tiny_model(family), engine) | {"lora_target": targets, "learning_rate": 0.1}
+    train(first | {"output_dir": str(adapter := tmp_path / "first")}, ROWS)  # so that no matrix is zero
+    train(options := step_of(base, engine) | {"adapter_name_or_path": str(adapter)}, ROWS)
+    before, after = (load_with_adapter(base, one) for one in (adapter, options["output_dir"]))
+    assert_step_matches_stock(options, ROWS, before=before, after=after)
+    assert_export_is_like(before, base, adapter, tmp_path / "merged")
+    merged, plain = (dict(load_stock(one).named_parameters()) for one in (tmp_path / "merged", base))
+    assert not any(merged[name].equal(one) for name, one in plain.items() if ".experts." in name and one.dim() == 3)
+    if family == "qwen3_moe":
+        stock = get_peft_model(load_stock(base), LoraConfig(target_modules=targets.split(","), lora_alpha=16))
+        assert shapes_and_scales(before) == shapes_and_scales(stock)
+
+
+def shapes_and_scales(model):
+    scales = {name: module.scaling for name, module in model.named_modules() if hasattr(module, "lora_A")}
+    return {name: weight.shape for name, weight in model.named_parameters()}, scales
+
+
+def test_half_of_a_joined_expert_tensor_is_refused(tiny_model, step_of):
+    with pytest.raises(llamafactory_sp.UserError, match="hold gate_proj and up_proj as one tensor"):
+        llamafactory_sp.train(step_of(tiny_model("qwen3_moe")) | {"lora_target": "up_proj"}, train_dataset=ROWS)
+
+
+def in_old_names(tensors):
+    return {
+        name.replace("model.language_model.", "model.").replace("model.model.visual.", "model.visual."): one
+        for name, one in tensors.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("targets", "old_targets"),
+    [
+        (["q_proj", "qkv"], None),
+        (r".*language_model.*\.down_proj", r"^(?!.*visual).*(?:down_proj).*"),
+        (["model.language_model.layers.1.mlp.up_proj"], ["model.layers.1.mlp.up_proj"]),
+    ],
+    ids=str,
+)
+def test_an_adapter_in_the_names_of_older_releases_is_merged(tiny_model, tmp_path, targets, old_targets):
+    adapter = save_adapter(base := tiny_model("qwen2_vl"), tmp_path / "adapter", target_modules=targets)
+    expected = load_with_adapter(base, adapter)
+    edit_adapter(adapter, in_old_names, target_modules=old_targets or targets)
+    assert not any("language_model" in name for name in load_file(adapter / WEIGHTS))
+    assert_export_is_like(expected, base, adapter, tmp_path / "merged")
+    merged = load_stock(tmp_path / "merged").state_dict()
+    torch.testing.assert_close(merged, expected.merge_and_unload().state_dict())
+
+
+def without(part):
+    return lambda tensors: {name: one for name, one in tensors.items() if part not in name}
+
+
+MISFITS = {
+    "nowhere": lambda tensors: {name.replace(".layers.", ".blocks."): one for name, one in tensors.items()},
+    "a layer more": lambda held: held | {name.replace(".1.", ".2."): one.clone() for name, one in held.items()},
+    "a layer less": without(".1."),
+    "no whole module": without("model.norm"),
+    "a stray module": lambda tensors: tensors | {"base_model.model.score.weight": torch.ones(2)},
+    "another width": lambda tensors: {name: one[..., :-1].contiguous() for name, one in tensors.items()},
+}
+
+
+@pytest.mark.parametrize("misfit", MISFITS)
+def test_an_adapter_whose_weights_do_not_all_find_their_place_is_refused(tiny_model, step_of, tmp_path, misfit):
+    adapter = save_adapter(base := tiny_model(), tmp_path / "adapter", modules_to_save=["model.norm"])
+    edit_adapter(adapter, MISFITS[misfit])
+    assert export(base, adapter, tmp_path / "merged") == 2
+    assert not (tmp_path / "merged").exists()
+    with pytest.raises(llamafactory_sp.UserError, match="does not fit the model"):
+        llamafactory_sp.train(step_of(base) | {"adapter_name_or_path": str(adapter)}, train_dataset=ROWS)
+
+
+PAIRS = [{"prompt": f"Say {word}.", "chosen": word, "rejected": "no"} for word in ("yes", "ferry", "tide", "noon")]
+
+
+@pytest.fixture
+def dpo(run_options):
+    return run_options | {"stage": "dpo", "finetuning_type": "lora", "overwrite_output_dir": True}
+
+
+@pytest.mark.parametrize("is_new", [False, swept(True)])
+def test_dpo_says_when_its_reference_lacks_the_adapter(dpo, tmp_path, caplog, is_new):
+    adapter = str(save_adapter(dpo["model_name_or_path"], tmp_path / "adapter"))
+    options = dpo | {"adapter_name_or_path": adapter, "create_new_adapter": is_new, "max_steps": 1}
+    llamafactory_sp.train(options, train_dataset=PAIRS)
+    assert ("set create_new_adapter: true" in caplog.text) != is_new
+    assert (logged(options, "loss") == pytest.approx([math.log(2)], abs=1e-4)) == is_new
+
+
+def test_dpo_in_bfloat16_has_the_same_losses_under_fsdp(dpo):
+    curves = []
+    for engine in ("ddp", "fsdp2"):
+        options = dpo | ENGINES[engine] | PLAIN_SGD | {"bf16": True, "learning_rate": 0.1, "sequence_parallel_size": 2}
+        train_on_ranks(2, options, train_dataset=PAIRS[:1] * 3)
+        curves.append(logged(options, "loss"))
+    assert curves[0][-1] < 0.9 * curves[0][0]
+    assert curves[1] == pytest.approx(curves[0], abs=0.005)
