@@ -1,5 +1,7 @@
 """Recurrences and convolutions in shards, against each sample on its own, a token at a time in float64."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.autograd.graph import saved_tensors_hooks
@@ -106,8 +108,9 @@ class _LargestTensor(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("kind", RULES)
-def test_plain_torch_keeps_only_its_inputs_and_works_in_linear_memory_at_a_million_tokens(kind):
+def test_plain_torch_keeps_only_its_inputs_and_works_in_linear_memory_at_a_million_tokens(monkeypatch, kind):
     """On the meta device, at the width of Granite 4 Small's and Qwen3-Next's heads."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # which that device lacks
 
     def elements(length):
         problem, kept = Problem(kind, [1], heads=2, key_width=128, value_width=128), []

@@ -57,8 +57,8 @@ def test_a_spec_registers_itself_and_is_asked(monkeypatch, caplog):
 
 def test_the_probe_itself_sees_a_convolution(monkeypatch):
     monkeypatch.delitem(FAMILIES["lfm2"].recurrent_forwards, "Lfm2ShortConv")
-    config = AutoConfig.for_model("lfm2", layer_types=["conv", "full_attention"] * 16)
-    assert "mixes its tokens" in obstacle(config, trust_remote_code=False)
+    config = AutoConfig.for_model("lfm2", layer_types=["full_attention", "conv"] * 16)
+    assert "in layer 1" in obstacle(config, trust_remote_code=False)
 
 
 @pytest.mark.parametrize(

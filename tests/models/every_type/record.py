@@ -1,0 +1,127 @@
+"""Runs one sharded step of every model type in transformers against stock, and writes results.json.
+
+python -m tests.models.every_type.record [TYPE ...]
+"""
+
+import os
+
+# Ranks are forked from this process, and neither CUDA nor a pool of threads survives a fork.
+os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+import json
+import multiprocessing
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import llamafactory_sp
+from llamafactory_sp.families import family_of
+from llamafactory_sp.models.support import check_model
+from llamafactory_sp.training.options import parse_options
+from tests.models.every_type.tiny import MODEL_TYPES, NotBuilt, default_config, save_tiny, stock_class
+from tests.support.models import token_rows
+from tests.support.ranks import run_ranks
+from tests.support.training import ONE_REVEALING_STEP, assert_step_matches_stock
+
+RESULTS = Path(__file__).with_name("results.json")
+ROWS = token_rows((21, 9), (1, 1), (50, 50), (13, 2))
+STEP = ONE_REVEALING_STEP | {"finetuning_type": "full", "do_train": True, "logging_steps": 1, "save_strategy": "no"}
+STEP |= {"packing": True, "cutoff_len": 100, "per_device_train_batch_size": 1, "sequence_parallel_split": "all"}
+SOUND = ("exact", "one rank", "refused", "not built")
+
+
+def refusal(function):
+    try:
+        function()
+    except llamafactory_sp.UserError as error:
+        return str(error)
+    return None
+
+
+def refusal_at_full_size(config, size):
+    options = parse_options({"model_name_or_path": "it", "sequence_parallel_size": size, "cutoff_len": 32})
+    return refusal(lambda: check_model(config, options, 1))
+
+
+def refusal_of_a_step(base, size):
+    """If there is none, the step was exact, and the model was saved under its names."""
+    options = STEP | {"model_name_or_path": base, "output_dir": base.with_name(f"on-{size}")}
+    options |= {"sequence_parallel_size": size, "cache_dir": base.with_name("cache")}
+    message = run_ranks(size, lambda: refusal(lambda: llamafactory_sp.train(options, train_dataset=ROWS)), timeout=600)[
+        0
+    ]
+    if message:
+        return message.replace(str(base), "it")
+    auto = stock_class(transformers.AutoConfig.from_pretrained(base))
+    before, after = (
+        auto.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).train()
+        for folder in (base, options["output_dir"])
+    )
+    assert_step_matches_stock(options, ROWS, before=before, after=after)
+    stored, saved = (load_file(folder / "model.safetensors") for folder in (base, options["output_dir"]))
+    assert stored.keys() == saved.keys(), f"saved under other names: {sorted(stored.keys() ^ saved.keys())[:4]}"
+    return None
+
+
+def examine(model_type, folder):
+    try:
+        config = default_config(model_type)
+    except Exception as error:
+        return {"verdict": "not built", "reason": f"{type(error).__name__}: {' '.join(str(error).split())[:150]}"}
+    facts = {"is_multimodal": family_of(config).is_multimodal}
+    if (message := refusal_at_full_size(config, 2)) and "sequence_parallel_size: 1 it trains" not in message:
+        return facts | {"verdict": "refused", "reason": message}
+    try:
+        save_tiny(model_type, folder / "base", ROWS)
+    except NotBuilt as error:
+        return facts | {"verdict": "not built", "reason": str(error), "at_full_size": message}
+    if not (message := message or refusal_of_a_step(folder / "base", 2)):
+        return facts | {"verdict": "exact"}
+    if alone := refusal_of_a_step(folder / "base", 1):
+        assert "sequence_parallel_size: 1 it trains" not in message, f"the remedy fails: {alone}"
+    return facts | {"verdict": "refused" if alone else "one rank", "reason": message}
+
+
+def in_a_child(model_type, sender):
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+        try:
+            sender.send(examine(model_type, Path(folder)))
+        except BaseException as error:
+            verdict = "wrong" if isinstance(error, AssertionError) else "traceback"
+            sender.send({"verdict": verdict, "reason": traceback.format_exc()[-1500:]})
+
+
+def result_of(model_type):
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=in_a_child, args=(model_type, sender))
+    child.start()
+    sender.close()
+    try:
+        return receiver.recv()
+    except EOFError:
+        return {"verdict": "traceback", "reason": "The process died."}
+    finally:
+        child.join()
+
+
+def main(model_types):
+    """Named types are recorded again, and the others keep their results."""
+    results = json.loads(RESULTS.read_text())["types"] if model_types and RESULTS.exists() else {}
+    for model_type in model_types or MODEL_TYPES:
+        results[model_type] = result = result_of(model_type)
+        print(f"{model_type}: {result['verdict']}. {result.get('reason', '')}", flush=True)
+        lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(results[name])}" for name in sorted(results))
+        RESULTS.write_text(f'{{"transformers": "{transformers.__version__}", "types": {{\n{lines}\n}}}}\n')
+    return any(result["verdict"] not in SOUND for result in results.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,104 @@
+"""A tiny random checkpoint of any model type, made from transformers' default config for it."""
+
+from contextlib import suppress
+
+import torch
+import transformers
+from transformers import AutoConfig
+from transformers.models.auto import modeling_auto
+
+from llamafactory_sp.models.shrinking import narrow_windows, shrunk
+from tests.support.models import FAMILY_SETTINGS, VOCABULARY_SIZE, byte_tokenizer, tiny_config, with_lasting_states
+from tests.support.training import stock_loss
+
+MULTIMODAL = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+ANY_INPUT = modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+MODEL_TYPES = sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL, *ANY_INPUT})
+
+_MOST_WEIGHTS = 250_000_000
+_NARROW = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+_SHALLOW = dict.fromkeys(("num_hidden_layers", "depth", "num_layers", "encoder_layers", "layers"), 2)
+_RANDOM = ("dropout", "pdrop", "layerdrop", "jitter", "drop_path", "drop_prob")
+# Their defaults leave out what every checkpoint sets.
+SETTINGS = {}
+
+
+class NotBuilt(Exception):
+    pass
+
+
+def default_config(model_type):
+    return AutoConfig.for_model(model_type, **SETTINGS.get(model_type, {}))
+
+
+def stock_class(config):
+    if config.model_type in MULTIMODAL:
+        return transformers.AutoModelForImageTextToText
+    return (
+        transformers.AutoModelForMultimodalLM if config.model_type in ANY_INPUT else transformers.AutoModelForCausalLM
+    )
+
+
+def save_tiny(model_type, folder, rows):
+    """The first of a few shapes at which stock transformers runs."""
+    for make in (_as_in_tests, _narrowed, _only_shrunk):
+        try:
+            model = _random_model(make(model_type))
+            assert stock_loss(model, rows).isfinite(), "its loss is not finite"
+            model.save_pretrained(folder)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:150]}"
+        else:
+            return byte_tokenizer().save_pretrained(folder)
+    raise NotBuilt(cause)
+
+
+def _as_in_tests(model_type):
+    return tiny_config(model_type, **FAMILY_SETTINGS[model_type])
+
+
+def _narrowed(model_type):
+    config = default_config(model_type)
+    for part in _parts(config):
+        for name, value in _NARROW.items():
+            with suppress(Exception):  # some are computed, or differ by layer
+                if getattr(part, name) is not None:
+                    setattr(part, name, value)
+    return _shrunk(config)
+
+
+def _only_shrunk(model_type):
+    return _shrunk(default_config(model_type))
+
+
+def _shrunk(config):
+    config = shrunk(config, VOCABULARY_SIZE)
+    narrow_windows(config, 8)
+    for part in _parts(config):
+        is_tower = part not in (config, config.get_text_config())
+        for name, value in vars(part).items():
+            if isinstance(value, float) and any(word in name for word in _RANDOM):
+                setattr(part, name, 0.0)
+            if is_tower and name in _SHALLOW and isinstance(value, int):
+                setattr(part, name, min(value, _SHALLOW[name]))
+    return config
+
+
+def _parts(config):
+    yield config
+    for name in config.sub_configs:
+        if isinstance(part := getattr(config, name, None), transformers.PreTrainedConfig):
+            yield from _parts(part)
+
+
+def _random_model(config):
+    config = type(config).from_dict(config.to_dict())
+    with torch.device("meta"):
+        count = stock_class(config).from_config(config, attn_implementation="eager").num_parameters()
+    assert count <= _MOST_WEIGHTS, "it stays too large"
+    torch.manual_seed(0)
+    model = stock_class(config).from_config(config, attn_implementation="eager", dtype=torch.float32)
+    for weight in model.parameters():
+        if weight.numel() and weight.min() == weight.max():  # a start at 0 or 1 could hide a part
+            weight.data += 0.1 * torch.randn_like(weight)
+    return with_lasting_states(model)
