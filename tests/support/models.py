@@ -97,6 +97,8 @@ def with_lasting_states(model):
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
             weight.data -= 4
+        elif name.endswith("q_norm.weight") and model.config.model_type.startswith(("gemma4_", "gemma3n")):
+            weight.data /= len(weight) ** 0.5  # its scores have no other scale, and sharp ones magnify rounding too
     return model
 
 

@@ -2,8 +2,10 @@
 
 import pkgutil
 from collections import ChainMap
+from collections.abc import Callable
 from importlib import import_module
 
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from llamafactory_sp.families.family import FAMILIES, Family
@@ -26,3 +28,9 @@ def decoder_of(config: PreTrainedConfig) -> Family:
     """Of its language model, since a vision family may hold any. One that it brings along is named after it."""
     name = config.get_text_config().model_type
     return (FAMILIES.get(name) or FAMILIES.get(name.removesuffix("_text"), Family))(config)
+
+
+def recurrent_forward(module: nn.Module) -> Callable[..., Tensor] | None:
+    """Ours, if the module is transformers' own. A repository's class of the same name may compute anything."""
+    kind = type(module)
+    return RECURRENT_FORWARDS.get(kind.__name__) if kind.__module__.startswith("transformers.") else None

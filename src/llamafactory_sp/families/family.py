@@ -25,6 +25,8 @@ class Family:
     """By class name, for layers that mix tokens through a state. Each does that in a `ShardRecurrence`."""
     barred_from_lora: tuple[str, ...] = ()
     """Names of linear layers on which PEFT refuses an adapter."""
+    keeps_logit_rule = False
+    """For a checkpoint with towers: whether it scales or caps its logits as its decoder would alone."""
     media: type[MediaProcessor] | None = None
     towers: tuple[str, ...] = ("visual", "vision_model", "vision_tower")
     projectors: tuple[str, ...] = ("merger", "deepstack_merger_list", "connector", "multi_modal_projector")
@@ -38,6 +40,7 @@ class Family:
         self.text = text.per_layer_config[0] if text.is_heterogeneous else text
         """For reading only. Where layers differ, the first one's."""
         self.is_multimodal = text is not config or any(getattr(config, name, None) for name in _TOWER_CONFIGS)
+        self._has_logit_rule = text is config or FAMILIES.get(config.model_type, Family).keeps_logit_rule
 
     @property
     def layer_types(self) -> list[str]:
@@ -49,7 +52,7 @@ class Family:
 
     @property
     def logit_softcap(self) -> float | None:
-        return self._setting("final_logit_softcapping")
+        return self._setting("final_logit_softcapping") if self._has_logit_rule else None
 
     @property
     def head_dim(self) -> int:
@@ -61,7 +64,9 @@ class Family:
 
     @property
     def logit_scale(self) -> float:
-        return (self._setting("logit_scale") or 1) / (self._setting("logits_scaling") or 1)
+        return (
+            (self._setting("logit_scale") or 1) / (self._setting("logits_scaling") or 1) if self._has_logit_rule else 1
+        )
 
     @property
     def has_exact_sdpa(self) -> bool:

@@ -29,6 +29,8 @@ from llamafactory_sp.models.shrinking import narrow_windows, shrunk
 from llamafactory_sp.sharding.mask import CAUSAL, Mask
 from llamafactory_sp.sharding.planner import Planner
 
+UNCHECKED = "an architecture that could not be checked"
+
 _LENGTHS, _WINDOW, _VOCABULARY, _MOST_WEIGHTS = (37, 12), 8, 128, 300_000_000
 
 
@@ -48,12 +50,17 @@ def obstacle(config: PreTrainedConfig, trust_remote_code: bool) -> str | None:
     samples = [random.integers(1, _VOCABULARY, length) for length in _LENGTHS]
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        try:
-            # Foreign code may treat any layer in its own way, and say nothing of that in its config.
-            model = _small_model(shrunk(config, _VOCABULARY, keeps_depth=is_foreign), trust_remote_code)
-            expected = torch.cat([_stock_losses(model, torch.from_numpy(ids)) for ids in samples])
-        except Exception as error:  # the code of an unknown model may raise anything
-            return f"an architecture that could not be checked ({first_line(error)})"
+        # Some configs tie other sizes to their width. Foreign code may treat any layer in its own way, and not say so.
+        for keeps_width in (False, True):
+            try:
+                small = shrunk(config, _VOCABULARY, keeps_depth=is_foreign, keeps_width=keeps_width)
+                model = _small_model(small, trust_remote_code)
+                expected = torch.cat([_stock_losses(model, torch.from_numpy(ids)) for ids in samples])
+                break
+            except Exception as error:  # the code of an unknown model may raise anything
+                cause = first_line(error)
+        else:
+            return f"{UNCHECKED} ({cause})"
         # Of a decoder that we test, only the surroundings are in doubt, and its recurrent layers need the order.
         is_known = decoder_of(config).is_tested and not is_foreign
         try:

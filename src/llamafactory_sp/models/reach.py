@@ -5,7 +5,7 @@ from collections.abc import Set
 from transformers import PreTrainedModel
 
 from llamafactory_sp.errors import UserError
-from llamafactory_sp.families import RECURRENT_FORWARDS, decoder_of
+from llamafactory_sp.families import decoder_of, recurrent_forward
 from llamafactory_sp.models.anatomy import decoder_layers
 
 _TOKEN_BY_TOKEN = ("mlp", "moe")
@@ -30,8 +30,7 @@ class Reach:
         self._layers = {
             number: set(layer.modules())
             for number, layer in enumerate(decoder_layers(model))
-            if kinds.get(number) not in _TOKEN_BY_TOKEN
-            and not any(type(module).__name__ in RECURRENT_FORWARDS for module in layer.modules())
+            if kinds.get(number) not in _TOKEN_BY_TOKEN and not any(map(recurrent_forward, layer.modules()))
         }
 
     def check(self, callers: Set[object]) -> None:

@@ -11,21 +11,24 @@ from llamafactory_sp.models.dequantising import forget_quantisation
 _AT_MOST = {
     **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 128),
     **dict.fromkeys(("shared_intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "word_embed_proj_dim"), 128),
-    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 8),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 8),
     **{"num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "q_lora_rank": 64, "kv_lora_rank": 64},
-    **{"intermediate_size_mlp": 128, "top_k_experts": 2, "hidden_size_per_layer_input": 32},
+    **{"intermediate_size_mlp": 128, "top_k_experts": 2, "moe_k": 2, "hidden_size_per_layer_input": 32},
 }
 _NOT_BY_LAYER = ("architectures", "moe_layers")
 
 
-def shrunk(config: PreTrainedConfig, vocabulary_size: int, *, keeps_depth: bool = False) -> PreTrainedConfig:
+def shrunk(
+    config: PreTrainedConfig, vocabulary_size: int, *, keeps_depth: bool = False, keeps_width: bool = False
+) -> PreTrainedConfig:
     """Heads keep their width, and with it their rotary settings."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
     by_layer, text.per_layer_config = text.to_dict().get("per_layer_config"), None
     if not keeps_depth:
         _shrink_depth(text)
-    _shrink_width(text)
+    if not keeps_width:
+        _shrink_width(text)
     for name, most in _AT_MOST.items():
         if isinstance(getattr(text, name, None), int):
             setattr(text, name, min(getattr(text, name), most))
@@ -37,7 +40,7 @@ def shrunk(config: PreTrainedConfig, vocabulary_size: int, *, keeps_depth: bool 
     forget_quantisation(config)
     text.initializer_range = text.hidden_size**-0.5  # large enough for attention to matter
     for name in ("vision_config", "audio_config"):
-        if tower := getattr(config, name, None):
+        if (tower := getattr(config, name, None)) and not keeps_width:
             _shrink_tower(tower, text.hidden_size)
     if by_layer is not None:
         kept = {number: own for number, own in by_layer.items() if int(number) < text.num_hidden_layers}
@@ -73,16 +76,18 @@ def _shrink_depth(text: PreTrainedConfig) -> None:
     # The first layers are kept, as many rules go by a layer's number.
     firsts = [value.index(kind) + 1 for value in per_layer.values() for kind in value]
     firsts += [2, getattr(text, "first_k_dense_replace", 0) + 1, getattr(text, "decoder_sparse_step", 1)]
-    text.num_hidden_layers = min(max(firsts), depth)
+    kept = min(max(firsts), depth)
     if getattr(text, "num_kv_shared_layers", 0):  # the same kinds again, which reuse those layers' keys
-        text.num_kv_shared_layers = text.num_hidden_layers if 2 * text.num_hidden_layers <= depth else 0
-        text.num_hidden_layers += text.num_kv_shared_layers
+        text.num_kv_shared_layers = kept if 2 * kept <= depth else 0
+        kept += text.num_kv_shared_layers
+    text.num_hidden_layers = kept
     for name, value in per_layer.items():
-        setattr(text, name, value[: text.num_hidden_layers])
+        setattr(text, name, value[:kept])
 
 
 def _shrink_width(text: PreTrainedConfig) -> None:
-    heads = text.num_attention_heads
+    if not (heads := getattr(text, "num_attention_heads", None)):
+        return
     width, num_kv_heads = text.hidden_size // heads, getattr(text, "num_key_value_heads", None)
     text.num_attention_heads = min(num_kv_heads or heads, 2) * min(heads // (num_kv_heads or heads), 4)
     if num_kv_heads:

@@ -10,12 +10,13 @@ from transformers import PreTrainedConfig
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from llamafactory_sp.config.options import LoraOptions, ModelOptions, Options
+from llamafactory_sp.data.media.processor import FAMILY_OPTIONS
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.families import decoder_of, family_of
 from llamafactory_sp.models.adapters import check_adapter
 from llamafactory_sp.models.dequantising import dequantised_format, stored_quantisation
 from llamafactory_sp.models.loading import has_foreign_code
-from llamafactory_sp.models.probe import obstacle
+from llamafactory_sp.models.probe import UNCHECKED, obstacle
 from llamafactory_sp.models.rope import stretching_starts_at
 
 logger = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ _FEATURE_OF_SETTING = {
 class Support(NamedTuple):
     is_shardable: bool
     """If not, it runs on its stock attention, one sample at a time."""
+    is_tested: bool
+    """Whether our tests run this very code."""
     can_share: bool
     """Whether sequences could continue one copy of the start that they have in common."""
     shares_prefixes: bool
@@ -46,7 +49,7 @@ def check_model(
     """Also sets the config's attention dropout to 0."""
     name, family = f"{options.model.model_name_or_path} ({config.model_type})", family_of(config)
     if config.is_encoder_decoder:
-        raise UserError(f"{name} has an encoder, and only decoder-only models can be trained.")
+        raise UserError(f"{name} has an encoder, and only decoder-only models can be trained. Choose one of those.")
     refuse([*_size_problems(config, options, vocabulary_size), *_quantisation_problems(config, options)])
     for adapter in options.lora.adapter_name_or_path:
         check_adapter(adapter)
@@ -54,14 +57,18 @@ def check_model(
 
     is_foreign = has_foreign_code(config, options.model.trust_remote_code)
     is_decoder_known = decoder_of(config).is_tested and not is_foreign
+    is_tested = family.is_tested and is_decoder_known
     features = ", ".join(_inexact_features(config, is_decoder_known=is_decoder_known))
-    if not features and not (family.is_tested and is_decoder_known):
+    if not features and not is_tested:
         features = obstacle(config, options.model.trust_remote_code) or ""
         if not features:
             kind = "brings its own code" if is_foreign else "is of an untested family"
             logger.warning("%s %s, and passed a structural check. Run `verify` on it once.", name, kind)
-    if features and (options.parallel.sequence_parallel_size > 1 or family.is_multimodal):
-        raise UserError(f"{name} cannot be sharded exactly: it has {features}. {_remedy(config, is_foreign)}")
+    # Stock attention gets no media, and some multimodal models cannot do without.
+    runs_alone = not family.media and not (family.is_multimodal and features.startswith(UNCHECKED))
+    if features and (options.parallel.sequence_parallel_size > 1 or not runs_alone):
+        remedy = _remedy(config, is_foreign=is_foreign, runs_alone=runs_alone)
+        raise UserError(f"{name} cannot be sharded exactly: it has {features}. {remedy}")
     if features:
         logger.warning("%s has %s, so it runs on its own attention, one sample at a time.", name, features)
     text, coef = config.get_text_config(), options.model.moe_aux_loss_coef
@@ -76,13 +83,14 @@ def check_model(
     expects_trees = takes_pairs or options.data.group_by_prefix or options.data.split_turns
     if notice and expects_trees:
         logger.warning("%s", notice)
-    return Support(not features, not cause, wants_sharing and not cause, "" if expects_trees else notice, coef)
+    shares = wants_sharing and not cause
+    return Support(not features, is_tested, not cause, shares, "" if expects_trees else notice, coef)
 
 
-def _remedy(config: PreTrainedConfig, is_foreign: bool) -> str:
+def _remedy(config: PreTrainedConfig, *, is_foreign: bool, runs_alone: bool) -> str:
     remedy = "With sequence_parallel_size: 1 it trains on its own attention, one sample at a time."
-    if family_of(config).is_multimodal:
-        remedy = "Save its language model as a checkpoint of its own, and train that with sequence_parallel_size: 1."
+    if not runs_alone:
+        remedy = "Save its language model as a checkpoint of its own, and train that."
     if is_foreign and config.model_type in CONFIG_MAPPING_NAMES:
         return f"That is the repository's code: remove trust_remote_code to use transformers' own. {remedy}"
     return remedy
@@ -126,6 +134,9 @@ def _note_adjustments(config: PreTrainedConfig, options: Options) -> None:
     idle = [name for name in options.vision.changed() if name != "freeze_language_model"]
     if idle and not family_of(config).media:
         logger.warning("Without effect, as the model trains on text only: %s.", ", ".join(idle))
+    elif media := family_of(config).media:
+        for name in (name for name in idle if name in FAMILY_OPTIONS and name not in media.own_options):
+            logger.warning("%s is without effect on %s.", name, config.model_type)
 
 
 def _option_problems(

@@ -21,6 +21,7 @@ from safetensors.torch import load_file
 
 import llamafactory_sp
 from llamafactory_sp.families import family_of
+from llamafactory_sp.models.probe import UNCHECKED
 from llamafactory_sp.models.support import check_model
 from llamafactory_sp.training.options import parse_options
 from tests.models.every_type.tiny import MODEL_TYPES, NotBuilt, default_config, save_tiny, stock_class
@@ -32,6 +33,7 @@ RESULTS = Path(__file__).with_name("results.json")
 ROWS = token_rows((21, 9), (1, 1), (50, 50), (13, 2))
 STEP = ONE_REVEALING_STEP | {"finetuning_type": "full", "do_train": True, "logging_steps": 1, "save_strategy": "no"}
 STEP |= {"packing": True, "cutoff_len": 100, "per_device_train_batch_size": 1, "sequence_parallel_split": "all"}
+ALONE = "With sequence_parallel_size: 1 it trains"
 SOUND = ("exact", "one rank", "refused", "not built")
 
 
@@ -74,16 +76,19 @@ def examine(model_type, folder):
     except Exception as error:
         return {"verdict": "not built", "reason": f"{type(error).__name__}: {' '.join(str(error).split())[:150]}"}
     facts = {"is_multimodal": family_of(config).is_multimodal}
-    if (message := refusal_at_full_size(config, 2)) and "sequence_parallel_size: 1 it trains" not in message:
+    message = refusal_at_full_size(config, 2)
+    if message and UNCHECKED not in message and ALONE not in message:
         return facts | {"verdict": "refused", "reason": message}
     try:
         save_tiny(model_type, folder / "base", ROWS)
     except NotBuilt as error:
-        return facts | {"verdict": "not built", "reason": str(error), "at_full_size": message}
+        if message and UNCHECKED not in message:
+            return facts | {"verdict": "refused", "reason": message}
+        return facts | {"verdict": "not built", "reason": str(error)}
     if not (message := message or refusal_of_a_step(folder / "base", 2)):
         return facts | {"verdict": "exact"}
     if alone := refusal_of_a_step(folder / "base", 1):
-        assert "sequence_parallel_size: 1 it trains" not in message, f"the remedy fails: {alone}"
+        assert ALONE not in message, f"the remedy fails: {alone}"
     return facts | {"verdict": "refused" if alone else "one rank", "reason": message}
 
 

@@ -17,10 +17,19 @@ MODEL_TYPES = sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMO
 
 _MOST_WEIGHTS = 250_000_000
 _NARROW = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
-_SHALLOW = dict.fromkeys(("num_hidden_layers", "depth", "num_layers", "encoder_layers", "layers"), 2)
+_DEPTHS = ("num_hidden_layers", "depth", "num_layers", "encoder_layers", "layers")
 _RANDOM = ("dropout", "pdrop", "layerdrop", "jitter", "drop_path", "drop_prob")
 # Their defaults leave out what every checkpoint sets.
-SETTINGS = {}
+_EXPERTS = {"num_experts_per_tok": 2, "n_routed_experts": 8, "n_shared_experts": 1, "n_group": 1, "topk_group": 1}
+_HALF_ROTARY = {"text_config": {"partial_rotary_factor": 0.5}}
+SETTINGS = {
+    "aya_vision": {"vision_config": {"model_type": "siglip_vision_model"}},
+    "dbrx": {"attn_config": {"rope_theta": 5e5, "clip_qkv": 8.0}},
+    "hunyuan_vl": {"text_config": {"head_dim": 128}},
+    **dict.fromkeys(("deepseek_v2", "dots1"), _EXPERTS),
+    **dict.fromkeys(("glm46v", "glm4v", "glmga"), _HALF_ROTARY),
+    **{name: {"head_dim": 128} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+}
 
 
 class NotBuilt(Exception):
@@ -41,7 +50,7 @@ def stock_class(config):
 
 def save_tiny(model_type, folder, rows):
     """The first of a few shapes at which stock transformers runs."""
-    for make in (_as_in_tests, _narrowed, _only_shrunk):
+    for make in (_as_in_tests, _narrowed, _only_shrunk, _of_full_width):
         try:
             model = _random_model(make(model_type))
             assert stock_loss(model, rows).isfinite(), "its loss is not finite"
@@ -54,7 +63,7 @@ def save_tiny(model_type, folder, rows):
 
 
 def _as_in_tests(model_type):
-    return tiny_config(model_type, **FAMILY_SETTINGS[model_type])
+    return _without_chance(tiny_config(model_type, **FAMILY_SETTINGS[model_type]))
 
 
 def _narrowed(model_type):
@@ -71,16 +80,27 @@ def _only_shrunk(model_type):
     return _shrunk(default_config(model_type))
 
 
-def _shrunk(config):
-    config = shrunk(config, VOCABULARY_SIZE)
+def _of_full_width(model_type):
+    return _shrunk(default_config(model_type), keeps_width=True)
+
+
+def _shrunk(config, **kept):
+    config = shrunk(config, VOCABULARY_SIZE, **kept)
     narrow_windows(config, 8)
+    for tower in (part for part in _parts(config) if part is not config and part is not config.get_text_config()):
+        vars(tower).update({name: min(value, 2) for name, value in vars(tower).items() if _is_depth(name, value)})
+    return _without_chance(config)
+
+
+def _is_depth(name, value):
+    return name in _DEPTHS and isinstance(value, int)
+
+
+def _without_chance(config):
     for part in _parts(config):
-        is_tower = part not in (config, config.get_text_config())
         for name, value in vars(part).items():
             if isinstance(value, float) and any(word in name for word in _RANDOM):
                 setattr(part, name, 0.0)
-            if is_tower and name in _SHALLOW and isinstance(value, int):
-                setattr(part, name, min(value, _SHALLOW[name]))
     return config
 
 

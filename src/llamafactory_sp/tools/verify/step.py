@@ -48,7 +48,7 @@ _ONE_REVEALING_STEP: dict[str, Any] = {
 }
 _DEEPSPEED_STEP_KEYS = ("optimizer", "scheduler", "gradient_clipping", "fp16", "gradient_accumulation_steps")
 _DEEPSPEED_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu")
-_MEDIA_IDS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
+_MEDIA_IDS = ("image_token_id", "video_token_id", "audio_token_id", "vision_start_token_id", "vision_end_token_id")
 
 
 def verify(options: Options, *, tiny: bool, max_tokens: int) -> Comparison:
@@ -117,7 +117,11 @@ def _made_tiny(
     if world.local_rank == 0:
         set_seed(options.trainer.seed)
         settings = {"dtype": torch.float32, "trust_remote_code": options.model.trust_remote_code}
-        model_class(config).from_config(copy.deepcopy(config), **settings).save_pretrained(folder)
+        model = model_class(config).from_config(copy.deepcopy(config), **settings)
+        for weight in model.parameters():
+            if weight.ndim == 2 and not weight.any():  # such as Gemma 3's projector, which would hide the images
+                torch.nn.init.normal_(weight, std=len(weight) ** -0.5)
+        model.save_pretrained(folder)
     options = replace(
         options,
         model=replace(options.model, model_name_or_path=str(folder), model_revision="main"),
@@ -156,7 +160,8 @@ def _compare(
     in_float32 = replace(
         options, run=replace(options.run, pure_bf16=False), trainer=replace(options.trainer, bf16=False)
     )
-    trusts_sdpa = family_of(config).is_tested and decoder_of(config).has_exact_sdpa
+    family = family_of(config)
+    trusts_sdpa = family.is_tested and family.has_exact_sdpa and decoder_of(config).has_exact_sdpa
     unsharded = stock_step(load(options, "sdpa" if trusts_sdpa else "eager"), chosen.samples, vision, options, coef)
     model = load(in_float32)
     exact = stock_step(model, chosen.samples, vision, in_float32, coef)
