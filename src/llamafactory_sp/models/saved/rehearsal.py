@@ -13,14 +13,8 @@ from transformers.utils import CONFIG_NAME
 
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import without_adapter
-from llamafactory_sp.models.saved.older_readers import restate_config
-from llamafactory_sp.models.saved.writer import (
-    ModelWriter,
-    Processing,
-    State,
-    accept_generation_settings,
-    write_processing,
-)
+from llamafactory_sp.models.saved.form import State
+from llamafactory_sp.models.saved.writer import ModelWriter, Processing, write_processing
 
 _WEIGHTS = ("model*.safetensors", "adapter_model.safetensors")
 
@@ -34,30 +28,27 @@ def rehearse_saving(writer: ModelWriter, processing: Processing, arguments: Trai
             state = _shapes(writer)
             write_processing(processing, draft)
             pickle.dumps(arguments)
-            base.config.save_pretrained(draft)  # an adapter's too, since `export` must
-            restate_config(draft, base.config, writer.dtype)
+            writer.write_settings(draft, is_final=True)  # an adapter's too, since `export` must
             type(base.config).from_json_file(draft / CONFIG_NAME)
-            accept_generation_settings(base)
-            base.generation_config.save_pretrained(draft)
         except Exception as error:  # each library and family has its own
             raise UserError(
                 f"The trained model could not be saved and loaded again: {' '.join(str(error).split())}\n"
                 f"Correct that in the options or in the files of {base.name_or_path}."
             ) from None
         names = [path.name for path in draft.iterdir()]
-    _check_folder(folder, names, sum(tensor.nbytes for tensor in (*state.values(), *writer.base.unloaded.values())))
+    _check_folder(folder, names, sum(tensor.nbytes for tensor in (*state.values(), *writer.carried_over.values())))
 
 
 def _shapes(writer: ModelWriter) -> State:
-    model = writer.model
+    model, form = writer.model, writer.form
     weights = dict(model.named_parameters())
     if isinstance(model, PeftModel):
         weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
     state = {
-        name: torch.empty(getattr(weight, "ds_shape", weight.shape), dtype=writer.dtype or weight.dtype, device="meta")
+        name: torch.empty(getattr(weight, "ds_shape", weight.shape), dtype=form.dtype or weight.dtype, device="meta")
         for name, weight in weights.items()
     }
-    return state if isinstance(model, PeftModel) else writer.as_stored(state, is_final=True)
+    return state if isinstance(model, PeftModel) else form.of(model, state, is_final=True)
 
 
 def _check_folder(folder: Path, names: list[str], size: int) -> None:
