@@ -14,7 +14,7 @@ from llamafactory_sp.models.cost import ulysses_size
 from tests.support.engines import ENGINES
 from tests.support.models import tiny_config
 from tests.support.ranks import run_ranks
-from tests.support.steps import ROWS, check
+from tests.support.steps import ROWS, check, stored_names
 from tests.support.sweep import swept
 from tests.support.training import (
     assert_adapter_step_matches_stock,
@@ -24,12 +24,15 @@ from tests.support.training import (
 )
 
 ONE_OF_EACH_PATTERN = ["llama", "qwen2_moe", "gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text", "qwen3_next"]
+ONE_OF_EACH_PATTERN += [swept("llama4_text"), swept("gemma4_text")]
 
 
 @pytest.mark.parametrize("size", [swept(2), 3])
 @pytest.mark.parametrize("model_type", TEXT_FAMILIES)
 def test_the_zigzag_ring(step_of, model_type, size):
-    check(step_of(model_type, size) | {"sequence_parallel_split": "all" if size == 3 else "auto"})
+    options = step_of(model_type, size) | {"sequence_parallel_split": "all" if size == 3 else "auto"}
+    check(options)
+    assert stored_names(options["output_dir"]) == stored_names(options["model_name_or_path"])
 
 
 @pytest.mark.parametrize(("mode", "size"), [swept("ulysses", 3), ("hybrid", 4)])
@@ -119,7 +122,15 @@ def test_a_family_that_is_saved_under_other_weight_names_resumes(step_of):
     assert logged(options, "loss") == uninterrupted
 
 
-@pytest.mark.parametrize(("model_type", "config"), [("cohere", {}), ("starcoder2", {"sliding_window": 8})])
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        swept("cohere", {}),
+        ("starcoder2", {"sliding_window": 8}),
+        pytest.param("ernie4_5_moe", {"moe_num_experts": 8, "moe_intermediate_size": 16}, id="a bias with no gradient"),
+        pytest.param("ctrl", {"dff": 48, "resid_pdrop": 0.0, "embd_pdrop": 0.0}, id="no checkpointing"),
+    ],
+)
 def test_an_untested_family_that_passes_the_probe_is_exact(step_of, monkeypatch, model_type, config):
     monkeypatch.delitem(FAMILIES, model_type, raising=False)
     check(step_of(model_type, **config))

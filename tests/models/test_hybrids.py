@@ -2,11 +2,9 @@
 
 import copy
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import llamafactory_sp
@@ -24,8 +22,8 @@ from llamafactory_sp.training.setup import layout
 from tests.support import recurrent_doubles
 from tests.support.engines import AT_SCALE, ENGINES
 from tests.support.models import tiny_config, token_rows, with_lasting_states
+from tests.support.steps import stored_names
 from tests.support.training import (
-    ONE_REVEALING_STEP,
     assert_adapter_step_matches_stock,
     assert_gradients_equal,
     assert_step_matches_stock,
@@ -53,20 +51,6 @@ def grid(settings, *in_every_run):
         for family in HYBRIDS
         for setting in settings
     ]
-
-
-@pytest.fixture
-def step_of(run_options, tiny_model):
-    def options(model_type, size=2, **config):
-        packed = {"packing": True, "cutoff_len": 200, "sequence_parallel_size": size}
-        return run_options | ONE_REVEALING_STEP | packed | {"model_name_or_path": tiny_model(model_type, **config)}
-
-    return options
-
-
-def stored_names(folder):
-    with safe_open(Path(folder, "model.safetensors"), "pt") as file:
-        return set(file.keys())
 
 
 def check(options, ranks=None):

@@ -58,6 +58,7 @@ FAMILY_SETTINGS = {
     | {"num_kv_shared_layers": 2, "global_head_dim": 16, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
     | {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 4, "final_logit_softcapping": 3.0}
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16, "pad_token_id": 0},
+    "gemma4_unified_text": _ALTERNATING | {"global_head_dim": 16, "final_logit_softcapping": 3.0, "pad_token_id": 0},
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},
     "qwen3_next": _DELTA_NET | _EXPERTS | {"num_experts": 4},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"], "position_embedding_type": "rope"}

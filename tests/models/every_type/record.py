@@ -12,6 +12,7 @@ import json
 import multiprocessing
 import sys
 import tempfile
+import time
 import traceback
 from pathlib import Path
 
@@ -121,8 +122,12 @@ def main(model_types):
     """Named types are recorded again, and the others keep their results."""
     results = json.loads(RESULTS.read_text())["types"] if model_types and RESULTS.exists() else {}
     for model_type in model_types or MODEL_TYPES:
+        start = time.monotonic()
         results[model_type] = result = result_of(model_type)
-        print(f"{model_type}: {result['verdict']}. {result.get('reason', '')}", flush=True)
+        print(
+            f"{model_type}, {time.monotonic() - start:.0f} s: {result['verdict']}. {result.get('reason', '')}",
+            flush=True,
+        )
         lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(results[name])}" for name in sorted(results))
         RESULTS.write_text(f'{{"transformers": "{transformers.__version__}", "types": {{\n{lines}\n}}}}\n')
     return any(result["verdict"] not in SOUND for result in results.values())
