@@ -15,7 +15,7 @@ MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -1)
 export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 
 # Ranks that have saved exit with 143. --wait ends those that are left five minutes after the first exit.
-srun --kill-on-bad-exit=0 --wait=300 llamafactory-sp train "$@"
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=300 llamafactory-sp train "$@"
 status=$?
 
 # scancel and preemption send this script SIGTERM as well, so it does not get here.

@@ -67,6 +67,8 @@ def job(run_options, tmp_path):
 
 @pytest.fixture
 def environment(monkeypatch):
+    monkeypatch.setattr(os, "isatty", lambda descriptor: False)
+
     def use(variables):
         monkeypatch.setattr(os, "environ", os.environ | {name: str(value) for name, value in variables.items()})
 
@@ -136,6 +138,13 @@ def test_an_operators_elastic_job_keeps_its_own_rendezvous(job, environment, mon
     assert [(one.min_nodes, one.max_nodes, one.rdzv_backend) for one in asked] == [(2, 4, "c10d")]
 
 
+@pytest.mark.parametrize(("variables", "is_terminal"), [(BATCH_SCRIPT, False), (srun(0, tasks=8), True)])
+def test_a_batch_script_or_a_shell_waits_for_no_other_task(environment, monkeypatch, variables, is_terminal):
+    environment(variables)
+    monkeypatch.setattr(os, "isatty", lambda descriptor: is_terminal)
+    assert (placement.may_start_ranks(), placement.machines(gpus=8, group_size=2)) == (True, (1, 0, 8))
+
+
 def test_a_rank_under_a_launcher_ignores_the_scheduler(environment):
     environment(srun(1, nodes=2) | pytorch_job(1, 2, 8) | {"RANK": 11, "LOCAL_RANK": 3, "FORCE_TORCHRUN": 1})
     placement.become_rank()
@@ -146,6 +155,7 @@ def test_a_rank_under_a_launcher_ignores_the_scheduler(environment):
     ("variables", "may_launch", "message"),
     [
         (srun(0), True, "MASTER_ADDR and MASTER_PORT are not set.*scontrol show hostnames"),
+        (srun(0) | {"SLURM_PTY_PORT": 33661}, True, "task 0 of 2, but MASTER_ADDR"),  # typed into salloc's shell
         (srun(0, nodes=2) | {"MASTER_PORT": 29511}, True, "2 machines, but MASTER_ADDR is not set"),
         ({"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1"}, True, "MASTER_PORT is not set"),
         ({"RANK": 1}, True, "RANK is 1, but WORLD_SIZE is 1"),

@@ -140,6 +140,9 @@ def test_a_value_that_cannot_work_is_refused_by_name_before_any_harm(refusal, se
         ({"deepspeed": {"scheduler": {"type": "WarmupLR", "params": {"warmup": 2}}}}, "'warmup'"),
         ({"deepspeed": {"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 9}}}}, "make it 5"),
         ({"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED"}}, "state_dict_type"),
+        ({"deepspeed": {"optimizer": {"type": "AdamW", "params": {"beta": 0.9}}}}, "no beta"),
+        ({"fsdp": True, "debug": "underflow_overflow"}, "debug reads"),
+        ({"fsdp": True, "optim": "adagrad"}, "adagrad"),
         ({"fsdp": True, "optim": "lomo"}, "inside the backward pass"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -148,7 +151,17 @@ def test_so_is_one_that_an_engine_cannot_take(refusal, settings, named):
     assert named in run_ranks(1, lambda: refusal(settings))[0]
 
 
-def test_so_is_a_hub_that_turns_the_token_down(refusal, monkeypatch):
+def test_the_keys_of_fsdp_config_are_checked(run_options, caplog):
+    def messages():
+        config = {"fsdp_offload_params": True, "transformer_layer_cls_to_wrap": "Block"}
+        with pytest.raises(llamafactory_sp.UserError, match=r"fsdp_config cannot be used: .* class Block"):
+            llamafactory_sp.train(run_options | {"fsdp": True, "fsdp_config": config}, train_dataset=ROWS)
+        return caplog.text
+
+    assert "Without effect in fsdp_config: offload_params." in run_ranks(1, messages)[0]
+
+
+def test_a_hub_that_turns_the_token_down_is_found_out_first(refusal, monkeypatch):
     class Hub(BaseHTTPRequestHandler):
         def do_POST(self):
             self.rfile.read(int(self.headers["Content-Length"]))

@@ -151,8 +151,8 @@ def _is_under_srun() -> bool:
     is_outside_step = "SLURM_STEP_ID" not in os.environ
     if setting("MASTER_ADDR"):
         is_alone = is_outside_step and os.environ.get("ENVIRONMENT") == "BATCH"
-    else:  # an srun that is typed into an interactive shell inherits its port, so that alone does not tell
-        is_alone = "SLURM_PTY_PORT" in os.environ or (is_outside_step and "SLURM_JOB_ID" in os.environ)
+    else:  # SLURM_PTY_PORT would not tell, as the tasks of an srun inherit it from the shell
+        is_alone = os.isatty(0) or (is_outside_step and "SLURM_JOB_ID" in os.environ)
     return "SLURM_PROCID" in os.environ and not is_alone
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from inspect import signature
 from typing import Any
 
 import torch
@@ -11,12 +12,17 @@ _SOME_STEPS = 1000
 
 def try_config(config: dict[str, Any]) -> None:
     """Raises whatever DeepSpeed would."""
+    from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
     from deepspeed.runtime import lr_schedules
     from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS, DeepSpeedConfig
 
     parsed = DeepSpeedConfig(json.loads(json.dumps(config), object_hook=_without_auto))
     if (name := parsed.optimizer_name) and name not in DEEPSPEED_OPTIMIZERS and not hasattr(torch.optim, name):
         raise ValueError(f"{name} is an optimizer of neither DeepSpeed nor torch")
+    if name in ("adam", "adamw"):  # DeepSpeed picks one of three, and takes two keys for itself
+        known = {key for kind in (torch.optim.AdamW, FusedAdam, DeepSpeedCPUAdam) for key in signature(kind).parameters}
+        if unknown := (parsed.optimizer_params or {}).keys() - known - {"torch_adam", "adam_w_mode"}:
+            raise ValueError(f"Adam takes no {', '.join(sorted(unknown))}")
     if name := parsed.scheduler_name:
         if not (kind := getattr(lr_schedules, name, None) or getattr(torch.optim.lr_scheduler, name, None)):
             raise ValueError(f"{name} is a scheduler of neither DeepSpeed nor torch")

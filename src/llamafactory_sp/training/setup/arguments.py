@@ -47,7 +47,7 @@ def training_arguments(options: Options, world: World, engine: Engine, is_folder
         raise UserError(str(error).strip()) from None
     check_accelerate(arguments, world)
     engine.check_arguments(arguments)
-    rehearse(trainer, arguments, world.rank)
+    rehearse(trainer, arguments, engine, world.rank)
     return arguments
 
 

@@ -1,6 +1,7 @@
 """Trying the optimizer, the schedule, the reporters and the engines' configs out, before any weights load."""
 
 import copy
+import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,18 +17,26 @@ from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
 from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.errors import UserError, first_line, nearest_hint, refuse
+from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.engines.zero_rehearsal import length_problems, try_config
 
+logger = logging.getLogger(__name__)
+
+_FSDP_KEYS = (
+    *("version", "cpu_offload", "cpu_ram_efficient_loading", "reshard_after_forward", "state_dict_type"),
+    *("auto_wrap_policy", "min_num_params", "transformer_layer_cls_to_wrap"),
+)
 _SOME_LENGTH = 1_000_000
 _WIDTH = 64  # bitsandbytes keeps the state of a smaller weight in 32 bits
 
 
-def rehearse(trainer: TrainerOptions, arguments: TrainingArguments, rank: int) -> None:
+def rehearse(trainer: TrainerOptions, arguments: TrainingArguments, engine: Engine, rank: int) -> None:
     for name in arguments.report_to or ():
         _check_reporter(name)
+    if arguments.debug and engine.shards_weights:
+        raise UserError(f"debug reads whole weights, which {engine.name} shards. Remove it, or use DDP or ZeRO-2.")
     if arguments.fsdp_plugin_args:
-        with _refusing("fsdp_config", "Check its state_dict_type and its other values."):
-            FullyShardedDataParallelPlugin(**arguments.fsdp_plugin_args)
+        _check_fsdp(arguments)
     if config := _deepspeed_config(arguments):
         with _refusing("deepspeed", "Check the DeepSpeed config."):
             try_config(config)
@@ -54,11 +63,21 @@ def check_schedule(arguments: TrainingArguments, steps: int | None) -> None:
                 float(factor(step))
 
 
-def check_optimizer_targets(arguments: TrainingArguments, model: nn.Module) -> None:
-    """The one thing that needs the model."""
+def check_module_names(arguments: TrainingArguments, model: nn.Module) -> None:
+    """The only checks that need the model."""
     if arguments.do_train and arguments.optim_target_modules:
         with _refusing(f"optim={_text(arguments.optim)}", "Check optim_target_modules."):
             Trainer.get_optimizer_cls_and_kwargs(arguments, model)  # type: ignore[arg-type]
+    if "transformer_cls_names_to_wrap" in (settings := arguments.fsdp_plugin_args or {}):
+        with _refusing("fsdp_config", "Remove transformer_layer_cls_to_wrap, and the model's own layers are taken."):
+            FullyShardedDataParallelPlugin(**settings).set_auto_wrap_policy(model)
+
+
+def _check_fsdp(arguments: TrainingArguments) -> None:
+    with _refusing("fsdp_config", "Change or remove that key."):
+        FullyShardedDataParallelPlugin(**arguments.fsdp_plugin_args)
+    if unread := [key for key in arguments.fsdp_config or () if key not in _FSDP_KEYS and not key.startswith("xla")]:
+        logger.warning("Without effect in fsdp_config: %s.%s", ", ".join(unread), nearest_hint(unread[0], _FSDP_KEYS))
 
 
 def _check_optimizer(arguments: TrainingArguments) -> None:
@@ -71,6 +90,8 @@ def _check_optimizer(arguments: TrainingArguments) -> None:
         if settings.keys() & {"model", "optimizer_dict"}:
             return  # it takes its steps in hooks on the real weights
         optimizer = kind(settings.pop("params", model.parameters()), **settings)  # type: ignore[arg-type]
+        if arguments.fsdp and optimizer.state:
+            raise ValueError("it makes its state before FSDP2 has sharded the weights")
         if callable(start_training := getattr(optimizer, "train", None)):  # as schedule-free ones need
             start_training()
         for weight in model.parameters():
