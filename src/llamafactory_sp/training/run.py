@@ -33,6 +33,7 @@ from llamafactory_sp.training.reporting.overview import show_overview
 from llamafactory_sp.training.reporting.summary import introduce
 from llamafactory_sp.training.results import conclude, evaluate_and_record, train_and_record
 from llamafactory_sp.training.setup.assembly import assemble_model, connect_model, rehearsed_writer
+from llamafactory_sp.training.setup.fitting import fit_arguments
 from llamafactory_sp.training.setup.layout import Layout, lay_out
 from llamafactory_sp.training.setup.rehearsal import check_module_names, check_schedule
 from llamafactory_sp.training.stages import STAGES
@@ -117,6 +118,7 @@ def build_trainer(data: PreparedData, options: Options, layout: Layout, resumed:
         is_early = bool(resumed and not read_record(resumed).run.first_day)  # which the first release did not record
         model = assemble_model(layout.description, options, layout.engine, layout.world, is_early=is_early)
         fused = connect_model(model, layout)
+        fit_arguments(layout.arguments, model, layout.support)
         check_module_names(layout.arguments, model)
         writer = rehearsed_writer(model, options, layout)
     show_overview(model, fused, data, options, layout)
