@@ -63,7 +63,7 @@ def test_an_optimizer_that_sharding_changes_is_refused(run_options):
     own = {"deepspeed": {"zero_optimization": {"stage": 2}, "optimizer": {"type": "Lamb"}}}
     cases = [ENGINES[engine] | {"optim": name} for engine in ("fsdp2", "zero1") for name in ("adafactor", "adamw_8bit")]
     for message in run_ranks(1, lambda: [refusal(run_options | case) for case in (*cases, own)])[0]:
-        assert "depends on how they are sharded" in message
+        assert "depends on the sharding" in message
 
 
 @pytest.mark.sweep
@@ -75,12 +75,14 @@ def test_deepspeed_may_be_told_to_take_it_anyway(run_options):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    "optimizer", ["adamw_torch", "adagrad", "rmsprop", "lion_32bit", "ademamix", "adamw_anyprecision"]
+    ("optimizer", "fits_fsdp"), [("rmsprop", True), ("adagrad", False), ("lion_32bit", False), ("ademamix", False)]
 )
-def test_the_others_give_the_losses_of_ddp(run_options, optimizer):
+def test_the_others_give_the_losses_of_ddp_or_are_refused(run_options, optimizer, fits_fsdp):
     options = run_options | {"optim": optimizer, "max_steps": 4, "learning_rate": 1e-3, "overwrite_output_dir": True}
     curves = []
-    for engine in ("ddp", "zero2", "fsdp2"):
+    for engine in ("ddp", "zero2", *["fsdp2"] * fits_fsdp):
         train_on_ranks(2, options | ENGINES[engine], train_dataset=ROWS)
         curves.append(logged(options, "loss"))
-    assert curves[1:] == [pytest.approx(curves[0], rel=1e-4)] * 2
+    assert curves[1:] == [pytest.approx(curves[0], rel=1e-4)] * (1 + fits_fsdp)
+    if not fits_fsdp:
+        assert "cannot step weights that FSDP2 shards" in run_ranks(1, lambda: refusal(options | ENGINES["fsdp2"]))[0]

@@ -15,15 +15,21 @@ _DEPENDENCE = {
     **dict.fromkeys(("lomo", "grokadamw", "stable_adamw", "lamb"), "scales its steps tensor by tensor"),
     **dict.fromkeys(("8bit", "4bit"), "quantises its state in blocks of neighbouring values"),
 }
+# bitsandbytes has no operators for sharded tensors, and Adagrad makes its state before the weights are sharded.
+_FOR_PLAIN_TENSORS = ("bnb", "32bit", "ademamix", "adagrad")
+_FOR_SHARDED_TENSORS = ("adamw_torch_8bit", "adamw_torch_4bit")  # torchao's
 
 
 def optimizer_problems(engine: Engine, trainer: TrainerOptions) -> Iterator[str]:
     if not (trainer.do_train and engine.shards_optimizer):
         return
     name = engine.own_optimizer or str(getattr(trainer.optim, "value", trainer.optim))
+    gets_sharded_tensors = not engine.keeps_master_weights  # which are plain, flat ones
     if habit := next((habit for part, habit in _DEPENDENCE.items() if part in name.lower()), None):
-        finding = f"The optimizer {name} {habit}, so under {engine.name} its result depends on how they are sharded."
-        if engine.accepts_any_optimizer:
+        finding = f"The optimizer {name} {habit}, so under {engine.name} its result depends on the sharding."
+        if engine.accepts_any_optimizer or (gets_sharded_tensors and name in _FOR_SHARDED_TENSORS):
             logger.warning("%s It differs from DDP's, and with the number of ranks.", finding)
         else:
             yield f"{finding} Use optim: adamw_torch, or DDP.{engine.way_to_any_optimizer}"
+    elif gets_sharded_tensors and any(part in name for part in _FOR_PLAIN_TENSORS):
+        yield f"The optimizer {name} cannot step weights that {engine.name} shards. Use optim: adamw_torch, or ZeRO."
