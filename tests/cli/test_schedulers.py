@@ -175,9 +175,10 @@ def test_a_launch_that_cannot_work_gives_the_remedy(job, environment, capsys, va
     assert not Path(job.options["output_dir"]).exists()
 
 
-def test_another_hub_does_not_matter_to_a_local_model(job, environment):
+def test_another_hub_does_not_matter_to_a_local_model(job, environment, caplog):
     environment({"USE_MODELSCOPE_HUB": 1})
     assert main(["inspect", str(job.config)]) == 0
+    assert "always come from Hugging Face: USE_MODELSCOPE_HUB" in caplog.text
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ HELD_OUT = [{"input_ids": [1, 2] * 9}] * 3
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 1}
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 BEST = EVALUATING | SAVING | {"learning_rate": 0.05}
+WORST = BEST | {"greater_is_better": True}  # as the last step has the lowest loss
 WORKERS = {"dataloader_num_workers": 1}
 
 # fmt: off
@@ -43,8 +44,8 @@ CHANGES = {
     "logging_steps": (2, {}), "logging_first_step": (True, {"logging_steps": 2}), "eval_strategy": ("steps", {}),
     "include_num_input_tokens_seen": ("all", {}), "eval_steps": (2, EVALUATING), "eval_delay": (3, EVALUATING),
     "eval_on_start": (True, {}), "save_only_model": (True, SAVING), "save_strategy": ("best", EVALUATING),
-    "save_steps": (2, SAVING), "save_total_limit": (1, SAVING), "load_best_model_at_end": (True, BEST),
-    "metric_for_best_model": ("loss", BEST | {"save_total_limit": 1}), "do_eval": (False, {}),
+    "save_steps": (2, SAVING), "save_total_limit": (1, SAVING), "load_best_model_at_end": (True, WORST),
+    "metric_for_best_model": ("loss", WORST | {"save_total_limit": 1}), "do_eval": (False, {}),
     "greater_is_better": (True, BEST | {"load_best_model_at_end": True}), "do_train": (False, {"do_eval": True}),
     "dataloader_drop_last": (True, {"gradient_accumulation_steps": 2}), "train_sampling_strategy": ("sequential", {}),
     "skip_memory_metrics": (False, {}),
@@ -59,7 +60,6 @@ KEEPS = {
     "dataloader_multiprocessing_context": ("fork", WORKERS), "ddp_find_unused_parameters": (True, {}),
     "ddp_bucket_cap_mb": (1, {}), "ddp_broadcast_buffers": (False, {}), "activation_checkpointing": (True, {}),
     "activation_checkpointing_kwargs": ({"every_n_layers": 2, "use_reentrant": False}, {}),
-    "debug": (["underflow_overflow"], {}),
 }
 # Each of these has a value that cannot work here. The first name is the one that the refusal must give.
 REFUSALS = [
@@ -141,7 +141,6 @@ def test_a_value_that_cannot_work_is_refused_by_name_before_any_harm(refusal, se
         ({"deepspeed": {"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 9}}}}, "make it 5"),
         ({"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED"}}, "state_dict_type"),
         ({"deepspeed": {"optimizer": {"type": "AdamW", "params": {"beta": 0.9}}}}, "no beta"),
-        ({"fsdp": True, "debug": "underflow_overflow"}, "debug reads"),
         ({"fsdp": True, "optim": "adagrad"}, "adagrad"),
         ({"fsdp": True, "optim": "lomo"}, "inside the backward pass"),
     ],
@@ -208,7 +207,7 @@ def outcome(run_options, tmp_path, outcomes):
         ]
         files = sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
         arguments = [torch.load(path, weights_only=False) for path in folder.glob("training_args.bin")]
-        outcomes[key] = (saved, log, files, sorted(metrics)), arguments
+        outcomes[key] = (saved, log, files, metrics.keys() - {"total_flos"}), arguments
         return outcomes[key]
 
     return run
@@ -233,6 +232,14 @@ def test_a_field_reaches_the_trainer_and_changes_no_result(outcome, name):
 def test_the_fields_without_effect_have_none(outcome, engine):
     among = ENGINES[engine] | {"gradient_accumulation_steps": 2}
     assert outcome(among | IDLE)[0] == outcome(among)[0]
+
+
+@pytest.mark.sweep
+def test_debug_works_in_one_process_and_is_passed_over_on_more(outcome, run_options, monkeypatch):
+    assert outcome({"debug": "underflow_overflow"})[0] == outcome({})[0]
+    monkeypatch.setattr(torch.nn.functional, "silu", lambda values, **_: values / 0)
+    with pytest.raises(ValueError, match="DebugUnderflowOverflow"):
+        llamafactory_sp.train(run_options | {"debug": "underflow_overflow"}, train_dataset=ROWS)
 
 
 @pytest.mark.sweep

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.config.trainer import PASSED_OVER, TrainerOptions
+from llamafactory_sp.config.validation import other_hubs
 
 _HUB = ("hub_token", "hub_private_repo", "hub_model_id", "hub_strategy", "hub_always_push", "hub_revision")
 _TRACKIO = ("project", "trackio_space_id", "trackio_bucket_id", "trackio_static_space_id")
@@ -19,6 +20,8 @@ def idle_options(options: Options) -> Iterator[str]:
     if not trainer.evaluates and (options.data.val_size or options.data.eval_dataset):
         name = "val_size holds rows out" if options.data.val_size else "eval_dataset is read"
         yield f"{name}, but evaluation is off. Set do_eval: true, or remove it."
+    for variable in other_hubs():
+        yield f"Without effect, as hub datasets always come from Hugging Face: {variable}."
 
 
 def _idle(trainer: TrainerOptions) -> Iterator[tuple[str, tuple[str, ...]]]:

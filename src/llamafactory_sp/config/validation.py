@@ -56,12 +56,15 @@ def _environment_problems(options: Options) -> Iterator[str]:
             yield f"{variable} asks for a LLaMA-Factory backend that llamafactory-sp does not have. Unset it."
     names = (options.model.model_name_or_path, options.preference.ref_model, *options.lora.adapter_name_or_path)
     remote = [name for name in names if name and not Path(name).expanduser().exists()]
-    for variable in ("USE_MODELSCOPE_HUB", "USE_OPENMIND_HUB"):
-        if remote and as_boolean(os.environ.get(variable)):
-            yield (
-                f"{variable} is set, but only the Hugging Face Hub is supported. "
-                f"Download {remote[0]} yourself and give its folder, or unset {variable}."
-            )
+    for variable in other_hubs() if remote else ():
+        yield (
+            f"{variable} is set, but only the Hugging Face Hub is supported. "
+            f"Download {remote[0]} yourself and give its folder, or unset {variable}."
+        )
+
+
+def other_hubs() -> list[str]:
+    return [name for name in ("USE_MODELSCOPE_HUB", "USE_OPENMIND_HUB") if as_boolean(os.environ.get(name))]
 
 
 def _parallel_problems(parallel: ParallelOptions) -> Iterator[str]:

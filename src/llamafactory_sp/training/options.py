@@ -35,7 +35,8 @@ def _with_implied(options: Options) -> Options:
     trainer, data = replace(options.trainer), options.data
     if "per_device_eval_batch_size" not in options.given:  # transformers' 8 long samples would not fit
         trainer.per_device_eval_batch_size = trainer.per_device_train_batch_size
-    if "do_eval" not in options.given and trainer.do_train and (data.val_size or data.eval_dataset):
+    is_held_out = (data.val_size or data.eval_dataset) and not data.tokenized_path  # which may have been saved without
+    if "do_eval" not in options.given and trainer.do_train and is_held_out:
         trainer.do_eval = True
     if trainer.save_strategy == "best":
         trainer.metric_for_best_model = trainer.metric_for_best_model or "loss"

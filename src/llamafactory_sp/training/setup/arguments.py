@@ -30,6 +30,9 @@ def training_arguments(options: Options, world: World, engine: Engine, is_folder
     if not world.uses_gpu and values["tf32"]:
         logger.warning("tf32 is passed over on the CPU.")
         values["tf32"] = None
+    if values["debug"] and (world.size > 1 or engine.shards_weights):
+        logger.warning("debug is passed over, as it fails on the empty tensors that a rank may hold. Use one process.")
+        values["debug"] = ""
     values |= {name: getattr(TrainerOptions, name) for name in PASSED_OVER}
     if not trainer.dataloader_num_workers:
         values["dataloader_multiprocessing_context"] = None
@@ -47,7 +50,7 @@ def training_arguments(options: Options, world: World, engine: Engine, is_folder
         raise UserError(str(error).strip()) from None
     check_accelerate(arguments, world)
     engine.check_arguments(arguments)
-    rehearse(trainer, arguments, engine, world.rank)
+    rehearse(trainer, arguments, world.rank)
     return arguments
 
 

@@ -17,7 +17,6 @@ from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
 from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.errors import UserError, first_line, nearest_hint, refuse
-from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.engines.zero_rehearsal import length_problems, try_config
 
 logger = logging.getLogger(__name__)
@@ -30,11 +29,9 @@ _SOME_LENGTH = 1_000_000
 _WIDTH = 64  # bitsandbytes keeps the state of a smaller weight in 32 bits
 
 
-def rehearse(trainer: TrainerOptions, arguments: TrainingArguments, engine: Engine, rank: int) -> None:
+def rehearse(trainer: TrainerOptions, arguments: TrainingArguments, rank: int) -> None:
     for name in arguments.report_to or ():
         _check_reporter(name)
-    if arguments.debug and engine.shards_weights:
-        raise UserError(f"debug reads whole weights, which {engine.name} shards. Remove it, or use DDP or ZeRO-2.")
     if arguments.fsdp_plugin_args:
         _check_fsdp(arguments)
     if config := _deepspeed_config(arguments):
@@ -74,7 +71,7 @@ def check_module_names(arguments: TrainingArguments, model: nn.Module) -> None:
 
 
 def _check_fsdp(arguments: TrainingArguments) -> None:
-    with _refusing("fsdp_config", "Change or remove that key."):
+    with _refusing("fsdp_config", "Check state_dict_type and its other keys."):
         FullyShardedDataParallelPlugin(**arguments.fsdp_plugin_args)
     if unread := [key for key in arguments.fsdp_config or () if key not in _FSDP_KEYS and not key.startswith("xla")]:
         logger.warning("Without effect in fsdp_config: %s.%s", ", ".join(unread), nearest_hint(unread[0], _FSDP_KEYS))
