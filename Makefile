@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo demo-vision test test-sweep test-gpu lint bench bench-gpu docs oracle
+.PHONY: demo demo-vision test test-sweep test-gpu lint bench bench-gpu docs models oracle
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -55,6 +55,10 @@ bench-gpu: $(INSTALLED) .venv-llama-factory/.installed .venv-unsloth/.installed
 
 docs: $(INSTALLED)
 	$(BIN)/python scripts/options_page.py > docs/options.md
+	$(BIN)/python scripts/models_page.py
+
+models: $(INSTALLED)
+	$(BIN)/python -m tests.models.every_type.record $(ARGS)
 
 oracle: .venv-llama-factory/.installed
 	.venv-llama-factory/bin/python tests/data/oracle/record.py $(ARGS)

@@ -81,7 +81,7 @@ def test_an_image_is_refused_where_we_train_only_text(checkpoint, step_of):
 
 
 def test_a_decoder_that_cannot_be_sharded_trains_on_one_rank(checkpoint, step_of, monkeypatch):
-    monkeypatch.setitem(WRAPPERS, "llava", ("falcon", SIGLIP))
+    monkeypatch.setitem(WRAPPERS, "llava", ("doge", SIGLIP))
     options = step_of(checkpoint("llava"), 1)
     train_on_ranks(1, options, train_dataset=ROWS)
     expected = stock_loss(load_stock(options["model_name_or_path"]), ROWS).item()
