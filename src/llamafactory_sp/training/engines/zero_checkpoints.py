@@ -88,7 +88,9 @@ def accumulation_type(checkpoint: Path) -> str:
 
 
 def _mapped(path: Path | str) -> dict[str, Any]:
-    return torch.load(path, "cpu", weights_only=False, mmap=True)  # DeepSpeed pickles its own classes
+    from deepspeed.checkpoint.utils import torch_load_mmap
+
+    return torch_load_mmap(path, map_location="cpu", weights_only=False)
 
 
 def _shards(checkpoint: Path) -> list[Path]:
