@@ -11,13 +11,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import llamafactory_sp
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import Stopped
 from llamafactory_sp.training.checkpoints import weights_out
 from llamafactory_sp.training.checkpoints.lock import holding_folder
+from llamafactory_sp.training.checkpoints.writing import WriteFailure, writing_together
 from llamafactory_sp.training.trainer import ShardTrainer
 from tests.support.engines import AT_SCALE, ENGINES
 from tests.support.failures import at_step, before_call, checkpoints, die
@@ -162,6 +163,17 @@ def test_a_full_disk_on_one_rank_gives_all_the_same_line(options, monkeypatch, e
     assert message.endswith("The same command resumes from checkpoint-2.")
     assert "\n" not in message
     assert checkpoints(options) == ["checkpoint-2"]
+
+
+@pytest.mark.parametrize("save", [torch.save, save_file], ids=["torch", "safetensors"])
+def test_a_full_disk_is_known_wherever_it_cuts_a_file(tmp_path, save):
+    def one_rank():
+        for limit in range(0, 40_000, 97):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+            with pytest.raises(WriteFailure, match="the disk is full"), writing_together(tmp_path, World()):
+                save({str(size): torch.ones(size) for size in (3, 300, 10_000)}, tmp_path / "file")
+
+    run_ranks(1, one_rank)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
+from llamafactory_sp.training.stages.reference import Reference
 from tests.support.data import ORACLE, chat, json_lines
 from tests.support.engines import ENGINES
 from tests.support.sweep import swept
@@ -116,8 +117,17 @@ def test_the_first_loss_is_ln_2_under_engines_that_shard_weights(dpo_step, ranks
     assert logged(dpo_step, "loss") == pytest.approx([math.log(2)], abs=1e-7)
 
 
-def test_another_reference_under_zero_3(dpo_step, tiny_model):
-    check(dpo_step | ENGINES["zero3"] | {"ref_model": tiny_model(initializer_range=0.17)})
+@pytest.mark.parametrize(("engine", "is_tied"), [("zero3", False), ("fsdp2", True), swept("zero3", True)])
+def test_another_reference_is_sharded_like_the_policy(dpo_step, tiny_model, monkeypatch, engine, is_tied):
+    def check_share(reference, model):
+        parts = (weight.ds_tensor if engine == "zero3" else weight.to_local() for weight in model.parameters())
+        assert sum(part.numel() for part in parts) == pytest.approx(whole / 2, rel=0.01)
+        compute(reference, model)
+
+    folder, compute = tiny_model(initializer_range=0.17, tie_word_embeddings=is_tied), Reference._compute
+    whole = load_stock(folder).num_parameters()
+    monkeypatch.setattr(Reference, "_compute", check_share)
+    check(dpo_step | ENGINES[engine] | {"ref_model": folder})
 
 
 @pytest.mark.on_gpus_too

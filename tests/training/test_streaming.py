@@ -27,6 +27,7 @@ from llamafactory_sp.training.trainer import ShardTrainer
 from tests.support.data import Prepared, chat, json_lines
 from tests.support.engines import AT_SCALE
 from tests.support.models import token_rows
+from tests.support.sweep import swept
 from tests.support.training import PLAIN_SGD, load_stock, logged, stock_sgd_losses, train_on_ranks
 from tests.support.vision import save_images
 
@@ -241,7 +242,7 @@ def test_a_loss_that_is_not_finite_names_the_file_and_the_row(options, monkeypat
 
 @pytest.mark.parametrize(
     ("method", "engine"),
-    [("lora", "ddp"), ("full", "zero3")],
+    [("lora", "ddp"), ("full", "zero3"), swept("full", "fsdp2")],
 )
 def test_streamed_pairs_give_the_losses_of_a_stored_reference(options, method, engine):
     pairs = [{"instruction": f"Count to {n}.", "chosen": "1" * n, "rejected": "no"} for n in range(1, 5)]

@@ -12,6 +12,7 @@ from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, first_line
 
 WRITE_ERRORS = (OSError, RuntimeError, SafetensorError, CheckpointException)
+_SIGNS = ("(os error", "[Errno 28]", "file write failed", "unexpected pos", "iostream error")
 
 
 class WriteFailure(UserError):
@@ -40,6 +41,6 @@ def explain_write_failure(error: BaseException, folder: Path) -> str:
         if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return f"{folder} could not be written: the disk is full ({cause.strerror}). Free some space."
         cause = cause.__context__
-    if any(sign in str(error) for sign in ("(os error", "[Errno 28]", "file write failed", "unexpected pos")):
+    if any(sign in str(error) for sign in _SIGNS):
         return f"{folder} could not be written: the disk is full or failing ({first_line(error)}). Free some space."
     return ""
