@@ -7,8 +7,18 @@ from llamafactory_sp.attention.kernels.interface import Qkv, Softmax
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
 from llamafactory_sp.distributed.world import CpGroup
 from llamafactory_sp.sharding.mask import Mask
-from tests.support.attention import SCALE, SOFTMAX, make_plan, random_problem, shard_of, textbook, unshard
+from tests.support.attention import (
+    SCALE,
+    SOFTMAX,
+    make_plan,
+    random_images,
+    random_problem,
+    shard_of,
+    textbook,
+    unshard,
+)
 from tests.support.ranks import run_group
+from tests.support.sweep import swept
 
 LENGTHS = [20, 11]
 
@@ -94,3 +104,24 @@ def test_every_mode_matches_the_textbook_at_any_head_count(size, ulysses_size):
         ours = unshard([result[:4] for result in results], make_plan(lengths, size, parents=pattern["parents"]))
         ours += [sum(result[4] for result in results)] if case[1] else []
         torch.testing.assert_close(ours, textbook(problem, lengths, **pattern), rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize(("size", "ulysses_size"), [swept(3, 1), swept(3, 3), (4, 2)])
+def test_every_mode_attends_both_ways_in_images_that_cross_the_edges_of_shards(size, ulysses_size):
+    lengths, parents = [99, 20, 40, 33, 64, 8], [None, 0, 1, 1, None, None]
+    (images, is_image), problem = random_images(lengths), random_problem(lengths)
+    plan = make_plan(lengths, size, parents=parents).with_images(is_image)
+    masks = [Mask(window, None, True, spares) for window, spares in ((None, False), (5, False), (5, True))]
+    assert plan.longest_image > max(map(len, plan.split_ranges)) / 2
+
+    def one_mask(group, mask):
+        shard = shard_of(problem, plan, group.rank)
+        inputs = [tensor.requires_grad_() for tensor in shard[:3]]
+        output = MicroBatchAttention(plan, group, AttentionSettings())("layer", Qkv(*inputs), SOFTMAX, mask)
+        return [output.detach(), *torch.autograd.grad(output, inputs, shard.grad_output)]
+
+    by_rank = run_group(size, lambda group: [one_mask(group, mask) for mask in masks], ulysses_size=ulysses_size)
+    for mask, results in zip(masks, zip(*by_rank, strict=True), strict=True):
+        spared = images * mask.window_spares_images
+        expected = textbook(problem, lengths, mask.window, parents, images=images, spared=spared)
+        torch.testing.assert_close(unshard(results, plan), expected, rtol=1e-10, atol=1e-10)

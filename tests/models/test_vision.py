@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from llamafactory_sp.families.qwen_vl import QwenMedia
 from llamafactory_sp.models.bridge import connect
 from tests.support.commands import ROOT, TRAIN_SCRIPT, run_command
 from tests.support.data import chat, json_lines
-from tests.support.engines import ENGINES
+from tests.support.engines import AT_SCALE
 from tests.support.models import token_rows
 from tests.support.ranks import free_port, run_ranks
 from tests.support.sweep import swept
@@ -32,6 +33,10 @@ from tests.support.training import (
 from tests.support.vision import noise, save_images, save_video, stock_row
 
 SIZES = [(200, 170), (60, 90), (64, 40), (100, 33), (56, 56)]
+AKIN = ("glm4v", "gemma4_unified", "qwen3_vl_moe", "smolvlm")  # to a family that `make test` runs
+LATER = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "glm4v", "glm4v_moe", "internvl")
+ULYSSES = {"sequence_parallel_mode": "ulysses"}
+HYBRID = {"sequence_parallel_mode": "hybrid", "ulysses_size": 2}
 UNFROZEN = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
 
 
@@ -53,7 +58,7 @@ def image_rows(options, tmp_path, counts):
 
 
 @pytest.mark.parametrize("size", [swept(2), 3])
-@pytest.mark.parametrize("model_type", [swept(name) if name == "glm4v" else name for name in VISION_FAMILIES])
+@pytest.mark.parametrize("model_type", [swept(name) if name in AKIN else name for name in VISION_FAMILIES])
 def test_every_family_gives_the_stock_step(step_of, tmp_path, model_type, size):
     options = step_of(model_type, size) | {"sequence_parallel_split": "all" if size == 3 else "auto"}
     rows, stock = image_rows(options, tmp_path, [0, 1, 2, 5])
@@ -88,17 +93,83 @@ def test_videos_give_the_stock_step(step_of, tmp_path, model_type):
         swept("qwen2_5_vl", "zero3", True),
         swept("idefics3", "zero3", False),
         ("qwen3_5", "fsdp2", False),
+        *(swept(name, engine, False) for name in LATER for engine in ("zero3", "fsdp2")),
     ],
 )
 def test_ranks_and_groups_without_an_image(step_of, tmp_path, model_type, engine, frozen):
-    options = step_of(model_type) | ENGINES[engine] | {"packing": False, "gradient_accumulation_steps": 2}
+    options = step_of(model_type) | AT_SCALE[engine] | {"packing": False, "gradient_accumulation_steps": 2}
     options |= dict.fromkeys(UNFROZEN, frozen)
-    rows, stock = image_rows(options, tmp_path, [1, 0, 0])
+    rows, stock = image_rows(options, tmp_path, [3 if model_type == "mistral3" else 1, 0, 0])
     train_on_ranks(4, options, train_dataset=rows, eval_dataset=rows)
     before = load_stock(options["model_name_or_path"])
     if frozen:
         before.model.visual.requires_grad_(False)
     assert_step_matches_stock(options, stock, before=before)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_type", ["gemma3", "gemma4"])
+@pytest.mark.parametrize(("size", "settings"), [(1, {}), (2, ULYSSES), (4, HYBRID), (2, {"fused_kernels": "true"})])
+def test_images_attend_both_ways_in_every_mode(step_of, tmp_path, model_type, size, settings):
+    options = step_of(model_type, size) | {"sequence_parallel_split": "all"} | settings
+    rows, stock = image_rows(options, tmp_path, [0, 2, 3])
+    train_on_ranks(size, options, train_dataset=rows)
+    assert_step_matches_stock(options, stock)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", swept("gemma4"), swept("glm4v")])
+def test_pairs_share_the_images_of_their_prompts(step_of, tmp_path, model_type):
+    options = step_of(model_type) | {"stage": "dpo", "packing": False, "per_device_train_batch_size": 2}
+    options |= {"sequence_parallel_split": "all", "pref_loss": "simpo", "pref_beta": 1.0}
+    (first, *others), answers, question = save_images(tmp_path, *SIZES[:3]), ("No.", "Yes, it is."), "Same? " * 9
+    rows = [
+        {
+            "instruction": "<image><image>" + question,
+            "chosen": answers[0],
+            "rejected": answers[1],
+            "images": [first, one],
+        }
+        for one in others
+    ]
+    pairs = [
+        [stock_row(options["model_name_or_path"], question, one, row["images"]) for one in answers] for row in rows
+    ]
+
+    def simpo(model):
+        margins = [stock_loss(model, [rejected]) - stock_loss(model, [chosen]) for chosen, rejected in pairs]
+        return -torch.sigmoid(torch.stack(margins) - 0.5).log().mean()
+
+    train_on_ranks(2, options, train_dataset=rows)
+    assert_step_matches_stock(options, [], loss_of=simpo)
+    assert logged(options, "computed_tokens")[0] < logged(options, "trained_tokens")[0] / 2
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("gemma4", {"text": {"use_bidirectional_attention": None}}),
+        ("mistral3", {"decoder": "mistral"}),
+        ("internvl", {"decoder": "qwen3_moe"}),
+        ("internvl", {"decoder": "granite"}),
+    ],
+)
+def test_other_decoders_give_the_stock_step(step_of, tiny_model, tmp_path, model_type, settings):
+    options = step_of(model_type) | {"model_name_or_path": tiny_model(model_type, **settings)}
+    rows, stock = image_rows(options, tmp_path, [0, 2])
+    train_on_ranks(2, options, train_dataset=rows)
+    assert_step_matches_stock(options, stock)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_type", LATER)
+def test_two_steps_leave_no_trained_weight_unused_and_no_other_changed(step_of, tmp_path, model_type):
+    options = step_of(model_type) | {"max_steps": 2, "learning_rate": 0.1, "weight_decay": 0.1, "optim": "adamw_torch"}
+    train_on_ranks(2, options, train_dataset=image_rows(options, tmp_path, [2])[0])
+    before, after = (load_stock(options[name]).state_dict() for name in ("model_name_or_path", "output_dir"))
+    changed = " ".join(name for name in before if not torch.equal(before[name], after[name]))
+    assert re.search("vis(ion|ual)", changed)
+    assert not re.search(r"audio|\.head\.", changed)
 
 
 def test_delta_nets_are_connected_whatever_the_config_calls_its_decoder(tiny_model):
@@ -137,7 +208,16 @@ def test_a_file_that_fails_to_decode_stops_every_rank(step_of, tmp_path):
     run_ranks(2, one_rank)
 
 
-@pytest.mark.parametrize(("model_type", "template"), [("qwen2_5_vl", "qwen2_vl"), ("idefics3", None)])
+@pytest.mark.parametrize(
+    ("model_type", "template"),
+    [
+        ("qwen2_5_vl", "qwen2_vl"),
+        ("idefics3", None),
+        swept("gemma3", "gemma3"),
+        swept("mistral3", "mistral_small"),
+        swept("internvl", "intern_vl"),
+    ],
+)
 def test_an_exported_adapter_answers_about_an_image_in_stock_transformers(step_of, tmp_path, model_type, template):
     options = step_of(model_type, 1) | {"finetuning_type": "lora", "template": template, "learning_rate": 0.1}
     options |= dict.fromkeys(UNFROZEN, True)

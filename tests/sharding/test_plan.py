@@ -19,8 +19,9 @@ planners = st.builds(
     split_all=st.booleans(),
     shares_all=st.booleans(),
 )
-windowed = st.builds(Mask, window=st.none() | st.integers(1, 40), sees_whole_images=st.booleans())
-masks = windowed | st.builds(Mask, period=st.integers(1, 40))
+windowed = st.builds(Mask, st.none() | st.integers(1, 40), st.none(), st.booleans(), st.just(False))
+sparing = st.integers(1, 9).map(lambda window: Mask(window, sees_whole_images=True, window_spares_images=True))
+masks = windowed | sparing | st.integers(1, 40).map(lambda period: Mask(period=period))
 
 
 @given(forests, planners)
@@ -38,7 +39,8 @@ def test_every_token_is_held_and_no_shard_is_empty(forest, planner):
 def test_each_copy_of_a_token_meets_what_it_may_see_once_and_nothing_else(forest, planner, mask):
     images, is_image = random_images(forest[0])
     plan = planner.plan(*forest).with_images(is_image)
-    allowed = allowed_pairs(forest[0], mask.window, forest[1], mask.period, images if mask.sees_whole_images else ())
+    in_images = images * mask.sees_whole_images, images * mask.window_spares_images
+    allowed, mask = allowed_pairs(forest[0], mask.window, forest[1], mask.period, *in_images), plan.simplest(mask)
     tokens = [shard.tolist() for shard in plan.token_indices()]
     for rank in range(plan.size):
         met = [[] for _ in tokens[rank]]

@@ -53,8 +53,11 @@ def trajectory(turns):
     return lengths, [None, *range(turns - 1), *range(turns)]
 
 
-def allowed_pairs(lengths, window=None, parents=(), period=None, images=()):
-    """Each token sees itself, and what the token before it sees. `images` are ranges of tokens."""
+def allowed_pairs(lengths, window=None, parents=(), period=None, images=(), spared=()):
+    """Each token sees itself, and what the token before it sees.
+
+    `images` are ranges of tokens that see each other, and `spared` those that do so whatever the window.
+    """
     sees, position, last_tokens = torch.eye(sum(lengths), dtype=torch.bool), [], []
     for length, parent in zip(lengths, parents or [None] * len(lengths), strict=True):
         before = None if parent is None else last_tokens[parent]
@@ -68,7 +71,10 @@ def allowed_pairs(lengths, window=None, parents=(), period=None, images=()):
         sees[image.start : image.stop, image.start : image.stop] = True
     if period:
         sees &= position[:, None] // period == position // period
-    return sees & (position[:, None] - position < (window or len(position)))
+    sees &= position[:, None] - position < (window or len(position))
+    for image in spared:
+        sees[image.start : image.stop, image.start : image.stop] = True
+    return sees
 
 
 def random_images(lengths, seed=0):

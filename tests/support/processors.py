@@ -71,10 +71,12 @@ def _gemma4(model_type):
     named = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
     named |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
     markup = "<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|think|>", "<|video|>"
-    processor = transformers.Gemma4Processor(
-        feature_extractor=transformers.Gemma4AudioFeatureExtractor(),
-        image_processor=transformers.Gemma4ImageProcessor(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70),
-        video_processor=transformers.Gemma4VideoProcessor(),
+    prefix = "Gemma4Unified" if "unified" in model_type else "Gemma4"
+    patches = {"patch_size": 4, "pooling_kernel_size": 2}
+    processor = getattr(transformers, f"{prefix}Processor")(
+        feature_extractor=getattr(transformers, f"{prefix}AudioFeatureExtractor")(),
+        image_processor=getattr(transformers, f"{prefix}ImageProcessor")(**patches, max_soft_tokens=70),
+        video_processor=getattr(transformers, f"{prefix}VideoProcessor")(),
         **_text("<|image|>", *markup, bos_token="<bos>", pad_token="<|endoftext|>", extra_special_tokens=named),
     )
     return processor, {f"{kind}_token_id": f"<|{kind}|>" for kind in ("image", "video", "audio")}
@@ -92,6 +94,7 @@ def _mistral3(model_type):
 def _glm4v(model_type):
     prefix = "Glm46V" if "moe" in model_type else "Glm4v"
     frames = [f"<|{edge}_of_{kind}|>" for kind in ("image", "video") for edge in ("begin", "end")]
+    frames += ["<|user|>", "<|observation|>", "</answer>"]
     processor = getattr(transformers, f"{prefix}Processor")(
         image_processor=getattr(transformers, f"{prefix}ImageProcessor")(size=dict(_AREAS)),
         video_processor=getattr(transformers, f"{prefix}VideoProcessor")(),

@@ -52,6 +52,17 @@ _FAMILIES = {
         _GEMMA4_VIT | {"position_embedding_size": 160, "use_clipped_linears": True, "standardize": True},
         {"audio_config": _GEMMA4_AUDIO | {"subsampling_conv_channels": [4, 4]}},
     ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        {
+            "layer_types": ["sliding_attention", "full_attention"],
+            "sliding_window": 8,
+            "global_head_dim": 16,
+            "pad_token_id": 0,
+        },
+        {"patch_size": 4, "pooling_kernel_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 70},
+        {"audio_config": {"audio_embed_dim": 8}},
+    ),
     "mistral3": ("ministral3", {}, _VIT | {"image_size": 224, "patch_size": 14}, {}),
     "glm4v": ("glm4v_text", _GLM_TEXT, _MERGING_VIT | {"image_size": 56}, {}),
     "glm4v_moe": (

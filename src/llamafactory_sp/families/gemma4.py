@@ -1,6 +1,6 @@
 """Gemma 4, whose full layers have wider heads than its sliding ones, and whose last layers may reuse earlier keys.
 
-An image keeps its shape and fills a budget of tokens. In the larger models' sliding layers, those attend both ways.
+An image keeps its shape and fills a budget of tokens. In the larger models, those attend both ways.
 """
 
 from collections.abc import Sequence
@@ -67,3 +67,12 @@ class Gemma4(Family):
     media = Gemma4Media
     projectors = ("embed_vision",)
     has_exact_sdpa = False  # its audio tower refuses SDPA, and with that the whole model does
+
+
+class Gemma4Unified(Family):
+    """It has no tower, and embeds each patch by itself."""
+
+    model_types = ("gemma4_unified",)
+    is_tested = True
+    media = Gemma4Media
+    towers, projectors = ("embed_vision",), ("multimodal_embedder",)

@@ -155,8 +155,8 @@ def _attend(
     if isinstance(attention_mask, Tensor):
         raise Unshardable("a mask that it builds itself")
     mask = Mask(sliding_window) if attention_mask is None else attention_mask.meaning
-    if mask.sees_whole_images and not shard_attention.plan.longest_image:  # so the blocks are not ours
-        raise Unshardable("a mask with blocks of two-way attention")
+    if attention_mask is not None and not shard_attention.plan.longest_image and attention_mask.has_blocks:
+        raise Unshardable("a mask with blocks of two-way attention that are not images")
     if query_scales is not None:
         query = (query * query_scales[..., None]).to(query.dtype)
     inputs = Qkv(*(one.squeeze(0).transpose(0, 1) for one in (query, key, value)))  # [1, H, T/P, D] -> [T/P, H, D]

@@ -2,9 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import torch
+from torch import Tensor
 from transformers import masking_utils as stock
 
 from llamafactory_sp.models.reach import Unshardable
@@ -24,21 +26,12 @@ class StockMask:
     """Reaches the layers in the place of a tensor."""
 
     def __init__(self, *, mask_function: Rule, **settings: object) -> None:
-        mask, is_ordered = CAUSAL, False
-        for rule in _conditions(mask_function):
-            if rule is stock.causal_mask_function:
-                is_ordered = True
-            elif _is_causal_or_in_a_block(rule):
-                is_ordered, mask = True, mask._replace(sees_whole_images=True)
-            elif rule.__code__ is _WINDOW and mask.reach is None:
-                mask = mask._replace(window=inspect.getclosurevars(rule).nonlocals["sliding_window"])
-            elif rule.__code__ is _PERIOD and mask == CAUSAL:
-                mask = mask._replace(period=inspect.getclosurevars(rule).nonlocals["chunk_size"])
-            else:
-                raise _unknown_rule()
-        if not is_ordered or (mask.period and mask.sees_whole_images):
-            raise _unknown_rule()
-        self.meaning: Mask = mask
+        self.meaning, self._block_ids = _read(mask_function)
+
+    @cached_property
+    def has_blocks(self) -> bool:
+        """Whether any token of this shard lies in a two-way block. Asking makes the host wait."""
+        return self._block_ids is not None and bool((self._block_ids >= 0).any())
 
     def __getitem__(self, index: tuple[slice, ...]) -> Self:
         """Gemma 4 takes the rows whose logits are wanted, which are all of them."""
@@ -47,25 +40,49 @@ class StockMask:
         return self
 
 
+def _read(rule: Rule) -> tuple[Mask, Tensor | None]:
+    """One order of tokens, and at most one limit on how far it reaches. With each token's block, if it has those."""
+    conditions = list(dict.fromkeys(_conditions(rule)))
+    limits = [one for one in conditions if one.__code__ in (_WINDOW, _PERIOD)]
+    if len(limits) > 1 or len(orders := [one for one in conditions if one not in limits]) != 1:
+        raise _unknown_rule()
+    mask, block_ids = (CAUSAL, None) if orders[0] is stock.causal_mask_function else _or_in_a_block(orders[0])
+    for limit in limits:
+        if limit.__code__ is _WINDOW and not mask.window:
+            mask = mask._replace(window=_captured(limit, "sliding_window"))
+        elif mask == CAUSAL:
+            mask = Mask(period=_captured(limit, "chunk_size"))
+        else:
+            raise _unknown_rule()
+    return mask, block_ids
+
+
+def _or_in_a_block(rule: Rule) -> tuple[Mask, Tensor]:
+    parts = _captured(rule, "mask_functions") if rule.__code__ is _ANY_OF else ()
+    if [getattr(part, "__code__", None) for part in parts[1:]] != [_BLOCKS]:
+        raise _unknown_rule()
+    outside, _ = _read(parts[0])
+    if outside != Mask(outside.window):
+        raise _unknown_rule()
+    mask = outside._replace(sees_whole_images=True, window_spares_images=bool(outside.window))
+    return mask, _captured(parts[1], "block_sequence_ids")
+
+
+def _captured(rule: Rule, name: str) -> Any:
+    return inspect.getclosurevars(rule).nonlocals[name]
+
+
 def _conditions(rule: Rule) -> Iterator[Rule]:
     """Those that must all hold. The plan keeps packed samples apart, so that one is left out."""
     if not inspect.isfunction(rule):
         raise _unknown_rule()
     if rule.__code__ is _ALL_OF:
-        for part in inspect.getclosurevars(rule).nonlocals["mask_functions"]:
+        for part in _captured(rule, "mask_functions"):
             yield from _conditions(part)
     elif rule.__code__ is _BY_POSITION:
-        yield from _conditions(inspect.getclosurevars(rule).nonlocals["mask_function"])
+        yield from _conditions(_captured(rule, "mask_function"))
     elif rule.__code__ is not _PACKED:
         yield rule
-
-
-def _is_causal_or_in_a_block(rule: Rule) -> bool:
-    if rule.__code__ is not _ANY_OF:
-        return False
-    first, *others = inspect.getclosurevars(rule).nonlocals["mask_functions"]
-    is_blocks = [getattr(other, "__code__", None) for other in others] == [_BLOCKS]
-    return is_blocks and list(_conditions(first)) == [stock.causal_mask_function]
 
 
 def _unknown_rule() -> Unshardable:

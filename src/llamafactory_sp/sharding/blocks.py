@@ -111,6 +111,21 @@ def ahead_blocks(queries: Chunk, keys: Chunk, images: Iterable[range]) -> Iterat
             yield Block(ours, theirs, causal=queries == keys)
 
 
+def behind_blocks(queries: Chunk, keys: Chunk, images: Iterable[range], window: int) -> Iterator[Block]:
+    """What queries see of their image beyond the window. That is causal, once the keys are moved on by the window."""
+    moved = Chunk(keys.tokens, keys.position + window)
+    for image in images:
+        start, stop = max(queries.position, image.start + window), min(queries.end, image.stop)
+        level = range(max(start, moved.position), min(stop, moved.end))  # where both have tokens
+        before = moved.inside(range(image.start + window, start))
+        blocks = [
+            Block(queries.inside(range(start, stop)), before, causal=False),
+            Block(queries.inside(level), moved.inside(level), causal=True),
+            Block(queries.inside(range(max(start, level.stop), stop)), moved.inside(level), causal=False),
+        ]
+        yield from (block for block in blocks if block.queries and block.keys)
+
+
 def _period_blocks(queries: Chunk, keys: Chunk, period: int) -> Iterator[Block]:
     if keys.position > queries.position:
         return

@@ -12,6 +12,8 @@ class Mask(NamedTuple):
     """Chunked attention: only those since the last position that is a multiple of this. Never with a window."""
     sees_whole_images: bool = False
     """An image's tokens also see its later ones."""
+    window_spares_images: bool = False
+    """With that: they see its earlier ones even beyond the window."""
 
     @property
     def reach(self) -> int | None:

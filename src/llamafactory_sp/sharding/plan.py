@@ -9,7 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamafactory_sp.sharding.blocks import Block, Chunk, Stair, ahead_blocks, consecutive, local_blocks, stair_blocks
+from llamafactory_sp.sharding.blocks import (
+    Block,
+    Chunk,
+    Stair,
+    ahead_blocks,
+    behind_blocks,
+    consecutive,
+    local_blocks,
+    stair_blocks,
+)
 from llamafactory_sp.sharding.mask import CAUSAL, Mask
 from llamafactory_sp.sharding.zigzag import chunk_length
 
@@ -105,7 +114,8 @@ class Plan:
     def simplest(self, mask: Mask) -> Mask:
         """Without the rules that change nothing here."""
         window, period = (size if size and size < self.longest_path else None for size in (mask.window, mask.period))
-        return Mask(window, period, mask.sees_whole_images and self.longest_image > 1)
+        spares_images = mask.window_spares_images and window is not None and window < self.longest_image
+        return Mask(window, period, mask.sees_whole_images and self.longest_image > 1, spares_images)
 
     @cached_property
     def has_split_trees(self) -> bool:
@@ -156,7 +166,7 @@ class Plan:
             if source == rank or placed.owner is None:
                 blocks += self._within(placed, rank, source, mask)
                 if mask.sees_whole_images and placed.chain.images:
-                    blocks += self._ahead(placed, rank, source)
+                    blocks += self._in_images(placed, rank, source, mask)
         for ancestor, its_viewers in viewers:
             if (source == rank or ancestor.owner is None) and (keys := self._chunks(ancestor, source)):
                 blocks += _on_ancestor(its_viewers, keys, mask)
@@ -273,12 +283,15 @@ class Plan:
             if queries and keys:
                 yield Block(queries, keys, causal=False)
 
-    def _ahead(self, placed: _Placed, rank: int, source: int) -> Iterator[Block]:
+    def _in_images(self, placed: _Placed, rank: int, source: int, mask: Mask) -> Iterator[Block]:
+        """What their tokens see beyond what text would."""
         images = placed.chain.images
         for queries, keys in product(self._chunks(placed, rank), self._chunks(placed, source)):
-            first = bisect_right(images, keys.position, key=lambda image: image.stop)
-            stop = bisect_left(images, queries.end, key=lambda image: image.start)
-            yield from ahead_blocks(queries, keys, images[first:stop])
+            first = bisect_right(images, max(queries.position, keys.position), key=lambda image: image.stop)
+            shared = images[first : bisect_left(images, min(queries.end, keys.end), key=lambda image: image.start)]
+            yield from ahead_blocks(queries, keys, shared)
+            if mask.window and mask.window_spares_images:
+                yield from behind_blocks(queries, keys, shared, mask.window)
 
 
 def _on_ancestor(viewers: list[_Viewer], keys: list[Chunk], mask: Mask) -> Iterator[Block]:
