@@ -22,7 +22,9 @@ IMAGES_ONLY = ["gemma3", "gemma4", "mistral3", "glm4v", "internvl"]
 def prepare(tiny_model):
     def run(model, rows, **settings):
         folder = tiny_model(model, weights=False) if isinstance(model, str) else model
-        return Prepared({"model_name_or_path": folder, "cutoff_len": 4096} | settings, {"train": rows})
+        return Prepared(
+            {"model_name_or_path": folder, "cutoff_len": 4096} | settings, {"train": rows} if rows else None
+        )
 
     return run
 
@@ -80,7 +82,7 @@ def test_the_saved_processor_prompts_as_the_model_was_trained(prepare, tmp_path,
     if vendor:
         (folder / "chat_template.jinja").write_text(VENDOR_TEMPLATES[vendor].read_text())
     (image,) = save_images(tmp_path, (56, 56))
-    prepared = prepare(folder, [asking(image)], template=template)
+    prepared = prepare(folder, [asking(image)], template=template, crop_to_patches=True)
     processor = AutoProcessor.from_pretrained(folder)
     processor.tokenizer, processor.chat_template = prepared.tokenizer, prepared.tokenizer.chat_template
     question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]

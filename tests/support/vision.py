@@ -58,6 +58,7 @@ _FAMILIES = {
             "layer_types": ["sliding_attention", "full_attention"],
             "sliding_window": 8,
             "global_head_dim": 16,
+            "final_logit_softcapping": 3.0,
             "pad_token_id": 0,
         },
         {"patch_size": 4, "pooling_kernel_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 70},
@@ -95,7 +96,7 @@ def _as_if_trained(model):
             tensor.normal_(std=0.2)
         elif name.endswith("input_max"):
             tensor.fill_(2.0)
-        elif name.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):
+        elif name.endswith("q_norm.weight") and model.config.model_type == "gemma4":
             tensor /= len(tensor) ** 0.5  # its scores have no other scale, and sharp ones magnify rounding
     return with_lasting_states(model)
 

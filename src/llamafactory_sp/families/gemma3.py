@@ -59,4 +59,3 @@ class Gemma3(Family):
     is_tested = True
     media = Gemma3Media
     towers = ("embeddings", "encoder", "post_layernorm")  # all of SigLIP but its pooling head, which nothing reads
-    logit_softcap = None  # unlike the text model, it never applies one

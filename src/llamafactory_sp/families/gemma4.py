@@ -63,7 +63,7 @@ class Gemma4Text(Family):
 
 class Gemma4(Family):
     model_types = ("gemma4",)
-    is_tested = True
+    is_tested = keeps_logit_rule = True
     media = Gemma4Media
     projectors = ("embed_vision",)
     has_exact_sdpa = False  # its audio tower refuses SDPA, and with that the whole model does
@@ -73,6 +73,6 @@ class Gemma4Unified(Family):
     """It has no tower, and embeds each patch by itself."""
 
     model_types = ("gemma4_unified",)
-    is_tested = True
+    is_tested = keeps_logit_rule = True
     media = Gemma4Media
     towers, projectors = ("embed_vision",), ("multimodal_embedder",)

@@ -52,4 +52,3 @@ class Idefics3(Family):
     model_types = ("idefics3", "smolvlm")
     is_tested = True
     media = IdeficsMedia
-    logit_scale, logit_softcap = 1.0, None  # its head is plain, whatever its decoder's would be

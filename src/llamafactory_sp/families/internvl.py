@@ -53,4 +53,3 @@ class InternVl(Family):
     model_types = ("internvl",)
     is_tested = True
     media = InternVlMedia
-    logit_scale, logit_softcap = 1.0, None  # its head is plain, whatever its decoder's would be

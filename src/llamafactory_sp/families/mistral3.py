@@ -35,20 +35,18 @@ class PixtralMedia(MediaProcessor):
         return self.processor.patch_size * self.processor.spatial_merge_size
 
     def measured(self, item: MediaItem, sizing: Sizing = BY_PROCESSOR) -> MediaItem:
-        processor, side = self.processor.image_processor, self._token_side
+        processor, side, size = self.processor.image_processor, self._token_side, item.size
         # LLaMA-Factory rounds up to a patch, and the projector then drops one that is left over.
         step = get_size_dict(processor.patch_size)["height"] if sizing.as_upstream else side
+        longest = processor.size.longest_edge
 
-        def grid(size: Sequence[int]) -> tuple[int, ...]:
-            limit = processor.size.longest_edge
-            height, width = get_resize_output_image_size(shape_only(*size)[0], limit, step, "channels_first")
-            return 1, height // side, width // side, step
+        def grid(size: Sequence[int]) -> list[int]:
+            sides = get_resize_output_image_size(shape_only(*size)[0], longest, step, "channels_first")
+            return [length // side for length in sides]
 
-        size = item.size
-        if math.prod(grid(size)[1:3]) < 2:  # the model fails on an image of one token, and a sliver has none
-            least = math.ceil(2 * side * max(max(size) / processor.size.longest_edge, 1))
-            size = [max(length, least) for length in size]
-        return item._replace(size=size, grid=grid(size))
+        if math.prod(grid(size)) < 2:  # the model fails on an image of one token, and a sliver has none
+            size = [max(length * longest // max(*size, longest), 2 * side) for length in size]
+        return item._replace(size=size, grid=(1, *grid(size), step))
 
     def tokens_per_slice(self, item: MediaItem) -> int:
         return item.grid[1] * item.grid[2]
@@ -70,4 +68,3 @@ class Mistral3(Family):
     model_types = ("mistral3",)
     is_tested = True
     media = PixtralMedia
-    logit_scale, logit_softcap = 1.0, None  # its head is plain, whatever its decoder's would be

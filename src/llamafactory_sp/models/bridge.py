@@ -13,7 +13,7 @@ from llamafactory_sp.attention.kernels.interface import Qkv, Softmax, accumulato
 from llamafactory_sp.attention.micro_batch import MicroBatchAttention
 from llamafactory_sp.attention.transport import all_to_all
 from llamafactory_sp.data.shards import Shard
-from llamafactory_sp.families import RECURRENT_FORWARDS, decoder_of, family_of
+from llamafactory_sp.families import decoder_of, recurrent_forward
 from llamafactory_sp.models.anatomy import Model, decoder_layers, whole_body, without_adapter
 from llamafactory_sp.models.experts import balancing_loss
 from llamafactory_sp.models.head import LossRule, summed_loss, token_losses, token_losses_through
@@ -50,14 +50,13 @@ def connect(
     decoder.adapt(decoder_layers(model))
     # These replace `forward` rather than wrap the module, so that the hooks of ZeRO-3 and FSDP2 still surround them.
     for module in model.modules():
-        if forward := RECURRENT_FORWARDS.get(type(module).__name__):
+        if forward := recurrent_forward(module):
             module.forward = MethodType(forward, module)
             module.register_forward_pre_hook(partial(_check_still_ours, forward))
     tiling = MlpTiling(model) if tiles_mlp else None
     model.forward = partial(_shard_loss, model, whole_body(model), Reach(model), aux_loss_coef, tiling)
-    head, family = model.get_output_embeddings(), family_of(model.config)
-    rule = LossRule.of(family if family.media else decoder, smoothing, is_fused=fuses_head)
-    head.forward = partial(_head_loss, head, head.forward, rule)
+    head = model.get_output_embeddings()
+    head.forward = partial(_head_loss, head, head.forward, LossRule.of(decoder, smoothing, is_fused=fuses_head))
 
 
 def connect_one_sample_at_a_time(model: Model, *, smoothing: float = 0.0) -> None:
