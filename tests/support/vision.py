@@ -54,13 +54,7 @@ _FAMILIES = {
     ),
     "gemma4_unified": (
         "gemma4_unified_text",
-        {
-            "layer_types": ["sliding_attention", "full_attention"],
-            "sliding_window": 8,
-            "global_head_dim": 16,
-            "final_logit_softcapping": 3.0,
-            "pad_token_id": 0,
-        },
+        {},
         {"patch_size": 4, "pooling_kernel_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 70},
         {"audio_config": {"audio_embed_dim": 8}},
     ),

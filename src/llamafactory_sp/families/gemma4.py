@@ -57,7 +57,7 @@ class Gemma4Media(MediaProcessor):
 
 
 class Gemma4Text(Family):
-    model_types = ("gemma4_text",)
+    model_types = ("gemma4_text", "gemma4_unified_text")
     is_tested = True
 
 
