@@ -1,7 +1,7 @@
 """Saying again, in the words of transformers 4, what it would otherwise misread. Serving tools lag behind."""
 
-import copy
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,21 +10,31 @@ from peft import PeftModel
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
+from llamafactory_sp.config.files import read_json_object
+
+logger = logging.getLogger(__name__)
+
 _OUTSIDE_SCALING = ("rope_theta", "partial_rotary_factor")
+# The families of transformers 4 whose sliding layers have rotary settings of their own.
+_ONE_BASE, _TWO_BASES = ("olmo3",), ("gemma3_text", "gemma3n_text")
+_OLD_LAYER_TYPES = {"granitemoehybrid": {"linear_attention": "mamba", "full_attention": "attention"}}
+_NEW_TOKENIZERS = ("TokenizersBackend", "Qwen3_5Tokenizer")
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 def restate_config(folder: Path, config: PreTrainedConfig, dtype: torch.dtype | None) -> None:
     """Also records `dtype`, where the weights were saved in another type than the model's."""
-    saved = json.loads((folder / CONFIG_NAME).read_text(encoding="utf-8"))
+    saved, text = read_json_object(folder / CONFIG_NAME), config.get_text_config()
     for part in (saved, *(saved[name] for name in config.sub_configs if saved.get(name))):
         if part.get("dtype"):
             part["dtype"] = part["torch_dtype"] = str(dtype or part["dtype"]).removeprefix("torch.")
-    restated, text = copy.deepcopy(saved), config.get_text_config()
-    place = next((restated[name] for name in config.sub_configs if getattr(config, name) is text), restated)
+    place = next((saved[name] for name in config.sub_configs if getattr(config, name) is text), saved)
     place |= _old_rope(place.get("rope_parameters") or {}, text)
-    # A family that transformers 4 never had may take those keys amiss.
-    _write(folder / CONFIG_NAME, restated if _rope_read(config, restated) == _rope_read(config, saved) else saved)
+    if "num_experts" in text.attribute_map:
+        place["num_experts"] = text.num_experts
+    if names := _OLD_LAYER_TYPES.get(text.model_type):
+        place["layer_types"] = [names.get(name, name) for name in place["layer_types"]]
+    _write(folder / CONFIG_NAME, saved)
 
 
 def _old_rope(rope: Mapping[str, object], text: PreTrainedConfig) -> dict[str, object]:
@@ -38,21 +48,23 @@ def _old_rope(rope: Mapping[str, object], text: PreTrainedConfig) -> dict[str, o
         scaling["type"] = scaling.pop("rope_type")
         scaling.pop("original_max_position_embeddings", None)
     old["rope_scaling"] = None if scaling == {"rope_type": "default"} else scaling
-    return old | ({"rope_local_base_freq": sliding["rope_theta"]} if isinstance(sliding, Mapping) else {})
+    if full is rope or text.model_type in _ONE_BASE:
+        return old
+    if isinstance(sliding, Mapping) and text.model_type in _TWO_BASES:
+        return old | {"rope_local_base_freq": sliding["rope_theta"]}
+    return {}
 
 
-def _rope_read(config: PreTrainedConfig, saved: dict[str, object]) -> object:
-    try:
-        text = type(config)(**config._decode_special_floats(copy.deepcopy(saved))).get_text_config()
-    except Exception:  # each family validates in its own way
-        return None
-    return {name: value for name, value in (getattr(text, "rope_parameters", None) or {}).items() if name != "type"}
+def warn_of_older_readers(config: PreTrainedConfig) -> None:
+    text = config.get_text_config()
+    if text.model_type in _ONE_BASE and len({kind["rope_theta"] for kind in text.rope_parameters.values()}) > 1:
+        logger.warning("Serve this model with transformers 5: version 4 would give its sliding layers rope_theta too.")
 
 
 def restate_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
-    saved = json.loads((folder / _TOKENIZER_CONFIG).read_text(encoding="utf-8"))
-    if saved["tokenizer_class"] == "TokenizersBackend":
-        saved["tokenizer_class"] = "PreTrainedTokenizerFast"
+    saved = read_json_object(folder / _TOKENIZER_CONFIG)
+    if saved["tokenizer_class"] in _NEW_TOKENIZERS:
+        saved["tokenizer_class"] = "PreTrainedTokenizerFast"  # which goes by tokenizer.json alone
         saved.setdefault("model_input_names", tokenizer.model_input_names)
     if isinstance(saved.get("extra_special_tokens"), list):
         saved["additional_special_tokens"] = saved.pop("extra_special_tokens")
@@ -68,7 +80,7 @@ def restate_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
 def restate_tied_head(folder: Path, model: PeftModel) -> None:
     """PEFT leaves a tied head out of `modules_to_save`, so its releases before 0.18 would keep the base's."""
     if tied := getattr(model.active_peft_config, "modules_to_tie", None):
-        saved = json.loads((folder / ADAPTER_CONFIG_NAME).read_text(encoding="utf-8"))
+        saved = read_json_object(folder / ADAPTER_CONFIG_NAME)
         saved["modules_to_save"] = sorted({*saved["modules_to_save"], *tied})
         _write(folder / ADAPTER_CONFIG_NAME, saved)
 

@@ -1,5 +1,6 @@
 """Finding, before the first step, whatever would stop the final save or the loading of its result."""
 
+import json
 import os
 import pickle
 import shutil
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import torch
 from peft import PeftModel
-from transformers import TrainingArguments
+from transformers import PreTrainedConfig, TrainingArguments
 from transformers.utils import CONFIG_NAME
 
 from llamafactory_sp.errors import UserError
@@ -29,7 +30,9 @@ def rehearse_saving(writer: ModelWriter, processing: Processing, arguments: Trai
             write_processing(processing, draft)
             pickle.dumps(arguments)
             writer.write_settings(draft, is_final=True)  # an adapter's too, since `export` must
-            type(base.config).from_json_file(draft / CONFIG_NAME)
+            read = _rope(type(base.config).from_json_file(draft / CONFIG_NAME))
+            if read | _rope(base.config) != read:
+                raise ValueError("its config would be read with other rotary positions.")
         except Exception as error:  # each library and family has its own
             raise UserError(
                 f"The trained model could not be saved and loaded again: {' '.join(str(error).split())}\n"
@@ -37,6 +40,11 @@ def rehearse_saving(writer: ModelWriter, processing: Processing, arguments: Trai
             ) from None
         names = [path.name for path in draft.iterdir()]
     _check_folder(folder, names, sum(tensor.nbytes for tensor in (*state.values(), *writer.carried_over.values())))
+
+
+def _rope(config: PreTrainedConfig) -> dict[str, object]:
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return json.loads(json.dumps({name: value for name, value in rope.items() if name != "type"}))
 
 
 def _shapes(writer: ModelWriter) -> State:

@@ -14,7 +14,12 @@ from llamafactory_sp.models.adapters import save_base_changes
 from llamafactory_sp.models.anatomy import Model, without_adapter
 from llamafactory_sp.models.saved.base_files import BaseFiles, read_base_files
 from llamafactory_sp.models.saved.form import State, StoredForm
-from llamafactory_sp.models.saved.older_readers import restate_config, restate_tied_head, restate_tokenizer
+from llamafactory_sp.models.saved.older_readers import (
+    restate_config,
+    restate_tied_head,
+    restate_tokenizer,
+    warn_of_older_readers,
+)
 
 Processing = PreTrainedTokenizerBase | ProcessorMixin
 
@@ -24,6 +29,7 @@ class ModelWriter:
 
     def __init__(self, model: Model, config: PreTrainedConfig, options: Options) -> None:
         """`config` is the base's, from before loading."""
+        warn_of_older_readers(config)
         if isinstance(model, PeftModel):
             files = BaseFiles({}, _frozen_in_adapter(model, options))
         else:
