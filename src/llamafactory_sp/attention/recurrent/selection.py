@@ -41,6 +41,10 @@ class RecurrentSpec(NamedTuple):
     key_width: int = 64
     value_width: int = 64
 
+    @property
+    def works(self) -> list[Mixing]:
+        return [Mixing.CONVOLUTION, *filter(None, [self.rule])]
+
 
 class _Library(NamedTuple):
     name: str
@@ -60,15 +64,19 @@ def choose_recurrent_kernels(spec: RecurrentSpec | None, heads: HeadSpec, world:
     """`heads` tells the device and the type. All ranks call this together."""
     if spec is None:
         return RecurrentKernels()
-    needed = [Mixing.CONVOLUTION, *filter(None, [spec.rule])]
-    chosen = _usable(needed, spec, heads, world) if heads.capability > (0, 0) else []
-    sources = (f"{work} by {_LIBRARY_OF[work].name if work in chosen else 'plain torch'}" for work in needed)
-    logger.info("Recurrent layers: %s.", ", ".join(sources))
+    chosen = _usable(spec.works, spec, heads, world) if heads.capability > (0, 0) else []
     return RecurrentKernels(
         fla_convolution if Mixing.CONVOLUTION in chosen else plain_convolution,
         fla_delta_rule if Mixing.DELTA_RULE in chosen else plain_delta_rule,
         library_mamba2 if Mixing.MAMBA2 in chosen else plain_mamba2,
     )
+
+
+def describe_recurrent(kernels: RecurrentKernels, spec: RecurrentSpec) -> str:
+    plain = dict(
+        zip(Mixing, (ours is stock for ours, stock in zip(kernels, RecurrentKernels(), strict=True)), strict=True)
+    )
+    return ", ".join(f"{work} by {'plain torch' if plain[work] else _LIBRARY_OF[work].name}" for work in spec.works)
 
 
 def _usable(needed: list[Mixing], spec: RecurrentSpec, heads: HeadSpec, world: World) -> list[Mixing]:
