@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.training.checkpoints.damage import damage_to
+from llamafactory_sp.training.checkpoints.record import read_record
 from tests.support import engines  # noqa: F401 (it sets DeepSpeed up for forked ranks)
 from tests.support.sweep import swept
 from tests.support.training import load_stock, logged, train_on_ranks
@@ -53,7 +54,7 @@ def put_checkpoint_in_place(run):
     [
         *((run, {}) for run in ("full", "lora", "dpo", "zero2", "fsdp2")),
         *(swept(run, {}) for run in ("zero1_bf16", "zero3", "zero3_lora", "fsdp2_lora", "fsdp2_sharded")),
-        *(swept(run, {"sequence_parallel_size": 1}) for run in ("zero2", "zero3", "fsdp2", "fsdp2_sharded")),
+        *(swept(run, {"sequence_parallel_size": 1}) for run in ("zero1_bf16", "zero2", "zero3", "fsdp2_sharded")),
     ],
     ids=str,
 )
@@ -66,6 +67,7 @@ def test_a_checkpoint_resumes_to_the_uninterrupted_curve(run, changes):
     (checkpoint / "trainer_state.json").write_text(json.dumps(state))
     train(run, **changes)
     assert logged(config(run), "mark") == [1]
+    assert read_record(Path("out/checkpoint-9")).is_early  # so that the next resume builds the same model
     assert_figures_are_the_releases(run)
 
 

@@ -7,6 +7,7 @@ import resource
 import shutil
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -133,6 +134,7 @@ def test_a_second_job_is_refused_and_a_killed_one_blocks_nothing(options):
             train(options, overwrite_output_dir=True)
         job.kill()
         os.waitpid(job.pid, 0)
+        (folder / ".tmp0L86p1").touch()  # as from a kill in the final save
         train(options, max_steps=1)
     finally:
         job.kill()
@@ -204,6 +206,27 @@ def test_a_run_resumes_on_another_number_of_ranks(options, tiny_model, monkeypat
     assert logged(options, "loss") == pytest.approx(losses, rel=1e-5)
     torch.testing.assert_close(saved_weights(folder), weights, rtol=0, atol=1e-4)  # a hundredth of a step
     assert not list(folder.glob(".*"))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("engine", ["zero1", "zero2", "zero3"])
+def test_float32_master_weights_and_moments_survive_a_conversion(options, engine):
+    """Under bf16 another layout rounds differently, so the state itself is compared, by DeepSpeed's own reader."""
+    from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+
+    def state_at_the_end(ranks):
+        def read(trainer, *args):
+            for name, weight in trainer.model.named_parameters():
+                moments = (safe_get_full_optimizer_state(weight, key) for key in ("exp_avg", "exp_avg_sq"))
+                state[name] = safe_get_full_fp32_param(weight), *moments
+
+        state, ShardTrainer.save_state = {}, read
+        train(options | ENGINES[engine], bf16=True, max_steps=2, sequence_parallel_size=ranks)
+        return state
+
+    before, after = (run_ranks(ranks, partial(state_at_the_end, ranks))[0] for ranks in (2, 3))
+    assert len(before) == 21
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
 @pytest.mark.sweep

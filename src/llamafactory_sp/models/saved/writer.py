@@ -1,6 +1,5 @@
 """Writing a model or an adapter, and its tokenizer, the same way after every engine."""
 
-import copy
 from pathlib import Path
 
 import torch
@@ -8,7 +7,6 @@ from peft import PeftModel
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.distributed.world import World
 from llamafactory_sp.models.adapter_files import read_adapter
 from llamafactory_sp.models.adapters import save_base_changes
 from llamafactory_sp.models.anatomy import Model, without_adapter
@@ -37,7 +35,6 @@ class ModelWriter:
         self.model, self.carried_over, self._base = model, files.unloaded, without_adapter(model)
         dtype = None if options.run.save_dtype == "auto" else getattr(torch, options.run.save_dtype)
         self.form = StoredForm(dtype, files.shapes, getattr(self._base, "_weight_conversions", None))
-        self.base = files
 
     def write_adapter(self, folder: Path, state: State, *, is_final: bool) -> None:
         model = self.model
@@ -66,21 +63,6 @@ class ModelWriter:
         self._base.generation_config._original_object_hash = hash(self._base.generation_config)
         self._base.save_pretrained(folder, state_dict=state, **settings)
         restate_config(folder, self._base.config, dtype)
-
-    def write(self, folder: Path, state: State, *, is_final: bool) -> None:
-        if state:
-            self.write_adapter(folder, state, is_final=is_final)
-        else:
-            self.write_settings(folder, is_final=is_final)
-
-    def as_stored(self, state: State, *, is_final: bool) -> State:
-        return self.form.of(self._base, state, is_final=is_final)
-
-
-def writer_for_parts(writer: ModelWriter | None, model: PreTrainedModel, world: World) -> ModelWriter:
-    namer = copy.copy(writer) if writer else ModelWriter.__new__(ModelWriter)
-    namer.form, namer._base = world.broadcast(writer and writer.form), model
-    return namer
 
 
 def write_processing(processing: Processing, folder: Path) -> None:

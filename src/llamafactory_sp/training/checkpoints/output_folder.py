@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 _MODEL_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "config.json")
 _ADAPTER_FILES = ("adapter_model.*", "adapter_config.json", BASE_CHANGES)
+_UNFINISHED_WEIGHTS = ".tmp" + "[0-9A-Za-z]" * 6  # what a kill leaves of a file of safetensors
 _RESULTS = (LOG_FILE, "*_results.json", "trainer_state.json", "training_*.png")
 
 
@@ -23,6 +24,8 @@ def claim_folder(folder: Path, resumed: Path | None) -> None:
     """Move the checkpoints that are not part of this run's past aside, where no resume or rotation finds them."""
     for path in (*folder.glob(".deleting-checkpoint-*"), *folder.glob(CONVERTED)):
         shutil.rmtree(path)
+    for path in filter(Path.is_file, folder.glob(_UNFINISHED_WEIGHTS)):
+        path.unlink()
     for path in filter(was_cut_short, checkpoint_folders(folder).values()):
         delete_checkpoint(path)
     checkpoints = checkpoint_folders(folder)

@@ -49,6 +49,8 @@ class Record(NamedTuple):
     stream: Progress | None = None
     files: dict[str, int] | None = None
     """Their sizes in bytes, by their paths in the checkpoint."""
+    is_early: bool = False
+    """Whether the run began under version 1, which chose other weights to train for ties and new tokens."""
 
 
 def checkpoint_folders(folder: Path) -> dict[int, Path]:
@@ -71,7 +73,8 @@ def read_record(checkpoint: Path) -> Record:
         raise UserError(f"{checkpoint} comes from a newer llamafactory-sp. Upgrade to resume from it.")
     run = RunIdentity(**{field: content["run"][key] for key, field in _KEYS.items() if key in content["run"]})
     stream = TypeAdapter(Progress).validate_python(content["stream"]) if "stream" in content else None
-    return Record(run, content["unlogged_steps"], stream, content.get("files"))
+    is_early = content.get("is_early", content["format_version"] == 1)
+    return Record(run, content["unlogged_steps"], stream, content.get("files"), is_early)
 
 
 def unseal(checkpoint: Path) -> None:
@@ -94,6 +97,8 @@ def seal(checkpoint: Path, record: Record) -> None:
     content = {"format_version": FORMAT_VERSION, "run": run, "unlogged_steps": record.unlogged_steps}
     if record.stream:
         content["stream"] = record.stream
+    if record.is_early:
+        content["is_early"] = True
     marker.write_text(json.dumps(content | {"files": record.files}, indent=2, default=vars))
     _flush(marker)
     marker.rename(checkpoint / RECORD)

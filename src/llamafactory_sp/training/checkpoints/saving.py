@@ -15,6 +15,7 @@ from llamafactory_sp.training.checkpoints.record import (
     delete_checkpoint,
     flush,
     is_complete,
+    read_record,
     seal,
     unseal,
 )
@@ -35,11 +36,11 @@ class Checkpointer:
         self._world, self._engine, self._arguments = layout.world, layout.engine, layout.arguments
         self._current, self._limit, self._way_on = current, limit or 0, way_on
         self.saved: str | None = None
-        self.saved_step = 0
+        """The checkpoint that was last written, or resumed from."""
+        self.saved_step, self._is_early = 0, False
 
-    def note(self, checkpoint: Path, step: int) -> None:
-        """The one that was written or resumed from last."""
-        self.saved, self.saved_step = str(checkpoint), step
+    def go_on_from(self, checkpoint: Path, step: int) -> None:
+        self.saved, self.saved_step, self._is_early = str(checkpoint), step, read_record(checkpoint).is_early
 
     @contextmanager
     def saving(self, checkpoint: Path, state: TrainerState) -> Iterator[None]:
@@ -57,7 +58,7 @@ class Checkpointer:
                 delete_checkpoint(checkpoint)
             world.barrier()
             raise
-        self.note(checkpoint, state.global_step)
+        self.saved, self.saved_step = str(checkpoint), state.global_step
         if is_writer and self._limit > 0:
             _rotate(checkpoint.parent, self._limit, state.best_model_checkpoint)
 
@@ -73,7 +74,7 @@ class Checkpointer:
             sizes = sizes | {name: max(size, sizes.get(name, 0)) for name, size in theirs.items()}
         with writing_together(checkpoint, world):
             if self._arguments.should_save:
-                seal(checkpoint, self._current()._replace(files=sizes))
+                seal(checkpoint, self._current()._replace(files=sizes, is_early=self._is_early))
 
     @contextmanager
     def saving_when_data_fails(self, save: Callable[[], None], step: Callable[[], int]) -> Iterator[None]:

@@ -101,7 +101,7 @@ class CheckpointingTrainer(Trainer):
                     scheduler.load_state_dict(torch.load(checkpoint / SCHEDULER_NAME, weights_only=True))
                 self._load_scaler(resume_from_checkpoint)
             follow_schedule(scheduler)
-            self.checkpointer.note(checkpoint, self.state.global_step)
+            self.checkpointer.go_on_from(checkpoint, self.state.global_step)
             self.add_callback(_OwedEvaluation(self))
         return prepared
 

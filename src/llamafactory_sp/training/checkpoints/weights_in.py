@@ -14,7 +14,7 @@ from llamafactory_sp.config.options import ModelOptions
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import Model
 from llamafactory_sp.models.loading import load_config, load_weights
-from llamafactory_sp.models.saved.writer import State
+from llamafactory_sp.models.saved.form import State
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.setup.layout import Layout
 

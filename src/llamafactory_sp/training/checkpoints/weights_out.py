@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from llamafactory_sp.models.anatomy import Model
-from llamafactory_sp.models.saved.writer import ModelWriter, State, writer_for_parts
+from llamafactory_sp.models.saved.form import State
+from llamafactory_sp.models.saved.writer import ModelWriter
 from llamafactory_sp.training.checkpoints.writing import writing_together
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.setup.layout import Layout
@@ -31,15 +32,16 @@ def save_weights(model: Model, writer: ModelWriter | None, folder: Path, layout:
         whole = _gather(weights, engine, keeps=writer is not None)
         with writing_together(folder, world):
             if writer:
-                writer.write(folder, whole, is_final=is_final)
+                writer.write_adapter(folder, whole, is_final=is_final)
         return
     for name in model._keys_to_ignore_on_save or ():
         weights.pop(name, None)
-    parts, namer = _split(weights, engine, world.size, is_final=is_final), writer_for_parts(writer, model, world)
+    parts = _split(weights, engine, world.size, is_final=is_final)
+    form = world.broadcast(writer.form if writer else None)
     with writing_together(folder, world):
         if writer:
             (folder / SAFE_WEIGHTS_INDEX_NAME).unlink(missing_ok=True)  # or it would vouch for unfinished files
-            namer.write(folder, {}, is_final=is_final)
+            writer.write_settings(folder, is_final=is_final)
     # The ranks write side by side, a file each at a time. Without a shared folder, each machine's first writes all.
     hands, place = (1, world.local_rank) if layout.arguments.save_on_each_node else (world.size, world.rank)
     written: dict[str, dict[str, int]] = {}
@@ -49,7 +51,7 @@ def save_weights(model: Model, writer: ModelWriter | None, folder: Path, layout:
             mine |= _gather(part, engine, keeps=offset == place)
         with writing_together(folder, world):
             if mine:
-                mine = namer.as_stored(mine, is_final=is_final) | (writer.base.unloaded if writer and not first else {})
+                mine = form.of(model, mine, is_final=is_final) | (writer.carried_over if writer and not first else {})
                 file = f"model-{first + place + 1:05d}-of-{len(parts):05d}.safetensors"
                 written[file] = _write(mine, folder / (file if len(parts) > 1 else SAFE_WEIGHTS_NAME))
     written = {file: sizes for theirs in world.gather(written) for file, sizes in theirs.items()}

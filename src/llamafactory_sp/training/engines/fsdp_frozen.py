@@ -22,6 +22,8 @@ def shard_frozen(model: nn.Module, world: World, *, offloads: bool) -> nn.Module
         for tensor, dtype in zip(tensors, world.broadcast([one.dtype for one in tensors]), strict=True):
             whole = from_first_rank(None if world.rank else tensor, tensor.shape, dtype, world)
             # Swapped in place, so that tied weights stay tied.
-            torch.utils.swap_tensors(tensor, nn.Parameter(whole, False) if isinstance(tensor, nn.Parameter) else whole.detach())
+            torch.utils.swap_tensors(
+                tensor, nn.Parameter(whole, False) if isinstance(tensor, nn.Parameter) else whole.detach()
+            )
         fully_shard(module, mesh=mesh, reshard_after_forward=True, offload_policy=policy)
     return model
