@@ -216,6 +216,8 @@ def test_float32_master_weights_and_moments_survive_a_conversion(options, engine
 
     def state_at_the_end(ranks):
         def read(trainer, *args):
+            if engine == "zero2":  # which links its weights to their moments only in a step
+                trainer.model_wrapped.optimizer._lazy_init_hp_params_optimizer_state()
             for name, weight in trainer.model.named_parameters():
                 moments = (safe_get_full_optimizer_state(weight, key) for key in ("exp_avg", "exp_avg_sq"))
                 state[name] = safe_get_full_fp32_param(weight), *moments
