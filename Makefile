@@ -63,3 +63,4 @@ models: $(INSTALLED)
 oracle: .venv-llama-factory/.installed
 	.venv-llama-factory/bin/python tests/data/oracle/record.py $(ARGS)
 	.venv-llama-factory/bin/python tests/data/oracle/record_templates.py
+	.venv-llama-factory/bin/python -m tests.data.oracle.record_media
