@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
+from llamafactory_sp.families import TEXT_FAMILIES, VISION_FAMILIES
 from tests.support.engines import ENGINES
 from tests.support.models import VOCABULARY_SIZE, token_rows
 from tests.support.sweep import swept
@@ -52,9 +54,9 @@ def start_of(options, rows):
     return folder
 
 
-def load_grown(folder):
+def load_grown(folder, size=320):
     model = load_stock(folder)
-    model.resize_token_embeddings(320, mean_resizing=False)
+    model.resize_token_embeddings(size, mean_resizing=False)
     return model
 
 
@@ -119,12 +121,7 @@ def test_an_adapter_with_new_tokens_goes_on_with_more(tiny_model, step_of, tmp_p
     adapter = start_of(first | {"output_dir": str(tmp_path / "first")}, WITH_NEW_TOKEN)
     options = first | {"adapter_name_or_path": adapter, "add_special_tokens": [f"<{n}>" for n in range(100)]}
     train(options, WITH_NEW_TOKEN)
-
-    def load(folder):
-        (model := load_stock(base)).resize_token_embeddings(384, mean_resizing=False)
-        return model
-
-    assert_token_layers_get_the_stock_step(options, WITH_NEW_TOKEN, load)
+    assert_token_layers_get_the_stock_step(options, WITH_NEW_TOKEN, partial(load_grown, size=384))
 
 
 @pytest.mark.parametrize("engine", ["fsdp2", swept("ddp"), swept("zero3")])
@@ -266,3 +263,36 @@ def test_dpo_in_bfloat16_has_the_same_losses_under_fsdp(dpo):
         curves.append(logged(options, "loss"))
     assert curves[0][-1] < 0.9 * curves[0][0]
     assert curves[1] == pytest.approx(curves[0], abs=0.005)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", TEXT_FAMILIES + VISION_FAMILIES)
+def test_the_adapter_of_every_family_loads_in_peft_and_exports(tiny_model, step_of, tmp_path, family):
+    base = tiny_model(family, **{} if family in VISION_FAMILIES else {"tie_word_embeddings": True})
+    options = step_of(base) | {"add_special_tokens": "<a>", "learning_rate": 0.1, "do_eval": True}
+    loss = llamafactory_sp.train(options, train_dataset=ROWS, eval_dataset=ROWS)["eval_loss"]
+    size = json.loads((tmp_path / "out" / "base_model_changes.json").read_text())["vocab_size"]
+    model = load_with_adapter(base, tmp_path / "out", partial(load_grown, size=size))
+    print(
+        "EXP",
+        family,
+        model.active_peft_config.target_parameters,
+        any(".experts." in n for n, _ in model.named_parameters()),
+    )
+    assert loss < logged(options, "loss")[0]
+    assert stock_loss(model, ROWS).item() == pytest.approx(loss, rel=1e-4)
+    assert_export_is_like(model, base, tmp_path / "out", tmp_path / "merged")
+
+
+def test_an_adapter_on_each_expert_as_transformers_4_held_them_is_merged(tiny_model, tmp_path):
+    plain = load_file((base := tiny_model("qwen3_moe")) / "model.safetensors")
+    LoraConfig(r=2, lora_alpha=4, target_modules=["gate_proj", "up_proj", "down_proj"]).save_pretrained(tmp_path)
+    stored, expected = {}, dict(plain)
+    for name in (name for name in plain if ".experts." in name):
+        down, up = torch.randn(2, plain[name].shape[1]), torch.randn(len(plain[name]), 2)
+        key = f"base_model.model.{name.removesuffix('.weight')}"
+        stored |= {f"{key}.lora_A.weight": down, f"{key}.lora_B.weight": up}
+        expected[name] = plain[name] + 2 * up @ down
+    save_file(stored, tmp_path / WEIGHTS)
+    assert export(base, tmp_path, tmp_path / "merged") == 0
+    torch.testing.assert_close(load_file(tmp_path / "merged" / "model.safetensors"), expected)

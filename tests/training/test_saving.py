@@ -180,3 +180,12 @@ def test_what_would_stop_the_final_save_is_found_before_the_first_step(tiny_mode
     with pytest.raises(llamafactory_sp.UserError, match=message):
         llamafactory_sp.train(options, train_dataset=ROWS)
     assert not (output / "trainer_log.jsonl").exists()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("engine", SOME_ENGINES)
+def test_bfloat16_does_not_round_the_bias_that_chooses_experts(copy_of, idle_step, engine):
+    name, bias = "model.layers.1.mlp.gate.e_score_correction_bias", 7 + torch.arange(4) / 1000
+    edit_tensors(base := copy_of("deepseek_v3"), lambda tensors: tensors | {name: bias})
+    train_on_ranks(2, options := idle_step(base, engine) | {"bf16": True}, train_dataset=ROWS)
+    torch.testing.assert_close(tensors_in(options["output_dir"])[name], bias, rtol=0, atol=0)

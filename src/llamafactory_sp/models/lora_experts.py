@@ -10,11 +10,15 @@ _PARTS = {"gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")), "down_proj":
 """The linear layers that each tensor was made from."""
 
 
+def expert_tensors(model: nn.Module) -> set[str]:
+    steps = (name.split(".")[-2:] for name, _ in model.named_parameters())
+    return {name[-1] for name in steps if name[0] == "experts"}
+
+
 def expert_targets(model: nn.Module, wanted: Sequence[str]) -> dict[str, tuple[str, ...]]:
     """By each expert tensor that `wanted` names, the names that do."""
-    weights = (name.split(".")[-2:] for name, _ in model.named_parameters())
-    held, targets = {name[-1] for name in weights if name[0] == "experts"}, {}
-    for tensor in sorted(held):
+    targets = {}
+    for tensor in sorted(expert_tensors(model)):
         for parts in ((tensor,), *_PARTS.get(tensor, ())):
             if set(parts) <= set(wanted):
                 targets[tensor] = parts

@@ -29,10 +29,8 @@ def rehearse_saving(writer: ModelWriter, processing: Processing, arguments: Trai
             state = _shapes(writer)
             write_processing(processing, draft)
             pickle.dumps(arguments)
-            writer.write_settings(draft, is_final=True)  # an adapter's too, since `export` must
-            read = _rope(type(base.config).from_json_file(draft / CONFIG_NAME))
-            if read | _rope(base.config) != read:
-                raise ValueError("its config would be read with other rotary positions.")
+            if not getattr(base, "is_quantized", False):  # an adapter's base too, if `export` can take it
+                _rehearse_settings(writer, base.config, draft)
         except Exception as error:  # each library and family has its own
             raise UserError(
                 f"The trained model could not be saved and loaded again: {' '.join(str(error).split())}\n"
@@ -40,6 +38,13 @@ def rehearse_saving(writer: ModelWriter, processing: Processing, arguments: Trai
             ) from None
         names = [path.name for path in draft.iterdir()]
     _check_folder(folder, names, sum(tensor.nbytes for tensor in (*state.values(), *writer.carried_over.values())))
+
+
+def _rehearse_settings(writer: ModelWriter, config: PreTrainedConfig, draft: Path) -> None:
+    writer.write_settings(draft, is_final=True)
+    read = _rope(type(config).from_json_file(draft / CONFIG_NAME))
+    if read | _rope(config) != read:
+        raise ValueError("its config would be read with other rotary positions.")
 
 
 def _rope(config: PreTrainedConfig) -> dict[str, object]:

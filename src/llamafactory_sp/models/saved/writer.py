@@ -61,6 +61,8 @@ class ModelWriter:
     def _save_pretrained(self, folder: Path, state: State, dtype: torch.dtype | None, **settings: str | bool) -> None:
         # transformers saves odd settings, such as a temperature without sampling, only if none changed since loading.
         self._base.generation_config._original_object_hash = hash(self._base.generation_config)
+        # It would write on the job's first rank alone, and not on each machine that needs a copy.
+        vars(self._base)["should_save_on_this_rank"] = bool
         self._base.save_pretrained(folder, state_dict=state, **settings)
         restate_config(folder, self._base.config, dtype)
 
