@@ -115,7 +115,7 @@ def build_trainer(data: PreparedData, options: Options, layout: Layout, resumed:
     stage = STAGES[options.run.stage]
     objective = stage.objective(options, layout, data, resumed)
     with layout.world.together():
-        is_early = bool(resumed and not read_record(resumed).run.first_day)  # which the first release did not record
+        is_early = bool(resumed and read_record(resumed).is_early)
         model = assemble_model(layout.description, options, layout.engine, layout.world, is_early=is_early)
         fused = connect_model(model, layout)
         fit_arguments(layout.arguments, model, layout.support)
