@@ -20,6 +20,8 @@ from llamafactory_sp.data.samples import Sample
 from llamafactory_sp.data.shards import Shard, ShardBuilder
 from llamafactory_sp.errors import UserError
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
 
 class MicroBatch(NamedTuple):
     samples: Sequence[Sample]
@@ -72,6 +74,14 @@ class ShardLoader(DataLoader[Shard | UserError]):
             pin_memory=args.dataloader_pin_memory,
         )
 
+    def __iter__(self) -> Iterator[Shard | UserError]:  # type: ignore[override]
+        # Workers inherit the mask, which shields them until they have their own handlers.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            return super().__iter__()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
     def set_epoch(self, epoch: int) -> None:
         self.order.epoch = epoch
 
@@ -88,6 +98,7 @@ def _ignore_stop_signals(is_exiting: c_byte, worker: int) -> None:
     """Launchers signal a rank's workers too, and the rank needs them to finish its step and save."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: is_exiting.value and os._exit(0))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
 
 
 @dataclass
