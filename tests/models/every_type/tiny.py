@@ -15,8 +15,11 @@ MULTIMODAL = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 ANY_INPUT = modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 MODEL_TYPES = sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL, *ANY_INPUT})
 
-_MOST_WEIGHTS = 250_000_000
+_MOST_WEIGHTS = 150_000_000
 _NARROW = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+# Stock recurrences are slow at their usual sizes.
+_NARROW |= dict.fromkeys(("state_size", "mamba_d_state", "chunk_size", "mamba_chunk_size", "linear_head_dim"), 16)
+_NARROW |= dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 16) | {"linear_num_heads": 4}
 _DEPTHS = ("num_hidden_layers", "depth", "num_layers", "encoder_layers", "layers")
 _RANDOM = ("dropout", "pdrop", "layerdrop", "jitter", "drop_path", "drop_prob")
 # Their defaults leave out what every checkpoint sets.
@@ -24,6 +27,8 @@ _EXPERTS = {"num_experts_per_tok": 2, "n_routed_experts": 8, "n_shared_experts":
 _HALF_ROTARY = {"text_config": {"partial_rotary_factor": 0.5}}
 SETTINGS = {
     "aya_vision": {"vision_config": {"model_type": "siglip_vision_model"}},
+    "bamba": {"hidden_size": 64, "mamba_n_heads": 8, "attn_layer_indices": [1]},
+    "mamba2": {"hidden_size": 64, "num_heads": 8, "head_dim": 16, "n_groups": 2},
     "dbrx": {"attn_config": {"rope_theta": 5e5, "clip_qkv": 8.0}},
     "hunyuan_vl": {"text_config": {"head_dim": 128}},
     **dict.fromkeys(("deepseek_v2", "dots1"), _EXPERTS),
