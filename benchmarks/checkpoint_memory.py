@@ -21,10 +21,10 @@ from tests.support.engines import ENGINES
 from tests.support.models import save_tiny_model, token_rows
 from tests.support.ranks import run_ranks
 
-SHAPE = {"num_hidden_layers": 16, "hidden_size": 512, "intermediate_size": 1536, "head_dim": 64}
-SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "initializer_range": 0.02}
+SHAPE = {"num_hidden_layers": 16, "hidden_size": 384, "intermediate_size": 1024, "head_dim": 64}
+SHAPE |= {"num_attention_heads": 6, "num_key_value_heads": 2, "initializer_range": 0.02}
 OPTIONS = {"do_train": True, "finetuning_type": "full", "template": "chatml", "per_device_train_batch_size": 1}
-OPTIONS |= {"max_steps": 1, "save_steps": 1, "disable_tqdm": True}
+OPTIONS |= {"max_steps": 1, "save_steps": 1, "disable_gradient_checkpointing": True}
 WATCHED = {
     "saving": [(ShardTrainer, "_save_checkpoint")],
     "resuming": [(ShardTrainer, "_load_from_checkpoint"), *((kind, "load_state") for kind in (Engine, Zero, Fsdp))],
@@ -44,7 +44,7 @@ def watched(function, extra, phase):
         readings, is_done = [own_mib()], threading.Event()
 
         def read():
-            while not is_done.wait(0.002):
+            while not is_done.wait(0.005):
                 readings.append(own_mib())
 
         (reader := threading.Thread(target=read, daemon=True)).start()
@@ -65,7 +65,7 @@ def one_rank(options):
     for phase, places in WATCHED.items():
         for owner, name in places:
             setattr(owner, name, watched(getattr(owner, name), extra, phase))
-    llamafactory_sp.train(options, train_dataset=token_rows(*[(8, 4)] * 8))
+    llamafactory_sp.train(options, train_dataset=token_rows(*[(4, 2)] * 4))
     return extra
 
 
@@ -81,7 +81,7 @@ if __name__ == "__main__":
         size = (Path(save_tiny_model(base, "llama", **SHAPE)) / "model.safetensors").stat().st_size / 2**20
         print(f"The fullest rank's extra memory, against the model's {size:.0f} MiB:", flush=True)
         for engine in sys.argv[1:] or ("ddp", "zero2", "zero3", "fsdp2"):
-            for ranks in (2, 4, 8):
+            for ranks in (1, 2, 4):
                 found = measure(base, engine, ranks).items()
                 figures = (f"{phase} {max(extras):.0f} MiB, {max(extras) / size:.2f}x" for phase, extras in found)
                 print(f"{engine}, {ranks} ranks: {'; '.join(figures)}", flush=True)

@@ -30,13 +30,14 @@ from llamafactory_sp.training.checkpoints import weights_out
 from llamafactory_sp.training.checkpoints.record import RECORD, UNFINISHED
 from tests.support.engines import ENGINES
 from tests.support.models import save_tiny_model, token_rows
-from tests.support.ranks import TIMEOUT, free_port
+from tests.support.ranks import free_port
 from tests.support.training import logged
 
-RANKS, STEPS, KILLS_A_RUN = 2, 10, 5
-ROWS = token_rows(*((10 + 7 * number, 5) for number in range(7)))
-COMMON = {"do_train": True, "template": "chatml", "sequence_parallel_size": RANKS, "per_device_train_batch_size": 2}
-COMMON |= {"max_steps": STEPS, "save_steps": 2, "save_total_limit": 1, "logging_steps": 3, "learning_rate": 0.01}
+RANKS, STEPS, KILLS_A_RUN, TIMEOUT = 2, 8, 10, 600
+ROWS = token_rows(*((6 + number, 5) for number in range(5)))
+COMMON = {"do_train": True, "template": "chatml", "sequence_parallel_size": RANKS, "per_device_train_batch_size": 1}
+COMMON |= {"max_steps": STEPS, "save_steps": 1, "save_total_limit": 1, "logging_steps": 3, "learning_rate": 0.01}
+COMMON |= {"disable_gradient_checkpointing": True, "cutoff_len": 128}
 METHODS = {"full": {"finetuning_type": "full", "bf16": True}, "lora": {"finetuning_type": "lora", "lora_dropout": 0.1}}
 
 
@@ -79,7 +80,7 @@ class Launch:
                 sys.exit(f"{self._log.read_text()[-4000:]}\nA run failed or hung, with the statuses {statuses}.")
             if None not in statuses:
                 return False
-            time.sleep(0.005)
+            time.sleep(0.01)
         return True
 
     def kill(self, victims, number):
@@ -95,13 +96,14 @@ class Launch:
 
 
 def unbroken(options, log):
-    """What it ends with, and the seconds that the run and one save take."""
-    launch, saving, saves = Launch(options, log), 0, 0
-    while launch.wait(launch.is_saving):
-        start = launch.age()
-        launch.wait(lambda: not launch.is_saving())
-        saving, saves = saving + launch.age() - start, saves + 1
-    return outcome(options), launch.age(), saving / saves
+    """What it ends with, the seconds up to its first save, and those from one save to the next."""
+    launch = Launch(options, log)
+    launch.wait(launch.is_saving)
+    start = launch.age()
+    launch.wait(launch.is_past_last_checkpoint)
+    step = (launch.age() - start) / STEPS
+    launch.wait()
+    return outcome(options), start, step
 
 
 def outcome(options):
@@ -111,16 +113,12 @@ def outcome(options):
     return {name: one.clone() for name, one in load_file(weights).items()}, logged(options, "loss"), files
 
 
-def strike(launch, draws, run_seconds, save_seconds):
-    """Where the kill fell, or None if the run ended before it."""
-    trigger, span = draws.choices(
-        [
-            (lambda: True, 0.7 * run_seconds),
-            (launch.is_saving, 1.2 * save_seconds),  # into the deleting of the one before
-            (launch.is_past_last_checkpoint, save_seconds),
-        ],
-        weights=(5, 4, 1),
-    )[0]
+def strike(launch, draws, start_seconds, step_seconds, *, is_last):
+    """Where the kill fell, or None if the run ended before it. A run's last is aimed at the final save."""
+    if is_last:
+        trigger, span = launch.is_past_last_checkpoint, step_seconds / 3
+    else:
+        trigger, span = draws.choice([(lambda: True, start_seconds), *[(launch.is_saving, 1.2 * step_seconds)] * 2])
     delay, victims = draws.uniform(0, span), draws.choice([launch.ranks, *([rank] for rank in launch.ranks)])
     number = signal.SIGTERM if draws.random() < 0.1 else signal.SIGKILL
     if not launch.wait(trigger):
@@ -136,7 +134,8 @@ def strike(launch, draws, run_seconds, save_seconds):
 
 def soak(kills, seed, scratch):
     weights_out.PART_BYTES = range(1, 2**15)  # as for a large model, all ranks write weights
-    common = COMMON | {"model_name_or_path": save_tiny_model(scratch / "model", "llama"), "output_dir": scratch / "out"}
+    model = save_tiny_model(scratch / "model", "llama", num_hidden_layers=1)
+    common = COMMON | {"model_name_or_path": model, "output_dir": scratch / "out"}
     draws, log, expected = random.Random(seed), scratch / "log", {}
     places, engines, runs = Counter(), Counter(), 0
     for engine, method in zip(cycle(ENGINES), cycle(METHODS)):
@@ -147,8 +146,8 @@ def soak(kills, seed, scratch):
             expected[engine, method] = unbroken(options, log)
             shutil.rmtree(options["output_dir"])
         (weights, losses, files), *seconds = expected[engine, method]
-        for _ in range(min(KILLS_A_RUN, kills - places.total())):
-            if not (place := strike(Launch(options, log), draws, *seconds)):
+        for left in reversed(range(min(KILLS_A_RUN, kills - places.total()))):
+            if not (place := strike(Launch(options, log), draws, *seconds, is_last=not left)):
                 break
             places[place] += 1
             engines[engine] += 1
