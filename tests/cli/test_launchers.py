@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from torch.utils.data._utils import signal_handling
 
 from llamafactory_sp.cli.main import main
 from tests.support.commands import TRAIN_SCRIPT, finish, run_command, started
@@ -106,6 +107,17 @@ def test_our_launcher_ends_with_the_rank_that_died(job, tmp_path):
         output = finish(process, 1)
     assert output.splitlines()[-1].startswith("Error: rank 1 was killed")
     assert "Traceback" not in output
+
+
+def test_a_loader_worker_survives_a_stop_signal_while_it_starts(job, monkeypatch):
+    """SLURM signals every process of a step, and workers start anew for each epoch and evaluation."""
+    install = signal_handling._set_worker_signal_handlers
+    monkeypatch.setattr(
+        signal_handling, "_set_worker_signal_handlers", lambda: install() or os.kill(os.getpid(), signal.SIGTERM)
+    )
+    arguments = ["train", str(job.config), "dataloader_num_workers=1"]
+    assert run_ranks(2, lambda: main(arguments)) == [0, 0]
+    job.check()
 
 
 def test_loader_workers_do_not_hold_up_the_exit(job):
