@@ -22,12 +22,15 @@ def main() -> None:
         options = {"model_name_or_path": str(save_tiny_model(Path(name, "model"), "llama")), "template": "chatml"}
         options |= {"output_dir": f"{name}/out", "do_train": True, "finetuning_type": "full", "save_strategy": "no"}
         options |= {"per_device_train_batch_size": 1, "disable_tqdm": True}
-        lines = [" | ".join(["Engine", "gradient_dtype", *(f"{ranks} ranks x {steps}" for ranks, steps in LAYOUTS)])]
+        print(
+            "Engine", "gradient_dtype", *(f"{ranks} ranks x {steps}" for ranks, steps in LAYOUTS), sep=" | ", flush=True
+        )
         for engine in ("ddp", "zero1", "zero2", "zero3", "fsdp2"):
             for dtype in ("float32", "bfloat16")[: 1 if engine == "ddp" else 2]:
                 settings = options | ENGINES[engine] | {"gradient_dtype": dtype}
-                lines.append(" | ".join([engine, dtype, *(f"{summing_error(settings, *one):.1e}" for one in LAYOUTS)]))
-    print(*lines, sep="\n")
+                print(
+                    engine, dtype, *(f"{summing_error(settings, *one):.1e}" for one in LAYOUTS), sep=" | ", flush=True
+                )
 
 
 if __name__ == "__main__":

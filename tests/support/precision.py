@@ -1,5 +1,7 @@
 """How exactly an engine adds gradients up, apart from the rounding that went into each of them."""
 
+import io
+from contextlib import redirect_stdout
 from functools import partial
 
 import torch
@@ -38,7 +40,7 @@ def _train_and_watch(options, rows):
             watched.append(layer.weight)
             layer.weight.register_hook(lambda gradient: gradients.append(gradient.to("cpu", torch.float64)))
 
-    with register_module_forward_pre_hook(watch):
+    with register_module_forward_pre_hook(watch), redirect_stdout(io.StringIO()):
         llamafactory_sp.train(options | {"overwrite_output_dir": True}, train_dataset=rows)
     assert len(gradients) == options["gradient_accumulation_steps"]
     # DeepSpeed saves its 16-bit copy, whose rounding would hide the error.

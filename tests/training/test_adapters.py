@@ -117,7 +117,7 @@ def test_new_tokens_train_and_a_tie_holds(tiny_model, step_of, tmp_path, engine,
 
 @pytest.mark.parametrize("engine", [swept(engine) for engine in ("ddp", *SHARDING)])
 def test_an_adapter_with_new_tokens_goes_on_with_more(tiny_model, step_of, tmp_path, engine):
-    first = step_of(base := tiny_model(tie_word_embeddings=True), engine) | {"add_special_tokens": "<a>"}
+    first = step_of(tiny_model(tie_word_embeddings=True), engine) | {"add_special_tokens": "<a>"}
     adapter = start_of(first | {"output_dir": str(tmp_path / "first")}, WITH_NEW_TOKEN)
     options = first | {"adapter_name_or_path": adapter, "add_special_tokens": [f"<{n}>" for n in range(100)]}
     train(options, WITH_NEW_TOKEN)
@@ -161,6 +161,8 @@ def test_embeddings_that_an_adapter_brings_frozen_stay_in_it(tiny_model, step_of
         swept("mixtral", "w1,w2,w3", "ddp"),
         swept("gpt_oss", "gate_up_proj,down_proj", "ddp"),
         swept("qwen3_vl_moe", "gate_proj,up_proj,down_proj", "ddp"),
+        swept("qwen3_5_moe_text", "q_proj,experts.gate_up_proj,experts.down_proj", "ddp"),
+        swept("qwen2_moe", "experts.gate_up_proj,experts.down_proj", "ddp"),
         swept("deepseek_v3", "all", "zero3"),
     ],
 )
@@ -186,6 +188,17 @@ def shapes_and_scales(model):
 def test_half_of_a_joined_expert_tensor_is_refused(tiny_model, step_of):
     with pytest.raises(llamafactory_sp.UserError, match="hold gate_proj and up_proj as one tensor"):
         llamafactory_sp.train(step_of(tiny_model("qwen3_moe")) | {"lora_target": "up_proj"}, train_dataset=ROWS)
+
+
+def test_a_run_says_that_all_leaves_the_experts_out(tiny_model, step_of, caplog):
+    llamafactory_sp.train(options := step_of(tiny_model("qwen3_moe")), train_dataset=ROWS)
+    assert "name experts.down_proj,experts.gate_up_proj under lora_target" in caplog.text
+    assert not any("experts" in name for name in load_file(Path(options["output_dir"], WEIGHTS)))
+
+
+def test_dropout_on_experts_is_refused(tiny_model, step_of):
+    with pytest.raises(llamafactory_sp.UserError, match=r"lora_dropout.*adapts the routed experts"):
+        llamafactory_sp.train(step_of(tiny_model("deepseek_v3")) | {"lora_dropout": 0.1}, train_dataset=ROWS)
 
 
 def in_old_names(tensors):
@@ -273,12 +286,6 @@ def test_the_adapter_of_every_family_loads_in_peft_and_exports(tiny_model, step_
     loss = llamafactory_sp.train(options, train_dataset=ROWS, eval_dataset=ROWS)["eval_loss"]
     size = json.loads((tmp_path / "out" / "base_model_changes.json").read_text())["vocab_size"]
     model = load_with_adapter(base, tmp_path / "out", partial(load_grown, size=size))
-    print(
-        "EXP",
-        family,
-        model.active_peft_config.target_parameters,
-        any(".experts." in n for n, _ in model.named_parameters()),
-    )
     assert loss < logged(options, "loss")[0]
     assert stock_loss(model, ROWS).item() == pytest.approx(loss, rel=1e-4)
     assert_export_is_like(model, base, tmp_path / "out", tmp_path / "merged")

@@ -19,7 +19,7 @@ def expert_targets(model: nn.Module, wanted: Sequence[str]) -> dict[str, tuple[s
     """By each expert tensor that `wanted` names, the names that do."""
     targets = {}
     for tensor in sorted(expert_tensors(model)):
-        for parts in ((tensor,), *_PARTS.get(tensor, ())):
+        for parts in ((tensor,), (f"experts.{tensor}",), *_PARTS.get(tensor, ())):
             if set(parts) <= set(wanted):
                 targets[tensor] = parts
             elif set(parts) & set(wanted):

@@ -13,7 +13,7 @@ from llamafactory_sp.errors import UserError, nearest_hint
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.adapters import can_tie, load_adapter, merge_adapters
 from llamafactory_sp.models.anatomy import Model, decoder_layers, token_layers
-from llamafactory_sp.models.lora_experts import expert_targets
+from llamafactory_sp.models.lora_experts import expert_targets, expert_tensors
 from llamafactory_sp.models.parts import Part, Parts
 
 logger = logging.getLogger(__name__)
@@ -81,13 +81,17 @@ def add_adapter(
         use_dora=lora.use_dora,
         fan_in_fan_out=bool(targets) and all(isinstance(layers[name], Conv1D) for name in targets),
     )
+    held = {f"experts.{tensor}" for tensor in expert_tensors(model)}
     try:
-        return get_peft_model(model, settings, autocast_adapter_dtype=False)
+        adapted = get_peft_model(model, settings, autocast_adapter_dtype=False)
     except ValueError as error:
         of_experts = " It adapts the routed experts: set lora_target to other layers to leave them out."
         raise UserError(
             f"PEFT cannot make this adapter: {error}{of_experts * bool(settings.target_parameters)}"
         ) from None
+    if held and not adapted.active_peft_config.target_parameters:  # which PEFT may have filled by itself
+        logger.info("The routed experts are not adapted. For that, name %s under lora_target.", ",".join(sorted(held)))
+    return adapted
 
 
 def _trained_in_full(
