@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo demo-vision test test-sweep test-gpu lint bench bench-gpu docs models oracle
+.PHONY: demo demo-vision test test-sweep test-gpu lint bench bench-gpu docs models soak oracle
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -45,7 +45,8 @@ PEER_unsloth := unsloth
 	touch $@
 
 bench: $(INSTALLED) .venv-llama-factory/.installed
-	for name in steps trees tree_plans preferences memory balance ring_efficiency data_scale stream_memory; do \
+	for name in steps trees tree_plans preferences memory checkpoint_memory precision balance ring_efficiency \
+		data_scale stream_memory; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 
@@ -59,6 +60,9 @@ docs: $(INSTALLED)
 
 models: $(INSTALLED)
 	$(BIN)/python -m tests.models.every_type.record $(ARGS)
+
+soak: $(INSTALLED)
+	$(BIN)/python -m scripts.soak $(ARGS)
 
 oracle: .venv-llama-factory/.installed
 	.venv-llama-factory/bin/python tests/data/oracle/record.py $(ARGS)

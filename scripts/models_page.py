@@ -43,13 +43,17 @@ def _swept(results: dict[str, dict[str, str]], version: str) -> Iterator[str]:
     counts = ", ".join(f"{len(types[verdict])} are {meaning}" for verdict, meaning in _VERDICTS.items())
     yield from (f"## Every type in transformers {version}", "")
     yield from _paragraph(
-        f"`make models` builds a tiny random model of each of the {len(results)} types that generate text, and runs one "
-        f"packed step of text on two ranks against stock transformers. Of them, {counts}. None is wrong."
+        f"`make models` builds a tiny random model of each of the {len(results)} types that generate text, and runs "
+        f"one packed step of text on two ranks against stock transformers. Of them, {counts}. None is wrong."
     )
     yield from ("### Exact, besides the tested ones", "")
     yield from _paragraph(_names(name for name in types["exact"] if not FAMILIES.get(name, Family).is_tested) + ".")
     yield from ("### On one rank only", "")
     yield from _by_cause({name: results[name]["reason"] for name in types["one rank"]})
+    unbuilt = _names(name for name in types["one rank"] if "not_run" in results[name])
+    yield from _paragraph(
+        f"Their step on one rank is exact too. For want of a small model, it was not run for {unbuilt}."
+    )
     yield from ("### Refused", "")
     yield from _by_cause({name: results[name]["reason"] for name in types["refused"]})
     yield from ("### Not built", "")

@@ -66,6 +66,7 @@ def test_the_probe_itself_sees_a_convolution(monkeypatch):
     [
         ("paligemma", {}, {}, r"\(paligemma\) cannot be sharded exactly: .* Save its language model"),
         ("t5", {}, {}, "has an encoder"),
+        ("vit", {}, {}, "has no one language model"),
         ("deepseek_v3", {}, {"moe_aux_loss_coef": 0.1}, "needs a balancing loss"),
         ("gpt2", {"n_positions": 64}, {}, "cutoff_len=128 is past the 64 learned positions"),
         ("gpt2", {}, {"rope_scaling": "yarn"}, "rope_scaling needs"),

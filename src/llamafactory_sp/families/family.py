@@ -24,7 +24,7 @@ class Family:
     recurrent_forwards: ClassVar[dict[str, Callable[..., Tensor]]] = {}
     """By class name, for layers that mix tokens through a state. Each does that in a `ShardRecurrence`."""
     barred_from_lora: tuple[str, ...] = ()
-    """Names of linear layers on which PEFT refuses an adapter."""
+    """Names of linear layers that cannot take an adapter of PEFT's."""
     keeps_logit_rule = False
     """For a checkpoint with towers: whether it scales or caps its logits as its decoder would alone."""
     media: type[MediaProcessor] | None = None

@@ -12,6 +12,7 @@ class Llama4(Family):
     is_tested = True
     has_balancing_loss = False  # its config has the settings, but the model reads none of them
     mlp = "feed_forward"
+    barred_from_lora = ("router",)  # which returns its scores beside its logits
 
     def adapt(self, layers: nn.ModuleList) -> None:
         for attention in (layer.get_submodule("self_attn") for layer in layers):

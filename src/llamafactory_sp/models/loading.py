@@ -35,9 +35,19 @@ def load_config(options: ModelOptions, adapters: Sequence[str], cutoff_len: int)
         raise UserError("model_name_or_path is missing. Name a model on the Hugging Face Hub, or a folder.")
     with _explained("config", options):
         config = transformers.AutoConfig.from_pretrained(options.model_name_or_path, **_hub_settings(options))
+    if not _predicts_tokens(config):
+        raise UserError(
+            f"{options.model_name_or_path} ({config.model_type}) has no one language model. Choose a model that does."
+        )
     apply_base_changes(config, adapters)
     extend_context(config.get_text_config(), options, cutoff_len)
     return config
+
+
+def _predicts_tokens(config: PreTrainedConfig) -> bool:
+    with suppress(ValueError):  # it holds several
+        return hasattr(config.get_text_config(), "vocab_size")
+    return False
 
 
 def load_tokenizer(options: ModelOptions, adapters: Sequence[str]) -> PreTrainedTokenizerFast:

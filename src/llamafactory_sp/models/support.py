@@ -22,6 +22,7 @@ from llamafactory_sp.models.rope import stretching_starts_at
 logger = logging.getLogger(__name__)
 
 _ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop")
+_TWO_WAY = "two-way attention"
 _FEATURE_OF_SETTING = {
     "add_cross_attention": "cross-attention",
     "alibi": "ALiBi positions",
@@ -64,8 +65,8 @@ def check_model(
         if not features:
             kind = "brings its own code" if is_foreign else "is of an untested family"
             logger.warning("%s %s, and passed a structural check. Run `verify` on it once.", name, kind)
-    # Stock attention gets no media, and some multimodal models cannot do without.
-    runs_alone = not family.media and not (family.is_multimodal and features.startswith(UNCHECKED))
+    # Stock attention gets no media. Some multimodal models cannot do without, or would then see their own labels.
+    runs_alone = not family.media and not (family.is_multimodal and features.startswith((UNCHECKED, _TWO_WAY)))
     if features and (options.parallel.sequence_parallel_size > 1 or not runs_alone):
         remedy = _remedy(config, is_foreign=is_foreign, runs_alone=runs_alone)
         raise UserError(f"{name} cannot be sharded exactly: it has {features}. {remedy}")
@@ -113,7 +114,7 @@ def _inexact_features(config: PreTrainedConfig, *, is_decoder_known: bool) -> It
     text = family.text
     yield from (feature for setting, feature in _FEATURE_OF_SETTING.items() if getattr(text, setting, None))
     if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
-        yield "two-way attention"
+        yield _TWO_WAY
     if not is_decoder_known:
         others = set(family.layer_types) - {"full_attention", "sliding_attention", "chunked_attention", "attention"}
         yield from (f"{kind} layers" for kind in sorted(others))

@@ -21,7 +21,7 @@ import transformers
 from safetensors.torch import load_file
 
 import llamafactory_sp
-from llamafactory_sp.families import family_of
+from llamafactory_sp.models.loading import load_config
 from llamafactory_sp.models.probe import UNCHECKED
 from llamafactory_sp.models.support import check_model
 from llamafactory_sp.training.options import parse_options
@@ -46,9 +46,10 @@ def refusal(function):
     return None
 
 
-def refusal_at_full_size(config, size):
-    options = parse_options({"model_name_or_path": "it", "sequence_parallel_size": size, "cutoff_len": 32})
-    return refusal(lambda: check_model(config, options, 1))
+def refusal_at_full_size(folder):
+    options = parse_options({"model_name_or_path": folder, "sequence_parallel_size": 2, "cutoff_len": 32})
+    message = refusal(lambda: check_model(load_config(options.model, (), 32), options, 1))
+    return message and message.replace(str(folder), "it")
 
 
 def refusal_of_a_step(base, size):
@@ -73,24 +74,24 @@ def refusal_of_a_step(base, size):
 
 def examine(model_type, folder):
     try:
-        config = default_config(model_type)
+        default_config(model_type).save_pretrained(folder / "full")
     except Exception as error:
         return {"verdict": "not built", "reason": f"{type(error).__name__}: {' '.join(str(error).split())[:150]}"}
-    facts = {"is_multimodal": family_of(config).is_multimodal}
-    message = refusal_at_full_size(config, 2)
+    message = refusal_at_full_size(folder / "full")
     if message and UNCHECKED not in message and ALONE not in message:
-        return facts | {"verdict": "refused", "reason": message}
+        return {"verdict": "refused", "reason": message}
     try:
         save_tiny(model_type, folder / "base", ROWS)
     except NotBuilt as error:
         if message and UNCHECKED not in message:
-            return facts | {"verdict": "refused", "reason": message}
-        return facts | {"verdict": "not built", "reason": str(error)}
+            return {"verdict": "one rank", "reason": message, "not_run": str(error)}
+        return {"verdict": "not built", "reason": str(error)}
     if not (message := message or refusal_of_a_step(folder / "base", 2)):
-        return facts | {"verdict": "exact"}
-    if alone := refusal_of_a_step(folder / "base", 1):
-        assert ALONE not in message, f"the remedy fails: {alone}"
-    return facts | {"verdict": "refused" if alone else "one rank", "reason": message}
+        return {"verdict": "exact"}
+    if ALONE not in message:
+        return {"verdict": "refused", "reason": message}
+    assert not (alone := refusal_of_a_step(folder / "base", 1)), f"the remedy fails: {alone}"
+    return {"verdict": "one rank", "reason": message}
 
 
 def in_a_child(model_type, sender):

@@ -1,15 +1,18 @@
 """A tiny random checkpoint of any model type, made from transformers' default config for it."""
 
 from contextlib import suppress
+from functools import partial
 
 import torch
 import transformers
 from transformers import AutoConfig
 from transformers.models.auto import modeling_auto
 
+from llamafactory_sp.families import VISION_FAMILIES
 from llamafactory_sp.models.shrinking import narrow_windows, shrunk
 from tests.support.models import FAMILY_SETTINGS, VOCABULARY_SIZE, byte_tokenizer, tiny_config, with_lasting_states
 from tests.support.training import stock_loss
+from tests.support.vision import save_tiny_vision_model
 
 MULTIMODAL = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 ANY_INPUT = modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
@@ -29,6 +32,9 @@ SETTINGS = {
     "aya_vision": {"vision_config": {"model_type": "siglip_vision_model"}},
     "bamba": {"hidden_size": 64, "mamba_n_heads": 8, "attn_layer_indices": [1]},
     "mamba2": {"hidden_size": 64, "num_heads": 8, "head_dim": 16, "n_groups": 2},
+    "nemotron": {"num_key_value_heads": 8},
+    "chameleon": {"vocabulary_map": {"<image>": 1}},
+    "emu3": {"vocabulary_map": {"<image>": 1, "<|extra_200|>": 2}},
     "dbrx": {"attn_config": {"rope_theta": 5e5, "clip_qkv": 8.0}},
     "hunyuan_vl": {"text_config": {"head_dim": 128}},
     **dict.fromkeys(("deepseek_v2", "dots1"), _EXPERTS),
@@ -55,7 +61,9 @@ def stock_class(config):
 
 def save_tiny(model_type, folder, rows):
     """The first of a few shapes at which stock transformers runs."""
-    for make in (_as_in_tests, _narrowed, _only_shrunk, _of_full_width):
+    if model_type in VISION_FAMILIES:
+        return save_tiny_vision_model(folder, model_type)
+    for make in (_as_in_tests, _narrowed, partial(_narrowed, spares_text=True), _only_shrunk, _of_full_width):
         try:
             model = _random_model(make(model_type))
             assert stock_loss(model, rows).isfinite(), "its loss is not finite"
@@ -71,9 +79,9 @@ def _as_in_tests(model_type):
     return _without_chance(tiny_config(model_type, **FAMILY_SETTINGS[model_type]))
 
 
-def _narrowed(model_type):
+def _narrowed(model_type, spares_text=False):
     config = default_config(model_type)
-    for part in _parts(config):
+    for part in _towers(config) if spares_text else _parts(config):
         for name, value in _NARROW.items():
             with suppress(Exception):  # some are computed, or differ by layer
                 if getattr(part, name) is not None:
@@ -92,13 +100,15 @@ def _of_full_width(model_type):
 def _shrunk(config, **kept):
     config = shrunk(config, VOCABULARY_SIZE, **kept)
     narrow_windows(config, 8)
-    for tower in (part for part in _parts(config) if part is not config and part is not config.get_text_config()):
-        vars(tower).update({name: min(value, 2) for name, value in vars(tower).items() if _is_depth(name, value)})
+    for settings in map(vars, _towers(config)):
+        for depth in [settings[name] for name in _DEPTHS if isinstance(settings.get(name), int)]:
+            settings |= {name: 2 for name in _DEPTHS if settings.get(name) == depth > 2}
+            settings |= {name: one[:2] for name, one in settings.items() if name.endswith("types") and one}
     return _without_chance(config)
 
 
-def _is_depth(name, value):
-    return name in _DEPTHS and isinstance(value, int)
+def _towers(config):
+    return (part for part in _parts(config) if part is not config and part is not config.get_text_config())
 
 
 def _without_chance(config):
