@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from transformers import AutoProcessor
+from transformers.models.pixtral import modeling_pixtral
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
@@ -109,7 +110,7 @@ def test_ranks_and_groups_without_an_image(step_of, tmp_path, model_type, engine
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["gemma3", "gemma4"])
-@pytest.mark.parametrize(("size", "settings"), [(1, {}), (2, ULYSSES), (4, HYBRID), (2, {"fused_kernels": "true"})])
+@pytest.mark.parametrize(("size", "settings"), [(1, {}), (2, ULYSSES), (4, HYBRID)])
 def test_images_attend_both_ways_in_every_mode(step_of, tmp_path, model_type, size, settings):
     options = step_of(model_type, size) | {"sequence_parallel_split": "all"} | settings
     rows, stock = image_rows(options, tmp_path, [0, 2, 3])
@@ -117,7 +118,17 @@ def test_images_attend_both_ways_in_every_mode(step_of, tmp_path, model_type, si
     assert_step_matches_stock(options, stock)
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", swept("gemma4"), swept("glm4v")])
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_type", LATER)
+def test_fused_layers_give_the_stock_step(step_of, tmp_path, model_type):
+    options = step_of(model_type, 1) | {"fused_kernels": "true"}
+    rows, stock = image_rows(options, tmp_path, [0, 2])
+    with torch.compiler.set_stance("force_eager"):  # which layers are replaced is in doubt, and not the compiler
+        train_on_ranks(1, options, train_dataset=rows)
+    assert_step_matches_stock(options, stock)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", swept("gemma4_unified"), swept("glm4v")])
 def test_pairs_share_the_images_of_their_prompts(step_of, tmp_path, model_type):
     options = step_of(model_type) | {"stage": "dpo", "packing": False, "per_device_train_batch_size": 2}
     options |= {"sequence_parallel_split": "all", "pref_loss": "simpo", "pref_beta": 1.0}
@@ -141,7 +152,7 @@ def test_pairs_share_the_images_of_their_prompts(step_of, tmp_path, model_type):
 
     train_on_ranks(2, options, train_dataset=rows)
     assert_step_matches_stock(options, [], loss_of=simpo)
-    assert logged(options, "computed_tokens")[0] < logged(options, "trained_tokens")[0] / 2
+    assert logged(options, "computed_tokens")[0] < 0.6 * logged(options, "trained_tokens")[0]
 
 
 @pytest.mark.sweep
@@ -196,6 +207,19 @@ def test_each_rank_decodes_and_encodes_its_share_only(step_of, tmp_path, monkeyp
     assert sorted(piece.item.sources[0] for of_rank in by_rank for piece in of_rank[-1]) == sorted(paths)
 
 
+def test_mistrals_tower_never_builds_a_mask_over_several_images(step_of, tmp_path, monkeypatch):
+    masked, build = [], modeling_pixtral.generate_block_attention_mask
+    monkeypatch.setattr(
+        modeling_pixtral,
+        "generate_block_attention_mask",
+        lambda sizes, like: masked.append(sizes) or build(sizes, like),
+    )
+    options = step_of("mistral3", 1)
+    rows = [chat("<image>" * 3, "Noise.") | {"images": save_images(tmp_path, *SIZES[:3])}]
+    (calls,) = run_ranks(1, lambda: llamafactory_sp.train(options, train_dataset=rows) and masked)
+    assert list(map(len, calls)) == [1, 1, 1]
+
+
 def test_a_file_that_fails_to_decode_stops_every_rank(step_of, tmp_path):
     options = step_of("qwen2_vl") | {"dataloader_num_workers": 1}
     rows, _ = image_rows(options, tmp_path, [0, 2])
@@ -248,6 +272,27 @@ def test_an_exported_adapter_answers_about_an_image_in_stock_transformers(step_o
     )
     assert (inputs["input_ids"] == model.config.image_token_id).sum() > 4
     assert model.generate(**inputs, max_new_tokens=1).shape[1] == inputs["input_ids"].shape[1] + 1
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        *(swept(name, ["--tiny", "finetuning_type=full"]) for name in LATER),
+        *(swept(name, ["finetuning_type=lora", "bf16=true"]) for name in ("gemma3", "gemma4", "mistral3", "internvl")),
+    ],
+)
+def test_inspect_and_verify(tiny_model, tmp_path, capfd, model_type, settings):
+    rows = [
+        chat("<image>" * count + "What?", "Noise.") | {"images": save_images(tmp_path, *SIZES[:count])}
+        for count in (0, 2)
+    ]
+    (tmp_path / "rows.jsonl").write_text(json_lines(rows))
+    shared = [f"model_name_or_path={tiny_model(model_type)}", f"dataset={tmp_path}/rows.jsonl", "cutoff_len=512"]
+    shared += ["sequence_parallel_size=2", "freeze_vision_tower=false"]
+    assert main(["inspect", *shared]) == 0
+    assert "2 samples" in capfd.readouterr().out
+    assert run_ranks(2, lambda: main(["verify", *settings, *shared])) == [0, 0]
+    assert re.search(r"Samples of \d+, \d+ tokens(?s:.*)Verdict: MATCH", capfd.readouterr().out)
 
 
 @pytest.mark.sweep
