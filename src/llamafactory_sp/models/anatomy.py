@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import cast
 
 from peft import PeftModel
@@ -29,6 +30,13 @@ def adapter_off(model: nn.Module | None) -> Iterator[None]:
         for weight in trained:
             weight.requires_grad_()
         yield
+
+
+def with_head_exposed(model: PreTrainedModel) -> PreTrainedModel:
+    """Some multimodal models hold a whole language model, and do not hand its head on."""
+    if model.get_output_embeddings() is None and isinstance(inner := model.get_decoder(), PreTrainedModel):
+        vars(model)["get_output_embeddings"] = partial(type(inner).get_output_embeddings, inner)
+    return model
 
 
 def language_body(model: PreTrainedModel) -> nn.Module:

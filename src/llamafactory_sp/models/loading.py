@@ -22,6 +22,7 @@ from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.errors import UserError, first_line
 from llamafactory_sp.families import family_of
 from llamafactory_sp.models.adapters import apply_base_changes, read_base_changes
+from llamafactory_sp.models.anatomy import with_head_exposed
 from llamafactory_sp.models.conversions import converting_by_whole_shapes, forget_unused_conversions
 from llamafactory_sp.models.dequantising import dequantised, dequantised_format, forget_quantisation
 from llamafactory_sp.models.rope_settings import extend_context
@@ -138,7 +139,7 @@ def load_weights(
                     config, dtype=dtype, trust_remote_code=options.trust_remote_code
                 )
             model.tie_weights()
-            return model
+            return with_head_exposed(model)
         if dequantised_format(config):
             model = _load_dequantised(config, options, dtype=torch.bfloat16 if dtype == "auto" else dtype, **placement)
         else:
@@ -146,7 +147,7 @@ def load_weights(
                 options.model_name_or_path, config=config, dtype=dtype, **placement, **_hub_settings(options)
             )
         forget_unused_conversions(model)
-        return model
+        return with_head_exposed(model)
 
 
 def _load_dequantised(config: PreTrainedConfig, options: ModelOptions, **settings: object) -> PreTrainedModel:

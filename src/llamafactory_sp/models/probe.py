@@ -21,6 +21,7 @@ from llamafactory_sp.data.shards import ShardBuilder
 from llamafactory_sp.distributed.world import CpGroup
 from llamafactory_sp.errors import first_line
 from llamafactory_sp.families import decoder_of
+from llamafactory_sp.models.anatomy import with_head_exposed
 from llamafactory_sp.models.bridge import ShardTask, connect
 from llamafactory_sp.models.loading import has_foreign_code, model_class
 from llamafactory_sp.models.parts import Part, Parts
@@ -78,7 +79,7 @@ def _small_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTraine
     narrow_windows(config, _WINDOW)
     settings = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
     with init_empty_weights(include_buffers=False):
-        model = model_class(config).from_config(config, **settings).eval()
+        model = with_head_exposed(model_class(config).from_config(config, **settings).eval())
     parts = Parts(model)
     weights = {name: (one.shape, parts.of(name) == Part.LANGUAGE) for name, one in model.named_parameters()}
     if sum(shape.numel() for shape, is_used in weights.values() if is_used) > _MOST_WEIGHTS:
