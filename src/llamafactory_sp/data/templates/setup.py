@@ -44,6 +44,8 @@ class Tokenisation(NamedTuple):
     """Whether the model could compute a common start once."""
     processor: ProcessorMixin | None = None
     """A multimodal checkpoint's, which is saved again even if no media was trained on."""
+    has_new_tokens: bool = False
+    """From the options or the template, even if they fill spare places in the embeddings."""
 
     def content_key(self) -> object:
         """What decides the tokens, besides the tokenizer, the options, the rows and the day."""
@@ -70,9 +72,12 @@ def set_up_tokenisation(
             f"Use one of LLaMA-Factory's names, such as {_USUAL}, or leave it out for the model's own chat template."
         )
     template, base_eos = TEMPLATES.get(name or "", Template()), tokenizer.eos_token
+    known = len(tokenizer)
     _add_special_tokens(tokenizer, template)
     encoder = TextEncoder(tokenizer, model.split_special_tokens)
-    tokenisation = Tokenisation(tokenizer, encoder, stage, vision)
+    tokenisation = Tokenisation(
+        tokenizer, encoder, stage, vision, has_new_tokens=model.adds_tokens or len(tokenizer) > known
+    )
     if not stage.takes_chats:
         end = template.text_end or tokenizer.eos_token
         if base_eos not in (None, end):
