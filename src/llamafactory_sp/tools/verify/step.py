@@ -122,7 +122,6 @@ def _made_tiny(
             if weight.ndim == 2 and not weight.any():  # such as Gemma 3's projector, which would hide the images
                 torch.nn.init.normal_(weight, std=len(weight) ** -0.5)
         model.save_pretrained(folder)
-        tokenisation.tokenizer.save_pretrained(folder)
     options = replace(
         options,
         model=replace(options.model, model_name_or_path=str(folder), model_revision="main"),
