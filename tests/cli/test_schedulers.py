@@ -26,6 +26,7 @@ from tests.support.commands import ROOT, TRAIN_SCRIPT, finish, started
 from tests.support.engines import ENGINES
 from tests.support.jobs import ZERO2, Job, wait_for_a_step
 from tests.support.ranks import free_port, run_ranks
+from tests.support.sweep import swept
 
 NO_LAUNCHER = dict.fromkeys(("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
 MEETING = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29511}
@@ -97,6 +98,7 @@ def test_a_task_for_each_rank_trains_one_job(job, capfd, scheduler, engine):
     assert capfd.readouterr().out.count("First sample") == 1
 
 
+@pytest.mark.sweep
 def test_the_api_under_srun_keeps_two_groups_in_step(job):
     options = job.options | {"per_device_train_batch_size": 1, "template": None}
     run_tasks(srun, lambda: llamafactory_sp.train(options))
@@ -237,7 +239,7 @@ def test_ranks_that_accelerate_takes_for_lone_processes_load_no_weights(job, mon
     assert all("accelerate sees 1" in message for message in run_ranks(2, lambda: refusal_of(job.options)))
 
 
-@pytest.mark.parametrize(("engine", "found"), [("ddp", "DDP on 1"), ("fsdp2", "DDP on 2")])
+@pytest.mark.parametrize(("engine", "found"), [("ddp", "DDP on 1"), swept("fsdp2", "DDP on 2")])
 def test_a_model_that_the_engine_has_not_wrapped_does_not_train(job, monkeypatch, engine, found):
     if engine == "ddp":
         monkeypatch.setattr(Accelerator, "prepare_model", lambda self, model, **_: model)
@@ -251,9 +253,7 @@ def test_a_model_that_the_engine_has_not_wrapped_does_not_train(job, monkeypatch
     assert earlier.read_text() == "of an earlier run"
 
 
-@pytest.mark.parametrize(
-    "engine", ["zero2", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("zero3", "fsdp2"))]
-)
+@pytest.mark.parametrize("engine", ["zero2", swept("zero3"), swept("fsdp2")])
 def test_ddp_timeout_reaches_every_group(job, engine):
     def timeouts():
         llamafactory_sp.train(job.options | ENGINES[engine] | {"ddp_timeout": 77, "sequence_parallel_size": 2})

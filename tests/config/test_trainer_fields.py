@@ -22,6 +22,7 @@ from llamafactory_sp.training.setup import assembly, rehearsal
 from tests.support.engines import ENGINES
 from tests.support.models import token_rows
 from tests.support.ranks import run_ranks
+from tests.support.sweep import swept
 
 ROWS = token_rows(*((10 + 7 * number, 5) for number in range(5)))
 HELD_OUT = [{"input_ids": [1, 2] * 9}] * 3
@@ -134,14 +135,14 @@ def test_a_value_that_cannot_work_is_refused_by_name_before_any_harm(refusal, se
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"deepspeed": {"optimizer": {"type": "AdamX"}}}, "AdamX"),
-        ({"deepspeed": {"scheduler": {"type": "WarmupLr"}}}, "WarmupLr"),
+        swept({"deepspeed": {"optimizer": {"type": "AdamX"}}}, "AdamX"),
+        swept({"deepspeed": {"scheduler": {"type": "WarmupLr"}}}, "WarmupLr"),
         ({"deepspeed": {"zero_optimization": {"stage": 2, "overlap": True}}}, "overlap"),
-        ({"deepspeed": {"scheduler": {"type": "WarmupLR", "params": {"warmup": 2}}}}, "'warmup'"),
-        ({"deepspeed": {"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 9}}}}, "make it 5"),
+        swept({"deepspeed": {"scheduler": {"type": "WarmupLR", "params": {"warmup": 2}}}}, "'warmup'"),
+        swept({"deepspeed": {"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 9}}}}, "make it 5"),
         ({"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED"}}, "state_dict_type"),
-        ({"deepspeed": {"optimizer": {"type": "AdamW", "params": {"beta": 0.9}}}}, "no beta"),
-        ({"fsdp": True, "optim": "adagrad"}, "adagrad"),
+        swept({"deepspeed": {"optimizer": {"type": "AdamW", "params": {"beta": 0.9}}}}, "no beta"),
+        swept({"fsdp": True, "optim": "adagrad"}, "adagrad"),
         ({"fsdp": True, "optim": "lomo"}, "inside the backward pass"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -150,6 +151,7 @@ def test_so_is_one_that_an_engine_cannot_take(refusal, settings, named):
     assert named in run_ranks(1, lambda: refusal(settings))[0]
 
 
+@pytest.mark.sweep
 def test_the_keys_of_fsdp_config_are_checked(run_options, caplog):
     def messages():
         config = {"fsdp_offload_params": True, "transformer_layer_cls_to_wrap": "Block"}
@@ -228,7 +230,8 @@ def test_a_field_reaches_the_trainer_and_changes_no_result(outcome, name):
     assert (results == outcome(among)[0], getattr(arguments, name)) == (True, value)
 
 
-@pytest.mark.parametrize("engine", ["ddp", pytest.param("fsdp2", marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
 def test_the_fields_without_effect_have_none(outcome, engine):
     among = ENGINES[engine] | {"gradient_accumulation_steps": 2}
     assert outcome(among | IDLE)[0] == outcome(among)[0]

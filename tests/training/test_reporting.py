@@ -18,6 +18,7 @@ from tests.support.data import chat, json_lines
 from tests.support.engines import ENGINES
 from tests.support.models import token_rows
 from tests.support.ranks import run_ranks
+from tests.support.sweep import swept
 from tests.support.training import load_stock, logged, stock_loss
 
 ROWS = token_rows(*((10 + 10 * number, 5) for number in range(8)))
@@ -37,8 +38,9 @@ def block_of(options, ranks, caplog, **settings):
     return block
 
 
-def test_the_opening_block(run_options, caplog):
-    options = run_options | ENGINES["zero3"] | {"sequence_parallel_size": 2, "gradient_accumulation_steps": 2}
+@pytest.mark.parametrize(("engine", "name"), [("ddp", "DDP"), swept("zero3", "ZeRO-3")])
+def test_the_opening_block(run_options, caplog, engine, name):
+    options = run_options | ENGINES[engine] | {"sequence_parallel_size": 2, "gradient_accumulation_steps": 2}
     options |= {"finetuning_type": "lora", "lora_target": "o_proj", "lora_rank": 2}
     base = load_stock(options["model_name_or_path"])
     adapter = sum(2 * sum(layer.self_attn.o_proj.weight.shape) for layer in base.model.layers)
@@ -47,7 +49,7 @@ def test_the_opening_block(run_options, caplog):
         "This run:",
         "  Ranks: 4 on 2 machines (CPU).",
         "  Groups: 2 of 2 ranks, with a zigzag ring.",
-        "  Engine: ZeRO-3.",
+        f"  Engine: {name}.",
         "  Attention in float32: torch CPU flash attention.",
         "  Fused: nothing.",
         f"  Parameters: {adapter:,} of {total:,} are trained ({adapter / total:.2%}, lora).",
@@ -58,6 +60,7 @@ def test_the_opening_block(run_options, caplog):
     assert logged(options, "trained_tokens")[0] + logged(options, "trained_tokens")[1] == 360
 
 
+@pytest.mark.sweep
 def test_the_block_of_a_stream_counts_its_first_step(run_options, caplog):
     options = run_options | {"streaming": True, "max_steps": 1, "per_device_train_batch_size": 2}
     block = block_of(options, 2, caplog)
@@ -74,6 +77,7 @@ def test_the_block_counts_quantised_weights_whole(run_options, caplog):
 OUR_LINES = (
     r"Tokenising .*|First sample, .*|<\|im_start\|>.*|.*<\|im_end\|>|⟧|This run:|  [A-Z][\w ]+: .*\.|\{'.*\}"
     r"|Peak memory .*|(Training|Held-out) loss: .*|The model and the logs are in .*|Resuming from .*"
+    r"|There are new tokens.*"
 )
 
 
@@ -85,6 +89,7 @@ def healthy(run_options, tmp_path):
         (tmp_path / "rows.jsonl").write_text(json_lines(chat(f"Question {number}?", "Yes.") for number in range(6)))
         options = run_options | ENGINES[engine] | {"dataset": str(tmp_path / "rows.jsonl"), "val_size": 2, "bf16": True}
         options |= {"finetuning_type": method, "sequence_parallel_size": 2, "gradient_accumulation_steps": 2}
+        options |= {"add_special_tokens": "<new>"}
         (tmp_path / "run.json").write_text(json.dumps(options | {"save_strategy": "steps", "max_steps": 1}))
         return str(tmp_path / "run.json")
 
@@ -98,7 +103,7 @@ def assert_all_is_ours(output):
 
 @pytest.mark.filterwarnings("default")
 def test_a_healthy_run_on_two_machines_says_each_thing_once_and_no_library_speaks(healthy, capfd):
-    config = healthy("zero3", "lora")
+    config = healthy("zero2", "lora")
 
     def outside_pytest():
         logging.root.handlers.clear()

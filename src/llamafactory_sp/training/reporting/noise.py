@@ -10,6 +10,7 @@ from transformers.utils.logging import set_tqdm_hook
 _LOGGED = {
     "transformers.training_args": "prefer `fsdp_config",  # our checkpointing keeps the attention results
     "transformers.trainer_utils": "The tokenizer has new PAD/BOS/EOS tokens",  # the template's, as asked for
+    "transformers.modeling_utils": "will be initialized from a multivariate normal",  # new tokens' embeddings
     "accelerate.accelerator": "Gradient accumulation steps mismatch",  # the Trainer tells accelerate 1 on purpose
 }
 _WARNED = (
