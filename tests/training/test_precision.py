@@ -53,6 +53,11 @@ def test_a_checkpoint_from_gradients_in_bfloat16_resumes_with_them_in_float32(ru
     assert logged(resumed, "loss") == pytest.approx(logged(options, "loss"), rel=2e-3)
 
 
+def test_gradient_dtype_says_when_it_has_no_effect(run_options, caplog):
+    llamafactory_sp.train(run_options | {"bf16": True, "gradient_dtype": "bfloat16"}, train_dataset=ROWS[1:])
+    assert "gradient_dtype has no effect" in caplog.text
+
+
 def refusal(options):
     with pytest.raises(llamafactory_sp.UserError) as caught:
         llamafactory_sp.train(options, train_dataset=ROWS)

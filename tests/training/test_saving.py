@@ -168,6 +168,13 @@ def test_generation_settings_that_transformers_frowns_on_are_saved(copy_of, idle
     assert AutoTokenizer.from_pretrained(base).convert_tokens_to_ids("<|im_end|>") in saved.eos_token_id
 
 
+def test_a_config_that_transformers_would_not_save_is_found_before_the_first_step(copy_of, idle_step):
+    edit_json((base := copy_of()) / "config.json", output_attentions=True)
+    with pytest.raises(llamafactory_sp.UserError, match=r"could not be saved and loaded again: .*output_attentions"):
+        llamafactory_sp.train(options := idle_step(base), train_dataset=ROWS)
+    assert not Path(options["output_dir"], "trainer_log.jsonl").exists()
+
+
 @pytest.mark.parametrize("obstacle", ["folder", "disk"])
 def test_what_would_stop_the_final_save_is_found_before_the_first_step(tiny_model, idle_step, monkeypatch, obstacle):
     output = Path((options := idle_step(tiny_model()))["output_dir"])

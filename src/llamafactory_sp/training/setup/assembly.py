@@ -29,12 +29,14 @@ logger = logging.getLogger(__name__)
 def assemble_model(
     description: ModelDescription, options: Options, engine: Engine, world: World, *, is_early: bool = False
 ) -> Model:
-    """`is_early` is for a checkpoint of the first release, whose optimizer holds the weights that it chose."""
+    """`is_early` is for a run begun by the first release, whose optimizer holds the weights that it chose to train."""
     config, tokenisation, vocabulary_size = description
     seed, narrow, method = options.trainer.seed, compute_dtype(options), options.run.finetuning_type
     trained = narrow if options.run.pure_bf16 or engine.keeps_master_weights else torch.float32
     # Frozen weights are held narrow, unless that would round weights which are saved again.
     stored = narrow if method == "lora" or (method == "freeze" and config.dtype == narrow) else trained
+    if options.run.gradient_dtype != "float32" and not (options.trainer.bf16 and engine.shards_optimizer):
+        logger.warning("gradient_dtype has no effect without bf16, or without ZeRO 1 to 3 or FSDP2.")
 
     set_seed(seed)  # new weights must be the same on every rank
     placement, on_meta = quantisation(options.lora, narrow, world.device), engine.loads_on_first_rank and world.rank > 0
