@@ -16,7 +16,6 @@ import time
 import traceback
 from pathlib import Path
 
-import torch
 import transformers
 from safetensors.torch import load_file
 
@@ -25,7 +24,7 @@ from llamafactory_sp.models.loading import load_config
 from llamafactory_sp.models.probe import UNCHECKED
 from llamafactory_sp.models.support import check_model
 from llamafactory_sp.training.options import parse_options
-from tests.models.every_type.tiny import MODEL_TYPES, NotBuilt, default_config, save_tiny, stock_class
+from tests.models.every_type.tiny import MODEL_TYPES, NotBuilt, default_config, load, save_tiny
 from tests.support.models import token_rows
 from tests.support.ranks import run_ranks
 from tests.support.training import ONE_REVEALING_STEP, assert_step_matches_stock
@@ -61,12 +60,8 @@ def refusal_of_a_step(base, size):
     ]
     if message:
         return message.replace(str(base), "it")
-    auto = stock_class(transformers.AutoConfig.from_pretrained(base))
-    before, after = (
-        auto.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).train()
-        for folder in (base, options["output_dir"])
-    )
-    assert_step_matches_stock(options, ROWS, before=before, after=after)
+    # With the base's config, since the Trainer names a padding token, whose row a few types zero on loading.
+    assert_step_matches_stock(options, ROWS, before=load(base), after=load(options["output_dir"], base))
     stored, saved = (load_file(folder / "model.safetensors") for folder in (base, options["output_dir"]))
     assert stored.keys() == saved.keys(), f"saved under other names: {sorted(stored.keys() ^ saved.keys())[:4]}"
     return None

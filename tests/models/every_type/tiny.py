@@ -59,6 +59,12 @@ def stock_class(config):
     )
 
 
+def load(folder, config_from=None):
+    config = AutoConfig.from_pretrained(config_from or folder)
+    settings = {"config": config, "attn_implementation": "eager", "dtype": torch.float32}
+    return stock_class(config).from_pretrained(folder, **settings).train()
+
+
 def save_tiny(model_type, folder, rows):
     """The first of a few shapes at which stock transformers runs."""
     if model_type in VISION_FAMILIES:
@@ -66,8 +72,9 @@ def save_tiny(model_type, folder, rows):
     for make in (_as_in_tests, _narrowed, partial(_narrowed, spares_text=True), _only_shrunk, _of_full_width):
         try:
             model = _random_model(make(model_type))
-            assert stock_loss(model, rows).isfinite(), "its loss is not finite"
+            loss = stock_loss(model, rows)
             model.save_pretrained(folder)
+            assert stock_loss(load(folder), rows).isclose(loss), "stock transformers does not load what it saved"
         except Exception as error:
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:150]}"
         else:
