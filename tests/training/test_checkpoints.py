@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 import llamafactory_sp
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import Stopped
+from llamafactory_sp.training import run
 from llamafactory_sp.training.checkpoints import weights_out
 from llamafactory_sp.training.checkpoints.lock import holding_folder
 from llamafactory_sp.training.checkpoints.writing import WriteFailure, writing_together
@@ -139,7 +140,7 @@ def test_a_second_job_is_refused_and_a_killed_one_blocks_nothing(options):
     finally:
         job.kill()
         os.kill(workers.recv(), signal.SIGKILL)
-    assert not list(folder.glob(".*"))
+    assert not list(folder.glob("[._]*"))
 
 
 @pytest.mark.parametrize(
@@ -205,7 +206,7 @@ def test_a_run_resumes_on_another_number_of_ranks(options, tiny_model, monkeypat
     train_on_ranks(after, options | {"sequence_parallel_size": after}, train_dataset=ROWS)
     assert logged(options, "loss") == pytest.approx(losses, rel=1e-5)
     torch.testing.assert_close(saved_weights(folder), weights, rtol=0, atol=1e-4)  # a hundredth of a step
-    assert not list(folder.glob(".*"))
+    assert not list(folder.glob("[._]*"))
 
 
 @pytest.mark.sweep
@@ -229,6 +230,23 @@ def test_float32_master_weights_and_moments_survive_a_conversion(options, engine
     before, after = (run_ranks(ranks, partial(state_at_the_end, ranks))[0] for ranks in (2, 3))
     assert len(before) == 21
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+@pytest.mark.sweep
+def test_fsdp2_resumes_a_weight_that_never_gets_a_gradient(options, monkeypatch):
+    def with_idle_weight(*args, **settings):
+        model = assemble(*args, **settings)
+        model.model.layers[0].idle = torch.nn.Linear(4, 4)
+        return model
+
+    assemble = run.assemble_model
+    monkeypatch.setattr(run, "assemble_model", with_idle_weight)
+    train_on_ranks(2, options | ENGINES["fsdp2"], train_dataset=ROWS)
+    expected = saved_weights(options["output_dir"])
+    shutil.rmtree(Path(options["output_dir"], "checkpoint-4"))
+    forbid_starting_again(monkeypatch)
+    train_on_ranks(2, options | ENGINES["fsdp2"], train_dataset=ROWS)
+    torch.testing.assert_close(saved_weights(options["output_dir"]), expected, rtol=0, atol=0)
 
 
 @pytest.mark.sweep
@@ -292,19 +310,19 @@ def choosing(options):
 
 
 def test_a_stop_in_the_best_step_does_not_lose_it(choosing, tmp_path, monkeypatch):
-    def run(**settings):
+    def choose(**settings):
         return llamafactory_sp.train(choosing | settings, train_dataset=ROWS, eval_dataset=HELD_OUT)
 
     unbroken = {"output_dir": tmp_path / "unbroken"}
-    run(**unbroken)
+    choose(**unbroken)
     losses = logged(unbroken, "eval_loss")
     best = losses.index(max(losses)) + 1
     assert best < len(losses) == 4
     stop, is_best = lambda: signal.raise_signal(signal.SIGTERM), lambda one, *_: one.state.global_step == best - 1
     before_call(monkeypatch, ShardTrainer, "compute_loss", stop, is_best)
     with pytest.raises(Stopped):
-        run()
-    assert run()["eval_loss"] == max(losses)
+        choose()
+    assert choose()["eval_loss"] == max(losses)
     assert logged(choosing, "eval_loss") == losses
     assert stock_loss(load_stock(choosing["output_dir"]), HELD_OUT).item() == pytest.approx(max(losses), rel=1e-5)
 

@@ -17,7 +17,8 @@ from llamafactory_sp.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-LOCK = ".llamafactory_sp.lock"
+LOCK = "_llamafactory_sp.lock"
+"""push_to_hub passes over such names. A process that reads its own lock file loses the lock."""
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """FSDP2's state through torch.distributed.checkpoint: each rank writes and reads its own part."""
 
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -31,10 +32,11 @@ def load(trainer: Trainer, weights: dict[str, Tensor], checkpoint: Path, world: 
         load_fsdp_model(plugin, trainer.accelerator, model, str(checkpoint), adapter_only=True)
         load_fsdp_optimizer(plugin, trainer.accelerator, optimizer, model, str(checkpoint), adapter_only=True)
         return
-    # These tensors are filled in place.
+    read = partial(dcp.load, checkpoint_id=checkpoint / SHARDS, process_group=world.control)  # in place
+    read({"model": {name: weight.detach() for name, weight in weights.items()}})
     moments = get_optimizer_state_dict(model, optimizer)
-    state = {"model": {name: weight.detach() for name, weight in weights.items()}, "optimizer": moments}
-    dcp.load(state, checkpoint_id=checkpoint / SHARDS, process_group=world.control)
+    # A weight that has never had a gradient has no saved state.
+    read({"optimizer": moments}, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
     set_optimizer_state_dict(model, optimizer, moments)
 
 
