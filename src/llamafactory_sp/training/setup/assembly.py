@@ -14,7 +14,7 @@ from llamafactory_sp.models.anatomy import Model, token_layers, without_adapter
 from llamafactory_sp.models.bridge import connect, connect_one_sample_at_a_time
 from llamafactory_sp.models.description import ModelDescription
 from llamafactory_sp.models.fused.choice import Fused, fuse_layers
-from llamafactory_sp.models.loading import add_stop_tokens, grow_vocabulary, load_tokenizer, load_weights, quantisation
+from llamafactory_sp.models.loading import add_stop_tokens, grow_vocabulary, load_weights, quantisation
 from llamafactory_sp.models.saved.rehearsal import rehearse_saving
 from llamafactory_sp.models.saved.writer import ModelWriter
 from llamafactory_sp.models.tiled_mlp import mlps_of
@@ -51,7 +51,7 @@ def assemble_model(
         is_open = method == "lora" and not lora.additional_target and not lora.continued_adapter
         has_new_tokens = is_open and (has_grown or options.model.adds_tokens)
     else:
-        has_new_tokens = _has_new_tokens(description, options)
+        has_new_tokens = tokenisation.has_new_tokens
     add_stop_tokens(base, tokenisation)
     set_seed(seed)  # and under every engine
     vision = options.vision
@@ -71,15 +71,6 @@ def assemble_model(
         if weight.dtype != trained:
             weight.data = weight.data.to(trained)
     return model
-
-
-def _has_new_tokens(description: ModelDescription, options: Options) -> bool:
-    """Also those that fill spare places in the embeddings, and those that a template brings."""
-    if options.model.adds_tokens:
-        return True
-    return len(description.tokenisation.tokenizer) > len(
-        load_tokenizer(options.model, options.lora.adapter_name_or_path)
-    )
 
 
 def rehearsed_writer(model: Model, options: Options, layout: Layout) -> ModelWriter | None:
