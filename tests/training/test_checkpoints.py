@@ -217,7 +217,8 @@ def test_float32_master_weights_and_moments_survive_a_conversion(options, engine
 
     def state_at_the_end(ranks):
         def read(trainer, *args):
-            if engine == "zero2":  # which links its weights to their moments only in a step
+            if engine == "zero2":  # which links weights to their moments before the second group has any
+                trainer.model_wrapped.optimizer._hp_optimizer_states_linked = False
                 trainer.model_wrapped.optimizer._lazy_init_hp_params_optimizer_state()
             for name, weight in trainer.model.named_parameters():
                 moments = (safe_get_full_optimizer_state(weight, key) for key in ("exp_avg", "exp_avg_sq"))

@@ -73,8 +73,6 @@ class ShardTrainer(CheckpointingTrainer):
         self.shards_in_work: list[Shard] = []
         self.throughput, self.losses = ThroughputMeter(layout.world), LossTracker(layout.world, self.train_dataset)
         self.sharing = SharingMeter(layout.world, layout.support.sharing_notice)
-        # save_pretrained would write on the job's first rank alone, and not on each machine that needs a copy.
-        vars(model)["should_save_on_this_rank"] = bool
         objective.connect(self)
         for callback in (self.throughput, self.losses, _StepHooks(model, layout.recomputation, self.accelerator)):
             self.add_callback(callback)
