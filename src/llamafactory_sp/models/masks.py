@@ -1,7 +1,7 @@
 """Reading what a layer's mask means, where transformers would build it. Some families tell nothing else their rules."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -58,7 +58,7 @@ def _read(rule: Rule) -> tuple[Mask, Tensor | None]:
 
 
 def _or_in_a_block(rule: Rule) -> tuple[Mask, Tensor]:
-    parts = _captured(rule, "mask_functions") if rule.__code__ is _ANY_OF else ()
+    parts: Sequence[Rule] = _captured(rule, "mask_functions") if rule.__code__ is _ANY_OF else ()
     if [getattr(part, "__code__", None) for part in parts[1:]] != [_BLOCKS]:
         raise _unknown_rule()
     outside, _ = _read(parts[0])

@@ -42,6 +42,7 @@ def media_arguments(model: PreTrainedModel, shard: Shard, group: CpGroup) -> dic
 
 def _levels(encoded: BaseModelOutputWithPooling) -> list[Tensor]:
     """Each is [features, width]. Qwen3-VL feeds features into its first few layers too."""
+    assert encoded.pooler_output is not None
     deeper = getattr(encoded, "deepstack_features", None) or ()
     return [torch.cat(tuple(level)) for level in (encoded.pooler_output, *deeper)]
 
