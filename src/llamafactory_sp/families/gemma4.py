@@ -66,7 +66,6 @@ class Gemma4(Family):
     is_tested = keeps_logit_rule = True
     media = Gemma4Media
     projectors = ("embed_vision",)
-    has_exact_sdpa = False  # its audio tower refuses SDPA, and with that the whole model does
 
 
 class Gemma4Unified(Family):

@@ -30,8 +30,10 @@ def shrunk(
     if not keeps_width:
         _shrink_width(text)
     for name, most in _AT_MOST.items():
-        if isinstance(getattr(text, name, None), int):
-            setattr(text, name, min(getattr(text, name), most))
+        if isinstance(size := getattr(text, name, None), int):
+            setattr(text, name, min(size, most))
+        elif isinstance(size, list):
+            setattr(text, name, [min(one, most) for one in size])
     decoder_of(config).shrink()
     for part in (config, text):
         for name in ("pad_token_id", "bos_token_id", "eos_token_id", "vocab_size", "vocab_size_per_layer_input"):

@@ -121,6 +121,10 @@ def _made_tiny(
         for weight in model.parameters():
             if weight.ndim == 2 and not weight.any():  # such as Gemma 3's projector, which would hide the images
                 torch.nn.init.normal_(weight, std=len(weight) ** -0.5)
+        for attention in model.modules():
+            # Gemma 4 learns the scale of its scores. Unscaled ones are so sharp that rounding would look like a fault.
+            if getattr(attention, "scaling", None) == 1 and hasattr(attention, "q_norm"):
+                attention.q_norm.weight.data /= len(attention.q_norm.weight) ** 0.5
         model.save_pretrained(folder)
     options = replace(
         options,
@@ -152,7 +156,10 @@ def _compare(
 ) -> Comparison:
     def load(options: Options, attention: str = "eager") -> Model:
         model = assemble_model(description, options, Ddp(), world)
-        without_adapter(model).set_attn_implementation(attention)
+        # Gemma 4's audio tower refuses SDPA, and nothing here runs one.
+        parts = {name: attention for name in config.sub_configs if getattr(config, name) and name != "audio_config"}
+        has_audio = getattr(config, "audio_config", None)
+        without_adapter(model).set_attn_implementation(parts | {"": attention} if has_audio else attention)
         disable_dropout(model)
         return model.to(world.device).train()
 
@@ -160,8 +167,7 @@ def _compare(
     in_float32 = replace(
         options, run=replace(options.run, pure_bf16=False), trainer=replace(options.trainer, bf16=False)
     )
-    family = family_of(config)
-    trusts_sdpa = family.is_tested and family.has_exact_sdpa and decoder_of(config).has_exact_sdpa
+    trusts_sdpa = family_of(config).is_tested and decoder_of(config).has_exact_sdpa
     unsharded = stock_step(load(options, "sdpa" if trusts_sdpa else "eager"), chosen.samples, vision, options, coef)
     model = load(in_float32)
     exact = stock_step(model, chosen.samples, vision, in_float32, coef)
