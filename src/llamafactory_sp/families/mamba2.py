@@ -21,7 +21,10 @@ def mamba2_forward(
     shard_attention: MicroBatchAttention,
     **unused: object,
 ) -> Tensor:
-    recurrence, key_size = shard_attention.recurrence(hidden_states.device), layer.n_groups * layer.ssm_state_size
+    recurrence, key_size = (
+        shard_attention.recurrence(hidden_states.device),
+        (layer.conv_dim - layer.intermediate_size) // 2,
+    )
     projected = layer.in_proj(hidden_states).squeeze(0)
     gate, channels, step = projected.split([layer.intermediate_size, layer.conv_dim, layer.num_heads], 1)
     mixed = convolved(channels, layer.conv1d, layer.activation, recurrence)
