@@ -6,13 +6,14 @@ stands for a machine, and must then start that machine's ranks.
 
 import os
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
-from llamafactory_sp.config.options import Count
 from llamafactory_sp.config.values import as_boolean, read_value
 from llamafactory_sp.errors import UserError
+
+Count = Annotated[int, Field(ge=1)]
 
 _MACHINE_SETTINGS = ("NNODES", "NODE_RANK", "NPROC_PER_NODE", "RDZV_ID")
 _COUNTED_BY_DEVICES = ("auto", "gpu", "cpu")

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -163,7 +163,9 @@ def _load_dequantised(config: PreTrainedConfig, options: ModelOptions, **setting
     forget_quantisation(config)
     # The Auto classes take no weights in place of a name.
     if reference := _repository_class(config, options.trust_remote_code):
-        architecture = get_class_from_dynamic_module(reference, name, **_hub_settings(options))
+        architecture = cast(
+            type[PreTrainedModel], get_class_from_dynamic_module(reference, name, **_hub_settings(options))
+        )
     else:
         architecture = auto._model_mapping[type(config)]
     with suppress(OSError):  # without the file, the model's config gives them

@@ -28,7 +28,9 @@ class Parts:
     """The language model is found by its place, since towers go by any name."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._family, self._language, self._inner_towers = family_of(model.config), ("",), tuple[str, ...]()
+        self._family = family_of(model.config)
+        self._language: tuple[str, ...] = ("",)
+        self._inner_towers: tuple[str, ...] = ()
         if self._family.is_multimodal:
             names, body = {module: f"{name}." for name, module in model.named_modules()}, language_body(model)
             tops = (body, model.get_input_embeddings(), model.get_output_embeddings())

@@ -87,7 +87,7 @@ def _scaled(
     if was not in _SETTINGS_OF_METHOD:
         raise UserError(f"rope_scaling cannot replace the {was} positions of {config.model_type}. Use rope_theta.")
     earlier_factor = old["factor"] if was == "linear" else 1  # which keeps no original length
-    length = given.get(_ORIGINAL, old.get(_ORIGINAL, int(config.max_position_embeddings // earlier_factor)))
+    length = int(given.get(_ORIGINAL) or old.get(_ORIGINAL) or config.max_position_embeddings // earlier_factor)
     rope = {name: value for name, value in old.items() if name not in _OF_ANY_METHOD}
     rope |= _LLAMA3_DEFAULTS if method == "llama3" else {}
     if keeps_settings and method == was:

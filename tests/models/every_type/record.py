@@ -8,12 +8,13 @@ import os
 # Ranks are forked from this process, and neither CUDA nor a pool of threads survives a fork.
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
+import gc
 import json
 import multiprocessing
 import sys
 import tempfile
-import time
 import traceback
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import transformers
@@ -90,6 +91,7 @@ def examine(model_type, folder):
 
 
 def in_a_child(model_type, sender):
+    gc.freeze()  # or each collection would copy all that the fork inherited
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
@@ -100,30 +102,31 @@ def in_a_child(model_type, sender):
             sender.send({"verdict": verdict, "reason": traceback.format_exc()[-1500:]})
 
 
-def result_of(model_type):
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=in_a_child, args=(model_type, sender))
-    child.start()
-    sender.close()
-    try:
-        return receiver.recv()
-    except EOFError:
-        return {"verdict": "traceback", "reason": "The process died."}
-    finally:
-        child.join()
+def results_of(model_types):
+    """A child for each core at a time."""
+    context, waiting, running = multiprocessing.get_context("fork"), list(model_types), {}
+    while waiting or running:
+        while waiting and len(running) < len(os.sched_getaffinity(0)):
+            receiver, sender = context.Pipe(duplex=False)
+            child = context.Process(target=in_a_child, args=(waiting[0], sender))
+            child.start()
+            sender.close()
+            running[receiver] = waiting.pop(0), child
+        for receiver in wait(running):
+            model_type, child = running.pop(receiver)
+            try:
+                yield model_type, receiver.recv()
+            except EOFError:
+                yield model_type, {"verdict": "traceback", "reason": "The process died."}
+            child.join()
 
 
 def main(model_types):
     """Named types are recorded again, and the others keep their results."""
-    results = json.loads(RESULTS.read_text())["types"] if model_types and RESULTS.exists() else {}
-    for model_type in model_types or MODEL_TYPES:
-        start = time.monotonic()
-        results[model_type] = result = result_of(model_type)
-        print(
-            f"{model_type}, {time.monotonic() - start:.0f} s: {result['verdict']}. {result.get('reason', '')}",
-            flush=True,
-        )
+    results = json.loads(RESULTS.read_text())["types"] if model_types else {}
+    for model_type, result in results_of(model_types or MODEL_TYPES):
+        results[model_type] = result
+        print(f"{model_type}: {result['verdict']}. {result.get('reason', '')}", flush=True)
         lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(results[name])}" for name in sorted(results))
         RESULTS.write_text(f'{{"transformers": "{transformers.__version__}", "types": {{\n{lines}\n}}}}\n')
     return any(result["verdict"] not in SOUND for result in results.values())
