@@ -93,8 +93,8 @@ def test_no_rank_but_the_first_ever_holds_the_whole_model(one_step, monkeypatch,
     seen = {}
     assemble, train = run.assemble_model, run.train_and_record
 
-    def spy_on_loading(*args):
-        model = assemble(*args)
+    def spy_on_loading(*args, **settings):
+        model = assemble(*args, **settings)
         seen["loaded"] = sum(weight.numel() for weight in model.parameters() if not weight.is_meta)
         return model
 
