@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import torch
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
@@ -70,7 +71,7 @@ class Fsdp(Engine):
 
     def gathered(self, weight: Tensor) -> AbstractContextManager[Tensor]:
         if isinstance(weight, DTensor):  # an offloaded one is gathered on the device too
-            weight = weight.detach().to(weight.device_mesh.device_type).full_tensor()
+            weight = cast(DTensor, weight.detach().to(weight.device_mesh.device_type)).full_tensor()
         return nullcontext(weight)
 
     def assign(self, weight: Tensor, value: Tensor | None, world: World) -> None:
