@@ -35,6 +35,7 @@ SETTINGS = {
     "nemotron": {"num_key_value_heads": 8},
     "chameleon": {"vocabulary_map": {"<image>": 1}},
     "emu3": {"vocabulary_map": {"<image>": 1, "<|extra_200|>": 2}},
+    "glm5_next": {"text_config": {"index_topk": 32, "index_n_heads": 2, "index_head_dim": 16}},
     "dbrx": {"attn_config": {"rope_theta": 5e5, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 64}, "d_model": 64},
     "hunyuan_vl": {"text_config": {"head_dim": 128}},
     **dict.fromkeys(("deepseek_v2", "dots1"), _EXPERTS),
