@@ -128,7 +128,7 @@ def test_fused_layers_give_the_stock_step(step_of, tmp_path, model_type):
     assert_step_matches_stock(options, stock)
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", swept("gemma4_unified"), swept("glm4v")])
+@pytest.mark.parametrize("model_type", ["gemma3", *map(swept, ("gemma4", "gemma4_unified", "glm4v"))])
 def test_pairs_share_the_images_of_their_prompts(step_of, tmp_path, model_type):
     options = step_of(model_type) | {"stage": "dpo", "packing": False, "per_device_train_batch_size": 2}
     options |= {"sequence_parallel_split": "all", "pref_loss": "simpo", "pref_beta": 1.0}

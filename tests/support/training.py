@@ -112,7 +112,8 @@ def stock_sgd_losses(model, steps, learning_rate):
 
 def gradients_under_sdpa(model, loss_of):
     model = copy.deepcopy(model)
-    model.set_attn_implementation("sdpa")
+    has_audio = getattr(model.config, "audio_config", None)  # whose tower may refuse SDPA
+    model.set_attn_implementation({"text_config": "sdpa", "vision_config": "sdpa"} if has_audio else "sdpa")
     return gradients_of(model, loss_of(model))
 
 

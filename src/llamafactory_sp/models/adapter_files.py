@@ -31,7 +31,7 @@ def read_adapter(model: nn.Module, name: str) -> Adapter:
         # The old names, or a pattern for them, would now catch other modules.
         adapted = {key.removeprefix(PREFIX).partition(".lora_")[0] for key in weights if ".lora_" in key}
         if not settings.target_parameters:
-            settings.target_modules, settings.layers_to_transform, settings.layers_pattern = adapted, None, None
+            settings.target_modules, settings.layers_to_transform, settings.layers_pattern = sorted(adapted), None, None
         settings.modules_to_save = settings.modules_to_save and [places.of(one) for one in settings.modules_to_save]
         for patterns in ("rank_pattern", "alpha_pattern"):
             setattr(settings, patterns, {places.of(key): value for key, value in getattr(settings, patterns).items()})

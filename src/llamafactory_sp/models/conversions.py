@@ -1,6 +1,6 @@
 """transformers renames and reshapes some tensors on loading, and undoes that on saving. ZeRO-3 misleads it in both."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -22,7 +22,7 @@ class _WholeShapes:
 @contextmanager
 def converting_by_whole_shapes() -> Iterator[None]:
     """Some experts are transposed unless they have the model's shape, and under ZeRO-3 every weight looks empty."""
-    stock = Transpose.convert
+    stock: Callable[..., object] = Transpose.convert
 
     def convert(self: Transpose, *args: object, model: PreTrainedModel | None = None, **settings: object) -> object:
         return stock(self, *args, model=model and _WholeShapes(model), **settings)
@@ -34,4 +34,4 @@ def converting_by_whole_shapes() -> Iterator[None]:
 def forget_unused_conversions(model: PreTrainedModel) -> None:
     """Loading does that by itself, except under ZeRO-3, where saving would then undo what was never done."""
     if conversions := getattr(model, "_weight_conversions", None):
-        model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
+        vars(model)["_weight_conversions"] = [conversion for conversion in conversions if conversion.was_used()]

@@ -26,7 +26,7 @@ class StoredForm(NamedTuple):
     def of(self, model: PreTrainedModel, state: State, *, is_final: bool) -> State:
         """`state` holds whole layers of the model, and all names of a tied weight."""
         state = remove_tied_weights_from_state_dict(dict(state), model)
-        model._weight_conversions = self.conversions
+        vars(model)["_weight_conversions"] = self.conversions
         with converting_by_whole_shapes():
             state = revert_weight_conversion(model, self.narrowed(model, state) if is_final else state)
         # transformers takes some experts either way round and never turns them back. Other readers take one way.

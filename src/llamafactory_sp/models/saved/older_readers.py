@@ -33,7 +33,7 @@ def restate_config(folder: Path, config: PreTrainedConfig, dtype: torch.dtype | 
     if "num_experts" in text.attribute_map:
         place["num_experts"] = text.num_experts
     if names := _OLD_LAYER_TYPES.get(text.model_type):
-        place["layer_types"] = [names.get(name, name) for name in place["layer_types"]]
+        place["layer_types"] = [names.get(name, name) for name in text.layer_types]
     _write(folder / CONFIG_NAME, saved)
 
 

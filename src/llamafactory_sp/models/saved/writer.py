@@ -46,7 +46,7 @@ class ModelWriter:
 
     def write_settings(self, folder: Path, *, is_final: bool) -> None:
         """All of the base model but its tensors."""
-        self._save_pretrained(folder, {}, self.form.dtype if is_final else None, save_original_format=False)
+        self._save_pretrained(folder, {}, self.form.dtype if is_final else None)
 
     def write_whole(self, folder: Path, shard_size: str) -> None:
         """For a model that this process holds alone."""
@@ -54,16 +54,16 @@ class ModelWriter:
         # Offloaded weights are fetched by their names in the model, so save_pretrained must do the renaming.
         is_offloaded = any(tensor.is_meta for tensor in state.values())
         state = (state if is_offloaded else self.form.of(self._base, state, is_final=True)) | self.carried_over
-        self._save_pretrained(
-            folder, state, self.form.dtype, max_shard_size=shard_size, save_original_format=is_offloaded
-        )
+        self._save_pretrained(folder, state, self.form.dtype, shard_size, renames=is_offloaded)
 
-    def _save_pretrained(self, folder: Path, state: State, dtype: torch.dtype | None, **settings: str | bool) -> None:
+    def _save_pretrained(
+        self, folder: Path, state: State, dtype: torch.dtype | None, shard_size: str = "50GB", *, renames: bool = False
+    ) -> None:
         # transformers saves odd settings, such as a temperature without sampling, only if none changed since loading.
         self._base.generation_config._original_object_hash = hash(self._base.generation_config)
         # It would write on the job's first rank alone, and not on each machine that needs a copy.
         vars(self._base)["should_save_on_this_rank"] = bool
-        self._base.save_pretrained(folder, state_dict=state, **settings)
+        self._base.save_pretrained(folder, state_dict=state, max_shard_size=shard_size, save_original_format=renames)
         restate_config(folder, self._base.config, dtype)
 
 
