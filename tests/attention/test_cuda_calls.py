@@ -12,6 +12,7 @@ from llamafactory_sp.attention.micro_batch import AttentionSettings, _build_back
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.attention.transport import DistributedTransport
+from llamafactory_sp.sharding.mask import CAUSAL
 from tests.support import kernel_doubles
 from tests.support.attention import (
     SCALE,
@@ -91,7 +92,7 @@ def test_ring_flash_attn_as_the_engine(monkeypatch, dtype, tolerance, lengths):
     problem, plan = random_problem(lengths).to(dtype), make_plan(lengths, 3)
 
     def one_rank(group):
-        engine = _build_backend(plan, group, settings, heads_of(problem), None)
+        engine = _build_backend(plan, group, settings, heads_of(problem), CAUSAL)
         assert isinstance(getattr(engine, "split", engine), LibraryRing)
         return run_engine(engine, shard_of(problem, plan, group.rank))
 

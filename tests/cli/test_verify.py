@@ -5,7 +5,7 @@ from transformers import AutoConfig
 
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.cli.main import main
-from llamafactory_sp.models import bridge
+from llamafactory_sp.models import masks
 from llamafactory_sp.sharding.mask import CAUSAL
 from llamafactory_sp.training.trainer import ShardTrainer
 from tests.support.data import chat, json_lines
@@ -88,7 +88,7 @@ def test_pairs(verify, tiny_model):
 
 
 def drop_the_window(monkeypatch):
-    monkeypatch.setattr(bridge.StockMask, "__init__", lambda self, **settings: setattr(self, "meaning", CAUSAL))
+    monkeypatch.setattr(masks, "_read", lambda rule: (CAUSAL, None))
 
 
 def skip_a_ring_step(monkeypatch):

@@ -14,6 +14,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import llamafactory_sp
@@ -117,8 +118,29 @@ def gradients_under_sdpa(model, loss_of):
     return gradients_of(model, loss_of(model))
 
 
-def assert_gradients_equal(ours, reference, tolerance, other_stock):
-    """Where stock eager and stock SDPA themselves differ by more than the tolerance, three times that is allowed."""
+class _Float64ForFloat32(TorchFunctionMode):
+    """Stock norms, routers and recurrences compute in float32 whatever the weights' type."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def widened(value):
+            return torch.float64 if value is torch.float32 else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(widened, args), **{name: widened(value) for name, value in (kwargs or {}).items()})
+
+
+def gradients_in_float64(model, loss_of):
+    model = copy.deepcopy(model).double()
+    model.set_experts_implementation("eager")  # the grouped product has no float64
+    with _Float64ForFloat32():
+        return gradients_of(model, loss_of(model))
+
+
+def assert_gradients_equal(ours, reference, tolerance, other_stock, wider_stock=None):
+    """Stock float32 can itself be off by more than the tolerance.
+
+    Where eager and SDPA differ by so much, three times that is allowed. Failing that, stock in float64 decides.
+    """
     assert ours.keys() == reference.keys()
     whole = torch.cat([gradient.flatten() for gradient in reference.values()]).norm()
     for name, gradient in reference.items():
@@ -126,6 +148,8 @@ def assert_gradients_equal(ours, reference, tolerance, other_stock):
         if not error <= allowed and other_stock:
             noise = (other_stock()[name] - gradient).norm()
             allowed = 3 * noise if noise > allowed else allowed
+        if not error <= allowed and wider_stock:
+            error = (ours[name] - wider_stock()[name]).norm()
         assert error <= allowed, name
 
 
@@ -143,7 +167,8 @@ def assert_step_matches_stock(options, rows, tolerance=1e-5, before=None, after=
     gradients = {name: 0 * weight if weight.grad is None else weight.grad for name, weight in trained.items()}
     has_sdpa = decoder_of(before.config).has_exact_sdpa
     other_stock = cache(lambda: gradients_under_sdpa(before, loss_of)) if has_sdpa else None
-    assert_gradients_equal(ours, gradients, tolerance, other_stock)
+    wider_stock = cache(lambda: gradients | gradients_in_float64(before, loss_of))
+    assert_gradients_equal(ours, gradients, tolerance, other_stock, wider_stock)
     norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm().item()
     assert logged(options, "grad_norm") == pytest.approx([norm], rel=tolerance)
     assert all(torch.equal(weight, after[name]) for name, weight in before.named_parameters() if name not in trained)
