@@ -1,0 +1,123 @@
+"""Rewrites the generated part of docs/planning.md, from the code of `plan` and the configs of published models."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from transformers import AutoConfig
+
+from llamafactory_sp.tools.plan import job_of
+from llamafactory_sp.training.options import parse_options
+from llamafactory_sp.training.planning.hardware import CARDS, GIB, Cluster
+from llamafactory_sp.training.planning.job import Job
+from llamafactory_sp.training.planning.memory import Memory
+from llamafactory_sp.training.planning.search import Choice, fastest, longest_reach
+from llamafactory_sp.training.planning.speed import seconds_per_step
+from llamafactory_sp.training.planning.workload import EqualSamples
+
+PAGE = Path(__file__).parent.parent / "docs" / "planning.md"
+MARK = "<!-- `make docs` generates the rest of this page. -->"
+K, M = 2**10, 2**20
+_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+MODELS = {
+    "Qwen3-0.6B": ("qwen3", (28, 1024, 3072, 16, 8), {"vocab_size": 151936, "tie_word_embeddings": True}),
+    "Qwen3-8B": ("qwen3", (36, 4096, 12288, 32, 8), {"vocab_size": 151936}),
+    "Qwen3-30B-A3B": ("qwen3_moe", (48, 2048, 6144, 32, 4), {"vocab_size": 151936, **_EXPERTS}),
+    "Qwen3-32B": ("qwen3", (64, 5120, 25600, 64, 8), {"vocab_size": 151936}),
+    "Llama-3.1-70B": ("llama", (80, 8192, 28672, 64, 8), {"vocab_size": 128256}),
+}
+# TRL recomputes attention, as we do without its kept results.
+AS_IN_TRL = {"fsdp": True, "use_unsloth_gc": True, "keep_attention_results": False, "activation_budget_gib": 0}
+PUBLISHED = (
+    ("Qwen3-8B", M, 8, {}, "364 to 380 s", "56.2 GB"),
+    ("Qwen3-8B", M, 8, {"flash_attn": "fa2"}, "606 s", "56.2 GB"),
+    ("Qwen3-8B", 2 * M, 16, {}, "696 s", ""),
+    ("Qwen3-8B", 4 * M, 32, {}, "1,346 s", ""),
+    ("Qwen3-0.6B", M, 8, {}, "137 s", "27.9 GB"),
+    ("Qwen3-0.6B", 4 * M, 8, {}, "2,135 s", "73.7 GB"),
+    ("Qwen3-30B-A3B", M, 8, {}, "483 s", ""),
+    ("Qwen3-32B", M, 8, {"tiled_mlp": True}, "1,295 s", ""),
+)
+LENGTHS, TOKENS_A_STEP = (32 * K, 128 * K, M), 4 * M
+
+
+@cache
+def _job(model: str, method: str) -> Job:
+    model_type, sizes, rest = MODELS[model]
+    with tempfile.TemporaryDirectory() as folder:
+        settings = dict(zip(_SIZES, sizes, strict=True)) | {"tie_word_embeddings": False} | rest
+        AutoConfig.for_model(model_type, head_dim=128, **settings).save_pretrained(folder)
+        options = {"model_name_or_path": folder, "finetuning_type": method, "bf16": True, "do_train": True}
+        return job_of(parse_options(options | {"per_device_train_batch_size": 1}), Cluster(card=CARDS["h100"], ranks=1))
+
+
+def job(model: str, length: int, cards: int, method: str = "full") -> Job:
+    """All cards form one group, and a step is one sample."""
+    base = _job(model, method).changed({"sequence_parallel_size": cards})
+    return replace(base, workload=EqualSamples(length), cluster=replace(base.cluster, ranks=cards))
+
+
+def markdown_page() -> str:
+    written = PAGE.read_text().partition(MARK)[0]
+    return "\n".join([written + MARK, "", *_published(), "", *_layouts(), ""])
+
+
+def _published() -> Iterator[str]:
+    yield from ("### Against published runs", "")
+    yield "| Model | Tokens | H100s | With | Published step | Estimate | Published peak | Estimate |"
+    yield "|---|---|---|---|---|---|---|---|"
+    for model, length, cards, changes, seconds, peak in PUBLISHED:
+        memory = Memory(job(model, length, cards).changed(AS_IN_TRL | changes))
+        extra = "torch's flash kernel" if "flash_attn" in changes else "tiled MLPs" if changes else ""
+        ours = f"{memory.peak.total / 1e9:.1f} GB" if peak else ""
+        yield _row(model, _tokens(length), cards, extra, seconds, f"{seconds_per_step(memory):,.0f} s", peak, ours)
+
+
+def _layouts() -> Iterator[str]:
+    yield from ("### Lengths and layouts", "")
+    yield _row("Model", "H100s", *map(_tokens, LENGTHS), "Longest sample")
+    yield "|---" * (len(LENGTHS) + 3) + "|"
+    rows = [(model, "full", cards) for model in ("Qwen3-8B", "Qwen3-32B", "Llama-3.1-70B") for cards in (8, 64, 512)]
+    rows += [(model, "lora", 8) for model in ("Qwen3-8B", "Qwen3-32B", "Llama-3.1-70B")]
+    for model, method, cards in rows:
+        steps = ((job(model, length, cards, method), TOKENS_A_STEP // length) for length in LENGTHS)
+        cells = (_cell(fastest(one.changed({"gradient_accumulation_steps": samples}))) for one, samples in steps)
+        longest, _ = longest_reach(job(model, M, cards, method))
+        yield _row(model + ", LoRA" * (method == "lora"), cards, *cells, _tokens(longest))
+
+
+def _cell(choice: Choice | None) -> str:
+    if not choice:
+        return "does not fit"
+    memory, options = choice.memory, choice.memory.job.options
+    words = {
+        f"P = {options.parallel.sequence_parallel_size}": True,
+        "hybrid": options.parallel.sequence_parallel_mode == "hybrid",
+        memory.engine.name + " on the host" * memory.engine.steps_on_host: True,
+        "tiled": options.model.tiled_mlp,
+        "offloaded": options.model.use_unsloth_gc,
+        "no results kept": not options.parallel.keep_attention_results,
+    }
+    layout = ", ".join(word for word, applies in words.items() if applies)
+    return f"{layout}: {memory.peak.total / GIB:.0f} GiB, {choice.seconds:,.0f} s"
+
+
+def _tokens(count: int) -> str:
+    return (
+        f"{count // (M / 10) / 10 if count % M else count // M:g}M"
+        if count >= M
+        else f"{count // K}k"
+        if count
+        else "none"
+    )
+
+
+def _row(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(markdown_page())

@@ -1,0 +1,189 @@
+"""Whether a run fits its cards, how long it takes, and the fastest layout that fits. All of it is estimated."""
+
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.prepare import prepare_data
+from llamafactory_sp.data.sampler import training_sampler
+from llamafactory_sp.data.shards import ShardBuilder
+from llamafactory_sp.distributed.world import World
+from llamafactory_sp.errors import UserError, counted, first_line, refuse
+from llamafactory_sp.models.cost import planner_for
+from llamafactory_sp.models.description import describe_model
+from llamafactory_sp.models.loading import load_config
+from llamafactory_sp.models.support import Support, check_model
+from llamafactory_sp.training.engines.choice import engine_problems
+from llamafactory_sp.training.planning.engines import engine_model
+from llamafactory_sp.training.planning.hardware import GIB, Cluster
+from llamafactory_sp.training.planning.job import WIDE, Changes, Job, as_yaml
+from llamafactory_sp.training.planning.memory import Memory
+from llamafactory_sp.training.planning.search import Choice, fastest, longest_reach, longest_sample
+from llamafactory_sp.training.planning.skeleton import skeleton_of
+from llamafactory_sp.training.planning.speed import seconds_per_step
+from llamafactory_sp.training.planning.workload import EqualSamples, PackedData, Workload
+from llamafactory_sp.training.stages import STAGES
+
+logger = logging.getLogger(__name__)
+
+
+def job_of(options: Options, cluster: Cluster) -> Job:
+    """Without data, it reads the model's config alone."""
+    size, stage = options.parallel.sequence_parallel_size, STAGES[options.run.stage]
+    if cluster.ranks % size:
+        sizes = ", ".join(str(one) for one in range(1, cluster.ranks + 1) if cluster.ranks % one == 0)
+        raise UserError(
+            f"sequence_parallel_size={size} does not divide {counted(cluster.ranks, 'card')}. "
+            f"Change --gpus, or use one of {sizes}."
+        )
+    config = load_config(options.model, options.lora.adapter_name_or_path, options.data.cutoff_len)
+    support = check_model(config, options, config.get_text_config().vocab_size, takes_pairs=stage.takes_pairs)
+    model, workload = skeleton_of(config, options), _workload(options, support)
+    job = Job(options=options, model=model, workload=workload, cluster=cluster, support=support)
+    refuse(engine_problems(engine_model(job), config, options))
+    return job
+
+
+def _workload(options: Options, support: Support) -> Workload:
+    data, assumed = options.data, EqualSamples(options.data.cutoff_len)
+    if data.streaming or not (data.dataset or data.tokenized_path):
+        return assumed
+    try:
+        config, tokenisation, _ = describe_model(options, STAGES[options.run.stage])
+        packs = prepare_data(options, tokenisation._replace(can_share=support.can_share), World()).train
+    except UserError as error:
+        logger.warning("Samples of cutoff_len are assumed, as the data cannot be read here: %s", first_line(error))
+        return assumed
+    if not isinstance(packs, Packs):
+        return assumed
+    planner = planner_for(config, options.parallel)
+    builder = ShardBuilder(planner=planner, vision=tokenisation.vision, shares_prefixes=support.shares_prefixes)
+    return PackedData(packs, builder)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    job: Job
+    given: Choice
+    longest: int
+    steps: int | None
+    suggested: Choice | None
+
+    @classmethod
+    def of(cls, job: Job) -> "Forecast":
+        memory, trainer = Memory(job), job.options.trainer
+        steps = trainer.max_steps if trainer.max_steps > 0 else None
+        if isinstance(job.workload, PackedData):
+            lengths = job.workload.packs.lengths
+            steps = training_sampler(lengths, trainer, job.batching.groups, shuffles=False).total_steps(trainer)
+        return cls(job, Choice({}, memory, seconds_per_step(memory)), longest_sample(job), steps, fastest(job))
+
+    def write_json(self, path: Path) -> None:
+        suggested, cluster = self.suggested, self.job.cluster
+        figures = self._figures(self.given) | {
+            "longest_sample": self.longest,
+            "steps": self.steps,
+            "gpus": cluster.ranks,
+            "gpu": cluster.card.name,
+            "gpu_memory_gib": cluster.card.gib,
+            "suggested": suggested and self._with_size(suggested.changes),
+            "suggested_estimate": suggested and self._figures(suggested),
+        }
+        try:
+            path.write_text(json.dumps(figures, indent=2) + "\n")
+        except OSError as error:
+            raise UserError(f"--json {path} cannot be written: {error.strerror}.") from None
+
+    def lines(self) -> Iterator[str]:
+        yield from ("== The run ==", *self._describe_job(), "")
+        yield from ("== As given (estimates) ==", *self._describe_memory(), *self._describe_time(self.given))
+        yield f"The longest sample that would fit: {f'{self.longest:,} tokens' if self.longest else 'none'}."
+        yield from ("", "== The fastest layout that fits (estimates) ==", *self._describe_suggestion(), "")
+        yield from self._caveats()
+
+    def _figures(self, choice: Choice) -> dict[str, object]:
+        memory = choice.memory
+        return {
+            "fits": memory.fits,
+            "peak_gib": memory.peak.total / GIB,
+            "memory_gib": {kind: held / GIB for kind, held in memory.peak._asdict().items()},
+            "host_gib": memory.host * self.job.cluster.local_ranks / GIB,
+            "seconds_per_step": choice.seconds,
+            "hours": self.steps and self.steps * choice.seconds / 3600,
+        }
+
+    def _with_size(self, changes: Changes) -> Changes:
+        return {"sequence_parallel_size": self.job.options.parallel.sequence_parallel_size, **changes}
+
+    def _describe_job(self) -> Iterator[str]:
+        job, options, cluster, weights = self.job, self.job.options, self.job.cluster, self.job.model.weights
+        yield f"{options.model.model_name_or_path}: {weights.total:,} weights, {weights.trained:,} of them trained."
+        yield (
+            f"{cluster.ranks} x {cluster.card.name} with {cluster.card.gib:.3g} GiB, under {self.given.memory.engine.name}"
+            f", in {counted(job.batching.groups, 'group')} of {options.parallel.sequence_parallel_size}."
+        )
+        if isinstance(job.workload, PackedData):
+            lengths = job.workload.packs.lengths
+            yield (
+                f"{counted(len(lengths), 'pack')}, {job.packs_per_step:,} to a step: a mean of "
+                f"{np.mean(lengths):,.0f} tokens, and the longest {lengths.max():,}."
+            )
+        else:
+            samples = counted(job.packs_per_step, "fully labelled sample")
+            yield f"Assumed for each step: {samples} of {options.data.cutoff_len:,} tokens."
+
+    def _describe_memory(self) -> Iterator[str]:
+        memory, cluster = self.given.memory, self.job.cluster
+        yield f"  {'GiB on each card':16}  at the peak   at most"
+        for kind, at_peak, most in zip(memory.peak._fields, memory.peak, memory.most, strict=True):
+            yield f"  {kind:16}  {at_peak / GIB:>11.2f}  {most / GIB:>8.2f}"
+        yield f"  {'in all':16}  {memory.peak.total / GIB:>11.2f}  (in {memory.peak_moment})"
+        yield (
+            f"It {'fits' if memory.fits else 'does not fit'}: tensors need {memory.peak.total / GIB:,.2f} GiB, "
+            f"and can have {cluster.usable_bytes / GIB:,.2f}.{self._host(memory)}"
+        )
+
+    def _host(self, memory: Memory) -> str:
+        cluster = self.job.cluster
+        needed, usable = (one * cluster.local_ranks / GIB for one in (memory.host, cluster.usable_host_bytes))
+        return f" Offloading needs {needed:,.0f} GiB on each machine, and can have {usable:,.0f}." if needed else ""
+
+    def _describe_time(self, choice: Choice) -> Iterator[str]:
+        in_all = ""
+        if self.steps:
+            in_all = f", so {counted(self.steps, 'step')} take {self.steps * choice.seconds / 3600:,.2f} hours"
+        yield f"A step takes {choice.seconds:,.2f} seconds{in_all}."
+
+    def _describe_suggestion(self) -> Iterator[str]:
+        if not (choice := self.suggested):
+            length, changes = longest_reach(self.job)
+            other = "finetuning_type: lora" if self.job.options.run.finetuning_type != "lora" else "quantization_bit: 4"
+            yield f"None fits. Use more cards{'' if self.job.model.quantised_bytes else f', or {other}'}."
+            if length:
+                yield from ("Or shorten the samples, with:", "", *as_yaml({**changes, "cutoff_len": length}))
+            return
+        yield f"Tensors need {choice.memory.peak.total / GIB:,.2f} GiB.{self._host(choice.memory)}"
+        yield from self._describe_time(choice)
+        if choice.changes:
+            yield "Each step trains on the same samples. Write these in place of your own lines for them:"
+        else:
+            yield "It is the layout that you have:"
+        yield from ("", *as_yaml(self._with_size(choice.changes)))
+
+    def _caveats(self) -> Iterator[str]:
+        job, options = self.job, self.job.options
+        yield "Memory is counted tensor by tensor, and was checked on the CPU. Times come from data sheets."
+        if job.uses_gpu and job.types.compute == WIDE:
+            yield "This run computes in float32, which is slow on GPUs. Consider bf16: true."
+        if job.uses_gpu and job.checkpoints and options.model.activation_budget_gib is None:
+            yield "From its third step the run also fills half of the free memory, to recompute less."
+        if isinstance(job.workload, PackedData) and job.workload.builder.vision:
+            yield "The vision tower's activations and time are left out."
+        if STAGES[options.run.stage].takes_pairs and options.preference.needs_reference:
+            yield "The reference model's pass is left out, and under streaming its weights."

@@ -1,0 +1,298 @@
+"""What each engine holds and sends, as read from its source."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from llamafactory_sp.config.files import read_json_object
+from llamafactory_sp.training.engines.engine import Engine
+from llamafactory_sp.training.planning.job import WIDE, Job
+from llamafactory_sp.training.planning.skeleton import Weights
+from llamafactory_sp.training.planning.usage import Usage
+
+# Bytes of state for each value, in units of the value's own, by a part of the optimizer's name.
+_STATE = {"sgd": 0, "adafactor": 0, "lomo": 0, "galore": 0.25, "apollo": 0.25, "ademamix": 3}
+_STATE |= dict.fromkeys(("lion", "adagrad", "rmsprop"), 1)
+
+
+class Traffic(NamedTuple):
+    """Bytes that each rank sends, or copies to or from the host."""
+
+    beside_passes: float = 0
+    between_layers: float = 0
+    """These two are for each micro-batch, and only the first overlaps its computation."""
+    each_step: float = 0
+    host_each_pass: float = 0
+    host_each_step: float = 0
+
+
+class Place(NamedTuple):
+    """A part of the model in its backward pass."""
+
+    weights: Weights
+    following: Weights
+    """Whose turn is next."""
+    done: Weights
+    """All that lies after it."""
+
+
+class EngineModel(Engine):
+    """Stands for an engine without starting it. The defaults are DDP's."""
+
+    name = "DDP"
+    steps_on_host = False
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._types, self._all, self._ranks = job, job.types, job.model.weights, job.cluster.ranks
+        self._accumulates = job.options.trainer.gradient_accumulation_steps > 1
+        self._others = (self._ranks - 1) / self._ranks
+        is_narrow = job.options.trainer.bf16 and job.options.run.gradient_dtype == "bfloat16"
+        self._reduced = self._types.compute if is_narrow or not job.options.trainer.bf16 else WIDE
+
+    def resting(self) -> Usage:
+        """What stays for the whole run."""
+        gradients = self._all.trained * self._types.trained
+        buckets = gradients if self._ranks > 1 else 0
+        return Usage(self._loaded(), buckets, self._all.trained * self._state(self._types.trained))
+
+    def on_host(self) -> Usage:
+        return Usage()
+
+    def computing(self, place: Place) -> Usage:
+        """On top of that, while a part computes, without its own gradients."""
+        return Usage(gradients=(self._all if self._accumulates else place.done).trained * self._types.trained)
+
+    def holding(self, place: Place, values: int) -> float:
+        """Bytes for this many values of its gradients, once they are computed."""
+        return min(values, place.weights.largest_trained if self._accumulates else values) * self._types.trained
+
+    def reducing(self, place: Place) -> Usage:
+        """Once it has all of them."""
+        narrow = place.weights.largest_trained * self._types.compute * self._types.has_autocast_copies
+        return self.computing(place).plus(Usage(gradients=self.holding(place, place.weights.trained) + narrow))
+
+    def stepping(self) -> Usage:
+        trained, size = self._all.trained, self._types.trained
+        return Usage(gradients=trained * size, optimizer=self._temporaries(trained, self._all.largest_trained) * size)
+
+    def traffic(self) -> Traffic:
+        return Traffic(each_step=2 * self._others * self._all.trained * self._types.trained)
+
+    def _loaded(self) -> float:
+        model, types = self._job.model, self._types
+        saved = model.quantisable * (types.frozen - model.quantised_bytes) if model.quantised_bytes else 0
+        return self._all.trained * types.trained + self._all.frozen * types.frozen - saved
+
+    def _optimizer(self) -> str:
+        optim = self._job.options.trainer.optim
+        return (self.own_optimizer or str(getattr(optim, "value", optim))).lower()
+
+    def _state(self, size: float) -> float:
+        name = self._optimizer()
+        size = 1 if "8bit" in name else 0.5 if "4bit" in name else WIDE if "32bit" in name else size
+        return size * next((count for part, count in _STATE.items() if part in name), 2)
+
+    def _temporaries(self, values: float, largest: float) -> float:
+        """Unfused, torch steps all tensors at once on a GPU, and one after another on the CPU."""
+        if self._optimizer() != "adamw_torch":
+            return 0
+        return values if self._job.uses_gpu else 2 * largest
+
+
+class FsdpModel(EngineModel):
+    name = "FSDP2"
+    shards_weights = shards_optimizer = True
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        given = job.options.trainer.fsdp_config or {}
+        given = given if isinstance(given, dict) else read_json_object(Path(given).expanduser())
+        config = {key.removeprefix("fsdp_"): value for key, value in given.items()}
+        self.steps_on_host = bool(config.get("cpu_offload")) or "offload" in str(job.options.trainer.fsdp)
+        self._reshards = str(config.get("reshard_after_forward")).lower() != "false"
+
+    def resting(self) -> Usage:
+        return Usage() if self.steps_on_host else self._shards()
+
+    def on_host(self) -> Usage:
+        return self._shards().plus(self._gradients(self._all)) if self.steps_on_host else Usage()
+
+    def computing(self, place: Place) -> Usage:
+        """The next part is gathered meanwhile, and the last one's gradients are still being reduced."""
+        model, size = self._job.model, self._types.compute
+        gathered = place.weights.total + place.following.total
+        if not self._reshards:
+            gathered = self._all.total - place.done.total
+        elif model.is_tied and place.weights is not model.head:
+            gathered += model.head.total
+        last = min(place.done.trained, max(place.weights.trained, model.head.trained * (place.done is model.head)))
+        shards = Usage() if self.steps_on_host else self._gradients(self._all if self._accumulates else place.done)
+        return shards.plus(Usage(weights=gathered * size, gradients=last * self._reduced * (self._ranks > 1)))
+
+    def holding(self, place: Place, values: int) -> float:
+        return values * self._types.compute
+
+    def reducing(self, place: Place) -> Usage:
+        """They are copied into one buffer, after the part's weights are freed. gloo copies that again."""
+        trained, size, gathered = place.weights.trained, self._types.compute, place.following.total
+        second = self._reduced / self._ranks + (0 if self._job.uses_gpu else self._reduced)
+        shards = Usage() if self.steps_on_host else self._gradients(self._all if self._accumulates else place.done)
+        return shards.plus(Usage(weights=gathered * size, gradients=trained * (self._reduced + max(size, second))))
+
+    def stepping(self) -> Usage:
+        return Usage() if self.steps_on_host else Usage._make(one / self._ranks for one in super().stepping())
+
+    def traffic(self) -> Traffic:
+        gathered = self._all.total * self._types.compute * (1 + self._reshards)
+        copied = (2 * self._loaded() + self._all.trained * self._types.trained) / self._ranks
+        sent = self._others * (gathered + self._all.trained * self._reduced)
+        return Traffic(beside_passes=sent, host_each_pass=copied * self.steps_on_host)
+
+    def _shards(self) -> Usage:
+        state = self._all.trained * self._state(self._types.trained)
+        return Usage(weights=self._loaded() / self._ranks, optimizer=state / self._ranks)
+
+    def _gradients(self, weights: Weights) -> Usage:
+        return Usage(gradients=weights.trained * self._types.trained / self._ranks)
+
+
+class ZeroModel(EngineModel):
+    """Stages 0 to 2."""
+
+    keeps_master_weights = True
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        assert job.deepspeed
+        self._zero, size = job.deepspeed["zero_optimization"], self._types.compute
+        self._stage, self.name = self._zero["stage"], f"ZeRO-{self._zero['stage']}"
+        self.shards_optimizer, self.own_optimizer = self._stage > 0, job.deepspeed.get("optimizer", {}).get("type")
+        self.steps_on_host = self._offloads("offload_optimizer")
+        accumulated = job.deepspeed.get("data_types", {}).get("grad_accum_dtype")
+        self._summed = self._bytes_of(accumulated) if self._stage else size
+        self._reduced = self._bytes_of(job.deepspeed.get("communication_data_type"))
+        self._part = self._all.trained / (self._ranks if self._stage else 1)
+        self._bucket = self._setting("reduce_bucket_size", 5e8, job.model.hidden**2)
+
+    def resting(self) -> Usage:
+        state = Usage() if self.steps_on_host else self._partition()
+        return state.plus(Usage(self._loaded(), self._all.trained * WIDE * self._has_whole_sums))
+
+    def on_host(self) -> Usage:
+        return self._partition().plus(Usage(gradients=self._part * WIDE)) if self.steps_on_host else Usage()
+
+    def computing(self, place: Place) -> Usage:
+        size = self._types.compute
+        if self._stage < 2:
+            return Usage(gradients=(self._all if self._accumulates else place.done).trained * size)
+        buffers = self._bucket * size * (2 if self._zero.get("overlap_comm") else 1)
+        # A gradient that is larger than the bucket waits for the next one.
+        waiting = place.done.largest_trained if place.done is self._job.model.head else place.weights.largest_trained
+        return Usage(gradients=buffers + self._sums() + min(waiting, place.done.trained) * size)
+
+    def holding(self, place: Place, values: int) -> float:
+        is_freed = self._stage > 1 or self._accumulates
+        return min(values, place.weights.largest_trained if is_freed else values) * self._types.compute
+
+    def reducing(self, place: Place) -> Usage:
+        largest, size = place.weights.largest_trained, self._types.compute
+        if self._stage < 2:
+            return self.computing(place).plus(Usage(gradients=self.holding(place, place.weights.trained)))
+        sent = max(largest, min(self._bucket, self._all.trained))
+        return self.computing(place).plus(Usage(gradients=sent * self._reduced * (self._reduced != size)))
+
+    def stepping(self) -> Usage:
+        """The gradient's norm takes a float64 copy of one tensor at a time."""
+        size = self._types.compute
+        whole = self._all.trained * size * (self._stage < 2)
+        if self.steps_on_host:
+            return Usage(gradients=whole)
+        if self._has_whole_sums:
+            return Usage(gradients=whole + min(self._bucket, self._all.trained) * WIDE)
+        flat = self._part * (size + WIDE * (size != WIDE)) if self._summed == size else 0
+        for_norm, temporaries = 8 * min(self._all.largest_trained, self._part), self._temporaries(*[self._part] * 2)
+        return Usage(gradients=whole + self._sums() + max(flat, for_norm), optimizer=temporaries * WIDE)
+
+    def traffic(self) -> Traffic:
+        """Gradients are all-reduced, though a rank keeps only its part."""
+        reduced, size = 2 * self._others * self._all.trained * self._reduced, self._types.compute
+        gathered = self._others * self._all.trained * size * (self._stage > 0)
+        copied = self._part * WIDE * self.steps_on_host, self._part * size * self.steps_on_host
+        if self._stage < 2:
+            return Traffic(0, 0, reduced + gathered, *copied)
+        return Traffic(*((reduced, 0) if self._zero.get("overlap_comm") else (0, reduced)), gathered, *copied)
+
+    @property
+    def _has_whole_sums(self) -> bool:
+        """Accumulating in float32 gives ZeRO-1 another optimizer class."""
+        return self._stage == 1 and self._summed != self._types.compute and not self.steps_on_host
+
+    def _partition(self) -> Usage:
+        has_master = self._stage > 0 or self._types.compute != WIDE
+        return Usage(optimizer=self._part * (WIDE * has_master + self._state(WIDE)))
+
+    def _sums(self) -> float:
+        is_apart = self._summed != self._types.compute
+        return 0 if self.steps_on_host and not is_apart else self._part * self._summed
+
+    def _bytes_of(self, name: str | None) -> int:
+        if name is None:
+            return self._reduced
+        return WIDE if name == "fp32" else 2
+
+    def _offloads(self, block: str) -> bool:
+        return (self._zero.get(block) or {}).get("device", "none") != "none"
+
+    def _setting(self, key: str, default: float, automatic: float | None = None) -> float:
+        value = self._zero.get(key, default)
+        return (automatic or default) if value == "auto" else float(value)
+
+
+class Zero3Model(ZeroModel):
+    shards_weights = gathers_by_module = True
+
+    def resting(self) -> Usage:
+        state = Usage() if self.steps_on_host else self._partition().plus(Usage(gradients=self._part * self._summed))
+        weights = 0 if self._offloads("offload_param") else self._loaded() / self._ranks
+        return state.plus(Usage(weights, self._bucket * self._reduced))
+
+    def on_host(self) -> Usage:
+        weights = self._loaded() / self._ranks * self._offloads("offload_param")
+        return super().on_host().plus(Usage(weights, self._part * self._summed * self.steps_on_host))
+
+    def computing(self, place: Place) -> Usage:
+        """Weights stay gathered if they are used again soon: after recomputation, or where the passes meet."""
+        distance = self._setting("stage3_max_reuse_distance", 1e9)
+        ahead = self._setting("stage3_prefetch_bucket_size", 5e7, 0.9 * self._job.model.hidden**2)
+        since_forward = min(distance / 2, self._all.total) - place.done.total
+        own = place.weights.total if distance > place.weights.total else place.weights.largest
+        gathered = min(max(since_forward, own + ahead), self._all.total - place.done.total)
+        waiting = place.done.largest_trained if place.done is self._job.model.head else place.weights.largest_trained
+        waiting = min(waiting, place.done.trained)
+        return Usage(weights=gathered * self._types.compute, gradients=waiting * self._types.compute)
+
+    def reducing(self, place: Place) -> Usage:
+        """A bucket of several gradients is widened, and then joined. gloo copies it again."""
+        largest, size = place.weights.largest_trained, self._types.compute
+        bucket = min(self._bucket, self._all.trained)
+        copies = (self._reduced != size) + (largest < bucket) + (not self._job.uses_gpu)
+        return self.computing(place).plus(Usage(gradients=max(largest, bucket) * self._reduced * copies))
+
+    def stepping(self) -> Usage:
+        if self.steps_on_host:
+            return Usage()
+        group = min(self._part, self._setting("sub_group_size", 1e9))
+        flat = group * (self._summed + WIDE * (self._summed != WIDE))
+        return Usage(gradients=flat, optimizer=self._temporaries(group, group) * WIDE)
+
+    def traffic(self) -> Traffic:
+        gathered = 2 * self._all.total * self._types.compute
+        copied = gathered / self._ranks * self._offloads("offload_param") + self._part * WIDE * self.steps_on_host
+        return Traffic(self._others * (gathered + self._all.trained * self._reduced), host_each_pass=copied)
+
+
+def engine_model(job: Job) -> EngineModel:
+    if job.options.trainer.fsdp:
+        return FsdpModel(job)
+    if job.deepspeed:
+        return (Zero3Model if job.deepspeed["zero_optimization"]["stage"] == 3 else ZeroModel)(job)
+    return EngineModel(job)

@@ -1,0 +1,108 @@
+"""The cards that `plan` knows, and the machines that hold them."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+
+GIB = 2**30
+USABLE_SHARE = 0.9
+"""Of a card's memory, for tensors. The rest is for CUDA's context, NCCL's buffers and fragmentation."""
+_LINK_EFFICIENCY = 0.7
+
+
+class Card(NamedTuple):
+    name: str
+    gib: float
+    tflops: float
+    """The data sheet's, for dense 16-bit products."""
+    float32_tflops: float
+    link: float
+    """GB/s to the other cards of a machine, in one direction."""
+    host_link: float
+    attention_share: float = 0.55
+    """Of `tflops`, for the best attention kernel that comes with torch."""
+    flash2_share: float = 0.55
+    """The same for FlashAttention 2, which predates Hopper."""
+
+
+CPU = Card("cpu", 0, 0.09, 0.09, 2, 10)
+"""One core for each rank."""
+CARDS = {
+    card.name: card
+    for card in (
+        Card("a100", 79.2, 312, 19.5, 300, 32),
+        Card("a100-40gb", 39.4, 312, 19.5, 300, 32),
+        Card("a800", 79.2, 312, 19.5, 200, 32),
+        Card("h100", 79.2, 989, 67, 450, 64, flash2_share=0.34),
+        Card("h100-pcie", 79.2, 756, 51, 32, 64, flash2_share=0.34),
+        Card("h800", 79.2, 989, 67, 200, 64, flash2_share=0.34),
+        Card("h200", 139.8, 989, 67, 450, 64, flash2_share=0.34),
+        Card("h20", 95, 148, 44, 450, 64),
+        Card("b200", 178.4, 2250, 75, 900, 64, attention_share=0.45, flash2_share=0.16),
+        Card("l40s", 44.4, 362, 91, 16, 32, attention_share=0.4, flash2_share=0.4),
+        Card("a6000", 47.4, 155, 39, 16, 32),
+        Card("rtx4090", 23.6, 165, 83, 12, 32),
+        Card("rtx5090", 31.4, 210, 105, 24, 64),
+        Card("rtx-pro-6000", 95, 500, 120, 32, 64),
+        CPU,
+    )
+}
+DEFAULT_CARD = CARDS["h100"]
+
+
+def card_named(name: str) -> Card | None:
+    """By our name, or one that holds it, such as `NVIDIA H100 80GB HBM3`."""
+    words = name.lower().replace("-", " ").replace("_", " ").replace("rtx ", "rtx").split()
+    found = [card for card in CARDS.values() if set(card.name.replace("rtx-", "rtx").split("-")) <= set(words)]
+    return max(found, key=lambda card: len(card.name), default=None)
+
+
+def card_here(device: torch.device, ranks_per_machine: int) -> Card:
+    """A card that we do not know gets the default's speeds."""
+    if device.type == "cpu":
+        return CPU._replace(gib=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / GIB / ranks_per_machine)
+    properties = torch.cuda.get_device_properties(device)
+    known = card_named(properties.name) or DEFAULT_CARD._replace(name=properties.name)
+    return known._replace(gib=properties.total_memory / GIB)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cluster:
+    card: Card
+    ranks: int
+    ranks_per_machine: int = 8
+    network: float = 400
+    """Gbit/s between machines, for each card."""
+    host_gib: float = 2048
+    """Of each machine."""
+
+    @classmethod
+    def here(cls, device: torch.device, ranks: int, ranks_per_machine: int) -> Self:
+        cluster = cls(card=card_here(device, ranks_per_machine), ranks=ranks, ranks_per_machine=ranks_per_machine)
+        return replace(cluster, host_gib=card_here(torch.device("cpu"), 1).gib)
+
+    @property
+    def local_ranks(self) -> int:
+        return min(self.ranks, self.ranks_per_machine)
+
+    @property
+    def usable_bytes(self) -> float:
+        return USABLE_SHARE * self.card.gib * GIB
+
+    @property
+    def usable_host_bytes(self) -> float:
+        """For each rank."""
+        return USABLE_SHARE * self.host_gib * GIB / self.local_ranks
+
+    def bandwidth(self, span: int, *, uses_all_ports: bool = False) -> float:
+        """Bytes a second among `span` consecutive ranks. Collectives spread over all of a machine's network ports."""
+        inside, between = self.card.link, self.network / 8 * (self.local_ranks if uses_all_ports else 1)
+        stays_inside = span == 1 or self.local_ranks % span == 0 or self.ranks == self.local_ranks
+        return _LINK_EFFICIENCY * 1e9 * (inside if stays_inside else min(inside, between))
+
+    @property
+    def host_bandwidth(self) -> float:
+        """Cards usually share a PCIe switch in pairs."""
+        return _LINK_EFFICIENCY * 1e9 * self.card.host_link / min(self.local_ranks, 2)

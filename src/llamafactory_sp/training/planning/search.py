@@ -1,0 +1,147 @@
+"""The layouts that could replace a job's own, and the longest sample that fits."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from itertools import islice, product
+from typing import NamedTuple
+
+from llamafactory_sp.training.engines.choice import engine_problems
+from llamafactory_sp.training.planning.engines import engine_model
+from llamafactory_sp.training.planning.job import Changes, Job
+from llamafactory_sp.training.planning.memory import Memory
+from llamafactory_sp.training.planning.speed import seconds_per_step
+from llamafactory_sp.training.planning.workload import EqualSamples
+
+_WORTH_A_CHANGE = 1.02
+"""Estimates do not tell apart what is closer than this."""
+_SAVERS_TIMED = 3
+_LENGTH_STEP, _MOST_LENGTH = 64, 2**30
+_ZERO2 = {"stage": 2, "reduce_bucket_size": "auto"}
+_ZERO3 = _ZERO2 | {"stage": 3, "stage3_prefetch_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"}
+_TO_HOST = {"device": "cpu", "pin_memory": True}
+_ZEROS = (
+    _ZERO2,
+    _ZERO2 | {"offload_optimizer": _TO_HOST},
+    _ZERO3,
+    _ZERO3 | {"offload_optimizer": _TO_HOST, "offload_param": _TO_HOST},
+)
+
+
+class Choice(NamedTuple):
+    changes: Changes
+    memory: Memory
+    seconds: float
+
+
+def fastest(job: Job) -> Choice | None:
+    """Among those that fit, with the same packs in each step. Of near equals, the one that changes least."""
+    choices, engines, savers = [], list(_engines(job)), list(_savers(job))
+    for grouping, engine in product(_modes(job), engines):
+        base = job.changed({**grouping, **engine})
+        if Memory(base.changed(savers[-1])).peak.total > job.cluster.usable_bytes:
+            continue
+        fitting = ((saving, memory) for saving in savers if (memory := Memory(base.changed(saving))).fits)
+        for saving, memory in islice(fitting, _SAVERS_TIMED):
+            changes = _differences(job, {**grouping, **engine, **saving})
+            choices.append(Choice(changes, memory, seconds_per_step(memory)))
+    if not choices:
+        return None
+    limit = _WORTH_A_CHANGE * min(choice.seconds for choice in choices)
+    return min((one for one in choices if one.seconds <= limit), key=lambda one: (len(one.changes), one.seconds))
+
+
+def longest_sample(job: Job) -> int:
+    """With this layout, or 0."""
+
+    def overflows(length: int) -> bool:
+        return not Memory(replace(job, workload=EqualSamples(length))).fits
+
+    return _LENGTH_STEP * bisect_left(range(_LENGTH_STEP, _MOST_LENGTH, _LENGTH_STEP), True, key=overflows)
+
+
+def longest_reach(job: Job) -> tuple[int, Changes]:
+    """The longest sample that fits with any layout, and that layout."""
+    *_, grouping = _groupings(job, [1])
+    layouts = ({**grouping, **engine, **saving} for engine, saving in product(_engines(job), _savers(job)))
+    found = ((longest_sample(job.changed(changes)), _differences(job, changes)) for changes in layouts)
+    return max(found, key=lambda one: one[0])
+
+
+def remedies(job: Job, *, for_activations: bool = True) -> Iterator[tuple[Changes, Job]]:
+    """Steps to less memory, from the cheapest to the dearest, each with the job after it and those before it."""
+    given, steps = job, [*(_for_activations(job) if for_activations else ())]
+    if job.cluster.ranks > 1 and not engine_model(job).shards_weights:
+        steps += islice((one for one in _engines(job) if engine_model(given.changed(one)).shards_weights), 1)
+    for step in steps:
+        if changes := _differences(job, step):
+            yield changes, (job := job.changed(changes))
+
+
+def _for_activations(job: Job) -> Iterator[Changes]:
+    size = job.options.parallel.sequence_parallel_size
+    if job.options.model.activation_budget_gib:
+        yield {"activation_budget_gib": 0}
+    yield {"disable_gradient_checkpointing": False}
+    yield {"per_device_train_batch_size": 1, "gradient_accumulation_steps": job.packs_per_step // job.batching.groups}
+    yield from islice((one for one in _groupings(job, [1]) if one["sequence_parallel_size"] > size), 1)
+    yield {"tiled_mlp": job.can_tile}
+    if job.uses_gpu and not job.offloads_checkpoints:
+        yield {"use_unsloth_gc": True}
+    if job.is_shardable:
+        yield {"keep_attention_results": False}
+
+
+def _sizes(job: Job) -> list[int]:
+    ranks, pooled = job.cluster.ranks, job.options.parallel.ulysses_size or 1
+    return [size for size in range(pooled, ranks + 1, pooled) if ranks % size == 0] if job.is_shardable else [1]
+
+
+def _groupings(job: Job, batch_sizes: Sequence[int]) -> Iterator[dict[str, int]]:
+    """Those that keep the packs of a step, by rising size."""
+    for size, batch in product(_sizes(job), dict.fromkeys(batch_sizes)):
+        accumulation, rest = divmod(job.packs_per_step, batch * job.cluster.ranks // size)
+        if not rest:
+            yield {
+                "sequence_parallel_size": size,
+                "per_device_train_batch_size": batch,
+                "gradient_accumulation_steps": accumulation,
+            }
+
+
+def _modes(job: Job) -> Iterator[Changes]:
+    for grouping in _groupings(job, [job.batching.batch_size, 1]):
+        yield grouping
+        if grouping["sequence_parallel_size"] > 1 and job.options.parallel.sequence_parallel_mode != "hybrid":
+            yield {**grouping, "sequence_parallel_mode": "hybrid"}
+
+
+def _engines(job: Job) -> Iterator[Changes]:
+    """The job's own, and the others that `train` would accept here."""
+    yield {}
+    none: Changes = {"deepspeed": False, "fsdp": False, "fsdp_config": None}
+    others = [none]
+    if job.cluster.ranks > 1:
+        others.append({**none, "fsdp": True})
+    if find_spec("deepspeed") and not job.options.trainer.optim.endswith(("layerwise", "lomo")):
+        others += [{**none, "deepspeed": {"zero_optimization": zero}} for zero in _ZEROS]
+    for changes in others:
+        other = job.changed(changes)
+        if not any(engine_problems(engine_model(other), job.model.config, other.options)):
+            yield changes
+
+
+def _savers(job: Job) -> Iterator[Changes]:
+    """The job's own, and then every mixture from the cheapest on. The last takes the least of a card."""
+    yield {}
+    basis: dict[str, object] = {"disable_gradient_checkpointing": False, "activation_budget_gib": None}
+    for keeps, tiles, offloads in product((True, False), sorted({False, job.can_tile}), sorted({False, job.uses_gpu})):
+        yield basis | {"tiled_mlp": tiles, "use_unsloth_gc": offloads, "keep_attention_results": keeps}
+
+
+def _differences(job: Job, changes: Changes) -> Changes:
+    values = job.options.by_name()
+    return {
+        name: value for name, value in changes.items() if value != values[name] and (value is not False or values[name])
+    }

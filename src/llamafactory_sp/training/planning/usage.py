@@ -1,0 +1,23 @@
+"""Bytes on one card, by kind."""
+
+from typing import NamedTuple, Self
+
+
+class Usage(NamedTuple):
+    weights: float = 0
+    """With their gathered and their 16-bit copies."""
+    gradients: float = 0
+    """With the buffers that reduce them."""
+    optimizer: float = 0
+    """With any float32 master weights."""
+    activations: float = 0
+    head: float = 0
+    ring: float = 0
+    """What attention needs beside its inputs and results."""
+
+    def plus(self, *others: "Usage") -> Self:
+        return self._make(map(sum, zip(self, *others, strict=True)))
+
+    @property
+    def total(self) -> float:
+        return sum(self)
