@@ -122,7 +122,7 @@ class FsdpModel(EngineModel):
         gathered = place.weights.total + place.following.total
         if not self._reshards:
             gathered = self._all.total - place.done.total
-        elif model.is_tied and place.weights is not model.head:
+        elif model.is_tied and place.weights != model.head:
             gathered += model.head.total
         last = min(place.done.trained, max(place.weights.trained, model.head.trained * (place.done is model.head)))
         shards = Usage() if self.steps_on_host else self._gradients(self._all if self._accumulates else place.done)
