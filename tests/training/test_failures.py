@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -310,13 +311,14 @@ def test_running_out_of_memory_gives_the_tokens_and_the_remedies_in_order(run_op
         llamafactory_sp.train(
             run_options | {"per_device_train_batch_size": 2}, train_dataset=token_rows((50, 5), (30, 5))
         )
-    assert str(failure.value).splitlines() == [
+    assert re.sub(r"[\d.]+ GiB", "N GiB", str(failure.value)).splitlines() == [
         "Rank 0 ran out of memory while it held 80 tokens. Try, in this order:",
-        "  1. per_device_train_batch_size: 1 with gradient_accumulation_steps: 2",
-        "  2. tiled_mlp: true",
-        "  3. keep_attention_results: false",
+        "  1. per_device_train_batch_size: 1 with gradient_accumulation_steps: 2 (N GiB)",
+        "  2. tiled_mlp: true (N GiB)",
+        "  3. keep_attention_results: false (N GiB)",
         "  4. finetuning_type: lora",
         "  5. more ranks, or a cutoff_len below 128",
+        "The figures are estimated peaks, each after the steps before it. Now it is N GiB.",
     ]
 
 

@@ -8,7 +8,7 @@ USAGE = "usage: llamafactory-sp COMMAND [CONFIG.yaml] [--option value ...] [opti
 
 
 class Flag(NamedTuple):
-    default: bool | int | str
+    default: bool | int | float | str
     meaning: str
 
 
@@ -31,6 +31,19 @@ _A_STEP = ("parallel", "model", "data", "lora", "freeze", "vision", "preference"
 
 COMMANDS = {
     "train": Command("Train and evaluate, starting the ranks unless a launcher already has.", ("run", *_A_STEP)),
+    "plan": Command(
+        "Estimate memory and time, and find the fastest layout that fits. It needs no GPU, weights or data.",
+        ("stage", "finetuning_type", "pure_bf16", "gradient_dtype", *_A_STEP),
+        {
+            "gpus": Flag(0, "The cards of the whole job. By default, as many as `train` would use here."),
+            "gpu": Flag("", "Their kind, such as a100, h100, h200 or b200. By default the one here, or h100."),
+            "gpu_memory": Flag(0.0, "GiB on each card, in place of that kind's."),
+            "gpus_per_machine": Flag(8, "The cards that reach each other without the network."),
+            "network": Flag(400.0, "Gbit/s between machines, for each card."),
+            "host_memory": Flag(2048.0, "GiB on each machine, which bounds what can be offloaded."),
+            "json": Flag("", "A file for the figures and the suggested options."),
+        },
+    ),
     "inspect": Command(
         "Show what `train` would do with the data, without loading weights.",
         (*_LOADING, "split_special_tokens", "stage", "disable_shuffling", "parallel", "data", "vision", "trainer"),

@@ -125,8 +125,8 @@ class Forecast:
         job, options, cluster, weights = self.job, self.job.options, self.job.cluster, self.job.model.weights
         yield f"{options.model.model_name_or_path}: {weights.total:,} weights, {weights.trained:,} of them trained."
         yield (
-            f"{cluster.ranks} x {cluster.card.name} with {cluster.card.gib:.3g} GiB, under {self.given.memory.engine.name}"
-            f", in {counted(job.batching.groups, 'group')} of {options.parallel.sequence_parallel_size}."
+            f"{cluster.ranks} x {cluster.card.name} with {cluster.card.gib:.3g} GiB, "
+            f"under {self.given.memory.engine.name}, in {counted(job.batching.groups, 'group')} of {options.parallel.sequence_parallel_size}."
         )
         if isinstance(job.workload, PackedData):
             lengths = job.workload.packs.lengths
