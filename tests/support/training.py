@@ -170,7 +170,8 @@ def assert_step_matches_stock(options, rows, tolerance=1e-5, before=None, after=
     wider_stock = cache(lambda: gradients | gradients_in_float64(before, loss_of))
     assert_gradients_equal(ours, gradients, tolerance, other_stock, wider_stock)
     norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm().item()
-    assert logged(options, "grad_norm") == pytest.approx([norm], rel=tolerance)
+    as_stock_logs_it = torch.nn.utils.get_total_norm(gradients.values()).item()  # float32 sums drift on large tensors
+    assert logged(options, "grad_norm") in [pytest.approx([one], rel=tolerance) for one in (norm, as_stock_logs_it)]
     assert all(torch.equal(weight, after[name]) for name, weight in before.named_parameters() if name not in trained)
 
 

@@ -37,6 +37,9 @@ SETTINGS = {
     "emu3": {"vocabulary_map": {"<image>": 1, "<|extra_200|>": 2}},
     "glm5_next": {"text_config": {"index_topk": 32, "index_n_heads": 2, "index_head_dim": 16}},
     "dbrx": {"attn_config": {"rope_theta": 5e5, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 64}, "d_model": 64},
+    # At its usual depth, stock float32 is seven tolerances away from stock float64.
+    "gemma3n_text": {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.95, 0.0] * 2}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2},
     "hunyuan_vl": {"text_config": {"head_dim": 128}},
     **dict.fromkeys(("deepseek_v2", "dots1"), _EXPERTS),
     **dict.fromkeys(("glm46v", "glm4v", "glmga"), _HALF_ROTARY),
