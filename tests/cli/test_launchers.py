@@ -79,6 +79,7 @@ def test_a_group_across_two_machines_without_a_shared_folder(job, tmp_path, laun
     assert len({(tmp_path / f"machine-{node}/out/model.safetensors").read_bytes() for node in range(2)}) == 1
 
 
+@pytest.mark.sweep
 def test_our_launcher_saves_on_sigterm_and_then_finishes_cleanly(job, tmp_path):
     command = "llamafactory-sp", "train", job.config, "learning_rate=0.01", "--log_dir", tmp_path / "logs", "tf32=true"
     with started(*command, "max_steps=100000", "dataloader_num_workers=1") as process:

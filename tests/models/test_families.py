@@ -15,7 +15,7 @@ from tests.support.engines import ENGINES
 from tests.support.models import tiny_config
 from tests.support.ranks import run_ranks
 from tests.support.steps import ROWS, check, stored_names
-from tests.support.sweep import swept
+from tests.support.sweep import swept, swept_if_akin
 from tests.support.training import (
     assert_adapter_step_matches_stock,
     logged,
@@ -23,12 +23,12 @@ from tests.support.training import (
     train_on_ranks,
 )
 
-ONE_OF_EACH_PATTERN = ["llama", "qwen2_moe", "gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text", "qwen3_next"]
-ONE_OF_EACH_PATTERN += [swept("llama4_text"), swept("gemma4_text")]
+ONE_OF_EACH_PATTERN = ["gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text"]
+ONE_OF_EACH_PATTERN += map(swept, ["llama", "qwen2_moe", "qwen3_next", "llama4_text", "gemma4_text"])
 
 
 @pytest.mark.parametrize("size", [swept(2), 3])
-@pytest.mark.parametrize("model_type", TEXT_FAMILIES)
+@pytest.mark.parametrize("model_type", swept_if_akin(TEXT_FAMILIES))
 def test_the_zigzag_ring(step_of, model_type, size):
     options = step_of(model_type, size) | {"sequence_parallel_split": "all" if size == 3 else "auto"}
     check(options)

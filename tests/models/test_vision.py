@@ -21,7 +21,7 @@ from tests.support.data import chat, json_lines
 from tests.support.engines import AT_SCALE
 from tests.support.models import token_rows
 from tests.support.ranks import free_port, run_ranks
-from tests.support.sweep import swept
+from tests.support.sweep import swept, swept_if_akin
 from tests.support.training import (
     ONE_REVEALING_STEP,
     assert_step_matches_stock,
@@ -34,7 +34,6 @@ from tests.support.training import (
 from tests.support.vision import noise, save_images, save_video, stock_row
 
 SIZES = [(200, 170), (60, 90), (64, 40), (100, 33), (56, 56)]
-AKIN = ("glm4v", "gemma4_unified", "qwen3_vl_moe", "smolvlm")  # to a family that `make test` runs
 LATER = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "glm4v", "glm4v_moe", "internvl")
 ULYSSES = {"sequence_parallel_mode": "ulysses"}
 HYBRID = {"sequence_parallel_mode": "hybrid", "ulysses_size": 2}
@@ -59,7 +58,7 @@ def image_rows(options, tmp_path, counts):
 
 
 @pytest.mark.parametrize("size", [swept(2), 3])
-@pytest.mark.parametrize("model_type", [swept(name) if name in AKIN else name for name in VISION_FAMILIES])
+@pytest.mark.parametrize("model_type", swept_if_akin(VISION_FAMILIES))
 def test_every_family_gives_the_stock_step(step_of, tmp_path, model_type, size):
     options = step_of(model_type, size) | {"sequence_parallel_split": "all" if size == 3 else "auto"}
     rows, stock = image_rows(options, tmp_path, [0, 1, 2, 5])

@@ -36,7 +36,7 @@ def one_step(run_options):
     return run_options | ONE_REVEALING_STEP | layout | {"max_grad_norm": 1e9}
 
 
-@pytest.mark.parametrize(("ranks", "method"), [(4, "full"), (2, "lora"), swept(2, "full"), swept(4, "lora")])
+@pytest.mark.parametrize(("ranks", "method"), [(2, "full"), (2, "lora"), swept(4, "full"), swept(4, "lora")])
 @pytest.mark.parametrize("engine", EACH_ENGINE)
 def test_every_engine_gives_the_stock_step(one_step, tmp_path, engine, ranks, method):
     options = one_step | ENGINES[engine] | {"finetuning_type": method}

@@ -163,7 +163,7 @@ def stop_after_step_two(options, ranks=2):
     [
         ({}, 1, 1),
         swept({}, 4, 4),
-        ({"finetuning_type": "lora"}, 4, 2),
+        swept({"finetuning_type": "lora"}, 4, 2),
         (ENGINES["zero2"], 2, 1),
         swept(ENGINES["fsdp2"], 4, 4),
         (ENGINES["zero3"] | {"finetuning_type": "lora"}, 2, 1),
