@@ -18,6 +18,7 @@ from llamafactory_sp.devices.offload import HostStore
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.models.bridge import connect
 from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused, fuse_layers
+from llamafactory_sp.models.head import LossRule
 from llamafactory_sp.models.recomputation import Recomputation
 from tests.support.attention import Problem, make_plan, random_problem, relative_errors, ring_in_process, textbook
 from tests.support.models import tiny_config, token_rows
@@ -111,7 +112,7 @@ def test_fused_and_offloaded_layers_neither_wait_for_the_host_nor_compile_again(
     stock = AutoModelForCausalLM.from_config(config)
     ours = copy.deepcopy(stock).to(WORLD.device)
     fuse_layers(ours, tuple(Fused))
-    connect(ours, fuses_head=True)
+    connect(ours, LossRule(is_fused=True))
     ours.activation_checkpointing_enable()
     recomputation = Recomputation(keeps_attention=True, host=HostStore(WORLD.device), budget=None)
     recomputation.connect(ours)

@@ -22,11 +22,12 @@ from llamafactory_sp.models.anatomy import without_adapter
 from llamafactory_sp.models.bridge import connect
 from llamafactory_sp.models.fused import norm
 from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused, fuse_layers
+from llamafactory_sp.models.head import LossRule
 from llamafactory_sp.models.loading import quantisation
 from tests.support.attention import make_plan, random_problem, relative_errors, ring_in_process, textbook
 from tests.support.engines import AT_SCALE
 from tests.support.models import VOCABULARY_SIZE, tiny_config, token_rows, with_lasting_states
-from tests.support.sweep import swept
+from tests.support.sweep import swept, swept_if_akin
 from tests.support.training import (
     ONE_REVEALING_STEP,
     assert_adapter_step_matches_stock,
@@ -79,7 +80,7 @@ def stock_model(model_type, **config):
 def fused_copy(stock):
     ours = copy.deepcopy(stock)
     in_use = fuse_layers(without_adapter(ours), tuple(Fused))
-    connect(ours, fuses_head=True)
+    connect(ours, LossRule(is_fused=True))
     ours.activation_checkpointing_enable()
     return ours, set(in_use)
 
@@ -96,7 +97,7 @@ def assert_matches(ours, stock):
     assert_gradients_equal(gradients_of(ours, loss), gradients_of(stock, expected), 1e-5, other_stock)
 
 
-@pytest.mark.parametrize("model_type", dict.fromkeys([*TEXT_FAMILIES, "cohere"]))
+@pytest.mark.parametrize("model_type", swept_if_akin([*TEXT_FAMILIES, "cohere"]))
 def test_every_family_keeps_its_loss_and_gradients(model_type):
     stock = stock_model(model_type, attn_pdrop=0.0)
     ours, in_use = fused_copy(stock)

@@ -20,19 +20,24 @@ def random_inputs(tokens, dtype=torch.float64):
     return tensors, torch.randint(50, (tokens,))
 
 
-@pytest.mark.parametrize(("scale", "softcap", "smoothing"), [(1, None, 0), (0.3, None, 0.1), (2, 3, 0.1)])
+@pytest.mark.parametrize(
+    ("scale", "softcap", "smoothing", "is_dft"),
+    [(1, None, 0, False), (0.3, None, 0.1, False), (2, 3, 0.1, False), (2, 3, 0, True)],
+)
 @pytest.mark.parametrize("tokens", [0, 1, 8, 29])
 @pytest.mark.parametrize("path", ["summed", "per token", "any head"])
 @pytest.mark.parametrize("is_fused", [False, True])
-def test_loss_and_gradients_match_torch(is_fused, path, tokens, scale, softcap, smoothing):
+def test_loss_and_gradients_match_torch(is_fused, path, tokens, scale, softcap, smoothing, is_dft):
     tensors, targets = random_inputs(tokens)
     rule, weights = (
-        head.LossRule(scale=scale, softcap=softcap, smoothing=smoothing, is_fused=is_fused),
+        head.LossRule(scale=scale, softcap=softcap, smoothing=smoothing, is_dft=is_dft, is_fused=is_fused),
         torch.randn(tokens).double(),
     )
     logits = functional.linear(*tensors) * scale
     logits = torch.tanh(logits / softcap) * softcap if softcap else logits
     theirs = functional.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+    if is_dft:
+        theirs = theirs * logits.softmax(-1)[range(tokens), targets].detach()
     if path == "summed":
         ours, theirs = 3 * head.summed_loss(*tensors, targets, rule), 3 * theirs.sum()
     elif path == "per token":

@@ -71,11 +71,13 @@ def plain_loss(options, pairs, reference):
             chosen_before, rejected_before = (log_prob(reference, row)[0] for row in pair)
         margin = (chosen - chosen_before) - (rejected - rejected_before)
         mean_margin = (chosen - chosen_before) / chosen_length - (rejected - rejected_before) / rejected_length
+        rewards = beta * torch.stack([chosen - chosen_before, rejected - rejected_before])
         good, bad = (chosen / chosen_length).exp(), (rejected / rejected_length).exp()
         losses = {
             "sigmoid": -(1 - flipped) * torch.sigmoid(beta * margin).log()
             - flipped * torch.sigmoid(-beta * margin).log(),
             "hinge": (1 - beta * margin).clamp(min=0),
+            "nca_pair": -torch.sigmoid(rewards[0]).log() - torch.sigmoid(-rewards).log().mean(),
             "ipo": (mean_margin - 0.5 / beta) ** 2,
             "orpo": -good.log() - beta * torch.sigmoid(((good / (1 - good)) / (bad / (1 - bad))).log()).log(),
             "simpo": -torch.sigmoid(beta * (good / bad).log() - 0.5).log(),
@@ -95,7 +97,8 @@ def check(options, ranks=None, rows=PAIRS, pairs=None):
 
 
 @pytest.mark.parametrize(
-    ("kind", "size"), [("sigmoid", 1), ("sigmoid", 3), ("hinge", 2), ("ipo", 3), ("orpo", 2), ("simpo", 3)]
+    ("kind", "size"),
+    [("sigmoid", 1), ("sigmoid", 3), ("hinge", 2), ("nca_pair", 2), ("ipo", 3), ("orpo", 2), ("simpo", 3)],
 )
 def test_every_loss_under_a_sliding_window(dpo_step, tiny_model, kind, size):
     options = dpo_step | {"model_name_or_path": tiny_model("qwen2"), "pref_loss": kind, "sequence_parallel_size": size}

@@ -9,6 +9,7 @@ from llamafactory_sp.config.validation import other_hubs
 _HUB = ("hub_token", "hub_private_repo", "hub_model_id", "hub_strategy", "hub_always_push", "hub_revision")
 _TRACKIO = ("project", "trackio_space_id", "trackio_bucket_id", "trackio_static_space_id")
 _DDP = ("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers")
+_OF_EVALUATION = ("compute_accuracy", "eval_on_each_dataset")
 _SCHEDULES_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
 
 
@@ -20,6 +21,10 @@ def idle_options(options: Options) -> Iterator[str]:
     if not trainer.evaluates and (options.data.val_size or options.data.eval_dataset):
         name = "val_size holds rows out" if options.data.val_size else "eval_dataset is read"
         yield f"{name}, but evaluation is off. Set do_eval: true, or remove it."
+    if asked := [name for name in _OF_EVALUATION if options.by_name()[name] and not trainer.evaluates]:
+        yield f"Without effect, as evaluation is off: {', '.join(asked)}."
+    if "loraplus_lr_embedding" in options.lora.changed() and not options.lora.loraplus_lr_ratio:
+        yield "Without effect unless loraplus_lr_ratio is set: loraplus_lr_embedding."
     for variable in other_hubs():
         yield f"Without effect, as hub datasets always come from Hugging Face: {variable}."
 

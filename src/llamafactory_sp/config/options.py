@@ -45,7 +45,13 @@ class RunOptions(Section):
     overwrite_output_dir: bool = False
     """Start again instead of resuming. Earlier checkpoints move to `previous-run-N/` in the output folder."""
     plot_loss: bool = False
-    """Draw `training_loss.png` and `training_eval_loss.png`."""
+    """Draw the losses by step, and the held-out loss by position, as `training_*.png`."""
+    compute_accuracy: bool = False
+    """Evaluation also gives `eval_accuracy`: the share of labelled tokens that are the most likely one."""
+    early_stopping_steps: Count | None = None
+    """Stop once this many evaluations in a row have not improved `metric_for_best_model`, or else the loss."""
+    use_dft_loss: bool = False
+    """Dynamic fine-tuning: weigh each token's loss by the probability that the model gives it."""
     logging_dir: str | None = None
     """Where TensorBoard writes, under `report_to: tensorboard`."""
     log_dir: str | None = None
@@ -140,6 +146,10 @@ class LoraOptions(Section):
     """The layers to adapt. `all` is every linear layer but the head, the projector and a frozen vision tower."""
     additional_target: tuple[str, ...] = ()
     """Modules to train in full and save with the adapter. New tokens always add the embeddings and the head."""
+    loraplus_lr_ratio: Annotated[float, Field(gt=0)] | None = None
+    """LoRA+: the second matrices, and trained vectors, learn at this many times `learning_rate`."""
+    loraplus_lr_embedding: Amount = 1e-6
+    """Under LoRA+, the learning rate of the second matrix of an adapter on the embeddings."""
     use_rslora: bool = False
     """Divide `lora_alpha` by the square root of the rank instead."""
     use_dora: bool = False
@@ -208,7 +218,7 @@ class VisionOptions(Section):
 class PreferenceOptions(Section):
     """Preferences"""
 
-    pref_loss: Literal["sigmoid", "hinge", "ipo", "orpo", "simpo"] = "sigmoid"
+    pref_loss: Literal["sigmoid", "hinge", "nca_pair", "ipo", "orpo", "simpo"] = "sigmoid"
     """The loss of a pair. The last three average an answer's log-probabilities, and the last two need no reference."""
     pref_beta: Annotated[float, Field(gt=0)] = 0.1
     """How strongly the loss reacts to the margin between the answers."""
@@ -246,6 +256,8 @@ class DataOptions(Section):
     """Names from `dataset_info.json`, or paths of files or folders."""
     eval_dataset: tuple[str, ...] = ()
     """The same, for evaluation."""
+    eval_on_each_dataset: bool = False
+    """Evaluation also gives its figures for each dataset, such as `eval_NAME_loss`."""
     dataset_dir: str = "data"
     """The folder that holds `dataset_info.json`."""
     sample_by: Literal["line", "document"] = "line"
@@ -317,6 +329,13 @@ class Options:
 
     def by_name(self) -> dict[str, object]:
         return {name: value for part in ("trainer", *SECTIONS) for name, value in vars(getattr(self, part)).items()}
+
+    @property
+    def loraplus_rates(self) -> tuple[float, float] | None:
+        """Of the second matrices, and of that on the embeddings."""
+        if self.run.finetuning_type != "lora" or not self.lora.loraplus_lr_ratio:
+            return None
+        return self.lora.loraplus_lr_ratio * self.trainer.learning_rate, self.lora.loraplus_lr_embedding
 
     @property
     def shuffles(self) -> bool:

@@ -20,7 +20,7 @@ BOUNDS: dict[str, dict[str, Any]] = {
 PASSED_OVER = {
     **dict.fromkeys(
         ("prediction_loss_only", "eval_do_concat_batches", "eval_use_gather_object", "eval_accumulation_steps"),
-        "evaluation computes the loss alone",
+        "evaluation keeps no predictions",
     ),
     # The Trainer's cast would also round RoPE's frequencies, which moves far positions.
     **dict.fromkeys(("bf16_full_eval", "fp16_full_eval"), "bf16, fp16 and pure_bf16 set the type of evaluation too"),

@@ -35,8 +35,8 @@ BYPASSED = {
     "dataloader_in_order": "the ranks of a group must see the same batches in the same order",
     "label_names": "labels come from the template",
     "length_column_name": "lengths come from the tokenised samples",
-    "include_for_metrics": "evaluation computes the loss alone",
-    "batch_eval_metrics": "evaluation computes the loss alone",
+    "include_for_metrics": "evaluation keeps no predictions",
+    "batch_eval_metrics": "evaluation keeps no predictions",
     "enable_jit_checkpoint": "SIGTERM always saves, at a step that all ranks agree on",
 }
 """`TrainingArguments` fields that we cannot honour, with the reason. Each is refused unless it holds its default."""
@@ -44,9 +44,9 @@ BYPASSED = {
 # fmt: off
 LACKING: dict[str, object] = {
     # data
-    "ignore_pad_token_for_loss": True, "eval_on_each_dataset": False,
+    "ignore_pad_token_for_loss": True,
     # adapters
-    "adapter_folder": None, "loraplus_lr_ratio": None, "pissa_init": False, "pissa_convert": False,
+    "adapter_folder": None, "pissa_init": False, "pissa_convert": False,
     "use_llama_pro": False, "quantization_device_map": None,
     # preferences
     "pref_bco_weight": 0.0, "ref_model_adapters": None, "ref_model_quantization_bit": None, "ld_alpha": None,
@@ -54,8 +54,7 @@ LACKING: dict[str, object] = {
     "use_audio_in_video": False,
     # optimizers and losses
     "use_galore": False, "use_apollo": False, "use_badam": False, "use_adam_mini": False, "use_muon": False,
-    "use_dft_loss": False, "use_asft_loss": False, "use_eaft_loss": False, "compute_accuracy": False,
-    "early_stopping_steps": None,
+    "use_asft_loss": False, "use_eaft_loss": False,
     # model loading
     "new_special_tokens_config": None, "init_special_tokens": "noise_init", "shift_attn": False,
     "mixture_of_depths": None, "use_unsloth": False, "upcast_layernorm": False, "upcast_lmhead_output": False,
@@ -91,7 +90,7 @@ WITHOUT_EFFECT: dict[str, object] = {
     "ppo_score_norm": False, "ppo_target": 6.0, "ppo_whiten_rewards": False, "reward_model": None,
     "reward_model_adapters": None, "reward_model_quantization_bit": None, "reward_model_type": "lora",
     # of features whose switch we refuse
-    "loraplus_lr_embedding": 1e-6, "pissa_iter": 16, "module_dropout": 0.0, "oft_rank": 0, "oft_block_size": 32,
+    "pissa_iter": 16, "module_dropout": 0.0, "oft_rank": 0, "oft_block_size": 32,
     "oft_target": "all", "audio_sampling_rate": 16000, "galore_target": "all", "galore_rank": 16,
     "galore_update_interval": 200, "galore_scale": 2.0, "galore_proj_type": "std", "galore_layerwise": False,
     "apollo_target": "all", "apollo_rank": 16, "apollo_update_interval": 200, "apollo_scale": 32.0,

@@ -1,7 +1,7 @@
 """Checks that need the options and the environment alone: no model, no data and no devices."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing import get_all_start_methods
 from pathlib import Path
 
@@ -41,12 +41,27 @@ def option_problems(options: Options) -> Iterator[str]:
         yield "pure_bf16 and fp16 ask for different types. Choose one."
     if options.data.group_by_prefix and not options.parallel.share_prefixes:
         yield "group_by_prefix counts a shared start once, and share_prefixes: false computes each copy. Choose one."
+    if options.run.use_dft_loss and options.trainer.label_smoothing_factor:
+        yield "use_dft_loss and label_smoothing_factor are two losses. Choose one."
+    if options.run.early_stopping_steps and options.trainer.eval_strategy == "no":
+        yield "early_stopping_steps counts evaluations, so it needs eval_strategy: steps or epoch."
+    if not options.data.eval_on_each_dataset:
+        yield from metric_problems(options, ())
     yield from _environment_problems(options)
     yield from _parallel_problems(options.parallel)
     yield from _data_problems(options.data)
     yield from _trainer_problems(options.trainer)
     if options.data.streaming:
         yield from _stream_problems(options.data, options.trainer)
+
+
+def metric_problems(options: Options, datasets: Iterable[str]) -> Iterator[str]:
+    """`datasets` are those that are evaluated on their own."""
+    figures = ("loss", "accuracy") if options.run.compute_accuracy else ("loss",)
+    names = [f"eval_{prefix}{figure}" for prefix in ("", *(f"{one}_" for one in datasets)) for figure in figures]
+    if (asked := options.trainer.metric_for_best_model) and asked not in names and f"eval_{asked}" not in names:
+        other = ", or set compute_accuracy" if asked.endswith("accuracy") and "accuracy" not in figures else ""
+        yield f"metric_for_best_model={asked} is never computed. Use {' or '.join(names)}{other}."
 
 
 def _environment_problems(options: Options) -> Iterator[str]:
@@ -115,8 +130,6 @@ def _trainer_problems(trainer: TrainerOptions) -> Iterator[str]:
         yield "deepspeed and fsdp are two engines. Choose one."
     if trainer.fsdp_config and not trainer.fsdp:
         yield "fsdp_config needs fsdp: true."
-    if trainer.metric_for_best_model not in (None, "loss", "eval_loss"):
-        yield f"metric_for_best_model={trainer.metric_for_best_model} is never computed. Use eval_loss."
     if trainer.save_strategy == "best" and trainer.eval_strategy == "no":
         yield "save_strategy: best saves after an evaluation, so it needs eval_strategy: steps or epoch."
     yield from _word_problems(trainer)

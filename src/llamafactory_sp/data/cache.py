@@ -34,7 +34,7 @@ _QUIET_SECONDS = 1
 _NOT_ABOUT_CONTENT = (
     *("dataset", "eval_dataset", "dataset_dir", "val_size", "mix_strategy", "interleave_probs", "tokenized_path"),
     *("packing", "neat_packing", "overwrite_cache", "preprocessing_num_workers", "preprocessing_batch_size"),
-    *("streaming", "buffer_size", "group_by_prefix"),
+    *("streaming", "buffer_size", "group_by_prefix", "eval_on_each_dataset"),
 )
 
 

@@ -21,6 +21,8 @@ class Labels(NamedTuple):
     """The forest's token that predicts it. The last one before a fork predicts a token for each branch."""
     target: np.ndarray
     sequence: np.ndarray
+    position: np.ndarray
+    """Of the target, in its sequence."""
 
 
 class Merged(NamedTuple):
@@ -52,6 +54,7 @@ def merge_samples(samples: Sequence[Sample], vision: MediaProcessor | None, *, s
         token=np.concatenate([np.arange(0), *tokens]),
         target=np.concatenate([np.arange(0), *(one.targets for one in sequences)]),
         sequence=np.arange(len(sequences)).repeat([len(one) for one in tokens]),
+        position=np.concatenate([np.arange(0), *(one.labelled for one in sequences)]),
     )
     positions, lengths = (
         table[1:] if len(table) > 2 else table[1],

@@ -14,7 +14,7 @@ from llamafactory_sp.config.options import DataOptions, Options
 from llamafactory_sp.data.cache import SampleCache, TokenisedDataset
 from llamafactory_sp.data.fingerprint import quick_fingerprint
 from llamafactory_sp.data.mixing import Lineage, hold_out, mix
-from llamafactory_sp.data.packing import Packs, cut_into_blocks, pack_samples
+from llamafactory_sp.data.packing import Packs, cut_for_evaluation, cut_into_blocks, pack_for_evaluation, pack_samples
 from llamafactory_sp.data.parts import RowIds, row_ids
 from llamafactory_sp.data.reading.catalog import DatasetEntry, find_dataset
 from llamafactory_sp.data.reading.sources import Indexable, MemorySource, Source, open_source
@@ -68,7 +68,7 @@ def prepare_data(
     sources = partial(_sources, "train", options, in_memory)
     stream, held_out, report = open_stream(sources, tokenisation, options, world)
     if held_out is not None:
-        return PreparedData(stream, pack_samples(held_out, tokenisation, data), [], report)
+        return PreparedData(stream, pack_for_evaluation(held_out, tokenisation, data), [], report)
     if not (data.eval_dataset or "eval" in in_memory):
         return PreparedData(stream, None, [])
     for_eval = replace(options, data=replace(data, dataset=()))
@@ -94,7 +94,8 @@ def _prepare_whole(
     with world.together():
         data = options.data
         splits = _assemble(tokenised, tokenisation.stage, data, options.trainer.seed)
-        packs = {split: pack_samples(samples, tokenisation, data) for split, samples in splits.items()}
+        pack = {"train": pack_samples, "eval": pack_for_evaluation}
+        packs = {split: pack[split](samples, tokenisation, data) for split, samples in splits.items()}
     fingerprints = {split: quick_fingerprint(samples) for split, samples in splits.items()}
     if any(other != fingerprints for other in world.gather(fingerprints)):
         raise UserError("The machines of this job hold different data. Copy the same files to each of them.")
@@ -113,8 +114,7 @@ def _tokenise(
             raise UserError(f"tokenized_path {folder} would be loaded instead of the dataset passed in. Choose one.")
         logger.info("Loading samples from %s. The datasets' files are not read.", folder)
         if (folder / MANIFEST).exists():
-            stored = load_tokenized(folder, options, tokenisation)
-            return _Tokenised({split: [dataset] for split, dataset in stored.items()}, is_finished=True)
+            return _Tokenised(load_tokenized(folder, options, tokenisation), is_finished=True)
         logger.warning("LLaMA-Factory wrote %s, so its tokens cannot be checked against the data options.", folder)
         cache = replace(cache, data=replace(data, packing=False, neat_packing=False, max_samples=None))
         sources = upstream_sources(folder)
@@ -155,7 +155,8 @@ def _assemble(tokenised: _Tokenised, stage: DataStage, data: DataOptions, seed: 
         splits["train"], splits["eval"] = hold_out(parts["train"], lineages, data, seed)
     elif "train" in parts:
         splits["train"] = mix(parts["train"], data, seed)
-    return {split: cut_into_blocks(samples, stage, data) for split, samples in splits.items()}
+    cut = {"train": cut_into_blocks, "eval": cut_for_evaluation}
+    return {split: cut[split](samples, stage, data) for split, samples in splits.items()}
 
 
 def _lineage(dataset: TokenisedDataset, samples: Samples, ids: RowIds) -> Lineage:

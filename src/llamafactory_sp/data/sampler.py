@@ -1,8 +1,9 @@
 """Which packs each group trains on. An optimizer step's packs depend only on the seed and on how many it takes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from transformers import TrainingArguments
@@ -18,6 +19,8 @@ class StepSampler:
     seed: int | None = None
     """None keeps the packs in their order."""
     drop_last: bool = False
+    restarts: Sequence[int] = ()
+    """Places in the order at which a new step begins, however short the one before it."""
 
     @property
     def packs_per_step(self) -> int:
@@ -25,8 +28,13 @@ class StepSampler:
 
     @property
     def steps_per_epoch(self) -> int:
-        steps, remainder = divmod(len(self.lengths), self.packs_per_step)
-        return steps + (remainder > 0 and not self.drop_last)
+        return sum(len(starts) for starts, _ in self._runs())
+
+    def _runs(self) -> Iterator[tuple[range, int]]:
+        """Between two restarts, where each step starts and where the last one stops."""
+        least = self.packs_per_step if self.drop_last else 1
+        for start, stop in pairwise([0, *self.restarts, len(self.lengths)]):
+            yield range(start, stop - least + 1, self.packs_per_step), stop
 
     def total_steps(self, trainer: TrainingArguments) -> int:
         return (
@@ -36,8 +44,8 @@ class StepSampler:
     def steps(self, epoch: int) -> Iterator[np.ndarray]:
         count = len(self.lengths)
         order = np.arange(count) if self.seed is None else np.random.default_rng([self.seed, epoch]).permutation(count)
-        for step in range(self.steps_per_epoch):
-            yield order[step * self.packs_per_step : (step + 1) * self.packs_per_step]
+        for starts, stop in self._runs():
+            yield from (order[start : min(start + self.packs_per_step, stop)] for start in starts)
 
     def micro_batches(self, epoch: int, group: int) -> Iterator[list[int]]:
         """Always `accumulation` of them a step. Those that a short last step cannot fill are empty."""

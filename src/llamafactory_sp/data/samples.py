@@ -1,6 +1,7 @@
 """Tokenised samples: their Arrow files, and views that choose among them, unfold them or cut them into blocks."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -193,6 +194,14 @@ class Selection:
     def _locate(self, index: int) -> tuple[Samples, int]:
         part = _interval(self._starts, self.indices[index])
         return self._parts[part], int(self.indices[index] - self._starts[part])
+
+
+def by_dataset(samples: Samples) -> dict[str, Samples]:
+    """In the order in which each first occurs."""
+    indices = defaultdict(list)
+    for index in range(len(samples.lengths)):
+        indices[samples.origin(index)[0]].append(index)
+    return {name: Selection([samples], np.array(own)) for name, own in indices.items()}
 
 
 class Paths:

@@ -46,6 +46,7 @@ class Shard:
     target_weights: Tensor  # how many sequences label each of those
     label_targets: Tensor  # for each of those labels, its target's index
     label_sequences: Tensor  # and its sequence
+    label_positions: np.ndarray  # and its position there
     media: Route | None
     trained_tokens: int  # of all the micro-batch's sequences. Only a group's first rank counts them.
     missed_tokens: int  # those of them that sharing would have spared, if the builder counts that
@@ -128,6 +129,7 @@ class ShardBuilder:
             target_weights=torch.from_numpy(np.bincount(targets.target_of_label).astype(np.float32)),
             label_targets=torch.from_numpy(targets.target_of_label),
             label_sequences=torch.from_numpy(labels.sequence[targets.labels]),
+            label_positions=labels.position[targets.labels],
             media=route,
             trained_tokens=trained if rank == 0 else 0,
             missed_tokens=missed,

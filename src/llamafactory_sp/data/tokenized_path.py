@@ -18,13 +18,12 @@ from llamafactory_sp.data.media.processor import FAMILY_OPTIONS
 from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.sources import MemorySource
 from llamafactory_sp.data.report import LISTED_PROBLEMS, Report
-from llamafactory_sp.data.samples import SCHEMA, SampleFile, Samples, record_batch
+from llamafactory_sp.data.samples import SCHEMA, SampleFile, Samples, by_dataset, record_batch
 from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.errors import UserError, first_line, refuse
 
-FORMAT_VERSION = 2
-_VERSION_WITHOUT_TREES = 1
-"""Releases that read only this one would take a tree's tokens for one sequence."""
+FORMAT_VERSION = 3
+"""2 added trees, and 3 a file for each evaluation dataset. A folder states the first that can read it."""
 MANIFEST = "llamafactory_sp.json"
 _TOKENS_AT_A_TIME = 2**22
 _ALWAYS_COMPARED = ("stage", "template", "cutoff_len", "vocabulary")
@@ -32,7 +31,7 @@ _COMPARED_IF_GIVEN = (
     *("dataset", "eval_dataset", "val_size", "max_samples", "mix_strategy", "interleave_probs", "overlong_samples"),
     *("train_on_prompt", "mask_history", "default_system", "enable_thinking", "preserve_thinking", "tool_format"),
     *("split_special_tokens", "image_max_pixels", "image_min_pixels", "video_max_pixels", "video_min_pixels"),
-    *("video_fps", "video_maxlen", "split_turns", "sample_by"),
+    *("video_fps", "video_maxlen", "split_turns", "sample_by", "eval_on_each_dataset"),
 )
 
 
@@ -40,24 +39,28 @@ def save_tokenized(folder: Path, splits: Mapping[str, Samples], options: Options
     with atomic_folder(folder, "Free some space, or choose another tokenized_path.") as draft:
         has_trees = options.data.split_turns
         schema = SCHEMA if has_trees else SCHEMA.remove(SCHEMA.get_field_index("tree"))
+        apart = by_dataset(splits["eval"]) if "eval" in splits and options.data.eval_on_each_dataset else {}
         for split, samples in splits.items():
-            _write_samples(draft / f"{split}.arrow", samples, schema)
+            for stem, name in _files(split, list(apart)).items():
+                _write_samples(draft / f"{stem}.arrow", apart[name] if name else samples, schema)
         manifest = {
-            "format_version": FORMAT_VERSION if has_trees else _VERSION_WITHOUT_TREES,
+            "format_version": 3 if apart else 2 if has_trees else 1,
             "splits": list(splits),
+            **({"eval_datasets": list(apart)} if apart else {}),
             "settings": _settings(options, tokenisation),
         }
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
-def load_tokenized(folder: Path, options: Options, tokenisation: Tokenisation) -> dict[str, TokenisedDataset]:
+def load_tokenized(folder: Path, options: Options, tokenisation: Tokenisation) -> dict[str, list[TokenisedDataset]]:
     manifest = read_json_object(folder / MANIFEST)
-    if manifest.get("format_version") not in (_VERSION_WITHOUT_TREES, FORMAT_VERSION):
+    if manifest.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise UserError(
             f"tokenized_path {folder} has format version {manifest.get('format_version')}, and this release reads "
             f"up to version {FORMAT_VERSION}. Upgrade llamafactory-sp, or choose a new folder."
         )
-    stored, wanted = {"split_turns": False} | manifest["settings"], _settings(options, tokenisation)
+    stored = {"split_turns": False, "eval_on_each_dataset": False} | manifest["settings"]
+    wanted = _settings(options, tokenisation)
     refuse(
         f"tokenized_path {folder} was written with {name}={stored[name]}, not {value}. "
         "Restore the setting, or choose a new folder."
@@ -65,22 +68,34 @@ def load_tokenized(folder: Path, options: Options, tokenisation: Tokenisation) -
         if stored.get(name, value) != value
         and (name in options.given or name not in _COMPARED_IF_GIVEN + FAMILY_OPTIONS)
     )
-    datasets = {}
-    for split in manifest["splits"]:
-        path = folder.absolute() / f"{split}.arrow"
-        try:
-            file = SampleFile(path, split)
-        except (pa.ArrowException, OSError) as error:
-            raise UserError(f"{path} is damaged: {first_line(error)} Delete the folder to write it again.") from None
-        missing = (
-            f"{origin}: {name} no longer exists. Restore it."
-            for origin, name in file.media_files()
-            if not Path(name).is_file()
-        )
-        refuse(islice(missing, LISTED_PROBLEMS))
-        count = len(file.lengths)
-        datasets[split] = TokenisedDataset(f"{folder}/{split}", path, Report(rows=count, samples=count))
-    return datasets
+    return {
+        split: [
+            _open(folder.absolute() / f"{stem}.arrow", name or f"{folder}/{split}")
+            for stem, name in _files(split, manifest.get("eval_datasets", [])).items()
+        ]
+        for split in manifest["splits"]
+    }
+
+
+def _files(split: str, eval_datasets: list[str]) -> dict[str, str | None]:
+    """The stems of a split's files, each with its dataset if it holds only that."""
+    if split == "eval" and eval_datasets:
+        return {f"eval-{number}": name for number, name in enumerate(eval_datasets)}
+    return {split: None}
+
+
+def _open(path: Path, name: str) -> TokenisedDataset:
+    try:
+        file = SampleFile(path, name)
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{path} is damaged: {first_line(error)} Delete the folder to write it again.") from None
+    missing = (
+        f"{origin}: {media} no longer exists. Restore it."
+        for origin, media in file.media_files()
+        if not Path(media).is_file()
+    )
+    refuse(islice(missing, LISTED_PROBLEMS))
+    return TokenisedDataset(name, path, Report(rows=len(file.lengths), samples=len(file.lengths)))
 
 
 def upstream_sources(folder: Path) -> dict[str, list[MemorySource]]:
@@ -96,7 +111,8 @@ def upstream_sources(folder: Path) -> dict[str, list[MemorySource]]:
     sources: dict[str, list[MemorySource]] = {}
     for name, dataset in (stored if isinstance(stored, DatasetDict) else {"train": stored}).items():
         files = tuple(Path(file["filename"]) for file in dataset.cache_files)
-        source = MemorySource(DatasetEntry(name=f"{folder}/{name}"), dataset, files)
+        own_name = name.partition("validation_")[2]  # under eval_on_each_dataset
+        source = MemorySource(DatasetEntry(name=own_name or f"{folder}/{name}"), dataset, files)
         sources.setdefault("train" if name == "train" else "eval", []).append(source)
     return sources
 

@@ -9,14 +9,21 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from llamafactory_sp.attention.kernels.interface import Qkv, Softmax, accumulator_dtype
+from llamafactory_sp.attention.kernels.interface import Qkv, Softmax
 from llamafactory_sp.attention.micro_batch import MicroBatchAttention
 from llamafactory_sp.attention.transport import all_to_all
 from llamafactory_sp.data.shards import Shard
 from llamafactory_sp.families import decoder_of, recurrent_forward
 from llamafactory_sp.models.anatomy import Model, decoder_layers, whole_body, without_adapter
 from llamafactory_sp.models.experts import balancing_loss
-from llamafactory_sp.models.head import LossRule, summed_loss, token_losses, token_losses_through
+from llamafactory_sp.models.head import (
+    LossRule,
+    TokenScores,
+    plain_losses,
+    summed_loss,
+    token_losses,
+    token_losses_through,
+)
 from llamafactory_sp.models.masks import StockMask
 from llamafactory_sp.models.reach import Reach, Unshardable
 from llamafactory_sp.models.rope import stretched_by_sample
@@ -25,22 +32,25 @@ from llamafactory_sp.models.vision import media_arguments
 from llamafactory_sp.sharding.mask import Mask
 
 ATTENTION_NAME = "llamafactory_sp"
+CROSS_ENTROPY = LossRule()
 
 
 class ShardTask:
     """What one forward pass computes. A plain class, so that FSDP2 hands it on as it is."""
 
-    def __init__(self, shard: Shard, attention: MicroBatchAttention, *, per_token: bool = False) -> None:
-        self.shard, self.attention, self.per_token = shard, attention, per_token
+    def __init__(
+        self,
+        shard: Shard,
+        attention: MicroBatchAttention,
+        *,
+        per_token: bool = False,
+        scores: TokenScores | None = None,
+    ) -> None:
+        self.shard, self.attention, self.per_token, self.scores = shard, attention, per_token, scores
 
 
 def connect(
-    model: Model,
-    *,
-    smoothing: float = 0.0,
-    aux_loss_coef: float = 0.0,
-    tiles_mlp: bool = False,
-    fuses_head: bool = False,
+    model: Model, rule: LossRule = CROSS_ENTROPY, *, aux_loss_coef: float = 0.0, tiles_mlp: bool = False
 ) -> None:
     """Afterwards `model(input_ids=, shard_task=)` gives the loss of the shard's labelled tokens."""
     model, decoder = without_adapter(model), decoder_of(model.config)
@@ -56,13 +66,13 @@ def connect(
     tiling = MlpTiling(model) if tiles_mlp else None
     model.forward = partial(_shard_loss, model, whole_body(model), Reach(model), aux_loss_coef, tiling)
     head = model.get_output_embeddings()
-    head.forward = partial(_head_loss, head, head.forward, LossRule.of(decoder, smoothing, is_fused=fuses_head))
+    head.forward = partial(_head_loss, head, head.forward, rule.for_decoder(decoder))
 
 
-def connect_one_sample_at_a_time(model: Model, *, smoothing: float = 0.0) -> None:
+def connect_one_sample_at_a_time(model: Model, rule: LossRule = CROSS_ENTROPY) -> None:
     """The same promise for a model that keeps its own attention and head, on one rank."""
     model = without_adapter(model)
-    model.forward = partial(_stock_loss, model.forward, LossRule(smoothing=smoothing))
+    model.forward = partial(_stock_loss, model.forward, rule)
 
 
 def _for_text_alone(config: PreTrainedConfig, text: PreTrainedConfig) -> str | dict:
@@ -116,8 +126,8 @@ def _head_loss(
     targets, counts = task.shard.targets, task.shard.target_weights
     if type(head) is nn.Linear:
         arguments = hidden, head.weight, head.bias, targets, rule
-        return token_losses(*arguments) if task.per_token else summed_loss(*arguments, counts)
-    losses = token_losses_through(to_logits, hidden, targets, rule, task.shard.largest.targets)
+        return token_losses(*arguments, task.scores) if task.per_token else summed_loss(*arguments, counts, task.scores)
+    losses = token_losses_through(to_logits, hidden, targets, rule, task.shard.largest.targets, task.scores)
     return losses if task.per_token else (losses * counts).sum()
 
 
@@ -131,8 +141,7 @@ def _stock_loss(
         inside = (shard.labelled >= tokens.start) & (shard.labelled < tokens.stop)
         logits = forward(input_ids=input_ids[:, tokens.start : tokens.stop or 1], use_cache=False)["logits"][0]
         logits = logits[shard.labelled[inside] - tokens.start]
-        log_probs = logits.log_softmax(-1, dtype=accumulator_dtype(logits.dtype))
-        parts.append(rule.losses(log_probs, shard.targets[inside]))
+        parts.append(plain_losses(logits, shard.targets[inside], rule, shard_task.scores))
     return torch.cat(parts) if shard_task.per_token else torch.cat(parts).sum()
 
 

@@ -27,11 +27,11 @@ class LossRule:
     scale: float = 1.0
     softcap: float | None = None
     smoothing: float = 0.0
+    is_dft: bool = False
     is_fused: bool = False
 
-    @classmethod
-    def of(cls, decoder: Family, smoothing: float, *, is_fused: bool = False) -> Self:
-        return cls(scale=decoder.logit_scale, softcap=decoder.logit_softcap, smoothing=smoothing, is_fused=is_fused)
+    def for_decoder(self, decoder: Family) -> Self:
+        return replace(self, scale=decoder.logit_scale, softcap=decoder.logit_softcap)
 
     def shape(self, logits: Tensor) -> Tensor:
         if self.scale != 1:
@@ -42,30 +42,72 @@ class LossRule:
         losses = functional.nll_loss(log_probs, targets, reduction="none")
         return losses.lerp(-log_probs.mean(-1), self.smoothing) if self.smoothing else losses
 
+    def weights(self, losses: Tensor) -> Tensor | int:
+        """Dynamic fine-tuning weighs a token by its probability, taken as a constant."""
+        return losses.detach().neg().exp() if self.is_dft else 1
+
+
+class TokenScores:
+    """Notes for evaluation each target's cross-entropy, and whether it was the most likely token."""
+
+    def __init__(self) -> None:
+        self.losses: list[Tensor] = []
+        self.hits: list[Tensor] = []
+
+    def note(self, logits: Tensor, targets: Tensor, losses: Tensor) -> None:
+        """For one chunk after another."""
+        self.losses.append(losses)
+        self.hits.append(logits.argmax(-1) == targets)
+
+
+def plain_losses(logits: Tensor, targets: Tensor, rule: LossRule, scores: TokenScores | None = None) -> Tensor:
+    """Each token's, through autograd."""
+    losses = rule.losses(rule.shape(logits).log_softmax(-1, dtype=accumulator_dtype(logits.dtype)), targets)
+    if scores:
+        scores.note(logits, targets, losses)
+    return losses * rule.weights(losses)
+
 
 def summed_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LossRule, counts: Tensor | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    rule: LossRule,
+    counts: Tensor | None = None,
+    scores: TokenScores | None = None,
 ) -> Tensor:
     """The sum of -log p(target) for `hidden` [N, D] under a linear head. N may be 0, and the graph stays connected.
 
-    Each target enters `counts` [N] times, or once.
+    Each target enters `counts` [N] times, or once. `scores` is for passes without gradients.
     """
-    return _SummedLoss.apply(hidden, weight, bias, targets, rule, counts, torch.is_grad_enabled())
+    return _SummedLoss.apply(hidden, weight, bias, targets, rule, counts, scores, torch.is_grad_enabled())
 
 
-def token_losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LossRule) -> Tensor:
+def token_losses(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    rule: LossRule,
+    scores: TokenScores | None = None,
+) -> Tensor:
     """The same for each token, [N], at the price of computing the logits again in the backward pass."""
-    return _TokenLosses.apply(hidden, weight, bias, targets, rule)
+    return _TokenLosses.apply(hidden, weight, bias, targets, rule, scores)
 
 
 def token_losses_through(
-    head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, rule: LossRule, most_tokens: int
+    head: Callable[[Tensor], Tensor],
+    hidden: Tensor,
+    targets: Tensor,
+    rule: LossRule,
+    most_tokens: int,
+    scores: TokenScores | None = None,
 ) -> Tensor:
     """For any head, such as one with an adapter. `most_tokens` is the largest N of any rank, so all call it alike."""
 
     def chunk_losses(hidden: Tensor, targets: Tensor) -> Tensor:
-        logits = rule.shape(head(hidden))
-        return rule.losses(logits.log_softmax(-1, dtype=accumulator_dtype(logits.dtype)), targets)
+        return plain_losses(head(hidden), targets, rule, scores)
 
     count = max(-(-most_tokens // CHUNK_TOKENS), 1)
     chunks = zip(split_evenly(hidden, count), split_evenly(targets, count), strict=True)
@@ -84,11 +126,12 @@ class _SummedLoss(torch.autograd.Function):
         targets: Tensor,
         rule: LossRule,
         counts: Tensor | None,
+        scores: TokenScores | None,
         training: bool,
     ) -> Tensor:
         wanted = ctx.needs_input_grad[:3] if training else _NO_GRADIENTS
         dtype = matmul_dtype(weight.device, weight.dtype)
-        losses, ctx.grads = _sweep(hidden, weight, bias, targets, rule, dtype, wanted, counts)
+        losses, ctx.grads = _sweep(hidden, weight, bias, targets, rule, dtype, wanted, counts, scores)
         return (losses if counts is None else losses * counts).sum()
 
     @staticmethod
@@ -97,24 +140,30 @@ class _SummedLoss(torch.autograd.Function):
         # Scaled in place and let go, since the weight's gradient is as large as the embedding.
         grads = ctx.grads
         del ctx.grads
-        return *(None if grad is None else grad.mul_(grad_loss) for grad in grads), None, None, None, None
+        return *(None if grad is None else grad.mul_(grad_loss) for grad in grads), *[None] * 5
 
 
 class _TokenLosses(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LossRule
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        rule: LossRule,
+        scores: TokenScores | None,
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.rule, ctx.dtype = rule, matmul_dtype(weight.device, weight.dtype)
-        return _sweep(hidden, weight, bias, targets, rule, ctx.dtype, _NO_GRADIENTS)[0]
+        return _sweep(hidden, weight, bias, targets, rule, ctx.dtype, _NO_GRADIENTS, scores=scores)[0]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_losses: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
         _, grads = _sweep(hidden, weight, bias, targets, ctx.rule, ctx.dtype, ctx.needs_input_grad[:3], grad_losses)
-        return *grads, None, None
+        return *grads, None, None, None
 
 
 _NO_GRADIENTS = (False, False, False)
@@ -129,6 +178,7 @@ def _sweep(
     dtype: torch.dtype,
     wanted: tuple[bool, ...],
     token_weights: Tensor | None = None,
+    scores: TokenScores | None = None,
 ) -> tuple[Tensor, list[Tensor | None]]:
     """Each token's loss, and the `wanted` gradients of their weighted sum, accumulated in float32 or wider."""
     wide = accumulator_dtype(dtype)
@@ -144,9 +194,12 @@ def _sweep(
         for start in range(0, len(hidden), chunk):
             tokens = slice(start, start + chunk)
             logits = functional.linear(hidden[tokens], weight, bias)  # [chunk, V]
-            losses[tokens] = score(logits, targets[tokens, None], rule, any(wanted))
+            unweighted = score(logits, targets[tokens, None], rule, any(wanted))
+            if scores:
+                scores.note(logits, targets[tokens], unweighted)
+            losses[tokens] = unweighted * (weights := rule.weights(unweighted))
             # The factors of each token go onto the narrow side, which saves a pass over the logits.
-            factors = torch.full_like(losses[tokens], rule.scale)
+            factors = torch.full_like(unweighted, rule.scale) * weights
             factors *= 1 if token_weights is None else token_weights[tokens]
             if grad_hidden is not None:
                 grad_hidden[tokens] = (logits @ weight) * factors[:, None]

@@ -126,7 +126,8 @@ class Forecast:
         yield f"{options.model.model_name_or_path}: {weights.total:,} weights, {weights.trained:,} of them trained."
         yield (
             f"{cluster.ranks} x {cluster.card.name} with {cluster.card.gib:.3g} GiB, "
-            f"under {self.given.memory.engine.name}, in {counted(job.batching.groups, 'group')} of {options.parallel.sequence_parallel_size}."
+            f"under {self.given.memory.engine.name}, in {counted(job.batching.groups, 'group')} "
+            f"of {options.parallel.sequence_parallel_size}."
         )
         if isinstance(job.workload, PackedData):
             lengths = job.workload.packs.lengths

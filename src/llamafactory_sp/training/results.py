@@ -9,6 +9,7 @@ from transformers import TrainerCallback
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.prepare import PreparedData
+from llamafactory_sp.training.checkpoints.early_stopping import EarlyStopping
 from llamafactory_sp.training.checkpoints.output_folder import claim_folder, shelving_stale_weights
 from llamafactory_sp.training.checkpoints.record import Record, RunIdentity, read_record
 from llamafactory_sp.training.checkpoints.resuming import how_to_go_on
@@ -16,6 +17,7 @@ from llamafactory_sp.training.checkpoints.saving import Checkpointer
 from llamafactory_sp.training.checkpoints.stopping import StopOnSignal
 from llamafactory_sp.training.engines.span import check_span
 from llamafactory_sp.training.reporting.plots import save_plots
+from llamafactory_sp.training.reporting.positions import write_positions
 from llamafactory_sp.training.reporting.stream_log import StreamLog
 from llamafactory_sp.training.reporting.summary import sum_up
 from llamafactory_sp.training.stages import STAGES
@@ -51,6 +53,8 @@ def train_and_record(
     trainer.model_options = options.model
     trainer.callback_handler.callbacks.insert(0, _PointOfNoReturn(trainer, folder, resumed))
     trainer.add_callback(stop := StopOnSignal(layout.world, way_on))
+    if patience := options.run.early_stopping_steps:
+        trainer.add_callback(EarlyStopping(patience))
     if trainer.stream and layout.world.rank == 0:
         trainer.add_callback(StreamLog(trainer.stream, folder))
     if resumed:
@@ -74,6 +78,8 @@ def evaluate_and_record(trainer: ShardTrainer) -> dict[str, float]:
     state, step = trainer.state, _step_of_weights(trainer)
     if done := [entry for entry in state.log_history if "eval_loss" in entry and entry["step"] == step]:
         metrics = {name: value for name, value in done[-1].items() if name != "step"}
+        if trainer.args.should_save:
+            write_positions(state, step, Path(trainer.args.output_dir or ""))
     else:
         metrics = trainer.evaluate()
     trainer.save_metrics("eval", metrics)
@@ -84,9 +90,9 @@ def conclude(trainer: ShardTrainer, data: PreparedData, options: Options) -> Non
     """All ranks call this together."""
     folder, peaks = options.trainer.folder, trainer.throughput.peaks()
     if trainer.layout.world.rank == 0:
-        charted = STAGES[options.run.stage].charted
-        plots = save_plots(trainer.state.log_history, charted, folder) if options.run.plot_loss else []
-        sum_up(trainer.state, _step_of_weights(trainer), peaks, plots, data, folder)
+        charted, step = STAGES[options.run.stage].charted, _step_of_weights(trainer)
+        plots = save_plots(trainer.state, step, charted, folder) if options.run.plot_loss else []
+        sum_up(trainer.state, step, peaks, plots, data, folder)
         logger.info("The %s in %s.", "model and the logs are" if options.trainer.do_train else "results are", folder)
 
 

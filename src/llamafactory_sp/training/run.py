@@ -11,7 +11,7 @@ from transformers import PrinterCallback
 
 from llamafactory_sp.config.files import read_config
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.config.validation import launch_problems
+from llamafactory_sp.config.validation import launch_problems, metric_problems
 from llamafactory_sp.data.prepare import PreparedData, prepare_data
 from llamafactory_sp.data.reading.sources import Indexable
 from llamafactory_sp.data.stream.dealing import Stream
@@ -26,7 +26,6 @@ from llamafactory_sp.training.checkpoints.resuming import checkpoint_to_resume
 from llamafactory_sp.training.engines.choice import engines_reset_afterwards
 from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.reporting.console import rank_log, set_up_logging
-from llamafactory_sp.training.reporting.log_file import LogFile
 from llamafactory_sp.training.reporting.noise import quiet_libraries
 from llamafactory_sp.training.reporting.out_of_memory import advising_on_memory, warn_if_far_over
 from llamafactory_sp.training.reporting.overview import show_overview
@@ -113,8 +112,7 @@ def job(options: Options) -> Iterator[World]:
 
 
 def build_trainer(data: PreparedData, options: Options, layout: Layout, resumed: Path | None) -> ShardTrainer:
-    stage = STAGES[options.run.stage]
-    objective = stage.objective(options, layout, data, resumed)
+    objective = STAGES[options.run.stage].objective(options, layout, data, resumed)
     with layout.world.together():
         is_early = bool(resumed and read_record(resumed).is_early)
         model = assemble_model(layout.description, options, layout.engine, layout.world, is_early=is_early)
@@ -124,7 +122,7 @@ def build_trainer(data: PreparedData, options: Options, layout: Layout, resumed:
         writer = rehearsed_writer(model, options, layout)
     show_overview(model, fused, data, options, layout)
     layout.engine.take_over(model)
-    trainer = ShardTrainer(model, data, layout, objective, LogFile(options.trainer.folder, stage.charted))
+    trainer = ShardTrainer(model, data, layout, objective, options)
     trainer.writer = writer
     if layout.world.rank > 0 and not options.trainer.log_on_each_node:
         trainer.remove_callback(PrinterCallback)  # a scheduler's log would hold each line once for each machine
@@ -155,6 +153,7 @@ def _check_splits(data: PreparedData, options: Options, layout: Layout) -> None:
         raise UserError(
             f"Evaluation is on, but {options.data.tokenized_path} holds no evaluation samples. Turn it off."
         )
+    refuse(metric_problems(options, data.eval.datasets if data.eval else ()))
     if not options.trainer.do_train:
         return
     if data.train is None:

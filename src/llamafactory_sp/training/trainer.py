@@ -3,7 +3,6 @@
 To DDP every rank is an ordinary data-parallel rank. Only the loader and the loss scale know about groups.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -13,10 +12,12 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
 
+from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.batches import ShardLoader
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
@@ -26,11 +27,15 @@ from llamafactory_sp.errors import DataError, UserError
 from llamafactory_sp.models.anatomy import Model, without_adapter
 from llamafactory_sp.models.recomputation import Recomputation
 from llamafactory_sp.training.checkpoints.trainer import CheckpointingTrainer
+from llamafactory_sp.training.engines.loraplus import split_by_rate
+from llamafactory_sp.training.evaluation import Evaluation, Totals
 from llamafactory_sp.training.reporting.log_file import LogFile
 from llamafactory_sp.training.reporting.losses import LossTracker
+from llamafactory_sp.training.reporting.positions import by_step, write_positions
 from llamafactory_sp.training.reporting.sharing import SharingMeter
 from llamafactory_sp.training.reporting.throughput import ThroughputMeter
 from llamafactory_sp.training.setup.layout import Layout
+from llamafactory_sp.training.stages import STAGES
 from llamafactory_sp.training.stages.stage import Objective
 
 
@@ -63,7 +68,10 @@ class ShardTrainer(CheckpointingTrainer):
     train_dataset: Packs | Stream
     eval_dataset: Packs
 
-    def __init__(self, model: Model, data: PreparedData, layout: Layout, objective: Objective, log: LogFile) -> None:
+    def __init__(
+        self, model: Model, data: PreparedData, layout: Layout, objective: Objective, options: Options
+    ) -> None:
+        self._options, log = options, LogFile(options.trainer.folder, STAGES[options.run.stage].charted)
         self.layout: Layout = layout
         self.objective: Objective = objective
         saved, callbacks = layout.description.tokenisation.to_save(), [log, *objective.callbacks]
@@ -99,7 +107,7 @@ class ShardTrainer(CheckpointingTrainer):
         self, epoch_iterator: Iterator[Shard | UserError], num_batches: int, device: torch.device
     ) -> tuple[list[dict[str, object]], int]:
         """This rank's shards for one optimizer step, and what the objective counts in that step on all ranks."""
-        if self.state.global_step >= self.state.max_steps:
+        if self.state.global_step >= self.state.max_steps or self.control.should_training_stop:
             return [], 0  # resumed from the end, where the Trainer would otherwise take one step more
         shards = self._take_up(list(islice(epoch_iterator, num_batches)))
         if self.stream:
@@ -118,29 +126,49 @@ class ShardTrainer(CheckpointingTrainer):
     def compute_loss(  # type: ignore[override]  # the Trainer passes no more than this
         self, model: nn.Module, inputs: dict[str, Shard], num_items_in_batch: int
     ) -> Tensor:
-        sums = self._sums(model, inputs["shard"])
+        shard = inputs["shard"].to(self.args.device)
+        sums = self.objective.sums(shard, partial(self.layout.run_model, model, shard))
         shares = {name: total / max(num_items_in_batch, 1) for name, total in sums.items()}
-        self.losses.add(shares, inputs["shard"].members)
+        self.losses.add(shares, shard.members)
         # The engines average gradients over ranks, and we want their sum.
         return shares["loss"] * self.layout.world.size
 
+    def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
+        is_new, optimizer = self.optimizer is None, super().create_optimizer(model)
+        if is_new and (rates := self._options.loraplus_rates):
+            split_by_rate(optimizer, self.model if model is None else model, self.layout.engine, rates)
+        return optimizer
+
     def evaluation_loop(self, *args: Any, **settings: Any) -> EvalLoopOutput:
-        """The mean over the whole dataset, where the Trainer would take a mean of batch means."""
-        self._eval_count = 0
-        self._eval_sums: dict[str, float] = defaultdict(float)
-        output = super().evaluation_loop(*args, **settings)
-        count, *totals = self.layout.world.sum(self._eval_count, *self._eval_sums.values())
-        means = {f"eval_{name}": total / max(count, 1) for name, total in zip(self._eval_sums, totals, strict=True)}
+        """Means over whole datasets, where the Trainer would take a mean of batch means."""
+        output, totals = self._add_up(*args, **settings)
+        whole, step, with_accuracy = (
+            Totals.of(totals.values()),
+            self.state.global_step,
+            self._options.run.compute_accuracy,
+        )
+        means = whole.means("eval", with_accuracy=with_accuracy)
+        for name in self.eval_dataset.datasets:
+            means |= totals[name].means(f"eval_{name}", with_accuracy=with_accuracy)
+        by_step(self.state)[str(step)] = whole.by_position()
+        if self.args.should_save:
+            write_positions(self.state, step, self._options.trainer.folder)
         return output._replace(metrics=(output.metrics or {}) | means)
 
-    @torch.no_grad()
+    def score(self) -> dict[str, Totals]:
+        """An evaluation that logs and writes nothing."""
+        _, totals = self._add_up(self.get_eval_dataloader(), "Scoring")
+        self.callback_handler.on_predict(self.args, self.state, self.control, {})  # which ends the progress bar
+        return totals
+
+    def _add_up(self, *args: Any, **settings: Any) -> tuple[EvalLoopOutput, dict[str, Totals]]:
+        self._evaluation = Evaluation(self.eval_dataset, self.objective, self.layout)
+        return super().evaluation_loop(*args, **settings), self._evaluation.by_dataset()
+
     def prediction_step(  # type: ignore[override]  # the inputs come straight from our loader
         self, model: nn.Module, inputs: Shard | UserError, *args: object, **_: object
     ) -> tuple[None, None, None]:
-        (shard,) = self._take_up([inputs])
-        self._eval_count += self.objective.count(shard)
-        for name, total in self._sums(model, shard).items():
-            self._eval_sums[name] += total.item()
+        self._evaluation.add(model, *self._take_up([inputs]))
         return None, None, None
 
     def _take_up(self, loaded: list[Shard | UserError]) -> list[Shard]:
@@ -149,10 +177,6 @@ class ShardTrainer(CheckpointingTrainer):
         except UserError as error:
             raise DataError(str(error)) from None
         return shards
-
-    def _sums(self, model: nn.Module, shard: Shard) -> dict[str, Tensor]:
-        shard = shard.to(self.args.device)
-        return self.objective.sums(shard, partial(self.layout.run_model, model, shard))
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.encoding import RowEncoder, encode_rows
-from llamafactory_sp.data.packing import Packs, cut_into_blocks, pack_samples
+from llamafactory_sp.data.packing import Packs, cut_for_evaluation, cut_into_blocks, pack_samples
 from llamafactory_sp.data.parts import parts_of
 from llamafactory_sp.data.reading.sources import Source
 from llamafactory_sp.data.report import LISTED_PROBLEMS, Report
@@ -70,7 +70,8 @@ class Buffers:
         encoding = _Encoding([report := Report()] * len(self.names))
         self._encode(self._held_out.rows, encoding)
         report.check(" + ".join(self.names) + ", as held out by val_size,")
-        return self._cut(Encoded(encoding.batches, encoding.origins)), report
+        origins = [(self.names[dataset], row.number) for dataset, row, _ in self._held_out.rows]
+        return cut_for_evaluation(Encoded(encoding.batches, origins), self._tokenisation.stage, self._data), report
 
     def read(self, place: Place | None = None) -> Iterator[Buffer]:
         """Without end."""
@@ -97,12 +98,9 @@ class Buffers:
         if not len(samples.lengths):
             return Buffer(start, deepcopy(place), samples, None, np.arange(0), encoding.reports)
         arrange = random.permutation if self._shuffles else np.arange
-        arranged = self._cut(Selection([samples], arrange(len(samples.lengths))))
+        arranged = cut_into_blocks(Selection([samples], arrange(len(samples.lengths))), self._tokenisation.stage, data)
         packs = pack_samples(arranged, self._tokenisation, data)
         return Buffer(start, deepcopy(place), samples, packs, arrange(len(packs)), encoding.reports)
-
-    def _cut(self, samples: Samples) -> Samples:
-        return cut_into_blocks(samples, self._tokenisation.stage, self._data)
 
     def _encode(self, drawn: Sequence[Drawn], into: "_Encoding") -> None:
         def kind(numbered: tuple[int, Drawn]) -> tuple[int, bool]:

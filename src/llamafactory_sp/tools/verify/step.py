@@ -96,7 +96,8 @@ def _for_one_step(options: Options, folder: str) -> Options:
         options,
         trainer=trainer,
         data=data,
-        run=replace(options.run, save_dtype="auto"),
+        run=replace(options.run, save_dtype="auto", early_stopping_steps=None),
+        lora=replace(options.lora, loraplus_lr_ratio=None),
         parallel=replace(options.parallel, sequence_parallel_split="all"),  # or these short samples would stay whole
         preference=replace(options.preference, ref_model=None),
     )

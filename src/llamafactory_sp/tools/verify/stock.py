@@ -21,7 +21,7 @@ def stock_step(
     model: Model, samples: Sequence[Sample], vision: MediaProcessor | None, options: Options, aux_loss_coef: float
 ) -> Step:
     stage, dtype, total = STAGES[options.run.stage], compute_dtype(options), 0.0
-    loss_of = partial(_summed_loss, model, vision, options.trainer.label_smoothing_factor, aux_loss_coef)
+    loss_of = partial(_summed_loss, model, vision, options, aux_loss_coef)
     for sample in samples:
         with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
             loss = stage.stock_loss(options, model, sample, loss_of) / sum(map(stage.stock_count, samples))
@@ -33,7 +33,7 @@ def stock_step(
     )
 
 
-def _summed_loss(model: Model, vision: MediaProcessor | None, smoothing: float, coef: float, sample: Sample) -> Tensor:
+def _summed_loss(model: Model, vision: MediaProcessor | None, options: Options, coef: float, sample: Sample) -> Tensor:
     inputs: dict[str, object] = {"input_ids": torch.tensor(sample.input_ids[None], dtype=torch.long)}
     inputs |= vision.stock_inputs(sample.input_ids, sample.media) if vision and sample.media else {}
     inputs |= {"output_router_logits": True} if coef else {}
@@ -43,5 +43,8 @@ def _summed_loss(model: Model, vision: MediaProcessor | None, smoothing: float, 
             module.to(model.device)
     outputs = model(**send_to_device(inputs, model.device), use_cache=False)
     logits, targets = outputs.logits[0, :-1].float(), torch.tensor(sample.labels[1:], device=model.device).long()
+    smoothing = options.trainer.label_smoothing_factor
     losses = functional.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+    if options.run.use_dft_loss:
+        losses = losses * (-losses).exp().detach()
     return losses.double().sum() + (coef * sample.labelled_count * outputs.aux_loss if coef else 0)

@@ -27,8 +27,9 @@ _SETTINGS = (
     *("freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules"),
     *("create_new_adapter", "lora_rank", "lora_alpha", "lora_target", "additional_target", "use_rslora", "use_dora"),
     *("quantization_bit", "quantization_type", "double_quantization", "lr_scheduler_type"),
-    *("rope_scaling", "rope_theta"),
+    *("rope_scaling", "rope_theta", "loraplus_lr_ratio", "loraplus_lr_embedding"),
 )
+_SETTINGS_ADDED_LATER = ("rope_theta", "loraplus_lr_ratio")
 # These keep a state of their own. The others follow from the step, so a run may change between them.
 _SCHEDULES_BY_METRIC = ("reduce_lr_on_plateau", "greedy")
 _ENCODED_ANEW = (
@@ -81,6 +82,8 @@ def _settings(options: Options) -> dict[str, str]:
         values["rope_scaling"] = f"{values['rope_scaling']} to cutoff_len={options.data.cutoff_len}"
     if _as_text(values["lr_scheduler_type"]) not in _SCHEDULES_BY_METRIC:
         values["lr_scheduler_type"] = "one that follows the step"
+    if not options.loraplus_rates:
+        values |= {"loraplus_lr_ratio": None, "loraplus_lr_embedding": None}
     return {name: _as_text(values[name]) for name in _SETTINGS}
 
 
@@ -125,7 +128,7 @@ def _state_differences(saved: RunIdentity, run: RunIdentity) -> Iterator[str]:
     for name in ("stage", "finetuning_type", "engine"):
         if getattr(saved, name) != getattr(run, name):
             yield f"Its {name} is {getattr(saved, name)}, and this run's is {getattr(run, name)}."
-    for name, value in ({"rope_theta": "unset"} | saved.settings).items():  # the first release had no such option
+    for name, value in (dict.fromkeys(_SETTINGS_ADDED_LATER, "unset") | saved.settings).items():
         if run.settings.get(name, value) != value:
             yield f"Its {name} is {value}, and this run's is {run.settings[name]}."
     if not saved.has_optimizer:

@@ -11,13 +11,14 @@ from llamafactory_sp.models.adapters import BASE_CHANGES
 from llamafactory_sp.training.checkpoints.record import checkpoint_folders, delete_checkpoint, was_cut_short
 from llamafactory_sp.training.engines.zero_checkpoints import CONVERTED
 from llamafactory_sp.training.reporting.log_file import LOG_FILE
+from llamafactory_sp.training.reporting.positions import POSITIONS_FILE
 
 logger = logging.getLogger(__name__)
 
 _MODEL_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "config.json")
 _ADAPTER_FILES = ("adapter_model.*", "adapter_config.json", BASE_CHANGES)
 _UNFINISHED_WEIGHTS = ".tmp" + "[0-9A-Za-z]" * 6  # what a kill leaves of a file of safetensors
-_RESULTS = (LOG_FILE, "*_results.json", "trainer_state.json", "training_*.png")
+_RESULTS = (LOG_FILE, POSITIONS_FILE, "*_results.json", "trainer_state.json", "training_*.png")
 
 
 def claim_folder(folder: Path, resumed: Path | None) -> None:

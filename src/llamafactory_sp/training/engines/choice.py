@@ -18,6 +18,7 @@ from llamafactory_sp.training.engines.ddp import Ddp
 from llamafactory_sp.training.engines.deepspeed import Zero, Zero3, read_deepspeed_config
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.engines.fsdp import Fsdp
+from llamafactory_sp.training.engines.loraplus import loraplus_problems
 from llamafactory_sp.training.engines.optimizers import optimizer_problems
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ def engine_problems(engine: Engine, config: PreTrainedConfig, options: Options) 
     if engine.keeps_master_weights and run.save_dtype == "float32" and is_narrow:
         yield f"{engine.name} gathers 16-bit weights for saving, which save_dtype: float32 would only widen. Remove it."
     yield from optimizer_problems(engine, options.trainer)
+    yield from loraplus_problems(engine, options)
     if engine.shards_weights and is_quantised(config, lora):
         yield f"Quantised weights cannot be sharded by {engine.name}. Use DDP or ZeRO-2."
     if engine.shards_weights and lora.adapters_to_merge:

@@ -57,6 +57,7 @@ class Zero(Engine):
         self._precisions = (trainer.bf16, trainer.fp16)
         self._config, self.own_optimizer = config, config.get("optimizer", {}).get("type")
         self.shards_optimizer = config["zero_optimization"]["stage"] > 0
+        self.sets_learning_rate = "optimizer" in config or "scheduler" in config
         self.accepts_any_optimizer = bool(config.get(_ANY_OPTIMIZER))
         # Where a key is missing, DeepSpeed's own default would win over the options.
         for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"):

@@ -31,6 +31,8 @@ class Engine:
     """A sentence for the refusal of one that sharding changes."""
     own_optimizer: str | None = None
     """Its name, if the engine's config chooses one in place of `optim`."""
+    sets_learning_rate = False
+    """Whether its config brings an optimizer or a schedule."""
     loads_collectively = False
     loads_on_first_rank = False
     needs_shared_folder = False

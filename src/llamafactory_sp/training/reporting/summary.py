@@ -41,7 +41,7 @@ def sum_up(
         else:
             logger.info("Held-out loss: %.4f.", last)
     if step != state.global_step:
-        logger.info("The saved weights are those of step %d, which had the best held-out loss.", step)
+        logger.info("The saved weights are those of step %d, which had the best evaluation.", step)
     for path in plots:
         logger.info("Plot: %s", path)
     for warning in data.warnings():

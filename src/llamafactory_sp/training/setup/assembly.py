@@ -84,13 +84,13 @@ def rehearsed_writer(model: Model, options: Options, layout: Layout) -> ModelWri
 
 def connect_model(model: Model, layout: Layout) -> Sequence[str]:
     """Returns what is fused."""
-    model, smoothing = without_adapter(model), layout.arguments.label_smoothing_factor
+    model = without_adapter(model)
     if not layout.support.is_shardable:
-        connect_one_sample_at_a_time(model, smoothing=smoothing)
+        connect_one_sample_at_a_time(model, layout.loss_rule)
         return ()
     in_use = fuse_layers(model, layout.fused)  # first, since tiling wraps an MLP's forward
-    coef, fuses_head = layout.support.aux_loss_coef, Fused.HEAD in in_use
-    connect(model, smoothing=smoothing, aux_loss_coef=coef, tiles_mlp=layout.tiles_mlp, fuses_head=fuses_head)
+    rule = replace(layout.loss_rule, is_fused=Fused.HEAD in in_use)
+    connect(model, rule, aux_loss_coef=layout.support.aux_loss_coef, tiles_mlp=layout.tiles_mlp)
     if layout.tiles_mlp:
         layout.engine.gather_once_a_pass(mlps_of(model))
     return in_use

@@ -39,7 +39,7 @@ def fused_work(
     if choice == "false" or (choice == "auto" and not world.uses_gpu):
         return ()
     idle = [*(_LIGERS_WORK if arguments.use_liger_kernel else ()), *(() if has_adapter else [Fused.LORA])]
-    text, rule = decoder.text, LossRule.of(decoder, arguments.label_smoothing_factor)
+    text, rule = decoder.text, LossRule(smoothing=arguments.label_smoothing_factor).for_decoder(decoder)
     is_gelu = "gelu" in str(getattr(text, "hidden_activation", None) or getattr(text, "hidden_act", None))
     sizes = Sizes(heads, text.hidden_size, text.vocab_size, is_gelu, rule)
     return choose_fused([work for work in Fused if work not in idle], sizes, world)

@@ -24,6 +24,7 @@ from llamafactory_sp.models.bridge import ShardTask
 from llamafactory_sp.models.cost import planner_for, ulysses_size
 from llamafactory_sp.models.description import ModelDescription
 from llamafactory_sp.models.fused.choice import Fused
+from llamafactory_sp.models.head import LossRule, TokenScores
 from llamafactory_sp.models.recomputation import Recomputation
 from llamafactory_sp.models.support import Support, check_model
 from llamafactory_sp.training.engines.choice import choose_engine, engine_problems
@@ -43,6 +44,7 @@ class Layout:
     fused: tuple[Fused, ...]
     recomputation: Recomputation
     support: Support
+    loss_rule: LossRule
     tiles_mlp: bool
     shuffles: bool
     arguments: TrainingArguments
@@ -53,7 +55,10 @@ class Layout:
         lengths = packs.lengths if isinstance(packs, Packs) else np.arange(0)
         if split == "train":
             return training_sampler(lengths, args, groups, shuffles=self.shuffles)
-        return StepSampler(lengths=lengths, batch_size=args.per_device_eval_batch_size, groups=groups)
+        restarts = list(packs.datasets.values()) if isinstance(packs, Packs) else ()
+        return StepSampler(
+            lengths=lengths, batch_size=args.per_device_eval_batch_size, groups=groups, restarts=restarts
+        )
 
     def loader(self, packs: Packs | Stream, split: str, *, takes_all: bool = False) -> ShardLoader:
         sampler, group = self.sampler(packs, split), self.group
@@ -65,10 +70,13 @@ class Layout:
             whole, order = packs, Order(partial(sampler.micro_batches, group=group.dp_rank), length)
         return ShardLoader(ShardDataset(whole, split, self.builder, group.rank), order, self.arguments)
 
-    def run_model(self, model: nn.Module, shard: Shard, *, per_token: bool = False) -> Tensor:
+    def run_model(
+        self, model: nn.Module, shard: Shard, *, per_token: bool = False, scores: TokenScores | None = None
+    ) -> Tensor:
         attention = MicroBatchAttention(shard.plan, self.group, self.attention)
         with self.recomputation.forward_pass(shard, attention):
-            return model(input_ids=shard.input_ids, shard_task=ShardTask(shard, attention, per_token=per_token))
+            task = ShardTask(shard, attention, per_token=per_token, scores=scores)
+            return model(input_ids=shard.input_ids, shard_task=task)
 
 
 def lay_out(description: ModelDescription, options: Options, world: World, *, saves: bool = True) -> Layout:
@@ -88,6 +96,7 @@ def lay_out(description: ModelDescription, options: Options, world: World, *, sa
             engine.add_gradients_in(getattr(torch, options.run.gradient_dtype))
         arguments = training_arguments(options, world, engine, is_shared)
     fused: tuple[Fused, ...] = ()
+    loss_rule = LossRule(smoothing=arguments.label_smoothing_factor, is_dft=options.run.use_dft_loss)
     attention, decoder, is_on = AttentionSettings(), decoder_of(config), bool(arguments.activation_checkpointing)
     if support.is_shardable:
         heads, has_adapter = head_spec(decoder, compute_dtype(options), world), options.run.finetuning_type == "lora"
@@ -111,6 +120,7 @@ def lay_out(description: ModelDescription, options: Options, world: World, *, sa
         fused=fused,
         recomputation=recomputation_for(options, config, engine, world, is_on=is_on, is_shardable=support.is_shardable),
         support=support,
+        loss_rule=loss_rule,
         tiles_mlp=model.tiled_mlp,
         shuffles=options.shuffles,
         arguments=arguments,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -36,6 +37,7 @@ class Dpo(Stage):
         "train_on_prompt",
         "split_turns",
         "label_smoothing_factor",
+        "use_dft_loss",
         "moe_aux_loss_coef",
     )
     own_sections = ("preference",)
@@ -96,6 +98,10 @@ class Preferences(Objective):
     def count(self, shard: Shard) -> int:
         return len(shard.members) if self._group.rank == 0 else 0
 
+    def scored_labels(self, shard: Shard) -> np.ndarray:
+        """Those of the chosen answers."""
+        return np.flatnonzero(shard.label_sequences.numpy() % 2 == 0)
+
     def sums(self, shard: Shard, forward: Forward) -> dict[str, Tensor]:
         reference = self._reference(shard, forward) if self._reference else 0
         summed = answer_log_probs(shard, forward, self._group)
@@ -110,7 +116,7 @@ def judge_pairs(
     summed: Tensor, reference: Tensor | int, lengths: Tensor, options: PreferenceOptions
 ) -> dict[str, Tensor]:
     """From the answers' summed log-probabilities and lengths, [pairs, 2], to each pair's loss and logged figures."""
-    divisor = 1 if options.pref_loss in ("sigmoid", "hinge") else lengths
+    divisor = 1 if options.pref_loss in ("sigmoid", "hinge", "nca_pair") else lengths
     log_probs, gains = summed / divisor, (summed - reference) / divisor
     chosen, rejected = (options.pref_beta * gains).unbind(1)
     return {
@@ -130,6 +136,9 @@ def _pair_losses(chosen: Tensor, rejected: Tensor, options: PreferenceOptions) -
     match options.pref_loss:
         case "hinge":
             return (1 - beta * margin).relu()
+        case "nca_pair":
+            noise = functional.logsigmoid(-beta * chosen) + functional.logsigmoid(-beta * rejected)
+            return -functional.logsigmoid(beta * chosen) - noise / 2
         case "ipo":
             return (margin - 1 / (2 * beta)).square()
         case "orpo":

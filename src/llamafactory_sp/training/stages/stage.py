@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
@@ -35,6 +36,10 @@ class Objective:
     def count(self, shard: Shard) -> int:
         """This rank's part of the number that the step's sums are divided by."""
         return len(shard.label_targets)
+
+    def scored_labels(self, shard: Shard) -> np.ndarray:
+        """The indices of those that count towards the accuracy and the loss by position."""
+        return np.arange(len(shard.label_targets))
 
     def sums(self, shard: Shard, forward: Forward) -> dict[str, Tensor]:
         """`loss`, which is differentiated, and any other figures for the log."""
