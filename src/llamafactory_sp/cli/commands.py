@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
 
 USAGE = "usage: llamafactory-sp COMMAND [CONFIG.yaml] [--option value ...] [option=value ...]"
 
 
 class Flag(NamedTuple):
-    default: bool | int | float | str
+    kind: object
+    default: object
     meaning: str
 
 
@@ -18,15 +21,14 @@ class Command(NamedTuple):
     """Those that it reads: single names, or whole sections."""
     flags: Mapping[str, Flag] = MappingProxyType({})
 
-    @property
-    def flag_types(self) -> dict[str, type]:
-        return {name: type(flag.default) for name, flag in self.flags.items()}
-
 
 _LOADING = (
     *("model_name_or_path", "model_revision", "cache_dir", "trust_remote_code", "adapter_name_or_path"),
     *("rope_scaling", "rope_theta", "add_tokens", "add_special_tokens", "resize_vocab"),
 )
+_CARDS, _SIZE = Annotated[int, Field(ge=1, le=2**17)], Annotated[float, Field(gt=0)]
+_COUNT, _PERCENT = Annotated[int, Field(ge=1)], Annotated[float, Field(ge=0, le=100)]
+_OF_NEEDLE = ("cutoff_len", "template", "default_system", "enable_thinking", "flash_attn", "tiled_mlp")
 _A_STEP = ("parallel", "model", "data", "lora", "freeze", "vision", "preference", "trainer")
 
 COMMANDS = {
@@ -35,26 +37,43 @@ COMMANDS = {
         "Estimate memory and time, and find the fastest layout that fits. It needs no GPU, weights or data.",
         ("stage", "finetuning_type", "pure_bf16", "gradient_dtype", *_A_STEP),
         {
-            "gpus": Flag(0, "The cards of the whole job. By default, as many as `train` would use here."),
-            "gpu": Flag("", "Their kind, such as a100, h100, h200 or b200. By default the one here, or h100."),
-            "gpu_memory": Flag(0.0, "GiB on each card, in place of that kind's."),
-            "gpus_per_machine": Flag(8, "The cards that reach each other without the network."),
-            "network": Flag(400.0, "Gbit/s between machines, for each card."),
-            "host_memory": Flag(2048.0, "GiB on each machine, which bounds what can be offloaded."),
-            "json": Flag("", "A file for the figures and the suggested options."),
+            "gpus": Flag(_CARDS, None, "The cards of the whole job. By default, as many as `train` would use here."),
+            "gpu": Flag(str, None, "Their kind, such as a100, h100, h200 or b200. By default the one here, or h100."),
+            "gpu_memory": Flag(_SIZE, None, "GiB on each card, in place of that kind's."),
+            "gpus_per_machine": Flag(_CARDS, 8, "The cards that reach each other without the network."),
+            "network": Flag(_SIZE, 400, "Gbit/s between machines, for each card."),
+            "host_memory": Flag(_SIZE, 2048, "GiB on each machine, which bounds what can be offloaded."),
+            "json": Flag(str, None, "A file for the figures and the suggested options."),
         },
     ),
     "inspect": Command(
         "Show what `train` would do with the data, without loading weights.",
         (*_LOADING, "split_special_tokens", "stage", "disable_shuffling", "parallel", "data", "vision", "trainer"),
-        {"dump": Flag("", "A file for the tokens and labels of every sample, as JSON lines.")},
+        {"dump": Flag(str, None, "A file for the tokens and labels of every sample, as JSON lines.")},
     ),
     "verify": Command(
         "Compare one sharded step with stock transformers.",
         ("stage", "finetuning_type", "pure_bf16", "log_dir", *_A_STEP),
         {
-            "tiny": Flag(False, "Use a few small random layers of the model's family, and load no weights."),
-            "max_tokens": Flag(512, "Samples are cut to this length, so that stock transformers can take them whole."),
+            "tiny": Flag(bool, False, "Use a few small random layers of the model's family, and load no weights."),
+            "max_tokens": Flag(
+                Annotated[int, Field(ge=16)],
+                512,
+                "Samples are cut to this length, so that stock transformers can take them whole.",
+            ),
+        },
+    ),
+    "needle": Command(
+        "Score how well a model or an adapter finds one sentence in a long text, sharded like training.",
+        (*_LOADING, "stage", "finetuning_type", "pure_bf16", "quantization_bit", "parallel", *_OF_NEEDLE),
+        {
+            "lengths": Flag(tuple[_COUNT, ...], None, "In tokens. By default cutoff_len, halved up to five times."),
+            "depths": Flag(tuple[_PERCENT, ...], (0, 25, 50, 75, 100), "Where the sentence stands, in percent."),
+            "trials": Flag(_COUNT, 1, "How many numbers are hidden in each cell, one at a time."),
+            "haystack": Flag(str, None, "A text file to hide it in, in place of made-up sentences."),
+            "json": Flag(
+                str, None, "The file for the scores, in place of output_dir/needle.json. The heat map goes beside it."
+            ),
         },
     ),
     "export": Command(
@@ -71,6 +90,12 @@ def command_help(name: str) -> str:
         return f"usage: llamafactory-sp {name}\n\n{command.summary}"
     from llamafactory_sp.config.reference import help_block, help_text
 
-    flags = [(flag, str(default).lower(), meaning) for flag, (default, meaning) in command.flags.items()]
+    flags = [(flag, _shown(default), meaning) for flag, (_, default, meaning) in command.flags.items()]
     own = [help_block(f"Flags of {name}", flags)] if flags else []
     return "\n\n".join([USAGE.replace("COMMAND", name), command.summary, *own, help_text(command.options)])
+
+
+def _shown(default: object) -> str:
+    return (
+        ",".join(map(str, default)) if isinstance(default, tuple) else "" if default is None else str(default).lower()
+    )

@@ -1,9 +1,9 @@
 """`llamafactory-sp export`."""
 
-from llamafactory_sp.cli.train import read_options
+from llamafactory_sp.cli.flags import read_arguments
 from llamafactory_sp.tools.export import export
 
 
 def main(arguments: list[str]) -> int:
-    export(read_options(arguments))
+    export(read_arguments("export", arguments)[1])
     return 0

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,8 +15,8 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.utils.distributed import get_free_port
 
+from llamafactory_sp.cli.flags import read_arguments
 from llamafactory_sp.cli.outcome import REPORTS_VARIABLE, first_report
-from llamafactory_sp.config.options import Options
 from llamafactory_sp.distributed.heartbeat import LOST_PEER
 from llamafactory_sp.distributed.placement import (
     Machines,
@@ -34,10 +34,10 @@ _SECONDS_TO_SAVE = 3600
 _MEMORY_HINT = "Try a batch size of 1, then tiled_mlp: true, then a lower cutoff_len."
 
 
-def launch(command: str, arguments: list[str], read_options: Callable[[list[str]], Options]) -> int | None:
+def launch(command: str, arguments: list[str]) -> int | None:
     """The ranks' exit status, or None if this process can do the work alone."""
     with _silenced():  # the first rank gives the same warnings
-        options = read_options(arguments)
+        _, options = read_arguments(command, arguments)
     gpus = 0 if options.trainer.use_cpu else torch.cuda.device_count()
     size = options.parallel.sequence_parallel_size
     job = machines(gpus, size)

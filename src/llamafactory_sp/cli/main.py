@@ -9,7 +9,7 @@ from llamafactory_sp import __version__
 from llamafactory_sp.cli.commands import COMMANDS, USAGE, command_help
 from llamafactory_sp.errors import MISTAKE, nearest_hint
 
-_RUN_ON_RANKS = ("train", "verify")
+_RUN_ON_RANKS = ("train", "verify", "needle")
 
 
 def main(arguments: Sequence[str] | None = None, *, may_launch: bool = True) -> int:
@@ -44,7 +44,7 @@ def _run(command: str, arguments: list[str], may_launch: bool) -> int:
         if command in _RUN_ON_RANKS and may_launch and may_start_ranks():
             from llamafactory_sp.cli.launch import launch
 
-            if (status := launch(command, arguments, module.read_options)) is not None:
+            if (status := launch(command, arguments)) is not None:
                 return status
         elif command in _RUN_ON_RANKS:
             become_rank()  # now, so that only one rank of a machine reports a mistake in the options

@@ -1,0 +1,1 @@
+"""`needle`: whether a model finds one sentence in a long text."""
