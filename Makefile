@@ -46,7 +46,7 @@ PEER_unsloth := unsloth
 
 bench: $(INSTALLED) .venv-llama-factory/.installed
 	for name in steps trees tree_plans preferences memory checkpoint_memory precision balance ring_efficiency \
-		data_scale stream_memory; do \
+		data_scale stream_memory planned_memory; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 
@@ -57,6 +57,7 @@ bench-gpu: $(INSTALLED) .venv-llama-factory/.installed .venv-unsloth/.installed
 docs: $(INSTALLED)
 	$(BIN)/python scripts/options_page.py > docs/options.md
 	$(BIN)/python scripts/models_page.py
+	$(BIN)/python scripts/planning_page.py
 
 models: $(INSTALLED)
 	$(BIN)/python -m tests.models.every_type.record $(ARGS)
