@@ -58,7 +58,8 @@ def _swept(results: dict[str, dict[str, str]], version: str) -> Iterator[str]:
     yield from _by_cause({name: results[name]["reason"] for name in types["refused"]})
     yield from ("### Not built", "")
     yield from _paragraph(
-        "Stock transformers runs no small model of these on text alone, from its default config. "
+        "The default config of these gives no small model that stock transformers runs on text alone, or they need "
+        "another package, such as timm. "
         f"A real checkpoint gets the structural check like any other: {_names(types['not built'])}."
     )[:-1]
 
