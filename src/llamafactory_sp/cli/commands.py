@@ -26,8 +26,10 @@ _LOADING = (
     *("model_name_or_path", "model_revision", "cache_dir", "trust_remote_code", "adapter_name_or_path"),
     *("rope_scaling", "rope_theta", "add_tokens", "add_special_tokens", "resize_vocab"),
 )
-_CARDS, _SIZE = Annotated[int, Field(ge=1, le=2**17)], Annotated[float, Field(gt=0)]
-_COUNT, _PERCENT = Annotated[int, Field(ge=1)], Annotated[float, Field(ge=0, le=100)]
+_CARDS = Annotated[int, Field(ge=1, le=2**17)]
+_SIZE = Annotated[float, Field(gt=0)]
+_COUNT = Annotated[int, Field(ge=1)]
+_PERCENT = Annotated[float, Field(ge=0, le=100)]
 _OF_NEEDLE = ("cutoff_len", "template", "default_system", "enable_thinking", "flash_attn", "tiled_mlp")
 _A_STEP = ("parallel", "model", "data", "lora", "freeze", "vision", "preference", "trainer")
 

@@ -16,7 +16,7 @@ _OVERRIDE = re.compile(r"[A-Za-z_][\w-]*=")
 _MAY_STAND_BARE = ("deepspeed", "fsdp", "fused_kernels")
 
 
-def read_command_line(arguments: Sequence[str], own_flags: Mapping[str, type] | None = None) -> dict[str, object]:
+def read_command_line(arguments: Sequence[str], own_flags: Mapping[str, object] | None = None) -> dict[str, object]:
     """Later files win over earlier ones, and flags and overrides win over all files, wherever they stand.
 
     `own_flags` gives the flags of the command itself, with their types.

@@ -62,6 +62,8 @@ class Gemma4Text(Family):
 
 
 class Gemma4(Family):
+    """Gemma 4 with its towers."""
+
     model_types = ("gemma4",)
     is_tested = keeps_logit_rule = True
     media = Gemma4Media
@@ -69,7 +71,7 @@ class Gemma4(Family):
 
 
 class Gemma4Unified(Family):
-    """It has no tower, and embeds each patch by itself."""
+    """The Gemma 4 that has no tower, and embeds each patch by itself."""
 
     model_types = ("gemma4_unified",)
     is_tested = keeps_logit_rule = True

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, cast
@@ -155,9 +155,8 @@ def _load_dequantised(config: PreTrainedConfig, options: ModelOptions, **setting
     logger.info(
         "%s holds %s weights. They are trained and saved dequantised to bfloat16.", name, dequantised_format(config)
     )
-    device = (
-        "meta" if is_deepspeed_zero3_enabled() and torch.distributed.get_rank() > 0 else "cpu"
-    )  # it is sent its part
+    is_sent_its_part = is_deepspeed_zero3_enabled() and torch.distributed.get_rank() > 0
+    device = "meta" if is_sent_its_part else "cpu"
     files = (load_state_dict(path, device) for path in weight_files(options, downloads=True))
     weights = dict(dequantised({key: tensor for file in files for key, tensor in file.items()}, config))
     forget_quantisation(config)
@@ -170,9 +169,8 @@ def _load_dequantised(config: PreTrainedConfig, options: ModelOptions, **setting
         architecture = auto._model_mapping[type(config)]
     with suppress(OSError):  # without the file, the model's config gives them
         settings["generation_config"] = GenerationConfig.from_pretrained(name, **_hub_settings(options))
-    model, report = architecture.from_pretrained(
-        None, config=config, state_dict=weights, output_loading_info=True, **settings
-    )
+    load = cast(Callable[..., tuple[PreTrainedModel, dict[str, set[str]]]], architecture.from_pretrained)
+    model, report = load(None, config=config, state_dict=weights, output_loading_info=True, **settings)
     if missing := report["missing_keys"]:
         raise UserError(f"{name} holds no {min(missing)} that can be dequantised. Use a 16-bit copy of the model.")
     model.name_or_path = model.config.name_or_path = name  # an adapter records it

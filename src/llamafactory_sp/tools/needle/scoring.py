@@ -65,12 +65,12 @@ def _for_scoring(options: Options, folder: str) -> Options:
         report_to="none",
         push_to_hub=False,
     )
-    stage = "sft" if STAGES[options.run.stage].takes_chats else "pt"
+    run = replace(options.run, stage="sft") if STAGES[options.run.stage].takes_pairs else options.run
     of_format = ("template", "cutoff_len", "default_system", "enable_thinking")
     return replace(
         options,
         trainer=trainer,
-        run=replace(options.run, stage=stage, use_dft_loss=False),
+        run=replace(run, use_dft_loss=False),
         data=DataOptions(eval_dataset=("haystacks",), **{name: getattr(options.data, name) for name in of_format}),
         model=replace(options.model, moe_aux_loss_coef=0.0),
         export=ExportOptions(),

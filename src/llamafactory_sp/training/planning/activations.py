@@ -75,6 +75,7 @@ class Activations:
         is_trained, is_fused = model.head.trained >= values, job.is_fused and model.has_plain_head
         norm = tokens * self._norm(self._hidden, self._stream, model.layers[-1].trains_norms)
         inputs = labelled * self._hidden * (self._stream + WIDE + size * (self._stream != size))
+        logits: float
         if not job.is_shardable:
             logits = tokens * (size + 3 * WIDE)
         elif not model.has_plain_head:
@@ -124,7 +125,7 @@ class Activations:
             is_trained = experts.weights.trained > 0
             size = (job.types.trained if is_trained else job.types.frozen) if job.types.has_autocast_copies else size
             rows, inner = experts.picks * self._hidden * size, experts.picks * experts.width * size
-            saved += rows * (1 + is_trained) + inner * (3 + is_trained) + experts.count * WIDE + self._hidden * size
+            saved += rows * (1 + is_trained) + inner * (3 + is_trained) + experts.total * WIDE + self._hidden * size
             temporary = max(temporary, 2 * rows, 3 * inner - rows)
         return saved, temporary
 

@@ -219,7 +219,8 @@ class ZeroModel(EngineModel):
         copied = self._part * WIDE * self.steps_on_host, self._part * size * self.steps_on_host
         if self._stage < 2:
             return Traffic(0, 0, reduced + gathered, *copied)
-        return Traffic(*((reduced, 0) if self._zero.get("overlap_comm") else (0, reduced)), gathered, *copied)
+        beside = reduced if self._zero.get("overlap_comm") else 0
+        return Traffic(beside, reduced - beside, gathered, *copied)
 
     @property
     def _has_whole_sums(self) -> bool:

@@ -73,7 +73,7 @@ class Attention(NamedTuple):
 
 
 class Experts(NamedTuple):
-    count: int
+    total: int
     picks: int
     width: int
     weights: Weights

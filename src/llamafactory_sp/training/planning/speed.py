@@ -81,7 +81,7 @@ class _Speeds:
         mlp_passes = passes + (tiles > 1 and layer.has_backward)
         values = (_products(layer.mixer, passes) + _products(layer.mlp, mlp_passes)) / _LAYER_SHARE
         if experts := layer.experts:
-            picked = (mlp_passes * experts.weights.total + experts.weights.trained) * experts.picks / experts.count
+            picked = (mlp_passes * experts.weights.total + experts.weights.trained) * experts.picks / experts.total
             values += picked / _EXPERT_SHARE
         if (spec := layer.recurrence) and spec.rule:  # a few products with each head's state
             values += (passes + 1) * 4 * spec.heads * spec.key_width * spec.value_width / _PLAIN_ATTENTION_SHARE

@@ -1,6 +1,6 @@
 """Bytes on one card, by kind."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 
 class Usage(NamedTuple):
@@ -15,8 +15,8 @@ class Usage(NamedTuple):
     ring: float = 0
     """What attention needs beside its inputs and results."""
 
-    def plus(self, *others: "Usage") -> Self:
-        return self._make(map(sum, zip(self, *others, strict=True)))
+    def plus(self, *others: "Usage") -> "Usage":
+        return Usage._make(map(sum, zip(self, *others, strict=True)))
 
     @property
     def total(self) -> float:
