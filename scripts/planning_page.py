@@ -31,15 +31,17 @@ MODELS = {
 }
 # TRL recomputes attention, as we do without its kept results.
 AS_IN_TRL = {"fsdp": True, "use_unsloth_gc": True, "keep_attention_results": False, "activation_budget_gib": 0}
+ON_THE_HOST = {"fsdp_config": {"cpu_offload": True}}
+_WORDS = {"flash_attn": "torch's flash kernel", "fsdp_config": "weights on the host", "tiled_mlp": "tiled MLPs"}
 PUBLISHED = (
     ("Qwen3-8B", M, 8, {}, "364 to 380 s", "56.2 GB"),
-    ("Qwen3-8B", M, 8, {"flash_attn": "fa2"}, "606 s", "56.2 GB"),
+    ("Qwen3-8B", M, 8, {"flash_attn": "fa2"}, "606 s", ""),
     ("Qwen3-8B", 2 * M, 16, {}, "696 s", ""),
     ("Qwen3-8B", 4 * M, 32, {}, "1,346 s", ""),
     ("Qwen3-0.6B", M, 8, {}, "137 s", "27.9 GB"),
     ("Qwen3-0.6B", 4 * M, 8, {}, "2,135 s", "73.7 GB"),
-    ("Qwen3-30B-A3B", M, 8, {}, "483 s", ""),
-    ("Qwen3-32B", M, 8, {"tiled_mlp": True}, "1,295 s", ""),
+    ("Qwen3-30B-A3B", M, 8, ON_THE_HOST, "483 s", "46.0 GB"),
+    ("Qwen3-32B", M, 8, ON_THE_HOST | {"tiled_mlp": True}, "1,295 s", "60.8 GB"),
 )
 LENGTHS, TOKENS_A_STEP = (32 * K, 128 * K, M), 4 * M
 
@@ -71,7 +73,7 @@ def _published() -> Iterator[str]:
     yield "|---|---|---|---|---|---|---|---|"
     for model, length, cards, changes, seconds, peak in PUBLISHED:
         memory = Memory(job(model, length, cards).changed(AS_IN_TRL | changes))
-        extra = "torch's flash kernel" if "flash_attn" in changes else "tiled MLPs" if changes else ""
+        extra = ", ".join(_WORDS[name] for name in changes)
         ours = f"{memory.peak.total / 1e9:.1f} GB" if peak else ""
         yield _row(model, _tokens(length), cards, extra, seconds, f"{seconds_per_step(memory):,.0f} s", peak, ours)
 

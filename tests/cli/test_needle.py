@@ -72,8 +72,9 @@ def test_a_cell_passes_when_every_token_is_the_likeliest(run_options, tmp_path):
     learning = {"cutoff_len": 400, "learning_rate": 1e-2, "max_steps": 60, "per_device_train_batch_size": 3}
     run_ranks(1, lambda: llamafactory_sp.train(run_options | learning, train_dataset=rows[:3]))
     options = run_options | {"model_name_or_path": run_options["output_dir"], "sequence_parallel_size": 2}
+    of_training = {"dataset": "unread", "label_smoothing_factor": 0.1, "train_from_scratch": True}
     before = set(Path(options["output_dir"]).iterdir())
-    results = needle(tmp_path, options | {"dataset": "unread", "label_smoothing_factor": 0.1}, ranks=4)
+    results = needle(tmp_path, options | of_training, ranks=4)
     assert_scores_are_stocks(results, load_stock(options["output_dir"]), rows)
     cells = [(cell["length"], cell["depth"], cell["passed"], cell["score"]) for cell in results["cells"]]
     assert cells[:4] == [(200, 0, True, 1), (200, 50, False, 0.5), (200, 100, False, 0), (333, 0, False, 0)]
@@ -106,6 +107,8 @@ def test_the_default_lengths():
     [
         (["--lengths", "64"], "A length of 64 leaves no room for text"),
         (["--depths", "101"], "depths=101 must be at most 100"),
+        (["--depths", "[]"], "--depths is empty"),
+        (["--lengths", "1k,2k"], "lengths must be a list of whole numbers"),
         (["--haystack", "absent.txt"], "absent.txt: No such file"),
         (["--json", "."], ". cannot be written"),
     ],

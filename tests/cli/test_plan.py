@@ -98,6 +98,20 @@ def test_no_engine_is_suggested_that_train_would_refuse(plan, options, barred):
     assert not barred & set(suggested or ())
 
 
+def test_a_suggestion_keeps_the_recipe_in_a_deepspeed_config(plan):
+    recipe = {"optimizer": {"type": "Lamb", "params": {"lr": 3e-6}}, "zero_allow_untested_optimizer": True}
+    config = recipe | {"zero_optimization": {"stage": 1}, "gradient_accumulation_steps": 4}
+    suggested = plan("--gpus", "8", cutoff_len=2**19, gradient_accumulation_steps=4, deepspeed=config)["suggested"]
+    assert suggested["gradient_accumulation_steps"] == 4 * suggested["sequence_parallel_size"] > 4
+    assert suggested["deepspeed"]["gradient_accumulation_steps"] == "auto"
+    assert recipe.items() <= suggested["deepspeed"].items()
+
+
+def test_a_pair_counts_as_two_samples(plan):
+    lora = {"finetuning_type": "lora", "cutoff_len": 32768}
+    assert plan(stage="dpo", **lora)["peak_gib"] == plan(per_device_train_batch_size=2, **lora)["peak_gib"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -118,6 +132,7 @@ def test_cards_are_known_by_their_drivers_names():
         "NVIDIA H100 PCIe": "h100-pcie",
         "NVIDIA A100-SXM4-40GB": "a100-40gb",
         "NVIDIA H20": "h20",
+        "A100-40G": "a100-40gb",
         "NVIDIA RTX A6000": "a6000",
         "NVIDIA GeForce RTX 4090": "rtx4090",
         "NVIDIA RTX PRO 6000 Blackwell Server Edition": "rtx-pro-6000",

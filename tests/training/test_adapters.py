@@ -20,6 +20,7 @@ from tests.support.sweep import swept
 from tests.support.training import (
     ONE_REVEALING_STEP,
     PLAIN_SGD,
+    assert_gradients_equal,
     assert_step_matches_stock,
     load_stock,
     load_with_adapter,
@@ -86,9 +87,9 @@ def assert_token_layers_get_the_stock_step(options, rows, load):
     loss = stock_loss(model, rows)
     loss.backward()
     assert logged(options, "loss") == pytest.approx([loss.item()], rel=1e-5)
+    ours = {name: (start[key] - after[key]) / options["learning_rate"] for name, key in whole.items()}
+    assert_gradients_equal(ours, {name: model.get_parameter(name).grad for name in whole}, 1e-5, None)
     for name, key in whole.items():
-        gradient = (start[key] - after[key]) / options["learning_rate"]
-        torch.testing.assert_close(gradient, model.get_parameter(name).grad, atol=1e-6, rtol=1e-4)
         known = load_stock(options["model_name_or_path"]).get_parameter(name)
         assert start[key][: len(known)].equal(known)
 

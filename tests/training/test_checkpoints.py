@@ -1,5 +1,6 @@
 """Checkpoints: whole or refused, written in parts, and resumed on any number of ranks."""
 
+import errno
 import json
 import multiprocessing
 import os
@@ -80,6 +81,11 @@ def test_a_damaged_checkpoint_is_refused_by_name_and_otherwise_passed_over(optio
     torch.testing.assert_close(saved_weights(folder), expected, rtol=0, atol=0)
     assert (folder / "previous-run-1" / "checkpoint-4" / "model.safetensors").exists()
 
+    (newest / "llamafactory_sp.json").unlink()
+    train(options)
+    assert "checkpoint-4 has no llamafactory_sp.json" in caplog.text
+    torch.testing.assert_close(saved_weights(folder), expected, rtol=0, atol=0)
+
     for name in checkpoints(options):
         (folder / name / "scheduler.pt").unlink()
     with pytest.raises(llamafactory_sp.UserError, match=r"(?s)checkpoint-4 .*checkpoint-2 .*No checkpoint is whole"):
@@ -97,6 +103,29 @@ def test_a_cut_shard_sends_every_rank_back(options, monkeypatch, engine, file):
     train_on_ranks(2, options, train_dataset=ROWS)
     assert shard.stat().st_size > 100
     torch.testing.assert_close(saved_weights(options["output_dir"]), expected, rtol=0, atol=0)
+
+
+def test_a_resume_notices_another_base_or_other_optimizer_arguments(options, tiny_model, caplog):
+    train(options := options | {"optim": "sgd", "optim_args": "momentum=0.9"})
+    with pytest.raises(llamafactory_sp.UserError, match=r"Its optim_args is momentum=0\.9"):
+        train(options, optim_args="momentum=0.1")
+    train(options, model_name_or_path=str(other := tiny_model(rms_norm_eps=0.1)))
+    assert f"was trained on {options['model_name_or_path']}. Make sure that {other} is the same" in caplog.text
+
+
+def test_a_failed_final_save_leaves_the_earlier_model_as_it_was(options, monkeypatch):
+    def fill_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def model_files():
+        return [Path(options["output_dir"], name).read_bytes() for name in ("config.json", "model.safetensors")]
+
+    train(options, save_strategy="no")
+    before = model_files()
+    monkeypatch.setattr(weights_out, "save_file", fill_disk)
+    with pytest.raises(llamafactory_sp.UserError, match="No space left"):
+        train(options, save_strategy="no", overwrite_output_dir=True, rope_theta=5e6)
+    assert model_files() == before
 
 
 def test_a_longer_run_takes_its_own_schedule_and_cadence(options):

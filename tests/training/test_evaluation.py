@@ -74,8 +74,8 @@ def write_datasets(folder, datasets):
 @pytest.mark.parametrize(
     ("model_type", "ranks", "settings"),
     [
-        ("llama", 4, {"sequence_parallel_size": 2, "packing": True}),
-        ("bloom", 1, {"per_device_eval_batch_size": 2}),
+        ("llama", 4, {"sequence_parallel_size": 2, "packing": True, "use_dft_loss": True}),
+        ("bloom", 1, {"per_device_eval_batch_size": 2, "use_dft_loss": True}),
         swept("gemma2", 3, {"sequence_parallel_size": 3, "per_device_eval_batch_size": 3} | ENGINES["zero3"]),
         swept("llama", 2, {"sequence_parallel_size": 2, "fused_kernels": True} | ENGINES["fsdp2"]),
         swept("llama", 2, {"sequence_parallel_size": 2, "finetuning_type": "lora", "adapter_name_or_path": "head"}),

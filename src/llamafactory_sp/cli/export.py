@@ -2,8 +2,11 @@
 
 from llamafactory_sp.cli.flags import read_arguments
 from llamafactory_sp.tools.export import export
+from llamafactory_sp.training.reporting.noise import quiet_libraries
 
 
 def main(arguments: list[str]) -> int:
-    export(read_arguments("export", arguments)[1])
+    _, options = read_arguments("export", arguments)
+    with quiet_libraries(shows_bars=not options.trainer.disable_tqdm):
+        export(options)
     return 0

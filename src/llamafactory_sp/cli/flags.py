@@ -14,7 +14,7 @@ def read_arguments(command: str, arguments: list[str]) -> tuple[SimpleNamespace,
     declared = COMMANDS[command].flags
     raw = read_command_line(arguments, {name: flag.kind for name, flag in declared.items()})
     flags = {
-        name: flag.default if (value := raw.pop(name, None)) is None else read_value(name, value, flag.kind)
+        name: flag.default if (value := raw.pop(name, None)) in (None, "") else read_value(name, value, flag.kind)
         for name, flag in declared.items()
     }
     return SimpleNamespace(**flags), parse_options(raw)

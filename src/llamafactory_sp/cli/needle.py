@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from llamafactory_sp.cli.flags import read_arguments
+from llamafactory_sp.errors import UserError
 from llamafactory_sp.tools.needle.haystacks import Grid, default_lengths
 from llamafactory_sp.tools.needle.scoring import needle
 
@@ -11,6 +12,8 @@ def main(arguments: list[str]) -> int:
     flags, options = read_arguments("needle", arguments)
     lengths = flags.lengths or default_lengths(options.data.cutoff_len)
     grid = Grid(sorted(set(lengths)), sorted(set(flags.depths)), flags.trials)
+    if not grid.depths:
+        raise UserError("--depths is empty. Give percentages, such as 0,50,100.")
     haystack = Path(flags.haystack).expanduser() if flags.haystack else None
     needle(
         options, grid, haystack, Path(flags.json).expanduser() if flags.json else options.trainer.folder / "needle.json"

@@ -45,6 +45,10 @@ def _cluster(flags: SimpleNamespace, options: Options) -> Cluster:
 
 def _card(name: str, *, has_memory: bool) -> Card:
     if card := card_named(name):
+        if card.name != name.lower() and not has_memory:
+            logger.warning(
+                "--gpu %s is taken as %s, with %g GiB. For another size, give --gpu_memory.", name, *card[:2]
+            )
         return card
     if not has_memory:
         raise UserError(

@@ -46,8 +46,15 @@ def read_value(name: str, value: object, declared: Any) -> Any:
         for bound, limit in error.errors()[0].get("ctx", {}).items():
             if bound in _BOUNDS:
                 raise UserError(f"{name}={value} must be {_BOUNDS[bound]} {limit:.0f}.") from None
-    expected = " or ".join(sorted({_KINDS.get(kind, "text" if kind is str else "a list") for kind in accepted}))
+    expected = " or ".join(sorted({_described(kind, arguments) for kind, arguments in accepted.items()}))
     raise UserError(f"{name} must be {expected}, not {value!r}.")
+
+
+def _described(kind: object, arguments: tuple[object, ...]) -> str:
+    if kind in _KINDS or kind is str:
+        return _KINDS.get(kind, "text")
+    members = kinds(arguments[0]) if arguments else {}
+    return "a list of whole numbers" if int in members else "a list of numbers" if float in members else "a list"
 
 
 def _read_choice(name: str, value: str, choices: list[str]) -> str:

@@ -38,7 +38,7 @@ def dequantised_format(config: PreTrainedConfig) -> str | None:
 
 
 def dequantised(stored: Mapping[str, Tensor], config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:
-    """The tensors that a bfloat16 checkpoint would hold. Those on the meta device stay there."""
+    """The tensors that a bfloat16 checkpoint would hold, on the device that the stored ones are on."""
     scales = {name: _scale_name(name, stored) for name in stored}
     used, block = set(scales.values()), _block(stored_quantisation(config))
     for name, tensor in stored.items():
@@ -46,10 +46,14 @@ def dequantised(stored: Mapping[str, Tensor], config: PreTrainedConfig) -> Itera
             continue
         if (scale := scales[name]) is None:
             yield name, tensor
-        elif tensor.dtype in _FP8:
-            yield name, _scaled(name, tensor, stored[scale], block)
+            continue
+        # A rank's one thread would take an hour for a large model, while the others wait in a collective.
+        device = "cuda" if torch.cuda.is_initialized() and not tensor.is_meta else tensor.device
+        values, factors = tensor.to(device), stored[scale].to(device)
+        if tensor.dtype in _FP8:
+            yield name, _scaled(name, values, factors, block).to(tensor.device)
         else:
-            yield name.removesuffix("_blocks"), convert_moe_packed_tensors(tensor, stored[scale])
+            yield name.removesuffix("_blocks"), convert_moe_packed_tensors(values, factors).to(tensor.device)
 
 
 def _scale_name(name: str, stored: Mapping[str, Tensor]) -> str | None:

@@ -42,9 +42,12 @@ class LossRule:
         losses = functional.nll_loss(log_probs, targets, reduction="none")
         return losses.lerp(-log_probs.mean(-1), self.smoothing) if self.smoothing else losses
 
-    def weights(self, losses: Tensor) -> Tensor | int:
-        """Dynamic fine-tuning weighs a token by its probability, taken as a constant."""
-        return losses.detach().neg().exp() if self.is_dft else 1
+    def weights(self, losses: Tensor, *, is_scored: bool) -> Tensor | int:
+        """Dynamic fine-tuning weighs a token by its probability, taken as a constant.
+
+        Not in evaluation: the product also nears 0 as that probability does, so the worst model would look best.
+        """
+        return losses.detach().neg().exp() if self.is_dft and not is_scored else 1
 
 
 class TokenScores:
@@ -65,7 +68,7 @@ def plain_losses(logits: Tensor, targets: Tensor, rule: LossRule, scores: TokenS
     losses = rule.losses(rule.shape(logits).log_softmax(-1, dtype=accumulator_dtype(logits.dtype)), targets)
     if scores:
         scores.note(logits, targets, losses)
-    return losses * rule.weights(losses)
+    return losses * rule.weights(losses, is_scored=bool(scores))
 
 
 def summed_loss(
@@ -197,7 +200,7 @@ def _sweep(
             unweighted = score(logits, targets[tokens, None], rule, any(wanted))
             if scores:
                 scores.note(logits, targets[tokens], unweighted)
-            losses[tokens] = unweighted * (weights := rule.weights(unweighted))
+            losses[tokens] = unweighted * (weights := rule.weights(unweighted, is_scored=bool(scores)))
             # The factors of each token go onto the narrow side, which saves a pass over the logits.
             factors = torch.full_like(unweighted, rule.scale) * weights
             factors *= 1 if token_weights is None else token_weights[tokens]

@@ -51,7 +51,7 @@ def job_of(options: Options, cluster: Cluster) -> Job:
 
 
 def _workload(options: Options, support: Support) -> Workload:
-    data, assumed = options.data, EqualSamples(options.data.cutoff_len)
+    data, assumed = options.data, EqualSamples.under(options)
     if data.streaming or not (data.dataset or data.tokenized_path):
         return assumed
     try:
@@ -137,7 +137,8 @@ class Forecast:
             )
         else:
             samples = counted(job.packs_per_step, "fully labelled sample")
-            yield f"Assumed for each step: {samples} of {options.data.cutoff_len:,} tokens."
+            halves = " in either half of a pair" if STAGES[options.run.stage].takes_pairs else ""
+            yield f"Assumed for each step: {samples} of {options.data.cutoff_len:,} tokens{halves}."
 
     def _describe_memory(self) -> Iterator[str]:
         memory, cluster = self.given.memory, self.job.cluster
@@ -158,7 +159,7 @@ class Forecast:
     def _describe_time(self, choice: Choice) -> Iterator[str]:
         in_all = ""
         if self.steps:
-            in_all = f", so {counted(self.steps, 'step')} take {self.steps * choice.seconds / 3600:,.2f} hours"
+            in_all = f", and the run {self.steps * choice.seconds / 3600:,.2f} hours for {counted(self.steps, 'step')}"
         yield f"A step takes {choice.seconds:,.2f} seconds{in_all}."
 
     def _describe_suggestion(self) -> Iterator[str]:
@@ -182,7 +183,7 @@ class Forecast:
         yield "Memory is counted tensor by tensor, and was checked on the CPU. Times come from data sheets."
         if job.uses_gpu and job.types.compute == WIDE:
             yield "This run computes in float32, which is slow on GPUs. Consider bf16: true."
-        if job.uses_gpu and job.checkpoints and options.model.activation_budget_gib is None:
+        if job.finds_budget:
             yield "From its third step the run also fills half of the free memory, to recompute less."
         if isinstance(job.workload, PackedData) and job.workload.builder.vision:
             yield "The vision tower's activations and time are left out."

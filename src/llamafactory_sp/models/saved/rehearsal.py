@@ -72,8 +72,8 @@ def _check_folder(folder: Path, names: list[str], size: int) -> None:
                 f"{path} could not be overwritten by the final save. Move it, or choose another output_dir."
             )
     disk = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists()))
-    # Some mounted object stores report no size at all.
-    if disk.total and (free := disk.free + sum(path.stat().st_size for path in earlier)) < size:
+    # Some mounted object stores report no size at all. Earlier weights stay until the new ones are whole.
+    if disk.total and (free := disk.free) < size:
         raise UserError(
             f"The final save needs {size / 2**20:,.1f} MiB, and {folder} has room for {free / 2**20:,.1f}. "
             "Free some space, choose another output_dir, or set save_dtype: bfloat16."

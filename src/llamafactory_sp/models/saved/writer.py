@@ -1,5 +1,7 @@
 """Writing a model or an adapter, and its tokenizer, the same way after every engine."""
 
+import shutil
+import tempfile
 from pathlib import Path
 
 import torch
@@ -46,7 +48,10 @@ class ModelWriter:
 
     def write_settings(self, folder: Path, *, is_final: bool) -> None:
         """All of the base model but its tensors."""
-        self._save_pretrained(folder, {}, self.form.dtype if is_final else None)
+        with tempfile.TemporaryDirectory() as draft:  # in `folder`, transformers would delete the weights' files
+            self._save_pretrained(Path(draft), {}, self.form.dtype if is_final else None)
+            for path in Path(draft).iterdir():
+                shutil.copyfile(path, folder / path.name)
 
     def write_whole(self, folder: Path, shard_size: str) -> None:
         """For a model that this process holds alone."""

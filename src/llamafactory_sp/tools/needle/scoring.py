@@ -10,6 +10,8 @@ import numpy as np
 from llamafactory_sp.config.options import DataOptions, ExportOptions, Options
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
+from llamafactory_sp.errors import UserError
+from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.description import describe_model
 from llamafactory_sp.tools.needle.haystacks import Grid, Haystacks
 from llamafactory_sp.tools.needle.report import Results, Trial, check_writable
@@ -31,10 +33,11 @@ def needle(options: Options, grid: Grid, haystack: Path | None, path: Path) -> N
             if world.rank == 0:
                 check_writable(path)
                 _point_out_trained_weights(given)
-            # RoPE is fitted to the config's own cutoff_len, whatever lengths are tried.
             description = describe_model(options, STAGES[options.run.stage])
+            decoder = decoder_of(description.config)
+            if decoder.has_learned_positions and max(grid.lengths) > (most := decoder.text.max_position_embeddings):
+                raise UserError(f"The model has learned {most} positions, and cannot go further. Lower --lengths.")
             haystacks = Haystacks(grid, description.tokenisation, haystack, options.trainer.seed)
-        options = replace(options, data=replace(options.data, cutoff_len=max(grid.lengths)))
         layout, data = lay_out(description, options, world), PreparedData(None, Packs.one_sample_each(haystacks), [])
         with advising_on_memory(options, layout, data, []):
             trainer = build_trainer(data, options, layout, None)
@@ -65,14 +68,13 @@ def _for_scoring(options: Options, folder: str) -> Options:
         report_to="none",
         push_to_hub=False,
     )
-    run = replace(options.run, stage="sft") if STAGES[options.run.stage].takes_pairs else options.run
     of_format = ("template", "cutoff_len", "default_system", "enable_thinking")
     return replace(
         options,
         trainer=trainer,
-        run=replace(run, use_dft_loss=False),
+        run=replace(options.run, stage="sft") if STAGES[options.run.stage].takes_pairs else options.run,
         data=DataOptions(eval_dataset=("haystacks",), **{name: getattr(options.data, name) for name in of_format}),
-        model=replace(options.model, moe_aux_loss_coef=0.0),
+        model=replace(options.model, moe_aux_loss_coef=0.0, train_from_scratch=False),
         export=ExportOptions(),
     )
 

@@ -16,13 +16,14 @@ from llamafactory_sp.data.stream.steps import Start
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.training.checkpoints.record import RunIdentity, read_record
+from llamafactory_sp.training.engines.deepspeed import read_deepspeed_config
 from llamafactory_sp.training.setup.layout import Layout
 
 logger = logging.getLogger(__name__)
 
 # The keys under `settings`: what the optimizer's state holds, and what decides which weights are trained.
 _SETTINGS = (
-    *("optim", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("optim", "optim_args", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
     *("freeze_vision_tower", "freeze_multi_modal_projector", "freeze_language_model"),
     *("freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules"),
     *("create_new_adapter", "lora_rank", "lora_alpha", "lora_target", "additional_target", "use_rslora", "use_dora"),
@@ -59,7 +60,7 @@ def identify(packs: Packs | Stream, options: Options, layout: Layout) -> RunIden
         order=_order(sampler, options),
         has_optimizer=not options.trainer.save_only_model,
         settings=_settings(options),
-        frozen_base=" + ".join(base) if options.run.finetuning_type == "lora" else "",
+        base=" + ".join(base),
         first_day=layout.description.tokenisation.day.isoformat(),
     )
 
@@ -84,7 +85,9 @@ def _settings(options: Options) -> dict[str, str]:
         values["lr_scheduler_type"] = "one that follows the step"
     if not options.loraplus_rates:
         values |= {"loraplus_lr_ratio": None, "loraplus_lr_embedding": None}
-    return {name: _as_text(values[name]) for name in _SETTINGS}
+    own_optimizer = (read_deepspeed_config(options.trainer.deepspeed) or {}).get("optimizer")
+    of_deepspeed = {"DeepSpeed optimizer": _as_text(own_optimizer and json.dumps(own_optimizer, sort_keys=True))}
+    return {name: _as_text(values[name]) for name in _SETTINGS} | of_deepspeed
 
 
 def _as_text(value: object) -> str:
@@ -107,9 +110,10 @@ def check_resumable(checkpoint: Path, run: RunIdentity, layout: Layout, *, ignor
         raise UserError(
             "\n".join([f"{checkpoint} cannot be resumed:", *(f"  {line}" for line in problems), start_from(checkpoint)])
         )
-    if saved.frozen_base != run.frozen_base:
+    if saved.base not in ("", run.base):
         logger.warning(
-            "%s was trained on %s. Make sure that %s is the same.", checkpoint, saved.frozen_base, run.frozen_base
+            "%s was trained on %s. Make sure that %s is the same, or else choose another output_dir.",
+            *(checkpoint, saved.base, run.base),
         )
 
 

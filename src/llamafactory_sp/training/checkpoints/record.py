@@ -21,7 +21,7 @@ FORMAT_VERSION = 2
 """Version 1 lists no files, and FSDP2 wrote it in accelerate's layout."""
 # From the keys under `run` to the fields of RunIdentity.
 _KEYS = {key: key for key in ("stage", "finetuning_type", "engine", "world_size")} | {"rows_per_step": "packs_per_step"}
-_KEYS |= {key: key for key in ("data", "order", "has_optimizer", "settings", "frozen_base", "first_day")}
+_KEYS |= {key: key for key in ("data", "order", "has_optimizer", "settings", "first_day")} | {"frozen_base": "base"}
 
 
 class RunIdentity(NamedTuple):
@@ -37,8 +37,8 @@ class RunIdentity(NamedTuple):
     has_optimizer: bool
     settings: dict[str, str]
     """Options that the saved weights and optimizer state depend on, or would overrule."""
-    frozen_base: str
-    """What a LoRA checkpoint's weights are added to. It may have moved, so a change is only noted."""
+    base: str
+    """What the run started from. It may have moved, so a change is only noted. Version 1 has it under LoRA alone."""
     first_day: str = ""
     """The date that templates print. Checkpoints from before thoughts and loss flags were read have none."""
 

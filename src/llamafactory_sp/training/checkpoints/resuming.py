@@ -14,7 +14,7 @@ from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import RankError, UserError, first_line
 from llamafactory_sp.training.checkpoints.damage import damage_to
 from llamafactory_sp.training.checkpoints.identity import start_from
-from llamafactory_sp.training.checkpoints.record import checkpoint_folders, is_complete, was_cut_short
+from llamafactory_sp.training.checkpoints.record import RECORD, checkpoint_folders, is_complete, was_cut_short
 
 logger = logging.getLogger(__name__)
 
@@ -38,8 +38,11 @@ def checkpoint_to_resume(options: Options, world: World) -> Path | None:
     is_lost_here = bool(set.union(*sealed) - checkpoint_folders(folder).keys())
     with world.together():
         newest = max(complete, default=-1)
-        if foreign := [path for step, path in found.items() if step > newest and not is_complete(path)]:
-            raise UserError(f"{foreign[-1]} was not written by llamafactory-sp. {start_from(foreign[-1])}")
+        unsealed = [path for step, path in found.items() if step > newest and not is_complete(path)]
+        if unsealed and not complete:
+            raise UserError(f"{unsealed[-1]} was not written by llamafactory-sp. {start_from(unsealed[-1])}")
+        for path in unsealed:
+            logger.warning("%s has no %s. The run goes back to an earlier checkpoint.", path, RECORD)
         if not complete and asked.lower() == "true":
             raise UserError(f"resume_from_checkpoint is set, but {folder} holds no checkpoint. Remove the option.")
         if not complete and is_lost_here:

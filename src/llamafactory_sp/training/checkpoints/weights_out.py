@@ -40,8 +40,9 @@ def save_weights(model: Model, writer: ModelWriter | None, folder: Path, layout:
     form = world.broadcast(writer.form if writer else None)
     with writing_together(folder, world):
         if writer:
-            (folder / SAFE_WEIGHTS_INDEX_NAME).unlink(missing_ok=True)  # or it would vouch for unfinished files
-            writer.write_settings(folder, is_final=is_final)
+            if len(parts) > 1:
+                (folder / SAFE_WEIGHTS_INDEX_NAME).unlink(missing_ok=True)  # or it would vouch for unfinished files
+            folder.mkdir(parents=True, exist_ok=True)
     # The ranks write side by side, a file each at a time. Without a shared folder, each machine's first writes all.
     hands, place = (1, world.local_rank) if layout.arguments.save_on_each_node else (world.size, world.rank)
     written: dict[str, dict[str, int]] = {}
@@ -56,8 +57,10 @@ def save_weights(model: Model, writer: ModelWriter | None, folder: Path, layout:
                 written[file] = _write(mine, folder / (file if len(parts) > 1 else SAFE_WEIGHTS_NAME))
     written = {file: sizes for theirs in world.gather(written) for file, sizes in theirs.items()}
     with writing_together(folder, world):
-        if writer and len(parts) > 1:
-            _write_index(written, folder)
+        if writer:  # last, so that a failed save leaves no earlier weights under the new config
+            writer.write_settings(folder, is_final=is_final)
+            if len(parts) > 1:
+                _write_index(written, folder)
 
 
 def _split(weights: State, engine: Engine, ranks: int, *, is_final: bool) -> list[State]:

@@ -46,19 +46,27 @@ def read_deepspeed_config(given: dict[str, Any] | str | None) -> dict[str, Any] 
     return config
 
 
-class Zero(Engine):
+class ZeroTraits(Engine):
+    """What a config says of ZeRO, without starting it."""
+
     keeps_master_weights = True
     way_to_any_optimizer = f' To accept that, write "{_ANY_OPTIMIZER}": true in the DeepSpeed config.'
 
+    def __init__(self, config: dict[str, Any]) -> None:
+        stage = config["zero_optimization"]["stage"]
+        self.name, self.shards_optimizer = f"ZeRO-{stage}", stage > 0
+        self.own_optimizer = config.get("optimizer", {}).get("type")
+        self.sets_learning_rate = "optimizer" in config or "scheduler" in config
+        self.accepts_any_optimizer = bool(config.get(_ANY_OPTIMIZER))
+
+
+class Zero(ZeroTraits):
     def __init__(self, config: dict[str, Any], trainer: TrainerOptions, world: World) -> None:
         """Also connects DeepSpeed to the ranks."""
         refuse(_problems(config, trainer, world))
-        self.name, self.arguments = f"ZeRO-{config['zero_optimization']['stage']}", {"deepspeed": config}
-        self._precisions = (trainer.bf16, trainer.fp16)
-        self._config, self.own_optimizer = config, config.get("optimizer", {}).get("type")
-        self.shards_optimizer = config["zero_optimization"]["stage"] > 0
-        self.sets_learning_rate = "optimizer" in config or "scheduler" in config
-        self.accepts_any_optimizer = bool(config.get(_ANY_OPTIMIZER))
+        super().__init__(config)
+        self._config, self._precisions = config, (trainer.bf16, trainer.fp16)
+        self.arguments = {"deepspeed": config}
         # Where a key is missing, DeepSpeed's own default would win over the options.
         for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"):
             config.setdefault(key, "auto")

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llamafactory_sp.config.files import read_json_object
+from llamafactory_sp.training.engines.deepspeed import ZeroTraits
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.planning.job import WIDE, Job
 from llamafactory_sp.training.planning.skeleton import Weights
@@ -155,18 +156,15 @@ class FsdpModel(EngineModel):
         return Usage(gradients=weights.trained * self._types.trained / self._ranks)
 
 
-class ZeroModel(EngineModel):
+class ZeroModel(EngineModel, ZeroTraits):
     """Stages 0 to 2."""
-
-    keeps_master_weights = True
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         assert job.deepspeed
+        ZeroTraits.__init__(self, job.deepspeed)
         self._zero, size = job.deepspeed["zero_optimization"], self._types.compute
-        self._stage, self.name = self._zero["stage"], f"ZeRO-{self._zero['stage']}"
-        self.shards_optimizer, self.own_optimizer = self._stage > 0, job.deepspeed.get("optimizer", {}).get("type")
-        self.steps_on_host = self._offloads("offload_optimizer")
+        self._stage, self.steps_on_host = self._zero["stage"], self._offloads("offload_optimizer")
         accumulated = job.deepspeed.get("data_types", {}).get("grad_accum_dtype")
         self._summed = self._bytes_of(accumulated) if self._stage else size
         self._reduced = self._bytes_of(job.deepspeed.get("communication_data_type"))

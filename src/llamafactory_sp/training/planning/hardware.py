@@ -54,8 +54,9 @@ DEFAULT_CARD = CARDS["h100"]
 
 def card_named(name: str) -> Card | None:
     """By our name, or one that holds it, such as `NVIDIA H100 80GB HBM3`."""
-    words = name.lower().replace("-", " ").replace("_", " ").replace("rtx ", "rtx").split()
-    found = [card for card in CARDS.values() if set(card.name.replace("rtx-", "rtx").split("-")) <= set(words)]
+    given = name.lower().replace("-", " ").replace("_", " ").split()
+    words = {spelling for word in given for spelling in (word, f"rtx{word}", f"{word}b")}  # 4090 and 40g
+    found = [card for card in CARDS.values() if set(card.name.split("-")) <= words]
     return max(found, key=lambda card: len(card.name), default=None)
 
 

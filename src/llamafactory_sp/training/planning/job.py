@@ -14,6 +14,7 @@ from llamafactory_sp.training.planning.hardware import CPU, Cluster
 from llamafactory_sp.training.planning.skeleton import Skeleton
 from llamafactory_sp.training.planning.workload import Batching, Workload
 from llamafactory_sp.training.setup.arguments import compute_dtype
+from llamafactory_sp.training.setup.fast_path import can_find_budget
 
 WIDE = 4
 Changes = Mapping[str, object]
@@ -106,6 +107,11 @@ class Job:
         return (
             bool(self.options.trainer.activation_checkpointing) or not self.options.model.disable_gradient_checkpointing
         )
+
+    @property
+    def finds_budget(self) -> bool:
+        is_open = self.uses_gpu and self.is_shardable and self.options.model.activation_budget_gib is None
+        return is_open and self.checkpoints and can_find_budget(self.options, self.model.config)
 
     @property
     def checkpointing_settings(self) -> Mapping[str, Any]:

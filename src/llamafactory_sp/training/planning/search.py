@@ -20,6 +20,9 @@ _SAVERS_TIMED = 3
 _LENGTH_STEP, _MOST_LENGTH = 64, 2**30
 _ZERO2 = {"stage": 2, "reduce_bucket_size": "auto"}
 _ZERO3 = _ZERO2 | {"stage": 3, "stage3_prefetch_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"}
+_DEEPSPEED_RECIPE = ("optimizer", "scheduler", "gradient_clipping")
+"""With these in its config, leaving DeepSpeed would change the training."""
+_DEEPSPEED_BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _TO_HOST = {"device": "cpu", "pin_memory": True}
 _ZEROS = (
     _ZERO2,
@@ -56,7 +59,7 @@ def longest_sample(job: Job) -> int:
     """With this layout, or 0."""
 
     def overflows(length: int) -> bool:
-        return not Memory(replace(job, workload=EqualSamples(length))).fits
+        return not Memory(replace(job, workload=EqualSamples.under(job.options, length))).fits
 
     return _LENGTH_STEP * bisect_left(range(_LENGTH_STEP, _MOST_LENGTH, _LENGTH_STEP), True, key=overflows)
 
@@ -121,11 +124,11 @@ def _engines(job: Job) -> Iterator[Changes]:
     """The job's own, and the others that `train` would accept here."""
     yield {}
     none: Changes = {"deepspeed": False, "fsdp": False, "fsdp_config": None}
-    others = [none]
-    if job.cluster.ranks > 1:
-        others.append({**none, "fsdp": True})
+    own, others = job.deepspeed or {}, []
+    if all(own.get(key, "auto") == "auto" for key in _DEEPSPEED_RECIPE):
+        others += [none, {**none, "fsdp": True}] if job.cluster.ranks > 1 else [none]
     if find_spec("deepspeed") and not job.options.trainer.optim.endswith(("layerwise", "lomo")):
-        others += [{**none, "deepspeed": {"zero_optimization": zero}} for zero in _ZEROS]
+        others += [{**none, "deepspeed": own | {"zero_optimization": zero}} for zero in _ZEROS]
     for changes in others:
         other = job.changed(changes)
         if not any(engine_problems(engine_model(other), job.model.config, other.options)):
@@ -142,6 +145,11 @@ def _savers(job: Job) -> Iterator[Changes]:
 
 def _differences(job: Job, changes: Changes) -> Changes:
     values = job.options.by_name()
-    return {
+    found = {
         name: value for name, value in changes.items() if value != values[name] and (value is not False or values[name])
     }
+    if found.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
+        config = job.changed(found).deepspeed or {}
+        if fixed := [key for key in _DEEPSPEED_BATCH if config.get(key, "auto") != "auto"]:
+            found["deepspeed"] = config | dict.fromkeys(fixed, "auto")
+    return found

@@ -46,8 +46,8 @@ def seconds_per_step(memory: Memory) -> float:
 def _budget(memory: Memory) -> float:
     """As `ActivationBudget` would find it."""
     job = memory.job
-    if (gib := job.options.model.activation_budget_gib) is not None or not (job.uses_gpu and job.is_shardable):
-        return (gib or 0) * GIB
+    if not job.finds_budget:
+        return (job.options.model.activation_budget_gib or 0) * GIB
     free = max(job.cluster.usable_bytes - memory.peak.total, 0)
     return memory.checkpointed * (not job.offloads_checkpoints) + free / 2
 
@@ -63,7 +63,8 @@ class _Speeds:
         self._job, self._load, card = job, load, job.cluster.card
         is_wide, kernel = job.types.compute == WIDE, job.options.model.flash_attn
         self._flops = 1e12 * (card.float32_tflops if is_wide else card.tflops)
-        self._attention_share = card.flash2_share if kernel == "fa2" else card.attention_share
+        is_flash2 = kernel == "fa2" or job.options.parallel.ring_engine != "native"
+        self._attention_share = card.flash2_share if is_flash2 else card.attention_share
         if job.uses_gpu and (is_wide or kernel == "disabled"):
             self._attention_share = _PLAIN_ATTENTION_SHARE
 

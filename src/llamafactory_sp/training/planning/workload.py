@@ -9,11 +9,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.sampler import StepSampler
 from llamafactory_sp.data.shards import ShardBuilder
 from llamafactory_sp.sharding.plan import Plan
 from llamafactory_sp.sharding.planner import Planner
+from llamafactory_sp.training.stages import STAGES
 
 _STEPS_SAMPLED, _MICRO_BATCHES_SAMPLED = 64, 24
 
@@ -68,11 +70,17 @@ class EqualSamples(Workload):
     """Fully labelled, and one to a pack."""
 
     length: int
+    sequences: int = 1
+    """Either half of a pair may be so long, and at worst they share nothing."""
     _loads: dict[tuple[Planner, int], Load] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def under(cls, options: Options, length: int | None = None) -> Self:
+        return cls(length or options.data.cutoff_len, 1 + STAGES[options.run.stage].takes_pairs)
 
     def fullest(self, batching: Batching) -> Load:
         if (key := batching[:2]) not in self._loads:
-            self._loads[key] = Load.of(batching.planner.plan([self.length] * batching.batch_size))
+            self._loads[key] = Load.of(batching.planner.plan([self.length] * self.sequences * batching.batch_size))
         return self._loads[key]
 
 

@@ -12,6 +12,7 @@ _LOGGED = {
     "transformers.trainer_utils": "The tokenizer has new PAD/BOS/EOS tokens",  # the template's, as asked for
     "transformers.modeling_utils": "will be initialized from a multivariate normal",  # new tokens' embeddings
     "accelerate.accelerator": "Gradient accumulation steps mismatch",  # the Trainer tells accelerate 1 on purpose
+    "DeepSpeed": "data_types.keep_in_fp32_modules",  # a list that the user never wrote
 }
 _WARNED = (
     r"`torch\.distributed\.\w+` is deprecated",  # at each of DeepSpeed's collectives

@@ -67,7 +67,7 @@ def _job(options: Options, layout: Layout, data: PreparedData) -> Job | None:
         logger.info("Memory cannot be estimated: %s", first_line(error))
         return None
     packs, world = data.train, layout.world
-    workload = PackedData(packs, layout.builder) if isinstance(packs, Packs) else EqualSamples(options.data.cutoff_len)
+    workload = PackedData(packs, layout.builder) if isinstance(packs, Packs) else EqualSamples.under(options)
     cluster = Cluster.here(world.device, world.size, number("LOCAL_WORLD_SIZE", 1))
     return Job(options=options, model=model, workload=workload, cluster=cluster, support=layout.support)
 

@@ -57,14 +57,18 @@ def attention_settings(
     return AttentionSettings(kernels=kernels, merge=merge, uses_library_ring=uses_library)
 
 
+def can_find_budget(options: Options, config: PreTrainedConfig) -> bool:
+    """The first steps are no guide to memory that grows with the data outside the budget's layers."""
+    settings, vision = cast(dict[str, object], options.trainer.activation_checkpointing_kwargs or {}), options.vision
+    trains_tower = family_of(config).media and not (vision.freeze_vision_tower and vision.freeze_multi_modal_projector)
+    return not trains_tower and settings.get("every_n_layers", 1) == 1
+
+
 def recomputation_for(
     options: Options, config: PreTrainedConfig, engine: Engine, world: World, *, is_on: bool, is_shardable: bool
 ) -> Recomputation:
-    gib, vision = options.model.activation_budget_gib, options.vision
+    gib, is_foreseeable = options.model.activation_budget_gib, can_find_budget(options, config)
     settings = cast(dict[str, object], options.trainer.activation_checkpointing_kwargs or {})
-    # The first steps are no guide to memory that grows with the data outside the budget's layers.
-    trains_tower = family_of(config).media and not (vision.freeze_vision_tower and vision.freeze_multi_modal_projector)
-    is_foreseeable = not trains_tower and settings.get("every_n_layers", 1) == 1
     has_budget = is_on and is_shardable and (world.uses_gpu and is_foreseeable if gib is None else gib > 0)
     offloads = is_on and _offloads(options.model.use_unsloth_gc or bool(settings.get("offload")), world)
     return Recomputation(
