@@ -185,7 +185,8 @@ def arrow_content(path):
 def test_the_same_rows_write_the_same_tokenized_path():
     train("tokenized", tokenized_path="ours", do_train=False)
     released = read("tokenized", RECORD)
-    released["settings"] = {"split_turns": False, "sample_by": "line"} | released["settings"]  # later options
+    later_options = {"split_turns": False, "sample_by": "line", "eval_on_each_dataset": False}
+    released["settings"] = later_options | released["settings"]
     assert read("ours", RECORD) == released
     for split in ("train", "eval"):
         assert arrow_content(f"ours/{split}.arrow") == arrow_content(f"tokenized/{split}.arrow")

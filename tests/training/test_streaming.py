@@ -23,7 +23,7 @@ from llamafactory_sp.data.reading.sources import FileSource
 from llamafactory_sp.data.stream import buffers
 from llamafactory_sp.data.stream.steps import Start, steps_by_buffer
 from llamafactory_sp.training import run
-from llamafactory_sp.training.trainer import ShardTrainer
+from llamafactory_sp.training.setup.layout import Layout
 from tests.support.data import Prepared, chat, json_lines
 from tests.support.engines import AT_SCALE
 from tests.support.models import token_rows
@@ -235,7 +235,8 @@ def test_a_reader_that_is_killed_costs_no_step(options, monkeypatch):
 
 
 def test_a_loss_that_is_not_finite_names_the_file_and_the_row(options, monkeypatch):
-    monkeypatch.setattr(ShardTrainer, "_sums", lambda *_: {"loss": torch.tensor(math.nan, requires_grad=True)})
+    run_model = Layout.run_model
+    monkeypatch.setattr(Layout, "run_model", lambda *arguments: run_model(*arguments) * math.nan)
     with pytest.raises(UserError, match=r"nan at step 1, on .*shards/w.jsonl row 1\. "):
         llamafactory_sp.train(options | {"dataset": "shards", "disable_shuffling": True})
 

@@ -21,7 +21,7 @@ FORMAT_VERSION = 2
 """Version 1 lists no files, and FSDP2 wrote it in accelerate's layout."""
 # From the keys under `run` to the fields of RunIdentity.
 _KEYS = {key: key for key in ("stage", "finetuning_type", "engine", "world_size")} | {"rows_per_step": "packs_per_step"}
-_KEYS |= {key: key for key in ("data", "order", "has_optimizer", "settings", "first_day")} | {"frozen_base": "base"}
+_KEYS |= {key: key for key in ("data", "order", "has_optimizer", "settings", "base", "first_day")}
 
 
 class RunIdentity(NamedTuple):
@@ -71,7 +71,8 @@ def read_record(checkpoint: Path) -> Record:
     content = read_json_object(checkpoint / RECORD)
     if content.get("format_version") not in (1, FORMAT_VERSION):
         raise UserError(f"{checkpoint} comes from a newer llamafactory-sp. Upgrade to resume from it.")
-    run = RunIdentity(**{field: content["run"][key] for key, field in _KEYS.items() if key in content["run"]})
+    stored = {"base": content["run"]["frozen_base"]} | content["run"]
+    run = RunIdentity(**{field: stored[key] for key, field in _KEYS.items() if key in stored})
     stream = TypeAdapter(Progress).validate_python(content["stream"]) if "stream" in content else None
     is_early = content.get("is_early", content["format_version"] == 1)
     return Record(run, content["unlogged_steps"], stream, content.get("files"), is_early)
@@ -94,6 +95,7 @@ def seal(checkpoint: Path, record: Record) -> None:
     """The marker becomes the record in one rename."""
     marker = checkpoint / UNFINISHED
     run = {key: getattr(record.run, field) for key, field in _KEYS.items()}
+    run["frozen_base"] = record.run.base if record.run.finetuning_type == "lora" else ""  # as in version 1
     content = {"format_version": FORMAT_VERSION, "run": run, "unlogged_steps": record.unlogged_steps}
     if record.stream:
         content["stream"] = record.stream
