@@ -119,7 +119,8 @@ def test_a_healthy_run_on_two_machines_says_each_thing_once_and_no_library_speak
 @pytest.mark.parametrize(
     ("engine", "method"), [("ddp", "lora"), ("zero2", "full"), ("zero3_offload", "lora"), ("fsdp2", "full")]
 )
-def test_nor_does_one_as_the_real_command_starts_resumes_and_ends(healthy, engine, method):
+def test_nor_does_one_as_the_real_command_starts_resumes_and_ends(healthy, monkeypatch, engine, method):
+    monkeypatch.delenv("DS_ACCELERATOR")  # which users do not set
     config = healthy(engine, method)
     for steps in (1, 2) if method == "full" else (1,):
         assert_all_is_ours(run_command("llamafactory-sp", "train", config, f"max_steps={steps}"))

@@ -1,6 +1,7 @@
 """Keeping out of a run's output what libraries say to their own callers, and what the user cannot act on."""
 
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +13,8 @@ _LOGGED = {
     "transformers.trainer_utils": "The tokenizer has new PAD/BOS/EOS tokens",  # the template's, as asked for
     "transformers.modeling_utils": "will be initialized from a multivariate normal",  # new tokens' embeddings
     "accelerate.accelerator": "Gradient accumulation steps mismatch",  # the Trainer tells accelerate 1 on purpose
-    "DeepSpeed": "data_types.keep_in_fp32_modules",  # a list that the user never wrote
+    # A list that the user never wrote, and what DeepSpeed says when accelerate imports it in any run on the CPU.
+    "DeepSpeed": "keep_in_fp32_modules|Setting accelerator to CPU",
 }
 _WARNED = (
     r"`torch\.distributed\.\w+` is deprecated",  # at each of DeepSpeed's collectives
@@ -38,4 +40,4 @@ def quiet_libraries(*, shows_bars: bool) -> Iterator[None]:
 
 
 def _is_wanted(record: logging.LogRecord) -> bool:
-    return _LOGGED[record.name] not in record.getMessage()
+    return not re.search(_LOGGED[record.name], record.getMessage())
