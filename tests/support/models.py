@@ -56,7 +56,8 @@ FAMILY_SETTINGS = {
     | {"num_local_experts": 4, "intermediate_size_mlp": 48, "interleave_moe_layer_step": 2},
     "gemma4_text": {"num_hidden_layers": 4, "layer_types": _ALTERNATING["layer_types"] * 2, "sliding_window": 8}
     | {"num_kv_shared_layers": 2, "global_head_dim": 16, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
-    | {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 4, "final_logit_softcapping": 3.0}
+    # Normed over fewer values, the per-layer inputs magnify stock's own rounding past the tolerance.
+    | {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 16, "final_logit_softcapping": 3.0}
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16, "pad_token_id": 0},
     "gemma4_unified_text": _ALTERNATING | {"global_head_dim": 16, "final_logit_softcapping": 3.0, "pad_token_id": 0},
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},

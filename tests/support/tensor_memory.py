@@ -56,9 +56,12 @@ def _one_rank(options, rows, read):
             os.dup2(sink.fileno(), stream)
     profiler, train = torch.autograd.profiler.profile(profile_memory=True), ShardTrainer.train
 
-    def profiled(*args, **settings):
+    def profiled(trainer, **settings):
+        if trainer.layout.world.size == 1:  # its weights still lie in the mapped file, which the allocator cannot see
+            for weight in trainer.model.parameters():
+                weight.data = weight.data.clone()
         with profiler:
-            return train(*args, **settings)
+            return train(trainer, **settings)
 
     ShardTrainer.train = profiled
     llamafactory_sp.train(options, train_dataset=rows)

@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 import llamafactory_sp
-from llamafactory_sp.models import tiled_mlp
+from llamafactory_sp.models import bridge, tiled_mlp
 from llamafactory_sp.training import run
 from tests.support.engines import AT_SCALE, EACH_ENGINE, ENGINES
 from tests.support.models import token_rows
@@ -52,6 +52,13 @@ def test_bfloat16_with_a_tied_head_stays_near_float32(one_step, tiny_model, engi
     options = one_step | ENGINES[engine] | {"bf16": True, "model_name_or_path": tiny_model(tie_word_embeddings=True)}
     train_on_ranks(2, options, train_dataset=ROWS)
     assert_step_matches_stock(options, ROWS, tolerance=0.05)
+
+
+@pytest.mark.parametrize("engine", [swept("zero3"), "fsdp2"])
+def test_a_sharded_head_computes_its_logits_only_once(one_step, monkeypatch, engine):
+    monkeypatch.delattr(bridge, "token_losses_through")  # the way of heads with an adapter, which recomputes them
+    train_on_ranks(2, options := one_step | ENGINES[engine], train_dataset=ROWS)
+    assert_step_matches_stock(options, ROWS)
 
 
 def test_zero3_gathers_a_tiled_mlp_no_more_often_than_a_whole_one(one_step, monkeypatch):

@@ -28,6 +28,7 @@ from tests.support.tensor_memory import measured_peak, planned_peak
         "long 2 P2 lora",
         "wide 2 zero2",
         *map(swept, ["wide 2 zero3 bf16", "wide 2 fsdp2 bf16", "qwen3 2 P2 tiled", "experts 2 P2"]),
+        *map(swept, ["wide 1 ddp", "wide 2 zero1 bf16", "wide 2 zero2_offload bf16", "wide 2 fsdp2 bf16 lora"]),
     ],
 )
 def test_the_peak_is_that_of_a_real_run(case, tmp_path):

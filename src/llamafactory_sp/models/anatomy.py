@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import cast
+from typing import TypeGuard, cast
 
 from peft import PeftModel
 from torch import nn
@@ -30,6 +30,11 @@ def adapter_off(model: nn.Module | None) -> Iterator[None]:
         for weight in trained:
             weight.requires_grad_()
         yield
+
+
+def is_plain_head(head: nn.Module) -> TypeGuard[nn.Linear]:
+    """Whether it is only a product with its weight. FSDP2 gives it a subclass, so its type cannot say."""
+    return type(head).forward is nn.Linear.forward
 
 
 def with_head_exposed(model: PreTrainedModel) -> PreTrainedModel:

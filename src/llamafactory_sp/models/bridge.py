@@ -14,7 +14,7 @@ from llamafactory_sp.attention.micro_batch import MicroBatchAttention
 from llamafactory_sp.attention.transport import all_to_all
 from llamafactory_sp.data.shards import Shard
 from llamafactory_sp.families import decoder_of, recurrent_forward
-from llamafactory_sp.models.anatomy import Model, decoder_layers, whole_body, without_adapter
+from llamafactory_sp.models.anatomy import Model, decoder_layers, is_plain_head, whole_body, without_adapter
 from llamafactory_sp.models.experts import balancing_loss
 from llamafactory_sp.models.head import (
     LossRule,
@@ -124,7 +124,7 @@ def _head_loss(
     head: nn.Module, to_logits: Callable[[Tensor], Tensor], rule: LossRule, hidden: Tensor, task: ShardTask
 ) -> Tensor:
     targets, counts = task.shard.targets, task.shard.target_weights
-    if type(head) is nn.Linear:
+    if is_plain_head(head):
         arguments = hidden, head.weight, head.bias, targets, rule
         return token_losses(*arguments, task.scores) if task.per_token else summed_loss(*arguments, counts, task.scores)
     losses = token_losses_through(to_logits, hidden, targets, rule, task.shard.largest.targets, task.scores)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from llamafactory_sp.attention.recurrent.runs import TILE_TOKENS
 
 PLAIN_ELEMENTS = 2**24
-"""Plain torch holds about a dozen tensors of this size."""
+"""Plain torch holds about twenty tensors of this size."""
 
 ByHead = Callable[..., tuple[Tensor, ...]]
 """Its arguments and results have heads, or groups of heads, as their second dimension."""

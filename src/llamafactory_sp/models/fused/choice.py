@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from llamafactory_sp.attention.kernels.interface import HeadSpec
@@ -14,6 +14,7 @@ from llamafactory_sp.attention.merge import check_fused_merge
 from llamafactory_sp.devices.self_check import Check, passing
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.families import decoder_of
+from llamafactory_sp.models.anatomy import is_plain_head
 from llamafactory_sp.models.fused.activation import check_activation, fused_mlp_forward
 from llamafactory_sp.models.fused.lora import check_lora, fused_lora_forward
 from llamafactory_sp.models.fused.norm import check_norm, fused_norm_forward
@@ -65,7 +66,7 @@ def fuse_layers(model: PreTrainedModel, chosen: Collection[Fused]) -> list[Fused
     # Only then do we know what reads a norm's result, and how RoPE is called. Remote code may take a known name.
     is_known = decoder_of(model.config).is_tested and type(model).__module__.startswith("transformers.")
     found = {Fused.MERGE}
-    if type(model.get_output_embeddings()) is nn.Linear:
+    if is_plain_head(model.get_output_embeddings()):
         found.add(Fused.HEAD)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.random.default_generator.manual_seed(0)

@@ -84,7 +84,8 @@ class Activations:
             is_narrow = size != WIDE
             chunk = min(labelled, FUSED_CHUNK_TOKENS if is_fused and is_narrow else CHUNK_TOKENS)
             widened = chunk * WIDE * (is_narrow and not is_fused)
-            product = self._hidden * size * (is_trained and is_narrow and not (is_fused and job.uses_gpu))
+            product = self._hidden * (size + WIDE * (not job.uses_gpu))  # the CPU widens it before it adds it
+            product *= is_trained and is_narrow and not (is_fused and job.uses_gpu)
             logits = chunk * size + max(widened, product)
         copy = values * size * (is_trained and job.types.has_autocast_copies)
         sweeping = Usage(copy, values * WIDE * is_trained, 0, norm + self.stream, inputs + logits * model.vocabulary)
@@ -149,7 +150,7 @@ class Activations:
         if (spec := layer.recurrence) and spec.rule:
             states = spec.heads * spec.key_width * spec.value_width / RECURRENT_TILE_TOKENS
             widest = max(states, spec.heads * max(spec.key_width, spec.value_width, RECURRENT_TILE_TOKENS))
-            plain = 12 * WIDE * min(load.tokens * widest, PLAIN_ELEMENTS)
+            plain = 20 * WIDE * min(load.tokens * widest, PLAIN_ELEMENTS)
             return Usage(activations=load.tokens * 4 * widest * size if job.uses_gpu else plain)
         if not (attention := layer.attention):
             return Usage()

@@ -13,6 +13,8 @@ from llamafactory_sp.training.planning.usage import Usage
 # Bytes of state for each value, in units of the value's own, by a part of the optimizer's name.
 _STATE = {"sgd": 0, "adafactor": 0, "lomo": 0, "galore": 0.25, "apollo": 0.25, "ademamix": 3}
 _STATE |= dict.fromkeys(("lion", "adagrad", "rmsprop"), 1)
+_DDP_BROADCAST_BYTES = 2 * 250 * 2**20  # two buckets in flight
+_WHOLE_SUMS_BUCKET = 5e8  # values, whatever the DeepSpeed config says
 
 
 class Traffic(NamedTuple):
@@ -48,6 +50,10 @@ class EngineModel(Engine):
         self._others = (self._ranks - 1) / self._ranks
         is_narrow = job.options.trainer.bf16 and job.options.run.gradient_dtype == "bfloat16"
         self._reduced = self._types.compute if is_narrow or not job.options.trainer.bf16 else WIDE
+
+    def starting(self) -> Usage:
+        """While the first rank hands out its weights, before anything else is allocated."""
+        return Usage(self._loaded() + min(self._loaded(), _DDP_BROADCAST_BYTES) * (self._ranks > 1))
 
     def resting(self) -> Usage:
         """What stays for the whole run."""
@@ -111,6 +117,11 @@ class FsdpModel(EngineModel):
         self.steps_on_host = bool(config.get("cpu_offload")) or "offload" in str(job.options.trainer.fsdp)
         self._reshards = str(config.get("reshard_after_forward")).lower() != "false"
 
+    def starting(self) -> Usage:
+        """It holds them whole on the host, and sends one tensor at a time."""
+        whole = 0 if self._job.uses_gpu else self._loaded()
+        return Usage(whole + self._loaded() / self._ranks + self._all.largest * self._types.frozen)
+
     def resting(self) -> Usage:
         return Usage() if self.steps_on_host else self._shards()
 
@@ -171,12 +182,17 @@ class ZeroModel(EngineModel, ZeroTraits):
         self._part = self._all.trained / (self._ranks if self._stage else 1)
         self._bucket = self._setting("reduce_bucket_size", 5e8, job.model.hidden**2)
 
+    def starting(self) -> Usage:
+        return Usage()  # a step takes more
+
     def resting(self) -> Usage:
-        state = Usage() if self.steps_on_host else self._partition()
+        state = Usage(gradients=self._staged) if self.steps_on_host else self._partition()
         return state.plus(Usage(self._loaded(), self._all.trained * WIDE * self._has_whole_sums))
 
     def on_host(self) -> Usage:
-        return self._partition().plus(Usage(gradients=self._part * WIDE)) if self.steps_on_host else Usage()
+        returning = self._part * self._types.compute * (self._stage < 3)
+        state = self._partition().plus(Usage(returning, self._part * WIDE + self._staged))
+        return state if self.steps_on_host else Usage()
 
     def computing(self, place: Place) -> Usage:
         size = self._types.compute
@@ -195,8 +211,9 @@ class ZeroModel(EngineModel, ZeroTraits):
         largest, size = place.weights.largest_trained, self._types.compute
         if self._stage < 2:
             return self.computing(place).plus(Usage(gradients=self.holding(place, place.weights.trained)))
-        sent = max(largest, min(self._bucket, self._all.trained))
-        return self.computing(place).plus(Usage(gradients=sent * self._reduced * (self._reduced != size)))
+        sent = max(largest, min(self._bucket, self._all.trained)) * self._reduced * (self._reduced != size)
+        for_norm = 8 * largest * self.steps_on_host  # in float64, before a gradient leaves for the host
+        return self.computing(place).plus(Usage(gradients=max(sent, for_norm)))
 
     def stepping(self) -> Usage:
         """The gradient's norm takes a float64 copy of one tensor at a time."""
@@ -205,10 +222,11 @@ class ZeroModel(EngineModel, ZeroTraits):
         if self.steps_on_host:
             return Usage(gradients=whole)
         if self._has_whole_sums:
-            return Usage(gradients=whole + min(self._bucket, self._all.trained) * WIDE)
+            return Usage(gradients=whole + min(_WHOLE_SUMS_BUCKET, self._all.trained) * WIDE)
         flat = self._part * (size + WIDE * (size != WIDE)) if self._summed == size else 0
         for_norm, temporaries = 8 * min(self._all.largest_trained, self._part), self._temporaries(*[self._part] * 2)
-        return Usage(gradients=whole + self._sums() + max(flat, for_norm), optimizer=temporaries * WIDE)
+        sums = self._sums() * (self._stage > 1)  # before that, they are the whole gradients themselves
+        return Usage(gradients=whole + sums + max(flat, for_norm), optimizer=temporaries * WIDE)
 
     def traffic(self) -> Traffic:
         """Gradients are all-reduced, though a rank keeps only its part."""
@@ -225,8 +243,13 @@ class ZeroModel(EngineModel, ZeroTraits):
         """Accumulating in float32 gives ZeRO-1 another optimizer class."""
         return self._stage == 1 and self._summed != self._types.compute and not self.steps_on_host
 
+    @property
+    def _staged(self) -> float:
+        """Gradients go to the host through a buffer on either side."""
+        return self._all.largest_trained * self._types.compute * (self._stage < 3)
+
     def _partition(self) -> Usage:
-        has_master = self._stage > 0 or self._types.compute != WIDE
+        has_master = self._stage in (1, 2) or self._types.compute != WIDE or self.steps_on_host
         return Usage(optimizer=self._part * (WIDE * has_master + self._state(WIDE)))
 
     def _sums(self) -> float:
@@ -264,8 +287,10 @@ class Zero3Model(ZeroModel):
         ahead = self._setting("stage3_prefetch_bucket_size", 5e7, 0.9 * self._job.model.hidden**2)
         since_forward = min(distance / 2, self._all.total) - place.done.total
         own = place.weights.total if distance > place.weights.total else place.weights.largest
-        gathered = min(max(since_forward, own + ahead), self._all.total - place.done.total)
-        waiting = place.done.largest_trained if place.done is self._job.model.head else place.weights.largest_trained
+        model = self._job.model
+        unneeded = place.done.total + model.embedding.frozen * (not model.is_tied)
+        gathered = min(max(since_forward, own + ahead), self._all.total - unneeded)
+        waiting = place.done.largest_trained if place.done is model.head else place.weights.largest_trained
         waiting = min(waiting, place.done.trained)
         return Usage(weights=gathered * self._types.compute, gradients=waiting * self._types.compute)
 

@@ -29,7 +29,7 @@ class Memory:
         resting = self.engine.resting()
         if not self.job.uses_gpu:
             resting = resting.plus(self.engine.on_host())
-        return {name: resting.plus(usage) for name, usage in self._moments()}
+        return {"the start": self.engine.starting()} | {name: resting.plus(usage) for name, usage in self._moments()}
 
     @cached_property
     def peak_moment(self) -> str:

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from llamafactory_sp.attention.recurrent.selection import RecurrentSpec
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.families import Family, decoder_of, recurrent_forward
-from llamafactory_sp.models.anatomy import decoder_layers, token_layers
+from llamafactory_sp.models.anatomy import decoder_layers, is_plain_head, token_layers
 from llamafactory_sp.models.dequantising import forget_quantisation, stored_quantisation
 from llamafactory_sp.models.loading import model_class
 from llamafactory_sp.models.support import is_quantised
@@ -137,7 +137,7 @@ def skeleton_of(config: PreTrainedConfig, options: Options) -> Skeleton:
         embedding=Weights.of(embedding),
         head=Weights.of(head),
         is_tied=bool(embedding & head),
-        has_plain_head=type(model.get_output_embeddings()) is nn.Linear,
+        has_plain_head=is_plain_head(model.get_output_embeddings()),
         has_mlps=all(hasattr(layer, decoder_of(config).mlp) for layer in decoder_layers(model)),
         weights=Weights.of(model.parameters()),
         quantised_bytes=_quantised_bytes(config, options),
