@@ -201,7 +201,10 @@ class ZeroModel(EngineModel, ZeroTraits):
         buffers = self._bucket * size * (2 if self._zero.get("overlap_comm") else 1)
         # A gradient that is larger than the bucket waits for the next one.
         waiting = place.done.largest_trained if place.done is self._job.model.head else place.weights.largest_trained
-        return Usage(gradients=buffers + self._sums() + min(waiting, place.done.trained) * size)
+        sums = self._sums()
+        if not self._accumulates and not self.steps_on_host:  # they are made as the gradients arrive
+            sums = min(sums, (place.done.trained + place.weights.trained * (place.done.total > 0)) * self._summed)
+        return Usage(gradients=buffers + sums + min(waiting, place.done.trained) * size)
 
     def holding(self, place: Place, values: int) -> float:
         is_freed = self._stage > 1 or self._accumulates
