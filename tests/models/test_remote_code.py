@@ -8,9 +8,19 @@ from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 import llamafactory_sp
+from llamafactory_sp.sharding.plan import Plan
+from tests.support.models import token_rows
 from tests.support.ranks import run_ranks
 from tests.support.steps import ROWS, check
 from tests.support.sweep import swept
+from tests.support.training import (
+    assert_gradients_equal,
+    assert_step_matches_stock,
+    gradients_of,
+    step_in_float64,
+    stock_loss,
+    train_on_ranks,
+)
 
 MODEL = """
 import torch
@@ -39,6 +49,7 @@ class Model(llama.LlamaForCausalLM):
 """
 ALONE = "self.alone(hidden_states, **named)"
 SOUND = "stock(2 * hidden_states, **named)"
+ILL_CONDITIONED = "stock(4 * hidden_states, **named)"  # its attention is so sharp that it magnifies rounding
 
 
 @pytest.fixture
@@ -51,6 +62,13 @@ def repository(step_of, tiny_model, tmp_path):
         return step_of(folder, size) | {"trust_remote_code": True, "sequence_parallel_split": "all"}
 
     return options
+
+
+def load_own_code(options):
+    settings = {"trust_remote_code": True, "attn_implementation": "eager"}
+    model = AutoModelForCausalLM.from_pretrained(options["model_name_or_path"], **settings)
+    assert type(model).__name__ == "Model"
+    return model
 
 
 def assert_every_rank_refuses(options, message):
@@ -90,10 +108,38 @@ def test_the_loaded_model_is_checked_even_if_no_config_tells(step_of, monkeypatc
 )
 def test_the_repositorys_code_is_what_trains(repository, forward, size):
     options = repository(forward, size)
-    settings = {"trust_remote_code": True, "attn_implementation": "eager"}
-    before = AutoModelForCausalLM.from_pretrained(options["model_name_or_path"], **settings)
-    assert type(before).__name__ == "Model"
-    check(options, before=before)
+    check(options, before=load_own_code(options))
+
+
+def test_the_comparison_allows_for_stocks_own_rounding(repository):
+    options = repository(ILL_CONDITIONED)
+    model = load_own_code(options)
+    _, exact = step_in_float64(model, lambda model: stock_loss(model, ROWS))
+    with pytest.raises(AssertionError):
+        assert_gradients_equal(gradients_of(model, stock_loss(model, ROWS)), exact, 1e-5, None)
+    check(options, before=load_own_code(options))
+
+
+@pytest.mark.parametrize("forward", [SOUND, swept(ILL_CONDITIONED)], ids=["sound", "ill-conditioned"])
+def test_a_dropped_block_still_fails_the_comparison(repository, monkeypatch, forward):
+    all_blocks = Plan.blocks
+
+    def without_the_smallest(plan, rank, source, mask):
+        blocks = all_blocks(plan, rank, source, mask)
+        if (rank, source) != (1, 0):
+            return blocks
+        return tuple(sorted(blocks, key=lambda block: len(block.queries) * len(block.keys))[1:])
+
+    monkeypatch.setattr(Plan, "blocks", without_the_smallest)
+    options = repository(forward)
+    rows = token_rows((301, 100), (21, 9))
+    train_on_ranks(2, options, train_dataset=rows)
+    with pytest.raises(AssertionError, match="the loss is"):
+        assert_step_matches_stock(options, rows, before=load_own_code(options))
+    # The gradients must give it away too, as they would have to if only the backward pass dropped it.
+    monkeypatch.setattr("tests.support.training._assert_loss_equal", lambda *_: None)
+    with pytest.raises(AssertionError, match="the gradient of"):
+        assert_step_matches_stock(options, rows, before=load_own_code(options))
 
 
 @pytest.mark.sweep

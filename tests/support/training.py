@@ -35,7 +35,8 @@ PLAIN_SGD = {
 }  # DeepSpeed logs the norm only if it clips
 # One huge step leaves the gradient in the saved weights, far above their rounding error.
 ONE_REVEALING_STEP = PLAIN_SGD | {"learning_rate": 1024.0, "max_steps": 1}
-
+# We add up in another order than stock does, and so does each processor. So we may round this many times as much.
+ROUNDING_MARGIN = 3
 
 run_training = run_ranks_on_gpus if "--gpu" in sys.argv else run_ranks
 
@@ -129,49 +130,84 @@ class _Float64ForFloat32(TorchFunctionMode):
         return function(*map(widened, args), **{name: widened(value) for name, value in (kwargs or {}).items()})
 
 
-def gradients_in_float64(model, loss_of):
+def step_in_float64(model, loss_of):
+    """Return the loss and the gradients that stock transformers gives when it hardly rounds."""
     model = copy.deepcopy(model).double()
     model.set_experts_implementation("eager")  # the grouped product has no float64
     with _Float64ForFloat32():
-        return gradients_of(model, loss_of(model))
+        loss = loss_of(model)
+        return loss.item(), gradients_of(model, loss)
 
 
-def assert_gradients_equal(ours, reference, tolerance, other_stock, wider_stock=None):
-    """Stock float32 can itself be off by more than the tolerance.
+def flattened(gradients):
+    return torch.cat([gradient.flatten() for gradient in gradients.values()]).double()
 
-    Where eager and SDPA differ by so much, three times that is allowed. Failing that, stock in float64 decides.
+
+def assert_gradients_equal(ours, reference, tolerance, other_stock, float64_stock=None):
+    """Compare gradients with stock's in float32, whose own rounding can exceed the tolerance.
+
+    The last two arguments give stock's gradients under SDPA and in float64. They are slow, so they are called only for
+    a gradient that misses the tolerance.
     """
     assert ours.keys() == reference.keys()
-    whole = torch.cat([gradient.flatten() for gradient in reference.values()]).norm()
+    whole = flattened(reference).norm()
     for name, gradient in reference.items():
-        error, allowed = (ours[name] - gradient).norm(), tolerance * (gradient.norm() + 0.1 * whole)
+        error = (ours[name] - gradient).norm()
+        allowed = tolerance * (gradient.norm() + 0.1 * whole)
         if not error <= allowed and other_stock:
-            noise = (other_stock()[name] - gradient).norm()
-            allowed = 3 * noise if noise > allowed else allowed
-        if not error <= allowed and wider_stock:
-            error = (ours[name] - wider_stock()[name]).norm()
-        assert error <= allowed, name
+            rounding = (other_stock()[name] - gradient).norm()
+            if rounding > allowed:
+                allowed = ROUNDING_MARGIN * rounding
+        if not error <= allowed and float64_stock:
+            exact = float64_stock()[name]
+            error = (ours[name] - exact).norm()
+            allowed = max(allowed, ROUNDING_MARGIN * (gradient - exact).norm())
+        assert error <= allowed, f"the gradient of {name} is {error / allowed:.1f} times further off than is allowed"
+
+
+def _assert_loss_equal(ours, reference, tolerance, float64_stock):
+    if ours == pytest.approx(reference, rel=tolerance):
+        return
+    exact = float64_stock()
+    allowed = max(tolerance * abs(exact), ROUNDING_MARGIN * abs(reference - exact))
+    assert abs(ours - exact) <= allowed, f"the loss is {ours}, and stock's is {exact}"
+
+
+def _assert_norm_equal(ours, gradients, tolerance, float64_stock):
+    norm = flattened(gradients).norm().item()
+    as_stock_logs_it = torch.nn.utils.get_total_norm(gradients.values()).item()  # float32 sums drift on large tensors
+    if ours in [pytest.approx(norm, rel=tolerance), pytest.approx(as_stock_logs_it, rel=tolerance)]:
+        return
+    exact = flattened(float64_stock())
+    # The two norms may agree by chance. The distance between the gradients bounds what rounding can do to a norm.
+    rounding = (flattened(gradients) - exact).norm() + abs(as_stock_logs_it - norm)
+    allowed = max(tolerance * exact.norm(), ROUNDING_MARGIN * rounding)
+    assert abs(ours - exact.norm()) <= allowed, f"the logged norm is {ours}, and stock's is {exact.norm()}"
 
 
 def assert_step_matches_stock(options, rows, tolerance=1e-5, before=None, after=None, loss_of=None):
-    """For a run with ONE_REVEALING_STEP over all of `rows`."""
+    """Check the loss, the gradients and the logged norm of a run with ONE_REVEALING_STEP over all of `rows`."""
     before = before or load_stock(options["model_name_or_path"])
     after = dict((after or load_stock(options["output_dir"])).named_parameters())
     weights = options.get("label_smoothing_factor", 0.0), options.get("moe_aux_loss_coef", 0.0)
     loss_of = loss_of or (lambda model: stock_loss(model, rows, *weights))
     loss = loss_of(before)
     loss.backward()
-    assert logged(options, "loss") == pytest.approx([loss.item()], rel=tolerance)
     trained = {name: weight for name, weight in before.named_parameters() if weight.requires_grad}
     ours = {name: (weight - after[name]).detach() / options["learning_rate"] for name, weight in trained.items()}
     gradients = {name: 0 * weight if weight.grad is None else weight.grad for name, weight in trained.items()}
     has_sdpa = decoder_of(before.config).has_exact_sdpa
     other_stock = cache(lambda: gradients_under_sdpa(before, loss_of)) if has_sdpa else None
-    wider_stock = cache(lambda: gradients | gradients_in_float64(before, loss_of))
-    assert_gradients_equal(ours, gradients, tolerance, other_stock, wider_stock)
-    norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm().item()
-    as_stock_logs_it = torch.nn.utils.get_total_norm(gradients.values()).item()  # float32 sums drift on large tensors
-    assert logged(options, "grad_norm") in [pytest.approx([one], rel=tolerance) for one in (norm, as_stock_logs_it)]
+    float64_step = cache(lambda: step_in_float64(before, loss_of))
+
+    def float64_gradients():
+        return gradients | float64_step()[1]
+
+    (logged_loss,) = logged(options, "loss")
+    (logged_norm,) = logged(options, "grad_norm")
+    _assert_loss_equal(logged_loss, loss.item(), tolerance, lambda: float64_step()[0])
+    assert_gradients_equal(ours, gradients, tolerance, other_stock, float64_gradients)
+    _assert_norm_equal(logged_norm, gradients, tolerance, float64_gradients)
     assert all(torch.equal(weight, after[name]) for name, weight in before.named_parameters() if name not in trained)
 
 
