@@ -1,0 +1,132 @@
+"""Every private name of torch that the traced card needs. A new torch that moves one fails here."""
+
+import ctypes
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["FakeTensor", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+TO_COPY = torch.ops.aten._to_copy.default
+cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention
+efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
+_kept_alive = []
+
+
+def fake_mode():
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def is_under_another_fake_mode():
+    """DTensor works out shapes under one of its own."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def name_of(operator):
+    return operator._opname
+
+
+def named_arguments(operator, args, kwargs):
+    names = (argument.name for argument in operator._schema.arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def written_arguments(operator):
+    arguments = operator._schema.arguments
+    return [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
+
+
+def storage_id(storage):
+    return storage._cdata
+
+
+def version_of(tensor):
+    """A number that grows whenever the tensor is written to."""
+    return tensor._version
+
+
+def is_backward_frame(frame):
+    return frame.f_code.co_name == "_engine_run_backward"
+
+
+def is_asked_by_autograd():
+    """Whether autograd's C++ engine called the dispatch mode that calls this, with no Python in between."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_filename.endswith(("_compile.py", "eval_frame.py")):
+        frame = frame.f_back
+    return is_backward_frame(frame)
+
+
+def pretend_to_have_a_driver():
+    """Lets fake CUDA tensors be made and differentiated. It changes the process for good."""
+    if torch.version.cuda:
+        _claim_a_cuda_context()
+    else:
+        _borrow_a_device_guard()
+    torch._C._get_accelerator = lambda *_, **__: torch.device("cuda")
+    torch._C._accelerator_setAllocatorSettings = lambda settings: None
+    torch._C._ensureCUDADeviceGuardSet()
+    torch._C._set_only_lift_cpu_tensors(True)
+    torch.cuda._lazy_init = lambda: None
+    torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda device: 0
+    fake_tensor.init_gpu_context = lambda device: None
+    FakeTensorMode.avoid_device_init = True
+
+
+def _claim_a_cuda_context():
+    """Autograd puts one question to the driver, `CUDAHooks::hasPrimaryContext`, so we answer it in the C++ object."""
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+    get_hooks = library._ZN2at6detail12getCUDAHooksEv
+    get_hooks.restype = ctypes.POINTER(ctypes.c_void_p)
+    hooks = get_hooks()
+    header, method, word = 2, 4, ctypes.sizeof(ctypes.c_void_p)
+    table = (ctypes.c_void_p * 100).from_buffer_copy(ctypes.string_at(hooks[0] - header * word, 100 * word))
+    answer = ctypes.CFUNCTYPE(ctypes.c_bool)(lambda: True)
+    table[header + method] = ctypes.cast(answer, ctypes.c_void_p)
+    hooks[0] = ctypes.addressof(table) + header * word
+    _kept_alive.extend([table, answer])
+
+
+def _borrow_a_device_guard():
+    """A build without CUDA has no guard for it, so it gets that of a made-up accelerator."""
+
+    class Guard(torch._C._acc.DeviceGuard):
+        def type_(self):
+            return torch._C._autograd.DeviceType.CUDA
+
+    _kept_alive.append(Guard())
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend("traced", device_guard=_kept_alive[-1])
+    library = ctypes.CDLL(torch._C.__file__)
+    guards = (ctypes.c_void_p * 21).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
+    cuda, private_use = 1, 20
+    guards[cuda] = guards[private_use]
+
+
+def join_fake_world(size, rank):
+    """Every group gets the backend that sends nothing."""
+    from torch.distributed._tools import fake_collectives  # noqa: F401 (gives the collectives their shapes)
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    c10d = dist.distributed_c10d
+    new_group = c10d._new_process_group_helper
+
+    def new_fake_group(group_size, group_rank, members, backend, *args, **settings):
+        return new_group(group_size, group_rank, members, "fake", *args, **settings | {"backend_options": None})
+
+    c10d._new_process_group_helper = new_fake_group
+    dist._verify_params_across_processes = lambda *_: None
+    dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+
+
+def group_among(args):
+    """The process group of a collective's operator. The functional ones name it by a string, last."""
+    boxed = next((one for one in args if isinstance(one, torch.ScriptObject)), None)
+    if boxed is not None:
+        return dist.ProcessGroup.unbox(boxed)
+    return dist.distributed_c10d._resolve_process_group(args[-1]) if isinstance(args[-1], str) else args[-1]
