@@ -9,17 +9,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from llamafactory_sp.attention.kernels.interface import HeadSpec
-from llamafactory_sp.attention.recurrent import head_slices, mamba2, runs, selection
+from llamafactory_sp.attention.recurrent import head_slices, mamba2, runs
 from llamafactory_sp.attention.recurrent.convolution import fla_convolution
 from llamafactory_sp.attention.recurrent.delta_rule import fla_delta_rule
-from llamafactory_sp.attention.recurrent.selection import Mixing, RecurrentSpec, choose_recurrent_kernels
+from llamafactory_sp.attention.recurrent.selection import (
+    Mixing,
+    RecurrentSpec,
+    choose_recurrent_kernels,
+    describe_recurrent,
+)
 from llamafactory_sp.attention.recurrent.shard import RecurrentKernels, ShardRecurrence
 from llamafactory_sp.distributed.world import World
 from tests.support import recurrent_doubles
 from tests.support.attention import make_plan, relative_errors
 from tests.support.recurrent import PLAIN, Problem
 
-LIBRARIES = RecurrentKernels(fla_convolution, fla_delta_rule, mamba2.library_mamba2)
+LIBRARIES = RecurrentKernels(fla_convolution, fla_delta_rule, mamba2.mamba_ssm_mamba2)
+FLA_ALONE = LIBRARIES._replace(mamba2=mamba2.fla_mamba2)
 RULES = ["delta rule", "mamba2"]
 each_kind = pytest.mark.parametrize("kind", ["convolution", *RULES])
 LENGTHS = [45, 1, 7, 2, 12]
@@ -31,8 +37,8 @@ def _small_tiles(monkeypatch):
 
 
 @pytest.fixture
-def installed(monkeypatch, tmp_path):
-    return lambda *packages: recurrent_doubles.install(monkeypatch, tmp_path, *packages or recurrent_doubles.PACKAGES)
+def installed(monkeypatch):
+    return lambda *packages: recurrent_doubles.install(monkeypatch, *packages or recurrent_doubles.PACKAGES)
 
 
 def check(problem, size, split_all=False, kernels=PLAIN):
@@ -140,6 +146,12 @@ def test_the_calls_of_the_libraries(installed, kind, size, split_all):
     assert {name for name, _ in recurrent_doubles.calls} == {kind}
 
 
+@pytest.mark.parametrize(("heads", "groups"), [(2, 1), (8, 1), (12, 3)])
+def test_mamba2_by_flash_linear_attention(installed, heads, groups):
+    installed("fla-core")
+    check(Problem("mamba2", LENGTHS, heads=heads, groups=groups), 2, kernels=FLA_ALONE)
+
+
 @each_kind
 @pytest.mark.parametrize("kernels", [PLAIN, LIBRARIES], ids=["plain", "libraries"])
 def test_sharding_adds_little_to_the_rounding_of_bfloat16(installed, kind, kernels):
@@ -161,8 +173,6 @@ def test_no_call_of_mamba_ssm_overflows_its_offsets(installed, monkeypatch):
 
 @pytest.fixture
 def choose(monkeypatch):
-    monkeypatch.setattr(selection, "_CHECKED_LENGTHS", (20, 1, 7))
-
     def on_a_card(rule, dtype=torch.bfloat16, capability=(9, 0)):
         monkeypatch.setattr(HeadSpec, "capability", capability)
         heads = HeadSpec(torch.device("cpu"), dtype, 4, 2, 8)
@@ -184,19 +194,20 @@ def test_installed_libraries_are_checked_and_used(installed, choose, caplog, dty
     assert warnings_in(caplog) == []
 
 
-@pytest.mark.parametrize(
-    ("rule", "present", "missing"),
-    [
-        (None, ["mamba-ssm"], "flash-linear-attention"),
-        (Mixing.DELTA_RULE, ["mamba-ssm"], "flash-linear-attention"),
-        (Mixing.MAMBA2, ["fla-core"], "mamba-ssm"),
-    ],
-)
-def test_the_slow_path_on_a_gpu_is_named_once_with_its_cure(installed, choose, caplog, rule, present, missing):
-    installed(*present)
-    assert choose(rule)[1:] == PLAIN[1:]
+def test_the_default_installation_has_a_kernel_for_mamba2(installed, choose, caplog):
+    installed("fla-core")
+    kernels = choose(Mixing.MAMBA2)
+    assert kernels == FLA_ALONE._replace(delta_rule=PLAIN.delta_rule)
+    assert describe_recurrent(kernels, RecurrentSpec(4, Mixing.MAMBA2)).endswith("scan by flash-linear-attention")
+    assert warnings_in(caplog) == []
+
+
+@pytest.mark.parametrize("rule", [None, Mixing.DELTA_RULE])
+def test_the_slow_path_on_a_gpu_is_named_once_with_its_cure(installed, choose, caplog, rule):
+    installed("mamba-ssm")
+    assert choose(rule) == PLAIN
     (warning,) = warnings_in(caplog)
-    assert warning.count("pip install") == warning.count(missing) == 1
+    assert warning.count("pip install") == warning.count("fla-core") == 1
 
 
 def test_float32_and_the_cpu_take_plain_torch(installed, choose, caplog):
@@ -216,21 +227,29 @@ def _without_the_last_states_gradient(real, *args, **settings):
     return output, None if final is None else final.detach() + 0 * final
 
 
+def _without_the_halos_gradient(real, *args, initial_state, **settings):
+    state = None if initial_state is None else initial_state.detach() + 0 * initial_state
+    return real(*args, initial_state=state, **settings)
+
+
 def _raising(real, *args, **settings):
     raise RuntimeError("Triton is too old")
 
 
 @pytest.mark.parametrize(
-    ("rule", "function", "fault", "field"),
+    ("rule", "function", "fault", "field", "next_best"),
     [
-        (Mixing.MAMBA2, "mamba_chunk_scan_combined", _leaking, "mamba2"),
-        (Mixing.DELTA_RULE, "chunk_gated_delta_rule", _without_the_last_states_gradient, "delta_rule"),
-        (Mixing.MAMBA2, "causal_conv1d", _raising, "convolution"),
+        (Mixing.MAMBA2, "mamba_chunk_scan_combined", _leaking, "mamba2", FLA_ALONE),
+        (Mixing.DELTA_RULE, "chunk_gated_delta_rule", _without_the_last_states_gradient, "delta_rule", PLAIN),
+        (Mixing.MAMBA2, "causal_conv1d", _raising, "convolution", PLAIN),
+        (Mixing.MAMBA2, "causal_conv1d", _without_the_halos_gradient, "convolution", PLAIN),
     ],
 )
-def test_a_faulty_kernel_is_dropped_alone(installed, choose, monkeypatch, caplog, rule, function, fault, field):
+def test_a_faulty_kernel_is_dropped_alone(
+    installed, choose, monkeypatch, caplog, rule, function, fault, field, next_best
+):
     installed()
     sound, real = choose(rule), getattr(recurrent_doubles, function)
     monkeypatch.setattr(recurrent_doubles, function, lambda *args, **settings: fault(real, *args, **settings))
-    assert choose(rule) == sound._replace(**{field: getattr(PLAIN, field)}) != sound
+    assert choose(rule) == sound._replace(**{field: getattr(next_best, field)}) != sound
     assert "failed the self-check" in caplog.text

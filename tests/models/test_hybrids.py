@@ -123,7 +123,7 @@ def test_granites_balancing_loss(step_of):
 
 
 @pytest.mark.parametrize(("model_type", "engine"), grid(["ddp", "zero3", "fsdp2"]))
-def test_a_bf16_run_reaches_the_libraries(step_of, monkeypatch, tmp_path, model_type, engine):
+def test_a_bf16_run_reaches_the_libraries(step_of, monkeypatch, model_type, engine):
     class OnACard(HeadSpec):
         capability = (9, 0)
 
@@ -138,7 +138,7 @@ def test_a_bf16_run_reaches_the_libraries(step_of, monkeypatch, tmp_path, model_
 
     options = step_of(model_type) | ENGINES[engine] | {"bf16": True, "learning_rate": 1e-3, "use_cpu": True}
     stock = load_stock(options["model_name_or_path"])
-    recurrent_doubles.install(monkeypatch, tmp_path, *recurrent_doubles.PACKAGES)
+    recurrent_doubles.install(monkeypatch, *recurrent_doubles.PACKAGES)
     monkeypatch.setattr(layout, "choose_recurrent_kernels", choose)
     rule = ["delta rule"] if "qwen" in model_type else [] if "lfm2" in model_type else ["mamba2"]
     assert run_training(2, train) == [{"convolution", *rule}] * 2

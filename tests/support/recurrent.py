@@ -71,7 +71,8 @@ class Problem:
 
     def run(self, recurrence, *inputs):
         if self.kind == "convolution":
-            return recurrence.convolve(*inputs, silu=True)
+            tokens, *weights = inputs
+            return torch.cat(recurrence.convolve(tokens.chunk(2, 1), *weights, silu=True), 1)
         if self.kind == "mamba2":
             return recurrence.mamba2(MambaInputs(*inputs))
         return recurrence.delta_rule(DeltaInputs(*inputs))

@@ -6,10 +6,11 @@ at a time, and take float64 too, so that results can be compared tightly.
 
 import sys
 from itertools import pairwise
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import torch
 
+from llamafactory_sp.attention.recurrent import selection
 from tests.support.recurrent import textbook_convolution, textbook_delta_rule, textbook_mamba2
 
 calls = []
@@ -21,6 +22,15 @@ def _note(name, *tensors):
     calls.append((name, max(spans)))
 
 
+def _runs(tokens, cu_seqlens, chunk_indices):
+    """Return the start and the stop of each run."""
+    assert (len(tokens), cu_seqlens.dtype, cu_seqlens[0], cu_seqlens[-1]) == (1, torch.long, 0, tokens.shape[1])
+    runs = list(pairwise(cu_seqlens.tolist()))
+    tiles = [[run, tile] for run, (start, stop) in enumerate(runs) for tile in range(len(range(start, stop, 64)))]
+    assert chunk_indices is None or chunk_indices.tolist() == tiles
+    return runs
+
+
 def causal_conv1d(
     x, weight=None, bias=None, residual=None, initial_state=None, output_final_state=False, activation=None,
     backend="triton", cu_seqlens=None, cu_seqlens_cpu=None, chunk_indices=None, cp_context=None,
@@ -29,9 +39,18 @@ def causal_conv1d(
     assert (x.ndim, weight.ndim, x.shape[2]) == (3, 2, len(weight))
     assert x.numel()
     assert activation in (None, "silu", "swish")
-    assert (residual, initial_state, cu_seqlens, cp_context) == (None,) * 4
+    assert (residual, cp_context) == (None, None)
+    runs = _runs(x, cu_seqlens, chunk_indices)
+    states = x.new_zeros((len(runs), *weight.shape)) if initial_state is None else initial_state
+    assert states.shape == (len(runs), *weight.shape)
     filters = weight.double(), None if bias is None else bias.double()
-    return torch.stack([textbook_convolution(row.double(), *filters, bool(activation)) for row in x]).to(x.dtype), None
+    outputs = [
+        textbook_convolution(torch.cat([state.T, x[0, start:stop]]).double(), *filters, bool(activation))[
+            start - stop :
+        ]
+        for (start, stop), state in zip(runs, states, strict=True)
+    ]
+    return torch.cat(outputs)[None].to(x.dtype), None
 
 
 def chunk_gated_delta_rule(
@@ -47,8 +66,7 @@ def chunk_gated_delta_rule(
     assert use_qk_l2norm_in_kernel
     assert not any((scale, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, cp_context))
     assert torch.equal(cu_seqlens, cu_seqlens_cpu)
-    assert (cu_seqlens.dtype, cu_seqlens[0], cu_seqlens[-1]) == (torch.long, 0, q.shape[1])
-    runs = list(pairwise(cu_seqlens.tolist()))
+    runs = _runs(q, cu_seqlens, chunk_indices)
     assert initial_state is None or initial_state.shape == (len(runs), v.shape[2], k.shape[3], v.shape[3])
     states = [None] * len(runs) if initial_state is None else initial_state.double()
     results = [
@@ -58,6 +76,24 @@ def chunk_gated_delta_rule(
     outputs, finals = zip(*results, strict=True)
     final = torch.stack(finals).to(torch.promote_types(q.dtype, torch.float32))
     return torch.cat(outputs)[None].to(q.dtype), final if output_final_state else None
+
+
+def chunk_simple_gla(
+    q, k, v, g=None, g_gamma=None, scale=None, initial_state=None, output_final_state=False, state_v_first=False,
+    cu_seqlens=None, cu_seqlens_cpu=None,
+):  # fmt: skip
+    _note("mamba2", q, k, v)
+    assert q.dtype == k.dtype == v.dtype != torch.float32
+    assert (q.shape, q.shape[:3], g.shape) == (k.shape, v.shape[:3], v.shape[:3])
+    assert not any((g_gamma, initial_state, output_final_state, state_v_first))
+    assert torch.equal(cu_seqlens, cu_seqlens_cpu)
+    outputs = []
+    for start, stop in _runs(q, cu_seqlens, None):
+        state = 0
+        for query, key, value, log_decay in zip(*(one[0, start:stop].double() for one in (q, k, v, g)), strict=True):
+            state = log_decay.exp()[:, None, None] * state + key[..., None] * value[:, None]
+            outputs.append((query[:, None] @ state)[:, 0] * (scale or k.shape[3] ** -0.5))
+    return torch.stack(outputs)[None].to(q.dtype), None
 
 
 def mamba_chunk_scan_combined(
@@ -80,20 +116,19 @@ def mamba_chunk_scan_combined(
 
 
 _MODULES = {
-    "fla-core": ["fla.modules.causal_conv1d", "fla.ops.gated_delta_rule"],
+    "fla-core": ["fla.modules.causal_conv1d", "fla.ops.gated_delta_rule", "fla.ops.simple_gla"],
     "mamba-ssm": ["mamba_ssm.ops.triton.ssd_combined"],
 }
 PACKAGES = tuple(_MODULES)
 
 
-def install(monkeypatch, folder, *packages):
+def install(monkeypatch, *packages):
+    """Afterwards only these packages seem to be installed. The self-check is cut short, as the doubles are slow."""
     calls.clear()
+    monkeypatch.setattr(selection, "metadata", SimpleNamespace(distributions=lambda name: [name in packages]))
+    monkeypatch.setattr(selection, "_CHECKED_LENGTHS", (20, 1, 7))
     for package in packages:
-        record = folder / f"{package.replace('-', '_')}-1.dist-info"
-        record.mkdir()
-        (record / "METADATA").write_text(f"Name: {package}\nVersion: 1\n")
         for name in _MODULES[package]:
             top = name.partition(".")[0]
             monkeypatch.setitem(sys.modules, top, ModuleType(top))
             monkeypatch.setitem(sys.modules, name, sys.modules[__name__])
-    monkeypatch.syspath_prepend(folder)

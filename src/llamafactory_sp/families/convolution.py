@@ -1,13 +1,17 @@
 """A recurrent layer's short convolution, for the families that have one."""
 
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from llamafactory_sp.attention.recurrent.shard import ShardRecurrence
 
 
-def convolved(tokens: Tensor, convolution: nn.Conv1d, activation: str | None, recurrence: ShardRecurrence) -> Tensor:
-    """[T/P, C]. Kernels take SiLU along, and any other activation follows them."""
+def convolved(
+    parts: Sequence[Tensor], convolution: nn.Conv1d, activation: str | None, recurrence: ShardRecurrence
+) -> list[Tensor]:
+    """Convolve consecutive parts [T/P, C] of the channels. Kernels include SiLU, and other activations follow."""
     is_silu = activation in ("silu", "swish")
-    output = recurrence.convolve(tokens, convolution.weight.squeeze(1), convolution.bias, silu=is_silu)
-    return output if is_silu or activation is None else ACT2FN[activation](output)
+    outputs = recurrence.convolve(parts, convolution.weight.squeeze(1), convolution.bias, silu=is_silu)
+    return outputs if is_silu or activation is None else [ACT2FN[activation](output) for output in outputs]

@@ -1,8 +1,7 @@
 """Qwen3-Next and Qwen3.5, most of whose layers are gated delta nets."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -16,38 +15,49 @@ if TYPE_CHECKING:
     from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
     from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDeltaNet
 
-_Projections = tuple[Tensor, Tensor, Tensor, Tensor]
-"""Queries, keys and values as one, the output's gate, the strength of writing, and the decay."""
+
+class _Projections(NamedTuple):
+    """Each is [T/P, channels]."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    gate: Tensor
+    write: Tensor
+    decay: Tensor
 
 
 def _qwen3_next(
     layer: "Qwen3NextGatedDeltaNet", hidden_states: Tensor, *, shard_attention: MicroBatchAttention, **unused: object
 ) -> Tensor:
-    *qkv, gate, write, decay = layer.fix_query_key_value_ordering(
-        layer.in_proj_qkvz(hidden_states), layer.in_proj_ba(hidden_states)
-    )
-    return _mix(layer, (torch.cat([part.flatten(2) for part in qkv], 2), gate, write, decay), shard_attention)
+    parts = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(hidden_states), layer.in_proj_ba(hidden_states))
+    return _mix(layer, _Projections(*(part.squeeze(0).flatten(1) for part in parts)), shard_attention)
 
 
 def _qwen3_5(
     layer: "Qwen3_5GatedDeltaNet", hidden_states: Tensor, *, shard_attention: MicroBatchAttention, **unused: object
 ) -> Tensor:
-    qkv, gate = layer.in_proj_qkv(hidden_states), layer.in_proj_z(hidden_states)
-    return _mix(layer, (qkv, gate, layer.in_proj_b(hidden_states), layer.in_proj_a(hidden_states)), shard_attention)
+    query, key, value = layer.in_proj_qkv(hidden_states).split([layer.key_dim, layer.key_dim, layer.value_dim], 2)
+    gate = layer.in_proj_z(hidden_states)
+    parts = (query, key, value, gate, layer.in_proj_b(hidden_states), layer.in_proj_a(hidden_states))
+    return _mix(layer, _Projections(*(part.squeeze(0) for part in parts)), shard_attention)
 
 
 def _mix(
-    layer: "Qwen3NextGatedDeltaNet | Qwen3_5GatedDeltaNet", projections: _Projections, attention: MicroBatchAttention
+    layer: "Qwen3NextGatedDeltaNet | Qwen3_5GatedDeltaNet", projected: _Projections, attention: MicroBatchAttention
 ) -> Tensor:
-    qkv, gate, write, decay = (tensor.squeeze(0) for tensor in projections)
-    recurrence = attention.recurrence(qkv.device)
-    mixed = convolved(qkv, layer.conv1d, layer.activation, recurrence)
-    query, key, value = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], 1)
-    query, key = (part.unflatten(1, (-1, layer.head_k_dim)) for part in (query, key))
-    log_decay = -layer.A_log.float().exp() * functional.softplus(decay.float() + layer.dt_bias)
-    inputs = DeltaInputs(query, key, value.unflatten(1, (-1, layer.head_v_dim)), write.sigmoid(), log_decay)
-    output = layer.norm(recurrence.delta_rule(inputs).flatten(0, 1), gate.reshape(-1, layer.head_v_dim))
-    return layer.out_proj(output.reshape(1, len(qkv), -1))
+    recurrence = attention.recurrence(projected.value.device)
+    parts = (projected.query, projected.key, projected.value)
+    query, key, value = convolved(parts, layer.conv1d, layer.activation, recurrence)
+    inputs = DeltaInputs(
+        query=query.unflatten(1, (-1, layer.head_k_dim)),
+        key=key.unflatten(1, (-1, layer.head_k_dim)),
+        value=value.unflatten(1, (-1, layer.head_v_dim)),
+        write=projected.write.sigmoid(),
+        log_decay=-layer.A_log.float().exp() * functional.softplus(projected.decay.float() + layer.dt_bias),
+    )
+    output = layer.norm(recurrence.delta_rule(inputs).flatten(0, 1), projected.gate.reshape(-1, layer.head_v_dim))
+    return layer.out_proj(output.reshape(1, len(value), -1))
 
 
 class GatedDeltaNet(Family):

@@ -17,7 +17,7 @@ def _short_convolution(
     layer: "Lfm2ShortConv", hidden_states: Tensor, *, shard_attention: MicroBatchAttention, **unused: object
 ) -> Tensor:
     input_gate, output_gate, tokens = layer.in_proj(hidden_states).squeeze(0).chunk(3, 1)
-    mixed = convolved(input_gate * tokens, layer.conv, None, shard_attention.recurrence(tokens.device))
+    (mixed,) = convolved([input_gate * tokens], layer.conv, None, shard_attention.recurrence(tokens.device))
     return layer.out_proj((output_gate * mixed)[None])
 
 

@@ -21,14 +21,12 @@ def mamba2_forward(
     shard_attention: MicroBatchAttention,
     **unused: object,
 ) -> Tensor:
-    recurrence, key_size = (
-        shard_attention.recurrence(hidden_states.device),
-        (layer.conv_dim - layer.intermediate_size) // 2,
-    )
+    recurrence = shard_attention.recurrence(hidden_states.device)
+    value_size = layer.intermediate_size
+    key_size = (layer.conv_dim - value_size) // 2
     projected = layer.in_proj(hidden_states).squeeze(0)
-    gate, channels, step = projected.split([layer.intermediate_size, layer.conv_dim, layer.num_heads], 1)
-    mixed = convolved(channels, layer.conv1d, layer.activation, recurrence)
-    value, key, query = mixed.split([layer.intermediate_size, key_size, key_size], 1)
+    gate, *parts, step = projected.split([value_size, value_size, key_size, key_size, layer.num_heads], 1)
+    value, key, query = convolved(parts, layer.conv1d, layer.activation, recurrence)
     inputs = MambaInputs(
         query=query.unflatten(1, (layer.n_groups, -1)),
         key=key.unflatten(1, (layer.n_groups, -1)),
@@ -38,4 +36,4 @@ def mamba2_forward(
         skip=layer.D.float()[None],
     )
     output = layer.norm(recurrence.mamba2(inputs).flatten(1).contiguous(), gate)
-    return layer.out_proj(output[None].to(hidden_states.dtype))
+    return layer.out_proj(output[None].to(projected.dtype))

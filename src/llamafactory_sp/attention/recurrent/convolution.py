@@ -1,29 +1,57 @@
-"""Kernels of the short causal convolution: [T, C] with a filter [C, W] for each channel, and zeros before token 0."""
+"""Kernels of the short causal convolution, which has one filter of W taps for each channel."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import functional
 
 from llamafactory_sp.attention.kernels.interface import accumulator_dtype
-
-ConvolutionKernel = Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]
-"""Takes the tokens, the filters, their bias, and whether SiLU follows."""
+from llamafactory_sp.attention.recurrent.runs import Runs
 
 
-def plain_convolution(tokens: Tensor, filters: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
+class ConvolutionInputs(NamedTuple):
+    tokens: Tensor  # [T, C]
+    filters: Tensor  # [C, W]
+    bias: Tensor | None  # [C]
+    halo: Tensor | None  # [runs, W - 1, C]: the tokens before each run. None stands for zeros.
+
+
+ConvolutionKernel = Callable[[ConvolutionInputs, Runs, bool], Tensor]
+"""Gives a new, contiguous [T, C]. The last argument says whether SiLU follows."""
+
+
+def plain_convolution(inputs: ConvolutionInputs, runs: Runs, silu: bool) -> Tensor:
     """A sum of shifted tokens needs no transposed copy, and has none of conv1d's 32-bit indices."""
+    tokens, filters, bias, halo = inputs
     *earlier, own = filters.to(accumulator_dtype(tokens.dtype)).T.contiguous()
-    padded = functional.pad(tokens, (0, 0, len(earlier), 0))
-    total = padded[len(earlier) :] * own
+    reach = len(earlier)
+    places = runs.spaced(reach)
+    spaced = tokens.new_zeros((len(tokens) + reach * len(runs.lengths), tokens.shape[1]))
+    spaced[reach:].index_put_((places.tokens,), tokens)
+    if halo is not None:
+        spaced.index_put_((places.gaps,), halo)
+    total = spaced[reach:] * own
     for shift, tap in enumerate(earlier):
-        total.addcmul_(padded[shift : shift + len(tokens)], tap)
-    total = (total if bias is None else total.add_(bias)).to(tokens.dtype)
-    return functional.silu(total) if silu else total
+        total.addcmul_(spaced[shift : shift + len(total)], tap)
+    if bias is not None:
+        total.add_(bias)
+    output = total.to(tokens.dtype).index_select(0, places.tokens)
+    return functional.silu(output) if silu else output
 
 
-def fla_convolution(tokens: Tensor, filters: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
+def fla_convolution(inputs: ConvolutionInputs, runs: Runs, silu: bool) -> Tensor:
     from fla.modules.causal_conv1d import causal_conv1d
 
-    output, _ = causal_conv1d(tokens[None], weight=filters, bias=bias, activation="silu" if silu else None)
+    # Its state holds W tokens for each channel, of which the oldest is never read.
+    state = None if inputs.halo is None else functional.pad(inputs.halo.mT, (1, 0))
+    output, _ = causal_conv1d(
+        inputs.tokens[None],
+        weight=inputs.filters,
+        bias=inputs.bias,
+        initial_state=state,
+        activation="silu" if silu else None,
+        cu_seqlens=runs.offsets,
+        chunk_indices=runs.fla_tiles,
+    )
     return output.squeeze(0)

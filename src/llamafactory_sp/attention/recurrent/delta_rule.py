@@ -49,7 +49,8 @@ def fla_delta_rule(inputs: DeltaInputs, runs: Runs, initial: Tensor | None) -> t
         output_final_state=initial is not None,
         use_qk_l2norm_in_kernel=True,
         cu_seqlens=runs.offsets,
-        cu_seqlens_cpu=runs.host_offsets,  # or it would wait for the device to read them
+        cu_seqlens_cpu=runs.host_offsets,
+        chunk_indices=runs.fla_tiles,
     )
     return (output.squeeze(0),) if initial is None else (output.squeeze(0), final)
 

@@ -1,10 +1,12 @@
-"""The first tokens of each run, whose convolution reaches back into earlier chunks, or before the sample's start."""
+"""The halo of a chunk: the few tokens before it, which its convolution sees and other ranks may hold."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from llamafactory_sp.attention.recurrent.handover import Exchange
 from llamafactory_sp.attention.recurrent.runs import Runs
@@ -17,30 +19,44 @@ class Halo:
 
     def __init__(self, plan: Plan, rank: int, runs: Runs, reach: int) -> None:
         source, row, target, slot = _requests(plan, reach)
-        outgoing, incoming = np.flatnonzero(source == rank), np.flatnonzero(target == rank)
+        outgoing = np.flatnonzero(source == rank)
         outgoing = outgoing[target[outgoing].argsort(kind="stable")]
+        incoming = np.flatnonzero(target == rank)
         incoming = incoming[source[incoming].argsort(kind="stable")]
         self._sent = np.bincount(target[outgoing], minlength=plan.size).tolist()
         self._received = np.bincount(source[incoming], minlength=plan.size).tolist()
-        self._is_shared = bool(plan.ring_length)
+        self._rows = upload(torch.from_numpy(row[outgoing]), runs.device)
+        self._slots = upload(torch.from_numpy(slot[incoming]), runs.device)
+        self._shape = (len(runs.lengths), reach)
 
-        # Each run gets a strip: `reach` slots for what precedes it, and as many for its own first tokens.
-        run, offset = np.nonzero(np.arange(reach) < np.array(runs.lengths)[:, None])
-        own_rows, own_slots = runs.host_offsets.numpy()[run] + offset, (2 * run + 1) * reach + offset
-        self._slot_count = 2 * reach * len(runs.lengths)
-        indices = own_rows, own_slots, np.append(own_rows, row[outgoing]), np.append(own_slots, slot[incoming])
-        self._own_rows, self._own_slots, self._rows, self._slots = (
-            upload(torch.from_numpy(index), runs.device) for index in indices
-        )
+    def fetch(self, parts: Sequence[Tensor], exchange: Exchange) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """Return the parts, and each one's halo [runs, reach, C], with zeros before a sample's start.
 
-    def convolve(self, convolution: Callable[[Tensor], Tensor], tokens: Tensor, exchange: Exchange) -> Tensor:
-        """Convolves the shard as if it were one run, and replaces the few results for which that is wrong."""
-        own, others = tokens.index_select(0, self._rows).tensor_split([len(self._own_rows)])
-        if self._is_shared:
-            others = exchange(others, self._sent, self._received)
-        strips = tokens.new_zeros((self._slot_count, tokens.shape[1]))
-        strips = strips.index_copy(0, self._slots, torch.cat([own, others]))
-        return convolution(tokens).index_copy(0, self._own_rows, convolution(strips).index_select(0, self._own_slots))
+        The parts [T/P, C] are ranges of the channels. Only a convolution kernel may read the returned ones.
+        """
+        parts, rows = zip(*(_TakeRows.apply(part, self._rows) for part in parts), strict=True)
+        received = exchange(torch.cat(rows, 1), self._sent, self._received)
+        halos = received.new_zeros((self._shape[0] * self._shape[1], received.shape[1]))
+        halos = halos.index_copy(0, self._slots, received).unflatten(0, self._shape)
+        return parts, halos.split([part.shape[1] for part in parts], 2)
+
+
+class _TakeRows(torch.autograd.Function):
+    """Gives the tokens and some of their rows.
+
+    Autograd would spread the few rows' gradient over a whole tensor of zeros, and add that to the tokens'. Here it is
+    added in place, which is safe because the tokens' gradient is a new tensor from the convolution kernel.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.rows = rows
+        return tokens.view_as(tokens), tokens.index_select(0, rows)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_tokens: Tensor, grad_rows: Tensor) -> tuple[Tensor, None]:
+        return grad_tokens.index_add_(0, ctx.rows, grad_rows), None
 
 
 def _requests(plan: Plan, reach: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -51,5 +67,5 @@ def _requests(plan: Plan, reach: int) -> tuple[np.ndarray, np.ndarray, np.ndarra
     sample, chunk, place = np.nonzero(positions >= 0)
     holder, offset = np.divmod(positions[sample, chunk, place], halves[sample])
     row = starts[sample] + (holder >= size) * halves[sample] + offset
-    slot = 2 * reach * (2 * sample + (chunk >= size)) + place
+    slot = reach * (2 * sample + (chunk >= size)) + place
     return np.minimum(holder, 2 * size - 1 - holder), row, np.minimum(chunk, 2 * size - 1 - chunk), slot

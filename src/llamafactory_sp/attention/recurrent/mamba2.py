@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from llamafactory_sp.attention.kernels.interface import accumulator_dtype
 from llamafactory_sp.attention.recurrent.affine import Decay, Summary, decay_between, read, states_around, written
@@ -18,6 +19,7 @@ from llamafactory_sp.attention.recurrent.runs import Runs, Tiles
 LIBRARY_ELEMENTS = 2**31 - 1
 """mamba-ssm's offsets are 32 bits wide."""
 _LIBRARY_TILE = 256
+_FLA_SLICES = 4
 
 
 class MambaInputs(NamedTuple):
@@ -39,24 +41,51 @@ def summary_of(key: Tensor, value: Tensor, step: Tensor, decay: Decay) -> Summar
     return Summary(decay.whole, offset.to(step.dtype))
 
 
-def output_from(states: Tensor, query: Tensor, decay: Decay) -> Tensor:
-    """What the states before some stretches [n, L, ...] add to their output."""
-    return read(query, states) * decay.since_start.to(query.dtype)
+def with_states(output: Tensor, states: Tensor, query: Tensor, decay: Decay) -> Tensor:
+    """Add to the output of some stretches [n, L, ...] what the states before them contribute."""
+    return torch.addcmul(output, read(query, states), decay.since_start.to(query.dtype))
 
 
 def plain_mamba2(inputs: MambaInputs, runs: Runs) -> Tensor:
     return in_bounded_memory(partial(_by_tiles, runs.tiles), inputs, inputs.key, inputs.value)[0]
 
 
-def library_mamba2(inputs: MambaInputs, runs: Runs) -> Tensor:
+def fla_mamba2(inputs: MambaInputs, runs: Runs) -> Tensor:
+    """The scan is linear attention with a decay, for which flash-linear-attention has a kernel.
+
+    It knows no groups, so each head gets a copy of its queries and keys. With its states they would take 16 times the
+    values' memory. So it takes a share of the heads at a time, and runs again in the backward pass.
+    """
+    call = partial(checkpoint, partial(_fla_call, runs), use_reentrant=False, preserve_rng_state=False)
+    return in_head_slices(call, inputs, inputs.value.shape[1] // _FLA_SLICES)[0]
+
+
+def _fla_call(runs: Runs, *tensors: Tensor) -> tuple[Tensor]:
+    from fla.ops.simple_gla import chunk_simple_gla
+
+    query, key, value, step, rate, skip = tensors
+    sharing = value.shape[1] // key.shape[1]
+    output, _ = chunk_simple_gla(
+        query.repeat_interleave(sharing, 1)[None],
+        key.repeat_interleave(sharing, 1)[None],
+        (value * step[..., None].to(value.dtype))[None],
+        g=(step * rate)[None],
+        scale=1.0,
+        cu_seqlens=runs.offsets,
+        cu_seqlens_cpu=runs.host_offsets,
+    )
+    return (torch.addcmul(output.squeeze(0), value, skip[..., None].to(value.dtype)),)
+
+
+def mamba_ssm_mamba2(inputs: MambaInputs, runs: Runs) -> Tensor:
     (tokens, heads, value_width), (_, groups, key_width) = inputs.value.shape, inputs.key.shape
     # Its largest tensor holds the values, the tiles' states, or each group's keys or scores.
     of_group = max(key_width, _LIBRARY_TILE) * groups / heads
     per_head = (tokens + _LIBRARY_TILE) * max(value_width, key_width * value_width / _LIBRARY_TILE, of_group)
-    return in_head_slices(partial(_library_call, runs), inputs, int(LIBRARY_ELEMENTS / per_head))[0]
+    return in_head_slices(partial(_mamba_ssm_call, runs), inputs, int(LIBRARY_ELEMENTS / per_head))[0]
 
 
-def _library_call(runs: Runs, *tensors: Tensor) -> tuple[Tensor]:
+def _mamba_ssm_call(runs: Runs, *tensors: Tensor) -> tuple[Tensor]:
     from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
 
     # A view would keep the strides of the wider tensor that it came from, and overflow sooner.
@@ -75,5 +104,5 @@ def _by_tiles(tiles: Tiles, *tensors: Tensor) -> tuple[Tensor]:
     scores = torch.einsum("nlgk,nsgk->ngls", query, key)[:, :, None] * between.unflatten(1, (key.shape[2], -1))
     within = torch.einsum("nhls,nshv->nlhv", scores.flatten(1, 2), value)
     before, _ = states_around(summary_of(key, value, step, decay), tiles, None)
-    output = within + output_from(before, query, decay) + inputs.skip[..., None] * value
+    output = with_states(within, before, query, decay) + inputs.skip[..., None] * value
     return (tiles.join(output).to(inputs.value.dtype),)
