@@ -18,6 +18,8 @@ WATCHED = "model.layers.0.self_attn.o_proj.weight"
 def summing_error(options, ranks, accumulation):
     """Of one weight's step, relative to the sum in float64 of the gradients that autograd gave the engine."""
     options = options | ONE_REVEALING_STEP | {"bf16": True, "gradient_accumulation_steps": accumulation}
+    if "deepspeed" not in options:
+        options["save_dtype"] = "float32"
     rows = token_rows(*[(12, 12)] * ranks * accumulation)
     before = load_file(f"{options['model_name_or_path']}/model.safetensors")[WATCHED]
     sums, masters = zip(*run_training(ranks, partial(_train_and_watch, options, rows)), strict=True)

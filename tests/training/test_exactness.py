@@ -117,13 +117,13 @@ def test_pretraining_from_a_text_file_learns_every_token(one_step, tmp_path):
 
 
 @pytest.mark.on_gpus_too
-@pytest.mark.parametrize(("setting", "saved_dtype"), [("bf16", torch.float32), ("pure_bf16", torch.bfloat16)])
-def test_bfloat16_stays_near_float32(one_step, setting, saved_dtype):
+@pytest.mark.parametrize("setting", ["bf16", "pure_bf16"])
+def test_bfloat16_stays_near_float32(one_step, setting):
     from safetensors.torch import load_file
 
     options = one_step | {setting: True, "tf32": True}
     train_on_ranks(2, options, train_dataset=ROWS)
     assert_step_matches_stock(options, ROWS, tolerance=0.05)
     assert {weight.dtype for weight in load_file(f"{options['output_dir']}/model.safetensors").values()} == {
-        saved_dtype
+        torch.bfloat16
     }

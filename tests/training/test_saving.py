@@ -136,15 +136,40 @@ def test_stored_rotary_frequencies_are_not_carried_over(copy_of, tiny_model, tmp
     assert_same_tensors(tmp_path / "merged", tiny_model())
 
 
-@pytest.mark.parametrize("engine", ["ddp", *map(swept, SOME_ENGINES[1:])])
-def test_save_dtype_narrows_the_final_model_and_no_checkpoint(tiny_model, idle_step, engine):
-    options = idle_step(base := tiny_model(), engine) | {"save_dtype": "bfloat16", "save_strategy": "steps"}
+@pytest.mark.parametrize(
+    ("engine", "settings"),
+    [
+        ("ddp", {"bf16": True}),
+        swept("fsdp2", {"bf16": True}),
+        swept("ddp", {"bf16": True, "finetuning_type": "freeze"}),
+        *(swept(engine, {"save_dtype": "bfloat16"}) for engine in SOME_ENGINES),
+    ],
+    ids=str,
+)
+def test_the_final_model_is_saved_in_bfloat16_and_no_checkpoint_is(tiny_model, idle_step, engine, settings):
+    options = idle_step(base := tiny_model(), engine) | settings | {"save_strategy": "steps"}
     train_on_ranks(1 if engine == "ddp" else 2, options, train_dataset=ROWS)
     output, narrow = Path(options["output_dir"]), {name: one.bfloat16() for name, one in tensors_in(base).items()}
     torch.testing.assert_close(tensors_in(output), narrow, rtol=0, atol=0)
     assert AutoConfig.from_pretrained(output).dtype == torch.bfloat16
     assert_same_tensors(output / "checkpoint-1", base)
     assert AutoConfig.from_pretrained(output / "checkpoint-1").dtype == torch.float32
+
+
+@pytest.mark.parametrize("settings", [{"save_dtype": "float32"}, {"finetuning_type": "lora"}], ids=str)
+def test_under_bf16_an_adapter_stays_in_float32_and_so_does_a_model_on_request(tiny_model, idle_step, settings):
+    options = idle_step(tiny_model()) | settings | {"bf16": True}
+    llamafactory_sp.train(options, train_dataset=ROWS)
+    assert {tensor.dtype for tensor in tensors_in(options["output_dir"]).values()} == {torch.float32}
+
+
+def test_what_a_bfloat16_base_stores_in_float32_is_not_rounded(copy_of, idle_step):
+    base = copy_of("qwen3_5_text")
+    edit_tensors(base, lambda held: held | {name: held[name].bfloat16() for name in held if "A_log" not in name})
+    assert {tensor.dtype for tensor in tensors_in(base).values()} == {torch.bfloat16, torch.float32}
+    options = idle_step(base) | {"bf16": True}
+    llamafactory_sp.train(options, train_dataset=ROWS)
+    assert_same_tensors(options["output_dir"], base)
 
 
 def test_save_dtype_serves_adapters_and_exports_and_spares_what_transformers_keeps_wide(

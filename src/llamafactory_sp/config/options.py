@@ -39,7 +39,7 @@ class RunOptions(Section):
     gradient_dtype: Literal["float32", "bfloat16"] = "float32"
     """Under `bf16`, the type in which ZeRO and FSDP2 add gradients up. `bfloat16` saves memory and traffic."""
     save_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type of the final model or adapter, and of an export. `auto` keeps the weights' own, as checkpoints do."""
+    """The type of the final save, and of an export. `auto` is the compute type for a model, else the weights' own."""
     disable_shuffling: bool = False
     """Train on the samples in their order."""
     overwrite_output_dir: bool = False
@@ -154,6 +154,8 @@ class LoraOptions(Section):
     """Divide `lora_alpha` by the square root of the rank instead."""
     use_dora: bool = False
     """Learn each weight's magnitude apart from its direction."""
+    save_merged_model: bool | None = None
+    """Also save the adapter merged into its base, in `merged-for-serving`. By default, if vLLM cannot load it alone."""
     quantization_bit: int | None = None
     """QLoRA: hold the base model in 4 or 8 bits. Needs the `qlora` extra."""
     quantization_method: Literal["bnb", "bitsandbytes"] = "bnb"

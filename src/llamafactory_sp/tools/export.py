@@ -45,7 +45,7 @@ def export(options: Options) -> None:
 
     folder = Path(options.export.export_dir or "").expanduser().resolve()
     with atomic_folder(folder, "Choose another export_dir.") as draft:
-        ModelWriter(model, config, options).write_whole(draft, f"{options.export.export_size}GB")
+        ModelWriter(model, config, options, is_export=True).write_whole(draft, f"{options.export.export_size}GB")
         write_processing(tokenisation._replace(processor=processor).to_save(), draft)
     logger.info("The model is in %s.", folder)
 

@@ -1,7 +1,7 @@
 """What the base model's files hold that the loaded model does not show."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,8 @@ class BaseFiles(NamedTuple):
     shapes: dict[str, torch.Size]
     unloaded: dict[str, Tensor]
     """Those that transformers has no place for, such as the layers that predict several tokens."""
+    kept_in_float32: frozenset[str] = frozenset()
+    """The model's names for the tensors that a 16-bit base stores in float32, such as a delta net's `A_log`."""
 
 
 def read_base_files(model: PreTrainedModel, config: PreTrainedConfig, options: ModelOptions) -> BaseFiles:
@@ -38,21 +40,35 @@ def read_base_files(model: PreTrainedModel, config: PreTrainedConfig, options: M
         path: load_state_dict(path, "meta") for path in ([] if options.train_from_scratch else weight_files(options))
     }
     stored = plain({name: tensor for tensors in files.values() for name, tensor in tensors.items()})
-    names = tuple(_without_place(model, stored))
+    places = _places_in_model(model, stored)
+    names = tuple(name for name, place in places.items() if place is None and not name.endswith(_COMPUTED))
     # The name of a scale starts with that of its weight.
     paths = [path for path, tensors in files.items() if any(name.startswith(names) for name in tensors)]
     read = plain({name: one for path in paths for name, one in load_state_dict(path).items() if name.startswith(names)})
     if unloaded := {name: read[name].clone() for name in names}:
         count = counted(len(unloaded), "tensor")
         logger.info("Not trained, and saved as they are: %s that are never loaded, such as %s.", count, names[0])
-    return BaseFiles({name: tensor.shape for name, tensor in stored.items()}, unloaded)
+    shapes = {name: tensor.shape for name, tensor in stored.items()}
+    return BaseFiles(shapes, unloaded, _kept_in_float32(stored, places))
 
 
-def _without_place(model: PreTrainedModel, names: Iterable[str]) -> Iterator[str]:
-    conversions, held = get_model_conversion_mapping(model), dict.fromkeys(model.state_dict(), True)
+def _places_in_model(model: PreTrainedModel, names: Iterable[str]) -> dict[str, str | None]:
+    """Map each stored name to the model's tensor that it is loaded into, or to None if there is none."""
+    conversions = get_model_conversion_mapping(model)
     renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
     converters = [one for one in conversions if isinstance(one, WeightConverter)]
+    held = dict.fromkeys(model.state_dict(), True)
+    places = {}
     for name in sorted(names, key=dot_natural_key):
         renamed = rename_source_key(name, renamings, converters, model.base_model_prefix, held)[0]
-        if renamed not in held and name not in held and not name.endswith(_COMPUTED):
-            yield name
+        places[name] = next((place for place in (renamed, name) if place in held), None)
+    return places
+
+
+def _kept_in_float32(stored: dict[str, Tensor], places: dict[str, str | None]) -> frozenset[str]:
+    in_float32 = [name for name, tensor in stored.items() if tensor.dtype == torch.float32]
+    float32_values = sum(stored[name].numel() for name in in_float32)
+    all_values = sum(tensor.numel() for tensor in stored.values())
+    if 2 * float32_values > all_values:  # a float32 base singles nothing out
+        return frozenset()
+    return frozenset(filter(None, map(places.get, in_float32)))

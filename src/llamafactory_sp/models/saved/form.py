@@ -22,26 +22,29 @@ class StoredForm(NamedTuple):
     base_shapes: dict[str, torch.Size]
     conversions: list[WeightTransform] | None
     """What loading did to the base's tensors."""
+    never_downcast: frozenset[str]
+    """The names of tensors that keep their type even in the final save."""
 
     def of(self, model: PreTrainedModel, state: State, *, is_final: bool) -> State:
         """`state` holds whole layers of the model, and all names of a tied weight."""
         state = remove_tied_weights_from_state_dict(dict(state), model)
         vars(model)["_weight_conversions"] = self.conversions
         with converting_by_whole_shapes():
-            state = revert_weight_conversion(model, self.narrowed(model, state) if is_final else state)
+            state = revert_weight_conversion(model, self.downcast(model, state) if is_final else state)
         # transformers takes some experts either way round and never turns them back. Other readers take one way.
         return {name: tensor.mT if self._is_turned(name, tensor) else tensor for name, tensor in state.items()}
 
-    def narrowed(self, model: PreTrainedModel, state: State) -> State:
+    def downcast(self, model: PreTrainedModel, state: State) -> State:
+        """Cast the tensors to the type of the final save."""
         if self.dtype is None:
             return state
-        wide = model._get_dtype_plan(self.dtype)  # what loading in that type leaves in float32
-        return {
-            name: tensor.to("meta" if tensor.is_meta else "cpu", self.dtype)
-            if tensor.is_floating_point() and not any(re.search(part, name) for part in wide)
-            else tensor
-            for name, tensor in state.items()
-        }
+        float32_patterns = model._get_dtype_plan(self.dtype)  # what loading in that type leaves in float32
+        cast = dict(state)
+        for name, tensor in state.items():
+            is_spared = name in self.never_downcast or any(re.search(pattern, name) for pattern in float32_patterns)
+            if tensor.is_floating_point() and not is_spared:
+                cast[name] = tensor.to("meta" if tensor.is_meta else "cpu", self.dtype)
+        return cast
 
     def _is_turned(self, name: str, tensor: Tensor) -> bool:
         return tensor.dim() == 3 and tensor.shape != self.base_shapes.get(name) == tensor.mT.shape

@@ -76,5 +76,5 @@ def _check_folder(folder: Path, names: list[str], size: int) -> None:
     if disk.total and (free := disk.free) < size:
         raise UserError(
             f"The final save needs {size / 2**20:,.1f} MiB, and {folder} has room for {free / 2**20:,.1f}. "
-            "Free some space, choose another output_dir, or set save_dtype: bfloat16."
+            "Free some space, or choose another output_dir."
         )

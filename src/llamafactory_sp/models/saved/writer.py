@@ -27,7 +27,7 @@ Processing = PreTrainedTokenizerBase | ProcessorMixin
 class ModelWriter:
     """Made on the ranks that write, before an engine wraps the model."""
 
-    def __init__(self, model: Model, config: PreTrainedConfig, options: Options) -> None:
+    def __init__(self, model: Model, config: PreTrainedConfig, options: Options, *, is_export: bool = False) -> None:
         """`config` is the base's, from before loading."""
         warn_of_older_readers(config)
         if isinstance(model, PeftModel):
@@ -35,13 +35,19 @@ class ModelWriter:
         else:
             files = read_base_files(model, config, options.model)
         self.model, self.carried_over, self._base = model, files.unloaded, without_adapter(model)
-        dtype = None if options.run.save_dtype == "auto" else getattr(torch, options.run.save_dtype)
-        self.form = StoredForm(dtype, files.shapes, getattr(self._base, "_weight_conversions", None))
+        # Buffers hold statistics, such as the bias that chooses experts, which no engine computes with in 16 bits.
+        buffers = {name for name, _ in model.named_buffers()}
+        self.form = StoredForm(
+            dtype=_final_dtype(options, is_trained_model=not is_export and not isinstance(model, PeftModel)),
+            base_shapes=files.shapes,
+            conversions=getattr(self._base, "_weight_conversions", None),
+            never_downcast=files.kept_in_float32 | buffers,
+        )
 
     def write_adapter(self, folder: Path, state: State, *, is_final: bool) -> None:
         model = self.model
         assert isinstance(model, PeftModel)
-        state = (self.form.narrowed(self._base, state) if is_final else state) | self.carried_over
+        state = (self.form.downcast(self._base, state) if is_final else state) | self.carried_over
         model.save_pretrained(str(folder), state_dict=state, save_embedding_layers=bool(self.carried_over))
         save_base_changes(model, folder)
         restate_tied_head(folder, model)
@@ -70,6 +76,18 @@ class ModelWriter:
         vars(self._base)["should_save_on_this_rank"] = bool
         self._base.save_pretrained(folder, state_dict=state, max_shard_size=shard_size, save_original_format=renames)
         restate_config(folder, self._base.config, dtype)
+
+
+def _final_dtype(options: Options, *, is_trained_model: bool) -> torch.dtype | None:
+    """Return the type of the final save, or None if the weights keep their own."""
+    if options.run.save_dtype != "auto":
+        return getattr(torch, options.run.save_dtype)
+    # Servers choose their type by the saved one. SGLang runs a float32 model in float16, where it may overflow.
+    if is_trained_model and options.trainer.bf16:
+        return torch.bfloat16
+    if is_trained_model and options.trainer.fp16:
+        return torch.float16
+    return None
 
 
 def write_processing(processing: Processing, folder: Path) -> None:

@@ -148,7 +148,7 @@ def _sharded_step(options: Options, chosen: Chosen, layout: Layout) -> tuple[flo
     disable_dropout(trainer.model)
     trainer.processing_class = None  # its token ids do not fit a tiny model
     trainer.train()
-    trainer.save_model()
+    trainer.save_model(str(options.trainer.folder))  # as for a checkpoint, since the final save rounds the weights
     return trainer.losses.drain()["loss"], layout.support.aux_loss_coef
 
 
