@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
+from llamafactory_sp.attention.kernels.efficient import EfficientKernel
 from llamafactory_sp.attention.kernels.flash import TorchFlashKernel
 from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.kernels.selection import BY_OPTION
 from llamafactory_sp.attention.library_ring import LibraryRing, load_zigzag_module
 from llamafactory_sp.attention.micro_batch import AttentionSettings, _build_backend
+from llamafactory_sp.attention.relay import RingBuffers
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.attention.transport import DistributedTransport
@@ -29,7 +31,7 @@ from tests.support.attention import (
 from tests.support.ranks import run_group
 
 LENGTHS = [277, 1, 61, 7, 9, 8]
-KERNELS = BY_OPTION | {"torch": TorchFlashKernel()}
+KERNELS = BY_OPTION | {"torch": TorchFlashKernel(), "efficient": EfficientKernel()}
 IN_EACH_TYPE = pytest.mark.parametrize(  # the log-sum-exp is float32
     ("dtype", "tolerance"), [(torch.float64, 1e-6), (torch.bfloat16, 1e-2)]
 )
@@ -42,12 +44,31 @@ def _on_an_h100(card):
 
 @IN_EACH_TYPE
 @pytest.mark.parametrize(("size", "split_all"), [(1, False), (2, False), (4, True)])
-@pytest.mark.parametrize("names", ["fa2", "fa3", "fa4", "torch", "cudnn torch"])
+@pytest.mark.parametrize("names", ["fa2", "fa3", "fa4", "torch", "cudnn torch", "efficient"])
 def test_each_kernel_under_the_ring(names, size, split_all, dtype, tolerance):
     problem, plan = random_problem(LENGTHS).to(dtype), make_plan(LENGTHS, size, split_all)
     results = ring_in_process(problem, plan, *map(KERNELS.get, names.split()))
     assert max(relative_errors(results, textbook(problem, LENGTHS))) < tolerance
     assert {name for name, _ in kernel_doubles.calls} == set(names.split())
+
+
+@pytest.mark.parametrize(
+    ("names", "given", "computed"),
+    [
+        ("cudnn torch", (192, 128), {("cudnn", 192, 128), ("torch", 192, 192)}),
+        ("fa2", (192, 128), {("fa2", 192, 192)}),
+        ("fa3", (192, 128), {("fa3", 192, 128)}),
+        ("fa4", (192, 128), {("fa4", 192, 128)}),
+        ("fa3", (8, 16), {("fa3", 16, 16)}),
+        ("efficient", (512, 256), {("efficient", 512, 256)}),
+    ],
+)
+def test_values_are_padded_only_for_a_kernel_that_needs_it(names, given, computed):
+    lengths = [150, 1, 9]
+    problem = random_problem(lengths, 2, 1, *given)
+    results = ring_in_process(problem, make_plan(lengths, 2), *map(KERNELS.get, names.split()))
+    assert max(relative_errors(results, textbook(problem, lengths))) < 1e-5
+    assert kernel_doubles.widths == computed
 
 
 @pytest.mark.parametrize("window", [None, 1, 16, 100])
@@ -92,7 +113,7 @@ def test_ring_flash_attn_as_the_engine(monkeypatch, dtype, tolerance, lengths):
     problem, plan = random_problem(lengths).to(dtype), make_plan(lengths, 3)
 
     def one_rank(group):
-        engine = _build_backend(plan, group, settings, heads_of(problem), CAUSAL)
+        engine = _build_backend(plan, group, settings, heads_of(problem), CAUSAL, RingBuffers())
         assert isinstance(getattr(engine, "split", engine), LibraryRing)
         return run_engine(engine, shard_of(problem, plan, group.rank))
 

@@ -9,11 +9,13 @@ import torch
 from llamafactory_sp.attention import schedule
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.attention.kernels.cudnn import CudnnKernel
+from llamafactory_sp.attention.kernels.efficient import EfficientKernel
 from llamafactory_sp.attention.kernels.flash import TorchFlashKernel
 from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.kernels.selection import BY_OPTION, PLAIN, choose_kernels
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.distributed.world import World
+from llamafactory_sp.sharding.blocks import Block
 from llamafactory_sp.sharding.mask import Mask
 from tests.support import kernel_doubles
 from tests.support.attention import make_plan, random_problem, ring_in_process, textbook, trajectory
@@ -24,7 +26,8 @@ CPU = torch.device("cpu")
 SMALL = HeadSpec(CPU, torch.bfloat16, 2, 1, 8)
 QWEN3_8B = HeadSpec(CPU, torch.bfloat16, 32, 8, 128)
 TORCH = TorchFlashKernel()
-NAMES = {kernel.name: option for option, kernel in (BY_OPTION | {"torch": TORCH, "plain": PLAIN}).items()}
+OTHERS = {"torch": TORCH, "efficient": EfficientKernel(), "plain": PLAIN}
+NAMES = {kernel.name: option for option, kernel in (BY_OPTION | OTHERS).items()}
 ON_AN_H100 = BY_OPTION["cudnn"], TORCH
 
 
@@ -45,6 +48,7 @@ def chosen(card, monkeypatch):
         (H100, ["flash-attn-4"], "auto", {}, "cudnn fa4"),
         (B200, PACKAGES, "auto", {}, "cudnn fa4"),
         (B200, PACKAGES, "auto", {"head_dim": 192}, "fa2"),
+        (B200, PACKAGES, "auto", {"head_dim": 192, "other_value_dim": 128}, "cudnn fa4"),
         (A100, PACKAGES, "auto", {}, "fa2"),
         (A100, (), "auto", {}, "torch"),
         ((12, 0), ["flash-attn-4"], "auto", {}, "torch"),
@@ -56,8 +60,9 @@ def chosen(card, monkeypatch):
         (H100, (), "auto", {"has_softcap": True}, "plain"),
         (H100, PACKAGES, "auto", {"dtype": torch.float32}, "plain"),
         (H100, PACKAGES, "auto", {"head_dim": 100}, "plain"),
-        (H100, PACKAGES, "auto", {"head_dim": 264}, "plain"),
-        ((7, 5), PACKAGES, "auto", {"dtype": torch.float16}, "plain"),
+        (H100, PACKAGES, "auto", {"head_dim": 512}, "efficient"),
+        ((7, 5), PACKAGES, "auto", {"dtype": torch.float16}, "efficient"),
+        ((7, 5), PACKAGES, "auto", {}, "plain"),
     ],
 )
 def test_the_fastest_kernels_that_fit(card, chosen, caplog, capability, installed, preference, changes, expected):
@@ -160,11 +165,33 @@ def test_ever_changing_lengths_build_few_cudnn_plans_and_leave_it_most_of_the_wo
     assert areas[TORCH] < 0.05 * sum(areas.values())
 
 
-@pytest.mark.parametrize(("length", "first_use"), [(32_000, 1), (8200, 8), (2100, 128), (2000, None)])
+@pytest.mark.parametrize(("length", "first_use"), [(32_000, 1), (8000, 1), (4100, 2), (2100, 8), (2000, None)])
 def test_a_shape_gets_a_plan_once_it_has_come_up_often_enough(length, first_use):
     kernels = CudnnKernel(), TORCH
     uses = (step for step in range(1, 200) if calls_of([length], kernels=kernels)[0].kernel is not TORCH)
     assert next(uses, None) == first_use
+
+
+@pytest.mark.parametrize("rank", [0, 3, 7])
+def test_the_first_long_sample_of_a_run_goes_to_cudnn_in_every_ring_step(rank):
+    cudnn = CudnnKernel()
+    assert [kernel for kernel, _ in calls_of([131_072], 8, rank, [cudnn, TORCH])] == [cudnn] * 8
+
+
+def test_a_block_counts_for_a_plan_once_for_each_ring_step_that_runs_it():
+    cudnn = CudnnKernel()  # one block of 2,048 x 4,096 is half of what repays a plan
+    assert [kernel for kernel, _ in calls_of([32_768], 8, 0, [cudnn, TORCH])] == [TORCH, *[cudnn] * 7]
+
+
+def test_a_trees_irregular_shape_gets_a_plan_only_once_it_has_repaid_one():
+    cudnn = CudnnKernel()
+    answer_against_history = Block(range(4096), range(20_480), causal=False)
+    assert [cudnn.corner_of(answer_against_history) for _ in range(4)] == [None, None, None, (4096, 20_480)]
+
+
+def test_the_efficient_kernels_workspace_stays_within_twice_its_tokens():
+    calls = calls_of([3000, *[50] * 40, 1000, 900], kernels=[EfficientKernel()])
+    assert all(len(blocks) * blocks.queries.max_seqlen <= 2 * blocks.queries.bounds[-1] for _, blocks in calls)
 
 
 def test_long_blocks_are_never_copied_to_share_a_call():

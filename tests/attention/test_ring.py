@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from llamafactory_sp.attention import running_total
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.attention.kernels.tiled import TiledKernel
 from llamafactory_sp.attention.ring import NativeRing
@@ -73,11 +74,13 @@ def test_scores_far_apart_do_not_overflow():
     assert max(relative_errors(results, textbook(problem, [64]))) < 1e-3
 
 
-def test_bfloat16_error_does_not_grow_with_the_size():
+@pytest.mark.parametrize("ring_size", [8, 32])
+def test_bfloat16_error_does_not_grow_with_the_size(ring_size):
     problem = random_problem([512], width=32).to(torch.bfloat16)
     expected = textbook(problem, [512])
     alone, ring = (
-        relative_errors(ring_in_process(problem, make_plan([512], size), CpuFlashKernel()), expected) for size in (1, 8)
+        relative_errors(ring_in_process(problem, make_plan([512], size), CpuFlashKernel()), expected)
+        for size in (1, ring_size)
     )
     assert all(error <= 2 * baseline for error, baseline in zip(ring, alone, strict=True))
 
@@ -86,7 +89,9 @@ class Recorder(CpuFlashKernel):
     """Is both the kernel and the transport of one rank, to show the order of their calls."""
 
     def __init__(self):
-        self.events, self.sent = [], []
+        self.events = []
+        self.sent = []
+        self.received = []
 
     def forward(self, *args):
         self.events.append("compute")
@@ -96,16 +101,21 @@ class Recorder(CpuFlashKernel):
         self.events.append("compute")
         return super().backward(*args)
 
-    def shift(self, tensor, hop):
+    def shift(self, outgoing, incoming, hop):
         self.events.append("send")
-        self.sent.append(tuple(tensor.shape))
-        return lambda: self.events.append("wait") or tensor.clone()
+        self.sent.append(outgoing)  # kept alive, so that no address is used twice by chance
+        self.received.append(incoming)
+        incoming.copy_(outgoing)
+        return lambda: self.events.append("wait")
 
 
-def record(lengths, size, window=None):
-    recorder, plan, problem = Recorder(), make_plan(lengths, size), random_problem(lengths)
+def record(lengths, size, window=None, value_width=None, layers=1):
+    recorder = Recorder()
+    plan = make_plan(lengths, size)
+    problem = random_problem(lengths, value_width=value_width)
     engine = NativeRing(Schedule(plan, 1, heads_of(problem), [recorder], Mask(window)), recorder)
-    run_engine(engine, shard_of(problem, plan, 1))
+    for _ in range(layers):
+        run_engine(engine, shard_of(problem, plan, 1))
     return recorder
 
 
@@ -114,7 +124,25 @@ def test_transfers_overlap_the_kernels_and_carry_only_split_unexpanded_keys():
     forward = "send compute wait send compute wait compute"
     backward = "send compute wait send compute send wait compute wait send wait"
     assert " ".join(recorder.events) == f"{forward} {backward}"
-    assert set(recorder.sent) == {(2, 40, 2, 8)}
+    assert {tensor.numel() for tensor in recorder.sent} == {40 * 2 * (8 + 8)}
+
+
+def test_narrow_values_travel_unpadded():
+    assert {tensor.numel() for tensor in record([120], 3, value_width=4).sent} == {40 * 2 * (8 + 4)}
+
+
+def test_four_buffers_serve_every_hop_of_every_layer():
+    recorder = record([160], 8, layers=3)
+    assert len(recorder.sent) == 3 * 3 * 7
+    assert len({tensor.data_ptr() for tensor in recorder.sent + recorder.received}) == 4
+
+
+@pytest.mark.parametrize("most_bytes", [1, 20_000])
+def test_parts_that_are_added_early_to_spare_memory_give_the_textbook_result(monkeypatch, most_bytes):
+    monkeypatch.setattr(running_total, "MOST_HELD_BYTES", most_bytes)
+    problem = random_problem(MIXED)
+    results = ring_in_process(problem, make_plan(MIXED, 8, split_all=True), CpuFlashKernel())
+    torch.testing.assert_close(results, textbook(problem, MIXED), rtol=1e-11, atol=1e-11)
 
 
 def test_whole_samples_need_no_transfer():

@@ -33,9 +33,11 @@ def make_plan(lengths, size, split_all=False, parents=()):
     return Planner(size=size, crossover=100, split_all=split_all, shares_all=True).plan(lengths, parents)
 
 
-def random_problem(lengths, heads=4, num_kv_heads=2, width=8):
+def random_problem(lengths, heads=4, num_kv_heads=2, width=8, value_width=None):
     generator = torch.Generator().manual_seed(0)
-    shapes = [(sum(lengths), count, width) for count in (heads, num_kv_heads, num_kv_heads, heads)]
+    value_width = value_width or width
+    sizes = [(heads, width), (num_kv_heads, width), (num_kv_heads, value_width), (heads, value_width)]
+    shapes = [(sum(lengths), *size) for size in sizes]
     return Problem(*(torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes))
 
 
@@ -123,8 +125,7 @@ def run_engine(engine, shard, softmax=SOFTMAX):
 
 
 def heads_of(problem):
-    query, key = problem[:2]
-    return HeadSpec(query.device, query.dtype, query.shape[1], key.shape[1], query.shape[2])
+    return HeadSpec.of(Qkv(*problem[:3]).head_shape, problem.query.device, problem.query.dtype)
 
 
 def ring_in_process(problem, plan, *kernels, window=None, softcap=None, merge=plain_merge, **rules):

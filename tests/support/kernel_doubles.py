@@ -17,6 +17,8 @@ from llamafactory_sp.attention.kernels.interface import HeadSpec
 H100, B200, A100 = (9, 0), (10, 0), (8, 0)
 calls = []
 """The kernel's name and the window, for each forward call."""
+widths = set()
+"""The kernel's name and the widths of keys and values, of all forward calls."""
 cudnn_plans = {}
 
 
@@ -41,8 +43,16 @@ def _blocks(q, k, v, lengths, scale, causal, window=(-1, -1), softcap=0.0):
         yield queries, keys, scores.masked_fill(is_hidden, -torch.inf), k[keys], v[keys]
 
 
+def _check_widths(name, key_dim, value_dim):
+    widths.add((name, key_dim, value_dim))
+    if name != "efficient":
+        assert key_dim <= 256
+        assert key_dim == value_dim or (name in ("fa3", "fa4", "cudnn") and (key_dim, value_dim) == (192, 128))
+
+
 def _forward(name, q, k, v, lengths, scale, causal, window=(-1, -1), softcap=0.0):
     calls.append((name, window[0]))
+    _check_widths(name, q.shape[-1], v.shape[-1])
     blocks = list(_blocks(q, k, v, lengths, scale, causal, window, softcap))
     out = torch.cat([torch.einsum("hqk,khd->qhd", scores.softmax(-1), values) for _, _, scores, _, values in blocks])
     lse = torch.cat([scores.logsumexp(-1) for _, _, scores, _, _ in blocks], 1)  # [H, T]
@@ -175,9 +185,9 @@ def _dense(causal, q, k, v, *laid_out_like_q):
     """From cuDNN's [1, H, T, D]. It builds a plan for the shapes and strides of q, k and v alone."""
     assert q.shape[2] == k.shape[2] or not causal  # its mask starts at the top left corner
     assert k.shape[2] > 1
-    assert all(tensor.stride() == q.stride() for tensor in laid_out_like_q)
+    assert all(tensor.transpose(1, 2).is_contiguous() for tensor in (q, *laid_out_like_q))
     layout = [tensor.stride() for tensor in (q, k, v)]
-    assert cudnn_plans.setdefault((q.shape, k.shape, causal), layout) == layout
+    assert cudnn_plans.setdefault((q.shape, k.shape, v.shape, causal), layout) == layout
     rows = [tensor[0].transpose(0, 1) for tensor in (q, k, v, *laid_out_like_q)]
     offsets = (torch.tensor([0, tensor.shape[2]], dtype=torch.int32) for tensor in (q, k))
     return rows, (*offsets, q.shape[2], k.shape[2])
@@ -198,6 +208,44 @@ def _cudnn_backward(*args, scale):
     (*inputs, dout, out), lengths = _dense(causal, q, k, v, dout, out)
     grads = _backward(dout, *inputs, out, lse[0, ..., 0], None, lengths, scale, causal)
     return tuple(grad.transpose(0, 1)[None] for grad in grads)
+
+
+def _efficient_rows(q, k, v, bias, lengths, dropout, mask_type):
+    """From [1, T, H, D]. Also where each block's queries lie."""
+    assert (bias, dropout) == (None, 0)
+    assert len(q) == len(k) == len(v) == 1
+    assert q.shape[2] == k.shape[2] == v.shape[2]  # torch 2.11 has no GQA here
+    assert all(stride % 8 == 0 for tensor in (q, k, v) for stride in tensor.stride()[1:3])
+    cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k = lengths
+    assert max_seqlen_q <= q.shape[1]
+    assert max_seqlen_k <= k.shape[1]
+    assert mask_type == 0 or (mask_type == 1 and torch.equal(cu_seqlens_q, cu_seqlens_k))  # from the top left corner
+    lengths = cu_seqlens_q, cu_seqlens_k, max(max_seqlen_q, 2), max_seqlen_k
+    return (q[0], k[0], v[0]), lengths, list(pairwise(cu_seqlens_q.tolist()))
+
+
+def _efficient_forward(*args, scale):
+    q, k, v, bias, *lengths, dropout, mask_type, wants_lse = args
+    assert wants_lse
+    rows, lengths, blocks = _efficient_rows(q, k, v, bias, lengths, dropout, mask_type)
+    out, lse = _forward("efficient", *rows, lengths, scale, mask_type == 1)
+    promised = _promised(torch.ops.aten._efficient_attention_forward, *args)
+    padded_lse = torch.full_like(promised[1], torch.nan)
+    for number, (start, stop) in enumerate(blocks):
+        padded_lse[number, :, : stop - start] = lse[:, start:stop]
+    return _filled(promised, [out[None], padded_lse])
+
+
+def _efficient_backward(*args, scale):
+    dout, q, k, v, bias, out, *lengths, padded_lse, dropout, seed, offset, mask_type, bias_requires_grad = args
+    assert (seed.dtype, offset.dtype, bias_requires_grad) == (torch.int64, torch.int64, False)
+    assert out.is_contiguous()  # the kernel works out its strides from its shape
+    assert padded_lse.is_contiguous()
+    assert padded_lse.shape == (len(lengths[0]) - 1, q.shape[2], -(-lengths[2] // 32) * 32)
+    rows, lengths, blocks = _efficient_rows(q, k, v, bias, lengths, dropout, mask_type)
+    lse = torch.cat([padded_lse[number, :, : stop - start] for number, (start, stop) in enumerate(blocks)], 1)
+    grads = _backward(dout[0], *rows, out[0], lse.contiguous(), None, lengths, scale, mask_type == 1)
+    return *(grad[None] for grad in grads), torch.empty(())
 
 
 _MODULES = {
@@ -226,6 +274,7 @@ def cpu_as_card(monkeypatch, capability):
     monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda call: call.enable_gqa)
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91501)
     calls.clear()
+    widths.clear()
     cudnn_plans.clear()
     with (
         torch.library._scoped_library("aten", "IMPL") as aten,
@@ -235,6 +284,8 @@ def cpu_as_card(monkeypatch, capability):
         aten.impl("_flash_attention_backward", _torch_backward, "CPU")
         aten.impl("_scaled_dot_product_cudnn_attention", _cudnn_forward, "CPU")
         aten.impl("_scaled_dot_product_cudnn_attention_backward", _cudnn_backward, "CPU")
+        aten.impl("_efficient_attention_forward", _efficient_forward, "CPU")
+        aten.impl("_efficient_attention_backward", _efficient_backward, "CPU")
         for name, schema in _FA3_SCHEMAS.items():
             fa3.define(name + schema)
             fa3.impl(name, lambda *values, name=name: _fa3(name, *values), "CPU")

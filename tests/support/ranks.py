@@ -125,21 +125,25 @@ class _ThreadTransport:
         self._rank, self._queues = rank, queues
         self._posted, self._received = Counter(), defaultdict(list)
 
-    def shift(self, tensor, hop):
-        assert tensor.is_contiguous()
+    def shift(self, outgoing, incoming, hop):
+        assert outgoing.is_contiguous()
+        assert incoming.is_contiguous()
         size = len(self._queues)
         source = (self._rank - hop) % size
-        self._queues[self._rank][(self._rank + hop) % size].put(tensor.clone())
+        sent = outgoing.clone()
+        self._queues[self._rank][(self._rank + hop) % size].put(sent)
         number, received = self._posted[source], self._received[source]
         self._posted[source] += 1
+        incoming.fill_(torch.nan)  # a real transfer may write into it from now on
 
-        def arrival():
+        def wait():
             while len(received) <= number:
                 received.append(self._queues[source][self._rank].get(timeout=TIMEOUT / 4))
-            assert (received[number].shape, received[number].dtype) == (tensor.shape, tensor.dtype)
-            return received[number]
+            assert torch.equal(outgoing, sent), "it was written into during its transfer"
+            assert (received[number].shape, received[number].dtype) == (incoming.shape, incoming.dtype)
+            incoming.copy_(received[number])
 
-        return arrival
+        return wait
 
 
 def run_virtual_ranks(size, function):

@@ -1,6 +1,6 @@
-"""Combining attention over two sets of keys into attention over both."""
+"""Combining attention over several sets of keys into attention over all of them, and adding up its gradients."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -10,37 +10,105 @@ from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpe
 from llamafactory_sp.devices.compiling import compiled
 from llamafactory_sp.devices.self_check import require_agreement
 
-Merge = Callable[[AttentionResult, AttentionResult], None]
-"""Adds the second result into the first, in place."""
+MOST_PARTS = 7
+"""How many parts one merge takes at most: all that a ring of eight ranks adds to a token."""
+
+Tensors = Sequence[Tensor]
 
 
-def plain_merge(total: AttentionResult, part: AttentionResult) -> None:
-    _merge(total.output, total.lse[..., None], part.output, part.lse[..., None])
+class Merge:
+    """Adds parts into a total, in place. It computes in float32 or wider, and rounds once to the total's type."""
+
+    def add_results(self, total: Tensors, parts: Sequence[Tensors]) -> None:
+        """Merge results, each of which is an output and its log-sum-exp."""
+        output, lse = total
+        lses = torch.stack([lse, *(part_lse for _, part_lse in parts)], -1)  # [T, H, 1 + parts]
+        log_weights = lses.log_softmax(-1)
+        # Every column gives the merged value. The largest weight's gives it with the least rounding.
+        torch.sub(lses.amax(-1), log_weights.amax(-1), out=lse)
+        self._add_weighted(output, [part_output for part_output, _ in parts], log_weights.exp_())
+
+    def add_gradients(self, total: Tensors, parts: Sequence[Tensors]) -> None:
+        """Add each part's gradients to the total's, one by one."""
+        for grad, addends in zip(total, zip(*parts, strict=True), strict=True):
+            if len(addends) == 1:
+                grad.add_(addends[0])
+            else:
+                self._add(grad, addends)
+
+    def _add_weighted(self, total: Tensor, parts: Tensors, weights: Tensor) -> None:
+        summed = total.to(accumulator_dtype(total.dtype))
+        summed.mul_(weights[..., :1])
+        for column, part in enumerate(parts, start=1):
+            summed.addcmul_(part, weights[..., column, None])
+        total.copy_(summed)
+
+    def _add(self, total: Tensor, parts: Tensors) -> None:
+        summed = total.to(accumulator_dtype(total.dtype))
+        for part in parts:
+            summed.add_(part)
+        total.copy_(summed)
 
 
-def fused_merge(total: AttentionResult, part: AttentionResult) -> None:
-    """`total` must be contiguous. Heads are folded into the first dimension, since Ulysses varies their number."""
-    width = total.output.shape[-1]
-    _fused(total.output.view(-1, width), total.lse.view(-1, 1), part.output.reshape(-1, width), part.lse.reshape(-1, 1))
+class FusedMerge(Merge):
+    """Reads each part once, and writes the total once. The total must be contiguous."""
+
+    def _add_weighted(self, total: Tensor, parts: Tensors, weights: Tensor) -> None:
+        # Heads are folded into the first dimension, since Ulysses varies their number.
+        width = total.shape[-1]
+        weights = torch.nn.functional.pad(weights.flatten(0, -2), (0, MOST_PARTS - len(parts)))
+        _fused_weighted_sum(total.view(-1, width), weights, *_filled_up(parts, width))
+
+    def _add(self, total: Tensor, parts: Tensors) -> None:
+        width = total.shape[-1]
+        is_real = torch.arange(MOST_PARTS, device=total.device) < len(parts)
+        _fused_sum(total.view(-1, width), is_real, *_filled_up(parts, width))
 
 
-def _merge(output: Tensor, lse: Tensor, part_output: Tensor, part_lse: Tensor) -> None:
-    """Only differences of scores are exponentiated, so nothing overflows."""
-    wide = accumulator_dtype(output.dtype)
-    output.copy_(torch.lerp(output.to(wide), part_output.to(wide), torch.sigmoid(part_lse - lse).to(wide)))
-    lse.copy_(torch.logaddexp(lse, part_lse))
+plain_merge = Merge()
+fused_merge = FusedMerge()
 
 
-_fused = compiled(_merge)
+def _filled_up(parts: Tensors, width: int) -> list[Tensor]:
+    """Return `MOST_PARTS` matrices, so that one compilation serves every count of parts.
+
+    The first part stands in for the missing ones, with a weight of zero. Reading it again only reaches the cache.
+    """
+    matrices = [part.contiguous().view(-1, width) for part in parts]
+    return matrices + [matrices[0]] * (MOST_PARTS - len(parts))
+
+
+def _weighted_sum(total: Tensor, weights: Tensor, *parts: Tensor) -> None:
+    summed = total * weights[:, :1]
+    for column, part in enumerate(parts, start=1):
+        summed = summed + part * weights[:, column, None]
+    total.copy_(summed)
+
+
+def _sum(total: Tensor, is_real: Tensor, *parts: Tensor) -> None:
+    summed = total.to(accumulator_dtype(total.dtype))
+    for number, part in enumerate(parts):
+        summed = summed + torch.where(is_real[number], part, 0)
+    total.copy_(summed)
+
+
+_fused_weighted_sum = compiled(_weighted_sum)
+_fused_sum = compiled(_sum)
 
 
 def check_fused_merge(heads: HeadSpec, tokens: int) -> None:
-    shape, random = (tokens, heads.num_heads), partial(torch.randn, device=heads.device)
-    total, part = (
-        AttentionResult(random(*shape, heads.head_dim, dtype=one), random(shape))
-        for one in (torch.float32, heads.dtype)
-    )
-    lses = torch.stack([total.lse, part.lse])
-    expected = (torch.stack([total.output, part.output]) * lses.softmax(0)[..., None]).sum(0), lses.logsumexp(0)
-    fused_merge(total, part)
-    require_agreement(total, expected, torch.float32)
+    """Raise unless the fused merge agrees with plain torch, for totals in the compute type and in float32."""
+    shape = (tokens, heads.num_heads)
+    random = partial(torch.randn, device=heads.device)
+    outputs = random(4, *shape, heads.value_dim, dtype=heads.dtype)
+    lses = random(4, *shape)
+    merged = AttentionResult((outputs * lses.softmax(0)[..., None]).sum(0), lses.logsumexp(0))
+    # Each has a storage of its own, as a kernel's result does. The compiler would tell views apart.
+    parts = [AttentionResult(output.clone(), lse) for output, lse in zip(outputs[1:], lses[1:], strict=True)]
+    for dtype in dict.fromkeys([heads.dtype, torch.float32]):
+        total = AttentionResult(outputs[0].to(dtype, copy=True), lses[0].clone())
+        fused_merge.add_results(total, parts)
+        require_agreement(total, merged, dtype)
+        grad = outputs[0].to(dtype, copy=True)
+        fused_merge.add_gradients([grad], [[part.output] for part in parts])
+        require_agreement([grad], [outputs.sum(0, dtype=torch.float32)], dtype)

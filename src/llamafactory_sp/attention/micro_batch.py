@@ -1,21 +1,29 @@
 """Differentiable attention for one micro-batch, with results kept across activation checkpointing."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from llamafactory_sp.attention.exchange import HeadExchange
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
-from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpec, Kernel, Qkv, Softmax, matmul_dtype
+from llamafactory_sp.attention.kernels.interface import (
+    AttentionResult,
+    HeadShape,
+    HeadSpec,
+    Kernel,
+    Qkv,
+    Softmax,
+    matmul_dtype,
+)
 from llamafactory_sp.attention.kernels.selection import PLAIN
 from llamafactory_sp.attention.library_ring import LibraryRing
 from llamafactory_sp.attention.merge import Merge, plain_merge
 from llamafactory_sp.attention.recurrent.shard import RecurrentKernels, ShardRecurrence
+from llamafactory_sp.attention.relay import RingBuffers
 from llamafactory_sp.attention.ring import Backend, NativeRing, SplitAndWhole
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.attention.transport import DistributedTransport, all_to_all
@@ -29,9 +37,20 @@ from llamafactory_sp.sharding.plan import Plan
 @dataclass(frozen=True, kw_only=True)
 class AttentionSettings:
     kernels: tuple[Kernel, ...] = (CpuFlashKernel(),)
+    """For a layer whose heads the config did not foretell."""
+    kernels_by_shape: Mapping[HeadShape, tuple[Kernel, ...]] = field(default_factory=dict)
+    """Those that passed the self-check with each shape of heads."""
     merge: Merge = plain_merge
     uses_library_ring: bool = False
     recurrent: RecurrentKernels = field(default_factory=RecurrentKernels)
+
+    def kernels_for(self, heads: HeadSpec) -> list[Kernel]:
+        """Return the kernels for a layer, from the fastest to one that takes every block."""
+        chosen = self.kernels_by_shape.get(heads.shape, self.kernels)
+        kernels = [kernel for kernel in chosen if kernel.fits(heads)]
+        if not kernels or not kernels[-1].is_varlen:
+            kernels.append(PLAIN)
+        return kernels
 
 
 class MicroBatchAttention:
@@ -44,6 +63,7 @@ class MicroBatchAttention:
         self.result_bytes = 0
         self.callers: set[Hashable] = set()
         self._backends: dict[Hashable, Backend] = {}
+        self._ring_buffers = RingBuffers()
         self._recurrence: ShardRecurrence | None = None
         self._kept: dict[Hashable, list[Handle] | None] = {}
         self._recomputing = False
@@ -53,11 +73,11 @@ class MicroBatchAttention:
     ) -> Tensor:
         """Attention within each sample, for this rank's tokens: [T/P, H, D] and [T/P, K, D] -> [T/P, H, D]."""
         self.callers.add(layer)
-        device, value_width = inputs.query.device, inputs.value.shape[-1]
+        device = inputs.query.device
         # Under autocast the rotary embedding leaves queries and keys in float32, which no fast GPU kernel takes.
-        dtype, width = matmul_dtype(device, inputs.value.dtype), max(inputs.query.shape[-1], value_width)
-        inputs = Qkv(*(_widened(tensor.to(dtype), width).contiguous() for tensor in inputs))
-        heads = HeadSpec(device, dtype, inputs.query.shape[1], inputs.key.shape[1], width, bool(softmax.softcap))
+        dtype = matmul_dtype(device, inputs.value.dtype)
+        inputs = Qkv(*(tensor.to(dtype).contiguous() for tensor in inputs))
+        heads = HeadSpec.of(inputs.head_shape, device, dtype, has_softcap=bool(softmax.softcap))
         backend = self._backend(heads, self.plan.simplest(mask))
         result = self._recall(layer)
         if result is None:
@@ -66,8 +86,7 @@ class MicroBatchAttention:
                 result = result if sinks is None else _with_sinks(result, sinks)
             if any(tensor.requires_grad for tensor in inputs):
                 self._keep(layer, result)
-        output = _AttachBackward.apply(*inputs, sinks, result, backend, softmax)
-        return output if width == value_width else output[..., :value_width].contiguous()
+        return _AttachBackward.apply(*inputs, sinks, result, backend, softmax)
 
     def finish_forward(self) -> None:
         """Calls from here on are recomputation."""
@@ -93,21 +112,25 @@ class MicroBatchAttention:
 
     def _backend(self, heads: HeadSpec, mask: Mask) -> Backend:
         if (heads, mask) not in self._backends:
-            self._backends[heads, mask] = _build_backend(self.plan, self.group, self._settings, heads, mask)
+            self._backends[heads, mask] = _build_backend(
+                self.plan, self.group, self._settings, heads, mask, self._ring_buffers
+            )
         return self._backends[heads, mask]
 
 
-def _build_backend(plan: Plan, group: CpGroup, settings: AttentionSettings, heads: HeadSpec, mask: Mask) -> Backend:
-    # They were chosen by the config, which a layer may depart from.
-    kernels = [kernel for kernel in settings.kernels if kernel.fits(heads)]
-    kernels += [] if kernels and kernels[-1].is_varlen else [PLAIN]
+def _build_backend(
+    plan: Plan, group: CpGroup, settings: AttentionSettings, heads: HeadSpec, mask: Mask, buffers: RingBuffers
+) -> Backend:
+    kernels = settings.kernels_for(heads)
 
     def native(plan: Plan, rank: int) -> Backend:
         schedule = Schedule(plan, rank, heads, kernels, mask)
-        return NativeRing(schedule, DistributedTransport(group.ring_group), settings.merge)
+        return NativeRing(schedule, DistributedTransport(group.ring_group), settings.merge, buffers)
 
-    pooled, is_plain = group.ulysses_size, mask == CAUSAL and not heads.has_softcap and not plan.has_split_trees
-    use_library = settings.uses_library_ring and is_plain
+    pooled = group.ulysses_size
+    is_plain = mask == CAUSAL and not heads.has_softcap and not plan.has_split_trees
+    suits_library = heads.head_dim == heads.value_dim and any(kernel.serves_library_ring for kernel in kernels)
+    use_library = settings.uses_library_ring and is_plain and suits_library
     if not plan.ring_length or (pooled == 1 and not use_library):
         return native(plan, group.rank)
     ring = plan.joined(pooled)
@@ -119,15 +142,10 @@ def _build_backend(plan: Plan, group: CpGroup, settings: AttentionSettings, head
     return SplitAndWhole(split, native(whole, 0), plan.ring_length) if whole.lengths else split
 
 
-def _widened(heads: Tensor, width: int) -> Tensor:
-    """Kernels want one width for keys and values."""
-    return heads if heads.shape[-1] == width else functional.pad(heads, (0, width - heads.shape[-1]))
-
-
 def _with_sinks(result: AttentionResult, sinks: Tensor) -> AttentionResult:
     """A sink is one more key for every token, with a learned score and a value of zero."""
     lse = torch.logaddexp(result.lse, sinks.to(result.lse.dtype))
-    return AttentionResult((result.output * (result.lse - lse).exp()[..., None]).to(result.output.dtype), lse)
+    return AttentionResult(result.output.mul_((result.lse - lse).exp()[..., None]), lse)
 
 
 class _AttachBackward(torch.autograd.Function):
@@ -159,5 +177,5 @@ class _AttachBackward(torch.autograd.Function):
             grads = ctx.backend.backward(dout.contiguous(), inputs, merged, ctx.softmax)
             grad_sinks = None
             if sinks is not None:
-                grad_sinks = -((sinks - lse).exp() * (dout.to(lse.dtype) * output).sum(-1)).sum(0)
+                grad_sinks = -((sinks - lse).exp() * (dout * output).sum(-1, dtype=lse.dtype)).sum(0)
         return *grads, grad_sinks, None, None, None

@@ -1,12 +1,12 @@
 """A rank's blocks, ring step by ring step, dealt to kernels and gathered into calls."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
-from llamafactory_sp.attention.block_batch import BlockBatch
+from llamafactory_sp.attention.block_batch import BlockBatch, deepest_overlap
 from llamafactory_sp.attention.kernels.interface import HeadSpec, Kernel
 from llamafactory_sp.sharding.blocks import Block
 from llamafactory_sp.sharding.mask import CAUSAL, Mask
@@ -15,7 +15,6 @@ from llamafactory_sp.sharding.plan import Plan
 # Flash kernels launch a grid of longest block x blocks, and index with 32 bits. Their backward pass widens the heads
 # to a multiple of 64, and pads each block.
 MOST_BLOCKS = 65_535
-MOST_GRID_PER_TOKEN = 16
 MOST_ELEMENTS = 2**31 - 1
 ADDED_TOKENS = 128
 # Blocks with gaps between them are copied for a call. This many tokens fill a GPU, so more would gain nothing.
@@ -32,10 +31,10 @@ class Schedule:
 
     def __init__(self, plan: Plan, rank: int, heads: HeadSpec, kernels: Sequence[Kernel], mask: Mask = CAUSAL) -> None:
         """`kernels` run from the fastest to one that takes every block."""
-        most_tokens = MOST_ELEMENTS // (heads.num_heads * -(-heads.head_dim // 64) * 64)
+        most_tokens = MOST_ELEMENTS // (heads.num_heads * -(-heads.widest_dim // 64) * 64)
 
-        def dealt(blocks: Iterable[Block]) -> list[tuple[Kernel, Block]]:
-            return [pair for block in blocks for pair in _deal(block, kernels, most_tokens - ADDED_TOKENS)]
+        def dealt(blocks: Iterable[Block], repeats: int = 1) -> list[tuple[Kernel, Block]]:
+            return [pair for block in blocks for pair in _deal(block, kernels, most_tokens - ADDED_TOKENS, repeats)]
 
         def calls(pairs: Iterable[tuple[Kernel, Block]]) -> list[Call]:
             return [
@@ -46,20 +45,18 @@ class Schedule:
         self.ring_length = plan.ring_length
         self.diagonal = calls((kernel, block) for kernel, block in own if block.queries == block.keys)
         """Together these cover each token of the shard once, as every token sees itself."""
-        others = [(kernel, block) for kernel, block in own if block.queries != block.keys]
-        self.local = calls(others)
-        self.most_sums = max(
-            _overlap(block.queries for _, block in others), _overlap(block.keys for _, block in others)
-        )
-        """How many of those add to one token at most."""
-        of_step = cache(lambda blocks: calls(dealt(blocks)))
-        self.remote = [of_step(plan.blocks(rank, (rank - distance) % plan.size, mask)) for distance in distances]
+        self.local = calls((kernel, block) for kernel, block in own if block.queries != block.keys)
+        self.most_key_sums = deepest_overlap(call.blocks.keys for call in self.local)
+        """How many of those blocks add to the gradient of one key at most."""
+        steps = [plan.blocks(rank, (rank - distance) % plan.size, mask) for distance in distances]
+        calls_of = {blocks: calls(dealt(blocks, repeats)) for blocks, repeats in Counter(steps).items()}
+        self.remote = [calls_of[blocks] for blocks in steps]
         """In the order in which the other ranks' keys arrive. Empty when no sample is split."""
         self.hops = [after - before for before, after in pairwise([0, *distances, plan.size])]
         """How many ranks the keys move on before each of those steps, and their gradient after the last."""
 
 
-def _deal(block: Block, kernels: Sequence[Kernel], most_tokens: int) -> Iterator[tuple[Kernel, Block]]:
+def _deal(block: Block, kernels: Sequence[Kernel], most_tokens: int, repeats: int) -> Iterator[tuple[Kernel, Block]]:
     """The first kernel takes what it can, and leaves the rest to the others."""
     kernel, sides = kernels[0], (len(block.queries), len(block.keys))
     if block.window and not any(other.has_window for other in kernels):
@@ -68,11 +65,11 @@ def _deal(block: Block, kernels: Sequence[Kernel], most_tokens: int) -> Iterator
         parts = block.cut(*(side // 2 if side > most_tokens else side for side in sides))
     else:
         parts, kernels = [block], kernels[1:]
-        if (kernel.has_window or not block.window) and (corner := kernel.corner_of(block)):
+        if (kernel.has_window or not block.window) and (corner := kernel.corner_of(block, repeats)):
             taken, *parts = block.cut(*corner)
             yield kernel, taken
     for part in parts:
-        yield from _deal(part, kernels, most_tokens)
+        yield from _deal(part, kernels, most_tokens, repeats)
 
 
 @dataclass
@@ -91,7 +88,7 @@ class _Batch:
             and _span(last)[1] < _span(block)[0]
             and (tokens <= MOST_COPIED_TOKENS or not (self.has_gaps or _leave_a_gap(last, block)))
             and count <= MOST_BLOCKS
-            and count * max(self.longest, _length(block)) <= MOST_GRID_PER_TOKEN * tokens
+            and count * max(self.longest, _length(block)) <= kernel.most_grid_per_token * tokens
             and tokens + count * ADDED_TOKENS <= most_tokens
         )
 
@@ -114,13 +111,6 @@ def _batches(pairs: Iterable[tuple[Kernel, Block]], most_tokens: int) -> list[_B
 
 def _leave_a_gap(before: Block, after: Block) -> bool:
     return (before.queries.stop, before.keys.stop) != (after.queries.start, after.keys.start)
-
-
-def _overlap(runs: Iterable[range]) -> int:
-    """The most runs that hold one token."""
-    ends = [sorted((run[0], run[-1])) for run in runs]
-    changes = sorted([*((first, 1) for first, _ in ends), *((last + 1, -1) for _, last in ends)])
-    return max(accumulate(change for _, change in changes), default=0)
 
 
 def _length(block: Block) -> int:

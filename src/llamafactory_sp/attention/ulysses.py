@@ -21,7 +21,7 @@ class Ulysses:
         if mine.query.shape[1]:
             result = self.inner.forward(mine, softmax)
         else:  # fewer heads than ranks
-            result = AttentionResult(mine.query, mine.query[..., 0].to(accumulator_dtype(mine.query.dtype)))
+            result = AttentionResult(mine.value, mine.query[..., 0].to(accumulator_dtype(mine.query.dtype)))
         return AttentionResult(*(self.exchange.gather(tensor, shares, shares.heads) for tensor in result))
 
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, softmax: Softmax) -> Qkv:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from llamafactory_sp.attention.kernels.interface import HeadShape
 from llamafactory_sp.attention.recurrent.selection import RecurrentSpec
 from llamafactory_sp.data.media.processor import MediaProcessor
 
@@ -39,6 +40,7 @@ class Family:
         text = config.get_text_config()
         self.text = text.per_layer_config[0] if text.is_heterogeneous else text
         """For reading only. Where layers differ, the first one's."""
+        self._all_layers = text
         self.is_multimodal = text is not config or any(getattr(config, name, None) for name in _TOWER_CONFIGS)
         self._has_logit_rule = text is config or FAMILIES.get(config.model_type, Family).keeps_logit_rule
 
@@ -61,6 +63,18 @@ class Family:
     @property
     def num_kv_heads(self) -> int:
         return self._setting("num_key_value_heads") or self.text.num_attention_heads
+
+    @property
+    def value_dim(self) -> int:
+        return self._setting("v_head_dim") or self.head_dim
+
+    @property
+    def head_shapes(self) -> list[HeadShape]:
+        """The attention heads of each layer, by its number. A layer without attention has an entry too."""
+        if self._all_layers.is_heterogeneous:
+            return [type(self)(layer).head_shapes[0] for layer in self._all_layers.per_layer_config]
+        shape = HeadShape(self.text.num_attention_heads, self.num_kv_heads, self.head_dim, self.value_dim)
+        return [shape] * (self._setting("num_hidden_layers") or 1)
 
     @property
     def logit_scale(self) -> float:

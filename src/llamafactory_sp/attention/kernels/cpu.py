@@ -7,6 +7,7 @@ from torch import Tensor
 
 from llamafactory_sp.attention.block_batch import BlockBatch
 from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpec, Kernel, Qkv, Softmax
+from llamafactory_sp.attention.kernels.padding import pads_backward, pads_forward
 
 
 class CpuFlashKernel(Kernel):
@@ -15,6 +16,7 @@ class CpuFlashKernel(Kernel):
     def fits(self, heads: HeadSpec) -> bool:
         return heads.device.type == "cpu" and not heads.has_softcap
 
+    @pads_forward
     def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:
         results = [
             torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
@@ -24,6 +26,7 @@ class CpuFlashKernel(Kernel):
         ]
         return AttentionResult(*map(_join, zip(*results, strict=True)))
 
+    @pads_backward
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, blocks: BlockBatch, softmax: Softmax) -> Qkv:
         results = [
             torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from llamafactory_sp.attention.block_batch import BlockBatch
-from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpec, Kernel, Qkv, Softmax
+from llamafactory_sp.attention.kernels.interface import LATENT_WIDTHS, AttentionResult, HeadSpec, Kernel, Qkv, Softmax
+from llamafactory_sp.attention.kernels.padding import pads_backward, pads_forward
 
 Settings = dict[str, Tensor | float | None]
 
@@ -18,7 +19,7 @@ class _FlashKernel(Kernel):
     has_window = True
 
     def fits(self, heads: HeadSpec) -> bool:
-        return heads.suit_tensor_cores and heads.head_dim <= 256 and heads.capability >= (8, 0)
+        return heads.suit_tensor_cores and heads.widest_dim <= 256 and heads.capability >= (8, 0)
 
 
 class TorchFlashKernel(_FlashKernel):
@@ -27,12 +28,14 @@ class TorchFlashKernel(_FlashKernel):
     def fits(self, heads: HeadSpec) -> bool:
         return super().fits(heads) and not heads.has_softcap
 
+    @pads_forward
     def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:
         output, lse, *_ = torch.ops.aten._flash_attention_forward(
             *inputs, *_lengths(blocks).values(), 0.0, blocks.causal, False, scale=softmax.scale, **_window(blocks, None)
         )
         return AttentionResult(output, lse.T)
 
+    @pads_backward
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, blocks: BlockBatch, softmax: Softmax) -> Qkv:
         # The generator state matters to dropout alone, but the operator wants the tensors.
         generator_state = dout.new_empty(2, dtype=torch.uint64), dout.new_empty((), dtype=torch.uint64)
@@ -49,12 +52,14 @@ class FlashAttention2Kernel(_FlashKernel):
     option, package = "fa2", "flash-attn"
     serves_library_ring = True
 
+    @pads_forward
     def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:
         output, lse, *_ = import_module("flash_attn.flash_attn_interface")._flash_attn_varlen_forward(
             *inputs, causal=blocks.causal, dropout_p=0.0, **_settings(blocks, softmax)
         )
         return AttentionResult(output, lse.T)
 
+    @pads_backward
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, blocks: BlockBatch, softmax: Softmax) -> Qkv:
         grads = Qkv(*map(torch.empty_like, inputs))
         import_module("flash_attn.flash_attn_interface")._flash_attn_varlen_backward(
@@ -73,10 +78,12 @@ class FlashAttention3Kernel(_FlashKernel):
 
     name = "FlashAttention 3"
     option, package = "fa3", "flash-attn-3"
+    takes_latent_widths = True
 
     def fits(self, heads: HeadSpec) -> bool:
         return super().fits(heads) and heads.capability == (9, 0)
 
+    @pads_forward
     def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:
         import_module("flash_attn_3._C")
         output, lse, *_ = torch.ops.flash_attn_3.fwd(
@@ -84,6 +91,7 @@ class FlashAttention3Kernel(_FlashKernel):
         )
         return AttentionResult(output, lse.T)
 
+    @pads_backward
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, blocks: BlockBatch, softmax: Softmax) -> Qkv:
         grads = Qkv(*map(torch.empty_like, inputs))
         torch.ops.flash_attn_3.bwd(
@@ -98,18 +106,22 @@ class FlashAttention3Kernel(_FlashKernel):
 class FlashAttention4Kernel(_FlashKernel):
     name = "FlashAttention 4"
     option, package = "fa4", "flash-attn-4"
+    takes_latent_widths = True
 
     def fits(self, heads: HeadSpec) -> bool:
         generation = heads.capability[0]
-        has_blackwell_width = heads.head_dim <= 128 or heads.head_dim == 256
+        widths = self.padded_widths(heads.head_dim, heads.value_dim)
+        has_blackwell_width = heads.widest_dim <= 128 or widths in ((256, 256), LATENT_WIDTHS)
         return super().fits(heads) and (generation == 9 or (generation in (10, 11) and has_blackwell_width))
 
+    @pads_forward
     def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:
         output, lse, *_ = import_module("flash_attn.cute.interface")._flash_attn_fwd(
             *inputs, causal=blocks.causal, return_lse=True, **_settings(blocks, softmax, no_window=None)
         )
         return AttentionResult(output, lse.T)
 
+    @pads_backward
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, blocks: BlockBatch, softmax: Softmax) -> Qkv:
         output, lse = _heads_first(merged)
         grads = import_module("flash_attn.cute.interface")._flash_attn_bwd(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from llamafactory_sp.attention.block_batch import BlockBatch
+from llamafactory_sp.errors import counted
 from llamafactory_sp.sharding.blocks import Block
 
 
@@ -15,7 +16,11 @@ class Qkv(NamedTuple):
 
     query: Tensor  # [T, H, D]
     key: Tensor  # [T, K, D]
-    value: Tensor  # [T, K, D]
+    value: Tensor  # [T, K, D], where D may differ from the keys'
+
+    @property
+    def head_shape(self) -> "HeadShape":
+        return HeadShape(self.query.shape[1], self.key.shape[1], self.key.shape[2], self.value.shape[2])
 
 
 class AttentionResult(NamedTuple):
@@ -30,6 +35,23 @@ class Softmax(NamedTuple):
     softcap: float | None = None
 
 
+LATENT_WIDTHS = (192, 128)
+"""The widths of DeepSeek's keys and values, for which the newer kernels have code of their own."""
+
+
+class HeadShape(NamedTuple):
+    """The heads of one attention layer. Queries are as wide as keys, and the output as wide as values."""
+
+    num_heads: int
+    num_kv_heads: int
+    key_dim: int
+    value_dim: int
+
+    def __str__(self) -> str:
+        values = "" if self.value_dim == self.key_dim else f" with values of {self.value_dim}"
+        return f"{counted(self.num_heads, 'head')} of {self.key_dim}{values} on {counted(self.num_kv_heads, 'KV head')}"
+
+
 class HeadSpec(NamedTuple):
     """What decides whether a kernel can serve a layer."""
 
@@ -39,6 +61,25 @@ class HeadSpec(NamedTuple):
     num_kv_heads: int
     head_dim: int
     has_softcap: bool = False
+    other_value_dim: int | None = None
+    """The width of the values, where it is not `head_dim`."""
+
+    @classmethod
+    def of(cls, shape: HeadShape, device: torch.device, dtype: torch.dtype, *, has_softcap: bool = False) -> "HeadSpec":
+        other_value_dim = None if shape.value_dim == shape.key_dim else shape.value_dim
+        return cls(device, dtype, shape.num_heads, shape.num_kv_heads, shape.key_dim, has_softcap, other_value_dim)
+
+    @property
+    def shape(self) -> HeadShape:
+        return HeadShape(self.num_heads, self.num_kv_heads, self.head_dim, self.value_dim)
+
+    @property
+    def value_dim(self) -> int:
+        return self.other_value_dim or self.head_dim
+
+    @property
+    def widest_dim(self) -> int:
+        return max(self.head_dim, self.value_dim)
 
     @property
     def capability(self) -> tuple[int, int]:
@@ -46,7 +87,8 @@ class HeadSpec(NamedTuple):
 
     @property
     def suit_tensor_cores(self) -> bool:
-        return self.dtype in (torch.float16, torch.bfloat16) and self.head_dim % 8 == 0
+        is_aligned = self.head_dim % 8 == 0 and self.value_dim % 8 == 0
+        return self.dtype in (torch.float16, torch.bfloat16) and is_aligned
 
 
 class Kernel(ABC):
@@ -61,6 +103,9 @@ class Kernel(ABC):
     is_varlen = True
     """Whether it takes any blocks, several in a call."""
     least_length = 1
+    most_grid_per_token = 16
+    """A call's grid is its longest block times its count of blocks. This bounds that, for each token of the call."""
+    takes_latent_widths = False
     serves_library_ring = False
     """Whether ring-flash-attn calls this kernel too."""
 
@@ -70,8 +115,15 @@ class Kernel(ABC):
     def check_version(self) -> None:  # noqa: B027 (most have nothing to check)
         """Raises if the library has faults that the self-check's small blocks would not show."""
 
-    def corner_of(self, block: Block) -> tuple[int, int] | None:
-        """How many of the first queries and keys it takes, if any."""
+    def padded_widths(self, key_dim: int, value_dim: int) -> tuple[int, int]:
+        """Return the widths at which it computes keys and values of these widths."""
+        if self.takes_latent_widths and (key_dim, value_dim) == LATENT_WIDTHS:
+            return LATENT_WIDTHS
+        widest = max(key_dim, value_dim)
+        return widest, widest
+
+    def corner_of(self, block: Block, repeats: int = 1) -> tuple[int, int] | None:
+        """Return how many of the first queries and keys it takes, if any. A layer runs the block `repeats` times."""
         return len(block.queries), len(block.keys)
 
     @abstractmethod

@@ -8,7 +8,7 @@ from importlib import metadata
 import torch
 
 from llamafactory_sp.attention.block_batch import BlockBatch
-from llamafactory_sp.attention.kernels import cpu, cudnn, flash, tiled
+from llamafactory_sp.attention.kernels import cpu, cudnn, efficient, flash, tiled
 from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpec, Kernel, Qkv, Softmax
 from llamafactory_sp.devices.self_check import passing, require_agreement
 from llamafactory_sp.distributed.world import World
@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 FASTEST_FIRST = (
     flash.FlashAttention3Kernel(),  # reported at 1.13 times cuDNN on an H100, and it builds no plans
     *(cudnn.CudnnKernel(), flash.FlashAttention4Kernel(), flash.FlashAttention2Kernel(), flash.TorchFlashKernel()),
+    efficient.EfficientKernel(),
     cpu.CpuFlashKernel(),
 )
 BY_OPTION = {kernel.option: kernel for kernel in FASTEST_FIRST if kernel.option}
@@ -67,8 +68,12 @@ def _check(kernel: Kernel, heads: HeadSpec) -> None:
         key_lengths = [length * (1 if causal else 2) for length in lengths]
         runs = zip(consecutive(lengths), consecutive(key_lengths), strict=True)
         blocks = BlockBatch([Block(queries, keys, causal, window) for queries, keys in runs], heads.device)
-        query, dout = random(2, sum(lengths), heads.num_heads, heads.head_dim)
-        inputs = Qkv(query, *random(2, sum(key_lengths), heads.num_kv_heads, heads.head_dim))
+        inputs = Qkv(
+            query=random(sum(lengths), heads.num_heads, heads.head_dim),
+            key=random(sum(key_lengths), heads.num_kv_heads, heads.head_dim),
+            value=random(sum(key_lengths), heads.num_kv_heads, heads.value_dim),
+        )
+        dout = random(sum(lengths), heads.num_heads, heads.value_dim)
         ours, plain = (one.forward(inputs, blocks, softmax) for one in (kernel, PLAIN))
         require_agreement([ours.output, ours.lse.exp()], [plain.output, plain.lse.exp()], heads.dtype)
         merged = AttentionResult((0.5 * plain.output).to(heads.dtype), plain.lse + 0.7)

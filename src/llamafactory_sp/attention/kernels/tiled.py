@@ -15,7 +15,6 @@ from llamafactory_sp.attention.kernels.interface import (
     Softmax,
     accumulator_dtype,
 )
-from llamafactory_sp.attention.merge import plain_merge
 
 
 class TiledKernel(Kernel):
@@ -30,23 +29,26 @@ class TiledKernel(Kernel):
     def fits(self, heads: HeadSpec) -> bool:
         return True
 
+    def padded_widths(self, key_dim: int, value_dim: int) -> tuple[int, int]:
+        return key_dim, value_dim
+
     def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:
         query, key, value = _widen_and_group(inputs)
-        output = torch.zeros_like(query)
+        output = query.new_zeros(*query.shape[:-1], value.shape[-1])
         lse = query.new_full(query.shape[:-1], -torch.inf)
         for queries, keys, is_hidden in self._tiles(blocks):
             scores = _scores(query[queries], key[keys], softmax, is_hidden)
-            tile = AttentionResult(
-                torch.einsum("qhgk,khd->qhgd", scores.softmax(-1), value[keys]), scores.logsumexp(-1)
-            )
-            plain_merge(AttentionResult(output[queries], lse[queries]), tile)
+            tile_output = torch.einsum("qhgk,khd->qhgd", scores.softmax(-1), value[keys])
+            tile_lse = scores.logsumexp(-1)
+            output[queries].lerp_(tile_output, torch.sigmoid(tile_lse - lse[queries])[..., None])
+            lse[queries] = torch.logaddexp(lse[queries], tile_lse)
         return AttentionResult(output.flatten(1, 2), lse.flatten(1, 2))
 
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, blocks: BlockBatch, softmax: Softmax) -> Qkv:
         query, key, value = _widen_and_group(inputs)
-        dout = dout.to(query.dtype).reshape(query.shape)
+        dout = dout.to(query.dtype).reshape(*query.shape[:-1], -1)
         lse = merged.lse.reshape(*query.shape[:-1], 1)
-        expected_grad = (dout * merged.output.reshape(query.shape)).sum(-1, keepdim=True)
+        expected_grad = (dout * merged.output.reshape(dout.shape)).sum(-1, keepdim=True)
         grad_query, grad_key, grad_value = map(torch.zeros_like, (query, key, value))
         for queries, keys, is_hidden in self._tiles(blocks):
             scores = _scores(query[queries], key[keys], softmax, is_hidden)

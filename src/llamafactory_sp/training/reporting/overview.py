@@ -6,15 +6,13 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
-from llamafactory_sp.attention.kernels.selection import describe
-from llamafactory_sp.attention.recurrent.selection import describe_recurrent
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.errors import counted
-from llamafactory_sp.families import decoder_of
 from llamafactory_sp.training.setup.arguments import compute_dtype
+from llamafactory_sp.training.setup.attention import describe_attention
 from llamafactory_sp.training.setup.layout import Layout
 
 logger = logging.getLogger(__name__)
@@ -22,15 +20,11 @@ logger = logging.getLogger(__name__)
 
 def show_overview(model: nn.Module, fused: Sequence[str], data: PreparedData, options: Options, layout: Layout) -> None:
     """All ranks call this together."""
-    kernels = describe(layout.attention.kernels) if layout.support.is_shardable else "the model's own"
-    decoder = decoder_of(layout.description.config)
-    spec = decoder.recurrence if decoder.has_recurrent_layers and layout.support.is_shardable else None
     lines = [
         f"Ranks: {_ranks(layout)}",
         f"Groups: {_groups(layout)}",
         f"Engine: {layout.engine.name if layout.world.size > 1 or layout.engine.arguments else 'one process'}",
-        f"Attention in {str(compute_dtype(options)).removeprefix('torch.')}: {kernels}",
-        *([f"Recurrent layers: {describe_recurrent(layout.attention.recurrent, spec)}"] if spec else ()),
+        *describe_attention(layout.attention, layout.description.config, compute_dtype(options)),
         f"Fused: {', '.join(fused) or 'nothing'}",
         f"Parameters: {_parameters(model, options)}",
         *_data(data),

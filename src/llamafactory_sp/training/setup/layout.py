@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from transformers import TrainingArguments
 
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
-from llamafactory_sp.attention.recurrent.selection import choose_recurrent_kernels
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.batches import Order, ShardDataset, ShardLoader
 from llamafactory_sp.data.folders import is_folder_shared
@@ -30,7 +29,8 @@ from llamafactory_sp.models.support import Support, check_model
 from llamafactory_sp.training.engines.choice import choose_engine, engine_problems
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.setup.arguments import compute_dtype, training_arguments
-from llamafactory_sp.training.setup.fast_path import attention_settings, fused_work, head_spec, recomputation_for
+from llamafactory_sp.training.setup.attention import attention_settings, head_spec
+from llamafactory_sp.training.setup.fast_path import fused_work, recomputation_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,9 +101,7 @@ def lay_out(description: ModelDescription, options: Options, world: World, *, sa
     if support.is_shardable:
         heads, has_adapter = head_spec(decoder, compute_dtype(options), world), options.run.finetuning_type == "lora"
         fused = fused_work(model.fused_kernels, decoder, heads, arguments, world, has_adapter=has_adapter)
-        attention = attention_settings(model.flash_attn, parallel, heads, fused, world)
-        if decoder.has_recurrent_layers:
-            attention = replace(attention, recurrent=choose_recurrent_kernels(decoder.recurrence, heads, world))
+        attention = attention_settings(config, options, fused, world)
     ranks_per_machine, planner = max(world.gather(world.local_rank)) + 1, planner_for(config, parallel)
     return Layout(
         description=description,

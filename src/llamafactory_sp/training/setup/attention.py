@@ -1,0 +1,83 @@
+"""From the options to the attention kernels of a run. All ranks call these together."""
+
+from dataclasses import replace
+
+import torch
+from transformers import PreTrainedConfig
+
+from llamafactory_sp.attention.kernels.interface import HeadShape, HeadSpec, Kernel
+from llamafactory_sp.attention.kernels.selection import choose_kernels, describe
+from llamafactory_sp.attention.library_ring import load_zigzag_module
+from llamafactory_sp.attention.merge import fused_merge, plain_merge
+from llamafactory_sp.attention.micro_batch import AttentionSettings
+from llamafactory_sp.attention.recurrent.selection import choose_recurrent_kernels, describe_recurrent
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.distributed.world import World
+from llamafactory_sp.errors import UserError
+from llamafactory_sp.families import Family, decoder_of
+from llamafactory_sp.models.fused.choice import Fused
+from llamafactory_sp.training.setup.arguments import compute_dtype
+
+
+def head_spec(decoder: Family, dtype: torch.dtype, world: World) -> HeadSpec:
+    """Return the first layer's heads, which stand for the model in the self-checks of other fast code."""
+    return HeadSpec.of(decoder.head_shapes[0], world.device, dtype, has_softcap=bool(decoder.attention_softcap))
+
+
+def attention_settings(
+    config: PreTrainedConfig, options: Options, fused: tuple[Fused, ...], world: World
+) -> AttentionSettings:
+    """Choose and self-check the kernels for each shape of heads that the model has."""
+    decoder = decoder_of(config)
+    dtype = compute_dtype(options)
+    uses_library = options.parallel.ring_engine == "ring-flash-attn"
+    preference = options.model.flash_attn
+    if uses_library and preference == "auto":
+        preference = "fa2"
+
+    by_shape: dict[HeadShape, tuple[Kernel, ...]] = {}
+    for shape in dict.fromkeys(decoder.head_shapes):
+        heads = HeadSpec.of(shape, world.device, dtype, has_softcap=bool(decoder.attention_softcap))
+        by_shape[shape] = choose_kernels(preference, heads, world)
+    first_kernels = by_shape[decoder.head_shapes[0]]
+    if uses_library:
+        with world.together():
+            _check_library_ring(first_kernels)
+
+    settings = AttentionSettings(
+        kernels=first_kernels,
+        kernels_by_shape=by_shape,
+        merge=fused_merge if Fused.MERGE in fused else plain_merge,
+        uses_library_ring=uses_library,
+    )
+    if decoder.has_recurrent_layers:
+        recurrent = choose_recurrent_kernels(decoder.recurrence, head_spec(decoder, dtype, world), world)
+        settings = replace(settings, recurrent=recurrent)
+    return settings
+
+
+def describe_attention(settings: AttentionSettings, config: PreTrainedConfig, dtype: torch.dtype) -> list[str]:
+    """Return the log's lines on the kernels: one for each shape of heads, and one for any recurrent layers."""
+    title = f"Attention in {str(dtype).removeprefix('torch.')}"
+    if not settings.kernels_by_shape:
+        return [f"{title}: the model's own"]
+    lines = []
+    for shape, kernels in settings.kernels_by_shape.items():
+        which = f", for {shape}" if len(settings.kernels_by_shape) > 1 else ""
+        lines.append(f"{title}{which}: {describe(kernels)}")
+    decoder = decoder_of(config)
+    if decoder.has_recurrent_layers and decoder.recurrence:
+        lines.append(f"Recurrent layers: {describe_recurrent(settings.recurrent, decoder.recurrence)}")
+    return lines
+
+
+def _check_library_ring(kernels: tuple[Kernel, ...]) -> None:
+    remedy = "Install the flash extra and train in bf16 on GPUs with flash_attn: fa2, or use ring_engine: native."
+    if not any(kernel.serves_library_ring for kernel in kernels):
+        raise UserError(
+            f"ring_engine=ring-flash-attn needs the flash-attn kernel, but {kernels[-1].name} would run. {remedy}"
+        )
+    try:
+        load_zigzag_module()
+    except ImportError as error:
+        raise UserError(f"ring_engine=ring-flash-attn could not be loaded: {error}. {remedy}") from None
