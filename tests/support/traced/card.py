@@ -1,22 +1,24 @@
 """The traced card itself: it sees every operator, sends those of CUDA to fake tensors, and keeps the ledger."""
 
+import math
 import sys
 import weakref
 from collections import Counter
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from pathlib import Path
 
 import torch
 
 from tests.support.traced import private
-from tests.support.traced.costs import arithmetic, bytes_of, bytes_sent, memory_traffic, tensors_in
+from tests.support.traced.costs import arithmetic, bytes_of, bytes_sent, memory_traffic
 from tests.support.traced.ledger import HOST_LINK_RATE, LINK_RATE, Kernel, Step, Wait
-from tests.support.traced.private import FakeTensor, storage_id
+from tests.support.traced.private import FakeTensor, storage_id, tensors_in
 from tests.support.traced.streams import Stream, Timeline
 
 CUDA = torch.device("cuda", 0)
 _BLOCK_BYTES = 512
 _MOST_KNOWN_VALUES = 2**22
+_MOST_GUESSED_VALUES = 16
 _PLUMBING = (str(Path(__file__).parent), "/torch/_", "/torch/utils/", "/torch/nn/", "/torch/overrides", "compiling.py")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 
@@ -26,10 +28,10 @@ def is_on_card(tensor):
 
 
 def values_of(tensor):
-    """Scalars and small tensors of integers keep their values on the card. All others read as ones."""
+    """What is known of a tensor's values. Unknown ones read as 1."""
     if not is_on_card(tensor):
         return tensor
-    return tensor.known if hasattr(tensor, "known") else torch.ones(tensor.shape, dtype=tensor.dtype)
+    return tensor.known if hasattr(tensor, "known") else torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
 
 
 class Card(private.TorchDispatchMode):
@@ -38,7 +40,8 @@ class Card(private.TorchDispatchMode):
         self.timeline = Timeline()
         self.step = Step()
         self.live_bytes = self.most_bytes = 0
-        self._fake = private.fake_mode()
+        self._fake = private.FakeOperators()
+        self._fused_results = {}
         self._held = {}
         self._held_by_place = Counter()
         self._is_fusing = False
@@ -88,19 +91,30 @@ class Card(private.TorchDispatchMode):
 
         @wraps(function)
         def call(*args, **settings):
+            key = (function, private.signature_of(args), private.signature_of(settings))
+            if key not in self._fused_results:
+                self._fused_results[key] = self._effects_of(function, args, settings)
+            shapes, places_written = self._fused_results[key]
+            result = private.tree_map_only(torch.Tensor, partial(torch.empty_like, device=CUDA), shapes)
             inputs = tensors_in(args, settings)
-            versions = list(map(private.version_of, inputs))
-            self._is_fusing = True
-            try:
-                result = function(*args, **settings)
-            finally:
-                self._is_fusing = False
-            written = [one for one, version in zip(inputs, versions, strict=True) if private.version_of(one) != version]
-            fresh = self._hold_fresh(tensors_in(result), inputs)
-            self.launch(f"fused {function.__name__}", bytes_of(inputs + written + fresh), inputs)
+            distinct = list({_memory_of(tensor): tensor for tensor in inputs}.values())
+            written = [inputs[place] for place in places_written]
+            self.launch(f"fused {function.__name__}", bytes_of(distinct + written + tensors_in(result)), inputs)
             return result
 
         return call
+
+    def _effects_of(self, function, args, settings):
+        """Returns its results as meta tensors, and which of its input tensors it writes to."""
+        inputs = tensors_in(args, settings)
+        versions = list(map(private.version_of, inputs))
+        self._is_fusing = True
+        try:
+            result = function(*args, **settings)
+        finally:
+            self._is_fusing = False
+        written = [place for place, tensor in enumerate(inputs) if private.version_of(tensor) != versions[place]]
+        return private.tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), result), written
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -120,7 +134,7 @@ class Card(private.TorchDispatchMode):
         inputs = tensors_in(args, kwargs)
         target = getattr(kwargs.get("device"), "type", None)
         if target != "cuda" and not any(map(is_on_card, inputs)):
-            return operator(*args, **kwargs)
+            return _on_host_alone(operator, args, kwargs, inputs)
         if name == "_to_copy" and target == "meta":
             return torch.empty(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device="meta")
         if name in ("_local_scalar_dense", "equal") or target == "cpu" or (name == "copy_" and not is_on_card(args[0])):
@@ -134,8 +148,8 @@ class Card(private.TorchDispatchMode):
             return _with_values(operator, args, kwargs)
         source = tensors_in(args)[-1]
         self._copy_between(operator, args, kwargs, source, "read")
-        if name == "copy_" and not hasattr(source, "known") and source.numel() > _MOST_KNOWN_VALUES:
-            return args[0]  # the host's pages stay untouched, so offloading takes no real memory
+        if source.numel() > _MOST_KNOWN_VALUES:
+            return _without_values(operator, args, kwargs)
         return _with_values(operator, args, kwargs)
 
     def _copy_between(self, operator, args, kwargs, source, cause):
@@ -150,12 +164,11 @@ class Card(private.TorchDispatchMode):
         elif torch.Tag.dynamic_output_shape in operator.tags and kwargs.get("output_size") is None:
             self.wait(name)  # for the size of the result
             return private.tree_map_only(torch.Tensor, self._placed, _with_values(operator, args, kwargs))
-        if name == "copy_" and _is_same_memory(*args[:2]):
-            return args[0]
+        if name == "copy_" and _memory_of(args[0]) == _memory_of(args[1]):
+            return args[0]  # torch skips a copy of a tensor onto itself
         if name == "_grouped_mm":
             self._check_grouped_product(*args[:2])
-        with self._fake:
-            result = operator(*args, **kwargs)
+        result = self._fake(operator, args, kwargs)
         inputs = tensors_in(args, kwargs)
         outputs = [tensor for tensor in tensors_in(result) if is_on_card(tensor)]
         if "c10d" in operator.namespace:
@@ -231,10 +244,8 @@ def _storages(tensors):
     return [storage_id(tensor.untyped_storage()) for tensor in tensors if is_on_card(tensor)]
 
 
-def _is_same_memory(first, second):
-    """Torch skips a copy of a tensor onto itself."""
-    places = [(*_storages([one]), one.storage_offset(), one.shape, one.stride(), one.dtype) for one in (first, second)]
-    return places[0] == places[1]
+def _memory_of(tensor):
+    return storage_id(tensor.untyped_storage()), tensor.storage_offset(), private.signature_of(tensor)
 
 
 def _launches_kernel(operator, fresh):
@@ -251,18 +262,56 @@ def _with_values(operator, args, kwargs):
     return operator(*args, **kwargs)
 
 
+def _on_host_alone(operator, args, kwargs, inputs):
+    """Offloaded weights and their optimizer are not computed either."""
+    sizes = [tensor.numel() for tensor in inputs if tensor.is_floating_point() and not tensor.is_meta]
+    if private.name_of(operator) == "zeros":
+        sizes.append(math.prod(args[0]))
+    goes_to_meta = kwargs.get("device") == torch.device("meta")
+    if max(sizes, default=0) <= _MOST_KNOWN_VALUES or operator.is_view or goes_to_meta or operator.namespace != "aten":
+        return operator(*args, **kwargs)
+    return _without_values(operator, args, kwargs)
+
+
+def _without_values(operator, args, kwargs):
+    """Gives the host results whose pages stay untouched, so that they take neither time nor real memory."""
+
+    def on_meta(tensor):
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    def on_host(tensor):
+        make = torch.empty if tensor.numel() > _MOST_KNOWN_VALUES else torch.ones
+        return make(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+    if torch.Tag.inplace_view in operator.tags:
+        return operator(*args, **kwargs)
+    if private.name_of(operator).endswith("_"):
+        return args[0]
+    if "out" in kwargs:
+        return kwargs["out"]
+    if "device" in kwargs:
+        kwargs = kwargs | {"device": torch.device("meta")}
+    args, kwargs = private.tree_map_only(torch.Tensor, on_meta, (args, kwargs))
+    return private.tree_map_only(torch.Tensor, on_host, operator(*args, **kwargs))
+
+
 def _follow_values(operator, args, kwargs, outputs):
+    """Gives the outputs their values where the host may come to depend on them, as on lengths and positions."""
     name = private.name_of(operator)
-    is_small = all(one.numel() <= (1 if one.is_floating_point() else _MOST_KNOWN_VALUES) for one in outputs)
-    has_values = all(
-        hasattr(one, "known") or one.numel() == 1 if is_on_card(one) else not one.is_meta
-        for one in tensors_in(args, kwargs)
-    )
-    if outputs and is_small and has_values and "empty" not in name:
+    inputs = tensors_in(args, kwargs)
+    is_large = not operator.is_view and any(one.numel() > _MOST_KNOWN_VALUES for one in outputs)
+    if not outputs or "empty" in name or is_large:
+        return
+    unknown = [one for one in inputs if (not hasattr(one, "known") if is_on_card(one) else one.is_meta)]
+    if all(one.numel() == 1 or not one.is_floating_point() for one in outputs):
+        follows = all(is_on_card(one) and one.numel() <= _MOST_GUESSED_VALUES for one in unknown)
+    else:  # a tower may work its masks out in floats
+        follows = not unknown and any(map(is_on_card, inputs)) and not _is_in_layer()
+    if name == "any" and outputs[0].ndim == 0 and unknown:
+        outputs[0].known = torch.tensor(False)  # or DeepSpeed would find an overflow, and skip the step
+    elif follows and not any(one.numel() > 1 and one.is_floating_point() for one in unknown):
         for output, known in zip(outputs, tensors_in(_with_values(operator, args, kwargs)), strict=True):
             output.known = known
-    elif name == "any" and outputs[0].ndim == 0:
-        outputs[0].known = torch.tensor(False)  # or DeepSpeed would find an overflow, and skip the step
 
 
 @cache

@@ -1,17 +1,12 @@
 """The arithmetic and the memory traffic of torch's operators on a GPU."""
 
-import torch
-
 from tests.support.traced import private
+from tests.support.traced.private import tensors_in
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_grouped_mm")
 _GATHERS = ("embedding", "index", "index_select", "gather")
 _SCATTERS = ("index_add_", "index_copy_", "index_put_", "_index_put_impl_", "scatter_add_", "scatter_")
 _OVERWRITES = ("copy_", "fill_", "zero_", "_foreach_copy_", "normal_", "uniform_")
-
-
-def tensors_in(*trees):
-    return [leaf for leaf in private.tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
 
 
 def bytes_of(tensors):

@@ -1,6 +1,7 @@
 """Makes torch's public CUDA functions answer for the traced card."""
 
 import os
+import warnings
 from types import SimpleNamespace
 
 import torch
@@ -45,6 +46,7 @@ _ANSWERS = {
 def install():
     """Returns the card, which counts while it is entered. Call this before transformers is imported."""
     card = Card()
+    warnings.filterwarnings("ignore", "'pin_memory' argument")  # the loader finds no driver to pin with
     private.pretend_to_have_a_driver()
     torch.autograd.set_multithreading_enabled(False)  # the card is a dispatch mode of this thread
     for name, answer in _ANSWERS.items():

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -9,18 +10,78 @@ import torch.distributed as dist
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-__all__ = ["FakeTensor", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+__all__ = ["FakeTensor", "TorchDispatchMode", "tree_map_only"]
 
 TO_COPY = torch.ops.aten._to_copy.default
 cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
+_FIRST_ARGUMENT = object()
 _kept_alive = []
 
 
-def fake_mode():
-    return FakeTensorMode(allow_non_fake_inputs=True)
+class FakeOperators:
+    """Runs operators on fake CUDA tensors. It remembers the shapes of results, as torch is slow to find them."""
+
+    def __init__(self):
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._results = {}
+
+    def __call__(self, operator, args, kwargs):
+        if operator.is_view and isinstance(args[0], FakeTensor):
+            with fake_tensor.in_kernel_invocation_manager(self._mode):
+                views = operator(*args, **kwargs)
+            return list(map(self._on_card, views)) if isinstance(views, list) else self._on_card(views)
+        if operator.namespace != "aten" or torch.Tag.inplace_view in operator.tags:
+            return self._run(operator, args, kwargs)
+        key = (operator, signature_of(args), signature_of(kwargs))
+        if (remembered := self._results.get(key)) is _FIRST_ARGUMENT:
+            return args[0]
+        if remembered is not None:
+            return self._on_card(torch.empty_strided(*remembered[:2], dtype=remembered[2], device="meta"))
+        result = self._run(operator, args, kwargs)
+        if args and result is args[0]:
+            self._results[key] = _FIRST_ARGUMENT
+        elif isinstance(result, FakeTensor) and _is_new(result, args, kwargs):
+            self._results[key] = signature_of(result)
+        return result
+
+    def _run(self, operator, args, kwargs):
+        with self._mode:
+            return operator(*args, **kwargs)
+
+    def _on_card(self, tensor):
+        return tensor if isinstance(tensor, FakeTensor) else FakeTensor(self._mode, tensor, torch.device("cuda", 0))
+
+
+def _is_new(result, *arguments):
+    earlier = [storage_id(one.untyped_storage()) for one in tensors_in(arguments)]
+    return result.fake_device.type == "cuda" and storage_id(result.untyped_storage()) not in earlier
+
+
+def signature_of(value):
+    """All of an argument that decides the shapes of an operator's results, in a form that can be hashed."""
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, isinstance(value, FakeTensor)
+    if type(value) in (list, tuple):
+        return tuple(map(signature_of, value))
+    if isinstance(value, dict):
+        return tuple(value), signature_of(tuple(value.values()))
+    return type(value), value
+
+
+def tensors_in(*values):
+    """The tensors among these values, and in their lists and dicts."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(*value)
+        elif isinstance(value, dict):
+            found += tensors_in(*value.values())
+    return found
 
 
 def is_under_another_fake_mode():
@@ -33,10 +94,15 @@ def name_of(operator):
 
 
 def named_arguments(operator, args, kwargs):
-    names = (argument.name for argument in operator._schema.arguments)
-    return dict(zip(names, args, strict=False)) | kwargs
+    return dict(zip(_argument_names(operator), args, strict=False)) | kwargs
 
 
+@cache
+def _argument_names(operator):
+    return [argument.name for argument in operator._schema.arguments]
+
+
+@cache
 def written_arguments(operator):
     arguments = operator._schema.arguments
     return [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]

@@ -5,27 +5,32 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
+from unittest.mock import Mock
 
 import transformers
 
 import llamafactory_sp.training.run  # noqa: F401 (imported once here, so that each job need not)
 from llamafactory_sp.devices import compiling, self_check
 from llamafactory_sp.distributed import heartbeat, world
-from llamafactory_sp.models import loading
+from llamafactory_sp.models import loading, weight_files
 from tests.support.traced import triton_kernels
 
+_SLOW_IMPORTS = ("deepspeed.runtime.engine", "peft.tuners.lora.bnb")
 _load_weights = loading.load_weights
 
 
 def install(card):
     transformers.utils.import_utils.is_fake_tensor = lambda tensor: False  # or it builds masks that a real run skips
-    import_module("deepspeed.runtime.engine")
+    for name in _SLOW_IMPORTS:
+        import_module(name)
     triton_kernels.install(card)
+    import_module("deepspeed.ops.op_builder").CPUAdamBuilder.load = Mock()  # minutes of compiling, for the host's step
     compiling._optimised = cache(card.as_one_kernel)
     world._high_priority = lambda timeout: None
     _replace(heartbeat.heartbeat, nullcontext)
     _replace(self_check.require_agreement, _require_equal_shapes)
     _replace(loading.load_weights, _load_shapes)
+    _replace(weight_files.weight_files, lambda options, **_: [])
 
 
 def _replace(old, new):
@@ -42,4 +47,8 @@ def _require_equal_shapes(results, plain, dtype):
 def _load_shapes(config, options, dtype, *, on_meta=False, **placement):
     """ZeRO-3 cuts each weight up on the card as it is made. Otherwise the weights wait on the meta device."""
     is_sharded = transformers.integrations.is_deepspeed_zero3_enabled()
-    return _load_weights(config, replace(options, train_from_scratch=True), dtype, on_meta=not is_sharded, **placement)
+    model = _load_weights(config, replace(options, train_from_scratch=True), dtype, on_meta=not is_sharded, **placement)
+    if transformers.integrations.deepspeed_config() and not is_sharded:
+        # DeepSpeed needs the weights to stay the same objects as they move, which those on the meta device cannot.
+        model.to("cuda").tie_weights()
+    return model
