@@ -58,7 +58,7 @@ def chosen(card, monkeypatch):
         (H100, PACKAGES, "disabled", {}, "plain"),
         (H100, ["flash-attn"], "auto", {"has_softcap": True}, "fa2"),
         (H100, (), "auto", {"has_softcap": True}, "plain"),
-        (H100, PACKAGES, "auto", {"dtype": torch.float32}, "plain"),
+        (H100, PACKAGES, "auto", {"dtype": torch.float32}, "efficient"),
         (H100, PACKAGES, "auto", {"head_dim": 100}, "plain"),
         (H100, PACKAGES, "auto", {"head_dim": 512}, "efficient"),
         ((7, 5), PACKAGES, "auto", {"dtype": torch.float16}, "efficient"),

@@ -3,17 +3,21 @@
 import copy
 import json
 import re
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoProcessor
+from transformers import AutoConfig, AutoProcessor
 from transformers.models.pixtral import modeling_pixtral
 
 import llamafactory_sp
+from llamafactory_sp.attention.kernels import selection
+from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.families import VISION_FAMILIES
+from llamafactory_sp.families.mistral3 import PixtralMedia
 from llamafactory_sp.families.qwen_vl import QwenMedia
 from llamafactory_sp.models.bridge import connect
 from tests.support.commands import ROOT, TRAIN_SCRIPT, run_command
@@ -96,7 +100,8 @@ def test_videos_give_the_stock_step(step_of, tmp_path, model_type):
         *(swept(name, engine, False) for name in LATER for engine in ("zero3", "fsdp2")),
     ],
 )
-def test_ranks_and_groups_without_an_image(step_of, tmp_path, model_type, engine, frozen):
+def test_ranks_and_groups_without_an_image(step_of, tmp_path, monkeypatch, model_type, engine, frozen):
+    monkeypatch.setattr(PixtralMedia, "pieces_at_once", 1)  # so that ranks need unequal counts of tower calls
     options = step_of(model_type) | AT_SCALE[engine] | {"packing": False, "gradient_accumulation_steps": 2}
     options |= dict.fromkeys(UNFROZEN, frozen)
     rows, stock = image_rows(options, tmp_path, [3 if model_type == "mistral3" else 1, 0, 0])
@@ -206,17 +211,28 @@ def test_each_rank_decodes_and_encodes_its_share_only(step_of, tmp_path, monkeyp
     assert sorted(piece.item.sources[0] for of_rank in by_rank for piece in of_rank[-1]) == sorted(paths)
 
 
-def test_mistrals_tower_never_builds_a_mask_over_several_images(step_of, tmp_path, monkeypatch):
-    masked, build = [], modeling_pixtral.generate_block_attention_mask
-    monkeypatch.setattr(
-        modeling_pixtral,
-        "generate_block_attention_mask",
-        lambda sizes, like: masked.append(sizes) or build(sizes, like),
-    )
-    options = step_of("mistral3", 1)
+@pytest.mark.parametrize(
+    "model_type", ["qwen2_5_vl", "mistral3", "gemma4", *map(swept, ("qwen2_vl", "qwen3_vl", "qwen3_5", "glm4v"))]
+)
+def test_a_towers_layer_attends_in_one_call_for_all_images_and_windows(step_of, tmp_path, monkeypatch, model_type):
+    calls = []
+    forward = CpuFlashKernel.forward
+
+    def counted(kernel, inputs, blocks, softmax):
+        calls.append((len(blocks), blocks.causal))
+        return forward(kernel, inputs, blocks, softmax)
+
+    monkeypatch.setattr(CpuFlashKernel, "forward", counted)
+    monkeypatch.setattr(selection, "_check", lambda *_: None)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
+    monkeypatch.setattr(modeling_pixtral, "generate_block_attention_mask", None)
+    options = step_of(model_type, 1) | dict.fromkeys(UNFROZEN, True)
     rows = [chat("<image>" * 3, "Noise.") | {"images": save_images(tmp_path, *SIZES[:3])}]
-    (calls,) = run_ranks(1, lambda: llamafactory_sp.train(options, train_dataset=rows) and masked)
-    assert list(map(len, calls)) == [1, 1, 1]
+    (made,) = run_ranks(1, lambda: llamafactory_sp.train(options, train_dataset=rows) and calls)
+    layers = AutoConfig.from_pretrained(options["model_name_or_path"]).vision_config.num_hidden_layers
+    tower_calls = list(takewhile(lambda call: not call[1], made))  # the decoder starts with a causal one
+    assert len(tower_calls) == layers
+    assert all(blocks >= 3 for blocks, _ in tower_calls)
 
 
 def test_a_file_that_fails_to_decode_stops_every_rank(step_of, tmp_path):

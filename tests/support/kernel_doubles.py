@@ -24,7 +24,7 @@ cudnn_plans = {}
 
 def _blocks(q, k, v, lengths, scale, causal, window=(-1, -1), softcap=0.0):
     cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k = lengths
-    assert q.dtype == k.dtype == v.dtype != torch.float32
+    assert q.dtype == k.dtype == v.dtype
     assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32
     assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
     assert q.shape[-1] % 8 == 0
@@ -53,6 +53,7 @@ def _check_widths(name, key_dim, value_dim):
 def _forward(name, q, k, v, lengths, scale, causal, window=(-1, -1), softcap=0.0):
     calls.append((name, window[0]))
     _check_widths(name, q.shape[-1], v.shape[-1])
+    assert q.dtype != torch.float32 or name == "efficient"
     blocks = list(_blocks(q, k, v, lengths, scale, causal, window, softcap))
     out = torch.cat([torch.einsum("hqk,khd->qhd", scores.softmax(-1), values) for _, _, scores, _, values in blocks])
     lse = torch.cat([scores.logsumexp(-1) for _, _, scores, _, _ in blocks], 1)  # [H, T]

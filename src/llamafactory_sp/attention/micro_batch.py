@@ -40,6 +40,8 @@ class AttentionSettings:
     """For a layer whose heads the config did not foretell."""
     kernels_by_shape: Mapping[HeadShape, tuple[Kernel, ...]] = field(default_factory=dict)
     """Those that passed the self-check with each shape of heads."""
+    tower_kernel: Kernel | None = None
+    """For a vision tower that takes our attention."""
     merge: Merge = plain_merge
     uses_library_ring: bool = False
     recurrent: RecurrentKernels = field(default_factory=RecurrentKernels)
@@ -52,12 +54,18 @@ class AttentionSettings:
             kernels.append(PLAIN)
         return kernels
 
+    def tower_kernel_for(self, heads: HeadSpec) -> Kernel:
+        """Return the one kernel that takes all of a tower's images."""
+        if self.tower_kernel and self.tower_kernel.fits(heads):
+            return self.tower_kernel
+        return self.kernels_for(heads)[-1]
+
 
 class MicroBatchAttention:
     """Travels with the batch to every layer. A plain class, because FSDP2 copies dataclasses and casts their floats."""
 
     def __init__(self, plan: Plan, group: CpGroup, settings: AttentionSettings) -> None:
-        self.plan, self.group, self._settings = plan, group, settings
+        self.plan, self.group, self.settings = plan, group, settings
         self.stash: Callable[[Tensor], Handle] | None = None
         """While set, it holds each result until the layer's recomputation, which then repeats no kernel and no ring."""
         self.result_bytes = 0
@@ -73,11 +81,9 @@ class MicroBatchAttention:
     ) -> Tensor:
         """Attention within each sample, for this rank's tokens: [T/P, H, D] and [T/P, K, D] -> [T/P, H, D]."""
         self.callers.add(layer)
+        inputs = in_compute_type(inputs)
         device = inputs.query.device
-        # Under autocast the rotary embedding leaves queries and keys in float32, which no fast GPU kernel takes.
-        dtype = matmul_dtype(device, inputs.value.dtype)
-        inputs = Qkv(*(tensor.to(dtype).contiguous() for tensor in inputs))
-        heads = HeadSpec.of(inputs.head_shape, device, dtype, has_softcap=bool(softmax.softcap))
+        heads = HeadSpec.of(inputs.head_shape, device, inputs.query.dtype, has_softcap=bool(softmax.softcap))
         backend = self._backend(heads, self.plan.simplest(mask))
         result = self._recall(layer)
         if result is None:
@@ -86,7 +92,7 @@ class MicroBatchAttention:
                 result = result if sinks is None else _with_sinks(result, sinks)
             if any(tensor.requires_grad for tensor in inputs):
                 self._keep(layer, result)
-        return _AttachBackward.apply(*inputs, sinks, result, backend, softmax)
+        return AttachBackward.apply(*inputs, sinks, result, backend, softmax)
 
     def finish_forward(self) -> None:
         """Calls from here on are recomputation."""
@@ -96,7 +102,7 @@ class MicroBatchAttention:
         """For layers that mix tokens through a state or a convolution."""
         if self._recurrence is None:
             exchange = partial(all_to_all, group=self.group.process_group)
-            self._recurrence = ShardRecurrence(self.plan, self.group.rank, exchange, self._settings.recurrent, device)
+            self._recurrence = ShardRecurrence(self.plan, self.group.rank, exchange, self.settings.recurrent, device)
         return self._recurrence
 
     def _keep(self, layer: Hashable, result: AttentionResult) -> None:
@@ -113,9 +119,15 @@ class MicroBatchAttention:
     def _backend(self, heads: HeadSpec, mask: Mask) -> Backend:
         if (heads, mask) not in self._backends:
             self._backends[heads, mask] = _build_backend(
-                self.plan, self.group, self._settings, heads, mask, self._ring_buffers
+                self.plan, self.group, self.settings, heads, mask, self._ring_buffers
             )
         return self._backends[heads, mask]
+
+
+def in_compute_type(inputs: Qkv) -> Qkv:
+    """Under autocast the rotary embedding leaves queries and keys in float32, which no fast GPU kernel takes."""
+    dtype = matmul_dtype(inputs.query.device, inputs.value.dtype)
+    return Qkv(*(tensor.to(dtype).contiguous() for tensor in inputs))
 
 
 def _build_backend(
@@ -148,7 +160,7 @@ def _with_sinks(result: AttentionResult, sinks: Tensor) -> AttentionResult:
     return AttentionResult(result.output.mul_((result.lse - lse).exp()[..., None]), lse)
 
 
-class _AttachBackward(torch.autograd.Function):
+class AttachBackward(torch.autograd.Function):
     """Connects a result, fresh or kept, to its inputs."""
 
     @staticmethod

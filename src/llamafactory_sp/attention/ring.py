@@ -1,22 +1,20 @@
 """Ring attention: queries stay where they are, while keys and values visit every rank of the group."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Protocol
+from itertools import chain
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from llamafactory_sp.attention.block_batch import BlockBatch
+from llamafactory_sp.attention.block_batch import Varlen
 from llamafactory_sp.attention.kernels.interface import AttentionResult, Qkv, Softmax, accumulator_dtype
 from llamafactory_sp.attention.merge import Merge, Tensors, plain_merge
 from llamafactory_sp.attention.relay import Relay, RingBuffers
 from llamafactory_sp.attention.running_total import MOST_ROUNDINGS, RunningTotal
-from llamafactory_sp.attention.schedule import Call, Schedule
+from llamafactory_sp.attention.schedule import Call, Schedule, join_results
 from llamafactory_sp.attention.transport import Transport
-
-KeysAndValues = tuple[Tensor, Tensor]
 
 
 class Backend(Protocol):
@@ -35,75 +33,55 @@ class NativeRing:
     buffers: RingBuffers = field(default_factory=RingBuffers)
 
     def forward(self, inputs: Qkv, softmax: Softmax) -> AttentionResult:
-        def attend(call: Call, keys: KeysAndValues) -> AttentionResult:
-            return call.kernel.forward(_take(inputs.query, keys, call.blocks), call.blocks, softmax)
-
-        own_keys = (inputs.key, inputs.value)
+        schedule = self.schedule
         visitors = self._circulate(inputs)  # the first is on its way while we work on our own keys
-        total = RunningTotal(self._on_diagonal(partial(attend, keys=own_keys), inputs), self.merge.add_results)
-        for call in self.schedule.local:
-            total.add(call.blocks.queries, attend(call, own_keys))
-        for calls, keys in zip(self.schedule.remote, visitors, strict=True):
+        total = RunningTotal(
+            join_results(schedule.diagonal, lambda call: call.forward(inputs, softmax), len(inputs.query)),
+            self.merge.add_results,
+        )
+        for calls, shard in chain([(schedule.local, inputs)], zip(schedule.remote, visitors, strict=True)):
             for call in calls:
-                total.add(call.blocks.queries, attend(call, keys))
+                total.add(call.blocks.queries, call.forward(shard, softmax))
         output, lse = total.finish()
         return AttentionResult(output.to(inputs.query.dtype), lse)
 
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, softmax: Softmax) -> Qkv:
         """The gradient of a shard's keys and values follows them round the ring, and ends at their owner."""
 
-        def differentiate(call: Call, keys: KeysAndValues) -> Qkv:
-            take = call.blocks.queries.take
-            taken_inputs = _take(inputs.query, keys, call.blocks)
-            taken_result = AttentionResult(take(merged.output), take(merged.lse))
-            return call.kernel.backward(take(dout), taken_inputs, taken_result, call.blocks, softmax)
-
-        def key_gradients(call: Call, keys: KeysAndValues) -> KeysAndValues:
+        def key_gradients(call: Call, shard: Qkv) -> _KeyGradients:
             """Return the call's gradients of keys and values, after adding that of its queries to their total."""
-            grads = differentiate(call, keys)
+            grads = call.backward(dout, shard, merged, softmax)
             query_total.add(call.blocks.queries, [grads.query])
-            return grads.key, grads.value
+            return _KeyGradients(call.blocks.keys, (grads.key, grads.value))
 
-        own_keys = (inputs.key, inputs.value)
+        schedule = self.schedule
         visitors = self._circulate(inputs)
-        diagonal = self._on_diagonal(partial(differentiate, keys=own_keys), inputs)
-        query_total = RunningTotal(diagonal[:1], self.merge.add_gradients)
-        own_key_grads = diagonal[1:]
-        del diagonal  # so that a total which is upcast frees its 16-bit form
-        if self.schedule.most_key_sums > MOST_ROUNDINGS:
-            own_key_grads = [grad.to(accumulator_dtype(grad.dtype)) for grad in own_key_grads]
-        for call in self.schedule.local:
-            _add_and_release(own_key_grads, [(call.blocks, key_gradients(call, own_keys))])
+        own_grads = join_results(
+            schedule.diagonal, lambda call: call.backward(dout, inputs, merged, softmax), len(dout)
+        )
+        query_total = RunningTotal([own_grads.pop(0)], self.merge.add_gradients)
+        if schedule.most_key_sums > MOST_ROUNDINGS:
+            own_grads = [grad.to(accumulator_dtype(grad.dtype)) for grad in own_grads]
+        for call in schedule.local:
+            _add_and_release(own_grads, [key_gradients(call, inputs)])
 
-        if self.schedule.remote:
+        if schedule.remote:
             relay = self._relay("gradients", inputs, accumulator_dtype(inputs.key.dtype))
             for grad in relay.receive():
                 grad.zero_()
-            for calls, keys, hop in zip(self.schedule.remote, visitors, self.schedule.hops[1:], strict=True):
+            for calls, shard, hop in zip(schedule.remote, visitors, schedule.hops[1:], strict=True):
                 # The kernels run before the earlier ranks' sum is awaited, so they hide its transfer.
-                parts = [(call.blocks, key_gradients(call, keys)) for call in calls]
+                parts = [key_gradients(call, shard) for call in calls]
                 _add_and_release(relay.receive(), parts)
                 relay.send(hop)
-        (grad_query,) = query_total.finish()
-        if self.schedule.remote:
-            for grad, arrived in zip(own_key_grads, relay.receive(), strict=True):
+        (grad_query,) = query_total.finish()  # while the last hop is under way
+        if schedule.remote:
+            for grad, arrived in zip(own_grads, relay.receive(), strict=True):
                 grad[: len(arrived)].add_(arrived)
-        return Qkv(*(grad.to(inputs.query.dtype) for grad in (grad_query, *own_key_grads)))
+        return Qkv(*(grad.to(inputs.query.dtype) for grad in (grad_query, *own_grads)))
 
-    def _on_diagonal(self, compute: Callable[[Call], Tensors], inputs: Qkv) -> list[Tensor]:
-        """Return what the blocks of tokens against themselves give, contiguous and for the whole shard."""
-        if len(self.schedule.diagonal) == 1:
-            return [part.contiguous() for part in compute(self.schedule.diagonal[0])]
-        totals: list[Tensor] = []
-        for call in self.schedule.diagonal:
-            parts = compute(call)
-            totals = totals or [part.new_empty(len(inputs.query), *part.shape[1:]) for part in parts]
-            for total, part in zip(totals, parts, strict=True):
-                call.blocks.queries.put(total, part)
-        return totals
-
-    def _circulate(self, inputs: Qkv) -> Iterator[KeysAndValues]:
-        """Return the keys and values of earlier ranks, one pair for each remote step.
+    def _circulate(self, inputs: Qkv) -> Iterator[Qkv]:
+        """Return our queries with the keys and values of an earlier rank, once for each remote step.
 
         The first transfer starts with this call, and each later one before its predecessor is handed out.
         """
@@ -115,12 +93,12 @@ class NativeRing:
             buffer.copy_(own[: len(buffer)])
         relay.send(hops[0])
 
-        def visitors() -> Iterator[KeysAndValues]:
+        def visitors() -> Iterator[Qkv]:
             for hop in hops[1:]:
                 visitor = relay.receive()
                 relay.send(hop)
-                yield visitor
-            yield relay.receive()
+                yield Qkv(inputs.query, *visitor)
+            yield Qkv(inputs.query, *relay.receive())
 
         return visitors()
 
@@ -156,13 +134,14 @@ class SplitAndWhole:
         return [(self.split, slice(self.ring_length)), (self.whole, slice(self.ring_length, None))]
 
 
-def _take(query: Tensor, keys: KeysAndValues, blocks: BlockBatch) -> Qkv:
-    return Qkv(blocks.queries.take(query), *map(blocks.keys.take, keys))
+class _KeyGradients(NamedTuple):
+    tokens: Varlen
+    grads: Tensors
 
 
-def _add_and_release(totals: Tensors, parts: list[tuple[BlockBatch, KeysAndValues]]) -> None:
+def _add_and_release(totals: Tensors, parts: list[_KeyGradients]) -> None:
     """Add the parts to the totals and empty the list, so that none of them lives through the next ring step."""
     while parts:
-        blocks, part = parts.pop(0)
-        for total, grad in zip(totals, part, strict=True):
-            blocks.keys.add(total, grad)
+        tokens, grads = parts.pop(0)
+        for total, grad in zip(totals, grads, strict=True):
+            tokens.add(total, grad)

@@ -1,13 +1,15 @@
 """A rank's blocks, ring step by ring step, dealt to kernels and gathered into calls."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
+from torch import Tensor
+
 from llamafactory_sp.attention.block_batch import BlockBatch, deepest_overlap
-from llamafactory_sp.attention.kernels.interface import HeadSpec, Kernel
+from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpec, Kernel, Qkv, Softmax
 from llamafactory_sp.sharding.blocks import Block
 from llamafactory_sp.sharding.mask import CAUSAL, Mask
 from llamafactory_sp.sharding.plan import Plan
@@ -25,13 +27,28 @@ class Call(NamedTuple):
     kernel: Kernel
     blocks: BlockBatch
 
+    def forward(self, shard: Qkv, softmax: Softmax) -> AttentionResult:
+        """Return the result for the call's queries. `shard` holds the queries of one shard, and the keys of any."""
+        return self.kernel.forward(self._take(shard), self.blocks, softmax)
+
+    def backward(self, dout: Tensor, shard: Qkv, merged: AttentionResult, softmax: Softmax) -> Qkv:
+        """Return the gradients of the call's queries and keys. The arguments cover whole shards."""
+        take = self.blocks.queries.take
+        taken_result = AttentionResult(take(merged.output), take(merged.lse))
+        return self.kernel.backward(take(dout), self._take(shard), taken_result, self.blocks, softmax)
+
+    def _take(self, shard: Qkv) -> Qkv:
+        return Qkv(
+            self.blocks.queries.take(shard.query), self.blocks.keys.take(shard.key), self.blocks.keys.take(shard.value)
+        )
+
 
 class Schedule:
     """Shared by a micro-batch's layers of one kind, so that only the first of them uploads indices."""
 
     def __init__(self, plan: Plan, rank: int, heads: HeadSpec, kernels: Sequence[Kernel], mask: Mask = CAUSAL) -> None:
         """`kernels` run from the fastest to one that takes every block."""
-        most_tokens = MOST_ELEMENTS // (heads.num_heads * -(-heads.widest_dim // 64) * 64)
+        most_tokens = _most_tokens(heads)
 
         def dealt(blocks: Iterable[Block], repeats: int = 1) -> list[tuple[Kernel, Block]]:
             return [pair for block in blocks for pair in _deal(block, kernels, most_tokens - ADDED_TOKENS, repeats)]
@@ -54,6 +71,29 @@ class Schedule:
         """In the order in which the other ranks' keys arrive. Empty when no sample is split."""
         self.hops = [after - before for before, after in pairwise([0, *distances, plan.size])]
         """How many ranks the keys move on before each of those steps, and their gradient after the last."""
+
+
+def varlen_calls(blocks: Iterable[Block], heads: HeadSpec, kernel: Kernel) -> list[Call]:
+    """Gather blocks into the fewest calls of one kernel, without cutting any."""
+    batches = _batches(((kernel, block) for block in blocks), _most_tokens(heads))
+    return [Call(kernel, BlockBatch(batch.blocks, heads.device)) for batch in batches]
+
+
+def join_results(calls: Sequence[Call], compute: Callable[[Call], Sequence[Tensor]], length: int) -> list[Tensor]:
+    """Return contiguous tensors for all `length` tokens, from calls whose queries cover each token once."""
+    if len(calls) == 1:
+        return [part.contiguous() for part in compute(calls[0])]
+    totals: list[Tensor] = []
+    for call in calls:
+        parts = compute(call)
+        totals = totals or [part.new_empty(length, *part.shape[1:]) for part in parts]
+        for total, part in zip(totals, parts, strict=True):
+            call.blocks.queries.put(total, part)
+    return totals
+
+
+def _most_tokens(heads: HeadSpec) -> int:
+    return MOST_ELEMENTS // (heads.num_heads * -(-heads.widest_dim // 64) * 64)
 
 
 def _deal(block: Block, kernels: Sequence[Kernel], most_tokens: int, repeats: int) -> Iterator[tuple[Kernel, Block]]:

@@ -5,10 +5,12 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from llamafactory_sp.attention.kernels.interface import HeadShape
+from llamafactory_sp.attention.micro_batch import AttentionSettings
 from llamafactory_sp.attention.recurrent.selection import RecurrentSpec
-from llamafactory_sp.data.media.processor import MediaProcessor
+from llamafactory_sp.data.media.processor import MediaProcessor, TowerInputs
 
 FAMILIES: dict[str, type["Family"]] = {}
 """By the `model_type` in a config."""
@@ -41,6 +43,7 @@ class Family:
         self.text = text.per_layer_config[0] if text.is_heterogeneous else text
         """For reading only. Where layers differ, the first one's."""
         self._all_layers = text
+        self.vision: Any = getattr(config, "vision_config", None)
         self.is_multimodal = text is not config or any(getattr(config, name, None) for name in _TOWER_CONFIGS)
         self._has_logit_rule = text is config or FAMILIES.get(config.model_type, Family).keeps_logit_rule
 
@@ -99,6 +102,15 @@ class Family:
     def recurrence(self) -> RecurrentSpec | None:
         """Which kernels such layers need."""
         return None
+
+    @property
+    def tower_heads(self) -> HeadShape | None:
+        """The heads of a vision tower to which `encode_images` gives our attention."""
+        return None
+
+    def encode_images(self, body: Any, inputs: TowerInputs, settings: AttentionSettings) -> BaseModelOutputWithPooling:
+        """Run the tower and the projector. Stock SDPA suits a tower whose images or tiles all have one size."""
+        return body.get_image_features(**inputs, return_dict=True)
 
     def shrink(self) -> None:
         """Fits the sizes that only this family has to a config that was made small."""

@@ -4,9 +4,16 @@ An image keeps its shape and fills a budget of tokens. In the larger models, tho
 """
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
+import torch
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size
 
+from llamafactory_sp.attention.kernels.interface import HeadShape
+from llamafactory_sp.attention.micro_batch import AttentionSettings
+from llamafactory_sp.attention.separate import SeparateAttention
 from llamafactory_sp.data.conversation import Markup
 from llamafactory_sp.data.media.item import MediaItem
 from llamafactory_sp.data.media.processor import (
@@ -15,17 +22,20 @@ from llamafactory_sp.data.media.processor import (
     Piece,
     Pixels,
     Sizing,
+    TowerInputs,
     images_of,
     plain_image,
 )
+from llamafactory_sp.devices.upload import upload
 from llamafactory_sp.families.family import Family
+from llamafactory_sp.families.towers import TowerAttention, connect_tower
 
 _INPUTS = ("pixel_values", "image_position_ids")
 
 
 class Gemma4Media(MediaProcessor):
     two_way_flags = "mm_token_type_ids"
-    pieces_at_once = 16  # each image has a mask of its patches against its patches
+    pieces_at_once = 16  # the tower has 9 patches for each token
 
     @property
     def frame_tokens(self) -> list[str]:
@@ -56,6 +66,10 @@ class Gemma4Media(MediaProcessor):
         return {name: inputs[name][:, is_real] for name in _INPUTS}
 
 
+class Gemma4TowerMedia(Gemma4Media):
+    host_inputs = ("image_position_ids",)
+
+
 class Gemma4Text(Family):
     model_types = ("gemma4_text", "gemma4_unified_text")
     is_tested = True
@@ -66,8 +80,29 @@ class Gemma4(Family):
 
     model_types = ("gemma4",)
     is_tested = keeps_logit_rule = True
-    media = Gemma4Media
+    media = Gemma4TowerMedia
     projectors = ("embed_vision",)
+
+    @property
+    def tower_heads(self) -> HeadShape | None:
+        vision = self.vision
+        if vision is None:
+            return None
+        return HeadShape(vision.num_attention_heads, vision.num_key_value_heads, vision.head_dim, vision.head_dim)
+
+    def encode_images(self, body: Any, inputs: TowerInputs, settings: AttentionSettings) -> BaseModelOutputWithPooling:
+        connect_tower(body.vision_tower)
+        pixels = torch.as_tensor(inputs["pixel_values"])
+        positions = np.asarray(inputs["image_position_ids"])  # [images, patches, 2], and -1 for the padding at the end
+        lengths = []
+        for is_real in positions[..., 0] >= 0:
+            real_patches = int(is_real.sum())
+            assert is_real[:real_patches].all(), "there is padding among an image's patches"
+            # The padding attends to itself, which keeps the tokens in one run. The pooler drops it.
+            lengths += [real_patches, len(is_real) - real_patches]
+        attention = TowerAttention(SeparateAttention(lengths, settings))
+        uploaded = upload(torch.from_numpy(positions), pixels.device)
+        return body.get_image_features(pixels, uploaded, tower_attention=attention, return_dict=True)
 
 
 class Gemma4Unified(Family):

@@ -1,6 +1,6 @@
 """GLM-4.1V and its successors, which cut up images and give them positions as Qwen2-VL does."""
 
-from llamafactory_sp.families.family import Family
+from llamafactory_sp.families.qwen_tower import QwenTowerFamily
 from llamafactory_sp.families.qwen_vl import QwenMedia
 
 
@@ -9,7 +9,7 @@ class GlmMedia(QwenMedia):
     start, end = "<|begin_of_image|>", "<|end_of_image|>"
 
 
-class Glm4v(Family):
+class Glm4v(QwenTowerFamily):
     model_types = ("glm4v", "glm4v_moe")
     is_tested = True
     media = GlmMedia

@@ -2,10 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from transformers.image_processing_utils import get_size_dict
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.pixtral.image_processing_pixtral import get_resize_output_image_size
 
+from llamafactory_sp.attention.kernels.interface import HeadShape
+from llamafactory_sp.attention.micro_batch import AttentionSettings
+from llamafactory_sp.attention.separate import SeparateAttention
 from llamafactory_sp.data.conversation import Markup
 from llamafactory_sp.data.media.item import MediaItem
 from llamafactory_sp.data.media.processor import (
@@ -14,17 +19,20 @@ from llamafactory_sp.data.media.processor import (
     Piece,
     Pixels,
     Sizing,
+    TowerInputs,
     images_of,
     plain_image,
     shape_only,
 )
 from llamafactory_sp.families.family import Family
+from llamafactory_sp.families.towers import TowerAttention, connect_tower
 
 
 class PixtralMedia(MediaProcessor):
     """A grid ends with the number of pixels that the sides are rounded up to."""
 
-    pieces_at_once = 1  # the tower joins its images, and builds a mask of all their patches against all
+    pieces_at_once = 16  # they are padded to the largest, and the hidden states of all layers are kept
+    host_inputs = ("image_sizes",)
 
     @property
     def frame_tokens(self) -> list[str]:
@@ -68,3 +76,17 @@ class Mistral3(Family):
     model_types = ("mistral3",)
     is_tested = True
     media = PixtralMedia
+
+    @property
+    def tower_heads(self) -> HeadShape:
+        count = self.vision.num_attention_heads
+        width = self.vision.hidden_size // count
+        return HeadShape(count, count, width, width)
+
+    def encode_images(self, body: Any, inputs: TowerInputs, settings: AttentionSettings) -> BaseModelOutputWithPooling:
+        connect_tower(body.vision_tower)
+        sizes = inputs["image_sizes"].tolist()
+        patch = body.vision_tower.patch_size
+        lengths = [(height // patch) * (width // patch) for height, width in sizes]
+        attention = TowerAttention(SeparateAttention(lengths, settings))
+        return body.get_image_features(inputs["pixel_values"], sizes, tower_attention=attention, return_dict=True)

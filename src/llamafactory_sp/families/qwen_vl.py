@@ -25,13 +25,14 @@ from llamafactory_sp.data.media.processor import (
     plain_image,
     shape_only,
 )
-from llamafactory_sp.families.family import Family
+from llamafactory_sp.families.qwen_tower import QwenTowerFamily
 
 _SHORTEST_SIDE, _STEEPEST_RATIO, _CUT_RATIO = 28, 200, 180
 
 
 class QwenMedia(MediaProcessor):
     kinds: ClassVar[tuple[str, ...]] = ("image", "video")
+    host_inputs = ("image_grid_thw",)
     start, end = "<|vision_start|>", "<|vision_end|>"
 
     @property
@@ -136,7 +137,7 @@ class QwenMedia(MediaProcessor):
         return processor([frames], **settings, return_tensors="pt")["pixel_values_videos"]
 
 
-class QwenVl(Family):
+class QwenVl(QwenTowerFamily):
     model_types = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
     is_tested = True
     media = QwenMedia

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from llamafactory_sp.attention.micro_batch import AttentionSettings
 from llamafactory_sp.attention.transport import all_to_all
 from llamafactory_sp.data.shards import Shard
 from llamafactory_sp.distributed.world import CpGroup
@@ -14,7 +15,9 @@ from llamafactory_sp.families import family_of
 from llamafactory_sp.models.parts import Part, Parts
 
 
-def media_arguments(model: PreTrainedModel, shard: Shard, group: CpGroup) -> dict[str, object]:
+def media_arguments(
+    model: PreTrainedModel, shard: Shard, group: CpGroup, settings: AttentionSettings
+) -> dict[str, object]:
     """For the forward pass of a vision model's body."""
     if (route := shard.media) is None:
         return {}
@@ -26,8 +29,8 @@ def media_arguments(model: PreTrainedModel, shard: Shard, group: CpGroup) -> dic
         return {}
     with torch.set_grad_enabled(is_trained):
         by_call = []
-        for pixels in (*route.batches, *[route.dummy] * (calls - len(route.batches))):
-            encoded = model.base_model.get_image_features(**pixels, return_dict=True)  # type: ignore[operator]
+        for inputs in (*route.batches, *[route.dummy] * (calls - len(route.batches))):
+            encoded = family_of(model.config).encode_images(model.base_model, inputs, settings)
             levels = _levels(encoded)
             by_call.append(torch.cat(levels, dim=-1))  # they travel side by side
         features = torch.cat(by_call)[route.outgoing]

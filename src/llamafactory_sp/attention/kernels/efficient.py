@@ -1,4 +1,4 @@
-"""Torch's memory-efficient attention. It is slower than flash attention, but takes heads of any width in 16 bits."""
+"""Torch's memory-efficient attention. It is slower than flash attention, but takes heads of any width, and float32."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,7 @@ from torch import Tensor
 from llamafactory_sp.attention.block_batch import BlockBatch
 from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpec, Kernel, Qkv, Softmax
 
+_OLDEST_CARDS = {torch.bfloat16: (8, 0), torch.float16: (7, 0), torch.float32: (7, 0)}
 _NO_MASK = 0
 _CAUSAL_MASK = 1
 _LSE_ALIGNMENT = 32  # the log-sum-exp is [blocks, H, longest block], and its rows are padded to a multiple of this
@@ -16,8 +17,9 @@ class EfficientKernel(Kernel):
     most_grid_per_token = 2  # the backward pass takes a float32 workspace of the longest block's size for each block
 
     def fits(self, heads: HeadSpec) -> bool:
-        oldest_card = (8, 0) if heads.dtype == torch.bfloat16 else (7, 0)
-        return heads.suit_tensor_cores and not heads.has_softcap and heads.capability >= oldest_card
+        if heads.dtype not in _OLDEST_CARDS or heads.has_softcap:
+            return False
+        return heads.are_aligned and heads.capability >= _OLDEST_CARDS[heads.dtype]
 
     def padded_widths(self, key_dim: int, value_dim: int) -> tuple[int, int]:
         return key_dim, value_dim

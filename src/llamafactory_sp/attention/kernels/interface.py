@@ -86,9 +86,12 @@ class HeadSpec(NamedTuple):
         return torch.cuda.get_device_capability(self.device) if self.device.type == "cuda" else (0, 0)
 
     @property
+    def are_aligned(self) -> bool:
+        return self.head_dim % 8 == 0 and self.value_dim % 8 == 0
+
+    @property
     def suit_tensor_cores(self) -> bool:
-        is_aligned = self.head_dim % 8 == 0 and self.value_dim % 8 == 0
-        return self.dtype in (torch.float16, torch.bfloat16) and is_aligned
+        return self.dtype in (torch.float16, torch.bfloat16) and self.are_aligned
 
 
 class Kernel(ABC):

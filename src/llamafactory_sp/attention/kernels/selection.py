@@ -26,10 +26,12 @@ BY_OPTION = {kernel.option: kernel for kernel in FASTEST_FIRST if kernel.option}
 PLAIN = tiled.TiledKernel()
 
 
-def choose_kernels(preference: str, heads: HeadSpec, world: World) -> tuple[Kernel, ...]:
+def choose_kernels(preference: str, heads: HeadSpec, world: World, *, only_varlen: bool = False) -> tuple[Kernel, ...]:
     """`preference` is the `flash_attn` option. The last kernel takes every block. All ranks call this together."""
     chosen = []
     for kernel in _candidates(preference):
+        if only_varlen and not kernel.is_varlen:
+            continue
         if not all(world.gather(is_installed(kernel) and kernel.fits(heads))):
             if kernel is BY_OPTION.get(preference):
                 cause = "does not fit this device, type or model" if is_installed(kernel) else "is not installed"

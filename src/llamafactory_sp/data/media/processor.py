@@ -17,6 +17,8 @@ from llamafactory_sp.data.media.item import MediaItem
 
 Pixels = dict[str, Tensor]
 """The arguments of the model's `get_image_features`."""
+TowerInputs = dict[str, Tensor | np.ndarray]
+"""The same, with those that the host must read as arrays, which stay behind when a shard moves to its device."""
 
 
 class Piece(NamedTuple):
@@ -47,6 +49,8 @@ class MediaProcessor(ABC):
     """If an image's tokens may see its later ones, the model's argument that says which tokens those are."""
     pieces_at_once: ClassVar[int | None] = None
     """The most that one call of the tower gets."""
+    host_inputs: ClassVar[tuple[str, ...]] = ()
+    """The names of the `Pixels` that tell the images' sizes to the family's `encode_images`."""
 
     def __init__(self, config: PreTrainedConfig, processor: ProcessorMixin) -> None:
         self.config = config
@@ -86,8 +90,11 @@ class MediaProcessor(ABC):
         """As few as the tower accepts, for a rank that must run it without an image."""
 
     @cached_property
-    def dummy(self) -> Pixels:
-        return self.dummy_pixels()
+    def dummy(self) -> TowerInputs:
+        return self.tower_inputs(self.dummy_pixels())
+
+    def tower_inputs(self, pixels: Pixels) -> TowerInputs:
+        return {name: np.asarray(tensor) if name in self.host_inputs else tensor for name, tensor in pixels.items()}
 
     def stock_inputs(self, input_ids: np.ndarray, media: Sequence[MediaItem]) -> dict[str, Tensor]:
         """What the stock model takes beside the tokens of one sample."""

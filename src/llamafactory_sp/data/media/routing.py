@@ -10,16 +10,16 @@ from torch import Tensor
 
 from llamafactory_sp.data.conversation import InvalidRow
 from llamafactory_sp.data.media.item import MediaItem
-from llamafactory_sp.data.media.processor import MediaProcessor, Piece, Pixels
+from llamafactory_sp.data.media.processor import MediaProcessor, Piece, TowerInputs
 from llamafactory_sp.errors import UserError
 
 
 class Route(NamedTuple):
     """One rank's part. A feature is one vector of the tower's output, and takes the place of one token."""
 
-    batches: list[Pixels]
+    batches: list[TowerInputs]
     """One for each call of the tower."""
-    dummy: Pixels
+    dummy: TowerInputs
     """For further calls, since all ranks must make equally many."""
     piece_count: int
     outgoing: Tensor
@@ -67,9 +67,9 @@ def _deal(sizes: list[int], ranks: int) -> list[int]:
     return encoders
 
 
-def _decoded(vision: MediaProcessor, pieces: list[Piece]) -> Pixels:
+def _decoded(vision: MediaProcessor, pieces: list[Piece]) -> TowerInputs:
     try:
-        return vision.pixels(pieces)
+        return vision.tower_inputs(vision.pixels(pieces))
     except InvalidRow:
         for piece in pieces:  # again one by one, to learn whose fault it is
             try:

@@ -14,7 +14,7 @@ from llamafactory_sp.attention.recurrent.selection import choose_recurrent_kerne
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
-from llamafactory_sp.families import Family, decoder_of
+from llamafactory_sp.families import Family, decoder_of, family_of
 from llamafactory_sp.models.fused.choice import Fused
 from llamafactory_sp.training.setup.arguments import compute_dtype
 
@@ -50,6 +50,10 @@ def attention_settings(
         merge=fused_merge if Fused.MERGE in fused else plain_merge,
         uses_library_ring=uses_library,
     )
+    if tower_shape := family_of(config).tower_heads:
+        # A tower's many short sequences of changing lengths would each take a call and a plan of cuDNN's.
+        (kernel,) = choose_kernels(preference, HeadSpec.of(tower_shape, world.device, dtype), world, only_varlen=True)
+        settings = replace(settings, tower_kernel=kernel)
     if decoder.has_recurrent_layers:
         recurrent = choose_recurrent_kernels(decoder.recurrence, head_spec(decoder, dtype, world), world)
         settings = replace(settings, recurrent=recurrent)
@@ -57,7 +61,7 @@ def attention_settings(
 
 
 def describe_attention(settings: AttentionSettings, config: PreTrainedConfig, dtype: torch.dtype) -> list[str]:
-    """Return the log's lines on the kernels: one for each shape of heads, and one for any recurrent layers."""
+    """Return the log's lines on the kernels: one for each shape of heads, and any for a tower and recurrent layers."""
     title = f"Attention in {str(dtype).removeprefix('torch.')}"
     if not settings.kernels_by_shape:
         return [f"{title}: the model's own"]
@@ -65,6 +69,8 @@ def describe_attention(settings: AttentionSettings, config: PreTrainedConfig, dt
     for shape, kernels in settings.kernels_by_shape.items():
         which = f", for {shape}" if len(settings.kernels_by_shape) > 1 else ""
         lines.append(f"{title}{which}: {describe(kernels)}")
+    if settings.tower_kernel:
+        lines.append(f"{title}, in the vision tower: {settings.tower_kernel.name}")
     decoder = decoder_of(config)
     if decoder.has_recurrent_layers and decoder.recurrence:
         lines.append(f"Recurrent layers: {describe_recurrent(settings.recurrent, decoder.recurrence)}")
