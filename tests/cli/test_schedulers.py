@@ -125,6 +125,7 @@ def test_a_task_for_each_machine_starts_its_ranks(job, environment, monkeypatch,
     asked = []
     environment(MEETING | variables)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(launch.torchrun, "run", lambda flags: asked.append(launch.torchrun.config_from_args(flags)[0]))
     assert main(["train", str(job.config)]) == 0
     (config,) = asked
@@ -191,6 +192,7 @@ def join_on_cards(monkeypatch):
     def join(cards):
         taken = []
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(uuid=cards[index]))
         monkeypatch.setattr(torch.cuda, "set_device", lambda index: taken.append(cards[index]))
         monkeypatch.setattr(dist, "init_process_group", lambda backend, timeout: connect("gloo", timeout=timeout))

@@ -96,6 +96,7 @@ def test_more_ranks_than_gpus_stops_every_rank(run_options, monkeypatch):
 
     connect = torch.distributed.init_process_group
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
     backends = []
     monkeypatch.setattr(

@@ -2,15 +2,19 @@
 
 import json
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
+import accelerate
 import pytest
 import torch
 from torch.distributed.tensor import DTensor
+from transformers import get_linear_schedule_with_warmup
 
 import llamafactory_sp
 from llamafactory_sp.models import bridge, tiled_mlp
 from llamafactory_sp.training import run
+from llamafactory_sp.training.engines import deepspeed
 from tests.support.engines import AT_SCALE, EACH_ENGINE, ENGINES
 from tests.support.models import token_rows
 from tests.support.ranks import run_ranks
@@ -126,6 +130,120 @@ def test_evaluation(one_step, engine, trains):
     metrics = train_on_ranks(2, options, train_dataset=ROWS, eval_dataset=ROWS)
     model = load_stock(options["output_dir" if trains else "model_name_or_path"])
     assert metrics["eval_loss"] == pytest.approx(stock_loss(model, ROWS).item(), rel=1e-5)
+
+
+@pytest.fixture
+def optimizer_swap_as_on_gpus(monkeypatch):
+    """Let accelerate swap the optimizer. A swap ends the run, since DeepSpeed's Adam would need a compiler."""
+
+    def swap(optimizer):
+        raise llamafactory_sp.UserError("swapped")
+
+    monkeypatch.setattr(deepspeed, "_avoid_compiling", lambda config: None)
+    monkeypatch.setattr(accelerate.accelerator, "map_pytorch_optim_to_deepspeed", swap)
+
+
+@pytest.mark.parametrize(
+    ("engine", "optimizer"),
+    [
+        case if case == ("zero2_offload", "adagrad") else swept(*case)
+        for case in product(("zero2_offload", "zero3_offload"), ("sgd", "rmsprop", "adagrad"))
+    ],
+)
+def test_under_offload_the_chosen_optimizer_steps(run_options, optimizer_swap_as_on_gpus, engine, optimizer):
+    options = run_options | ENGINES[engine] | {"optim": optimizer, "learning_rate": 1e-3, "max_grad_norm": 0.0}
+    options |= {"max_steps": 4, "sequence_parallel_size": 2}
+    train_on_ranks(2, options, train_dataset=ROWS[:1])
+    model = load_stock(options["model_name_or_path"])
+    kind = {"sgd": torch.optim.SGD, "rmsprop": torch.optim.RMSprop, "adagrad": torch.optim.Adagrad}[optimizer]
+    stock = kind(model.parameters(), lr=1e-3)
+    schedule = get_linear_schedule_with_warmup(stock, 0, 4)
+    expected = []
+    for _ in range(4):
+        loss = stock_loss(model, ROWS[:1])
+        expected.append(loss.item())
+        stock.zero_grad()
+        loss.backward()
+        stock.step()
+        schedule.step()
+    assert logged(options, "loss") == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw_torch", swept("adamw_torch_fused")])
+def test_under_offload_deepspeeds_faster_adam_replaces_adamw(run_options, optimizer_swap_as_on_gpus, optimizer):
+    def one_rank():
+        with pytest.raises(llamafactory_sp.UserError, match="swapped"):
+            llamafactory_sp.train(run_options | ENGINES["zero2_offload"] | {"optim": optimizer}, train_dataset=ROWS)
+
+    run_ranks(1, one_rank)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("engine", ["zero2_offload", "zero3_offload"])
+def test_a_checkpoint_whose_optimizer_was_swapped_resumes_with_the_swap(run_options, optimizer_swap_as_on_gpus, engine):
+    options = run_options | ENGINES[engine] | {"optim": "sgd", "save_strategy": "steps", "save_steps": 1}
+    train_on_ranks(1, options | {"max_steps": 1}, train_dataset=ROWS)
+    train_on_ranks(1, options | {"max_steps": 2}, train_dataset=ROWS)  # our own checkpoint asks for no swap
+    (shard,) = Path(options["output_dir"]).glob("checkpoint-2/*/*optim_states.pt")
+    state = torch.load(shard, weights_only=False)
+    del state["ds_config"]["zero_force_ds_cpu_optimizer"]  # as earlier releases left it on GPUs
+    torch.save(state, shard)
+    record_path = shard.parents[1] / "llamafactory_sp.json"
+    record = json.loads(record_path.read_text())
+    record["files"][str(shard.relative_to(record_path.parent))] = shard.stat().st_size
+    record_path.write_text(json.dumps(record))
+
+    def one_rank():
+        with pytest.raises(llamafactory_sp.UserError, match="swapped"):
+            llamafactory_sp.train(options | {"max_steps": 3}, train_dataset=ROWS)
+
+    run_ranks(1, one_rank)
+
+
+@pytest.mark.parametrize(
+    ("zero", "expected"),
+    [({"stage": 2}, True), ({"stage": 2, "overlap_comm": False}, False)],
+    ids=["by default", "turned off"],
+)
+def test_zero2_overlaps_its_reductions(run_options, monkeypatch, zero, expected):
+    monkeypatch.setattr(run, "train_and_record", lambda trainer, *_: trainer.train() and {"trainer": trainer})
+    monkeypatch.setattr(run, "conclude", lambda *_, **__: None)
+    options = run_options | {"deepspeed": {"zero_optimization": zero}}
+
+    def one_rank():
+        return llamafactory_sp.train(options, train_dataset=ROWS[:1])["trainer"].model_wrapped.optimizer.overlap_comm
+
+    assert run_ranks(1, one_rank) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("engine", "ranks", "settings"),
+    [
+        ("zero1", 2, {"bf16": True}),
+        swept("zero2", 2, {"bf16": True}),
+        swept("zero2", 2, {}),
+        swept("zero2_offload", 2, {"bf16": True}),
+        *(swept(engine, ranks, {"bf16": True}) for engine in ("zero3", "fsdp2") for ranks in (1, 2)),
+    ],
+    ids=str,
+)
+def test_experts_start_on_16_bytes_after_a_weight_of_odd_size(
+    one_step, tiny_model, monkeypatch, engine, ranks, settings
+):
+    grouped_mm = torch.nn.functional.grouped_mm
+    offsets = []
+
+    def watched(tokens, weight, **rest):
+        offsets.append(weight.data_ptr() % 16)
+        return grouped_mm(tokens, weight, **rest)
+
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", watched)
+    model = tiny_model("qwen3_next", linear_num_key_heads=1, linear_num_value_heads=2)  # A_log has two values
+    options = one_step | ENGINES[engine] | settings | {"model_name_or_path": model, "sequence_parallel_size": ranks}
+    seen = run_ranks(ranks, lambda: llamafactory_sp.train(options, train_dataset=ROWS[:2]) and set(offsets))
+    assert seen == [{0}] * ranks
+    if not settings:  # in 16 bits a token may choose other experts
+        assert_step_matches_stock(options, ROWS[:2])
 
 
 def test_a_users_own_config_follows_the_ddp_curve(run_options, tmp_path):

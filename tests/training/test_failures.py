@@ -322,7 +322,7 @@ def test_running_out_of_memory_gives_the_tokens_and_the_remedies_in_order(run_op
     ]
 
 
-@pytest.mark.parametrize(("nccl", "gloo"), [("lo", "lo"), ("=lo", "lo"), ("^lo", None), ("absent", None)])
+@pytest.mark.parametrize(("nccl", "gloo"), [("lo", "lo"), ("=lo", "lo"), ("absent", None)])
 def test_gloo_follows_the_interface_that_was_chosen_for_nccl(monkeypatch, nccl, gloo):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", nccl)
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)

@@ -90,6 +90,7 @@ def test_a_step_on_the_ring_flash_attn_engine(step, card, monkeypatch):
 @pytest.mark.parametrize("variable", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
 def test_segments_expand_unless_the_user_has_set_the_allocator(monkeypatch, variable):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
 
     def one_rank():

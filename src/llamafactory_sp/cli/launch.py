@@ -17,6 +17,8 @@ from torch.distributed.elastic.utils.distributed import get_free_port
 
 from llamafactory_sp.cli.flags import read_arguments
 from llamafactory_sp.cli.outcome import REPORTS_VARIABLE, first_report
+from llamafactory_sp.distributed.cores import threads_for_each
+from llamafactory_sp.distributed.gpus import count_gpus
 from llamafactory_sp.distributed.heartbeat import LOST_PEER
 from llamafactory_sp.distributed.placement import (
     Machines,
@@ -27,7 +29,7 @@ from llamafactory_sp.distributed.placement import (
     number,
     setting,
 )
-from llamafactory_sp.distributed.world import could_not_meet, threads_for_each
+from llamafactory_sp.distributed.world import could_not_meet
 from llamafactory_sp.errors import UserError
 
 _SECONDS_TO_SAVE = 3600
@@ -38,7 +40,7 @@ def launch(command: str, arguments: list[str]) -> int | None:
     """The ranks' exit status, or None if this process can do the work alone."""
     with _silenced():  # the first rank gives the same warnings
         _, options = read_arguments(command, arguments)
-    gpus = 0 if options.trainer.use_cpu else torch.cuda.device_count()
+    gpus = count_gpus(use_cpu=options.trainer.use_cpu)
     size = options.parallel.sequence_parallel_size
     job = machines(gpus, size)
     if gpus and job.ranks < size and not is_elastic():

@@ -15,8 +15,9 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+from llamafactory_sp.distributed.leaving import exit_at_once, leave_world
 from llamafactory_sp.distributed.placement import is_first_rank, launched_local_rank
-from llamafactory_sp.distributed.world import leave_world, meet_other_ranks
+from llamafactory_sp.distributed.world import meet_other_ranks
 from llamafactory_sp.errors import MISTAKE, RankError, Stopped, UserError
 from llamafactory_sp.training.reporting.console import printable, set_up_logging
 
@@ -39,9 +40,9 @@ def run_and_report(work: Callable[[], int]) -> int:
     except KeyboardInterrupt:
         _end_alone(128 + signal.SIGINT, "Interrupted." if launched_local_rank() == 0 else "")
     except Exception:
-        if REPORTS_VARIABLE not in os.environ:
+        if REPORTS_VARIABLE not in os.environ and not dist.is_initialized():
             raise
-        _end_alone(1, f"Rank {os.environ['RANK']} failed:\n{traceback.format_exc().strip()}")
+        _end_alone(1, f"Rank {os.environ.get('RANK', 0)} failed:\n{traceback.format_exc().strip()}")
     leave_world()
     return status
 
@@ -66,8 +67,7 @@ def _end_alone(status: int, message: str) -> NoReturn:
         _say(status, message)
     if not dist.is_initialized():
         raise SystemExit(status)
-    sys.stdout.flush()
-    os._exit(status)  # leaving the groups in good order would wait for ranks that are stuck
+    exit_at_once(status)
 
 
 def _say(status: int, message: str) -> None:

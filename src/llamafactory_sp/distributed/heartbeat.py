@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
+from llamafactory_sp.distributed.leaving import abandon_world
 from llamafactory_sp.distributed.world import World, gloo_group
 from llamafactory_sp.errors import RankError, Stopped, UserError
 
@@ -37,6 +38,8 @@ def heartbeat(world: World) -> Iterator[None]:
             beat.join(4 * _INTERVAL)  # probably the echo of another rank's death, which needs no traceback
         raise
     finally:
+        if state == _FAILED:
+            abandon_world()
         beat.end(state)
 
 

@@ -1,6 +1,5 @@
 """The ranks of a job: joining them, agreeing among them, and cutting them into groups."""
 
-import atexit
 import logging
 import os
 import socket
@@ -14,6 +13,10 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from llamafactory_sp.distributed.cores import has_user_chosen_threads, own_cpus, share_of_cores, threads_for_each
+from llamafactory_sp.distributed.gpus import count_gpus
+from llamafactory_sp.distributed.leaving import leave_at_exit
+from llamafactory_sp.distributed.network import follow_nccl_interface
 from llamafactory_sp.distributed.placement import become_rank, is_launched, launched_local_rank
 from llamafactory_sp.errors import RankError, UserError, first_line, refuse
 
@@ -144,19 +147,19 @@ def gloo_group(timeout: timedelta | None) -> dist.ProcessGroup:
 
 def join_world(*, use_cpu: bool, timeout: timedelta, carries_host_tensors: bool = False) -> World:
     """Connect the launched ranks, over NCCL on GPUs and gloo otherwise. FSDP2 reduces offloaded tensors on the host."""
-    gpus = 0 if use_cpu else torch.cuda.device_count()
+    gpus = count_gpus(use_cpu=use_cpu)
     if not dist.is_initialized():
         become_rank()
         if "RANK" not in os.environ:
             _take_gpu(launched_local_rank(), gpus)
             return World(uses_gpu=gpus > 0)
-        _share_network_interface()
+        follow_nccl_interface()
         on_gpus = "cuda:nccl,cpu:gloo" if carries_host_tensors else "nccl"
         try:
             dist.init_process_group(on_gpus if gpus else "gloo", timeout=timeout)  # NCCL touches no GPU yet
         except (dist.DistError, ValueError) as error:
             raise RankError(could_not_meet(error)) from None
-        atexit.register(leave_world)
+        leave_at_exit()
     size, rank, control = dist.get_world_size(), dist.get_rank(), gloo_group(_CONTROL_TIMEOUT)
     world = World(size=size, rank=rank, uses_gpu=gpus > 0, timeout=timeout, control=control)
     world = replace(world, local_rank=_settle_on_machine(world, gpus))
@@ -193,8 +196,7 @@ def _settle_on_machine(world: World, gpus: int) -> int:
             *(local_size, gpus, gpus),
         )
     if not gpus and "OMP_NUM_THREADS" not in os.environ:
-        os.environ["OMP_NUM_THREADS"] = str(threads := threads_for_each(local_size))
-        torch.set_num_threads(threads)
+        _use_threads(threads_for_each(local_size))
     return local_rank
 
 
@@ -208,9 +210,18 @@ def _too_few_gpus(gpus: int, ranks: int) -> str:
     )
 
 
-def threads_for_each(cpu_ranks: int) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(cores // cpu_ranks, 1)
+def take_share_of_cores(world: World) -> None:
+    """Give each rank its part of its machine's cores, for an optimizer on the host. All ranks call this together."""
+    cpus = own_cpus()
+    places = world.gather((world.rank - world.local_rank, cpus))
+    on_machine = [theirs for first_rank, theirs in places if first_rank == world.rank - world.local_rank]
+    if not has_user_chosen_threads():
+        _use_threads(share_of_cores(cpus, on_machine))
+
+
+def _use_threads(threads: int) -> None:
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    torch.set_num_threads(threads)
 
 
 def _take_gpu(index: int, gpus: int) -> None:
@@ -237,14 +248,6 @@ def _expand_segments() -> None:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
-def _share_network_interface() -> None:
-    """Clusters set NCCL's alone. It may be a prefix or an exclusion, while gloo wants a whole name."""
-    wanted = os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=").split(",")
-    names = [name for prefix in filter(None, wanted) for _, name in socket.if_nameindex() if name.startswith(prefix)]
-    if exact := [name for name in names if name in wanted] or (names if len(names) == 1 else []):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", exact[0])
-
-
 def meet_other_ranks(timeout: timedelta) -> bool:
     """Wait for every launched rank to call this too, joined or not. False if some never do."""
     try:
@@ -256,8 +259,3 @@ def meet_other_ranks(timeout: timedelta) -> bool:
     except (RuntimeError, ValueError):
         return False
     return True
-
-
-def leave_world() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()

@@ -11,6 +11,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 
 from llamafactory_sp.config.options import ModelOptions
+from llamafactory_sp.distributed.world import take_share_of_cores
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import Model
 from llamafactory_sp.models.saved.writer import ModelWriter, Processing, write_processing
@@ -92,7 +93,10 @@ class CheckpointingTrainer(Trainer):
     ) -> tuple[nn.Module, DataLoader]:
         if resume_from_checkpoint:
             self.layout.engine.prepare_to_load(self.args, Path(resume_from_checkpoint), self.layout.world)
+        if self.layout.engine.offloads_optimizer and self.layout.world.uses_gpu:
+            take_share_of_cores(self.layout.world)
         prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
+        self.layout.engine.finish_wrapping(self.model)
         if resume_from_checkpoint:
             checkpoint, scheduler = Path(resume_from_checkpoint), cast(LRScheduler, self.lr_scheduler)
             with explaining_read_failures(checkpoint):

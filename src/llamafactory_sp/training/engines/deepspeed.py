@@ -23,7 +23,9 @@ from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, first_line, refuse
 from llamafactory_sp.training.engines import zero_checkpoints
+from llamafactory_sp.training.engines.alignment import align_experts
 from llamafactory_sp.training.engines.engine import Engine
+from llamafactory_sp.training.engines.optimizers import is_plain_adamw
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
@@ -31,10 +33,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _ANY_OPTIMIZER = "zero_allow_untested_optimizer"
+_FORCES_CPU_ADAM = "zero_force_ds_cpu_optimizer"
 _OWN_PARALLELISM = ("sequence_parallel_size", "data_parallel_size", "tensor_parallel", "pipeline", "expert_parallel")
 
 
 def read_deepspeed_config(given: dict[str, Any] | str | None) -> dict[str, Any] | None:
+    """Return the config with our defaults filled in, so that a run and its estimate read the same values."""
     if not given:
         return None
     config = copy.deepcopy(given) if isinstance(given, dict) else read_json_object(Path(given).expanduser())
@@ -43,6 +47,9 @@ def read_deepspeed_config(given: dict[str, Any] | str | None) -> dict[str, Any] 
             raise UserError(f"{block} in the DeepSpeed config must be an object, not {config[block]!r}.")
     if (stage := config.setdefault("zero_optimization", {}).setdefault("stage", 0)) not in range(4):
         raise UserError(f"zero_optimization.stage={stage!r} in the DeepSpeed config must be 0, 1, 2 or 3.")
+    if stage == 2:
+        # Otherwise the backward pass waits for each reduction. DeepSpeed turns this on only for ZeRO-3.
+        config["zero_optimization"].setdefault("overlap_comm", True)
     return config
 
 
@@ -58,6 +65,7 @@ class ZeroTraits(Engine):
         self.own_optimizer = config.get("optimizer", {}).get("type")
         self.sets_learning_rate = "optimizer" in config or "scheduler" in config
         self.accepts_any_optimizer = bool(config.get(_ANY_OPTIMIZER))
+        self.offloads_optimizer = _offloads_optimizer(config["zero_optimization"])
 
 
 class Zero(ZeroTraits):
@@ -72,6 +80,10 @@ class Zero(ZeroTraits):
             config.setdefault(key, "auto")
         for precision in ("bf16", "fp16"):
             config.setdefault(precision, {}).setdefault("enabled", "auto")
+        offloads_optim = self.offloads_optimizer and not self.own_optimizer
+        self._forbids_cpu_adam = offloads_optim and not _can_use_cpu_adam(config, trainer)
+        if self._forbids_cpu_adam:
+            config[_FORCES_CPU_ADAM] = False  # or accelerate would put Adam in its place, without a word
         if not world.uses_gpu:
             _avoid_compiling(config)
             _connect_on_cpu()
@@ -86,18 +98,28 @@ class Zero(ZeroTraits):
                 "\n".join(["The DeepSpeed config contradicts the options:", *lines, 'Write "auto" for these.'])
             )
 
+    def finish_wrapping(self, model: nn.Module) -> None:
+        align_experts(model)
+
     def save_state(self, trainer: Trainer, checkpoint: Path, world: World) -> None:
         zero_checkpoints.save(trainer.model_wrapped, checkpoint, has_adapter=isinstance(trainer.model, PeftModel))
 
     def prepare_to_load(self, arguments: TrainingArguments, checkpoint: Path, world: World) -> None:
-        """ZeRO-1 accumulates in float32 with another optimizer class, and neither reads the other's state."""
-        if self.name != "ZeRO-1" or not arguments.bf16:
+        """Go on with the class of optimizer that wrote the checkpoint, since no other reads its state."""
+        is_zero1_in_bf16 = self.name == "ZeRO-1" and arguments.bf16
+        if not (is_zero1_in_bf16 or self._forbids_cpu_adam):
             return
-        saved = world.broadcast(None if world.rank else zero_checkpoints.accumulation_type(checkpoint))
-        types = arguments.hf_deepspeed_config.config.setdefault("data_types", {})
-        if saved != (types.get("grad_accum_dtype") or "bf16"):
-            logger.warning("Gradients go on being accumulated in %s, which ZeRO-1 cannot change on a resume.", saved)
-            types["grad_accum_dtype"] = saved
+        saved = world.broadcast(None if world.rank else zero_checkpoints.saved_config(checkpoint))
+        config = arguments.hf_deepspeed_config.config
+        if is_zero1_in_bf16:
+            _keep_accumulation_type(config, saved)
+        if self._forbids_cpu_adam and _had_optimizer_swapped(saved):
+            logger.warning(
+                "DeepSpeed's optimizer for the host wrote %s in place of the one that optim names, so the run goes on "
+                "with it. To change that, start from the checkpoint's weights with model_name_or_path.",
+                checkpoint,
+            )
+            config[_FORCES_CPU_ADAM] = True
 
     def load_state(self, trainer: Trainer, checkpoint: Path, world: World) -> None:
         scratch = Path(trainer.args.output_dir or "", zero_checkpoints.CONVERTED)
@@ -188,6 +210,32 @@ class Zero3(Zero):
                 module.register_forward_pre_hook(_with_gradient)
 
 
+def _offloads_optimizer(zero: dict[str, Any]) -> bool:
+    offload = zero.get("offload_optimizer")
+    has_device = isinstance(offload, dict) and offload.get("device", "none") != "none"
+    return has_device or bool(zero.get("cpu_offload"))  # its older name
+
+
+def _can_use_cpu_adam(config: dict[str, Any], trainer: TrainerOptions) -> bool:
+    """Whether accelerate can swap in DeepSpeed's faster Adam and leave the result as it is."""
+    is_seen_by_accelerate = "offload_optimizer" in config["zero_optimization"]
+    return is_seen_by_accelerate and is_plain_adamw(trainer)
+
+
+def _had_optimizer_swapped(saved: dict[str, Any]) -> bool:
+    is_offloaded = _offloads_optimizer(saved.get("zero_optimization", {}))
+    return is_offloaded and "optimizer" not in saved and saved.get(_FORCES_CPU_ADAM, True)
+
+
+def _keep_accumulation_type(config: dict[str, Any], saved: dict[str, Any]) -> None:
+    """ZeRO-1 accumulates in float32 with another class of optimizer than in bfloat16."""
+    saved_type = saved.get("data_types", {}).get("grad_accum_dtype") or "bf16"
+    types = config.setdefault("data_types", {})
+    if saved_type != (types.get("grad_accum_dtype") or "bf16"):
+        logger.warning("Gradients go on being accumulated in %s, which ZeRO-1 cannot change on a resume.", saved_type)
+        types["grad_accum_dtype"] = saved_type
+
+
 def _with_gradient(module: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
     """ZeRO-3 reduces such a module's gradients once its input has one, or else before they have been computed."""
     (hidden,) = inputs
@@ -214,7 +262,7 @@ def _problems(config: dict[str, object], trainer: TrainerOptions, world: World) 
 
 def _avoid_compiling(config: dict[str, Any]) -> None:
     """On the CPU torch's Adam does the same work as DeepSpeed's, which needs a compiler."""
-    config.setdefault("zero_force_ds_cpu_optimizer", False)
+    config.setdefault(_FORCES_CPU_ADAM, False)
     optimizer = config.get("optimizer", {})
     if str(optimizer.get("type")).lower() in ("adam", "adamw"):
         optimizer.setdefault("params", {}).setdefault("torch_adam", True)

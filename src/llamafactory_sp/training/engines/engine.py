@@ -33,6 +33,8 @@ class Engine:
     """Its name, if the engine's config chooses one in place of `optim`."""
     sets_learning_rate = False
     """Whether its config brings an optimizer or a schedule."""
+    offloads_optimizer = False
+    """Whether the optimizer takes its step on the host."""
     loads_collectively = False
     loads_on_first_rank = False
     needs_shared_folder = False
@@ -66,6 +68,9 @@ class Engine:
 
     def adapt(self, trainer: Trainer) -> None:
         """Once the trainer has its accelerator."""
+
+    def finish_wrapping(self, model: nn.Module) -> None:
+        """Called once the engine has wrapped the model for training."""
 
     def local_part(self, weight: Tensor) -> Tensor:
         return weight

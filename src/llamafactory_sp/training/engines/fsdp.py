@@ -38,7 +38,7 @@ class Fsdp(Engine):
                 "fsdp_config asks for activation checkpointing, and disable_gradient_checkpointing for none."
             )
         self.loads_on_first_rank = str(config.get("cpu_ram_efficient_loading")).lower() != "false"
-        self._offloads = bool(config.get("cpu_offload")) or "offload" in str(trainer.fsdp)
+        self.offloads_optimizer = bool(config.get("cpu_offload")) or "offload" in str(trainer.fsdp)
         self.arguments = {"fsdp_config": config | {"cpu_ram_efficient_loading": self.loads_on_first_rank}}
 
     def adapt(self, trainer: Trainer) -> None:
@@ -67,7 +67,7 @@ class Fsdp(Engine):
         return weight.to_local() if isinstance(weight, DTensor) else weight
 
     def shard_frozen(self, model: nn.Module, world: World) -> nn.Module:
-        return shard_frozen(model, world, offloads=self._offloads)
+        return shard_frozen(model, world, offloads=self.offloads_optimizer)
 
     def gathered(self, weight: Tensor) -> AbstractContextManager[Tensor]:
         if isinstance(weight, DTensor):  # an offloaded one is gathered on the device too

@@ -82,9 +82,10 @@ def conversion_problem(checkpoint: Path, *, is_folder_shared: bool) -> str:
     return ""
 
 
-def accumulation_type(checkpoint: Path) -> str:
-    """Of the gradients of a bfloat16 run, as DeepSpeed names it."""
-    return _mapped(_shards(checkpoint)[0])["ds_config"].get("data_types", {}).get("grad_accum_dtype") or "bf16"
+def saved_config(checkpoint: Path) -> dict[str, Any]:
+    """Return the DeepSpeed config under which the optimizer's shards were written. It is empty if there are none."""
+    shards = _shards(checkpoint)
+    return _mapped(shards[0])["ds_config"] if shards else {}
 
 
 def _mapped(path: Path | str) -> dict[str, Any]:
