@@ -8,6 +8,7 @@ from llamafactory_sp.attention.kernels.efficient import EfficientKernel
 from llamafactory_sp.attention.kernels.flash import TorchFlashKernel
 from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.kernels.selection import BY_OPTION
+from llamafactory_sp.attention.kernels.softcap import SoftcapKernel
 from llamafactory_sp.attention.library_ring import LibraryRing, load_zigzag_module
 from llamafactory_sp.attention.micro_batch import AttentionSettings, _build_backend
 from llamafactory_sp.attention.relay import RingBuffers
@@ -31,7 +32,7 @@ from tests.support.attention import (
 from tests.support.ranks import run_group
 
 LENGTHS = [277, 1, 61, 7, 9, 8]
-KERNELS = BY_OPTION | {"torch": TorchFlashKernel(), "efficient": EfficientKernel()}
+KERNELS = BY_OPTION | {"torch": TorchFlashKernel(), "efficient": EfficientKernel(), "triton": SoftcapKernel()}
 IN_EACH_TYPE = pytest.mark.parametrize(  # the log-sum-exp is float32
     ("dtype", "tolerance"), [(torch.float64, 1e-6), (torch.bfloat16, 1e-2)]
 )
@@ -73,7 +74,8 @@ def test_values_are_padded_only_for_a_kernel_that_needs_it(names, given, compute
 
 @pytest.mark.parametrize("window", [None, 1, 16, 100])
 @pytest.mark.parametrize(
-    ("names", "softcap"), [("fa2", 0.7), ("fa3", 0.7), ("fa4", 0.7), ("torch", None), ("cudnn torch", None)]
+    ("names", "softcap"),
+    [("fa2", 0.7), ("fa3", 0.7), ("fa4", 0.7), ("triton", 0.7), ("torch", None), ("cudnn torch", None)],
 )
 def test_the_kernels_own_window_and_softcap_with_trees(names, softcap, window):
     lengths, parents = [120, 50, 33, 70, 20, 1, 40, 3, 2, 2], [None, 0, 0, 1, 1, 1, None, None, 7, 7]

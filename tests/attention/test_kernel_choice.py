@@ -13,6 +13,7 @@ from llamafactory_sp.attention.kernels.efficient import EfficientKernel
 from llamafactory_sp.attention.kernels.flash import TorchFlashKernel
 from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.kernels.selection import BY_OPTION, PLAIN, choose_kernels
+from llamafactory_sp.attention.kernels.softcap import SoftcapKernel
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.sharding.blocks import Block
@@ -26,7 +27,7 @@ CPU = torch.device("cpu")
 SMALL = HeadSpec(CPU, torch.bfloat16, 2, 1, 8)
 QWEN3_8B = HeadSpec(CPU, torch.bfloat16, 32, 8, 128)
 TORCH = TorchFlashKernel()
-OTHERS = {"torch": TORCH, "efficient": EfficientKernel(), "plain": PLAIN}
+OTHERS = {"torch": TORCH, "efficient": EfficientKernel(), "triton": SoftcapKernel(), "plain": PLAIN}
 NAMES = {kernel.name: option for option, kernel in (BY_OPTION | OTHERS).items()}
 ON_AN_H100 = BY_OPTION["cudnn"], TORCH
 
@@ -57,7 +58,8 @@ def chosen(card, monkeypatch):
         (H100, PACKAGES, "sdpa", {}, "cudnn torch"),
         (H100, PACKAGES, "disabled", {}, "plain"),
         (H100, ["flash-attn"], "auto", {"has_softcap": True}, "fa2"),
-        (H100, (), "auto", {"has_softcap": True}, "plain"),
+        (H100, (), "auto", {"has_softcap": True}, "triton"),
+        (H100, (), "auto", {"has_softcap": True, "dtype": torch.float32}, "plain"),
         (H100, PACKAGES, "auto", {"dtype": torch.float32}, "efficient"),
         (H100, PACKAGES, "auto", {"head_dim": 100}, "plain"),
         (H100, PACKAGES, "auto", {"head_dim": 512}, "efficient"),

@@ -9,18 +9,29 @@ from transformers import AutoModelForCausalLM
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.attention.kernels.cudnn import CudnnKernel
 from llamafactory_sp.attention.kernels.flash import TorchFlashKernel
-from llamafactory_sp.attention.kernels.interface import HeadSpec
+from llamafactory_sp.attention.kernels.interface import HeadShape, HeadSpec, Qkv
 from llamafactory_sp.attention.kernels.selection import BY_OPTION, FASTEST_FIRST, PLAIN, choose_kernels, is_installed
 from llamafactory_sp.attention.kernels.tiled import TiledKernel
 from llamafactory_sp.attention.merge import fused_merge
 from llamafactory_sp.attention.micro_batch import AttentionSettings
+from llamafactory_sp.attention.separate import SeparateAttention
 from llamafactory_sp.devices.offload import HostStore
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.models.bridge import connect
 from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused, fuse_layers
 from llamafactory_sp.models.head import LossRule
 from llamafactory_sp.models.recomputation import Recomputation
-from tests.support.attention import Problem, make_plan, random_problem, relative_errors, ring_in_process, textbook
+from llamafactory_sp.sharding.blocks import consecutive
+from tests.support.attention import (
+    SOFTMAX,
+    Problem,
+    heads_of,
+    make_plan,
+    random_problem,
+    relative_errors,
+    ring_in_process,
+    textbook,
+)
 from tests.support.models import tiny_config, token_rows
 from tests.support.training import assert_gradients_equal, gradients_of, shard_loss, stock_loss
 
@@ -84,6 +95,35 @@ def test_windows_trees_and_softcap(kernel, softcap, size):
     )
     results = ring_in_process(problem, plan, *kernels, window=128, softcap=softcap)
     assert max(relative_errors(results, textbook(problem, lengths, 128, parents, softcap))) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("shape", "softcap"),
+    [(HeadShape(8, 2, 512, 512), None), (HeadShape(4, 4, 192, 128), None), (HeadShape(4, 2, 256, 256), 50.0)],
+    ids=["Gemma 4", "DeepSeek", "Gemma 2"],
+)
+@pytest.mark.parametrize("size", [1, 8])
+def test_unusual_heads_get_fused_kernels_from_torch_alone(shape, softcap, size):
+    heads = HeadSpec.of(shape, WORLD.device, torch.bfloat16, has_softcap=bool(softcap))
+    kernels = choose_kernels("sdpa", heads, WORLD)
+    assert PLAIN not in kernels
+    lengths = [4300, 1, 333, 40]
+    problem = random_problem(lengths, *shape).to(WORLD.device, torch.bfloat16)
+    results = ring_in_process(problem, make_plan(lengths, size), *kernels, softcap=softcap, merge=fused_merge)
+    assert max(relative_errors(results, textbook(problem, lengths, softcap=softcap))) < 0.02
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_towers_windows_attend_within_themselves(dtype):
+    lengths = [64] * 40 + [48, 4, 900]
+    problem = random_problem(lengths, 16, 16, 80).to(WORLD.device, dtype)
+    (kernel,) = choose_kernels("auto", heads_of(problem), WORLD, only_varlen=True)
+    assert kernel is not PLAIN
+    inputs = [tensor.clone().requires_grad_() for tensor in problem[:3]]
+    output = SeparateAttention(lengths, AttentionSettings(tower_kernel=kernel))(Qkv(*inputs), SOFTMAX)
+    results = [output, *torch.autograd.grad(output, inputs, problem.grad_output)]
+    expected = textbook(problem, lengths, images=consecutive(lengths))
+    assert max(relative_errors(results, expected)) < (0.02 if dtype == torch.bfloat16 else 1e-5)
 
 
 def test_the_end_of_a_sample_beyond_32_bit_offsets():

@@ -8,10 +8,11 @@ kernels must accept the call. All take float64 too, so that results can be compa
 import sys
 from contextlib import contextmanager
 from itertools import pairwise
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import torch
 
+from llamafactory_sp.attention.kernels import softcap as softcap_kernel
 from llamafactory_sp.attention.kernels.interface import HeadSpec
 
 H100, B200, A100 = (9, 0), (10, 0), (8, 0)
@@ -60,13 +61,14 @@ def _forward(name, q, k, v, lengths, scale, causal, window=(-1, -1), softcap=0.0
     return out.to(q.dtype), lse.float()
 
 
-def _backward(dout, q, k, v, out, lse, grads, lengths, scale, causal, window=(-1, -1), softcap=0.0):
+def _backward(dout, q, k, v, out, lse, grads, lengths, scale, causal, window=(-1, -1), softcap=0.0, expected_grad=None):
+    expected_grad = (dout.double() * out).sum(-1) if expected_grad is None else expected_grad
     dq, dk, dv = grads = grads or [torch.empty_like(tensor) for tensor in (q, k, v)]
     assert dout.dtype == out.dtype == dq.dtype == dk.dtype == dv.dtype == q.dtype
     assert (lse.shape, lse.dtype, lse.is_contiguous()) == ((q.shape[1], len(q)), torch.float32, True)
     for queries, keys, scores, key_rows, value_rows in _blocks(q, k, v, lengths, scale, causal, window, softcap):
         weights, grad = (scores - lse[:, queries, None]).exp(), dout[queries].double()
-        centred = torch.einsum("qhd,khd->hqk", grad, value_rows) - (grad * out[queries]).sum(-1).T[..., None]
+        centred = torch.einsum("qhd,khd->hqk", grad, value_rows) - expected_grad[queries].T[..., None]
         grad_scores = weights * centred * scale
         grad_scores *= (1 - (scores / softcap) ** 2).clamp(min=0) if softcap else 1
         dq[queries] = torch.einsum("hqk,khd->qhd", grad_scores, key_rows)
@@ -249,6 +251,47 @@ def _efficient_backward(*args, scale):
     return *(grad[None] for grad in grads), torch.empty(())
 
 
+class _Program:
+    """One of our Triton programs, which test_softcap.py runs for real. Its grid must cover every block."""
+
+    def __init__(self, compute, side):
+        self._compute = compute
+        self._side = side
+
+    def __getitem__(self, grid):
+        def launch(*tensors, cu_seqlens_q, cu_seqlens_k, behind, ahead, scale, softcap, **sizes):
+            assert all(tensor.is_contiguous() for tensor in tensors)
+            longest = [max(int(bounds.diff().max()), 2) for bounds in (cu_seqlens_q, cu_seqlens_k)]
+            assert grid[0] * sizes[("tile_queries", "tile_keys")[self._side]] >= longest[self._side]
+            assert grid[1:] == (tensors[self._side].shape[1], len(cu_seqlens_q) - 1)
+            window = [-1 if reach >= 2**30 else reach for reach in (behind, ahead)]
+            self._compute(*tensors, ((cu_seqlens_q, cu_seqlens_k, *longest), scale, False, window, softcap))
+
+        return launch
+
+
+def _triton_forward(q, k, v, out, lse, settings):
+    result, heads_first_lse = _forward("triton", q, k, v, *settings)
+    _filled([out, lse], [result, heads_first_lse.T])
+
+
+def _triton_query_gradient(q, k, v, out, lse, dout, expected_grad, dq, settings):
+    expected_grad.copy_((dout.double() * out).sum(-1))
+    dq.copy_(_backward(dout, q, k, v, out, lse.T.contiguous(), None, *settings)[0])
+
+
+def _triton_key_gradients(q, k, v, lse, dout, expected_grad, dk, dv, settings):
+    grads = _backward(dout, q, k, v, dout, lse.T.contiguous(), None, *settings, expected_grad=expected_grad)
+    _filled([dk, dv], grads[1:])
+
+
+_SOFTCAP_PROGRAMS = SimpleNamespace(
+    softcap_attention_forward=_Program(_triton_forward, side=0),
+    softcap_attention_query_gradient=_Program(_triton_query_gradient, side=0),
+    softcap_attention_key_gradients=_Program(_triton_key_gradients, side=1),
+)
+
+
 _MODULES = {
     "flash-attn": ["flash_attn", "flash_attn.flash_attn_interface"],
     "flash-attn-3": ["flash_attn_3", "flash_attn_3._C"],
@@ -274,6 +317,8 @@ def cpu_as_card(monkeypatch, capability):
     monkeypatch.setattr(HeadSpec, "capability", capability)
     monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda call: call.enable_gqa)
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91501)
+    monkeypatch.setattr(softcap_kernel, "find_spec", lambda name: name)
+    monkeypatch.setitem(sys.modules, softcap_kernel.PROGRAMS, _SOFTCAP_PROGRAMS)
     calls.clear()
     widths.clear()
     cudnn_plans.clear()

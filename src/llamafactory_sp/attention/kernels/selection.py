@@ -8,7 +8,7 @@ from importlib import metadata
 import torch
 
 from llamafactory_sp.attention.block_batch import BlockBatch
-from llamafactory_sp.attention.kernels import cpu, cudnn, efficient, flash, tiled
+from llamafactory_sp.attention.kernels import cpu, cudnn, efficient, flash, softcap, tiled
 from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpec, Kernel, Qkv, Softmax
 from llamafactory_sp.devices.self_check import passing, require_agreement
 from llamafactory_sp.distributed.world import World
@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 FASTEST_FIRST = (
     flash.FlashAttention3Kernel(),  # reported at 1.13 times cuDNN on an H100, and it builds no plans
     *(cudnn.CudnnKernel(), flash.FlashAttention4Kernel(), flash.FlashAttention2Kernel(), flash.TorchFlashKernel()),
+    softcap.SoftcapKernel(),
     efficient.EfficientKernel(),
     cpu.CpuFlashKernel(),
 )
