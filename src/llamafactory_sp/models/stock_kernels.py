@@ -1,0 +1,17 @@
+"""Keeping stock transformers on plain torch where its result must be exact."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from transformers.integrations import hub_kernels
+
+
+@contextmanager
+def stock_without_libraries() -> Iterator[None]:
+    """Make stock recurrent layers ignore flash-linear-attention and mamba-ssm, which multiply float32 in TF32.
+
+    transformers uses them for all CUDA tensors once they are installed. It has no switch but its check for an export.
+    """
+    with patch.object(hub_kernels, "is_torchdynamo_exporting", lambda: True):
+        yield
