@@ -45,6 +45,7 @@ from tests.support.training import (
 
 ROWS = token_rows((61, 30), (9, 9), (1, 1), (37, 20))
 TINY = Sizes(HeadSpec(torch.device("cpu"), torch.float32, 4, 2, 8), 32, VOCABULARY_SIZE)
+ALL_WORK = tuple(work for work in Fused if work is not Fused.SONIC_MOE)  # which needs a GPU
 LAYER_WORK = {Fused.NORM, Fused.ROPE, Fused.ACTIVATION}
 # Their own code differs from ours, or lies inside the experts.
 LEFT_ALONE = {
@@ -64,7 +65,7 @@ COMPILED = ("llama", "gemma2", "qwen3_5_text")
 def _compiled_once():
     """Forked ranks inherit the code. A run has one model, and so far fewer variants than these tests."""
     with torch._dynamo.config.patch(recompile_limit=64):
-        assert choose_fused(Fused, TINY, World()) == tuple(Fused)
+        assert choose_fused(ALL_WORK, TINY, World()) == ALL_WORK
         yield
 
 
@@ -79,7 +80,7 @@ def stock_model(model_type, **config):
 
 def fused_copy(stock):
     ours = copy.deepcopy(stock)
-    in_use = fuse_layers(without_adapter(ours), tuple(Fused))
+    in_use = fuse_layers(without_adapter(ours), ALL_WORK)
     connect(ours, LossRule(is_fused=True))
     ours.activation_checkpointing_enable()
     return ours, set(in_use)
@@ -112,7 +113,7 @@ def test_every_family_keeps_its_loss_and_gradients(model_type):
 def test_a_vision_models_decoder_is_fused_and_its_tower_left_alone(tiny_model, model_type):
     stock = load_stock(tiny_model(model_type))
     ours = copy.deepcopy(stock)
-    assert set(fuse_layers(ours, tuple(Fused))) >= LAYER_WORK
+    assert set(fuse_layers(ours, ALL_WORK)) >= LAYER_WORK
     assert all(
         "language_model" in name or "text_model" in name
         for name, module in ours.named_modules()
@@ -149,8 +150,8 @@ def with_adapter(model, **settings):
 def test_lora_keeps_its_loss_and_gradients(settings, is_fused):
     stock = with_adapter(stock_model("llama", attention_bias=True), **settings)
     stock.base_model.model.model.layers[0].mlp.up_proj.base_layer.requires_grad_()
-    ours, in_use = fused_copy(stock)
-    assert (Fused.LORA in in_use) == is_fused
+    ours, _ = fused_copy(stock)
+    assert ("forward" in vars(without_adapter(ours).model.layers[0].mlp.up_proj)) == is_fused
     with torch.compiler.set_stance("force_eager"):
         assert_matches(ours, stock)
         with torch.no_grad(), ours.disable_adapter(), stock.disable_adapter():
@@ -163,7 +164,7 @@ def test_qlora_keeps_its_loss_and_gradients(tiny_model):
         return with_adapter(AutoModelForCausalLM.from_pretrained(tiny_model(), **placement)).train()
 
     ours, stock = load(), load()
-    assert Fused.LORA in fuse_layers(without_adapter(ours), [Fused.LORA])
+    assert Fused.PROJECTION in fuse_layers(without_adapter(ours), [Fused.PROJECTION])
     assert_gradients_equal(*(gradients_of(model, stock_loss(model, ROWS)) for model in (ours, stock)), 1e-5, None)
 
 
@@ -241,7 +242,7 @@ def test_without_a_compiler_there_is_one_notice_and_the_rest_stays(monkeypatch, 
         raise RuntimeError("No working C++ compiler found\nin any of these places")
 
     monkeypatch.setattr(compiling, "_optimised", fail)
-    assert choose_fused(Fused, TINY, World()) == (Fused.LORA,)
+    assert choose_fused(ALL_WORK, TINY, World()) == (Fused.PROJECTION,)
     (warning,) = caplog.messages
     assert "the fused head, the fused norms" in warning
     assert warning.endswith("No working C++ compiler found")
@@ -250,7 +251,7 @@ def test_without_a_compiler_there_is_one_notice_and_the_rest_stays(monkeypatch, 
 def test_a_function_with_a_wrong_gradient_is_dropped(monkeypatch, caplog):
     sound = norm._fused_gradients
     monkeypatch.setattr(norm, "_fused_gradients", lambda *args: [1.01 * grad for grad in sound(*args)])
-    assert set(Fused) - set(choose_fused(Fused, TINY, World())) == {Fused.NORM}
+    assert set(ALL_WORK) - set(choose_fused(ALL_WORK, TINY, World())) == {Fused.NORM}
     assert "differs from plain torch by 1.0%" in caplog.text
 
 
@@ -264,5 +265,4 @@ def test_a_fused_step_on_two_ranks_is_the_stock_step(run_options, tmp_path, engi
         options["adapter_name_or_path"] = str(save_adapter(options["model_name_or_path"], tmp_path / "adapter"))
     log, _ = run_training(2, partial(log_of_training, options, train_dataset=ROWS))
     (assert_step_matches_stock if method == "full" else assert_adapter_step_matches_stock)(options, ROWS)
-    in_use = "head, norms, RoPE, activation, merge" + (", LoRA" if method == "lora" else "")
-    assert f"Fused: {in_use}." in log
+    assert "Fused: head, norms, RoPE, activation, merge, projections." in log

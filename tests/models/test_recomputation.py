@@ -6,15 +6,20 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from peft import LoraConfig, inject_adapter_in_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from llamafactory_sp.devices import offload
 from llamafactory_sp.devices.offload import HostStore
 from llamafactory_sp.distributed.world import World
-from llamafactory_sp.models.activation_budget import ActivationBudget, Footprint
+from llamafactory_sp.models import tiled_mlp
+from llamafactory_sp.models.activation_budget import ActivationBudget, Footprint, Keeping, choose_keeping
 from llamafactory_sp.models.bridge import connect
+from llamafactory_sp.models.fused.choice import Fused, fuse_layers
+from llamafactory_sp.models.kept_products import Product
 from llamafactory_sp.models.recomputation import Recomputation
 from tests.support.engines import AT_SCALE
 from tests.support.models import tiny_config, token_rows
@@ -33,13 +38,20 @@ LAYERS, MIB = 6, 2**20
 CPU = torch.device("cpu")
 
 
+def tiny(model_type, **config):
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(tiny_config(model_type, **{"num_hidden_layers": LAYERS} | config))
+
+
 class Bench:
     """A model under a `Recomputation`, which notes the layers that are computed again."""
 
-    def __init__(self, mib=None, host=None, **settings):
+    def __init__(self, mib=None, host=None, stock=None, fused=(), tiles_mlp=False, **settings):
         torch.manual_seed(0)
-        self.stock = AutoModelForCausalLM.from_config(tiny_config("llama", num_hidden_layers=LAYERS))
-        connect(model := copy.deepcopy(self.stock))
+        self.stock = stock or tiny("llama")
+        model = copy.deepcopy(self.stock)
+        fuse_layers(model, fused)
+        connect(model, tiles_mlp=tiles_mlp)
         model.activation_checkpointing_enable()
         budget = mib and ActivationBudget(mib / 1024, World(), **settings)
         self.model, self.recomputation = model, Recomputation(keeps_attention=True, host=host, budget=budget)
@@ -56,7 +68,7 @@ class Bench:
         rows = token_rows((length, 5))
         expected = gradients_of(self.stock, stock_loss(self.stock, rows))
         assert_gradients_equal(gradients_of(self.model, self.loss(rows)), expected, 1e-5, None)
-        return sorted(self._calls[LAYERS:])
+        return sorted(self._calls[len(self.model.model.layers) :])
 
 
 class LiveMemory(TorchDispatchMode):
@@ -108,7 +120,10 @@ def test_under_zero3_the_choice_stays_that_of_the_longest_micro_batch():
     assert [bench.recomputed(length) for length in (300, 300, 10, 100)][1:] == [[0, 1, 2]] * 3
 
 
-def test_the_automatic_budget_is_half_of_what_the_fullest_card_had_left(monkeypatch, caplog):
+def test_the_automatic_budget_leaves_a_tenth_of_the_fullest_card_and_room_for_longer_shards(monkeypatch, caplog):
+    def whole_layers(budget, tokens):
+        return sum(layer.is_whole for layer in budget.keeping(tokens) or ())
+
     def one_rank():
         free, reserved, peak = (20, 50, 40) if this_rank() else (40, 30, 20)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * 2**30, 80 * 2**30))
@@ -116,15 +131,98 @@ def test_the_automatic_budget_is_half_of_what_the_fullest_card_had_left(monkeypa
         monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: peak * 2**30)
         monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)
         budget, kept = ActivationBudget(None, join_cpu_world()), []
-        budget.record(1000 + this_rank(), [Footprint(2**30 * (1 + this_rank()), 0)] * 36)
+        budget.record(999 + this_rank(), [Footprint(2**30 * (1 + this_rank()), 0)] * 36)
         for held, was_skipped in ((9, this_rank()), (9, False), (3, False), (9, False)):
-            kept.append(budget.layers_to_keep(1001))
+            kept.append(whole_layers(budget, 1000))
             budget.note_checkpoints(held * 2**30)
             budget.finish_step(was_skipped=was_skipped)
-        return kept, caplog.messages
+        return [*kept, whole_layers(budget, 2000)], caplog.messages
 
-    # Half of the 30 GiB that are left, and the 3 that checkpoints took in the second step that was taken.
-    assert run_ranks(2, one_rank) == [([0, 0, 0, 9], ["Activation budget: 18.0 GiB for each rank."])] * 2
+    # The 30 GiB that are left less 8, and the 3 that checkpoints took in the second step that was taken.
+    # At twice the length a layer takes 4 GiB, and its temporaries grow by up to 6.
+    assert run_ranks(2, one_rank) == [([0, 0, 0, 12, 4], ["Activation budget: 25.0 GiB for each rank."])] * 2
+
+
+@pytest.mark.parametrize(
+    ("budget", "expected"),
+    [
+        (20, [Keeping(), Keeping()]),
+        (25, [Keeping(), Keeping(products={1})]),
+        (40, [Keeping(products={1}), Keeping(products={0, 1})]),
+        (84, [Keeping(products={0, 1})] * 2),
+        (85, [Keeping(products={0, 1}), Keeping(is_whole=True)]),
+        (120, [Keeping(is_whole=True)] * 2),
+    ],
+)
+def test_the_budget_goes_to_the_deepest_products_first_and_to_whole_layers_last(budget, expected):
+    layer = Footprint(whole=60, checkpointed=10, products=(Product(10, depth=4096), Product(5, depth=12288)))
+    assert choose_keeping([layer, layer], budget) == expected
+
+
+def operations_of(bench, length):
+    """Of the dense products in a step's backward pass, once its gradients have been compared with stock's."""
+    for _ in range(2):  # the first pass measures the layers
+        recomputed = bench.recomputed(length)
+    loss = bench.loss(token_rows((length, 5)))
+    with FlopCounterMode(display=False, custom_mapping=IN_PLACE_PRODUCTS) as counter:
+        loss.backward()
+    return counter.get_total_flops(), recomputed
+
+
+IN_PLACE_PRODUCTS = {
+    torch.ops.aten.addmm_: lambda total, left, right, **_: 2 * left.numel() * right[1],
+    torch.ops.aten._grouped_mm: lambda left, right, *_, **__: 2 * left.numel() * right[-1],
+}
+
+
+def with_lora(model):
+    settings = LoraConfig(target_modules=["q_proj", "v_proj", "up_proj", "down_proj"], init_lora_weights=False, r=2)
+    return inject_adapter_in_model(settings, model)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "prepare"),
+    [("llama", None), ("llama", with_lora), ("gemma3_text", None), ("qwen3_moe", None)],
+    ids=["full", "lora", "a norm after the MLP", "experts"],
+)
+def test_kept_products_spare_all_recomputed_products_in_less_memory_than_whole_layers(model_type, prepare):
+    def bench(mib):
+        stock = tiny(model_type, num_hidden_layers=2)
+        return Bench(mib, stock=prepare(stock) if prepare else stock, fused=[Fused.PROJECTION, Fused.EXPERTS])
+
+    with torch.compiler.set_stance("force_eager"):
+        whole = bench(100)
+        never_recomputing, _ = operations_of(whole, 200)
+        (footprints,) = whole.recomputation.budget._measured.values()
+        needed = sum(layer.checkpointed + sum(one.bytes for one in layer.products) for layer in footprints)
+        keeping = bench(needed / MIB)
+        operations, _ = operations_of(keeping, 200)
+        assert operations_of(bench(None), 200)[0] > 1.25 * never_recomputing
+    assert not any(layer.is_whole for layer in keeping.recomputation.budget.keeping(200))
+    routers = 2 * (2 * 200 * 32 * 32) * (model_type == "qwen3_moe")  # which are no linear layers
+    assert operations == never_recomputing + routers
+    assert needed < 0.75 * sum(layer.whole for layer in footprints)
+
+
+def test_a_kept_product_that_the_layer_writes_to_is_computed_again():
+    stock = tiny("llama", num_hidden_layers=2)
+    for layer in stock.model.layers:
+        layer.self_attn.v_proj.register_forward_hook(lambda module, inputs, output: output.mul_(3))
+    bench = Bench(0.4, stock=stock, fused=[Fused.PROJECTION])
+    for _ in range(2):
+        bench.recomputed(200)
+    assert all({0, 1, 2} <= layer.products for layer in bench.recomputation.budget.keeping(200))
+
+
+@pytest.mark.parametrize(("model_type", "more_passes"), [("llama", 0), ("gemma3_text", 1)])
+def test_a_tiled_mlp_runs_a_third_time_only_if_a_norm_needs_its_result(monkeypatch, model_type, more_passes):
+    monkeypatch.setattr(tiled_mlp, "TILE_TOKENS", 64)
+    plain, tiled = (
+        operations_of(Bench(stock=tiny(model_type, num_hidden_layers=2), tiles_mlp=tiles), 200)[0]
+        for tiles in (False, True)
+    )
+    gate_and_up = 2 * (2 * 200 * 32 * 2 * 48)
+    assert tiled - plain == more_passes * gate_and_up
 
 
 @pytest.mark.on_gpus_too

@@ -1,19 +1,17 @@
 """Settings that only act on GPUs, with CPU ranks standing in for them."""
 
-import json
 from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from transformers import trainer
 
 from llamafactory_sp.attention import micro_batch
 from llamafactory_sp.devices.offload import HostStore
 from llamafactory_sp.distributed.world import World, join_world
 from llamafactory_sp.training.reporting import overview
-from llamafactory_sp.training.setup import arguments, fast_path
+from llamafactory_sp.training.setup import fast_path
 from tests.support import kernel_doubles
 from tests.support.engines import ENGINES
 from tests.support.kernel_doubles import H100, PACKAGES
@@ -22,7 +20,6 @@ from tests.support.ranks import join_cpu_world, run_ranks
 from tests.support.training import ONE_REVEALING_STEP, assert_step_matches_stock, train_on_ranks
 
 ROWS = token_rows((121, 9), (13, 2))
-NO_LOSS = {"cross_entropy": False, "fused_linear_cross_entropy": False}
 
 
 @pytest.fixture
@@ -53,17 +50,6 @@ def test_offloading_takes_checkpoints_and_attention_results(step, monkeypatch, t
     assert all((tmp_path / str(width)).exists() for width in (32, 8, 4))  # hidden states, heads, their log-sum-exp
 
 
-@pytest.mark.parametrize(("tiled", "expected"), [(False, NO_LOSS), (True, NO_LOSS | {"swiglu": False, "geglu": False})])
-def test_liger_gets_the_layers_and_leaves_us_the_loss_and_tiled_mlps(step, monkeypatch, tmp_path, tiled, expected):
-    asked, ours = tmp_path / "asked.json", tmp_path / "ours.txt"
-    monkeypatch.setattr(arguments, "find_spec", lambda name: True)
-    monkeypatch.setattr(trainer, "apply_liger_kernel", lambda model, kernels: asked.write_text(json.dumps(kernels)))
-    monkeypatch.setattr(fast_path, "choose_fused", lambda wanted, *_: ours.write_text(" ".join(wanted)) and ())
-    as_on_gpus(monkeypatch, arguments, "_liger")
-    step(enable_liger_kernel=True, tiled_mlp=tiled, fused_kernels=True)
-    assert (json.loads(asked.read_text()), ours.read_text()) == (expected, "head merge")
-
-
 @pytest.mark.parametrize(
     ("preference", "installed", "used"),
     [("auto", (), {"cudnn", "torch"}), ("fa3", PACKAGES, {"fa3"}), ("fa4", PACKAGES, {"fa4"})],
@@ -71,7 +57,7 @@ def test_liger_gets_the_layers_and_leaves_us_the_loss_and_tiled_mlps(step, monke
 def test_a_step_on_each_cuda_kernel(step, card, monkeypatch, tmp_path, preference, installed, used):
     card(H100, *installed)
     finish = micro_batch.MicroBatchAttention.finish_forward
-    monkeypatch.setattr(overview, "describe", lambda kernels: kernel_doubles.calls.clear())  # the self-check's
+    monkeypatch.setattr(overview, "describe_attention", lambda *_: kernel_doubles.calls.clear() or ())
     monkeypatch.setattr(
         micro_batch.MicroBatchAttention,
         "finish_forward",

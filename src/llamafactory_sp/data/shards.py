@@ -55,7 +55,7 @@ class Shard:
     members: Sequence[int] = ()  # the samples' indices in that split
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, **send_to_device(vars(self), device))
+        return replace(self, **send_to_device(vars(self), device, non_blocking=True))
 
     def pin_memory(self) -> Self:
         return replace(self, **recursively_apply(Tensor.pin_memory, vars(self)))

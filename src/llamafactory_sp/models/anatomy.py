@@ -37,6 +37,12 @@ def is_plain_head(head: nn.Module) -> TypeGuard[nn.Linear]:
     return type(head).forward is nn.Linear.forward
 
 
+def is_transformers_code(module: nn.Module) -> bool:
+    """Return whether no repository's code defines the module. FSDP2's subclass of it does not count."""
+    own_class = next(kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed"))
+    return own_class.__module__.startswith("transformers.")
+
+
 def with_head_exposed(model: PreTrainedModel) -> PreTrainedModel:
     """Some multimodal models hold a whole language model, and do not hand its head on."""
     if model.get_output_embeddings() is None and isinstance(inner := model.get_decoder(), PreTrainedModel):

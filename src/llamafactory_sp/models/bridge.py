@@ -1,6 +1,7 @@
 """Connecting one model instance to our attention and our loss. Other models in the process are left alone."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from types import MethodType
 
@@ -13,8 +14,16 @@ from llamafactory_sp.attention.kernels.interface import Qkv, Softmax
 from llamafactory_sp.attention.micro_batch import MicroBatchAttention
 from llamafactory_sp.attention.transport import all_to_all
 from llamafactory_sp.data.shards import Shard
-from llamafactory_sp.families import decoder_of, recurrent_forward
-from llamafactory_sp.models.anatomy import Model, decoder_layers, is_plain_head, whole_body, without_adapter
+from llamafactory_sp.devices.phases import phase
+from llamafactory_sp.families import decoder_of, family_of, recurrent_forward
+from llamafactory_sp.models.anatomy import (
+    Model,
+    decoder_layers,
+    is_plain_head,
+    is_transformers_code,
+    whole_body,
+    without_adapter,
+)
 from llamafactory_sp.models.experts import balancing_loss
 from llamafactory_sp.models.head import (
     LossRule,
@@ -99,25 +108,38 @@ def _shard_loss(
     shard_task: ShardTask,
     **unused: object,
 ) -> Tensor:
-    shard, attention, text = shard_task.shard, shard_task.attention, model.config.get_text_config()
-    extras, group = media_arguments(model, shard, attention.group), attention.group
+    shard = shard_task.shard
+    attention = shard_task.attention
+    group = attention.group
+    text = model.config.get_text_config()
+    with _without_autocast_cache(input_ids.device), phase("vision tower") if shard.media else nullcontext():
+        extras = media_arguments(model, shard, group, attention.settings)
     if hasattr(text, "output_router_logits"):
         extras["output_router_logits"] = bool(aux_loss_coef)
     if tiling:
-        tiling.prepare(shard.largest.tokens)
+        tiling.prepare(shard.largest.tokens, input_ids.device)
+    if family_of(model.config).is_tested and is_transformers_code(model):
+        # Without a mask, transformers looks for packed samples in the positions, and makes the host wait for that.
+        extras["attention_mask"] = torch.ones_like(input_ids, dtype=torch.bool)
     extras |= {"shard_attention": attention, "shard_positions": shard.position_ids}
-    with stretched_by_sample(model, shard.spans):
+    with _without_autocast_cache(input_ids.device), stretched_by_sample(model, shard.spans):
         outputs = body(input_ids=input_ids, position_ids=shard.position_ids, use_cache=False, **extras)
     reach.check(attention.callers)
     attention.finish_forward()
-    hidden = outputs.last_hidden_state.squeeze(0).index_select(0, shard.labelled)
-    if shard.head_route:
-        sent, received = shard.head_route
-        hidden = all_to_all(hidden, sent, received, group.process_group)
-    loss = model.get_output_embeddings()(hidden, shard_task)
+    with phase("head"):
+        hidden = outputs.last_hidden_state.squeeze(0).index_select(0, shard.labelled)
+        if shard.head_route:
+            sent, received = shard.head_route
+            hidden = all_to_all(hidden, sent, received, group.process_group)
+        loss = model.get_output_embeddings()(hidden, shard_task)
     if aux_loss_coef:
         loss = loss + aux_loss_coef * balancing_loss(outputs.router_logits, text.num_experts_per_tok, shard, group)
     return loss
+
+
+def _without_autocast_cache(device: torch.device) -> torch.autocast:
+    """Autocast would hold its 16-bit copy of every trained weight until the forward pass ends."""
+    return torch.autocast(device.type, enabled=torch.is_autocast_enabled(device.type), cache_enabled=False)
 
 
 def _head_loss(
@@ -139,7 +161,8 @@ def _stock_loss(
     for number in range(max(shard.largest.samples, 1)):  # as often as any rank
         tokens = samples[number] if number < len(samples) else range(0)
         inside = (shard.labelled >= tokens.start) & (shard.labelled < tokens.stop)
-        logits = forward(input_ids=input_ids[:, tokens.start : tokens.stop or 1], use_cache=False)["logits"][0]
+        with _without_autocast_cache(input_ids.device):
+            logits = forward(input_ids=input_ids[:, tokens.start : tokens.stop or 1], use_cache=False)["logits"][0]
         logits = logits[shard.labelled[inside] - tokens.start]
         parts.append(plain_losses(logits, shard.targets[inside], rule, shard_task.scores))
     return torch.cat(parts) if shard_task.per_token else torch.cat(parts).sum()

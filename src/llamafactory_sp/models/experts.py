@@ -15,13 +15,19 @@ def balancing_loss(router_logits: Sequence[Tensor], top_k: int, shard: Shard, gr
 
     For one sample it is transformers' own: experts x sum(share of picks x mean probability), over all layers.
     """
-    is_real, weights = shard.is_real, shard.labelled_counts
-    sample, experts = shard.sequence[is_real], router_logits[0].shape[-1]
-    probabilities, picks = (router_logits[0].new_zeros((len(weights), experts), dtype=torch.float32) for _ in range(2))
+    weights = shard.labelled_counts
+    experts = router_logits[0].shape[-1]
+    # Padding goes to one more row, which is dropped. Picking the real tokens out would make the host wait.
+    row_of_token = shard.sequence.where(shard.is_real, len(weights))
+    probabilities = router_logits[0].new_zeros((len(weights) + 1, experts), dtype=torch.float32)
+    picks = torch.zeros_like(probabilities)
     for logits in router_logits:
-        routing = logits.reshape(-1, experts)[is_real].softmax(-1)
-        probabilities = probabilities.index_add(0, sample, routing.float())
-        picks.index_add_(0, sample, picks.new_zeros(routing.shape).scatter_(1, routing.topk(top_k).indices, 1))
+        routing = logits.reshape(-1, experts).softmax(-1)
+        is_picked = picks.new_zeros(routing.shape).scatter_(1, routing.topk(top_k).indices, 1)
+        probabilities = probabilities.index_add(0, row_of_token, routing.float())
+        picks.index_add_(0, row_of_token, is_picked)
+    probabilities = probabilities[:-1]
+    picks = picks[:-1]
     # The loss is linear in the probabilities, so only the picks need adding up over the group.
     if group.size > 1 and len(weights):
         dist.all_reduce(picks, group=group.process_group)

@@ -228,18 +228,32 @@ def _plain_scores(logits: Tensor, targets: Tensor, rule: LossRule, wants_gradien
     return losses
 
 
-@compiled
 def _fused_scores(logits: Tensor, targets: Tensor, rule: LossRule, wants_gradient: bool) -> Tensor:
-    """The same, from sums over the vocabulary and steps on single values, which compile to one pass and no copy."""
-    wide, size = rule.shape(logits.to(accumulator_dtype(logits.dtype))), logits.shape[-1]
-    shifted, is_target = wide - wide.amax(-1, keepdim=True), torch.arange(size, device=logits.device) == targets
-    total = shifted.exp().sum(-1, keepdim=True)
-    wanted = is_target.to(wide) * (1 - rule.smoothing) + rule.smoothing / size
-    losses = total[:, 0].log() - (wanted * shifted).sum(-1)
+    """The same, with no widened copy of the logits."""
+    return _score_in_place(logits, targets, logits.gather(1, targets), rule, wants_gradient)
+
+
+@compiled
+def _score_in_place(
+    logits: Tensor, targets: Tensor, target_logits: Tensor, rule: LossRule, wants_gradient: bool
+) -> Tensor:
+    """One kernel reads a token's logits twice: once for their log-sum-exp, and once to write the gradient."""
+    dtype = accumulator_dtype(logits.dtype)
+    size = logits.shape[-1]
+    wide = rule.shape(logits.to(dtype))
+    # In this form the compiler finds the maximum and the sum in one pass.
+    maximum = wide.amax(-1, keepdim=True)
+    log_total = (wide - maximum).exp().sum(-1, keepdim=True).log()
+    expected = rule.shape(target_logits.to(dtype))
+    if rule.smoothing:
+        expected = expected.lerp(wide.mean(-1, keepdim=True), rule.smoothing)
+    losses = log_total + (maximum - expected)
     if wants_gradient:
+        is_target = torch.arange(size, device=logits.device) == targets
+        wanted = is_target.to(dtype) * (1 - rule.smoothing) + rule.smoothing / size
         slope = 1 if rule.softcap is None else 1 - (wide / rule.softcap).square()
-        logits.copy_(((shifted - total.log()).exp() - wanted) * slope)
-    return losses
+        logits.copy_(((wide - maximum - log_total).exp() - wanted) * slope)
+    return losses[:, 0]
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, is_fused: bool) -> None:

@@ -1,9 +1,9 @@
-"""What each layer leaves for the backward pass: all its activations, or a checkpoint on the device or the host."""
+"""What each layer leaves for the backward pass: all its activations, or a checkpoint and the chosen results."""
 
 import logging
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
@@ -15,8 +15,10 @@ from transformers import PreTrainedModel
 from llamafactory_sp.attention.micro_batch import MicroBatchAttention
 from llamafactory_sp.data.shards import Shard
 from llamafactory_sp.devices.offload import Handle, HostStore
-from llamafactory_sp.models.activation_budget import ActivationBudget, Footprint
-from llamafactory_sp.models.anatomy import decoder_layers
+from llamafactory_sp.devices.phases import phase
+from llamafactory_sp.models.activation_budget import ActivationBudget, Footprint, Keeping
+from llamafactory_sp.models.anatomy import decoder_layers, is_transformers_code
+from llamafactory_sp.models.kept_products import LayerProducts, Product
 
 logger = logging.getLogger(__name__)
 
@@ -25,22 +27,34 @@ R = TypeVar("R")
 
 class _Pass(NamedTuple):
     attention: MicroBatchAttention
-    first_kept: int
+    keeping: list[Keeping]
     is_measured: bool
     footprints: list[Footprint]
 
 
 class Recomputation:
-    def __init__(self, *, keeps_attention: bool, host: HostStore | None, budget: ActivationBudget | None) -> None:
-        self.keeps_attention, self.host, self.budget = keeps_attention, host, budget
+    def __init__(
+        self,
+        *,
+        keeps_attention: bool,
+        host: HostStore | None,
+        budget: ActivationBudget | None,
+        may_keep_products: bool = True,
+    ) -> None:
+        self.keeps_attention = keeps_attention
+        self.host = host
+        self.budget = budget
+        self._may_keep_products = may_keep_products
         self._layer_count = 0
         self._pass: _Pass | None = None
 
     def connect(self, model: PreTrainedModel) -> None:
-        """Once checkpointing is on. transformers then runs each layer through a function, which we surround."""
+        """Call this once checkpointing is on. transformers then runs each layer through a function that we surround."""
         modules = [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
         layers = [layer for layer in decoder_layers(model) if layer in modules] if self.budget else []
         self._layer_count = len(layers)
+        # A repository's own kernels may write into a product's result without torch noticing.
+        self._may_keep_products &= all(is_transformers_code(layer) for layer in layers)
         if self.budget and self.budget.bytes and not layers:
             logger.warning("activation_budget_gib has no effect, as this model checkpoints its layers in its own way.")
         for module in modules:
@@ -54,77 +68,100 @@ class Recomputation:
         if not torch.is_grad_enabled():
             yield
             return
-        budget, tokens = self.budget, shard.largest.tokens
         if self.host:
             self.host.clear()
-        first_kept = self._layer_count - (budget.layers_to_keep(tokens) if budget else 0)
-        is_measured = bool(budget and budget.wants_measuring(tokens))
-        self._pass = this = _Pass(attention, first_kept, is_measured, [Footprint(0, 0)] * self._layer_count)
+        budget = self.budget if self._layer_count else None
+        keeping = budget.keeping(shard.largest.tokens) if budget else None
+        is_measured = budget is not None and budget.wants_measuring(shard.largest.tokens)
+        footprints = [Footprint(0, 0)] * self._layer_count
+        self._pass = _Pass(attention, keeping or [Keeping()] * self._layer_count, is_measured, footprints)
         try:
             yield
         finally:
             self._pass = None
-        if budget and this.footprints:
-            budget.note_checkpoints(sum(footprint.checkpointed for footprint in this.footprints))
-            if this.is_measured:
-                budget.record(shard.input_ids.shape[1], this.footprints)
+        if budget:
+            budget.note_checkpoints(sum(footprint.checkpointed for footprint in footprints))
+            if is_measured:
+                budget.record(shard.input_ids.shape[1], footprints)
 
     def _run(
         self, number: int | None, checkpoint: Callable[..., R], forward: Callable[..., R], *inputs: object, **kw: object
     ) -> R:
-        """`number` counts the layers that the budget may keep."""
-        if (this := self._pass) is None:
+        """Run one layer. `number` counts the layers that the budget covers."""
+        this = self._pass
+        if this is None:
             return checkpoint(forward, *inputs, **kw)
-        attention, results_before = this.attention, this.attention.result_bytes
-        tally = _Tally(forward, is_on=this.is_measured and number is not None)
-        if is_kept := number is not None and number >= this.first_kept:
-            output = tally(*inputs, **kw)
+        attention = this.attention
+        results_before = attention.result_bytes
+        keeping = Keeping() if number is None else this.keeping[number]
+        call = _LayerCall(forward, LayerProducts(keeping.products), is_measured=this.is_measured and number is not None)
+        if keeping.is_whole:
+            output = call(*inputs, **kw)
         else:
             attention.stash = (self.host.stash if self.host else _on_device) if self.keeps_attention else None
             with self.host.layer() if self.host else nullcontext():
-                output = checkpoint(tally, *inputs, **kw)
+                output = checkpoint(call, *inputs, **kw)
             attention.stash = None
+
         hidden = output[0] if isinstance(output, tuple) else output
-        is_frozen = isinstance(hidden, Tensor) and not hidden.requires_grad
-        if self.host and is_frozen and not is_kept:
-            self.host.forget_layer()
-        if number is not None and not is_frozen:
+        if isinstance(hidden, Tensor) and not hidden.requires_grad:  # no backward pass will reach it
+            if self.host and not keeping.is_whole:
+                self.host.forget_layer()
+        elif number is not None:
             checkpointed = sum(tensor.nbytes for tensor in inputs if isinstance(tensor, Tensor))
-            checkpointed += attention.result_bytes - results_before if self.keeps_attention else 0
-            earlier = this.footprints[number]  # a model may run a layer twice
-            this.footprints[number] = Footprint(
-                earlier.kept + tally.bytes, earlier.checkpointed + (0 if self.host else checkpointed)
-            )
+            if self.keeps_attention:
+                checkpointed += attention.result_bytes - results_before
+            products = call.recomputed_products if self._may_keep_products else ()
+            footprint = Footprint(call.saved_bytes, 0 if self.host else checkpointed, products)
+            this.footprints[number] = _added(this.footprints[number], footprint)
         return output
+
+
+def _added(earlier: Footprint, later: Footprint) -> Footprint:
+    """A model may run a layer twice. Such a layer keeps no products, as each call would keep its own."""
+    if earlier == Footprint(0, 0):
+        return later
+    return Footprint(earlier.whole + later.whole, earlier.checkpointed + later.checkpointed)
 
 
 def _on_device(tensor: Tensor) -> Handle:
     return lambda: tensor
 
 
-class _Tally(Generic[R]):
-    """Counts the memory that a function's first call saves for the backward pass, even if a checkpoint drops it."""
+class _LayerCall(Generic[R]):
+    """A layer's forward pass, which a checkpoint calls a second time to recompute it."""
 
-    def __init__(self, forward: Callable[..., R], *, is_on: bool) -> None:
-        self._forward, self._is_on = forward, is_on
-        self.bytes = 0
+    def __init__(self, forward: Callable[..., R], products: LayerProducts, *, is_measured: bool) -> None:
+        self._forward = forward
+        self._products = products
+        self._is_measured = is_measured
+        self.saved_bytes = 0
+        """What it saves for the backward pass, even if a checkpoint drops that."""
+        self.recomputed_products: tuple[Product, ...] = ()
+        """Those before the last tensor that it saves, which is where a recomputation stops."""
 
     def __call__(self, *inputs: object, **named: object) -> R:
-        if not self._is_on:
+        surroundings: AbstractContextManager[object] = nullcontext()
+        if self._products.is_recomputing:
+            surroundings = phase("recomputation")
+        elif self._is_measured:
+            surroundings = self._measuring()
+        with surroundings, self._products.running():
             return self._forward(*inputs, **named)
-        self._is_on = False
+
+    def _measuring(self) -> saved_tensors_hooks:
         # Only the innermost hooks are called, so ours hands each tensor on.
         pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(False) or (_without_graph, lambda kept: kept)
         seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
         def count(tensor: Tensor) -> object:
+            self.recomputed_products = tuple(self._products.computed)
             if not _is_weight(tensor) and (storage := tensor.untyped_storage()) not in seen:
                 seen.add(storage)
-                self.bytes += storage.nbytes()
+                self.saved_bytes += storage.nbytes()
             return pack(tensor)
 
-        with saved_tensors_hooks(count, unpack):
-            return self._forward(*inputs, **named)
+        return saved_tensors_hooks(count, unpack)
 
 
 def _is_weight(tensor: Tensor) -> bool:

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
@@ -13,8 +14,11 @@ from llamafactory_sp.errors import UserError
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.anatomy import decoder_layers
 from llamafactory_sp.models.chunking import split_evenly
+from llamafactory_sp.models.kept_products import is_recomputing, keeping_nothing
 
 TILE_TOKENS = 1024
+GPU_TILE_TOKENS = 8192
+"""A GPU takes longer over such a tile than the host takes to launch its kernels. An 8B model's needs about 1 GiB."""
 
 
 def mlps_of(model: PreTrainedModel) -> list[nn.Module]:
@@ -32,17 +36,35 @@ class MlpTiling:
         for mlp in mlps_of(model):
             mlp.forward = partial(self._in_tiles, mlp.forward)
 
-    def prepare(self, most_tokens: int) -> None:
-        """By the largest shard of any rank, so that all of them call the MLP's parts equally often."""
-        self._count = -(-most_tokens // TILE_TOKENS)
+    def prepare(self, most_tokens: int, device: torch.device) -> None:
+        """Go by the largest shard of any rank, so that all of them call the MLP's parts equally often."""
+        tile_tokens = GPU_TILE_TOKENS if device.type == "cuda" else TILE_TOKENS
+        self._count = -(-most_tokens // tile_tokens)
 
     def _in_tiles(self, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor | tuple[Tensor, None]:
-        if self._count == 1:
-            return forward(hidden)
-        length = hidden.shape[1]
-        if length < self._count:  # experts cannot take an empty tile
-            hidden = functional.pad(hidden, (0, 0, 0, self._count - length))
-        tiles = [checkpoint(forward, tile, use_reentrant=False) for tile in split_evenly(hidden, self._count, dim=1)]
-        if isinstance(tiles[0], tuple):  # with router scores, which the layer drops. Llama 4's tokens come flat.
-            return torch.cat([tile[0].view(1, -1, hidden.shape[2]) for tile in tiles], dim=1)[:, :length], None
-        return torch.cat(tiles, dim=1)[:, :length]
+        is_repeat = is_recomputing()
+        with keeping_nothing():
+            if self._count == 1:
+                return forward(hidden)
+            length = hidden.shape[1]
+            if length < self._count:  # experts cannot take an empty tile
+                hidden = functional.pad(hidden, (0, 0, 0, self._count - length))
+            tiles = split_evenly(hidden, self._count, dim=1)
+            if is_repeat:
+                outputs = _recompute(forward, tiles)
+            else:
+                outputs = [checkpoint(forward, tile, use_reentrant=False) for tile in tiles]
+        if isinstance(outputs[0], tuple):  # with router scores, which the layer drops. Llama 4's tokens come flat.
+            return torch.cat([output[0].view(1, -1, hidden.shape[2]) for output in outputs], dim=1)[:, :length], None
+        return torch.cat(outputs, dim=1)[:, :length]
+
+
+def _recompute(forward: Callable[[Tensor], Tensor], tiles: list[Tensor]) -> list[Tensor]:
+    """In a layer's recomputation, first save the tiles' inputs as the forward pass did.
+
+    Most layers need nothing more, so their recomputation stops there, and the MLP does not run a third time.
+    """
+    for tile in tiles:
+        checkpoint(lambda unused: None, tile, use_reentrant=False)
+    with saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):  # this graph is never differentiated
+        return [forward(tile) for tile in tiles]

@@ -13,6 +13,7 @@ from llamafactory_sp.attention.kernels.interface import accumulator_dtype, matmu
 from llamafactory_sp.devices.compiling import compiled
 from llamafactory_sp.devices.self_check import require_agreement_with_gradients
 from llamafactory_sp.models.fused.matching import Context, is_same, stand_in
+from llamafactory_sp.models.fused.shared_input import shared_input
 
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
@@ -36,7 +37,7 @@ def fused_mlp_forward(mlp: nn.Module) -> Callable[[Tensor], Tensor] | None:
 
 
 def _forward(mlp: nn.Module, activate: Callable[[Tensor, Tensor, bool], Tensor], is_gelu: bool, x: Tensor) -> Tensor:
-    x = x.to(matmul_dtype(x.device, x.dtype))  # once, where each projection would keep a copy of its own
+    x = shared_input(x.to(matmul_dtype(x.device, x.dtype)))  # cast once, where each projection would keep a copy
     if hasattr(mlp, "gate_up_proj"):
         gate, up = mlp.get_submodule("gate_up_proj")(x).chunk(2, -1)
     else:
@@ -61,8 +62,8 @@ class _Activation(torch.autograd.Function):
         return *(one.view(gate.shape) for one in grads), None
 
 
-def _share(gate: Tensor, is_gelu: bool) -> tuple[Tensor, Tensor | float]:
-    """Both activations are x sigmoid(f(x)). Gives the sigmoid, and the slope of f."""
+def sigmoid_and_slope(gate: Tensor, is_gelu: bool) -> tuple[Tensor, Tensor | float]:
+    """Both activations are x sigmoid(f(x)). Return the sigmoid, and the slope of f."""
     if not is_gelu:
         return gate.sigmoid(), 1.0
     return (_GELU_SCALE * (gate + _GELU_CUBIC * gate**3)).sigmoid(), _GELU_SCALE * (1 + 3 * _GELU_CUBIC * gate**2)
@@ -70,12 +71,12 @@ def _share(gate: Tensor, is_gelu: bool) -> tuple[Tensor, Tensor | float]:
 
 def _activate(gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:
     wide = gate.to(accumulator_dtype(gate.dtype))
-    return (wide * _share(wide, is_gelu)[0] * up).to(gate.dtype)
+    return (wide * sigmoid_and_slope(wide, is_gelu)[0] * up).to(gate.dtype)
 
 
 def _gradients(grad: Tensor, gate: Tensor, up: Tensor, is_gelu: bool) -> tuple[Tensor, Tensor]:
     wide = gate.to(accumulator_dtype(gate.dtype))
-    share, slope = _share(wide, is_gelu)
+    share, slope = sigmoid_and_slope(wide, is_gelu)
     return (share * (1 + wide * (1 - share) * slope) * up * grad).to(gate.dtype), (wide * share * grad).to(up.dtype)
 
 

@@ -1,6 +1,6 @@
 """Which fused work a run uses, and swapping it into the one model that is trained."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from enum import StrEnum
 from functools import partial
 from typing import NamedTuple
@@ -11,24 +11,32 @@ from transformers import PreTrainedModel
 
 from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.merge import check_fused_merge
+from llamafactory_sp.attention.recurrent.selection import RecurrentSpec
 from llamafactory_sp.devices.self_check import Check, passing
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.families import decoder_of
-from llamafactory_sp.models.anatomy import is_plain_head
+from llamafactory_sp.models.anatomy import is_plain_head, is_transformers_code
 from llamafactory_sp.models.fused.activation import check_activation, fused_mlp_forward
-from llamafactory_sp.models.fused.lora import check_lora, fused_lora_forward
+from llamafactory_sp.models.fused.experts import check_experts, fused_experts_forward
+from llamafactory_sp.models.fused.gated_norm import check_gated_norm, fused_gated_norm_forward
+from llamafactory_sp.models.fused.llama4_experts import fused_llama4_forward
 from llamafactory_sp.models.fused.norm import check_norm, fused_norm_forward
+from llamafactory_sp.models.fused.projection import check_projection, fused_projection_forward
 from llamafactory_sp.models.fused.rope import check_rope, fused_attention_forward
+from llamafactory_sp.models.fused.stock_experts import check_sonic_moe, sonic_moe_forward
 from llamafactory_sp.models.head import FUSED_CHUNK_TOKENS, LossRule, check_fused_head
 
 
 class Fused(StrEnum):
     HEAD = "head"
     NORM = "norms"
+    GATED_NORM = "gated norms"
     ROPE = "RoPE"
     ACTIVATION = "activation"
     MERGE = "merge"
-    LORA = "LoRA"
+    PROJECTION = "projections"
+    EXPERTS = "experts"
+    SONIC_MOE = "experts by SonicMoE"
 
 
 class Sizes(NamedTuple):
@@ -39,6 +47,7 @@ class Sizes(NamedTuple):
     vocabulary: int
     is_gelu: bool = False
     rule: LossRule = LossRule()
+    recurrence: RecurrentSpec | None = None
 
 
 def choose_fused(wanted: Iterable[Fused], sizes: Sizes, world: World) -> tuple[Fused, ...]:
@@ -52,34 +61,47 @@ def choose_fused(wanted: Iterable[Fused], sizes: Sizes, world: World) -> tuple[F
     checks: dict[Fused, Check] = {
         Fused.HEAD: lambda: check_fused_head(hidden(), sizes.vocabulary, sizes.rule),
         Fused.NORM: lambda: check_norm(hidden()),
+        Fused.GATED_NORM: partial(check_gated_norm, sizes.recurrence, heads, tokens),
         Fused.ROPE: partial(check_rope, heads, tokens),
         Fused.ACTIVATION: lambda: check_activation(hidden(), sizes.is_gelu),
         Fused.MERGE: partial(check_fused_merge, heads, tokens),
-        Fused.LORA: lambda: check_lora(hidden()),
+        Fused.PROJECTION: lambda: check_projection(hidden()),
+        Fused.EXPERTS: lambda: check_experts(hidden(), sizes.is_gelu),
+        Fused.SONIC_MOE: lambda: check_sonic_moe(hidden()),
     }
     by_name = {f"the fused {work}": work for work in wanted}
     return tuple(by_name[name] for name in passing({name: checks[work] for name, work in by_name.items()}, world))
 
 
 def fuse_layers(model: PreTrainedModel, chosen: Collection[Fused]) -> list[Fused]:
-    """Gives the chosen work that found a use. A module whose results differ from ours keeps its own code."""
-    # Only then do we know what reads a norm's result, and how RoPE is called. Remote code may take a known name.
-    is_known = decoder_of(model.config).is_tested and type(model).__module__.startswith("transformers.")
+    """Return the chosen work that found a use.
+
+    A module keeps its own code if its results differ from ours, and also a `forward` that it has been given already.
+    """
+    # Remote code may take a known name.
+    is_known = decoder_of(model.config).is_tested and is_transformers_code(model)
     found = {Fused.MERGE}
     if is_plain_head(model.get_output_embeddings()):
         found.add(Fused.HEAD)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.random.default_generator.manual_seed(0)
         for name, module in model.get_decoder().named_modules():
-            is_first_norm = is_known and name.endswith(".input_layernorm")
-            finders: dict[Fused, Callable[..., Callable[..., Tensor] | None]] = {
-                Fused.NORM: partial(fused_norm_forward, feeds_projections=is_first_norm),
-                Fused.ACTIVATION: fused_mlp_forward,
-                Fused.LORA: fused_lora_forward,
-                **({Fused.ROPE: fused_attention_forward} if is_known else {}),
-            }
-            for work, find in finders.items():
+            for work, find in _finders(name, is_known=is_known):
                 if work in chosen and "forward" not in vars(module) and (forward := find(module)):
-                    module.forward = forward
+                    vars(module)["forward"] = forward
                     found.add(work)
     return [work for work in chosen if work in found]
+
+
+def _finders(name: str, *, is_known: bool) -> Iterator[tuple[Fused, Callable[..., object]]]:
+    """Each gives a `forward` for the module of this name, or None. The first that gives one wins."""
+    # Only in a family that we test do we know what reads a norm's result, and how RoPE is called.
+    yield Fused.NORM, partial(fused_norm_forward, feeds_projections=is_known and name.endswith(".input_layernorm"))
+    yield Fused.ACTIVATION, fused_mlp_forward
+    yield Fused.PROJECTION, fused_projection_forward
+    yield Fused.SONIC_MOE, sonic_moe_forward
+    yield Fused.EXPERTS, fused_experts_forward
+    if is_known:
+        yield Fused.ROPE, fused_attention_forward
+        yield Fused.GATED_NORM, fused_gated_norm_forward
+        yield Fused.EXPERTS, fused_llama4_forward

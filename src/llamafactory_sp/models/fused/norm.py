@@ -13,6 +13,7 @@ from llamafactory_sp.attention.kernels.interface import accumulator_dtype, matmu
 from llamafactory_sp.devices.compiling import compiled
 from llamafactory_sp.devices.self_check import require_agreement_with_gradients
 from llamafactory_sp.models.fused.matching import Context, is_same, stand_in
+from llamafactory_sp.models.fused.shared_input import shared_input
 
 
 class NormForm(NamedTuple):
@@ -45,7 +46,9 @@ def _forward(norm: nn.Module, form: NormForm, feeds_projections: bool, hidden_st
     weight = norm.weight
     assert isinstance(weight, Tensor)
     dtype = hidden_states.dtype if form.keeps_type else torch.promote_types(hidden_states.dtype, weight.dtype)
-    return _Norm.apply(hidden_states, weight, form, matmul_dtype(weight.device, dtype) if feeds_projections else dtype)
+    if feeds_projections:
+        return shared_input(_Norm.apply(hidden_states, weight, form, matmul_dtype(weight.device, dtype)))
+    return _Norm.apply(hidden_states, weight, form, dtype)
 
 
 class _Norm(torch.autograd.Function):

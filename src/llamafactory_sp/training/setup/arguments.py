@@ -110,6 +110,4 @@ def _liger(model: ModelOptions, world: World) -> dict[str, object]:
         return {}
     if find_spec("liger_kernel") is None:
         raise UserError("enable_liger_kernel needs the liger-kernel package. Install it, or remove the option.")
-    # Its losses would replace the model's forward, and its MLPs our tiling.
-    off = ["cross_entropy", "fused_linear_cross_entropy", *(("swiglu", "geglu") if model.tiled_mlp else ())]
-    return {"use_liger_kernel": True, "liger_kernel_config": dict.fromkeys(off, False)}
+    return {"use_liger_kernel": True}

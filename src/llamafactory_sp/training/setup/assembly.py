@@ -14,6 +14,9 @@ from llamafactory_sp.models.anatomy import Model, token_layers, without_adapter
 from llamafactory_sp.models.bridge import connect, connect_one_sample_at_a_time
 from llamafactory_sp.models.description import ModelDescription
 from llamafactory_sp.models.fused.choice import Fused, fuse_layers
+from llamafactory_sp.models.fused.liger import apply_liger
+from llamafactory_sp.models.fused.projection import reads_weights_of_parts
+from llamafactory_sp.models.fused.stock_experts import follow_autocast
 from llamafactory_sp.models.loading import add_stop_tokens, grow_vocabulary, load_weights, quantisation
 from llamafactory_sp.models.saved.rehearsal import rehearse_saving
 from llamafactory_sp.models.saved.writer import ModelWriter
@@ -83,14 +86,20 @@ def rehearsed_writer(model: Model, options: Options, layout: Layout) -> ModelWri
 
 
 def connect_model(model: Model, layout: Layout) -> Sequence[str]:
-    """Returns what is fused."""
+    """Give the model our attention, our loss and the fused work. Return the names of what is fused."""
     model = without_adapter(model)
+    # Liger also replaces transformers' classes, which would change a model that loads after a frozen reference.
+    if layout.arguments.use_liger_kernel and any(weight.requires_grad for weight in model.parameters()):
+        apply_liger(model)
+    in_use = fuse_layers(model, layout.fused) if layout.support.is_shardable else []
+    follow_autocast(model)
     if not layout.support.is_shardable:
         connect_one_sample_at_a_time(model, layout.loss_rule)
-        return ()
-    in_use = fuse_layers(model, layout.fused)  # first, since tiling wraps an MLP's forward
+        return in_use
     rule = replace(layout.loss_rule, is_fused=Fused.HEAD in in_use)
     connect(model, rule, aux_loss_coef=layout.support.aux_loss_coef, tiles_mlp=layout.tiles_mlp)
     if layout.tiles_mlp:
         layout.engine.gather_once_a_pass(mlps_of(model))
+    if Fused.PROJECTION in in_use:
+        layout.engine.gather_once_a_pass(filter(reads_weights_of_parts, model.get_decoder().modules()))
     return in_use

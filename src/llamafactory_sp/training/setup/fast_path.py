@@ -3,7 +3,9 @@
 import logging
 from typing import cast
 
+import torch
 from transformers import PreTrainedConfig, TrainingArguments
+from transformers.integrations.sonicmoe import is_sonicmoe_loadable
 
 from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.config.options import Options
@@ -18,20 +20,25 @@ from llamafactory_sp.training.engines.engine import Engine
 
 logger = logging.getLogger(__name__)
 
-_LIGERS_WORK = (Fused.NORM, Fused.ROPE, Fused.ACTIVATION)
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
 def fused_work(
-    choice: str, decoder: Family, heads: HeadSpec, arguments: TrainingArguments, world: World, *, has_adapter: bool
+    choice: str, decoder: Family, heads: HeadSpec, arguments: TrainingArguments, world: World, **_: object
 ) -> tuple[Fused, ...]:
-    """`choice` is the `fused_kernels` option."""
+    """Return the fused work that passes the self-check. `choice` is the `fused_kernels` option."""
     if choice == "false" or (choice == "auto" and not world.uses_gpu):
         return ()
-    idle = [*(_LIGERS_WORK if arguments.use_liger_kernel else ()), *(() if has_adapter else [Fused.LORA])]
-    text, rule = decoder.text, LossRule(smoothing=arguments.label_smoothing_factor).for_decoder(decoder)
+    text = decoder.text
+    has_experts = any(getattr(text, name, None) for name in _EXPERT_COUNTS)
+    is_wanted = {
+        Fused.EXPERTS: has_experts,
+        Fused.SONIC_MOE: has_experts and world.uses_gpu and heads.dtype != torch.float32 and is_sonicmoe_loadable(),
+    }
+    rule = LossRule(smoothing=arguments.label_smoothing_factor).for_decoder(decoder)
     is_gelu = "gelu" in str(getattr(text, "hidden_activation", None) or getattr(text, "hidden_act", None))
-    sizes = Sizes(heads, text.hidden_size, text.vocab_size, is_gelu, rule)
-    return choose_fused([work for work in Fused if work not in idle], sizes, world)
+    sizes = Sizes(heads, text.hidden_size, text.vocab_size, is_gelu, rule, decoder.recurrence)
+    return choose_fused([work for work in Fused if is_wanted.get(work, True)], sizes, world)
 
 
 def can_find_budget(options: Options, config: PreTrainedConfig) -> bool:
@@ -52,6 +59,7 @@ def recomputation_for(
         keeps_attention=is_on and options.parallel.keep_attention_results,
         host=HostStore(world.device) if offloads else None,
         budget=ActivationBudget(gib, world, holds_steady=engine.replays_call_order) if has_budget else None,
+        may_keep_products=not options.model.enable_liger_kernel,  # its rotation writes into them
     )
 
 

@@ -12,6 +12,7 @@ logger = logging.getLogger(__name__)
 
 def fit_arguments(arguments: TrainingArguments, model: Model, support: Support) -> None:
     model = without_adapter(model)
+    arguments.use_liger_kernel = False  # it has been applied, and the Trainer would patch our own changes over
     if not support.is_tested:
         # DDP would wait in vain for a weight without a gradient, such as a router's bias, and sum nothing beside it.
         arguments.ddp_find_unused_parameters = True
