@@ -242,7 +242,7 @@ def test_without_a_compiler_there_is_one_notice_and_the_rest_stays(monkeypatch, 
         raise RuntimeError("No working C++ compiler found\nin any of these places")
 
     monkeypatch.setattr(compiling, "_optimised", fail)
-    assert choose_fused(ALL_WORK, TINY, World()) == (Fused.PROJECTION,)
+    assert choose_fused([Fused.HEAD, Fused.NORM, Fused.PROJECTION], TINY, World()) == (Fused.PROJECTION,)
     (warning,) = caplog.messages
     assert "the fused head, the fused norms" in warning
     assert warning.endswith("No working C++ compiler found")
