@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.families import TEXT_FAMILIES, VISION_FAMILIES
+from llamafactory_sp.models.adapters import load_adapter
 from tests.support.engines import ENGINES
 from tests.support.models import VOCABULARY_SIZE, token_rows
 from tests.support.sweep import swept
@@ -171,9 +172,12 @@ def test_routed_experts_are_adapted(tiny_model, step_of, tmp_path, family, targe
     first = step_of(base := tiny_model(family), engine) | {"lora_target": targets, "learning_rate": 0.1}
     train(first | {"output_dir": str(adapter := tmp_path / "first")}, ROWS)  # so that no matrix is zero
     train(options := step_of(base, engine) | {"adapter_name_or_path": str(adapter)}, ROWS)
-    before, after = (load_with_adapter(base, one) for one in (adapter, options["output_dir"]))
+    # PEFT would load an adapter that is stored expert by expert at twice its rank, and so with other gradients.
+    before, after = (
+        load_adapter(load_stock(base), str(one), is_trainable=True) for one in (adapter, options["output_dir"])
+    )
     assert_step_matches_stock(options, ROWS, before=before, after=after)
-    assert_export_is_like(before, base, adapter, tmp_path / "merged")
+    assert_export_is_like(load_with_adapter(base, adapter), base, adapter, tmp_path / "merged")
     merged, plain = (dict(load_stock(one).named_parameters()) for one in (tmp_path / "merged", base))
     assert not any(merged[name].equal(one) for name, one in plain.items() if ".experts." in name and one.dim() == 3)
     if family == "qwen3_moe":

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from peft import LoraConfig, load_peft_weights
 from torch import Tensor, nn
 
+from llamafactory_sp.models.expert_adapters import stack_settings, stack_weights
+
 PREFIX = "base_model.model."
 _NESTING = ("model", "language_model", "vision_model")  # the levels that releases of transformers have moved about
 _COPIES = re.compile(r"\.(original_module|modules_to_save)\.")
@@ -19,7 +21,11 @@ class Adapter(NamedTuple):
 
 
 def read_adapter(model: nn.Module, name: str) -> Adapter:
-    settings, stored = LoraConfig.from_pretrained(name), load_peft_weights(name, "cpu")
+    settings = LoraConfig.from_pretrained(name)
+    in_files = load_peft_weights(name, "cpu")
+    stored = stack_weights(in_files)
+    if stored is not in_files:
+        stack_settings(settings, in_files)
     places = _Places(model)
     weights = {
         PREFIX + places.of(key.removeprefix(PREFIX)): tensor
@@ -30,12 +36,12 @@ def read_adapter(model: nn.Module, name: str) -> Adapter:
     if weights.keys() - stored.keys():
         # The old names, or a pattern for them, would now catch other modules.
         adapted = {key.removeprefix(PREFIX).partition(".lora_")[0] for key in weights if ".lora_" in key}
-        if not settings.target_parameters:
+        if not settings.target_parameters and stored is in_files:
             settings.target_modules, settings.layers_to_transform, settings.layers_pattern = sorted(adapted), None, None
         settings.modules_to_save = settings.modules_to_save and [places.of(one) for one in settings.modules_to_save]
         for patterns in ("rank_pattern", "alpha_pattern"):
             setattr(settings, patterns, {places.of(key): value for key, value in getattr(settings, patterns).items()})
-    return Adapter(settings, weights, weights.keys() == stored.keys())
+    return Adapter(settings, weights, weights.keys() == in_files.keys())
 
 
 class _Places:

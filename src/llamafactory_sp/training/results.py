@@ -10,6 +10,7 @@ from transformers import TrainerCallback
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.training.checkpoints.early_stopping import EarlyStopping
+from llamafactory_sp.training.checkpoints.merged import save_merged_model
 from llamafactory_sp.training.checkpoints.output_folder import claim_folder, shelving_stale_weights
 from llamafactory_sp.training.checkpoints.record import Record, RunIdentity, read_record
 from llamafactory_sp.training.checkpoints.resuming import how_to_go_on
@@ -89,6 +90,8 @@ def evaluate_and_record(trainer: ShardTrainer) -> dict[str, float]:
 def conclude(trainer: ShardTrainer, data: PreparedData, options: Options) -> None:
     """All ranks call this together."""
     folder, peaks = options.trainer.folder, trainer.throughput.peaks()
+    if options.trainer.do_train:
+        save_merged_model(trainer, options)
     if trainer.layout.world.rank == 0:
         charted, step = STAGES[options.run.stage].charted, _step_of_weights(trainer)
         plots = save_plots(trainer.state, step, charted, folder) if options.run.plot_loss else []

@@ -71,10 +71,15 @@ def _check_folder(folder: Path, names: list[str], size: int) -> None:
             raise UserError(
                 f"{path} could not be overwritten by the final save. Move it, or choose another output_dir."
             )
+    check_room(folder, size)
+
+
+def check_room(folder: Path, size: int) -> None:
+    """Refuse a save of this many bytes if the folder's disk cannot take it."""
     disk = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists()))
     # Some mounted object stores report no size at all. Earlier weights stay until the new ones are whole.
     if disk.total and (free := disk.free) < size:
         raise UserError(
-            f"The final save needs {size / 2**20:,.1f} MiB, and {folder} has room for {free / 2**20:,.1f}. "
+            f"The save needs {size / 2**20:,.1f} MiB, and {folder} has room for {free / 2**20:,.1f}. "
             "Free some space, or choose another output_dir."
         )

@@ -12,6 +12,7 @@ from llamafactory_sp.config.options import Options
 from llamafactory_sp.models.adapter_files import read_adapter
 from llamafactory_sp.models.adapters import save_base_changes
 from llamafactory_sp.models.anatomy import Model, without_adapter
+from llamafactory_sp.models.expert_adapters import store_by_expert
 from llamafactory_sp.models.saved.base_files import BaseFiles, read_base_files
 from llamafactory_sp.models.saved.form import State, StoredForm
 from llamafactory_sp.models.saved.older_readers import (
@@ -49,6 +50,7 @@ class ModelWriter:
         assert isinstance(model, PeftModel)
         state = (self.form.downcast(self._base, state) if is_final else state) | self.carried_over
         model.save_pretrained(str(folder), state_dict=state, save_embedding_layers=bool(self.carried_over))
+        store_by_expert(folder, self._base)
         save_base_changes(model, folder)
         restate_tied_head(folder, model)
 

@@ -15,6 +15,8 @@ from llamafactory_sp.training.reporting.positions import POSITIONS_FILE
 
 logger = logging.getLogger(__name__)
 
+MERGED = "merged-for-serving"
+MERGED_DRAFT = f"_{MERGED}"  # push_to_hub ignores such names
 _MODEL_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "config.json")
 _ADAPTER_FILES = ("adapter_model.*", "adapter_config.json", BASE_CHANGES)
 _UNFINISHED_WEIGHTS = ".tmp" + "[0-9A-Za-z]" * 6  # what a kill leaves of a file of safetensors
@@ -23,7 +25,7 @@ _RESULTS = (LOG_FILE, POSITIONS_FILE, "*_results.json", "trainer_state.json", "t
 
 def claim_folder(folder: Path, resumed: Path | None) -> None:
     """Move the checkpoints that are not part of this run's past aside, where no resume or rotation finds them."""
-    for path in (*folder.glob(".deleting-checkpoint-*"), *folder.glob(CONVERTED)):
+    for path in (*folder.glob(".deleting-checkpoint-*"), *folder.glob(CONVERTED), *folder.glob(MERGED_DRAFT)):
         shutil.rmtree(path)
     for path in filter(Path.is_file, folder.glob(_UNFINISHED_WEIGHTS)):
         path.unlink()
@@ -32,7 +34,7 @@ def claim_folder(folder: Path, resumed: Path | None) -> None:
     checkpoints = checkpoint_folders(folder)
     own = [step for step, path in checkpoints.items() if resumed and path.samefile(resumed)]
     if others := [path for step, path in checkpoints.items() if step > max(own, default=-1)]:
-        logger.warning("Moved %d checkpoints of an earlier run to %s.", len(others), _shelve(folder, others))
+        logger.warning("Moved %d checkpoints of an earlier run to %s.", len(others), shelve(folder, others))
     if not own:
         for pattern in _RESULTS:
             for path in folder.glob(pattern):
@@ -50,10 +52,10 @@ def shelving_stale_weights(folder: Path) -> Iterator[None]:
     yield
     stale = [path for path, _ in before & stamps()]
     if any(path.name != "config.json" for path in stale):  # on its own, that may be the user's
-        logger.warning("Moved the weights of an earlier run to %s.", _shelve(folder, stale))
+        logger.warning("Moved the weights of an earlier run to %s.", shelve(folder, stale))
 
 
-def _shelve(folder: Path, paths: Sequence[Path]) -> Path:
+def shelve(folder: Path, paths: Sequence[Path]) -> Path:
     shelf = next(path for number in count(1) if not (path := folder / f"previous-run-{number}").exists())
     shelf.mkdir()
     for path in paths:

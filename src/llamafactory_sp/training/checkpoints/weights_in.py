@@ -13,6 +13,7 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 from llamafactory_sp.config.options import ModelOptions
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import Model
+from llamafactory_sp.models.expert_adapters import stack_weights
 from llamafactory_sp.models.loading import load_config, load_weights
 from llamafactory_sp.models.saved.form import State
 from llamafactory_sp.training.engines.engine import Engine
@@ -45,7 +46,8 @@ def _read_model(model: PreTrainedModel, checkpoint: Path, layout: Layout, option
 
 def _read_adapter(model: PeftModel, weights: State, checkpoint: Path) -> State:
     """PEFT renames what it saves. Given numbers in place of the weights, it tells which became which."""
-    names, stored = list(weights), load_file(checkpoint / ADAPTER_SAFE_WEIGHTS_NAME)
+    names = list(weights)
+    stored = stack_weights(load_file(checkpoint / ADAPTER_SAFE_WEIGHTS_NAME))
     numbers = {name: torch.tensor(number) for number, name in enumerate(names)}
     renamed = get_peft_model_state_dict(model, numbers, save_embedding_layers=False)
     return {names[int(number)]: stored[name] for name, number in renamed.items() if name in stored}
