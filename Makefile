@@ -49,9 +49,9 @@ bench: $(INSTALLED) .venv-llama-factory/.installed
 		data_scale stream_memory planned_memory; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
+	$(BIN)/python -m benchmarks.roofline
 
 bench-gpu: $(INSTALLED) .venv-llama-factory/.installed .venv-unsloth/.installed
-	$(BIN)/pip install --quiet liger-kernel  # for TRL
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 docs: $(INSTALLED)

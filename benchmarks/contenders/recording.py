@@ -39,16 +39,23 @@ def report(losses, seconds):
 
 
 class Recorder(TrainerCallback):
+    """Times each step from the end of the one before, so that fetching its batches counts."""
+
     def __init__(self):
         self._seconds = []
 
-    def on_step_begin(self, *args, **unused):
+    def on_train_begin(self, *args, **unused):
         self._start = time.perf_counter()
+
+    # Evaluation and saving come between two steps, and count towards neither.
+    on_evaluate = on_save = on_train_begin
 
     def on_step_end(self, *args, **unused):
         if JOB["on_gpu"]:
             torch.cuda.synchronize()
-        self._seconds.append(time.perf_counter() - self._start)
+        end = time.perf_counter()
+        self._seconds.append(end - self._start)
+        self._start = end
 
     def on_train_end(self, args, state, control, **unused):
         report([entry["loss"] for entry in state.log_history if "loss" in entry], self._seconds)

@@ -14,7 +14,7 @@ llamafactory_sp.train(options, train_dataset=ROWS)
 
 lines = [json.loads(line) for line in (FOLDER / "out" / "trainer_log.jsonl").read_text().splitlines()]
 lines = [line for line in lines if "loss" in line]
-# The log's clock runs from the Trainer's on_step_begin to its on_step_end, as the peers' does.
+# The log's clock counts all time but evaluation and saving, as the peers' Recorder does.
 tokens = [sum(row.get("tokens") or len(row["input_ids"]) for row in step) for step in STEPS]
 seconds = [count / line["tokens_per_second"] for count, line in zip(tokens, lines, strict=True)]
 report([line["loss"] for line in lines], seconds)

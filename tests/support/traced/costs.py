@@ -7,6 +7,21 @@ _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_grouped_mm")
 _GATHERS = ("embedding", "index", "index_select", "gather")
 _SCATTERS = ("index_add_", "index_copy_", "index_put_", "_index_put_impl_", "scatter_add_", "scatter_")
 _OVERWRITES = ("copy_", "fill_", "zero_", "_foreach_copy_", "normal_", "uniform_")
+# An argument that has a row for each token and chosen expert, and how many of an expert's matrices a row meets.
+_LIGER_EXPERT_PRODUCTS = {
+    "_fused_up_proj_swiglu_kernel": ("pre_act_ptr", 2),
+    "_fused_down_proj_kernel": ("post_act_ptr", 1),
+    "_moe_bwd_down_proj_kernel": ("pre_act_ptr", 1),
+    "_moe_bwd_dW2_kernel": ("weighted_act_ptr", 1),
+    "_moe_bwd_dX_expanded_kernel": ("d_pre_act_ptr", 2),
+    "_moe_bwd_dW1_kernel": ("d_pre_act_ptr", 2),
+}
+# The rate that our softcap kernels are assumed to reach, and how many products of the scores' size each makes.
+_SOFTCAP_PRODUCTS = {
+    "softcap_attention_forward": ("flash forward", 2),
+    "softcap_attention_query_gradient": ("flash backward", 3),
+    "softcap_attention_key_gradients": ("flash backward", 4),
+}
 
 
 def bytes_of(tensors):
@@ -83,11 +98,30 @@ def _attention(name, named, values_of):
 
 
 def _pairs(queries, keys, is_causal, window):
-    """Of a query and a key that it sees."""
-    if not is_causal:
-        return queries * keys
-    beyond_window = max(queries - window, 0) if window else 0
-    return (queries**2 - beyond_window**2) // 2
+    """Return the area of the scores that a kernel computes. The last query stands at the last key."""
+
+    def triangle(side):
+        return max(side, 0) ** 2 / 2
+
+    def older_than(distance):
+        return triangle(keys - distance) - triangle(keys - distance - queries)
+
+    seen = older_than(0) if is_causal else queries * keys
+    return int(seen - older_than(window) if window else seen)
+
+
+def triton_arithmetic(name, arguments, values_of):
+    """Return the kind and the operations of a Triton kernel, whose `arguments` are given by name."""
+    if name in _LIGER_EXPERT_PRODUCTS:
+        rows, matrices = _LIGER_EXPERT_PRODUCTS[name]
+        return "product", 2 * len(arguments[rows]) * matrices * arguments["H_dim"] * arguments["I_dim"]
+    if name in _SOFTCAP_PRODUCTS:
+        kind, products = _SOFTCAP_PRODUCTS[name]
+        lengths = (values_of(arguments[bounds]).diff().tolist() for bounds in ("cu_seqlens_q", "cu_seqlens_k"))
+        blocks = zip(*lengths, strict=True)
+        pairs = sum(_pairs(*block, arguments["ahead"] == 0, arguments["behind"] + 1) for block in blocks)
+        return kind, 2 * products * pairs * arguments["num_heads"] * arguments["width"]
+    return "memory", 0
 
 
 def bytes_sent(name, tensors, ranks):

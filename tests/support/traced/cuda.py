@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from functools import wraps
 from types import SimpleNamespace
 
 import torch
@@ -28,6 +29,7 @@ _H100 = SimpleNamespace(
     memory_clock_rate=2619000,
     memory_bus_width=5120,
 )
+_ATEN = torch.library.Library("aten", "IMPL")
 _ANSWERS = {
     "is_available": True,
     "is_initialized": True,
@@ -60,6 +62,7 @@ def install():
     _install_streams(card)
     _install_memory(card)
     _install_tensor_methods()
+    _install_missing_shapes()
     return card
 
 
@@ -106,17 +109,36 @@ def _install_memory(card):
 
 
 def _install_tensor_methods():
+    def make_tensor(values, *args, **named):
+        """Torch reads a list of the card's scalars behind the card's back."""
+        if isinstance(values, list) and any(map(is_on_card, values)):
+            values = [value.item() if is_on_card(value) else value for value in values]
+        return stock_make_tensor(values, *args, **named)
+
+    stock_make_tensor = torch.tensor
+    torch.tensor = wraps(stock_make_tensor)(make_tensor)
     torch.Tensor.pin_memory = lambda tensor, *_: tensor
     torch.Tensor.record_stream = lambda tensor, stream: None
     private.FakeTensor.tolist = lambda tensor: tensor.cpu().tolist()
     torch.utils.swap_tensors = lambda old, new: setattr(old, "data", new)  # fake weights cannot be swapped
 
 
+def _install_missing_shapes():
+    """Torch's own rule for the shapes of this operator does not take the operator's arguments."""
+
+    def efficient_attention_backward(grad_output, query, key, value, *args, **named):
+        return *(tensor.new_empty(tensor.shape) for tensor in (query, key, value)), query.new_empty(())
+
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+        _ATEN.impl("_efficient_attention_backward", efficient_attention_backward, "Meta", allow_override=True)
+
+
 def _choosing_as_on_an_h100(stock):
     """Torch asks the driver which kernel to take: cuDNN's if it fits, and else the memory-efficient one."""
 
+    @wraps(stock)  # torch's context parallelism replaces the function by its name
     def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
-        if not is_on_card(query):
+        if not query.is_cuda:
             return stock(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
         dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else query.dtype
         query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
