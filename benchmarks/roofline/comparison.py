@@ -39,9 +39,9 @@ class Comparison(NamedTuple):
         found = []
         for name in (OURS, *PEERS):
             step = self.steps[name]
-            for kinds in (("product",), _ATTENTION_KINDS):
+            for work, kinds in (("products", ("product",)), ("attention", _ATTENTION_KINDS)):
                 if step.flops(*kinds) < (1 - _SLACK) * floor.flops(*kinds):
-                    found.append(f"{self.case.title}: {name} is under the floor in {', '.join(kinds)} kernels.")
+                    found.append(f"{self.case.title}: {name} is under the floor in its {work}.")
             if not math.isclose(_optimizer_bytes(step), _optimizer_bytes(self.steps[OURS]), rel_tol=_SLACK):
                 found.append(f"{self.case.title}: {name} does not train the same weights with the same optimizer.")
         return found
