@@ -4,10 +4,12 @@ An image keeps its shape and fills a budget of tokens. In the larger models, tho
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size
 
@@ -102,7 +104,11 @@ class Gemma4(Family):
             lengths += [real_patches, len(is_real) - real_patches]
         attention = TowerAttention(SeparateAttention(lengths, settings))
         uploaded = upload(torch.from_numpy(positions), pixels.device)
-        return body.get_image_features(pixels, uploaded, tower_attention=attention, return_dict=True)
+        tokens = sum(lengths[::2]) // self.vision.pooling_kernel_size**2
+        with body.vision_tower.pooler.register_forward_hook(partial(_with_indices_for_mask, tokens)):
+            hidden = body.vision_tower(pixels, uploaded, tower_attention=attention).last_hidden_state
+        # `get_image_features` would split these by image, for which it reads their counts back from the device.
+        return BaseModelOutputWithPooling(pooler_output=body.embed_vision(inputs_embeds=hidden).split(tokens))
 
 
 class Gemma4Unified(Family):
@@ -112,3 +118,11 @@ class Gemma4Unified(Family):
     is_tested = keeps_logit_rule = True
     media = Gemma4Media
     towers, projectors = ("embed_vision",), ("multimodal_embedder",)
+
+
+def _with_indices_for_mask(
+    tokens: int, pooler: nn.Module, inputs: object, pooled: tuple[Tensor, Tensor]
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The tower picks its real tokens by the pooler's mask. Unlike indices, a mask waits for the device."""
+    hidden, is_real = pooled
+    return hidden, torch.nonzero_static(is_real, size=tokens).unbind(1)

@@ -1,9 +1,13 @@
 """Idefics3 and SmolVLM: an image becomes a grid of square tiles, and one more tile that shows all of it."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from PIL import Image
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from llamafactory_sp.attention.micro_batch import AttentionSettings
 from llamafactory_sp.data.conversation import Markup
 from llamafactory_sp.data.media.item import MediaItem
 from llamafactory_sp.data.media.processor import (
@@ -12,6 +16,7 @@ from llamafactory_sp.data.media.processor import (
     Piece,
     Pixels,
     Sizing,
+    TowerInputs,
     images_of,
     plain_image,
     shape_only,
@@ -47,8 +52,21 @@ class IdeficsMedia(MediaProcessor):
     def dummy_pixels(self) -> Pixels:
         return dict(self.processor.image_processor([[plain_image(8)]], do_image_splitting=False, return_tensors="pt"))
 
+    def tower_inputs(self, pixels: Pixels) -> TowerInputs:
+        mask = pixels.get("pixel_attention_mask")
+        assert mask is None or mask.all(), "a tile is padded, though the processor gives them all one size"
+        return {"pixel_values": pixels["pixel_values"][0]}
+
 
 class Idefics3(Family):
     model_types = ("idefics3", "smolvlm")
     is_tested = True
     media = IdeficsMedia
+
+    def encode_images(self, body: Any, inputs: TowerInputs, settings: AttentionSettings) -> BaseModelOutputWithPooling:
+        """`get_image_features` would search the tiles for padding on the device, and wait for the answer."""
+        tiles = torch.as_tensor(inputs["pixel_values"]).to(body.dtype)
+        patches = [side // self.vision.patch_size for side in tiles.shape[2:]]
+        is_real = tiles.new_ones(len(tiles), *patches, dtype=torch.bool)
+        hidden = body.vision_model(pixel_values=tiles, patch_attention_mask=is_real, return_dict=True).last_hidden_state
+        return BaseModelOutputWithPooling(pooler_output=body.connector(hidden).unbind())
