@@ -14,11 +14,9 @@ from llamafactory_sp.distributed.world import CpGroup
 from llamafactory_sp.families import family_of
 from llamafactory_sp.models.parts import Part, Parts
 
-_ON_THE_CPU = AttentionSettings()
-
 
 def media_arguments(
-    model: PreTrainedModel, shard: Shard, group: CpGroup, settings: AttentionSettings = _ON_THE_CPU
+    model: PreTrainedModel, shard: Shard, group: CpGroup, settings: AttentionSettings
 ) -> dict[str, object]:
     """For the forward pass of a vision model's body."""
     if (route := shard.media) is None:
