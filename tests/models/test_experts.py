@@ -1,0 +1,106 @@
+"""Routed experts on our grouped products and on SonicMoE, against transformers' loop over the experts."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.nn import functional
+from transformers import AutoModelForCausalLM
+from transformers.integrations import sonicmoe
+
+from llamafactory_sp.attention.kernels.interface import HeadSpec
+from llamafactory_sp.distributed.world import World
+from llamafactory_sp.models.anatomy import without_adapter
+from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused, fuse_layers
+from llamafactory_sp.models.fused.stock_experts import follow_autocast
+from tests.support.models import tiny_config, token_rows
+from tests.support.training import assert_gradients_equal, gradients_of, stock_loss
+
+ROWS = token_rows((40, 30), (1, 1), (3, 2))
+SIZES = Sizes(HeadSpec(torch.device("cpu"), torch.float32, 4, 2, 8), 32, 64)
+
+
+@pytest.fixture(autouse=True)
+def _uncompiled():
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def looping_model(model_type, **config):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(tiny_config(model_type, **config), attn_implementation="eager")
+    model.set_experts_implementation("eager")
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            weight.data.normal_(std=0.3)
+    return model
+
+
+def assert_same_gradients(ours, stock):
+    assert_gradients_equal(*(gradients_of(model, stock_loss(model, ROWS)) for model in (ours, stock)), 1e-5, None)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("qwen3_moe", {}),
+        ("mixtral", {"hidden_act": "gelu_pytorch_tanh"}),
+        ("mixtral", {"hidden_act": "relu"}),
+        ("gpt_oss", {}),
+        ("llama4_text", {"num_experts_per_tok": 2}),
+    ],
+    ids=["idle experts", "GELU", "another activation", "biases and clamps", "scaled inputs"],
+)
+def test_fused_experts_give_the_loops_gradients(model_type, config):
+    stock = looping_model(model_type, **config)
+    ours = copy.deepcopy(stock)
+    assert fuse_layers(ours, [Fused.EXPERTS]) == [Fused.EXPERTS]
+    assert_same_gradients(ours, stock)
+
+
+@pytest.mark.parametrize("fused", [[], [Fused.EXPERTS]], ids=["stock kernels", "fused"])
+def test_an_adapter_on_the_experts_gets_its_gradients(fused):
+    targets = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    stock, ours = (
+        get_peft_model(looping_model("qwen3_moe"), LoraConfig(**targets, r=4, init_lora_weights=False))
+        for _ in range(2)
+    )
+    fuse_layers(without_adapter(ours), fused)
+    follow_autocast(ours)
+    assert_same_gradients(ours, stock)
+
+
+def stand_in_for_sonic_moe(monkeypatch, error=0.0):
+    """Its kernels need a Hopper card. This has their signature, and their layout of the weights."""
+
+    def kernel(x, scores, tokens, experts, w1, b1, w2, b2, *, E, activation_type, concat_layout, **_):
+        assert (activation_type, concat_layout, w1.shape[2], w1.dtype) == ("swiglu", True, E, x.dtype)
+        gate, up = torch.einsum("rh,ihr->ri", x[tokens], w1[..., experts]).chunk(2, -1)
+        rows = torch.einsum("ri,hir->rh", functional.silu(gate) * up, w2[..., experts])
+        calls.append(x.dtype)
+        return torch.zeros_like(x).index_add(0, tokens, rows * scores[:, None] * (1 + error)), None
+
+    calls = []
+    loaded = sonicmoe.SonicMoE(SimpleNamespace(SWIGLU="swiglu"), kernel)
+    monkeypatch.setattr(sonicmoe, "load_sonicmoe_kernel", lambda: loaded)
+    return calls
+
+
+@pytest.mark.parametrize(("model_type", "used"), [("qwen3_moe", Fused.SONIC_MOE), ("gpt_oss", Fused.EXPERTS)])
+def test_sonic_moe_takes_plain_swiglu_experts_in_the_compute_type(monkeypatch, model_type, used):
+    calls = stand_in_for_sonic_moe(monkeypatch)
+    stock = looping_model(model_type)
+    ours = copy.deepcopy(stock)
+    assert fuse_layers(ours, choose_fused([Fused.EXPERTS, Fused.SONIC_MOE], SIZES, World())) == [used]
+    assert_same_gradients(ours, stock)
+    calls.clear()
+    with torch.autocast("cpu", torch.bfloat16):
+        stock_loss(ours, ROWS[:1])
+    assert calls == [torch.bfloat16] * 2 * (used == Fused.SONIC_MOE)
+
+
+def test_a_sonic_moe_that_computes_wrongly_is_dropped(monkeypatch):
+    stand_in_for_sonic_moe(monkeypatch, error=0.02)
+    assert choose_fused([Fused.EXPERTS, Fused.SONIC_MOE], SIZES, World()) == (Fused.EXPERTS,)

@@ -1,0 +1,43 @@
+"""Two layers of every family at its real widths, on the traced card."""
+
+import pytest
+
+from llamafactory_sp.families import TEXT_FAMILIES, VISION_FAMILIES
+from tests.support.sweep import swept
+from tests.support.traced import image_rows, save_model, text_rows
+from tests.support.traced.checks import assert_fit_for_a_gpu, assert_peak_is_planned, trace_two_steps
+
+IN_FULL = {"finetuning_type": "full", "fsdp": True}
+WITH_TOWER = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
+# The options, and the ranks that form one group.
+METHODS = {"lora": ({"finetuning_type": "lora"}, 2), "full": (IN_FULL, 8)}
+EACH_METHOD = pytest.mark.parametrize("method", ["lora", swept("full")])
+
+
+@EACH_METHOD
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
+def test_a_text_family(tmp_path, family, method):
+    settings, ranks = METHODS[method]
+    options = settings | {"model_name_or_path": save_model(tmp_path, family)}
+    lengths = [8192 * ranks, 16384 * ranks]
+    if family == "gpt2":
+        options["cutoff_len"] = 1024
+        lengths = [512, 1024]
+    elif family == "deepseek_v3" and method == "full":
+        ranks = 32  # its experts fit no fewer cards
+    options, run = trace_two_steps(tmp_path, options, text_rows(lengths), ranks)
+    assert_fit_for_a_gpu(run)
+    assert_peak_is_planned(options, run, ranks)
+
+
+@EACH_METHOD
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_a_vision_family(tmp_path, family, method):
+    settings, ranks = METHODS[method]
+    options = settings | {"model_name_or_path": save_model(tmp_path, family), "template": None}
+    if method == "full":
+        options |= WITH_TOWER
+    rows = image_rows(tmp_path, [(504, 2 * ranks, 6000 * ranks), (756, 2 * ranks, 12000 * ranks)])
+    options, run = trace_two_steps(tmp_path, options, rows, ranks)
+    assert_fit_for_a_gpu(run)
+    assert_peak_is_planned(options, run, ranks)
