@@ -39,7 +39,9 @@ def test_the_readmes_config_runs_from_start_to_end(tmp_path):
 def test_spare_memory_spares_products_and_a_longer_sample_still_fits(tmp_path):
     options = {"model_name_or_path": save_model(tmp_path, "qwen3", num_hidden_layers=6), "tiled_mlp": False}
     _, recomputing, keeping, longer = trace(options, text_rows([131072] * 3 + [262144])).steps
-    assert keeping.flops("product") < 0.87 * recomputing.flops("product")
+    spared_operations = recomputing.flops("product") - keeping.flops("product")
+    # A kept value takes 2 bytes, and spares 2 x 4,096 operations. Whole layers would spare little over half of that.
+    assert spared_operations / (keeping.peak_bytes - recomputing.peak_bytes) > 4000
     assert 0.8 * TOTAL_BYTES < keeping.peak_bytes < 0.9 * TOTAL_BYTES
     assert longer.peak_bytes < 0.9 * TOTAL_BYTES
 

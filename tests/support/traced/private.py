@@ -143,6 +143,7 @@ def pretend_to_have_a_driver():
     torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda device: 0
     fake_tensor.init_gpu_context = lambda device: None
     FakeTensorMode.avoid_device_init = True
+    FakeTensor.__reduce_ex__ = lambda tensor, protocol: tensor.cpu().__reduce_ex__(protocol)  # for `torch.save`
 
 
 def _claim_a_cuda_context():
