@@ -30,6 +30,8 @@ class Family:
     """Names of linear layers that cannot take an adapter of PEFT's."""
     keeps_logit_rule = False
     """For a checkpoint with towers: whether it scales or caps its logits as its decoder would alone."""
+    two_way_blocks_are_images = False
+    """For a decoder whose mask has blocks even without an image: whether nothing else ever lies in one."""
     media: type[MediaProcessor] | None = None
     towers: tuple[str, ...] = ("visual", "vision_model", "vision_tower")
     projectors: tuple[str, ...] = ("merger", "deepstack_merger_list", "connector", "multi_modal_projector")

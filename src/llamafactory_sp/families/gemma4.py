@@ -37,6 +37,7 @@ _INPUTS = ("pixel_values", "image_position_ids")
 
 class Gemma4Media(MediaProcessor):
     two_way_flags = "mm_token_type_ids"
+    host_inputs = ("image_position_ids",)
     pieces_at_once = 16  # the tower has 9 patches for each token
 
     @property
@@ -68,13 +69,10 @@ class Gemma4Media(MediaProcessor):
         return {name: inputs[name][:, is_real] for name in _INPUTS}
 
 
-class Gemma4TowerMedia(Gemma4Media):
-    host_inputs = ("image_position_ids",)
-
-
 class Gemma4Text(Family):
     model_types = ("gemma4_text", "gemma4_unified_text")
     is_tested = True
+    two_way_blocks_are_images = True
 
 
 class Gemma4(Family):
@@ -82,7 +80,7 @@ class Gemma4(Family):
 
     model_types = ("gemma4",)
     is_tested = keeps_logit_rule = True
-    media = Gemma4TowerMedia
+    media = Gemma4Media
     projectors = ("embed_vision",)
 
     @property
@@ -118,6 +116,15 @@ class Gemma4Unified(Family):
     is_tested = keeps_logit_rule = True
     media = Gemma4Media
     towers, projectors = ("embed_vision",), ("multimodal_embedder",)
+
+    def encode_images(self, body: Any, inputs: TowerInputs, settings: AttentionSettings) -> BaseModelOutputWithPooling:
+        """`get_image_features` would drop the padding by a mask, which waits for the device."""
+        pixels = torch.as_tensor(inputs["pixel_values"])
+        positions = torch.as_tensor(inputs["image_position_ids"])
+        real_patches = torch.nonzero(positions[..., 0].flatten() >= 0)[:, 0]
+        patches = body.embed_vision(pixels, upload(positions, pixels.device)).pooler_output.flatten(0, 1)
+        features = patches.index_select(0, upload(real_patches, pixels.device))
+        return BaseModelOutputWithPooling(pooler_output=features.split(len(features)))
 
 
 def _with_indices_for_mask(

@@ -1,6 +1,6 @@
 """The vision tower that Qwen's and GLM's models share."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from llamafactory_sp.families.towers import TowerAttention, connect_tower
 class QwenTowerFamily(Family):
     """The tower derives its indices from the images' grids. Here the host makes them, so that it need not wait."""
 
-    model_types = ()
+    model_types: ClassVar[tuple[str, ...]] = ()
 
     @property
     def tower_heads(self) -> HeadShape:

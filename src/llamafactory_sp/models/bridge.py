@@ -37,7 +37,7 @@ from llamafactory_sp.models.masks import StockMask
 from llamafactory_sp.models.reach import Reach, Unshardable
 from llamafactory_sp.models.rope import stretched_by_sample
 from llamafactory_sp.models.tiled_mlp import MlpTiling
-from llamafactory_sp.models.vision import media_arguments
+from llamafactory_sp.models.vision import media_features, placing_features
 from llamafactory_sp.sharding.mask import Mask
 
 ATTENTION_NAME = "llamafactory_sp"
@@ -113,7 +113,8 @@ def _shard_loss(
     group = attention.group
     text = model.config.get_text_config()
     with _without_autocast_cache(input_ids.device), phase("vision tower") if shard.media else nullcontext():
-        extras = media_arguments(model, shard, group, attention.settings)
+        features = media_features(model, shard, group, attention.settings)
+    extras: dict[str, object] = {}
     if hasattr(text, "output_router_logits"):
         extras["output_router_logits"] = bool(aux_loss_coef)
     if tiling:
@@ -122,8 +123,12 @@ def _shard_loss(
         # Without a mask, transformers looks for packed samples in the positions, and makes the host wait for that.
         extras["attention_mask"] = torch.ones_like(input_ids, dtype=torch.bool)
     extras |= {"shard_attention": attention, "shard_positions": shard.position_ids}
-    with _without_autocast_cache(input_ids.device), stretched_by_sample(model, shard.spans):
-        outputs = body(input_ids=input_ids, position_ids=shard.position_ids, use_cache=False, **extras)
+    with (
+        _without_autocast_cache(input_ids.device),
+        stretched_by_sample(model, shard.spans),
+        placing_features(model, shard, features) as image_flags,
+    ):
+        outputs = body(input_ids=input_ids, position_ids=shard.position_ids, use_cache=False, **extras, **image_flags)
     reach.check(attention.callers)
     attention.finish_forward()
     with phase("head"):

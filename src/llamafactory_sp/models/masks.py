@@ -7,8 +7,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers import masking_utils as stock
 
+from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.reach import Unshardable
 from llamafactory_sp.sharding.mask import CAUSAL, Mask
 
@@ -25,8 +27,10 @@ _BY_POSITION = stock.remap_positions_for_packed_sequence(stock.causal_mask_funct
 class StockMask:
     """Reaches the layers in the place of a tensor."""
 
-    def __init__(self, *, mask_function: Rule, **settings: object) -> None:
+    def __init__(self, *, mask_function: Rule, config: PreTrainedConfig | None = None, **settings: object) -> None:
         self.meaning, self._block_ids = _read(mask_function)
+        if config is not None and decoder_of(config).two_way_blocks_are_images:
+            self._block_ids = None  # the plan knows them all, so no layer need wait to look for others
 
     @cached_property
     def has_blocks(self) -> bool:
