@@ -85,6 +85,7 @@ def _install_streams(card):
     torch.cuda.Stream, torch.cuda.Event = Stream, Event
     torch.cuda.stream = card.timeline.on
     torch.cuda.current_stream = lambda device=None: card.timeline.current
+    torch.accelerator.current_stream = torch.cuda.current_stream
     torch.cuda.default_stream = lambda device=None: card.timeline.compute
     torch.cuda.synchronize = lambda device=None: card.wait("synchronize")
 
