@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import _functional_collectives
 from torch.nn import functional
 
 from tests.support.traced import on_the_card
@@ -132,7 +133,7 @@ def transfer(how):
     elif how == "asynchronous":
         dist.all_gather_single(gathered, shard, async_op=True)
     elif how == "functional":  # as torch's context parallelism does it
-        gathered = torch.ops._c10d_functional.all_gather_into_tensor(shard, 8, dist.group.WORLD.group_name)
+        gathered = _functional_collectives.all_gather_single(shard, 0, dist.group.WORLD)
     else:  # as FSDP2 does it
         side = torch.cuda.Stream()
         with torch.cuda.stream(side):
@@ -149,6 +150,18 @@ def test_a_transfer_is_hidden_by_the_kernels_before_its_first_use(how):
     hidden = 0 if how == "blocking" else 2 * 4096**3 / 700e12
     assert step.sent_bytes == 7 * 64 * MIB
     assert step.exposed_seconds == pytest.approx(7 * 64 * MIB / 315e9 - hidden)
+
+
+def receive_into_one_half(used_half):
+    join_ranks(8)
+    halves = empty(2, 32 * MIB)
+    dist.irecv(halves[0], src=1)
+    halves[used_half].mul_(2)
+
+
+@pytest.mark.parametrize(("used_half", "seconds"), [(0, 64 * MIB / 315e9), (1, 0)])
+def test_a_kernel_waits_only_for_the_part_of_a_buffer_that_it_uses(used_half, seconds):
+    assert step_of(receive_into_one_half, used_half).exposed_seconds == pytest.approx(seconds)
 
 
 def reduce_gradients():

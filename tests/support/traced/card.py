@@ -57,7 +57,7 @@ class Card(private.TorchDispatchMode):
         """Counts one kernel, which moves `traffic` bytes and uses these tensors."""
         kernel = Kernel(name, _caller(), kind, traffic, flops, is_float32, _is_in_layer())
         self.step.kernels.append(kernel)
-        self.timeline.run(kernel.seconds, _storages(tensors))
+        self.timeline.run(kernel.seconds, tensors)
 
     def wait(self, cause):
         self.step.waits.append(Wait(cause, _caller(), _is_in_layer()))
@@ -223,21 +223,24 @@ class Card(private.TorchDispatchMode):
 
     def _collective(self, operator, args, kwargs, outputs):
         name = private.name_of(operator)
-        if "wait" in name or "wrap" in name or not tensors_in(args):
+        if "wait" in name or "wrap" in name:  # a real card returns the same memory, and a fake one does not
+            self.timeline.pass_on(tensors_in(args), outputs)
+            return
+        if not tensors_in(args):
             return
         group = private.group_among(args)
         tensors = tensors_in(args)
         if name == "recv_":  # beside the send that was posted with it
             seconds = tensors[0].nbytes / LINK_RATE
-            self.timeline.transfer((group.group_name, "in"), seconds, _storages(tensors), blocks=False)
+            self.timeline.transfer((group.group_name, "in"), seconds, tensors, blocks=False)
             return
         sent = bytes_sent(name, tensors, group.size())
         self.step.sent_bytes += sent
-        blocks = not private.named_arguments(operator, args, kwargs).get("async_op", operator.namespace != "c10d")
+        blocks = not private.named_arguments(operator, args, kwargs).get("async_op", True)
         if name == "send":
             self.timeline.transfer(group.group_name, sent / LINK_RATE, [], blocks=False)
         else:
-            self.timeline.transfer(group.group_name, sent / LINK_RATE, _storages(tensors + outputs), blocks=blocks)
+            self.timeline.transfer(group.group_name, sent / LINK_RATE, tensors + outputs, blocks=blocks)
 
 
 def _storages(tensors):

@@ -141,7 +141,7 @@ def text_rows(lengths):
 
 
 def image_rows(folder, shapes):
-    """Conversations for the model's own template. A shape is the side of the images, their count, and the text's length."""
+    """Conversations for the model's own template. A shape is the images' side, their count and the text's length."""
     from PIL import Image
 
     rows = []

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from contextlib import contextmanager
 
+from tests.support.traced.private import FakeTensor, storage_id
+
 
 class Timeline:
     """Each stream, and each process group's link, does one thing after another. The host is always ahead."""
@@ -18,20 +20,37 @@ class Timeline:
             self.stalled_seconds += max(moment - stream.clock, 0)
         stream.clock = max(stream.clock, moment)
 
-    def run(self, seconds, storages):
+    def run(self, seconds, tensors):
         """A kernel starts once the transfers into its tensors have ended."""
-        for storage in storages:
-            self.wait_until(self.current, self._arrivals.pop(storage, 0))
+        self.wait_until(self.current, self._arrival_of(tensors))
         self.current.clock += seconds
 
-    def transfer(self, link, seconds, storages, *, blocks):
+    def transfer(self, link, seconds, tensors, *, blocks):
         """Unless it `blocks` the current stream, only the next kernel on its tensors waits for it."""
-        arrivals = [self._arrivals.get(storage, 0) for storage in storages]
-        end = self._free_at[link] = max(self._free_at[link], self.current.clock, *arrivals) + seconds
+        end = max(self._free_at[link], self.current.clock, self._arrival_of(tensors)) + seconds
+        self._free_at[link] = end
         if blocks:
             self.wait_until(self.current, end)
         else:
-            self._arrivals |= dict.fromkeys(storages, end)
+            self._note_arrival(tensors, end)
+
+    def pass_on(self, sources, stand_ins):
+        """Let tensors that stand for others arrive when those do."""
+        self._note_arrival(stand_ins, self._arrival_of(sources))
+
+    def _note_arrival(self, tensors, moment):
+        for tensor in _on_card(tensors):
+            self._arrivals.setdefault(storage_id(tensor.untyped_storage()), {})[_span_of(tensor)] = moment
+
+    def _arrival_of(self, tensors):
+        """Return when the last transfer into their bytes ends. One half of a buffer may be used as the other fills."""
+        latest = 0
+        for tensor in _on_card(tensors):
+            for (start, end), moment in self._arrivals.get(storage_id(tensor.untyped_storage()), {}).items():
+                own_start, own_end = _span_of(tensor)
+                if own_start < end and start < own_end:
+                    latest = max(latest, moment)
+        return latest
 
     def forget(self, storage):
         self._arrivals.pop(storage, None)
@@ -43,6 +62,17 @@ class Timeline:
             yield
         finally:
             self.current = before
+
+
+def _on_card(tensors):
+    return [tensor for tensor in tensors if isinstance(tensor, FakeTensor)]
+
+
+def _span_of(tensor):
+    """Return the tensor's first byte in its storage, and the one after its last."""
+    reach = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    first = tensor.storage_offset()
+    return first * tensor.element_size(), (first + reach + 1) * tensor.element_size()
 
 
 class Stream:
