@@ -1,12 +1,14 @@
 import re
 
 import pytest
+from torch.nn import functional
 from transformers import AutoConfig
 
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.models import masks
 from llamafactory_sp.sharding.mask import CAUSAL
+from llamafactory_sp.training.engines import deepspeed
 from llamafactory_sp.training.trainer import ShardTrainer
 from tests.support.data import chat, json_lines
 from tests.support.engines import ENGINES
@@ -51,6 +53,35 @@ def assert_matches(result):
 )
 def test_a_sound_setup_matches(verify, tiny_model, settings):
     assert_matches(verify(tiny_model("mistral", sliding_window=4096), **settings))
+
+
+@pytest.mark.sweep
+def test_under_offload_verify_takes_its_own_sgd_step(verify, tiny_model, monkeypatch):
+    """On GPUs, accelerate swaps the optimizer unless it is told not to."""
+    monkeypatch.setattr(deepspeed, "_avoid_compiling", lambda config: None)
+    monkeypatch.setattr("accelerate.accelerator.map_pytorch_optim_to_deepspeed", None)
+    assert_matches(verify(tiny_model(), **ENGINES["zero2_offload"]))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "settings",
+    [{"finetuning_type": "lora"}, {"bf16": True} | ENGINES["zero1"]],
+    ids=["lora", "zero1"],
+)
+def test_tiny_experts_start_on_16_bytes_and_match(verify, tmp_path, monkeypatch, settings):
+    grouped_mm = functional.grouped_mm
+
+    def as_on_gpus(tokens, weight, **rest):
+        assert weight.data_ptr() % 16 == 0
+        return grouped_mm(tokens, weight, **rest)
+
+    monkeypatch.setattr(functional, "grouped_mm", as_on_gpus)
+    # Narrow heads, since bfloat16 is slow on a CPU. Their number, which leaves A_log four values, is the real one.
+    narrow = {"hidden_size": 128, "head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    AutoConfig.for_model("qwen3_next", **narrow).save_pretrained(tmp_path / "model")
+    byte_tokenizer().save_pretrained(tmp_path / "model")
+    assert_matches(verify(tmp_path / "model", "--tiny", **settings))
 
 
 @pytest.mark.parametrize(

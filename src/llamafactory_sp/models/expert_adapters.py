@@ -108,10 +108,11 @@ def stack_settings(settings: LoraConfig, weights: State) -> None:
     gates = tuple(f".experts.0.{names.gate}.lora_A.weight" for names in _NAMINGS)
     key = next(key for key in weights if key.endswith(gates))
     gate = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
-    alpha = settings.alpha_pattern.get(get_pattern_key(list(settings.alpha_pattern), gate), settings.lora_alpha)
+    alphas = settings.alpha_pattern or {}
+    alpha = alphas.get(get_pattern_key(list(alphas), gate), settings.lora_alpha)
     # The first pattern that matches counts, and PEFT adds its own last.
-    settings.rank_pattern = settings.rank_pattern | {_GATE_UP_PATTERN: len(weights[key])}
-    settings.alpha_pattern = settings.alpha_pattern | {_GATE_UP_PATTERN: alpha}
+    settings.rank_pattern = (settings.rank_pattern or {}) | {_GATE_UP_PATTERN: len(weights[key])}
+    settings.alpha_pattern = alphas | {_GATE_UP_PATTERN: alpha}
 
 
 def _split_layer(weights: State, module: str, num_experts: int, names: ExpertNames) -> None:

@@ -82,7 +82,7 @@ class Merger:
             for layer in (embedding, head)
         ]
         if head.weight is embedding.weight and tensors_of[0] != tensors_of[1]:
-            head.weight = nn.Parameter(torch.empty_like(embedding.weight))
+            head.weight = copy.deepcopy(embedding.weight)
             for config in (self.plain.config, self.plain.config.get_text_config()):
                 config.tie_word_embeddings = False
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import logging
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from llamafactory_sp.models.anatomy import Model, disable_dropout, without_adapt
 from llamafactory_sp.models.description import ModelDescription, describe_model
 from llamafactory_sp.models.loading import model_class
 from llamafactory_sp.models.shrinking import narrow_windows, shrunk
+from llamafactory_sp.models.stock_kernels import stock_without_libraries
 from llamafactory_sp.tools.verify.comparison import Comparison, Step, compare
 from llamafactory_sp.tools.verify.samples import ROWS_READ, Chosen, choose
 from llamafactory_sp.tools.verify.stock import stock_step
@@ -164,14 +166,20 @@ def _compare(
         disable_dropout(model)
         return model.to(world.device).train()
 
+    def step(model: Model, options: Options) -> Step:
+        # The libraries of recurrent kernels multiply float32 in TF32, which is too coarse for a reference.
+        is_float32 = compute_dtype(options) == torch.float32
+        with stock_without_libraries() if is_float32 else nullcontext():
+            return stock_step(model, chosen.samples, vision, options, coef)
+
     config, vision = description.config, description.tokenisation.vision
     in_float32 = replace(
         options, run=replace(options.run, pure_bf16=False), trainer=replace(options.trainer, bf16=False)
     )
     trusts_sdpa = family_of(config).is_tested and decoder_of(config).has_exact_sdpa
-    unsharded = stock_step(load(options, "sdpa" if trusts_sdpa else "eager"), chosen.samples, vision, options, coef)
+    unsharded = step(load(options, "sdpa" if trusts_sdpa else "eager"), options)
     model = load(in_float32)
-    exact = stock_step(model, chosen.samples, vision, in_float32, coef)
+    exact = step(model, in_float32)
     weights = {name: weight.detach().cpu() for name, weight in model.named_parameters() if name in exact.gradients}
     del model
 
