@@ -45,11 +45,10 @@ PEER_unsloth := unsloth
 	touch $@
 
 bench: $(INSTALLED) .venv-llama-factory/.installed
-	for name in steps trees tree_plans preferences memory checkpoint_memory precision balance ring_efficiency \
-		data_scale stream_memory planned_memory; do \
+	for name in roofline steps trees tree_plans preferences memory checkpoint_memory precision balance \
+		ring_efficiency data_scale stream_memory planned_memory; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
-	$(BIN)/python -m benchmarks.roofline
 
 bench-gpu: $(INSTALLED) .venv-llama-factory/.installed .venv-unsloth/.installed
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
