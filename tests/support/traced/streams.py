@@ -100,6 +100,9 @@ class Stream:
     def query(self):
         return True
 
+    def is_capturing(self):
+        return False
+
 
 class Event(Stream):
     """Stands for `torch.cuda.Event`."""
