@@ -14,6 +14,7 @@ from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.models.anatomy import without_adapter
 from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused, fuse_layers
+from llamafactory_sp.models.fused.expert_activation import Gate, gate_of
 from llamafactory_sp.models.fused.stock_experts import follow_autocast
 from tests.support.models import tiny_config, token_rows
 from tests.support.training import assert_gradients_equal, gradients_of, stock_loss
@@ -70,6 +71,20 @@ def test_an_adapter_on_the_experts_gets_its_gradients(fused):
     fuse_layers(without_adapter(ours), fused)
     follow_autocast(ours)
     assert_same_gradients(ours, stock)
+
+
+@pytest.mark.parametrize("form", Gate)
+def test_each_fused_gate_has_autograds_gradients_beyond_the_clamps_too(form):
+    torch.manual_seed(0)
+    inputs = [(9 * torch.randn(50, 16)).double().requires_grad_(), torch.rand(50, 1).double().requires_grad_()]
+    ours, plain = form.fused()(*inputs), form.plain(inputs[0]) * inputs[1]
+    grad = torch.randn_like(ours)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, grad) for output in (ours, plain)))
+
+
+def test_gpt_oss_has_the_clamped_gate():
+    assert gate_of(looping_model("gpt_oss").model.layers[0].mlp.experts._apply_gate) is Gate.CLAMPED
 
 
 def stand_in_for_sonic_moe(monkeypatch, error=0.0):

@@ -16,7 +16,8 @@ from llamafactory_sp.devices.self_check import Check, passing
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.anatomy import is_plain_head, is_transformers_code
-from llamafactory_sp.models.fused.activation import check_activation, fused_mlp_forward
+from llamafactory_sp.models.fused.activation import check_activation, fused_mlp_forward, squared_relu_forward
+from llamafactory_sp.models.fused.expert_activation import Gate
 from llamafactory_sp.models.fused.experts import check_experts, fused_experts_forward
 from llamafactory_sp.models.fused.gated_norm import check_gated_norm, fused_gated_norm_forward
 from llamafactory_sp.models.fused.llama4_experts import fused_llama4_forward
@@ -48,6 +49,7 @@ class Sizes(NamedTuple):
     is_gelu: bool = False
     rule: LossRule = LossRule()
     recurrence: RecurrentSpec | None = None
+    expert_gate: Gate = Gate.SILU
 
 
 def choose_fused(wanted: Iterable[Fused], sizes: Sizes, world: World) -> tuple[Fused, ...]:
@@ -66,7 +68,7 @@ def choose_fused(wanted: Iterable[Fused], sizes: Sizes, world: World) -> tuple[F
         Fused.ACTIVATION: lambda: check_activation(hidden(), sizes.is_gelu),
         Fused.MERGE: partial(check_fused_merge, heads, tokens),
         Fused.PROJECTION: lambda: check_projection(hidden()),
-        Fused.EXPERTS: lambda: check_experts(hidden(), sizes.is_gelu),
+        Fused.EXPERTS: lambda: check_experts(hidden(), sizes.expert_gate),
         Fused.SONIC_MOE: lambda: check_sonic_moe(hidden()),
     }
     by_name = {f"the fused {work}": work for work in wanted}
@@ -98,6 +100,7 @@ def _finders(name: str, *, is_known: bool) -> Iterator[tuple[Fused, Callable[...
     # Only in a family that we test do we know what reads a norm's result, and how RoPE is called.
     yield Fused.NORM, partial(fused_norm_forward, feeds_projections=is_known and name.endswith(".input_layernorm"))
     yield Fused.ACTIVATION, fused_mlp_forward
+    yield Fused.ACTIVATION, squared_relu_forward
     yield Fused.PROJECTION, fused_projection_forward
     yield Fused.SONIC_MOE, sonic_moe_forward
     yield Fused.EXPERTS, fused_experts_forward

@@ -15,14 +15,12 @@ from torch.nn import functional
 from llamafactory_sp.attention.kernels.interface import accumulator_dtype, matmul_dtype
 from llamafactory_sp.devices.compiling import compiled
 from llamafactory_sp.devices.self_check import require_agreement_with_gradients
-from llamafactory_sp.models.fused.activation import sigmoid_and_slope
-from llamafactory_sp.models.fused.matching import Context, is_same
+from llamafactory_sp.models.fused.expert_activation import Activation, Gate, weighted_activation
+from llamafactory_sp.models.fused.matching import Context
 from llamafactory_sp.models.kept_products import keepable, placeholder_for
 
 ExpertsForward = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes the tokens [T, H], and the experts that they pick and the weights of those, both [T, k]."""
-Activation = Callable[[Tensor, Tensor], Tensor]
-"""Takes the first product's rows and their routing weights [rows, 1], and gives the weighted activations."""
 
 
 class StockExperts(Protocol):
@@ -78,15 +76,6 @@ def fused_experts_forward(experts: StockExperts) -> ExpertsForward | None:
         return None
     stock = experts._apply_gate if experts.has_gate else experts.act_fn
     return partial(_forward, experts, weighted_activation(stock))
-
-
-def weighted_activation(stock: Callable[[Tensor], Tensor]) -> Activation:
-    """Return a fused activation if `stock` is activation(first half) x second half, and else one that calls it."""
-    rows = torch.randn(16, 16).double() * torch.logspace(0, 2, 16)[:, None]  # up to where a clamp would show
-    for is_gelu in (False, True):
-        if is_same(lambda: stock(rows), _activate(rows, torch.ones(16, 1), is_gelu)):
-            return partial(_WeightedActivation.apply, is_gelu)
-    return lambda rows, weights: stock(rows).to(rows.dtype) * weights.to(rows.dtype)
 
 
 def _forward(
@@ -193,52 +182,14 @@ def _add_up_rows(places: Tensor, rows: Tensor) -> Tensor:
     return total.to(rows.dtype)
 
 
-class _WeightedActivation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Context, is_gelu: bool, gate_up: Tensor, weights: Tensor) -> Tensor:
-        ctx.save_for_backward(gate_up, weights)
-        ctx.is_gelu = is_gelu
-        return _fused_activate(gate_up, weights, is_gelu)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_fused_gradients(grad, *ctx.saved_tensors, ctx.is_gelu)
-
-
-def _activate(gate_up: Tensor, weights: Tensor, is_gelu: bool) -> Tensor:
-    gate, up = gate_up.to(accumulator_dtype(gate_up.dtype)).chunk(2, -1)
-    sigmoid, _ = sigmoid_and_slope(gate, is_gelu)
-    return (gate * sigmoid * up * weights).to(gate_up.dtype)
-
-
-def _gradients(grad: Tensor, gate_up: Tensor, weights: Tensor, is_gelu: bool) -> tuple[Tensor, Tensor]:
-    gate, up = gate_up.to(accumulator_dtype(gate_up.dtype)).chunk(2, -1)
-    sigmoid, slope = sigmoid_and_slope(gate, is_gelu)
-    weighted = grad.to(gate.dtype) * weights
-    grad_gate = sigmoid * (1 + gate * (1 - sigmoid) * slope) * up * weighted
-    grad_up = gate * sigmoid * weighted
-    grad_weights = (gate * sigmoid * up * grad).sum(-1, keepdim=True)
-    return torch.cat([grad_gate.to(gate_up.dtype), grad_up.to(gate_up.dtype)], -1), grad_weights.to(weights.dtype)
-
-
-_fused_activate = compiled(_activate)
-_fused_gradients = compiled(_gradients)
-
-
-def check_experts(hidden: Tensor, is_gelu: bool) -> None:
-    activation = partial(functional.gelu, approximate="tanh") if is_gelu else functional.silu
-
+def check_experts(hidden: Tensor, form: Gate) -> None:
     def forward(tokens: Tensor, picks: Tensor, weights: Tensor, first: Tensor, second: Tensor) -> Tensor:
-        activate = partial(_WeightedActivation.apply, is_gelu)
-        return run_experts(tokens, picks, weights, Matrices(first, second, is_transposed=False), activate)
+        return run_experts(tokens, picks, weights, Matrices(first, second, is_transposed=False), form.fused())
 
-    compare_with_dense_experts(forward, hidden, activation)
+    compare_with_dense_experts(forward, hidden, form)
 
 
-def compare_with_dense_experts(
-    forward: Callable[..., Tensor], hidden: Tensor, activation: Callable[[Tensor], Tensor]
-) -> None:
+def compare_with_dense_experts(forward: Callable[..., Tensor], hidden: Tensor, form: Gate) -> None:
     """Raise unless `forward` agrees with running every expert on every token. One expert gets no token."""
     num_experts = 8
     top_k = 2
@@ -249,7 +200,7 @@ def compare_with_dense_experts(
     inputs = [tensor.requires_grad_() for tensor in (hidden, weights, first, second)]
     ours = forward(hidden, picks, weights, first, second)
 
-    gate, up = torch.einsum("th,eih->tei", hidden.float(), first.float()).chunk(2, -1)
+    activations = form.plain(torch.einsum("th,eih->tei", hidden.float(), first.float()))
     weight_by_expert = weights.new_zeros(len(hidden), num_experts).scatter(1, picks, weights)
-    plain = torch.einsum("tei,ehi->th", activation(gate) * up * weight_by_expert[..., None], second.float())
+    plain = torch.einsum("tei,ehi->th", activations * weight_by_expert[..., None], second.float())
     require_agreement_with_gradients(ours, plain, inputs, hidden.dtype)

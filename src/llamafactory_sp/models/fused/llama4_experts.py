@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor, nn
 
-from llamafactory_sp.models.fused.experts import Activation, Matrices, run_experts, weighted_activation
+from llamafactory_sp.models.fused.expert_activation import Activation, weighted_activation
+from llamafactory_sp.models.fused.experts import Matrices, run_experts
 
 if TYPE_CHECKING:
     from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe

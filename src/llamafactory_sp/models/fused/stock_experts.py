@@ -3,15 +3,20 @@
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from llamafactory_sp.attention.kernels.interface import matmul_dtype
-from llamafactory_sp.models.fused.experts import ExpertsForward, compare_with_dense_experts, is_stock_experts
-from llamafactory_sp.models.fused.matching import is_same
+from llamafactory_sp.models.fused.expert_activation import Gate, gate_of
+from llamafactory_sp.models.fused.experts import (
+    ExpertsForward,
+    StockExperts,
+    compare_with_dense_experts,
+    is_stock_experts,
+)
 
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_proj_bias", "down_proj_bias")
 
@@ -27,9 +32,7 @@ def sonic_moe_forward(experts: nn.Module) -> ExpertsForward | None:
     """Return a `forward` on the SonicMoE kernels, if the experts are plain SwiGLU."""
     if not is_stock_experts(experts) or not experts.has_gate or experts.has_post_expert_norm:
         return None
-    rows = torch.randn(16, 16) * torch.logspace(0, 2, 16)[:, None]  # up to where a clamp would show
-    gate, up = rows.chunk(2, -1)
-    if not is_same(partial(experts._apply_gate, rows), functional.silu(gate) * up):  # type: ignore[arg-type]
+    if gate_of(cast(StockExperts, experts)._apply_gate) is not Gate.SILU:
         return None
     return partial(_in_compute_type, ALL_EXPERTS_FUNCTIONS["sonicmoe"], experts)
 
@@ -49,7 +52,7 @@ def check_sonic_moe(hidden: Tensor) -> None:
         )
         return ALL_EXPERTS_FUNCTIONS["sonicmoe"](experts, tokens, picks, weights)
 
-    compare_with_dense_experts(forward, hidden, functional.silu)
+    compare_with_dense_experts(forward, hidden, Gate.SILU)
 
 
 def _in_compute_type(

@@ -14,6 +14,7 @@ from llamafactory_sp.distributed.world import World
 from llamafactory_sp.families import Family, family_of
 from llamafactory_sp.models.activation_budget import ActivationBudget
 from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused
+from llamafactory_sp.models.fused.expert_activation import Gate
 from llamafactory_sp.models.head import LossRule
 from llamafactory_sp.models.recomputation import Recomputation
 from llamafactory_sp.training.engines.engine import Engine
@@ -38,7 +39,10 @@ def fused_work(
     }
     rule = LossRule(smoothing=arguments.label_smoothing_factor).for_decoder(decoder)
     is_gelu = "gelu" in str(getattr(text, "hidden_activation", None) or getattr(text, "hidden_act", None))
-    sizes = Sizes(heads, text.hidden_size, text.vocab_size, is_gelu, rule, decoder.recurrence)
+    expert_gate = Gate.GELU if is_gelu else Gate.SILU
+    if hasattr(text, "swiglu_limit"):
+        expert_gate = Gate.CLAMPED
+    sizes = Sizes(heads, text.hidden_size, text.vocab_size, is_gelu, rule, decoder.recurrence, expert_gate)
     return choose_fused([work for work in Fused if is_wanted.get(work, True)], sizes, world)
 
 
