@@ -2,7 +2,6 @@
 
 import copy
 import threading
-from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -12,14 +11,13 @@ import torch
 _H100 = {"multiprocessor_count": 132, "max_shared_mem": 232448}
 
 
-@dataclass
-class Compilation:
+class Compilation(NamedTuple):
     """What the compiler made of one graph."""
 
-    kernels: list["CompiledKernel"] = field(default_factory=list)
-    traffic: int = 0
+    kernels: list["CompiledKernel"]
+    traffic: int
     """The bytes that its kernels read and write. A tensor counts once for each kernel."""
-    library_calls: int = 0
+    library_calls: int
     """The operators that it left to torch."""
 
 
@@ -101,7 +99,6 @@ def compile_without_running():
     stock_codegen = graph.GraphLowering.codegen
 
     def compile_graph(module, *args, **settings):
-        compilations.append(Compilation())
         PyCodeCache.cache_clear()  # or a kernel that an earlier graph had would go unseen
         CompiledTritonKernels.cache_clear()
         original = copy.deepcopy(module)
@@ -110,8 +107,8 @@ def compile_without_running():
 
     def codegen(lowering):
         code = stock_codegen(lowering)
-        compilations[-1].traffic = lowering.count_bytes()[0]
-        compilations[-1].library_calls = sum(node.is_extern() for node in lowering.scheduler.nodes)
+        library_calls = sum(node.is_extern() for node in lowering.scheduler.nodes)
+        compilations.append(Compilation([], lowering.count_bytes()[0], library_calls))
         return code
 
     def precompile(tuner, *_, **__):
@@ -119,8 +116,11 @@ def compile_without_running():
         compilations[-1].kernels.append(CompiledKernel(tuner.fn.src, stages["ptx"], stages["cubin"]))
 
     torch.cuda._get_device_properties = torch.cuda.get_device_properties
-    torch.cuda._maybe_exchange_device = lambda device: 0  # the compiler tells it from `_exchange_device` by identity
+    # The compiler tells torch's functions apart by identity, and the traced card gives some of them one stand-in.
+    torch.cuda._maybe_exchange_device = partial(torch.cuda._maybe_exchange_device)
+    torch.accelerator.current_stream = partial(torch.accelerator.current_stream)
     triton_helpers.set_driver_to_gpu = lambda: None
+    config.joint_graph_constant_folding = False  # which would compute on the device
     config.fx_graph_cache = False
     torch._functorch.config.enable_autograd_cache = False
     config.use_static_cuda_launcher = config.use_static_triton_launcher = False

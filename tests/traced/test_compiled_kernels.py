@@ -1,0 +1,58 @@
+"""Every fused function, compiled for an H100 with the arguments that real runs give it. No kernel is run."""
+
+from importlib.util import find_spec
+
+import pytest
+
+from tests.support.traced import save_model, text_rows
+from tests.support.traced.compiler import compile_run, functions_called, fused_functions
+
+pytestmark = [
+    pytest.mark.sweep,
+    pytest.mark.timeout(900),
+    pytest.mark.skipif(not find_spec("triton"), reason="this build of torch has no Triton"),
+]
+
+# The options of each family's run, and its ranks. A new fused function may need a new run that reaches it.
+RUNS = {
+    "qwen3": ({"finetuning_type": "lora"}, 2),
+    "qwen3_5_text": ({"finetuning_type": "full", "fsdp": True}, 2),
+    "gemma4_text": ({"finetuning_type": "lora"}, 1),
+    "granitemoehybrid": ({"finetuning_type": "full"}, 1),
+}
+LENGTHS = [16384, 511, 20001, 65536]
+# A function is one kernel that reads its inputs once, as the traced card counts it, unless it is listed here.
+KERNELS = {"models.fused.rope._fused_rotate_both": 2}  # one for the queries, and one for the keys
+READS = {"models.head._score_in_place": 2}  # for a row's sum, and then for its gradient
+CACHED_ROW_BYTES = 64 * 2**10
+"""A row of this size is still in the cache when its kernel comes back to it."""
+
+
+def run_of(folder, family, lengths):
+    settings, ranks = RUNS[family]
+    options = {"model_name_or_path": save_model(folder / family, family), "cutoff_len": max(lengths)}
+    return options | settings | {"sequence_parallel_size": ranks}, text_rows(lengths), ranks
+
+
+def test_the_runs_reach_every_fused_function(tmp_path):
+    reached = set().union(*(functions_called(*run_of(tmp_path, family, LENGTHS[:1])) for family in RUNS))
+    assert reached == fused_functions()
+
+
+@pytest.mark.parametrize("family", RUNS)
+def test_a_fused_function_compiles_once_to_one_pass_over_its_tensors(tmp_path, family):
+    variants = compile_run(*run_of(tmp_path, family, LENGTHS))
+    # Other counts of tokens compile nothing, until a tensor needs 64-bit indices.
+    steps = {variant.step for variant in variants if variant.most_elements < 2**31}
+    assert steps == {0, 1}, [variant[:3] for variant in variants if variant.step > 1]
+    for variant in variants:
+        call = f"{variant.function}{variant.arguments}"
+        kernels, traffic, library_calls = variant.compilation
+        assert 1 <= len(kernels) <= KERNELS.get(variant.function, 1), call
+        assert library_calls == 0, call
+        for kernel in kernels:
+            assert ".target sm_90a" in kernel.ptx, call
+            assert kernel.cubin.startswith(b"\x7fELF"), call
+        assert traffic <= 1.1 * variant.one_pass_bytes, call
+        reads_from_memory = 1 if variant.row_bytes <= CACHED_ROW_BYTES else variant.most_reads
+        assert reads_from_memory <= READS.get(variant.function, 1), call
