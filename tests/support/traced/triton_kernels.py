@@ -9,6 +9,7 @@ import inspect
 import textwrap
 from collections import defaultdict
 from functools import cache, partial
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
@@ -28,6 +29,8 @@ def install(card):
     private_triton.pretend_to_have_a_driver()
     private_triton.replace_launches(partial(_launch, card))
     mamba_ssm_double.install(card)
+    if find_spec("fla"):
+        import_module("fla.ops")  # once, as it takes seconds
 
 
 def _launch(card, function, arguments):
