@@ -22,11 +22,13 @@ MARK = "<!-- `make docs` generates the rest of this page. -->"
 K, M = 2**10, 2**20
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+_WIDE_EXPERTS = _EXPERTS | {"moe_intermediate_size": 1536}
 MODELS = {
     "Qwen3-0.6B": ("qwen3", (28, 1024, 3072, 16, 8), {"vocab_size": 151936, "tie_word_embeddings": True}),
     "Qwen3-8B": ("qwen3", (36, 4096, 12288, 32, 8), {"vocab_size": 151936}),
     "Qwen3-30B-A3B": ("qwen3_moe", (48, 2048, 6144, 32, 4), {"vocab_size": 151936, **_EXPERTS}),
     "Qwen3-32B": ("qwen3", (64, 5120, 25600, 64, 8), {"vocab_size": 151936}),
+    "Qwen3-235B-A22B": ("qwen3_moe", (94, 4096, 12288, 64, 4), {"vocab_size": 151936, **_WIDE_EXPERTS}),
     "Llama-3.1-70B": ("llama", (80, 8192, 28672, 64, 8), {"vocab_size": 128256}),
 }
 # TRL recomputes attention, as we do without its kept results.
@@ -51,7 +53,7 @@ def _job(model: str, method: str) -> Job:
     model_type, sizes, rest = MODELS[model]
     with tempfile.TemporaryDirectory() as folder:
         settings = dict(zip(_SIZES, sizes, strict=True)) | {"tie_word_embeddings": False} | rest
-        AutoConfig.for_model(model_type, head_dim=128, **settings).save_pretrained(folder)
+        AutoConfig.for_model(model_type, head_dim=128, dtype="bfloat16", **settings).save_pretrained(folder)
         options = {"model_name_or_path": folder, "finetuning_type": method, "bf16": True, "do_train": True}
         return job_of(parse_options(options | {"per_device_train_batch_size": 1}), Cluster(card=CARDS["h100"], ranks=1))
 

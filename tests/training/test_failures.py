@@ -307,17 +307,15 @@ def test_the_way_on_fits_the_options(settings, advice):
 
 def test_running_out_of_memory_gives_the_tokens_and_the_remedies_in_order(run_options, monkeypatch):
     before_call(monkeypatch, ShardTrainer, "compute_loss", lambda: torch.empty(2**50), lambda *_: True)
+    options = run_options | {"per_device_train_batch_size": 2, "cutoff_len": 512}
     with pytest.raises(RankError) as failure:
-        llamafactory_sp.train(
-            run_options | {"per_device_train_batch_size": 2}, train_dataset=token_rows((50, 5), (30, 5))
-        )
+        llamafactory_sp.train(options, train_dataset=token_rows((500, 5), (300, 5)))
     assert re.sub(r"[\d.]+ GiB", "N GiB", str(failure.value)).splitlines() == [
-        "Rank 0 ran out of memory while it held 80 tokens. Try, in this order:",
+        "Rank 0 ran out of memory while it held 800 tokens. Try, in this order:",
         "  1. per_device_train_batch_size: 1 with gradient_accumulation_steps: 2 (N GiB)",
-        "  2. tiled_mlp: true (N GiB)",
-        "  3. keep_attention_results: false (N GiB)",
-        "  4. finetuning_type: lora",
-        "  5. more ranks, or a cutoff_len below 128",
+        "  2. keep_attention_results: false (N GiB)",
+        "  3. finetuning_type: lora (N GiB)",
+        "  4. more ranks, or a cutoff_len below 512",
         "The figures are estimated peaks, each after the steps before it. Now it is N GiB.",
     ]
 

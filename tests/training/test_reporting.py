@@ -1,10 +1,13 @@
 """What a run says, and when it logs, evaluates and saves."""
 
+import gzip
 import json
 import logging
 import re
 import warnings
+from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,7 +15,11 @@ import llamafactory_sp
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.config.options import SECTIONS
 from llamafactory_sp.config.reference import entries
+from llamafactory_sp.data.shards import ShardBuilder
+from llamafactory_sp.devices.phases import PREFIX
 from llamafactory_sp.training.options import parse_options
+from llamafactory_sp.training.reporting import throughput
+from llamafactory_sp.training.trainer import ShardTrainer
 from tests.support.commands import run_command
 from tests.support.data import chat, json_lines
 from tests.support.engines import ENGINES
@@ -179,3 +186,45 @@ def test_every_option_is_in_some_commands_help(capsys):
     assert [main([command, "--help"]) for command in ("train", "export")] == [0, 0]
     shown = set(re.findall(r"^  --(\w+)", capsys.readouterr().out, re.MULTILINE))
     assert shown == {name for section in SECTIONS.values() for name, _, _ in entries(section)}
+
+
+def test_loading_counts_in_the_speed_but_evaluation_and_saving_do_not(run_options, monkeypatch):
+    clock = SimpleNamespace(now=0)
+
+    def taking(seconds, function):
+        def slow(*args, **named):
+            clock.now += seconds
+            return function(*args, **named)
+
+        return slow
+
+    monkeypatch.setattr(throughput, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(ShardBuilder, "build", taking(4, ShardBuilder.build))
+    monkeypatch.setattr(ShardTrainer, "compute_loss", taking(1, ShardTrainer.compute_loss))
+    monkeypatch.setattr(ShardTrainer, "save_model", taking(100, ShardTrainer.save_model))
+    options = run_options | {"max_steps": 4, "eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True}
+    options |= {"save_strategy": "steps", "save_steps": 3}
+    llamafactory_sp.train(options, train_dataset=token_rows(*[(30, 5)] * 4), eval_dataset=HELD_OUT)
+    assert logged(options, "tokens_per_second") == [30 / 5] * 4
+    assert not any("mfu" in line for line in log_lines(options))  # a CPU has no data sheet
+
+
+@pytest.mark.parametrize(
+    ("engine", "ranks", "steps", "first"), [("ddp", 1, 6, 4), swept("ddp", 1, 2, 1), swept("zero3", 2, 4, 3)]
+)
+def test_a_profile_names_the_phases_of_its_steps(run_options, engine, ranks, steps, first):
+    options = run_options | ENGINES[engine] | {"max_steps": steps, "profile_steps": 2, "sequence_parallel_size": ranks}
+    run_ranks(ranks, lambda: llamafactory_sp.train(options, train_dataset=ROWS))
+    paths = sorted(Path(options["output_dir"], "profile").iterdir())
+    assert [path.name for path in paths] == [f"from-step-{first}-rank-{rank}.json.gz" for rank in range(ranks)]
+    events = json.loads(gzip.decompress(paths[-1].read_bytes()))["traceEvents"]
+    phases = Counter(event["name"].removeprefix(PREFIX) for event in events if event["name"].startswith(PREFIX))
+    assert [phases[name] for name in ("forward", "backward", "optimizer step")] == [2, 2, 2]
+    assert phases["loading the batch"] == 4  # reading it, and moving it to the device
+
+
+def test_a_profile_that_cannot_be_written_stops_no_run(run_options, caplog):
+    Path(run_options["output_dir"]).mkdir(exist_ok=True)
+    Path(run_options["output_dir"], "profile").touch()
+    assert llamafactory_sp.train(run_options | {"max_steps": 1, "profile_steps": 1}, train_dataset=ROWS)["train_loss"]
+    assert "The profile could not be written" in caplog.text

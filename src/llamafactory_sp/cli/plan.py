@@ -8,6 +8,7 @@ import torch
 
 from llamafactory_sp.cli.flags import read_arguments
 from llamafactory_sp.config.options import Options
+from llamafactory_sp.distributed.gpus import gpu_problem
 from llamafactory_sp.distributed.placement import ranks_to_expect
 from llamafactory_sp.errors import UserError, nearest_hint
 from llamafactory_sp.tools.plan import Forecast, job_of
@@ -30,8 +31,12 @@ def _cluster(flags: SimpleNamespace, options: Options) -> Cluster:
     ranks = flags.gpus or ranks_to_expect(gpus_here, options.parallel.sequence_parallel_size)
     if flags.gpu:
         card = _card(flags.gpu, has_memory=bool(flags.gpu_memory))
+    elif options.trainer.use_cpu:
+        card = CPU
+    elif gpus_here and not gpu_problem():
+        card = card_here(torch.device("cuda", 0))
     else:
-        card = CPU if options.trainer.use_cpu else card_here(torch.device("cuda", 0), 1) if gpus_here else DEFAULT_CARD
+        card = DEFAULT_CARD
     if card == CPU:
         card = card_here(torch.device("cpu"), min(ranks, flags.gpus_per_machine))
     return Cluster(

@@ -56,6 +56,8 @@ class RunOptions(Section):
     """Where TensorBoard writes, under `report_to: tensorboard`."""
     log_dir: str | None = None
     """A folder for one log per rank, `rank-N.log`."""
+    profile_steps: Annotated[int, Field(ge=0)] = 0
+    """Trace this many steps with torch's profiler, after three of warm-up, into `profile/` in the output folder."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +77,7 @@ class ParallelOptions(Section):
     ring_engine: Literal["native", "ring-flash-attn"] = "native"
     """Whose ring runs the split samples. `ring-flash-attn` needs GPUs, a 16-bit type and the `flash` extra."""
     keep_attention_results: bool = True
-    """Keep attention results across activation checkpointing, which about doubles what checkpoints hold."""
+    """Keep attention results, which about doubles what checkpoints hold. If left out, GPUs drop them where needed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +95,7 @@ class ModelOptions(Section):
     flash_attn: Literal["auto", "disabled", "sdpa", "fa2", "fa3", "fa4", "cudnn"] = "auto"
     """The attention kernel to try first. `sdpa` uses only what comes with torch, and `disabled` nothing fused."""
     fused_kernels: Literal["auto", "true", "false"] = "auto"
-    """Fuse the head's loss, norms, RoPE, the gated activation, the ring's merge and LoRA. `auto` does so on GPUs."""
+    """Fuse the head, norms, RoPE, activations, projections, experts and the ring's merge. `auto` does so on GPUs."""
     rope_scaling: Literal["linear", "dynamic", "yarn", "llama3"] | dict[str, object] | None = None
     """Stretch the rotary positions: a mapping as in config.json, or a method that fits them to `cutoff_len`."""
     rope_theta: Annotated[float, Field(gt=1)] | None = None
@@ -111,15 +113,15 @@ class ModelOptions(Section):
     disable_gradient_checkpointing: bool = False
     """Turn activation checkpointing off."""
     activation_budget_gib: Amount | None = None
-    """Memory on each rank for activations. Layers that fit skip recomputation. If left out, it is found on GPUs."""
+    """Memory on each rank for checkpoints, and for results that spare recomputation. If left out, GPUs find it."""
     use_reentrant_gc: bool = False
     """Checkpointing is always non-reentrant, with the same results. `true` is noted in the log."""
     use_unsloth_gc: bool = False
-    """Offload activation checkpoints, and the attention results kept with them, to host memory."""
+    """Offload checkpoints and kept attention results to host memory. If left out, GPUs turn it on where needed."""
     tiled_mlp: bool = False
-    """Run each MLP on about 1,024 tokens at a time. That saves memory, and costs one more forward pass of it."""
+    """Run each MLP a tile of tokens at a time, which saves memory. If left out, GPUs turn it on where needed."""
     enable_liger_kernel: bool = False
-    """On GPUs, use Liger's norm, rotary and MLP kernels in place of ours. Needs the `liger-kernel` package."""
+    """On GPUs, use Liger's norm, rotary and MLP kernels, and ours for what it leaves. Needs `liger-kernel`."""
     moe_aux_loss_coef: Amount | None = None
     """The weight of the experts' balancing loss, which is computed for each sample. Off unless the model asks."""
 

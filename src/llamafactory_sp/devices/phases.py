@@ -1,6 +1,5 @@
 """Names for the parts of a step, which a trace of torch's profiler shows around their operators and kernels."""
 
-from contextlib import AbstractContextManager
 from typing import Literal
 
 from torch.profiler import record_function
@@ -20,6 +19,6 @@ Phase = Literal[
 PREFIX = "llamafactory_sp: "
 
 
-def phase(name: Phase) -> AbstractContextManager[object]:
-    """Name the work inside this block. It takes a few microseconds of the host, and never waits for the device."""
+def phase(name: Phase) -> record_function:
+    """Name the work inside a block or a function. It costs the host microseconds, and never waits for the device."""
     return record_function(PREFIX + name)

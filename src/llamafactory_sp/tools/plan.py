@@ -24,9 +24,9 @@ from llamafactory_sp.training.planning.engines import engine_model
 from llamafactory_sp.training.planning.hardware import GIB, Cluster
 from llamafactory_sp.training.planning.job import WIDE, Changes, Job, as_yaml
 from llamafactory_sp.training.planning.memory import Memory
-from llamafactory_sp.training.planning.search import Choice, fastest, longest_reach, longest_sample
-from llamafactory_sp.training.planning.skeleton import skeleton_of
-from llamafactory_sp.training.planning.speed import seconds_per_step
+from llamafactory_sp.training.planning.savers import as_run, automatic_savers
+from llamafactory_sp.training.planning.search import Choice, fastest, longest_reach, longest_sample, other_methods
+from llamafactory_sp.training.planning.speed import seconds_before_training, seconds_per_step
 from llamafactory_sp.training.planning.workload import EqualSamples, PackedData, Workload
 from llamafactory_sp.training.stages import STAGES
 
@@ -44,8 +44,7 @@ def job_of(options: Options, cluster: Cluster) -> Job:
         )
     config = load_config(options.model, options.lora.adapter_name_or_path, options.data.cutoff_len)
     support = check_model(config, options, config.get_text_config().vocab_size, takes_pairs=stage.takes_pairs)
-    model, workload = skeleton_of(config, options), _workload(options, support)
-    job = Job(options=options, model=model, workload=workload, cluster=cluster, support=support)
+    job = Job.of(options, config, support, _workload(options, support), cluster)
     refuse(engine_problems(engine_model(job), config, options))
     return job
 
@@ -73,16 +72,21 @@ class Forecast:
     given: Choice
     longest: int
     steps: int | None
+    steps_per_epoch: int
     suggested: Choice | None
 
     @classmethod
     def of(cls, job: Job) -> "Forecast":
-        memory, trainer = Memory(job), job.options.trainer
+        trainer = job.options.trainer
         steps = trainer.max_steps if trainer.max_steps > 0 else None
+        steps_per_epoch = steps or 0
         if isinstance(job.workload, PackedData):
-            lengths = job.workload.packs.lengths
-            steps = training_sampler(lengths, trainer, job.batching.groups, shuffles=False).total_steps(trainer)
-        return cls(job, Choice({}, memory, seconds_per_step(memory)), longest_sample(job), steps, fastest(job))
+            sampler = training_sampler(job.workload.packs.lengths, trainer, job.batching.groups, shuffles=False)
+            steps = sampler.total_steps(trainer)
+            steps_per_epoch = sampler.steps_per_epoch
+        memory = Memory(as_run(job))
+        given = Choice({}, memory, seconds_per_step(memory))
+        return cls(job, given, longest_sample(job), steps, steps_per_epoch, fastest(job))
 
     def write_json(self, path: Path) -> None:
         suggested, cluster = self.suggested, self.job.cluster
@@ -102,7 +106,8 @@ class Forecast:
 
     def lines(self) -> Iterator[str]:
         yield from ("== The run ==", *self._describe_job(), "")
-        yield from ("== As given (estimates) ==", *self._describe_memory(), *self._describe_time(self.given))
+        yield from ("== As given (estimates) ==", *self._describe_savers(self.given), *self._describe_memory())
+        yield from self._describe_time(self.given)
         yield f"The longest sample that would fit: {f'{self.longest:,} tokens' if self.longest else 'none'}."
         yield from ("", "== The fastest layout that fits (estimates) ==", *self._describe_suggestion(), "")
         yield from self._caveats()
@@ -113,10 +118,20 @@ class Forecast:
             "fits": memory.fits,
             "peak_gib": memory.peak.total / GIB,
             "memory_gib": {kind: held / GIB for kind, held in memory.peak._asdict().items()},
-            "host_gib": memory.host * self.job.cluster.local_ranks / GIB,
+            "host_gib": memory.host / GIB,
+            "automatic_savers": self._savers(choice),
             "seconds_per_step": choice.seconds,
-            "hours": self.steps and self.steps * choice.seconds / 3600,
+            "hours": self._hours(choice),
         }
+
+    def _savers(self, choice: Choice) -> Changes:
+        return automatic_savers(self.job.changed(choice.changes))
+
+    def _hours(self, choice: Choice) -> float | None:
+        if not self.steps:
+            return self.steps
+        before = seconds_before_training(choice.memory.job, self.steps_per_epoch)
+        return (before + self.steps * choice.seconds) / 3600
 
     def _with_size(self, changes: Changes) -> Changes:
         return {"sequence_parallel_size": self.job.options.parallel.sequence_parallel_size, **changes}
@@ -140,6 +155,10 @@ class Forecast:
             halves = " in either half of a pair" if STAGES[options.run.stage].takes_pairs else ""
             yield f"Assumed for each step: {samples} of {options.data.cutoff_len:,} tokens{halves}."
 
+    def _describe_savers(self, choice: Choice) -> Iterator[str]:
+        if savers := self._savers(choice):
+            yield f"To save memory, `train` turns on {' and '.join(as_yaml(savers))}."
+
     def _describe_memory(self) -> Iterator[str]:
         memory, cluster = self.given.memory, self.job.cluster
         yield f"  {'GiB on each card':16}  at the peak   at most"
@@ -152,24 +171,28 @@ class Forecast:
         )
 
     def _host(self, memory: Memory) -> str:
-        cluster = self.job.cluster
-        needed, usable = (one * cluster.local_ranks / GIB for one in (memory.host, cluster.usable_host_bytes))
-        return f" Offloading needs {needed:,.0f} GiB on each machine, and can have {usable:,.0f}." if needed else ""
+        if memory.host < GIB and memory.fits_host:
+            return ""
+        needed = memory.host / GIB
+        usable = self.job.cluster.usable_host_bytes / GIB
+        purpose = "Loading" if memory.host == memory.engine.loading() else "Offloading"
+        return f" {purpose} needs {needed:,.0f} GiB on a machine, and can have {usable:,.0f}."
 
     def _describe_time(self, choice: Choice) -> Iterator[str]:
         in_all = ""
         if self.steps:
-            in_all = f", and the run {self.steps * choice.seconds / 3600:,.2f} hours for {counted(self.steps, 'step')}"
+            in_all = f", and the run {self._hours(choice):,.2f} hours for {counted(self.steps, 'step')}"
         yield f"A step takes {choice.seconds:,.2f} seconds{in_all}."
 
     def _describe_suggestion(self) -> Iterator[str]:
         if not (choice := self.suggested):
             length, changes = longest_reach(self.job)
-            other = "finetuning_type: lora" if self.job.options.run.finetuning_type != "lora" else "quantization_bit: 4"
-            yield f"None fits. Use more cards{'' if self.job.model.quantised_bytes else f', or {other}'}."
+            remedies = ["more cards", *(" with ".join(as_yaml(method)) for method in other_methods(self.job))]
+            yield f"None fits. Use {', or '.join(remedies)}."
             if length:
                 yield from ("Or shorten the samples, with:", "", *as_yaml({**changes, "cutoff_len": length}))
             return
+        yield from self._describe_savers(choice)
         yield f"Tensors need {choice.memory.peak.total / GIB:,.2f} GiB.{self._host(choice.memory)}"
         yield from self._describe_time(choice)
         if choice.changes:
@@ -179,13 +202,11 @@ class Forecast:
         yield from ("", *as_yaml(self._with_size(choice.changes)))
 
     def _caveats(self) -> Iterator[str]:
-        job, options = self.job, self.job.options
+        job = self.job
         yield "Memory is counted tensor by tensor, and was checked on the CPU. Times come from data sheets."
         if job.uses_gpu and job.types.compute == WIDE:
             yield "This run computes in float32, which is slow on GPUs. Consider bf16: true."
         if job.finds_budget:
             yield "From its third step the run also fills half of the free memory, to recompute less."
-        if isinstance(job.workload, PackedData) and job.workload.builder.vision:
-            yield "The vision tower's activations and time are left out."
-        if STAGES[options.run.stage].takes_pairs and options.preference.needs_reference:
-            yield "The reference model's pass is left out, and under streaming its weights."
+        if job.model.tower and not isinstance(job.workload, PackedData):
+            yield "The samples are taken to hold no images. With a dataset, the vision tower counts too."

@@ -17,6 +17,7 @@ from llamafactory_sp.training.checkpoints.resuming import how_to_go_on
 from llamafactory_sp.training.checkpoints.saving import Checkpointer
 from llamafactory_sp.training.checkpoints.stopping import StopOnSignal
 from llamafactory_sp.training.engines.span import check_span
+from llamafactory_sp.training.reporting.comparison import compare_with_estimate
 from llamafactory_sp.training.reporting.plots import save_plots
 from llamafactory_sp.training.reporting.positions import write_positions
 from llamafactory_sp.training.reporting.stream_log import StreamLog
@@ -90,6 +91,7 @@ def evaluate_and_record(trainer: ShardTrainer) -> dict[str, float]:
 def conclude(trainer: ShardTrainer, data: PreparedData, options: Options) -> None:
     """All ranks call this together."""
     folder, peaks = options.trainer.folder, trainer.throughput.peaks()
+    compare_with_estimate(trainer.throughput, trainer.layout.world)
     if options.trainer.do_train:
         save_merged_model(trainer, options)
     if trainer.layout.world.rank == 0:

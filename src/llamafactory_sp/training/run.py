@@ -25,9 +25,10 @@ from llamafactory_sp.training.checkpoints.record import RunIdentity, read_record
 from llamafactory_sp.training.checkpoints.resuming import checkpoint_to_resume
 from llamafactory_sp.training.engines.choice import engines_reset_afterwards
 from llamafactory_sp.training.options import parse_options
+from llamafactory_sp.training.planning.fitting import fit_into_memory
 from llamafactory_sp.training.reporting.console import rank_log, set_up_logging
 from llamafactory_sp.training.reporting.noise import quiet_libraries
-from llamafactory_sp.training.reporting.out_of_memory import advising_on_memory, warn_if_far_over
+from llamafactory_sp.training.reporting.out_of_memory import advising_on_memory
 from llamafactory_sp.training.reporting.overview import show_overview
 from llamafactory_sp.training.reporting.summary import introduce
 from llamafactory_sp.training.results import conclude, evaluate_and_record, train_and_record
@@ -82,10 +83,11 @@ def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> d
         with world.together():
             if world.rank == 0:
                 introduce(data, tokenisation, folder)
-            warn_if_far_over(options, layout, data)
+        options, layout, estimated_job = fit_into_memory(options, layout, data, resumed)
 
         with advising_on_memory(options, layout, data, []):
             trainer = build_trainer(data, options, layout, resumed)
+        trainer.throughput.job = estimated_job
         with advising_on_memory(options, layout, data, trainer.shards_in_work):
             metrics = train_and_record(trainer, options, identity, resumed) if identity else {}
             if options.trainer.evaluates:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.trainer_utils import EvalLoopOutput
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.batches import ShardLoader
@@ -23,6 +23,7 @@ from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.shards import Shard, agree_on_shards
 from llamafactory_sp.data.stream.dealing import Stream
+from llamafactory_sp.devices.phases import phase
 from llamafactory_sp.errors import DataError, UserError
 from llamafactory_sp.models.anatomy import Model, without_adapter
 from llamafactory_sp.models.recomputation import Recomputation
@@ -32,6 +33,7 @@ from llamafactory_sp.training.evaluation import Evaluation, Totals
 from llamafactory_sp.training.reporting.log_file import LogFile
 from llamafactory_sp.training.reporting.losses import LossTracker
 from llamafactory_sp.training.reporting.positions import by_step, write_positions
+from llamafactory_sp.training.reporting.profiling import StepProfiler
 from llamafactory_sp.training.reporting.sharing import SharingMeter
 from llamafactory_sp.training.reporting.throughput import ThroughputMeter
 from llamafactory_sp.training.setup.layout import Layout
@@ -85,6 +87,18 @@ class ShardTrainer(CheckpointingTrainer):
         for callback in (self.throughput, self.losses, _StepHooks(model, layout.recomputation, self.accelerator)):
             self.add_callback(callback)
 
+    def train(self, *args: Any, **settings: Any) -> TrainOutput:
+        steps = self._options.run.profile_steps
+        if not steps:
+            return super().train(*args, **settings)
+        folder = self._options.trainer.folder
+        profiler = StepProfiler(self, self.layout.world, folder, steps, on_written=self.throughput.restart_clock)
+        self.add_callback(profiler)
+        try:
+            return super().train(*args, **settings)
+        finally:
+            profiler.finish()
+
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         self.layout.engine.adapt(self)
@@ -109,25 +123,36 @@ class ShardTrainer(CheckpointingTrainer):
         """This rank's shards for one optimizer step, and what the objective counts in that step on all ranks."""
         if self.state.global_step >= self.state.max_steps or self.control.should_training_stop:
             return [], 0  # resumed from the end, where the Trainer would otherwise take one step more
-        shards = self._take_up(list(islice(epoch_iterator, num_batches)))
+        with phase("loading the batch"):
+            shards = self._take_up(list(islice(epoch_iterator, num_batches)))
         if self.stream:
             self.stream.begin_step()
-        count, tokens = self.layout.world.sum(
-            sum(map(self.objective.count, shards)), sum(shard.trained_tokens for shard in shards)
+        count, tokens, padded_tokens = self.layout.world.sum(
+            sum(map(self.objective.count, shards)),
+            sum(shard.trained_tokens for shard in shards),
+            sum(shard.input_ids.numel() for shard in shards),
         )
-        self.throughput.count(int(tokens))
+        self.throughput.count(shards, int(tokens))
         self.sharing.count(shards)
-        # The Trainer wants a mapping, in which it counts tokens.
-        return [
-            {"shard": one, "input_ids": one.input_ids, "attention_mask": torch.tensor([one.trained_tokens])}
-            for one in shards
-        ], int(count)
+        tokens_seen = {"non_padding": tokens, "all": padded_tokens}.get(str(self.args.include_num_input_tokens_seen), 0)
+        self.state.num_input_tokens_seen += int(tokens_seen)
+        # The Trainer wants a mapping, whose `input_ids` it counts for `total_flos`.
+        return [{"shard": shard, "input_ids": shard.input_ids} for shard in shards], int(count)
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """`compute_loss` moves the shard. The Trainer would upload `input_ids` too, and wait for the device."""
+        return inputs
+
+    def _track_num_input_tokens(self, inputs: object) -> None:
+        """`get_batch_samples` counts them on the host. The Trainer would wait for the device in each micro-batch."""
 
     def compute_loss(  # type: ignore[override]  # the Trainer passes no more than this
         self, model: nn.Module, inputs: dict[str, Shard], num_items_in_batch: int
     ) -> Tensor:
-        shard = inputs["shard"].to(self.args.device)
-        sums = self.objective.sums(shard, partial(self.layout.run_model, model, shard))
+        with phase("loading the batch"):
+            shard = inputs["shard"].to(self.args.device)
+        with phase("forward"):
+            sums = self.objective.sums(shard, partial(self.layout.run_model, model, shard))
         shares = {name: total / max(num_items_in_batch, 1) for name, total in sums.items()}
         self.losses.add(shares, shard.members)
         # The engines average gradients over ranks, and we want their sum.

@@ -1,5 +1,6 @@
 """The few places where the product needs values or other processes, which the traced card does not have."""
 
+import math
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
@@ -13,6 +14,7 @@ import llamafactory_sp.training.run  # noqa: F401 (imported once here, so that e
 from llamafactory_sp.devices import compiling, self_check
 from llamafactory_sp.distributed import heartbeat, world
 from llamafactory_sp.models import loading, weight_files
+from llamafactory_sp.training.planning import fitting, hardware
 from tests.support.traced import triton_kernels
 
 _SLOW_IMPORTS = ("deepspeed.runtime.engine", "peft.tuners.lora.bnb")
@@ -26,6 +28,8 @@ def install(card):
     triton_kernels.install(card)
     import_module("deepspeed.ops.op_builder").CPUAdamBuilder.load = Mock()  # minutes of compiling, for the host's step
     compiling._optimised = cache(card.as_one_kernel)
+    fitting.FAR_OVER = math.inf  # this card never runs out, so it traces runs of any size
+    _replace(hardware.host_bytes, lambda: 2 * 2**40)
     world._high_priority = lambda timeout: None
     _replace(heartbeat.heartbeat, nullcontext)
     _replace(self_check.require_agreement, _require_equal_shapes)

@@ -8,7 +8,7 @@ from llamafactory_sp.attention.recurrent.runs import TILE_TOKENS as RECURRENT_TI
 from llamafactory_sp.models.head import CHUNK_TOKENS, FUSED_CHUNK_TOKENS
 from llamafactory_sp.models.tiled_mlp import TILE_TOKENS
 from llamafactory_sp.training.planning.job import WIDE, Job
-from llamafactory_sp.training.planning.skeleton import Layer, Projection
+from llamafactory_sp.training.planning.skeleton import Layer, Projection, Skeleton
 from llamafactory_sp.training.planning.usage import Usage
 from llamafactory_sp.training.planning.workload import Load
 
@@ -35,11 +35,18 @@ class Activations:
         self._stream = loaded if types.has_autocast_copies else types.compute
         self.stream = load.tokens * self._hidden * self._stream
         """The bytes of one hidden state."""
+        self._mlp_tokens = min(load.tokens, TILE_TOKENS) if job.options.model.tiled_mlp else load.tokens
 
     def positions(self) -> float:
         """Rotary tables, and the shard's own indices."""
         widths = {layer.attention[2:4] for layer in self._job.model.layers if layer.attention}
         return self._load.tokens * (sum(2 * width * self._stream for width, _ in widths) + 64)
+
+    def without_gradients(self, model: Skeleton) -> Usage:
+        """Return the peak of a forward pass that saves nothing, which lies in the widest MLP."""
+        widest = max(sum(one.outputs for one in layer.mlp if not one.is_last) for layer in model.layers)
+        hidden_states = 4 * self._load.tokens * model.hidden
+        return Usage(activations=(hidden_states + self._mlp_tokens * 1.5 * widest) * self._size)
 
     def of_layer(self, layer: Layer) -> LayerBytes:
         job, tokens, size, stream = self._job, self._load.tokens, self._size, self.stream

@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llamafactory_sp.config.files import read_json_object
+from llamafactory_sp.models.dequantising import dequantised_format
 from llamafactory_sp.training.engines.deepspeed import ZeroTraits
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.planning.job import WIDE, Job
-from llamafactory_sp.training.planning.skeleton import Weights
 from llamafactory_sp.training.planning.usage import Usage
+from llamafactory_sp.training.planning.weights import Weights
 
 # Bytes of state for each value, in units of the value's own, by a part of the optimizer's name.
 _STATE = {"sgd": 0, "adafactor": 0, "lomo": 0, "galore": 0.25, "apollo": 0.25, "ademamix": 3}
@@ -62,7 +63,16 @@ class EngineModel(Engine):
         return Usage(self._loaded(), buckets, self._all.trained * self._state(self._types.trained))
 
     def on_host(self) -> Usage:
+        """What each rank keeps in host memory."""
         return Usage()
+
+    def loading(self) -> float:
+        """Return the bytes that loading takes on the fullest host. Here each rank loads the whole model."""
+        return self._job.cluster.local_ranks * self._copied_on_loading()
+
+    def holding_frozen(self, weights: Weights) -> float:
+        """Return a card's bytes for a second model, which is only evaluated."""
+        return weights.total * self._types.compute / (self._ranks if self.shards_weights else 1)
 
     def computing(self, place: Place) -> Usage:
         """On top of that, while a part computes, without its own gradients."""
@@ -88,6 +98,20 @@ class EngineModel(Engine):
         model, types = self._job.model, self._types
         saved = model.quantisable * (types.frozen - model.quantised_bytes) if model.quantised_bytes else 0
         return self._all.trained * types.trained + self._all.frozen * types.frozen - saved
+
+    def _copied_on_loading(self) -> float:
+        """A weight that keeps its type and shape stays in the mapped file, whose pages the system can take back."""
+        model, types = self._job.model, self._types
+        if model.quantised_bytes:  # these go straight to the card
+            return 0
+        if self._job.options.model.train_from_scratch or dequantised_format(model.config):
+            return self._loaded()
+        stored = getattr(model.config.dtype, "itemsize", None)
+        if stored not in (None, types.frozen):
+            return self._loaded()
+        # Most checkpoints hold each expert apart, and transformers stacks them.
+        experts = sum(layer.experts.weights.total for layer in model.layers if layer.experts)
+        return experts * types.frozen + self._all.trained * types.trained * (types.trained != types.frozen)
 
     def _optimizer(self) -> str:
         optim = self._job.options.trainer.optim
@@ -116,6 +140,10 @@ class FsdpModel(EngineModel):
         config = {key.removeprefix("fsdp_"): value for key, value in given.items()}
         self.steps_on_host = bool(config.get("cpu_offload")) or "offload" in str(job.options.trainer.fsdp)
         self._reshards = str(config.get("reshard_after_forward")).lower() != "false"
+        self.loads_on_first_rank = str(config.get("cpu_ram_efficient_loading")).lower() != "false"
+
+    def loading(self) -> float:
+        return self._copied_on_loading() if self.loads_on_first_rank else super().loading()
 
     def starting(self) -> Usage:
         """It holds them whole on the host, and sends one tensor at a time."""
@@ -274,6 +302,10 @@ class ZeroModel(EngineModel, ZeroTraits):
 
 class Zero3Model(ZeroModel):
     shards_weights = gathers_by_module = True
+
+    def loading(self) -> float:
+        """Each weight goes from the mapped file to the cards' partitions."""
+        return 0
 
     def resting(self) -> Usage:
         state = Usage() if self.steps_on_host else self._partition().plus(Usage(gradients=self._part * self._summed))

@@ -1,15 +1,23 @@
 """The cards that `plan` knows, and the machines that hold them."""
 
-import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple, Self
 
+import psutil
 import torch
+
+from llamafactory_sp.distributed.placement import number
+from llamafactory_sp.distributed.world import World
 
 GIB = 2**30
 USABLE_SHARE = 0.9
 """Of a card's memory, for tensors. The rest is for CUDA's context, NCCL's buffers and fragmentation."""
 _LINK_EFFICIENCY = 0.7
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 class Card(NamedTuple):
@@ -26,6 +34,11 @@ class Card(NamedTuple):
     flash2_share: float = 0.55
     """The same for FlashAttention 2, which predates Hopper."""
 
+    @property
+    def is_known(self) -> bool:
+        """Whether the speeds are this card's own."""
+        return self.name in CARDS
+
 
 CPU = Card("cpu", 0, 0.09, 0.09, 2, 10)
 """One core for each rank."""
@@ -37,8 +50,10 @@ CARDS = {
         Card("a800", 79.2, 312, 19.5, 200, 32),
         Card("h100", 79.2, 989, 67, 450, 64, flash2_share=0.34),
         Card("h100-pcie", 79.2, 756, 51, 32, 64, flash2_share=0.34),
+        Card("h100-nvl", 93.1, 835, 60, 32, 64, flash2_share=0.34),
         Card("h800", 79.2, 989, 67, 200, 64, flash2_share=0.34),
         Card("h200", 139.8, 989, 67, 450, 64, flash2_share=0.34),
+        Card("h200-nvl", 139.8, 835, 60, 32, 64, flash2_share=0.34),
         Card("h20", 95, 148, 44, 450, 64),
         Card("b200", 178.4, 2250, 75, 900, 64, attention_share=0.45, flash2_share=0.16),
         Card("l40s", 44.4, 362, 91, 16, 32, attention_share=0.4, flash2_share=0.4),
@@ -60,13 +75,39 @@ def card_named(name: str) -> Card | None:
     return max(found, key=lambda card: len(card.name), default=None)
 
 
-def card_here(device: torch.device, ranks_per_machine: int) -> Card:
-    """A card that we do not know gets the default's speeds."""
+def card_here(device: torch.device, ranks_per_machine: int = 1) -> Card:
+    """Describe a device of this machine. A card that we do not know, or a slice of one, gets the default's speeds."""
     if device.type == "cpu":
-        return CPU._replace(gib=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / GIB / ranks_per_machine)
+        return CPU._replace(gib=host_bytes() / GIB / ranks_per_machine)
     properties = torch.cuda.get_device_properties(device)
-    known = card_named(properties.name) or DEFAULT_CARD._replace(name=properties.name)
-    return known._replace(gib=properties.total_memory / GIB)
+    known = None if "MIG" in properties.name else card_named(properties.name)
+    card = known or DEFAULT_CARD._replace(name=properties.name)
+    return card._replace(gib=properties.total_memory / GIB)
+
+
+def host_bytes() -> int:
+    """Return the host memory that this job may use. A container or a scheduler may allow less than there is."""
+    limits = [psutil.virtual_memory().total]
+    for path in _memory_limit_files():
+        with suppress(OSError, ValueError):  # without a limit, the file is missing or says "max"
+            limits.append(int(path.read_text()))
+    return min(limits)
+
+
+def _memory_limit_files() -> Iterator[Path]:
+    """Yield those of this process's cgroup and of all above it, in both versions of cgroups."""
+    try:
+        lines = _OWN_CGROUPS.read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, place = line.split(":", 2)
+        own = Path(place.lstrip("/"))
+        for group in (own, *own.parents):
+            if not controllers:
+                yield _CGROUP_ROOT / group / "memory.max"
+            elif "memory" in controllers.split(","):
+                yield _CGROUP_ROOT / "memory" / group / "memory.limit_in_bytes"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,9 +121,17 @@ class Cluster:
     """Of each machine."""
 
     @classmethod
-    def here(cls, device: torch.device, ranks: int, ranks_per_machine: int) -> Self:
-        cluster = cls(card=card_here(device, ranks_per_machine), ranks=ranks, ranks_per_machine=ranks_per_machine)
-        return replace(cluster, host_gib=card_here(torch.device("cpu"), 1).gib)
+    def here(cls, world: World) -> Self:
+        """Describe the job as if all its machines were like this rank's."""
+        ranks_per_machine = number("LOCAL_WORLD_SIZE", 1)
+        card = card_here(world.device, ranks_per_machine)
+        return cls(card=card, ranks=world.size, ranks_per_machine=ranks_per_machine, host_gib=host_bytes() / GIB)
+
+    @classmethod
+    def weakest(cls, views: Sequence[Self]) -> Self:
+        """Join the ranks' views: the smallest card, in the machine with the least host memory for each rank."""
+        card = min((view.card for view in views), key=lambda card: card.gib)
+        return replace(min(views, key=lambda view: view.host_gib / view.local_ranks), card=card)
 
     @property
     def local_ranks(self) -> int:
@@ -94,8 +143,8 @@ class Cluster:
 
     @property
     def usable_host_bytes(self) -> float:
-        """For each rank."""
-        return USABLE_SHARE * self.host_gib * GIB / self.local_ranks
+        """For each machine."""
+        return USABLE_SHARE * self.host_gib * GIB
 
     def bandwidth(self, span: int, *, uses_all_ports: bool = False) -> float:
         """Bytes a second among `span` consecutive ranks. Collectives spread over all of a machine's network ports."""

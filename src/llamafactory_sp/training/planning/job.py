@@ -6,15 +6,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from llamafactory_sp.config.options import SECTIONS, Options
+from transformers import PreTrainedConfig
+
+from llamafactory_sp.config.options import SECTIONS, LoraOptions, Options
 from llamafactory_sp.models.cost import planner_for, ulysses_size
+from llamafactory_sp.models.loading import load_config
 from llamafactory_sp.models.support import Support
 from llamafactory_sp.training.engines.deepspeed import read_deepspeed_config
-from llamafactory_sp.training.planning.hardware import CPU, Cluster
-from llamafactory_sp.training.planning.skeleton import Skeleton
+from llamafactory_sp.training.planning.hardware import CPU, Card, Cluster
+from llamafactory_sp.training.planning.skeleton import Skeleton, skeleton_of
 from llamafactory_sp.training.planning.workload import Batching, Workload
 from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.setup.fast_path import can_find_budget
+from llamafactory_sp.training.stages import STAGES
 
 WIDE = 4
 Changes = Mapping[str, object]
@@ -24,6 +28,17 @@ Changes = Mapping[str, object]
 def as_yaml(changes: Changes) -> list[str]:
     """One line for each option."""
     return [f"{name}: {value if isinstance(value, str) else json.dumps(value)}" for name, value in changes.items()]
+
+
+def with_changes(options: Options, changes: Changes) -> Options:
+    """Return the options as if the user had also written these."""
+    parts: dict[str, Any] = {}
+    for name in (*SECTIONS, "trainer"):
+        part = getattr(options, name)
+        own = {option: value for option, value in changes.items() if option in vars(part)}
+        if own:
+            parts[name] = replace(part, **own)
+    return replace(options, **parts, given=options.given | changes.keys())
 
 
 class Types(NamedTuple):
@@ -44,14 +59,38 @@ class Job:
     workload: Workload
     cluster: Cluster
     support: Support
+    reference: Skeleton | None = None
+    """The reference model of preference training, if the loss needs one."""
+
+    @classmethod
+    def of(
+        cls, options: Options, config: PreTrainedConfig, support: Support, workload: Workload, cluster: Cluster
+    ) -> Self:
+        """Build the model without weights, to learn its sizes."""
+        model = skeleton_of(config, options)
+        reference = None
+        if STAGES[options.run.stage].takes_pairs and options.preference.needs_reference:
+            name = options.preference.ref_model
+            reference = _other_model(name, options) if name else model
+        return cls(
+            options=options, model=model, workload=workload, cluster=cluster, support=support, reference=reference
+        )
 
     def changed(self, changes: Changes) -> Self:
-        parts: dict[str, Any] = {}
-        for name in (*SECTIONS, "trainer"):
-            part = getattr(self.options, name)
-            if own := {option: value for option, value in changes.items() if option in vars(part)}:
-                parts[name] = replace(part, **own)
-        return replace(self, options=replace(self.options, **parts))
+        return replace(self, options=with_changes(self.options, changes))
+
+    def peak_flops(self, card: Card) -> float:
+        """Return the data sheet's operations a second in the compute type."""
+        if self.types.compute != WIDE:
+            return 1e12 * card.tflops
+        return 1e12 * (card.tflops / 2 if self.options.trainer.tf32 else card.float32_tflops)
+
+    @property
+    def holds_reference(self) -> bool:
+        """Whether a second model stays on the cards. Only a stream needs that, and LoRA is its own reference."""
+        options = self.options
+        is_second_model = bool(options.preference.ref_model) or options.run.finetuning_type != "lora"
+        return self.reference is not None and options.data.streaming and is_second_model
 
     @property
     def is_shardable(self) -> bool:
@@ -121,3 +160,9 @@ class Job:
     @cached_property
     def offloads_checkpoints(self) -> bool:
         return self.uses_gpu and bool(self.options.model.use_unsloth_gc or self.checkpointing_settings.get("offload"))
+
+
+def _other_model(name: str, options: Options) -> Skeleton:
+    model = replace(options.model, model_name_or_path=name, model_revision="main")
+    config = load_config(model, (), options.data.cutoff_len)
+    return skeleton_of(config, replace(options, model=model, lora=LoraOptions()), is_frozen=True)

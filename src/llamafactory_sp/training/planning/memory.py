@@ -8,8 +8,8 @@ from llamafactory_sp.training.planning.activations import Activations, LayerByte
 from llamafactory_sp.training.planning.engines import Place, engine_model
 from llamafactory_sp.training.planning.hardware import GIB
 from llamafactory_sp.training.planning.job import WIDE, Job
-from llamafactory_sp.training.planning.skeleton import Weights
 from llamafactory_sp.training.planning.usage import Usage
+from llamafactory_sp.training.planning.weights import Weights
 from llamafactory_sp.training.planning.workload import Load
 
 _NOTHING = Weights(0, 0, 0, 0)
@@ -29,7 +29,15 @@ class Memory:
         resting = self.engine.resting()
         if not self.job.uses_gpu:
             resting = resting.plus(self.engine.on_host())
-        return {"the start": self.engine.starting()} | {name: resting.plus(usage) for name, usage in self._moments()}
+        moments = {"the start": self.engine.starting()}
+        if reference := self.job.reference:
+            weights = Usage(weights=self.engine.holding_frozen(reference.weights))
+            if self.job.holds_reference:
+                moments["the start"] = moments["the start"].plus(weights)
+                resting = resting.plus(weights)
+            elif self.job.options.preference.ref_model:  # it has left when the trained model loads
+                moments["the reference model's pass"] = weights.plus(self._activations.without_gradients(reference))
+        return moments | {name: resting.plus(usage) for name, usage in self._moments()}
 
     @cached_property
     def peak_moment(self) -> str:
@@ -45,15 +53,26 @@ class Memory:
         return Usage._make(map(max, *self.moments.values()))
 
     @property
+    def offloaded(self) -> float:
+        """The bytes that the ranks of one machine keep on its host while they train."""
+        job = self.job
+        if not job.uses_gpu:
+            return 0
+        checkpoints = self.checkpointed if job.offloads_checkpoints and job.checkpoints else 0
+        return job.cluster.local_ranks * (checkpoints + self.engine.on_host().total)
+
+    @property
     def host(self) -> float:
-        """What each rank offloads."""
-        offloaded = self.checkpointed if self.job.offloads_checkpoints and self.job.checkpoints else 0
-        return offloaded + self.engine.on_host().total if self.job.uses_gpu else 0
+        """The most bytes on one host: what is offloaded, or what loading the weights takes before that."""
+        return max(self.offloaded, self.engine.loading()) if self.job.uses_gpu else 0
+
+    @property
+    def fits_host(self) -> bool:
+        return self.host <= self.job.cluster.usable_host_bytes
 
     @property
     def fits(self) -> bool:
-        cluster = self.job.cluster
-        return self.peak.total <= cluster.usable_bytes and self.host <= cluster.usable_host_bytes
+        return self.peak.total <= self.job.cluster.usable_bytes and self.fits_host
 
     @property
     def checkpointed(self) -> float:

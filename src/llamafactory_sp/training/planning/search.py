@@ -11,11 +11,15 @@ from llamafactory_sp.training.engines.choice import engine_problems
 from llamafactory_sp.training.planning.engines import engine_model
 from llamafactory_sp.training.planning.job import Changes, Job
 from llamafactory_sp.training.planning.memory import Memory
+from llamafactory_sp.training.planning.savers import SAVERS, as_run, can_fit, open_savers, usable_savers
+from llamafactory_sp.training.planning.skeleton import skeleton_of
 from llamafactory_sp.training.planning.speed import seconds_per_step
 from llamafactory_sp.training.planning.workload import EqualSamples
 
 _WORTH_A_CHANGE = 1.02
 """Estimates do not tell apart what is closer than this."""
+_WORTH_ADVISING = 0.99
+"""Advice must lower the estimated peak to this share of what it was."""
 _SAVERS_TIMED = 3
 _LENGTH_STEP, _MOST_LENGTH = 64, 2**30
 _ZERO2 = {"stage": 2, "reduce_bucket_size": "auto"}
@@ -23,6 +27,7 @@ _ZERO3 = _ZERO2 | {"stage": 3, "stage3_prefetch_bucket_size": "auto", "stage3_pa
 _DEEPSPEED_RECIPE = ("optimizer", "scheduler", "gradient_clipping")
 """With these in its config, leaving DeepSpeed would change the training."""
 _DEEPSPEED_BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_CHECKPOINTING: Changes = {"disable_gradient_checkpointing": False, "activation_budget_gib": None}
 _TO_HOST = {"device": "cpu", "pin_memory": True}
 _ZEROS = (
     _ZERO2,
@@ -40,14 +45,16 @@ class Choice(NamedTuple):
 
 def fastest(job: Job) -> Choice | None:
     """Among those that fit, with the same packs in each step. Of near equals, the one that changes least."""
-    choices, engines, savers = [], list(_engines(job)), list(_savers(job))
-    for grouping, engine in product(_modes(job), engines):
+    choices = []
+    savers = list(_savers(job))
+    for grouping, engine in product(_modes(job), list(_engines(job))):
         base = job.changed({**grouping, **engine})
-        if Memory(base.changed(savers[-1])).peak.total > job.cluster.usable_bytes:
+        if Memory(base.changed(_all_savers(job))).peak.total > job.cluster.usable_bytes:
             continue
-        fitting = ((saving, memory) for saving in savers if (memory := Memory(base.changed(saving))).fits)
-        for saving, memory in islice(fitting, _SAVERS_TIMED):
-            changes = _differences(job, {**grouping, **engine, **saving})
+        layouts = (_differences(job, {**grouping, **engine, **saving}) for saving in savers)
+        fitting = (changes for changes in layouts if can_fit(job.changed(changes)))
+        for changes in islice(fitting, _SAVERS_TIMED):
+            memory = Memory(as_run(job.changed(changes)))
             choices.append(Choice(changes, memory, seconds_per_step(memory)))
     if not choices:
         return None
@@ -56,10 +63,10 @@ def fastest(job: Job) -> Choice | None:
 
 
 def longest_sample(job: Job) -> int:
-    """With this layout, or 0."""
+    """With this layout and the savers that the run would turn on, or 0."""
 
     def overflows(length: int) -> bool:
-        return not Memory(replace(job, workload=EqualSamples.under(job.options, length))).fits
+        return not can_fit(replace(job, workload=EqualSamples.under(job.options, length)))
 
     return _LENGTH_STEP * bisect_left(range(_LENGTH_STEP, _MOST_LENGTH, _LENGTH_STEP), True, key=overflows)
 
@@ -68,18 +75,56 @@ def longest_reach(job: Job) -> tuple[int, Changes]:
     """The longest sample that fits with any layout, and that layout."""
     *_, grouping = _groupings(job, [1])
     layouts = ({**grouping, **engine, **saving} for engine, saving in product(_engines(job), _savers(job)))
-    found = ((longest_sample(job.changed(changes)), _differences(job, changes)) for changes in layouts)
+    differences = (_differences(job, changes) for changes in layouts)
+    found = ((longest_sample(job.changed(changes)), changes) for changes in differences)
     return max(found, key=lambda one: one[0])
 
 
+def other_methods(job: Job) -> Iterator[Changes]:
+    """Yield the first way of training fewer or smaller weights with which some layout fits, if there is one."""
+    for changes, other in _lighter_methods(job):
+        if any(_can_fit_somehow(other, grouping) for grouping in _groupings(other, [1])):
+            yield changes
+            return
+
+
 def remedies(job: Job, *, for_activations: bool = True) -> Iterator[tuple[Changes, Job]]:
-    """Steps to less memory, from the cheapest to the dearest, each with the job after it and those before it."""
-    given, steps = job, [*(_for_activations(job) if for_activations else ())]
+    """Yield the steps that lower the estimated peak, the cheapest first, each with the job after all steps so far."""
+    steps = list(_for_activations(job)) if for_activations else []
     if job.cluster.ranks > 1 and not engine_model(job).shards_weights:
-        steps += islice((one for one in _engines(job) if engine_model(given.changed(one)).shards_weights), 1)
+        sharding = [changes for changes in _engines(job) if engine_model(job.changed(changes)).shards_weights]
+        steps += sharding[:1]
     for step in steps:
-        if changes := _differences(job, step):
-            yield changes, (job := job.changed(changes))
+        changes = _differences(job, step)
+        after = job.changed(changes)
+        if _helps(job, after):
+            job = after
+            yield changes, job
+    for changes, after in islice(_lighter_methods(job), 1):
+        if _helps(job, after):
+            yield changes, after
+
+
+def _helps(before: Job, after: Job) -> bool:
+    memory = Memory(after)
+    spares_host = memory.offloaded <= max(after.cluster.usable_host_bytes, Memory(before).offloaded)
+    return spares_host and memory.peak.total < _WORTH_ADVISING * Memory(before).peak.total
+
+
+def _lighter_methods(job: Job) -> Iterator[tuple[Changes, Job]]:
+    """Yield LoRA and then QLoRA, as far as the job does not use them yet."""
+    methods: list[Changes] = [] if job.options.run.finetuning_type == "lora" else [{"finetuning_type": "lora"}]
+    if not job.model.quantised_bytes:
+        whole_weights = {"deepspeed": False, "fsdp": False} if engine_model(job).shards_weights else {}
+        methods.append(_differences(job, {"finetuning_type": "lora", "quantization_bit": 4, **whole_weights}))
+    for changes in methods:
+        other = job.changed(changes)
+        yield changes, replace(other, model=skeleton_of(job.model.config, other.options))
+
+
+def _can_fit_somehow(job: Job, grouping: Changes) -> bool:
+    layouts = ({**grouping, **engine, **saving} for engine, saving in product(_engines(job), _savers(job)))
+    return any(can_fit(job.changed(_differences(job, changes))) for changes in layouts)
 
 
 def _for_activations(job: Job) -> Iterator[Changes]:
@@ -136,11 +181,20 @@ def _engines(job: Job) -> Iterator[Changes]:
 
 
 def _savers(job: Job) -> Iterator[Changes]:
-    """The job's own, and then every mixture from the cheapest on. The last takes the least of a card."""
+    """Yield the job's own settings, and then every mixture of the savers that the run would not choose by itself."""
     yield {}
-    basis: dict[str, object] = {"disable_gradient_checkpointing": False, "activation_budget_gib": None}
-    for keeps, tiles, offloads in product((True, False), sorted({False, job.can_tile}), sorted({False, job.uses_gpu})):
-        yield basis | {"tiled_mlp": tiles, "use_unsloth_gc": offloads, "keep_attention_results": keeps}
+    basis = _differences(job, _CHECKPOINTING)
+    checkpointing = job.changed(basis)
+    names = [name for name in usable_savers(checkpointing) if name not in open_savers(checkpointing)]
+    if not (basis or names):
+        return
+    names.reverse()  # so that the slowest savers come last
+    for values in product(*([not SAVERS[name], SAVERS[name]] for name in names)):
+        yield {**basis, **dict(zip(names, values, strict=True))}
+
+
+def _all_savers(job: Job) -> Changes:
+    return {**_CHECKPOINTING, **{name: SAVERS[name] for name in usable_savers(job.changed(_CHECKPOINTING))}}
 
 
 def _differences(job: Job, changes: Changes) -> Changes:

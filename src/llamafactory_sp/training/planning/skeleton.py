@@ -1,10 +1,10 @@
 """The sizes of a model, read off one that is built without weights and tuned as the run would tune it."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from peft import PeftConfig, get_peft_model
@@ -21,25 +21,8 @@ from llamafactory_sp.models.dequantising import forget_quantisation, stored_quan
 from llamafactory_sp.models.loading import model_class
 from llamafactory_sp.models.support import is_quantised
 from llamafactory_sp.models.tuning import add_adapter, choose_layers
-
-
-class Weights(NamedTuple):
-    """Counts of values."""
-
-    trained: int
-    frozen: int
-    largest_trained: int
-    largest: int
-
-    @classmethod
-    def of(cls, parameters: Iterable[nn.Parameter]) -> Self:
-        distinct = set(parameters)
-        trained, every = [one.numel() for one in distinct if one.requires_grad], [one.numel() for one in distinct]
-        return cls(sum(trained), sum(every) - sum(trained), max(trained, default=0), max(every, default=0))
-
-    @property
-    def total(self) -> int:
-        return self.trained + self.frozen
+from llamafactory_sp.training.planning.tower import Tower
+from llamafactory_sp.training.planning.weights import Weights
 
 
 class Projection(NamedTuple):
@@ -50,16 +33,24 @@ class Projection(NamedTuple):
     """Of its adapter, or 0."""
     is_last: bool
     """Whether it leads back to the residual stream."""
+    has_dropout: bool = False
+    """Before its adapter."""
 
     @property
     def needs_input(self) -> bool:
         return self.is_trained or self.rank > 0
+
+    def multiplications(self, passes: int) -> int:
+        """Return those for one token. What is trained takes one pass more, for its own gradient."""
+        adapter = self.rank * (self.inputs + self.outputs)
+        return self.inputs * self.outputs * (passes + self.is_trained) + adapter * (passes + 1)
 
 
 class Attention(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    value_dim: int
     window: int | None
     has_norms: bool
 
@@ -71,12 +62,25 @@ class Attention(NamedTuple):
     def key_width(self) -> int:
         return self.kv_heads * self.head_dim
 
+    @property
+    def output_width(self) -> int:
+        return self.heads * self.value_dim
+
+    @property
+    def flops_per_pair(self) -> int:
+        """The operations of a forward pass, for a query and a key that it sees."""
+        return 2 * (self.query_width + self.output_width)
+
 
 class Experts(NamedTuple):
     total: int
     picks: int
     width: int
     weights: Weights
+
+    def multiplications(self, passes: int) -> float:
+        """Return those for one token. What is trained takes one pass more, for its own gradient."""
+        return (passes * self.weights.total + self.weights.trained) * self.picks / self.total
 
 
 class Layer(NamedTuple):
@@ -92,6 +96,18 @@ class Layer(NamedTuple):
     has_backward: bool
     """Whether it or anything before it is trained."""
 
+    def frozen(self) -> "Layer":
+        """Return the layer as a reference model runs it: without adapters, and without a backward pass."""
+        mixer, mlp = (tuple(one._replace(is_trained=False, rank=0) for one in part) for part in (self.mixer, self.mlp))
+        experts = self.experts and self.experts._replace(weights=Weights(frozen=self.experts.weights.total))
+        return self._replace(mixer=mixer, mlp=mlp, experts=experts, has_backward=False)
+
+    @property
+    def state_multiplications(self) -> int:
+        """Those of a recurrence for one token, which decays each head's state, reads it, adds to it and reads again."""
+        spec = self.recurrence
+        return 4 * spec.heads * spec.key_width * spec.value_width if spec and spec.rule else 0
+
 
 @dataclass(frozen=True, kw_only=True)
 class Skeleton:
@@ -106,6 +122,7 @@ class Skeleton:
     """Without an adapter's wrapper, which rules the fused loss out."""
     has_mlps: bool
     """Where `tiled_mlp` looks for them."""
+    tower: Tower | None
     weights: Weights
     """All of them, towers included."""
     quantised_bytes: float | None
@@ -116,16 +133,23 @@ class Skeleton:
         return sum(one.inputs * one.outputs for layer in self.layers for one in (*layer.mixer, *layer.mlp))
 
 
-def skeleton_of(config: PreTrainedConfig, options: Options) -> Skeleton:
+def skeleton_of(config: PreTrainedConfig, options: Options, *, is_frozen: bool = False) -> Skeleton:
     bare = copy.deepcopy(config)
     forget_quantisation(bare)
     with torch.device("meta"):
         model = model_class(bare).from_config(bare, trust_remote_code=options.model.trust_remote_code)
         model.tie_weights()
         shape = model.get_output_embeddings().weight.shape
-        _tune(model, options)
+        if is_frozen:
+            model.requires_grad_(False)
+        else:
+            _tune(model, options)
     embedding, head = (set(one.parameters()) for one in token_layers(model))
-    layers, has_backward = [], any(one.requires_grad for one in embedding)
+    tower = Tower.of(model)
+    layers = []
+    has_backward = any(one.requires_grad for one in embedding)
+    if tower:
+        has_backward |= tower.is_trained or tower.projector.trained > 0
     for number, module in enumerate(decoder_layers(model)):
         has_backward |= any(one.requires_grad for one in module.parameters())
         layers.append(_layer(module, number, config, has_backward=has_backward))
@@ -139,6 +163,7 @@ def skeleton_of(config: PreTrainedConfig, options: Options) -> Skeleton:
         is_tied=bool(embedding & head),
         has_plain_head=is_plain_head(model.get_output_embeddings()),
         has_mlps=all(hasattr(layer, decoder_of(config).mlp) for layer in decoder_layers(model)),
+        tower=tower,
         weights=Weights.of(model.parameters()),
         quantised_bytes=_quantised_bytes(config, options),
     )
@@ -167,8 +192,8 @@ def _layer(layer: nn.Module, number: int, config: PreTrainedConfig, *, has_backw
     mixers, hidden, attention = recurrent + attending, decoder.text.hidden_size, None
     if attending:
         has_norms = any(map(_is_norm, attending[0].children()))
-        heads = own.text.num_attention_heads, own.num_kv_heads
-        attention = Attention(*heads, own.head_dim, _window(own.text, decoder.layer_types[number:]), has_norms)
+        heads = own.text.num_attention_heads, own.num_kv_heads, own.head_dim, own.value_dim
+        attention = Attention(*heads, _window(own.text, decoder.layer_types[number:]), has_norms)
     return Layer(
         weights=Weights.of(layer.parameters()),
         norms=len(norms),
@@ -203,7 +228,8 @@ def _linear_layers(module: nn.Module) -> Iterator[Projection]:
     base, rank = (module.get_base_layer(), max(module.r.values())) if isinstance(module, LoraLayer) else (module, 0)
     if isinstance(base, nn.Linear | Conv1D):
         outputs, inputs = base.weight.shape if isinstance(base, nn.Linear) else reversed(base.weight.shape)
-        yield Projection(inputs, outputs, base.weight.requires_grad, rank, is_last=False)
+        has_dropout = rank > 0 and any(isinstance(part, nn.Dropout) for part in module.modules())
+        yield Projection(inputs, outputs, base.weight.requires_grad, rank, is_last=False, has_dropout=has_dropout)
     else:
         for child in base.children():
             yield from _linear_layers(child)

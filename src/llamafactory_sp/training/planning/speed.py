@@ -7,12 +7,13 @@ from llamafactory_sp.models.tiled_mlp import TILE_TOKENS
 from llamafactory_sp.training.planning.hardware import GIB
 from llamafactory_sp.training.planning.job import WIDE, Job
 from llamafactory_sp.training.planning.memory import Memory
-from llamafactory_sp.training.planning.skeleton import Attention, Layer, Projection
+from llamafactory_sp.training.planning.skeleton import Attention, Layer, Skeleton
 from llamafactory_sp.training.planning.workload import Load
 
 _LAYER_SHARE = 0.55
 """Of the card's peak, for a layer's products together with the work between them."""
 _EXPERT_SHARE = 0.3
+_TOWER_SHARE = 0.35
 _PLAIN_ATTENTION_SHARE = 0.1
 _EXPOSED_SHARE = 0.2
 """Of work that runs beside other work, since the two compete."""
@@ -33,6 +34,9 @@ def seconds_per_step(memory: Memory) -> float:
         kept, speeds = own.kept(budget), _Speeds(job, load)
         layers = Counter(zip(job.model.layers, kept, strict=True))
         seconds = speeds.of_head() + sum(count * speeds.of_layer(*kind) for kind, count in layers.items())
+        seconds += speeds.of_tower(job.model, has_backward=True)
+        if job.reference and job.options.data.streaming:
+            seconds += speeds.without_gradients(job.reference)
         copied = 2 * own.checkpointed * job.offloads_checkpoints * kept.count(False) / len(kept)
         seconds = _overlapped(seconds, (copied + traffic.host_each_pass) / cluster.host_bandwidth)
         return _overlapped(seconds, traffic.beside_passes / bandwidth) + traffic.between_layers / bandwidth
@@ -41,6 +45,15 @@ def seconds_per_step(memory: Memory) -> float:
     if engine.steps_on_host:
         stepping += job.model.weights.trained / cluster.ranks * cluster.local_ranks / _HOST_ADAM_VALUES
     return job.batching.accumulation * fmean(map(micro_batch, job.workload.typical(job.batching))) + stepping
+
+
+def seconds_before_training(job: Job, steps_per_epoch: int) -> float:
+    """Return the time of the reference model's one pass over the data. A stream pays for that in each step instead."""
+    if not job.reference or job.options.data.streaming:
+        return 0
+    reference = job.reference
+    seconds = fmean(_Speeds(job, load).without_gradients(reference) for load in job.workload.typical(job.batching))
+    return steps_per_epoch * job.batching.accumulation * seconds
 
 
 def _budget(memory: Memory) -> float:
@@ -62,7 +75,7 @@ class _Speeds:
     def __init__(self, job: Job, load: Load) -> None:
         self._job, self._load, card = job, load, job.cluster.card
         is_wide, kernel = job.types.compute == WIDE, job.options.model.flash_attn
-        self._flops = 1e12 * (card.float32_tflops if is_wide else card.tflops)
+        self._flops = job.peak_flops(card)
         is_flash2 = kernel == "fa2" or job.options.parallel.ring_engine != "native"
         self._attention_share = card.flash2_share if is_flash2 else card.attention_share
         if job.uses_gpu and (is_wide or kernel == "disabled"):
@@ -74,18 +87,35 @@ class _Speeds:
         passes = 2 + (model.head.trained >= values) + (self._job.options.run.stage == "dpo" or not model.has_plain_head)
         return 2 * passes * values * load.tokens * load.labelled_share / (_LAYER_SHARE * self._flops)
 
+    def of_tower(self, model: Skeleton, *, has_backward: bool) -> float:
+        tower, images = model.tower, self._load.images
+        if not (tower and images):
+            return 0
+        has_backward = has_backward and tower.is_trained
+        passes = 1 + has_backward * (1 + self._job.checkpoints)
+        gradients = has_backward * tower.layers.trained / max(tower.layers.total, 1)
+        products = (passes + gradients) * (tower.layer_flops(images) + tower.projector_flops(images))
+        attention = (passes + 1.5 * has_backward) * tower.attention_flops(images)
+        return (products / _TOWER_SHARE + attention / self._job.cluster.card.flash2_share) / self._flops
+
+    def without_gradients(self, model: Skeleton) -> float:
+        """Return the time of a forward pass alone."""
+        seconds = 2 * model.vocabulary * model.hidden * self._load.labelled / (_LAYER_SHARE * self._flops)
+        for layer, count in Counter(model.layers).items():
+            seconds += count * self.of_layer(layer.frozen(), is_kept=False)
+        return seconds + self.of_tower(model, has_backward=False)
+
     def of_layer(self, layer: Layer, is_kept: bool) -> float:
         job, tokens = self._job, self._load.tokens
         recomputes = layer.has_backward and not is_kept
         passes = 1 + layer.has_backward + recomputes
         tiles = -(-tokens // TILE_TOKENS) if job.options.model.tiled_mlp else 1
         mlp_passes = passes + (tiles > 1 and layer.has_backward)
-        values = (_products(layer.mixer, passes) + _products(layer.mlp, mlp_passes)) / _LAYER_SHARE
-        if experts := layer.experts:
-            picked = (mlp_passes * experts.weights.total + experts.weights.trained) * experts.picks / experts.total
-            values += picked / _EXPERT_SHARE
-        if (spec := layer.recurrence) and spec.rule:  # a few products with each head's state
-            values += (passes + 1) * 4 * spec.heads * spec.key_width * spec.value_width / _PLAIN_ATTENTION_SHARE
+        values = sum(one.multiplications(passes) for one in layer.mixer) / _LAYER_SHARE
+        values += sum(one.multiplications(mlp_passes) for one in layer.mlp) / _LAYER_SHARE
+        if layer.experts:
+            values += layer.experts.multiplications(mlp_passes) / _EXPERT_SHARE
+        values += (passes + 1) * layer.state_multiplications / _PLAIN_ATTENTION_SHARE
         seconds = max(2 * values * tokens / self._flops, _LAYER_SECONDS * (passes + mlp_passes * (tiles - 1) / 4))
         if layer.attention:
             forward, backward = self._attention(layer.attention)
@@ -110,11 +140,3 @@ class _Speeds:
             _overlapped(kernels, steps * keys * size / ring) + trading + launches,
             _overlapped(2.5 * kernels, steps * keys * (size + WIDE) / ring) + 2 * (trading + launches),
         )
-
-
-def _products(projections: tuple[Projection, ...], passes: int) -> float:
-    """Multiplications a token. A trained weight takes one pass more, for its own gradient."""
-    return sum(
-        one.inputs * one.outputs * (passes + one.is_trained) + one.rank * (one.inputs + one.outputs) * (passes + 1)
-        for one in projections
-    )

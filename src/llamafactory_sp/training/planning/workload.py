@@ -12,7 +12,8 @@ import numpy as np
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.sampler import StepSampler
-from llamafactory_sp.data.shards import ShardBuilder
+from llamafactory_sp.data.samples import Sample
+from llamafactory_sp.data.shards import Shard, ShardBuilder
 from llamafactory_sp.sharding.plan import Plan
 from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.training.stages import STAGES
@@ -31,6 +32,8 @@ class Load:
     starts: np.ndarray
     stops: np.ndarray
     """The positions of each chain of the whole group."""
+    images: tuple[int, ...] = ()
+    """The features of each image, or slice of a video, that its vision tower encodes."""
 
     @classmethod
     def of(cls, plan: Plan, labelled_share: float = 1.0) -> Self:
@@ -38,6 +41,42 @@ class Load:
         starts, stops = np.array(chains, float).reshape(-1, 2).T
         tokens = max(map(plan.shard_length, range(plan.size)))
         return cls(tokens, plan.ring_length, labelled_share, plan.size, starts, stops)
+
+    @classmethod
+    def of_samples(cls, samples: Sequence[Sample], builder: ShardBuilder) -> Self:
+        planned = builder.plan(samples)
+        labelled = sum(sample.labelled_count for sample in samples)
+        load = cls.of(planned.plan, min(labelled / max(planned.computed_tokens, 1), 1))
+        if not builder.vision:
+            return load
+        media = [item for sample in samples for item in sample.media]
+        sizes = [builder.vision.tokens_per_slice(item) for item in media for _ in range(item.grid[0])]
+        # They are dealt from the largest down, so the first rank gets about the most.
+        return replace(load, images=tuple(sorted(sizes, reverse=True)[:: load.ranks]))
+
+    @classmethod
+    def of_shard(cls, shard: Shard) -> Self:
+        """Describe a micro-batch with the labels and images of the rank that holds this shard."""
+        load = cls.of(shard.plan)
+        load = replace(load, labelled_share=len(shard.targets) / max(load.tokens, 1))
+        if not (shard.media and shard.media.piece_count):
+            return load
+        count = shard.media.piece_count
+        return replace(load, images=(len(shard.media.outgoing.unique()) // count,) * count)
+
+    @property
+    def labelled(self) -> float:
+        """The tokens that its head scores."""
+        return self.tokens * self.labelled_share
+
+    @property
+    def real_tokens(self) -> float:
+        """The mean over the group's ranks, without padding."""
+        return float((self.stops - self.starts).sum()) / self.ranks
+
+    @property
+    def longest_chain(self) -> float:
+        return float((self.stops - self.starts).max(initial=0))
 
     def pairs(self, window: int | None) -> float:
         """Of a query and a key that it sees, for each rank."""
@@ -85,6 +124,20 @@ class EqualSamples(Workload):
 
 
 @dataclass(frozen=True)
+class Observed(Workload):
+    """Micro-batches that a run has met, under its own layout."""
+
+    for_memory: Load
+    for_time: Sequence[Load]
+
+    def fullest(self, batching: Batching) -> Load:
+        return self.for_memory
+
+    def typical(self, batching: Batching) -> Sequence[Load]:
+        return self.for_time
+
+
+@dataclass(frozen=True)
 class PackedData(Workload):
     packs: Packs
     builder: ShardBuilder
@@ -117,7 +170,5 @@ class PackedData(Workload):
     def _load(self, planner: Planner, packs: list[int]) -> Load:
         if (key := (planner, tuple(packs))) not in self._loads:
             samples = [self.packs.samples[member] for member in self.packs.members(packs)]
-            planned = replace(self.builder, planner=planner).plan(samples)
-            labelled = sum(sample.labelled_count for sample in samples)
-            self._loads[key] = Load.of(planned.plan, min(labelled / max(planned.computed_tokens, 1), 1))
+            self._loads[key] = Load.of_samples(samples, replace(self.builder, planner=planner))
         return self._loads[key]

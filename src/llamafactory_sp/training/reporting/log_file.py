@@ -15,7 +15,7 @@ class LogFile(TrainerCallback):
     def __init__(self, folder: Path, charted: Mapping[str, str]) -> None:
         self._path, self._start, self._first_step = folder / LOG_FILE, time.monotonic(), 0
         self._names = {"loss": "loss", "eval_loss": "eval_loss", **charted, "learning_rate": "lr"}
-        self._names |= {name: name for name in ("epoch", "tokens_per_second", "peak_memory_mib")}
+        self._names |= {name: name for name in ("epoch", "tokens_per_second", "mfu", "peak_memory_mib")}
         self._names |= {name: name for name in ("trained_tokens", "computed_tokens")}
 
     def on_train_begin(

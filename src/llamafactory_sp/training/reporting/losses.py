@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
@@ -27,7 +28,9 @@ class LossTracker(TrainerCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         micro_batches, self._micro_batches = self._micro_batches, []
         names = list(micro_batches[0][0])
-        totals = self._world.sum(*(sum(shares[name].item() for shares, _ in micro_batches) for name in names))
+        # One copy from the device serves the whole step.
+        by_name = [torch.stack([shares[name] for shares, _ in micro_batches]).double() for name in names]
+        totals = self._world.sum(*torch.stack(by_name).sum(dim=1).tolist())
         self.unlogged.append(dict(zip(names, totals, strict=True)))
         if not math.isfinite(loss := self.unlogged[-1]["loss"]):
             mine = [i for shares, members in micro_batches if not shares["loss"].isfinite() for i in members]

@@ -19,6 +19,7 @@ _LOGGED = {
 _WARNED = (
     r"`torch\.distributed\.\w+` is deprecated",  # at each of DeepSpeed's collectives
     r"barrier\(\): using the device under current context",  # which is the rank's own
+    "Triton is not supported on current platform",  # flash-linear-attention, when a run on the CPU imports it
 )
 
 

@@ -25,7 +25,7 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_n
 
 
 def fused_work(
-    choice: str, decoder: Family, heads: HeadSpec, arguments: TrainingArguments, world: World, **_: object
+    choice: str, decoder: Family, heads: HeadSpec, arguments: TrainingArguments, world: World
 ) -> tuple[Fused, ...]:
     """Return the fused work that passes the self-check. `choice` is the `fused_kernels` option."""
     if choice == "false" or (choice == "auto" and not world.uses_gpu):

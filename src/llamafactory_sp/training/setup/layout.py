@@ -99,8 +99,8 @@ def lay_out(description: ModelDescription, options: Options, world: World, *, sa
     loss_rule = LossRule(smoothing=arguments.label_smoothing_factor, is_dft=options.run.use_dft_loss)
     attention, decoder, is_on = AttentionSettings(), decoder_of(config), bool(arguments.activation_checkpointing)
     if support.is_shardable:
-        heads, has_adapter = head_spec(decoder, compute_dtype(options), world), options.run.finetuning_type == "lora"
-        fused = fused_work(model.fused_kernels, decoder, heads, arguments, world, has_adapter=has_adapter)
+        heads = head_spec(decoder, compute_dtype(options), world)
+        fused = fused_work(model.fused_kernels, decoder, heads, arguments, world)
         attention = attention_settings(config, options, fused, world)
     ranks_per_machine, planner = max(world.gather(world.local_rank)) + 1, planner_for(config, parallel)
     return Layout(
@@ -123,3 +123,16 @@ def lay_out(description: ModelDescription, options: Options, world: World, *, sa
         shuffles=options.shuffles,
         arguments=arguments,
     )
+
+
+def with_savers(layout: Layout, options: Options) -> Layout:
+    """Return the layout for options that differ from its own in the memory savers alone."""
+    recomputation = recomputation_for(
+        options,
+        layout.description.config,
+        layout.engine,
+        layout.world,
+        is_on=bool(layout.arguments.activation_checkpointing),
+        is_shardable=layout.support.is_shardable,
+    )
+    return replace(layout, recomputation=recomputation, tiles_mlp=options.model.tiled_mlp)

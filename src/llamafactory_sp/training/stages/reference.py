@@ -24,6 +24,7 @@ from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.shards import Shard, agree_on_shards
 from llamafactory_sp.data.stream.dealing import Stream
+from llamafactory_sp.devices.upload import upload
 from llamafactory_sp.distributed.world import CpGroup
 from llamafactory_sp.errors import RankError, UserError
 from llamafactory_sp.models.adapters import merge_adapters
@@ -94,7 +95,7 @@ class Reference(TrainerCallback):
         """Computes what is not stored: a stream's values, and those that a run which only evaluates needs once."""
         layout, model = self._layout, self.trainer.model_wrapped
         if shard.split in self._log_probs:
-            return self._log_probs[shard.split][list(shard.members)].to(shard.targets.device)
+            return upload(self._log_probs[shard.split][list(shard.members)], shard.targets.device)
         if self._held is not None:
             with self._autocast():
                 return answer_log_probs(shard, partial(layout.run_model, self._held, shard), layout.group)

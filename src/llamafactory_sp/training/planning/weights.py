@@ -1,0 +1,27 @@
+"""Counts of a model's weights, or of a part of them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+from torch import nn
+
+
+class Weights(NamedTuple):
+    """Counts of values."""
+
+    trained: int = 0
+    frozen: int = 0
+    largest_trained: int = 0
+    largest: int = 0
+    """These two are the sizes of single tensors."""
+
+    @classmethod
+    def of(cls, parameters: Iterable[nn.Parameter]) -> Self:
+        distinct = set(parameters)
+        trained = [weight.numel() for weight in distinct if weight.requires_grad]
+        every = [weight.numel() for weight in distinct]
+        return cls(sum(trained), sum(every) - sum(trained), max(trained, default=0), max(every, default=0))
+
+    @property
+    def total(self) -> int:
+        return self.trained + self.frozen
