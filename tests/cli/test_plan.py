@@ -13,7 +13,7 @@ from tests.support.ranks import run_ranks
 
 QWEN3_8B = {"num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12288, "vocab_size": 151936}
 QWEN3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
-KINDS = ["weights", "gradients", "optimizer", "activations", "head", "ring"]
+KINDS = ["weights", "gradients", "optimizer", "activations", "head", "ring", "workspace"]
 
 
 @pytest.fixture

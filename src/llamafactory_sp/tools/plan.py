@@ -207,6 +207,6 @@ class Forecast:
         if job.uses_gpu and job.types.compute == WIDE:
             yield "This run computes in float32, which is slow on GPUs. Consider bf16: true."
         if job.finds_budget:
-            yield "From its third step the run also fills half of the free memory, to recompute less."
+            yield "From its third step the run also fills free memory, to recompute less."
         if job.model.tower and not isinstance(job.workload, PackedData):
             yield "The samples are taken to hold no images. With a dataset, the vision tower counts too."

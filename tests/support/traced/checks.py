@@ -9,13 +9,14 @@ from llamafactory_sp.tools.plan import job_of
 from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.planning.hardware import CARDS, Cluster
 from llamafactory_sp.training.planning.memory import Memory
+from llamafactory_sp.training.planning.savers import as_run
 from tests.support.traced.runs import DEFAULTS, trace
 
 PEAK_TOLERANCE = 0.05
 # The head's chunks and the plain kernel's tiles are meant to grow in number.
-_TILES_AND_CHUNKS = ("models/head.py", "kernels/tiled.py")
-# The first step also makes the optimizer's state.
-_OPTIMIZER = ("optim/",)
+_TILES_AND_CHUNKS = ("models/head.py", "kernels/tiled.py", "zero/linear.py")  # ZeRO-3 multiplies for the head
+# The first step also makes the optimizer's state, and shows ZeRO-3 what to prefetch from then on.
+_AFTER_THE_FIRST_STEP = ("optim/", "utils/nvtx.py")
 
 
 def trace_two_steps(folder, options, rows, ranks):
@@ -43,10 +44,12 @@ def assert_fit_for_a_gpu(run, *, may_wait=(), has_tiles=False):
 
 
 def assert_peak_is_planned(options, run, ranks):
-    job = job_of(parse_options(options), Cluster(card=CARDS["h100"], ranks=ranks))
-    assert Memory(job).peak.total == pytest.approx(run.steps[-1].peak_bytes, rel=PEAK_TOLERANCE), run.steps[-1].report()
+    """The traced card does not see the libraries' workspaces, so the estimate's figure for those is left out."""
+    job = as_run(job_of(parse_options(options), Cluster(card=CARDS["h100"], ranks=ranks)))
+    planned = max(usage.total - usage.workspace for usage in Memory(job).moments.values())
+    assert planned == pytest.approx(run.steps[-1].peak_bytes, rel=PEAK_TOLERANCE), run.steps[-1].report()
 
 
 def _launches(step):
     places = (kernel.place for kernel in step.kernels)
-    return Counter(place for place in places if not place.startswith(_TILES_AND_CHUNKS + _OPTIMIZER))
+    return Counter(place for place in places if not place.startswith(_TILES_AND_CHUNKS + _AFTER_THE_FIRST_STEP))

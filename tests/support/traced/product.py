@@ -8,6 +8,7 @@ from functools import cache
 from importlib import import_module
 from unittest.mock import Mock
 
+import torch
 import transformers
 
 import llamafactory_sp.training.run  # noqa: F401 (imported once here, so that each job need not)
@@ -30,6 +31,7 @@ def install(card):
     compiling._optimised = cache(card.as_one_kernel)
     fitting.FAR_OVER = math.inf  # this card never runs out, so it traces runs of any size
     _replace(hardware.host_bytes, lambda: 2 * 2**40)
+    torch.nn.Module.to = _keeping_ties(torch.nn.Module.to)
     world._high_priority = lambda timeout: None
     _replace(heartbeat.heartbeat, nullcontext)
     _replace(self_check.require_agreement, _require_equal_shapes)
@@ -42,6 +44,22 @@ def _replace(old, new):
     for name, module in list(sys.modules.items()):
         if name.startswith("llamafactory_sp") and getattr(module, old.__name__, None) is old:
             setattr(module, old.__name__, new)
+
+
+def _keeping_ties(move):
+    """Weights that leave the meta device become new objects, one for each module. Real ones move in place."""
+
+    def to(model, *args, **named):
+        first_names = {}
+        ties = {name: first_names.setdefault(one, name) for name, one in model.named_parameters(remove_duplicate=False)}
+        move(model, *args, **named)
+        for name, first_name in ties.items():
+            if name != first_name:
+                owner, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, model.get_parameter(first_name))
+        return model
+
+    return to
 
 
 def _require_equal_shapes(results, plain, dtype):

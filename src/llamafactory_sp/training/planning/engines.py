@@ -16,6 +16,7 @@ _STATE = {"sgd": 0, "adafactor": 0, "lomo": 0, "galore": 0.25, "apollo": 0.25, "
 _STATE |= dict.fromkeys(("lion", "adagrad", "rmsprop"), 1)
 _DDP_BROADCAST_BYTES = 2 * 250 * 2**20  # two buckets in flight
 _WHOLE_SUMS_BUCKET = 5e8  # values, whatever the DeepSpeed config says
+_NORM_CHUNK = 2.5e8
 
 
 class Traffic(NamedTuple):
@@ -77,6 +78,21 @@ class EngineModel(Engine):
     def computing(self, place: Place) -> Usage:
         """On top of that, while a part computes, without its own gradients."""
         return Usage(gradients=(self._all if self._accumulates else place.done).trained * self._types.trained)
+
+    def ending_forward(self) -> Usage:
+        """The same in the last layer's forward pass."""
+        return self.computing(Place(self._job.model.layers[-1].weights, self._job.model.head, Weights()))
+
+    def in_head(self) -> Usage:
+        """The same in the head's forward pass."""
+        return self.computing(Place(self._job.model.head, Weights(), Weights()))
+
+    def in_tower(self, done: Weights) -> Usage:
+        """The same in a layer of the vision tower."""
+        tower = self._job.model.tower
+        assert tower
+        layer = Weights(*(count // max(tower.depth, 1) for count in tower.layers[:2]), *tower.layers[2:])
+        return self.computing(Place(layer, layer, done))
 
     def holding(self, place: Place, values: int) -> float:
         """Bytes for this many values of its gradients, once they are computed."""
@@ -168,6 +184,16 @@ class FsdpModel(EngineModel):
         shards = Usage() if self.steps_on_host else self._gradients(self._all if self._accumulates else place.done)
         return shards.plus(Usage(weights=gathered * size, gradients=last * self._reduced * (self._ranks > 1)))
 
+    def in_head(self) -> Usage:
+        """In the forward pass the buffer that a part was gathered in stays until the next part's has arrived."""
+        head = self._job.model.head
+        return self.computing(Place(head, head if self._ranks > 1 else Weights(), Weights()))
+
+    def in_tower(self, done: Weights) -> Usage:
+        """The embedding's input needs no gradient, so it is reduced and freed only when the backward pass ends."""
+        waiting = self._job.model.embedding.trained * self._types.compute if done.trained else 0
+        return super().in_tower(done).plus(Usage(weights=waiting, gradients=waiting))
+
     def holding(self, place: Place, values: int) -> float:
         return values * self._types.compute
 
@@ -253,7 +279,8 @@ class ZeroModel(EngineModel, ZeroTraits):
         if self.steps_on_host:
             return Usage(gradients=whole)
         if self._has_whole_sums:
-            return Usage(gradients=whole + min(_WHOLE_SUMS_BUCKET, self._all.trained) * WIDE)
+            upcast = max(min(_WHOLE_SUMS_BUCKET, self._all.trained), self._all.largest_trained)
+            return Usage(gradients=whole + upcast * WIDE)
         flat = self._part * (size + WIDE * (size != WIDE)) if self._summed == size else 0
         for_norm, temporaries = 8 * min(self._all.largest_trained, self._part), self._temporaries(*[self._part] * 2)
         sums = self._sums() * (self._stage > 1)  # before that, they are the whole gradients themselves
@@ -329,12 +356,23 @@ class Zero3Model(ZeroModel):
         waiting = min(waiting, place.done.trained)
         return Usage(weights=gathered * self._types.compute, gradients=waiting * self._types.compute)
 
+    def ending_forward(self) -> Usage:
+        """The head is prefetched in one buffer with the last adapter, and is copied out of it when that is needed."""
+        model = self._job.model
+        has_adapter = any(projection.rank for projection in model.layers[-1].mlp)
+        early_head = model.head.total * self._types.compute * (2 if has_adapter else 1)
+        return super().ending_forward().plus(Usage(weights=early_head))
+
     def reducing(self, place: Place) -> Usage:
         """A bucket of several gradients is widened, and then joined. gloo copies it again."""
         largest, size = place.weights.largest_trained, self._types.compute
         bucket = min(self._bucket, self._all.trained)
         copies = (self._reduced != size) + (largest < bucket) + (not self._job.uses_gpu)
-        return self.computing(place).plus(Usage(gradients=max(largest, bucket) * self._reduced * copies))
+        buffers = max(largest, bucket) * self._reduced * copies
+        if self.steps_on_host:  # a rank's part is copied back from the host, and its norm is taken in float64
+            part = largest / self._ranks
+            buffers += part * self._summed + 8 * min(part, _NORM_CHUNK)
+        return self.computing(place).plus(Usage(gradients=buffers))
 
     def stepping(self) -> Usage:
         if self.steps_on_host:

@@ -12,15 +12,17 @@ from llamafactory_sp.config.options import SECTIONS, LoraOptions, Options
 from llamafactory_sp.models.cost import planner_for, ulysses_size
 from llamafactory_sp.models.loading import load_config
 from llamafactory_sp.models.support import Support
+from llamafactory_sp.models.tiled_mlp import GPU_TILE_TOKENS, TILE_TOKENS
 from llamafactory_sp.training.engines.deepspeed import read_deepspeed_config
 from llamafactory_sp.training.planning.hardware import CPU, Card, Cluster
-from llamafactory_sp.training.planning.skeleton import Skeleton, skeleton_of
-from llamafactory_sp.training.planning.workload import Batching, Workload
+from llamafactory_sp.training.planning.skeleton import Attention, Skeleton, skeleton_of
+from llamafactory_sp.training.planning.workload import Batching, Load, Workload
 from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.setup.fast_path import can_find_budget
 from llamafactory_sp.training.stages import STAGES
 
 WIDE = 4
+_WIDEST_FLASH_HEAD = 256
 Changes = Mapping[str, object]
 """Options by name, as a config would hold them."""
 
@@ -140,6 +142,30 @@ class Job:
     @property
     def ring_size(self) -> int:
         return self.options.parallel.sequence_parallel_size // self.ulysses_size
+
+    def ring_steps(self, attention: Attention, load: Load) -> int:
+        """Return how many other ranks' keys visit a rank. Under a window only the neighbours within its reach do."""
+        if not load.ring_tokens:
+            return 0
+        if not attention.window:
+            return self.ring_size - 1
+        chunks_reached = -(-2 * attention.window // (self.ulysses_size * load.ring_tokens))
+        return min(self.ring_size - 1, 2 * chunks_reached)
+
+    def repeats_kv_heads(self, attention: Attention) -> bool:
+        """Whether torch's memory-efficient kernel runs, which alone takes wide heads and float32 on a GPU."""
+        return self.uses_gpu and (attention.head_dim > _WIDEST_FLASH_HEAD or self.types.compute == WIDE)
+
+    def tiles(self, tokens: int) -> int:
+        """Return in how many tiles an MLP takes a shard."""
+        if not self.options.model.tiled_mlp:
+            return 1
+        return max(-(-tokens // (GPU_TILE_TOKENS if self.uses_gpu else TILE_TOKENS)), 1)
+
+    @property
+    def uses_autocast(self) -> bool:
+        trainer = self.options.trainer
+        return (trainer.bf16 or trainer.fp16) and not self.deepspeed
 
     @property
     def checkpoints(self) -> bool:

@@ -4,15 +4,18 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate
 
+from llamafactory_sp.models.activation_budget import Footprint, Keeping, choose_keeping
 from llamafactory_sp.training.planning.activations import Activations, LayerBytes
 from llamafactory_sp.training.planning.engines import Place, engine_model
 from llamafactory_sp.training.planning.hardware import GIB
 from llamafactory_sp.training.planning.job import WIDE, Job
+from llamafactory_sp.training.planning.skeleton import Layer
+from llamafactory_sp.training.planning.tower_bytes import TowerBytes
 from llamafactory_sp.training.planning.usage import Usage
 from llamafactory_sp.training.planning.weights import Weights
 from llamafactory_sp.training.planning.workload import Load
 
-_NOTHING = Weights(0, 0, 0, 0)
+_NOTHING = Weights()
 
 
 class Memory:
@@ -20,8 +23,12 @@ class Memory:
 
     def __init__(self, job: Job, load: Load | None = None) -> None:
         self.job, self.engine = job, engine_model(job)
-        self._activations = Activations(job, load or job.workload.fullest(job.batching))
-        of_kind = {layer: self._activations.of_layer(layer) for layer in set(job.model.layers)}
+        load = load or job.workload.fullest(job.batching)
+        self._activations = Activations(job, load)
+        self._tower = TowerBytes(job, load)
+        self._kinds = set(job.model.layers)
+        of_kind = {layer: self._activations.of_layer(layer) for layer in self._kinds}
+        self._last_forward = of_kind[job.model.layers[-1]].forward
         self._layers = [of_kind[layer] if layer.has_backward else None for layer in job.model.layers]
 
     @cached_property
@@ -78,78 +85,114 @@ class Memory:
     def checkpointed(self) -> float:
         return sum(layer.checkpoint for layer in self._layers if layer)
 
-    def kept(self, budget: float) -> list[bool]:
-        """Which layers skip recomputation, as `ActivationBudget` chooses them."""
-        job, every = self.job, self.job.checkpointing_settings.get("every_n_layers", 1)
-        kept = [not job.checkpoints or number % every > 0 for number in range(len(self._layers))]
-        is_held = not job.offloads_checkpoints
-        total = self.checkpointed * is_held
-        for number, layer in reversed(list(enumerate(self._layers))):
-            total += layer.kept + layer.copies - layer.checkpoint * is_held if layer else 0
-            if total > budget:
-                break
-            kept[number] = True
-        return kept
+    def keeping(self, budget: float) -> list[Keeping]:
+        """Return what each layer keeps, as the run would choose it under this activation budget."""
+        job = self.job
+        every = job.checkpointing_settings.get("every_n_layers", 1)
+        chosen = [Keeping()] * len(self._layers)
+        if budget > 0 and job.checkpoints and job.is_shardable:
+            is_offloaded = job.offloads_checkpoints
+            footprints = [one.footprint(is_offloaded=is_offloaded) if one else Footprint(0, 0) for one in self._layers]
+            chosen = choose_keeping(footprints, budget)
+        whole = Keeping(is_whole=True)
+        return [whole if not job.checkpoints or number % every else own for number, own in enumerate(chosen)]
+
+    def kept_multiplications(self, number: int, keeping: Keeping) -> float:
+        """Return the multiplications that a layer's kept products spare."""
+        layer = self._layers[number]
+        products = [layer.products[place] for place in keeping.products] if layer else []
+        return sum(product.bytes * product.depth for product in products) / self.job.types.compute
 
     def _moments(self) -> Iterator[tuple[str, Usage]]:
         job, model, engine = self.job, self.job.model, self.engine
-        kept = self.kept((job.options.model.activation_budget_gib or 0) * GIB)
-        left = (self._left(layer, is_kept) for layer, is_kept in zip(self._layers, kept, strict=True))
-        before = list(accumulate(left, Usage.plus, initial=Usage(activations=self._activations.positions())))
-        yield from self._in_head(before[-1], kept)
+        keeping = self.keeping((job.options.model.activation_budget_gib or 0) * GIB)
+        left = [self._left(layer, own) for layer, own in zip(self._layers, keeping, strict=True)]
+        # The buffers for the ring's keys stay from the first layer on, and those for their gradients come later.
+        key_buffers = Usage(ring=2 * job.types.compute * self._activations.mixers.ring_values(self._kinds))
+        always = key_buffers.plus(Usage(activations=self._activations.positions() + self._tower.left()))
+        before = list(accumulate(left, Usage.plus, initial=always))
+        if in_tower := self._tower.in_forward():
+            yield "the vision tower", engine.in_tower(_NOTHING).plus(Usage(activations=in_tower))
+        yield "the last layer's forward pass", before[-2].plus(engine.ending_forward(), self._last_forward)
+        yield from self._in_head(before[-1])
 
         # A tied head's gradient waits for the embedding's.
         size = job.types.trained if job.types.has_autocast_copies else job.types.compute
         waiting = Usage(gradients=model.head.trained * size * model.is_tied)
         done = _NOTHING if model.is_tied else model.head
-        # Among layers that are alike, memory changes steadily, so the first and the last decide.
-        alike = list(zip(self._layers, kept, strict=True))
-        last = {kind: number for number, kind in enumerate(alike)}
-        deciding = {*last.values(), *map(alike.index, last)}
-        for number in reversed(range(len(kept))):
-            weights = model.layers[number].weights
-            if number in deciding and (layer := self._layers[number]):
-                place = Place(weights, model.layers[number - 1].weights if number else model.embedding, done)
-                for name, usage in self._in_layer(number, layer, place):
-                    yield f"the backward pass of layer {number + 1}'s {name}", usage.plus(before[number], waiting)
-            done = Weights(done.trained + weights.trained, done.frozen + weights.frozen, *weights[2:])
+        deciding = self._deciding_layers(keeping)
+        finished: set[Layer] = set()
+        for number, sizes in reversed(list(enumerate(model.layers))):
+            layer = self._layers[number]
+            if layer and number in deciding:
+                place = Place(sizes.weights, model.layers[number - 1].weights if number else model.embedding, done)
+                around = before[number].plus(waiting, self._returning(number - 1, keeping))
+                for name, usage in self._in_layer(sizes, layer, place, finished):
+                    yield f"the backward pass of layer {number + 1}'s {name}", usage.plus(around)
+            if layer:
+                finished.add(sizes)
+            done = Weights(done.trained + sizes.weights.trained, done.frozen + sizes.weights.frozen, *sizes.weights[2:])
+
+        ring = key_buffers.plus(self._gradient_buffers(finished))
         if model.embedding.trained:
             place = Place(model.embedding, _NOTHING, done)
             own = Usage(gradients=model.embedding.trained * size, activations=self._activations.stream)
-            yield "the embedding's backward pass", engine.computing(place).plus(own, waiting)
-            yield "reducing the embedding's gradient", engine.reducing(place)
-        yield "the optimizer's step", engine.stepping()
+            tower = Usage(activations=self._tower.left())
+            yield "the embedding's backward pass", engine.computing(place).plus(own, waiting, ring, tower)
+            yield "reducing the embedding's gradient", engine.reducing(place).plus(ring, tower)
+        if in_tower := self._tower.in_backward():
+            done = done._replace(trained=done.trained + model.embedding.trained)
+            yield "the vision tower's backward pass", engine.in_tower(done).plus(Usage(activations=in_tower), ring)
+        # DeepSpeed takes its step before the micro-batch's graph is freed.
+        yield "the optimizer's step", engine.stepping().plus(ring if job.deepspeed else Usage())
 
-    def _left(self, layer: LayerBytes | None, is_kept: bool) -> Usage:
-        """On the card, from its forward pass until its backward pass."""
+    def _deciding_layers(self, keeping: list[Keeping]) -> set[int]:
+        """Among layers that are alike memory changes steadily, so only those at either end can hold the peak."""
+        alike: dict[tuple[int, Keeping], list[int]] = {}
+        for number, (layer, own) in enumerate(zip(self._layers, keeping, strict=True)):
+            alike.setdefault((id(layer), own), []).append(number)
+        return {number for numbers in alike.values() for number in (*numbers[:2], *numbers[-2:])}
+
+    def _left(self, layer: LayerBytes | None, keeping: Keeping) -> Usage:
+        """Return what stays on the card from a layer's forward pass until its backward pass."""
         if not layer:
             return Usage()
-        if is_kept:
-            return Usage(weights=layer.copies, activations=layer.kept)
-        return Usage(activations=0 if self.job.offloads_checkpoints else layer.checkpoint)
+        if keeping.is_whole:
+            return Usage(weights=layer.copies, activations=layer.whole)
+        products = sum(layer.products[number].bytes for number in keeping.products)
+        return Usage(activations=products + (0 if self.job.offloads_checkpoints else layer.checkpoint))
 
-    def _in_head(self, saved: Usage, kept: list[bool]) -> Iterator[tuple[str, Usage]]:
+    def _returning(self, number: int, keeping: list[Keeping]) -> Usage:
+        """An offloaded checkpoint returns while the layer after it runs backward."""
+        layer = self._layers[number] if number >= 0 else None
+        is_offloaded = self.job.offloads_checkpoints and not keeping[number].is_whole
+        return Usage(activations=layer.checkpoint if layer and is_offloaded else 0)
+
+    def _gradient_buffers(self, layers: set[Layer]) -> Usage:
+        return Usage(ring=2 * WIDE * self._activations.mixers.ring_values(layers))
+
+    def _in_head(self, saved: Usage) -> Iterator[tuple[str, Usage]]:
         model, engine = self.job.model, self.engine
-        place, (sweeping, in_norm) = Place(model.head, _NOTHING, _NOTHING), self._activations.of_head()
-        # Autocast holds its copies of all trained weights until the forward pass ends.
-        cached = sum(layer.copies for layer, is_kept in zip(self._layers, kept, strict=True) if layer and not is_kept)
-        yield "the head", saved.plus(engine.computing(place), sweeping, Usage(weights=cached))
-        place = place._replace(following=model.layers[-1].weights)
+        sweeping, in_norm = self._activations.of_head()
+        yield "the head", saved.plus(engine.in_head(), sweeping)
+        place = Place(model.head, model.layers[-1].weights, _NOTHING)
         gradient = engine.holding(place, model.head.trained)
-        narrowing = model.head.trained * WIDE * (gradient < model.head.trained * WIDE)
-        yield "the head's backward pass", saved.plus(engine.computing(place), Usage(gradients=gradient + narrowing))
+        downcasting = model.head.trained * WIDE * (gradient < model.head.trained * WIDE)
+        yield "the head's backward pass", saved.plus(engine.computing(place), Usage(gradients=gradient + downcasting))
         yield "the last norm's backward pass", saved.plus(engine.computing(place), in_norm, Usage(gradients=gradient))
         if not model.is_tied:
             passing = Usage(activations=2 * self._activations.stream)
             yield "reducing the head's gradient", saved.plus(engine.reducing(place), passing)
 
-    def _in_layer(self, number: int, layer: LayerBytes, place: Place) -> Iterator[tuple[str, Usage]]:
-        engine, trained = self.engine, place.weights.trained
-        # An offloaded checkpoint returns while the layer after it runs.
-        early = Usage(activations=layer.checkpoint * self.job.offloads_checkpoints)
-        computing = engine.computing(place).plus(early)
-        mixer = sum(one.inputs * one.outputs for one in self.job.model.layers[number].mixer if one.is_trained)
-        first, of_mlp = engine.holding(place, place.weights.largest_trained), engine.holding(place, trained - mixer)
-        yield "MLP", computing.plus(layer.in_mlp, Usage(layer.copies, first))
-        yield "attention", computing.plus(layer.in_mixer, Usage(layer.copies * mixer / max(trained, 1), of_mlp))
-        yield "gradients", engine.reducing(place).plus(early, Usage(activations=self._activations.stream))
+    def _in_layer(
+        self, sizes: Layer, layer: LayerBytes, place: Place, finished: set[Layer]
+    ) -> Iterator[tuple[str, Usage]]:
+        """`finished` holds the kinds of layers whose backward pass has run."""
+        engine = self.engine
+        computing = engine.computing(place)
+        before_attention = self._gradient_buffers(finished)
+        from_attention = self._gradient_buffers(finished | {sizes})
+        for name, usage, gradients in layer.backward:
+            buffers = from_attention if name == "attention" else before_attention
+            yield name, computing.plus(usage, buffers, Usage(gradients=engine.holding(place, gradients)))
+        yield "gradients", engine.reducing(place).plus(from_attention, Usage(activations=self._activations.stream))

@@ -52,7 +52,13 @@ class Attention(NamedTuple):
     head_dim: int
     value_dim: int
     window: int | None
-    has_norms: bool
+    normed_width: int
+    """Of the queries, keys or latents that go through a norm of its own."""
+    norms_values: bool
+    is_gated: bool
+    """Whether the queries' projection also gives a gate for the output."""
+    index_heads: int
+    """Those of an indexer, which scores every pair of tokens to choose the keys."""
 
     @property
     def query_width(self) -> int:
@@ -61,6 +67,10 @@ class Attention(NamedTuple):
     @property
     def key_width(self) -> int:
         return self.kv_heads * self.head_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.kv_heads * self.value_dim
 
     @property
     def output_width(self) -> int:
@@ -76,11 +86,22 @@ class Experts(NamedTuple):
     total: int
     picks: int
     width: int
+    first_width: int
+    """Of the first product's result, which holds the gate too if there is one."""
+    matrices: int
+    """The values of both matrices of all experts."""
     weights: Weights
+    has_biases: bool
+    is_adapted: bool
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether the backward pass forms those of the whole matrices, as PEFT's adapters need too."""
+        return self.weights.trained > 0 or self.is_adapted
 
     def multiplications(self, passes: int) -> float:
         """Return those for one token. What is trained takes one pass more, for its own gradient."""
-        return (passes * self.weights.total + self.weights.trained) * self.picks / self.total
+        return (passes + self.has_gradients) * self.matrices * self.picks / self.total
 
 
 class Layer(NamedTuple):
@@ -93,14 +114,48 @@ class Layer(NamedTuple):
     """Those of the attention or the recurrence."""
     mlp: tuple[Projection, ...]
     experts: Experts | None
+    has_fusable_mlp: bool
+    """Whether its parts have the names that the fused activation looks for."""
+    ends_in_norm: bool
+    """Whether a norm follows its MLP, so that a recomputation must run all of that."""
     has_backward: bool
     """Whether it or anything before it is trained."""
 
     def frozen(self) -> "Layer":
         """Return the layer as a reference model runs it: without adapters, and without a backward pass."""
         mixer, mlp = (tuple(one._replace(is_trained=False, rank=0) for one in part) for part in (self.mixer, self.mlp))
-        experts = self.experts and self.experts._replace(weights=Weights(frozen=self.experts.weights.total))
+        experts = self.experts and self.experts._replace(
+            weights=Weights(frozen=self.experts.matrices), is_adapted=False
+        )
         return self._replace(mixer=mixer, mlp=mlp, experts=experts, has_backward=False)
+
+    @property
+    def trained_in_mixer(self) -> int:
+        return sum(projection.inputs * projection.outputs for projection in self.mixer if projection.is_trained)
+
+    @property
+    def has_gated_mlp(self) -> bool:
+        inner = sum(projection.inputs for projection in self.mlp if projection.is_last)
+        return sum(projection.outputs for projection in self.mlp if not projection.is_last) >= 2 * inner
+
+    def recomputed_products(self, *, with_mlp: bool = True) -> list[tuple[int, int]]:
+        """Return the width and the depth of each product that a recomputation reaches.
+
+        It stops before the layer's last projection, unless a norm follows that.
+        """
+        projections = [*self.mixer, *self.mlp]
+        if projections and not self.ends_in_norm and (self.mlp or not self.experts):
+            last = max((number for number, one in enumerate(projections) if one.is_last), default=-1)
+            del projections[last]
+        if not with_mlp:
+            projections = projections[: len(self.mixer)]
+        products = [(projection.outputs, projection.inputs) for projection in projections]
+        if with_mlp and (experts := self.experts):
+            hidden = experts.matrices // experts.total // (experts.first_width + experts.width)
+            products.append((experts.picks * experts.first_width, hidden))
+            if self.mlp or self.ends_in_norm:
+                products.append((hidden, experts.picks * experts.width))
+        return products
 
     @property
     def state_multiplications(self) -> int:
@@ -122,6 +177,9 @@ class Skeleton:
     """Without an adapter's wrapper, which rules the fused loss out."""
     has_mlps: bool
     """Where `tiled_mlp` looks for them."""
+    has_sdpa: bool
+    """Whether its stock attention is fused."""
+    activation: str
     tower: Tower | None
     weights: Weights
     """All of them, towers included."""
@@ -163,6 +221,8 @@ def skeleton_of(config: PreTrainedConfig, options: Options, *, is_frozen: bool =
         is_tied=bool(embedding & head),
         has_plain_head=is_plain_head(model.get_output_embeddings()),
         has_mlps=all(hasattr(layer, decoder_of(config).mlp) for layer in decoder_layers(model)),
+        has_sdpa=model.config.get_text_config()._attn_implementation != "eager",
+        activation=_activation_name(decoder_of(config).text),
         tower=tower,
         weights=Weights.of(model.parameters()),
         quantised_bytes=_quantised_bytes(config, options),
@@ -191,9 +251,8 @@ def _layer(layer: nn.Module, number: int, config: PreTrainedConfig, *, has_backw
     attending = [part for part in parts if part not in recurrent and "Attention" in type(part).__name__]
     mixers, hidden, attention = recurrent + attending, decoder.text.hidden_size, None
     if attending:
-        has_norms = any(map(_is_norm, attending[0].children()))
-        heads = own.text.num_attention_heads, own.num_kv_heads, own.head_dim, own.value_dim
-        attention = Attention(*heads, _window(own.text, decoder.layer_types[number:]), has_norms)
+        attention = _attention(attending[0], own, _window(own.text, decoder.layer_types[number:]))
+    names = [name for name, child in layer.named_children() if child in norms]
     return Layer(
         weights=Weights.of(layer.parameters()),
         norms=len(norms),
@@ -203,8 +262,34 @@ def _layer(layer: nn.Module, number: int, config: PreTrainedConfig, *, has_backw
         mixer=tuple(one for part in mixers for one in _projections(part, hidden)),
         mlp=tuple(one for part in parts if part not in mixers for one in _projections(part, hidden)),
         experts=_experts([part for part in parts if part not in mixers], own.text),
+        has_fusable_mlp=any(name.endswith(".down_proj") for name, _ in layer.named_modules()),
+        ends_in_norm=any(name.startswith(("post_feedforward", "post_mlp")) for name in names),
         has_backward=has_backward,
     )
+
+
+def _attention(module: nn.Module, family: Family, window: int | None) -> Attention:
+    heads = family.text.num_attention_heads
+    norms = [name for name, child in module.named_children() if _is_norm(child)]
+    latents = [child.weight.numel() for name, child in module.named_children() if name.endswith("_a_layernorm")]
+    queries_and_keys = (heads + family.num_kv_heads) * family.head_dim
+    widest_output = max((projection.outputs for projection in _linear_layers(module)), default=0)
+    return Attention(
+        heads=heads,
+        kv_heads=family.num_kv_heads,
+        head_dim=family.head_dim,
+        value_dim=family.value_dim,
+        window=window,
+        normed_width=sum(latents) or queries_and_keys * bool(norms),
+        norms_values="v_norm" in norms,
+        is_gated=hasattr(module, "q_proj") and widest_output == 2 * heads * family.head_dim > family.text.hidden_size,
+        index_heads=getattr(getattr(module, "indexer", None), "n_heads", 0),
+    )
+
+
+def _activation_name(text: PreTrainedConfig) -> str:
+    names = (getattr(text, setting, None) for setting in ("mlp_hidden_act", "hidden_activation", "hidden_act"))
+    return str(next(filter(None, names), ""))
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -237,12 +322,24 @@ def _linear_layers(module: nn.Module) -> Iterator[Projection]:
 
 def _experts(parts: list[nn.Module], text: PreTrainedConfig) -> Experts | None:
     """Routed experts are tensors of three dimensions. The smallest leads back to the residual stream."""
-    tensors = [one for part in parts for one in part.parameters() if one.ndim == 3]
-    if not tensors:
+    modules = [module for part in parts for module in part.modules()]
+    owners = [module for module in modules if any(weight.ndim == 3 for weight in module.parameters(recurse=False))]
+    own_weights = [weight for owner in owners for weight in owner.parameters(recurse=False)]
+    sizes = [weight.numel() for weight in own_weights if weight.ndim == 3]
+    if not sizes:
         return None
-    picks = next(filter(None, (getattr(text, name, None) for name in ("num_experts_per_tok", "top_k_experts"))), 1)
-    count = len(tensors[0])
-    return Experts(count, picks, min(one.numel() for one in tensors) // count // text.hidden_size, Weights.of(tensors))
+    count = len(own_weights[0])
+    per_width = count * text.hidden_size
+    return Experts(
+        total=count,
+        picks=next(filter(None, (getattr(text, name, None) for name in ("num_experts_per_tok", "top_k_experts"))), 1),
+        width=min(sizes) // per_width,
+        first_width=(sum(sizes) - min(sizes)) // per_width,
+        matrices=sum(sizes),
+        weights=Weights.of(own_weights),
+        has_biases=len(own_weights) > len(sizes),
+        is_adapted=any(isinstance(module, LoraLayer) and module.get_base_layer() in owners for module in modules),
+    )
 
 
 def _quantised_bytes(config: PreTrainedConfig, options: Options) -> float | None:

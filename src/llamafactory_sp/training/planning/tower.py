@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from llamafactory_sp.families import family_of
+from llamafactory_sp.families.qwen_tower import QwenTowerFamily
 from llamafactory_sp.models.parts import Part, Parts
 from llamafactory_sp.training.planning.weights import Weights
 
@@ -20,6 +21,9 @@ class Tower(NamedTuple):
     width: int
     mlp_width: int
     is_gated: bool
+    rotates_in_float32: bool
+    keeps_hidden_states: bool
+    """Whether the result of every layer stays until the last has run."""
     layers: Weights
     """Those of all its layers together."""
     projector: Weights
@@ -52,6 +56,8 @@ class Tower(NamedTuple):
             width=width,
             mlp_width=mlp_width,
             is_gated=sum(linear.weight.shape == (mlp_width, width) for linear in mlp_linears) > 1,
+            rotates_in_float32=isinstance(family_of(model.config), QwenTowerFamily),
+            keeps_hidden_states=vision.model_type == "pixtral",
             layers=Weights.of(layers.parameters()),
             projector=Weights.of(weights[Part.PROJECTOR]),
             is_trained=any(weight.requires_grad for weight in weights[Part.TOWER]),

@@ -14,6 +14,8 @@ class Usage(NamedTuple):
     head: float = 0
     ring: float = 0
     """What attention needs beside its inputs and results."""
+    workspace: float = 0
+    """What a GPU's attention kernel allocates for itself."""
 
     def plus(self, *others: "Usage") -> "Usage":
         return Usage._make(map(sum, zip(self, *others, strict=True)))

@@ -19,6 +19,7 @@ from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.training.stages import STAGES
 
 _STEPS_SAMPLED, _MICRO_BATCHES_SAMPLED = 64, 24
+_ROUND_LENGTH = 1024
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,15 @@ class Load:
     @property
     def longest_chain(self) -> float:
         return float((self.stops - self.starts).max(initial=0))
+
+    @property
+    def squared_lengths(self) -> float:
+        return float(((self.stops - self.starts) ** 2).sum())
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether a shard is more than one block that cuDNN takes whole."""
+        return len(self.starts) > 1 or self.tokens % _ROUND_LENGTH > 0
 
     def pairs(self, window: int | None) -> float:
         """Of a query and a key that it sees, for each rank."""

@@ -1,0 +1,64 @@
+"""What a vision tower holds for one rank's images. Its layers keep their stock code, but for attention."""
+
+from llamafactory_sp.training.planning.job import WIDE, Job
+from llamafactory_sp.training.planning.tower import Tower
+from llamafactory_sp.training.planning.workload import Load
+
+
+class TowerBytes:
+    """Every figure is 0 without images."""
+
+    def __init__(self, job: Job, load: Load) -> None:
+        self._job = job
+        self._size = job.types.compute
+        self._tower = job.model.tower if load.images else None
+        self._features = sum(load.images)
+        self._patches = 0.0
+        self._patches_at_once = 0.0
+        if tower := self._tower:
+            self._patches = self._features * tower.patches_per_feature
+            self._patches_at_once = sum(load.images[: tower.images_at_once]) * tower.patches_per_feature
+
+    def left(self) -> float:
+        """Return what stays from its forward pass until its backward pass, which comes after the decoder's."""
+        tower = self._tower
+        if not tower or not (tower.is_trained or tower.projector.trained):
+            return 0
+        # The projector saves its norm's input and result, and both sides of its activation.
+        saved = 4 * tower.width * self._size + tower.width * WIDE
+        if tower.is_trained:
+            each_layer = tower.width * self._stream(tower) if self._job.checkpoints else self._saved_by_layer(tower)
+            saved += tower.values_per_patch * self._size + tower.depth * each_layer
+        return self._patches * saved
+
+    def in_forward(self) -> float:
+        tower = self._tower
+        if not tower:
+            return 0
+        pixels = self._patches * tower.values_per_patch * WIDE
+        features = self._features * self._job.model.hidden * self._size
+        hidden_states = (4 + tower.depth * tower.keeps_hidden_states) * tower.width * self._stream(tower)
+        in_mlp = (2 + tower.is_gated) * tower.mlp_width * self._size + tower.width * self._size
+        # The stock rotation holds float32 copies of the queries and keys, both results and two terms of the second.
+        in_rotation = tower.width * 6 * WIDE * tower.rotates_in_float32
+        cast_pixels = tower.values_per_patch * self._size
+        in_call = self._patches_at_once * (cast_pixels + hidden_states + max(in_mlp, in_rotation))
+        return pixels + features + in_call + self.left()
+
+    def in_backward(self) -> float:
+        tower = self._tower
+        if not (tower and tower.is_trained):
+            return 0
+        recomputed = self._saved_by_layer(tower) * self._job.checkpoints
+        gradients = (1 + tower.is_gated) * tower.mlp_width * self._size + tower.width * self._stream(tower)
+        return self.left() + self._patches_at_once * (recomputed + gradients)
+
+    def _stream(self, tower: Tower) -> int:
+        """Return the bytes of a value in its residual stream, which takes the type of its weights."""
+        types = self._job.types
+        return (types.trained if tower.is_trained else types.frozen) if types.has_autocast_copies else self._size
+
+    def _saved_by_layer(self, tower: Tower) -> float:
+        """For each patch: what two norms save and give, attention's inputs and output, and the MLP's widths."""
+        norms = 2 * (WIDE + 2 * self._size)
+        return tower.width * (norms + 4 * self._size) + (4 if tower.is_gated else 2) * tower.mlp_width * self._size
