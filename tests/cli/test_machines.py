@@ -138,6 +138,12 @@ def test_env_works_under_an_old_driver(unusable_gpus, capsys):
     assert "needs driver 580" in output
 
 
+def test_plan_works_under_an_old_driver(unusable_gpus, run_options, capsys):
+    unusable_gpus("570.124.06")
+    assert main(["plan", f"model_name_or_path={run_options['model_name_or_path']}", "bf16=true"]) == 0
+    assert "h100" in capsys.readouterr().out.lower()
+
+
 @pytest.fixture
 def big_machine(monkeypatch, tmp_path):
     """64 cores of two logical CPUs each. Returns the file of its container's quota."""
