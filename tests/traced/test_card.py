@@ -73,6 +73,7 @@ def allocate():
     del first
     second = empty(4 * MIB)
     byte = empty(1, dtype=torch.uint8)
+    torch.zeros_like(second, device="meta")
     del second, byte, view
     empty(5 * MIB)
 
@@ -93,6 +94,18 @@ def cross_to_and_from_the_host():
 def test_the_host_waits_for_values_for_sizes_and_for_blocking_uploads():
     causes = [wait.cause for wait in step_of(cross_to_and_from_the_host).waits]
     assert causes == ["upload", "read", "mask", "nonzero", "synchronize"]
+
+
+def train_a_weight():
+    weight = torch.nn.Parameter(empty(MIB, dtype=torch.float32))
+    weight.grad = torch.empty_like(weight)
+    torch.optim.AdamW([weight], fused=True).step()
+    torch._foreach_mul_([torch.empty(8 * MIB)], 2.0)  # as clipping does to offloaded gradients
+
+
+def test_fused_adam_reads_four_tensors_and_writes_three():
+    (update,) = [kernel for kernel in step_of(train_a_weight).kernels if kernel.name == "_fused_adamw_"]
+    assert update.bytes == pytest.approx(7 * 4 * MIB, abs=8)  # and the count of steps
 
 
 def attend(width, is_masked):

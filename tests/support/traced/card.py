@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from tests.support.traced import private
-from tests.support.traced.costs import arithmetic, bytes_of, bytes_sent, memory_traffic
+from tests.support.traced.costs import FUSED_IN_TWO_PASSES, arithmetic, bytes_of, bytes_sent, memory_traffic
 from tests.support.traced.ledger import HOST_LINK_RATE, LINK_RATE, Kernel, Step, Wait
 from tests.support.traced.private import FakeTensor, storage_id, tensors_in
 from tests.support.traced.streams import Stream, Timeline
@@ -99,7 +99,9 @@ class Card(private.TorchDispatchMode):
             inputs = tensors_in(args, settings)
             distinct = list({_memory_of(tensor): tensor for tensor in inputs}.values())
             written = [inputs[place] for place in places_written]
-            self.launch(f"fused {function.__name__}", bytes_of(distinct + written + tensors_in(result)), inputs)
+            read_again = inputs[:1] if function.__name__ in FUSED_IN_TWO_PASSES else []
+            traffic = bytes_of(distinct + read_again + written + tensors_in(result))
+            self.launch(f"fused {function.__name__}", traffic, inputs)
             return result
 
         return call
@@ -135,8 +137,8 @@ class Card(private.TorchDispatchMode):
         target = getattr(kwargs.get("device"), "type", None)
         if target != "cuda" and not any(map(is_on_card, inputs)):
             return _on_host_alone(operator, args, kwargs, inputs)
-        if name == "_to_copy" and target == "meta":
-            return torch.empty(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device="meta")
+        if target == "meta":
+            return operator(*private.tree_map_only(FakeTensor, _on_meta, args), **kwargs)
         if name in ("_local_scalar_dense", "equal") or target == "cpu" or (name == "copy_" and not is_on_card(args[0])):
             return self._on_host(operator, args, kwargs)
         return self._on_card(operator, args, kwargs)
@@ -276,11 +278,12 @@ def _on_host_alone(operator, args, kwargs, inputs):
     return _without_values(operator, args, kwargs)
 
 
+def _on_meta(tensor):
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
 def _without_values(operator, args, kwargs):
     """Gives the host results whose pages stay untouched, so that they take neither time nor real memory."""
-
-    def on_meta(tensor):
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
     def on_host(tensor):
         make = torch.empty if tensor.numel() > _MOST_KNOWN_VALUES else torch.ones
@@ -289,12 +292,12 @@ def _without_values(operator, args, kwargs):
     if torch.Tag.inplace_view in operator.tags:
         return operator(*args, **kwargs)
     if private.name_of(operator).endswith("_"):
-        return args[0]
+        return args[0] if private.has_result(operator) else None
     if "out" in kwargs:
         return kwargs["out"]
     if "device" in kwargs:
         kwargs = kwargs | {"device": torch.device("meta")}
-    args, kwargs = private.tree_map_only(torch.Tensor, on_meta, (args, kwargs))
+    args, kwargs = private.tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
     return private.tree_map_only(torch.Tensor, on_host, operator(*args, **kwargs))
 
 

@@ -3,6 +3,8 @@
 from tests.support.traced import private
 from tests.support.traced.private import tensors_in
 
+FUSED_IN_TWO_PASSES = ("_score_in_place",)
+"""Compiled functions that loop twice over their first input, whose rows are too long to stay in the cache."""
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_grouped_mm")
 _GATHERS = ("embedding", "index", "index_select", "gather")
 _SCATTERS = ("index_add_", "index_copy_", "index_put_", "_index_put_impl_", "scatter_add_", "scatter_")

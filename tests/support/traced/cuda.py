@@ -1,6 +1,7 @@
 """Makes torch's public CUDA functions answer for the traced card."""
 
 import os
+import shutil
 import warnings
 from functools import wraps
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from tests.support.traced.streams import Event, Stream
 TOTAL_BYTES = int(79.2 * 2**30)
 OUTSIDE_TORCH_BYTES = 2 * 2**30
 """What CUDA's context and NCCL's buffers take of the card."""
+_DISK = SimpleNamespace(total=2**44, used=0, free=2**44)
 _H100 = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
     major=9,
@@ -55,6 +57,7 @@ def install():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.cuda.device_count = lambda: int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     torch.accelerator.current_accelerator = lambda *_, **__: torch.device("cuda")
+    shutil.disk_usage = lambda path: _DISK  # a run checks that its weights will have room
     torch.accelerator.is_available = lambda: False
     torch.backends.cuda.can_use_cudnn_attention = lambda *_: True
     torch.backends.cudnn.version = lambda: 92400

@@ -108,6 +108,10 @@ def written_arguments(operator):
     return [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
 
 
+def has_result(operator):
+    return bool(operator._schema.returns)
+
+
 def storage_id(storage):
     return storage._cdata
 
