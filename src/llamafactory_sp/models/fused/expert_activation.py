@@ -92,16 +92,22 @@ def _activate_rows(rows: Tensor, weights: Tensor, form: Gate) -> Tensor:
 
 
 def _row_gradients(grad: Tensor, rows: Tensor, weights: Tensor, form: Gate) -> tuple[Tensor, Tensor]:
-    gate, up = _gate_and_up(rows, form)
+    """Both results run over the whole row, so that they compile to one kernel. A `cat` of the halves would make two."""
+    pair_dim = -1 if form is Gate.CLAMPED else -2  # along which a gate and its up lie
+    gate, up = (half.unsqueeze(pair_dim) for half in _gate_and_up(rows, form))
+    grad = grad.to(gate.dtype).unsqueeze(pair_dim)
     activated, derivative, factor = _factors(gate, up, form)
-    weighted = grad.to(gate.dtype) * weights
-    grad_gate = (derivative * factor * weighted).to(rows.dtype)
-    grad_up = (activated * weighted).to(rows.dtype)
-    grad_weights = (activated * factor * grad).sum(-1, keepdim=True).to(weights.dtype)
+    by_gate = derivative * factor
+    by_up = activated
+    is_gate = torch.arange(2, device=rows.device) == 0
     if form is Gate.CLAMPED:
-        grads = [grad_gate * (gate <= _LIMIT), grad_up * (up.abs() <= _LIMIT)]
-        return torch.stack(grads, -1).flatten(-2), grad_weights
-    return torch.cat([grad_gate, grad_up], -1), grad_weights
+        by_gate = by_gate * (gate <= _LIMIT)
+        by_up = by_up * (up.abs() <= _LIMIT)
+    else:
+        is_gate = is_gate[:, None]
+    grad_rows = (torch.where(is_gate, by_gate, by_up) * grad).flatten(1) * weights
+    grad_weights = (activated * factor * grad * is_gate).flatten(1).sum(-1, keepdim=True)
+    return grad_rows.to(rows.dtype), grad_weights.to(weights.dtype)
 
 
 _fused_activate_rows = compiled(_activate_rows)
