@@ -51,6 +51,7 @@ LAYER_WORK = {Fused.NORM, Fused.ROPE, Fused.ACTIVATION}
 LEFT_ALONE = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "qwen2_moe", "gemma2", "gemma3_text", "phi3"), frozenset()),
     **dict.fromkeys(("granite", "olmo2", "deepseek_v3", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), frozenset()),
+    "lfm2": frozenset(),
     "mixtral": {Fused.ACTIVATION},
     "qwen3_moe": {Fused.ACTIVATION},
     "gpt_oss": {Fused.ACTIVATION, Fused.ROPE},

@@ -19,6 +19,7 @@ RUNS = {
     "qwen3_5_text": ({"finetuning_type": "full", "fsdp": True}, 2),
     "gemma4_text": ({"finetuning_type": "lora"}, 1),
     "granitemoehybrid": ({"finetuning_type": "full"}, 1),
+    "nemotron_h": ({"finetuning_type": "lora"}, 1),
 }
 LENGTHS = [16384, 511, 20001, 65536]
 # A function is one kernel that reads its inputs once, as the traced card counts it, unless it is listed here.

@@ -17,33 +17,42 @@ from llamafactory_sp.models.fused.matching import Context, is_same, stand_in
 from llamafactory_sp.models.fused.shared_input import shared_input
 
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+# The names of an MLP's projections: the gate's, the other half's if that is apart, and the last. LFM2 numbers them.
+_LAYOUTS = (("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 
 def fused_mlp_forward(mlp: nn.Module) -> Callable[[Tensor], Tensor] | None:
     """None unless the module is down(activation(gate(x)) x up(x)), with SiLU or the tanh form of GELU."""
     parts = dict(mlp.named_children())
     activation = parts.pop("act_fn", None) or parts.pop("activation_fn", None)
-    if activation is None or any(True for _ in activation.parameters()):
+    if activation is not None and any(True for _ in activation.parameters()):
         return None
-    if parts.keys() not in ({"gate_proj", "up_proj", "down_proj"}, {"gate_up_proj", "down_proj"}):
+    layout = next((names for names in _LAYOUTS if parts.keys() == set(names)), None)
+    if layout is None:
         return None
     small = {name: nn.Linear(8, 16 if name == "gate_up_proj" else 8) for name in parts}
-    stock = stand_in(mlp, act_fn=activation, activation_fn=activation, **small)
+    activations = {} if activation is None else {"act_fn": activation, "activation_fn": activation}
+    stock = stand_in(mlp, **activations, **small)
     hidden = torch.randn(1, 16, 8).double() * torch.logspace(0, 2, 16)[:, None]  # up to where a clamp would show
     twin = nn.ModuleDict(small).double()
     for is_gelu in (False, True):
-        if is_same(lambda: stock(hidden), _forward(twin, _activate, is_gelu, hidden)):
-            return partial(_forward, mlp, _Activation.apply, is_gelu)
+        if is_same(lambda: stock(hidden), _forward(twin, layout, _activate, is_gelu, hidden)):
+            return partial(_forward, mlp, layout, _Activation.apply, is_gelu)
     return None
 
 
-def _forward(mlp: nn.Module, activate: Callable[[Tensor, Tensor, bool], Tensor], is_gelu: bool, x: Tensor) -> Tensor:
+def _forward(
+    mlp: nn.Module,
+    layout: tuple[str, ...],
+    activate: Callable[[Tensor, Tensor, bool], Tensor],
+    is_gelu: bool,
+    x: Tensor,
+) -> Tensor:
     x = shared_input(x.to(matmul_dtype(x.device, x.dtype)))  # cast once, where each projection would keep a copy
-    if hasattr(mlp, "gate_up_proj"):
-        gate, up = mlp.get_submodule("gate_up_proj")(x).chunk(2, -1)
-    else:
-        gate, up = mlp.get_submodule("gate_proj")(x), mlp.get_submodule("up_proj")(x)
-    return mlp.get_submodule("down_proj")(activate(gate, up, is_gelu))
+    *firsts, last = map(mlp.get_submodule, layout)
+    projected = [projection(x) for projection in firsts]
+    gate, up = projected if len(projected) == 2 else projected[0].chunk(2, -1)
+    return last(activate(gate, up, is_gelu))
 
 
 def squared_relu_forward(module: nn.Module) -> Callable[[Tensor], Tensor] | None:

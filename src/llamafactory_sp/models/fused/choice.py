@@ -24,6 +24,7 @@ from llamafactory_sp.models.fused.llama4_experts import fused_llama4_forward
 from llamafactory_sp.models.fused.norm import check_norm, fused_norm_forward
 from llamafactory_sp.models.fused.projection import check_projection, fused_projection_forward
 from llamafactory_sp.models.fused.rope import check_rope, fused_attention_forward
+from llamafactory_sp.models.fused.squared_relu import check_squared_relu, fused_squared_relu_forward
 from llamafactory_sp.models.fused.stock_experts import check_sonic_moe, sonic_moe_forward
 from llamafactory_sp.models.head import FUSED_CHUNK_TOKENS, LossRule, check_fused_head
 
@@ -34,6 +35,7 @@ class Fused(StrEnum):
     GATED_NORM = "gated norms"
     ROPE = "RoPE"
     ACTIVATION = "activation"
+    SQUARED_RELU = "squared ReLU"
     MERGE = "merge"
     PROJECTION = "projections"
     EXPERTS = "experts"
@@ -66,6 +68,7 @@ def choose_fused(wanted: Iterable[Fused], sizes: Sizes, world: World) -> tuple[F
         Fused.GATED_NORM: partial(check_gated_norm, sizes.recurrence, heads, tokens),
         Fused.ROPE: partial(check_rope, heads, tokens),
         Fused.ACTIVATION: lambda: check_activation(hidden(), sizes.is_gelu),
+        Fused.SQUARED_RELU: lambda: check_squared_relu(hidden()),
         Fused.MERGE: partial(check_fused_merge, heads, tokens),
         Fused.PROJECTION: lambda: check_projection(hidden()),
         Fused.EXPERTS: lambda: check_experts(hidden(), sizes.expert_gate),
@@ -107,4 +110,5 @@ def _finders(name: str, *, is_known: bool) -> Iterator[tuple[Fused, Callable[...
     if is_known:
         yield Fused.ROPE, fused_attention_forward
         yield Fused.GATED_NORM, fused_gated_norm_forward
+        yield Fused.SQUARED_RELU, fused_squared_relu_forward
         yield Fused.EXPERTS, fused_llama4_forward

@@ -34,6 +34,7 @@ def fused_work(
     has_experts = any(getattr(text, name, None) for name in _EXPERT_COUNTS)
     is_wanted = {
         Fused.GATED_NORM: decoder.has_recurrent_layers,
+        Fused.SQUARED_RELU: getattr(text, "mlp_hidden_act", None) == "relu2",
         Fused.EXPERTS: has_experts,
         Fused.SONIC_MOE: has_experts and world.uses_gpu and heads.dtype != torch.float32 and is_sonicmoe_loadable(),
     }
