@@ -66,7 +66,8 @@ class _WeightedActivation(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_fused_row_gradients(grad, *ctx.saved_tensors, ctx.form)
+        rows, weights = ctx.saved_tensors
+        return None, *_fused_row_gradients(grad, rows, weights, ctx.form)
 
 
 def _gate_and_up(rows: Tensor, form: Gate) -> tuple[Tensor, ...]:

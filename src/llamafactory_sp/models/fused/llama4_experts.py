@@ -36,7 +36,7 @@ def _block_forward(block: "Llama4TextMoe", hidden_states: Tensor) -> tuple[Tenso
     picks = logits.topk(block.top_k).indices
     scaled = tokens[:, None] * scores.gather(1, picks)[..., None]  # [T, k, H]
     routed = block.experts(scaled.flatten(0, 1), picks.reshape(-1, 1))
-    return block.shared_expert(tokens) + routed.view(scaled.shape).sum(1), logits
+    return block.shared_expert(tokens) + routed.view(scaled.shape).sum(1, dtype=routed.dtype), logits
 
 
 def _experts_forward(experts: "Llama4TextExperts", activate: Activation, tokens: Tensor, picks: Tensor) -> Tensor:
