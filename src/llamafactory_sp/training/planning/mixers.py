@@ -125,10 +125,12 @@ class MixerBytes:
         projected = sum(projection.outputs for projection in layer.mixer if not projection.is_last)
         values = spec.heads * spec.value_width
         keys = spec.groups * spec.key_width
-        if not (spec.rule and self._job.uses_gpu):
+        if not self._job.uses_gpu:
             # The projections, the convolution's input and output, and a gated norm that works in float32.
             gated_norm = self._load.tokens * values * (3 * WIDE + self._sizes.compute) if spec.rule else 0
-            return self._column * (3 if spec.rule or not self._job.uses_gpu else 2) * projected + gated_norm
+            return self._column * 3 * projected + gated_norm
+        if not spec.rule:  # the convolution's input and output
+            return self._column * (projected + 2 * self._job.model.hidden)
         is_split = bool(self._load.ring_tokens)
         # The convolved queries, keys and values, and the gated norm's input.
         width = projected + 2 * keys + 2 * values
@@ -136,8 +138,8 @@ class MixerBytes:
             # Each tile's solved system. A split sample's values get more columns, and so has the output that is saved.
             width += spec.heads * TILE_TOKENS + is_split * (2 * spec.heads * spec.key_width + values)
         else:
-            # A split sample also saves the weighted values of its summary, and two factors of the state's share.
-            width += is_split * 3 * values
+            # A split sample also saves the weighted values of its summary, and what it reads of the first state.
+            width += is_split * 2 * values
         stock_norm = 0 if self._job.is_fused else self._load.tokens * values * 3 * WIDE
         return self._column * width + stock_norm
 

@@ -127,11 +127,11 @@ class MlpBytes:
         job = self._job
         size = self._sizes.compute
         if job.model.activation == "relu2":
-            # Autocast squares in float32 on a GPU. The square's backward pass makes three tensors.
-            squared = WIDE if job.uses_gpu and job.uses_autocast else size
+            # On a GPU autocast squares the stock one in float32. The square's backward pass makes three tensors.
+            squared = WIDE if job.uses_gpu and job.uses_autocast and not job.is_fused else size
             return _ActivationBytes(size + squared * (squared != size) + size * is_routed, 4 * squared)
-        if is_routed and layer.experts and layer.experts.has_biases:
-            # gpt-oss saves both halves, and then each factor of its clamped gate.
+        if is_routed and layer.experts and layer.experts.has_biases and not job.is_fused:
+            # Stock gpt-oss saves both halves, and then each factor of its clamped gate.
             return _ActivationBytes(7 * size, 3 * size)
         if not is_routed and not layer.has_gated_mlp:
             return _ActivationBytes(size, 2 * size)
