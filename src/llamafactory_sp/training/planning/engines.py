@@ -88,11 +88,10 @@ class EngineModel(Engine):
         return self.computing(Place(self._job.model.head, Weights(), Weights()))
 
     def in_tower(self, done: Weights) -> Usage:
-        """The same in a layer of the vision tower."""
-        tower = self._job.model.tower
-        assert tower
-        layer = Weights(*(count // max(tower.depth, 1) for count in tower.layers[:2]), *tower.layers[2:])
-        return self.computing(Place(layer, layer, done))
+        """The same in a layer of the vision tower. `done` holds the decoder's layers and the head, or nothing."""
+        embedding = self._job.model.embedding.trained if done.total else 0
+        layer = self._tower_layer()
+        return self.computing(Place(layer, layer, done._replace(trained=done.trained + embedding)))
 
     def holding(self, place: Place, values: int) -> float:
         """Bytes for this many values of its gradients, once they are computed."""
@@ -109,6 +108,12 @@ class EngineModel(Engine):
 
     def traffic(self) -> Traffic:
         return Traffic(each_step=2 * self._others * self._all.trained * self._types.trained)
+
+    def _tower_layer(self) -> Weights:
+        tower = self._job.model.tower
+        assert tower
+        depth = max(tower.depth, 1)
+        return tower.layers._replace(trained=tower.layers.trained // depth, frozen=tower.layers.frozen // depth)
 
     def _loaded(self) -> float:
         model, types = self._job.model, self._types
@@ -179,20 +184,27 @@ class FsdpModel(EngineModel):
         if not self._reshards:
             gathered = self._all.total - place.done.total
         elif model.is_tied and place.weights != model.head:
-            gathered += model.head.total
+            gathered += model.head.total * (place.following != model.head)
         last = min(place.done.trained, max(place.weights.trained, model.head.trained * (place.done is model.head)))
         shards = Usage() if self.steps_on_host else self._gradients(self._all if self._accumulates else place.done)
         return shards.plus(Usage(weights=gathered * size, gradients=last * self._reduced * (self._ranks > 1)))
 
     def in_head(self) -> Usage:
         """In the forward pass the buffer that a part was gathered in stays until the next part's has arrived."""
-        head = self._job.model.head
-        return self.computing(Place(head, head if self._ranks > 1 else Weights(), Weights()))
+        model = self._job.model
+        last_gathered = model.layers[-1].weights if model.is_tied else model.head  # a tied head is there already
+        return self.computing(Place(model.head, last_gathered if self._ranks > 1 else Weights(), Weights()))
 
     def in_tower(self, done: Weights) -> Usage:
         """The embedding's input needs no gradient, so it is reduced and freed only when the backward pass ends."""
-        waiting = self._job.model.embedding.trained * self._types.compute if done.trained else 0
-        return super().in_tower(done).plus(Usage(weights=waiting, gradients=waiting))
+        model = self._job.model
+        layer = self._tower_layer()
+        usage = self.computing(Place(layer, layer, done))
+        if not done.total:
+            return usage
+        embedding = model.embedding.trained * self._types.compute
+        last_reduced = model.layers[0].weights.trained * self._reduced * (self._ranks > 1)
+        return usage.plus(Usage(weights=embedding * (not model.is_tied), gradients=embedding + last_reduced))
 
     def holding(self, place: Place, values: int) -> float:
         return values * self._types.compute
@@ -344,14 +356,8 @@ class Zero3Model(ZeroModel):
         return super().on_host().plus(Usage(weights, self._part * self._summed * self.steps_on_host))
 
     def computing(self, place: Place) -> Usage:
-        """Weights stay gathered if they are used again soon: after recomputation, or where the passes meet."""
-        distance = self._setting("stage3_max_reuse_distance", 1e9)
-        ahead = self._setting("stage3_prefetch_bucket_size", 5e7, 0.9 * self._job.model.hidden**2)
-        since_forward = min(distance / 2, self._all.total) - place.done.total
-        own = place.weights.total if distance > place.weights.total else place.weights.largest
         model = self._job.model
-        unneeded = place.done.total + model.embedding.frozen * (not model.is_tied)
-        gathered = min(max(since_forward, own + ahead), self._all.total - unneeded)
+        gathered = self._gathered(place)
         waiting = place.done.largest_trained if place.done is model.head else place.weights.largest_trained
         waiting = min(waiting, place.done.trained)
         return Usage(weights=gathered * self._types.compute, gradients=waiting * self._types.compute)
@@ -360,8 +366,29 @@ class Zero3Model(ZeroModel):
         """The head is prefetched in one buffer with the last adapter, and is copied out of it when that is needed."""
         model = self._job.model
         has_adapter = any(projection.rank for projection in model.layers[-1].mlp)
-        early_head = model.head.total * self._types.compute * (2 if has_adapter else 1)
-        return super().ending_forward().plus(Usage(weights=early_head))
+        gathered = self._gathered(Place(model.head, Weights(), Weights())) + model.head.total * has_adapter
+        return Usage(weights=gathered * self._types.compute)
+
+    def _gathered(self, place: Place) -> float:
+        """Return the values that are whole on a card, or on their way to it."""
+        model = self._job.model
+        distance = self._setting("stage3_max_reuse_distance", 1e9)
+        ahead = self._setting("stage3_prefetch_bucket_size", 5e7, 0.9 * model.hidden**2)
+        in_layers = sum(layer.weights.total for layer in model.layers)
+        if place.weights is model.head:  # the last layers stay, as their recomputation comes within the distance
+            return min(max(distance, model.head.total + ahead), model.head.total + in_layers)
+        if place.weights is model.embedding:
+            return model.embedding.total
+        # Each call of a module prefetches more than it uses up, so the prefetcher runs ahead until it meets its limit.
+        limit = self._setting("stage3_max_live_parameters", 1e9) if ahead else 0
+        own = place.weights.total if distance > place.weights.total else place.weights.largest
+        remaining = max(in_layers - place.done.total + model.head.total * (not model.is_tied), place.weights.total)
+        gathered = min(max(limit, own + ahead), remaining)
+        if remaining < limit:  # the embedding is next, and is fetched however large it is
+            gathered += model.embedding.trained
+        # An adapted layer is freed as soon as it has run.
+        has_adapters = self._job.options.run.finetuning_type == "lora"
+        return max(gathered - place.weights.total * has_adapters, place.weights.largest)
 
     def reducing(self, place: Place) -> Usage:
         """A bucket of several gradients is widened, and then joined. gloo copies it again."""

@@ -113,8 +113,9 @@ class Memory:
         before = list(accumulate(left, Usage.plus, initial=always))
         if in_tower := self._tower.in_forward():
             yield "the vision tower", engine.in_tower(_NOTHING).plus(Usage(activations=in_tower))
-        yield "the last layer's forward pass", before[-2].plus(engine.ending_forward(), self._last_forward)
-        yield from self._in_head(before[-1])
+        images = Usage(activations=self._tower.inputs())
+        yield "the last layer's forward pass", before[-2].plus(engine.ending_forward(), self._last_forward, images)
+        yield from self._in_head(before[-1], images)
 
         # A tied head's gradient waits for the embedding's.
         size = job.types.trained if job.types.has_autocast_copies else job.types.compute
@@ -141,7 +142,6 @@ class Memory:
             yield "the embedding's backward pass", engine.computing(place).plus(own, waiting, ring, tower)
             yield "reducing the embedding's gradient", engine.reducing(place).plus(ring, tower)
         if in_tower := self._tower.in_backward():
-            done = done._replace(trained=done.trained + model.embedding.trained)
             yield "the vision tower's backward pass", engine.in_tower(done).plus(Usage(activations=in_tower), ring)
         # DeepSpeed takes its step before the micro-batch's graph is freed.
         yield "the optimizer's step", engine.stepping().plus(ring if job.deepspeed else Usage())
@@ -171,10 +171,10 @@ class Memory:
     def _gradient_buffers(self, layers: set[Layer]) -> Usage:
         return Usage(ring=2 * WIDE * self._activations.mixers.ring_values(layers))
 
-    def _in_head(self, saved: Usage) -> Iterator[tuple[str, Usage]]:
+    def _in_head(self, saved: Usage, images: Usage) -> Iterator[tuple[str, Usage]]:
         model, engine = self.job.model, self.engine
         sweeping, in_norm = self._activations.of_head()
-        yield "the head", saved.plus(engine.in_head(), sweeping)
+        yield "the head", saved.plus(engine.in_head(), sweeping, images)
         place = Place(model.head, model.layers[-1].weights, _NOTHING)
         gradient = engine.holding(place, model.head.trained)
         downcasting = model.head.trained * WIDE * (gradient < model.head.trained * WIDE)

@@ -22,8 +22,8 @@ class Tower(NamedTuple):
     mlp_width: int
     is_gated: bool
     rotates_in_float32: bool
-    keeps_hidden_states: bool
-    """Whether the result of every layer stays until the last has run."""
+    has_float32_stream: bool
+    """Interpolated position embeddings make it so."""
     layers: Weights
     """Those of all its layers together."""
     projector: Weights
@@ -47,7 +47,8 @@ class Tower(NamedTuple):
         stacks = [module for module in modules if isinstance(module, nn.ModuleList)]
         layers = max(stacks, key=len, default=nn.ModuleList())
         width = getattr(vision, "embed_dim", None) or getattr(vision, "hidden_size", 0)
-        in_mlp = layers[0].get_submodule("mlp").modules() if layers else ()
+        first_layer = layers[0].named_modules() if layers else ()
+        in_mlp = [module for name, module in first_layer if name.startswith(("mlp.", "feed_forward."))]
         mlp_linears = [module for module in in_mlp if isinstance(module, nn.Linear)]
         mlp_width = max((linear.out_features for linear in mlp_linears), default=0)
         weights = {part: [one for name, one in model.named_parameters() if part_of(name) == part] for part in Part}
@@ -57,7 +58,7 @@ class Tower(NamedTuple):
             mlp_width=mlp_width,
             is_gated=sum(linear.weight.shape == (mlp_width, width) for linear in mlp_linears) > 1,
             rotates_in_float32=isinstance(family_of(model.config), QwenTowerFamily),
-            keeps_hidden_states=vision.model_type == "pixtral",
+            has_float32_stream=hasattr(vision, "num_position_embeddings"),
             layers=Weights.of(layers.parameters()),
             projector=Weights.of(weights[Part.PROJECTOR]),
             is_trained=any(weight.requires_grad for weight in weights[Part.TOWER]),
@@ -66,6 +67,11 @@ class Tower(NamedTuple):
             spans=tuple(_span(model.config, number) for number in range(len(layers))),
             images_at_once=media.pieces_at_once,
         )
+
+    @property
+    def pools(self) -> bool:
+        """Whether it averages the patches of a feature. Otherwise the projector takes them side by side."""
+        return self.projector.largest < self.width**2 * self.patches_per_feature
 
     def layer_flops(self, images: Sequence[int]) -> float:
         """Return the operations of the layers' products in one forward pass. `images` counts each one's features."""

@@ -24,26 +24,31 @@ class TowerBytes:
         tower = self._tower
         if not tower or not (tower.is_trained or tower.projector.trained):
             return 0
-        # The projector saves its norm's input and result, and both sides of its activation.
-        saved = 4 * tower.width * self._size + tower.width * WIDE
+        # The last norm saves its input and its result, and a projector of whole patches both sides of its activation.
+        saved = tower.width * (2 * self._size if tower.pools else 4 * self._size + WIDE)
         if tower.is_trained:
             each_layer = tower.width * self._stream(tower) if self._job.checkpoints else self._saved_by_layer(tower)
             saved += tower.values_per_patch * self._size + tower.depth * each_layer
         return self._patches * saved
 
+    def inputs(self) -> float:
+        """Return the bytes of the pixels and of the features, which stay until the decoder's forward pass ends."""
+        if not self._tower:
+            return 0
+        pixels = self._patches * self._tower.values_per_patch * WIDE
+        return pixels + self._features * self._job.model.hidden * self._size
+
     def in_forward(self) -> float:
         tower = self._tower
         if not tower:
             return 0
-        pixels = self._patches * tower.values_per_patch * WIDE
-        features = self._features * self._job.model.hidden * self._size
-        hidden_states = (4 + tower.depth * tower.keeps_hidden_states) * tower.width * self._stream(tower)
+        hidden_states = 4 * tower.width * self._stream(tower)
         in_mlp = (2 + tower.is_gated) * tower.mlp_width * self._size + tower.width * self._size
         # The stock rotation holds float32 copies of the queries and keys, both results and two terms of the second.
         in_rotation = tower.width * 6 * WIDE * tower.rotates_in_float32
         cast_pixels = tower.values_per_patch * self._size
         in_call = self._patches_at_once * (cast_pixels + hidden_states + max(in_mlp, in_rotation))
-        return pixels + features + in_call + self.left()
+        return self.inputs() + in_call + self.left()
 
     def in_backward(self) -> float:
         tower = self._tower
@@ -56,6 +61,8 @@ class TowerBytes:
     def _stream(self, tower: Tower) -> int:
         """Return the bytes of a value in its residual stream, which takes the type of its weights."""
         types = self._job.types
+        if tower.has_float32_stream:
+            return WIDE
         return (types.trained if tower.is_trained else types.frozen) if types.has_autocast_copies else self._size
 
     def _saved_by_layer(self, tower: Tower) -> float:
