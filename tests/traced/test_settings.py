@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.sweep import swept
-from tests.support.traced import save_model, text_rows
+from tests.support.traced import image_rows, save_model, text_rows
 from tests.support.traced.checks import assert_fit_for_a_gpu, assert_peak_is_planned, trace_two_steps
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "deepspeed"
@@ -54,6 +54,36 @@ def test_trained_experts_with_their_balancing_loss(tmp_path, engine):
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_saver_or_a_mode(tmp_path, name):
     check(tmp_path, SETTINGS[name], has_tiles=name == "tiled_mlp")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("qwen3_vl", {}),
+        ("gemma3", {}),
+        ("qwen2_5_vl", FULL | ENGINES["fsdp2"] | {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}),
+    ],
+)
+def test_the_peak_where_the_tower_holds_it(tmp_path, model_type, settings):
+    options = {"model_name_or_path": save_model(tmp_path, model_type), "template": None} | settings
+    rows = image_rows(tmp_path, [(756, 2, 64), (756, 96 if model_type == "qwen3_vl" else 32, 64)])
+    options, run = trace_two_steps(tmp_path, options, rows, 2)
+    assert_peak_is_planned(options, run, 2)
+
+
+@pytest.mark.sweep
+def test_the_peak_of_an_indexer_on_stock_attention(tmp_path):
+    sizes = {"n_routed_experts": 16, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+    options = {"model_name_or_path": save_model(tmp_path, "deepseek_v32", **sizes)}
+    assert_peak_is_planned(*trace_two_steps(tmp_path, options, text_rows([4096, 8192]), 1), 1)
+
+
+@pytest.mark.sweep
+def test_the_peak_with_every_saver_where_attention_holds_it(tmp_path):
+    options = {"model_name_or_path": save_model(tmp_path, "qwen3", num_hidden_layers=3), "cutoff_len": 2**20}
+    options |= FULL | ENGINES["fsdp2"] | SETTINGS["tiled_mlp"] | SETTINGS["offloading"]
+    assert_peak_is_planned(*trace_two_steps(tmp_path, options, text_rows([2**18, 2**19]), 8), 8)
 
 
 def test_pre_training_on_packed_texts(tmp_path):

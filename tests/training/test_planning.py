@@ -20,7 +20,7 @@ from llamafactory_sp.training.planning.hardware import CARDS, GIB, Cluster
 from llamafactory_sp.training.planning.memory import Memory
 from llamafactory_sp.training.planning.savers import SAVERS, as_run, automatic_savers, open_savers
 from llamafactory_sp.training.planning.search import other_methods, remedies
-from llamafactory_sp.training.planning.speed import seconds_per_step
+from llamafactory_sp.training.planning.speed import seconds_before_training, seconds_per_step
 from llamafactory_sp.training.planning.workload import Load
 from llamafactory_sp.training.setup import layout as layout_module
 from scripts import planning_page
@@ -95,6 +95,20 @@ def test_loading_counts_on_the_host():
 def test_weights_that_stay_in_their_mapped_file_do_not():
     job = planning_page.job("Qwen3-8B", 8192, 8, "lora")
     assert Memory(job).host == 8 * 4 * job.model.weights.trained  # each rank's adapter, in float32
+
+
+def test_a_reference_model_counts_where_it_stays_and_where_it_runs(tiny_model):
+    def job_with(**settings):
+        options = {"model_name_or_path": str(tiny_model(weights=False)), "stage": "dpo", "finetuning_type": "full"}
+        options |= {"bf16": True, "cutoff_len": 2**16, "max_steps": 10} | settings
+        return job_of(parse_options(options), Cluster(card=CARDS["h100"], ranks=1))
+
+    stored, streamed, without = job_with(), job_with(streaming=True), job_with(streaming=True, pref_loss="simpo")
+    assert Memory(streamed).peak.total - Memory(without).peak.total == pytest.approx(2 * stored.model.weights.total)
+    assert Memory(stored).peak.total == Memory(without).peak.total
+    forward_pass = seconds_per_step(Memory(streamed)) - seconds_per_step(Memory(without))
+    assert 0.15 < forward_pass / seconds_per_step(Memory(without)) < 0.4
+    assert seconds_before_training(stored, 10) == pytest.approx(10 * forward_pass)
 
 
 @pytest.mark.parametrize(

@@ -281,7 +281,8 @@ class ZeroModel(EngineModel, ZeroTraits):
         if self._stage < 2:
             return self.computing(place).plus(Usage(gradients=self.holding(place, place.weights.trained)))
         sent = max(largest, min(self._bucket, self._all.trained)) * self._reduced * (self._reduced != size)
-        for_norm = 8 * largest * self.steps_on_host  # in float64, before a gradient leaves for the host
+        # The norm is taken in float64 before a gradient leaves for the host, unless it is first added up on the card.
+        for_norm = 8 * largest * (self.steps_on_host and not self._sums())
         return self.computing(place).plus(Usage(gradients=max(sent, for_norm)))
 
     def stepping(self) -> Usage:
@@ -289,7 +290,8 @@ class ZeroModel(EngineModel, ZeroTraits):
         size = self._types.compute
         whole = self._all.trained * size * (self._stage < 2)
         if self.steps_on_host:
-            return Usage(gradients=whole)
+            sums = self._sums() * (self._stage > 1)
+            return Usage(gradients=whole + sums + 8 * min(self._all.largest_trained, self._part) * (sums > 0))
         if self._has_whole_sums:
             upcast = max(min(_WHOLE_SUMS_BUCKET, self._all.trained), self._all.largest_trained)
             return Usage(gradients=whole + upcast * WIDE)
@@ -399,7 +401,7 @@ class Zero3Model(ZeroModel):
         if self.steps_on_host:  # a rank's part is copied back from the host, and its norm is taken in float64
             part = largest / self._ranks
             buffers += part * self._summed + 8 * min(part, _NORM_CHUNK)
-        return self.computing(place).plus(Usage(gradients=buffers))
+        return self.computing(place)._replace(gradients=largest * size + buffers)
 
     def stepping(self) -> Usage:
         if self.steps_on_host:

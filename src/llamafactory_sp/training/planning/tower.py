@@ -21,6 +21,7 @@ class Tower(NamedTuple):
     width: int
     mlp_width: int
     is_gated: bool
+    has_rms_norms: bool
     rotates_in_float32: bool
     has_float32_stream: bool
     """Interpolated position embeddings make it so."""
@@ -57,6 +58,7 @@ class Tower(NamedTuple):
             width=width,
             mlp_width=mlp_width,
             is_gated=sum(linear.weight.shape == (mlp_width, width) for linear in mlp_linears) > 1,
+            has_rms_norms=any("RMSNorm" in type(module).__name__ for module in layers.modules()),
             rotates_in_float32=isinstance(family_of(model.config), QwenTowerFamily),
             has_float32_stream=hasattr(vision, "num_position_embeddings"),
             layers=Weights.of(layers.parameters()),

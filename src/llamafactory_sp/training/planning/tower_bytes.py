@@ -25,11 +25,8 @@ class TowerBytes:
         if not tower or not (tower.is_trained or tower.projector.trained):
             return 0
         # The last norm saves its input and its result, and a projector of whole patches both sides of its activation.
-        saved = tower.width * (2 * self._size if tower.pools else 4 * self._size + WIDE)
-        if tower.is_trained:
-            each_layer = tower.width * self._stream(tower) if self._job.checkpoints else self._saved_by_layer(tower)
-            saved += tower.values_per_patch * self._size + tower.depth * each_layer
-        return self._patches * saved
+        in_projector = tower.width * (2 * self._size if tower.pools else 4 * self._size + WIDE)
+        return self._patches * in_projector + self._left_by_layers(tower)
 
     def inputs(self) -> float:
         """Return the bytes of the pixels and of the features, which stay until the decoder's forward pass ends."""
@@ -56,7 +53,13 @@ class TowerBytes:
             return 0
         recomputed = self._saved_by_layer(tower) * self._job.checkpoints
         gradients = (1 + tower.is_gated) * tower.mlp_width * self._size + tower.width * self._stream(tower)
-        return self.left() + self._patches_at_once * (recomputed + gradients)
+        return self._left_by_layers(tower) + self._patches_at_once * (recomputed + gradients)
+
+    def _left_by_layers(self, tower: Tower) -> float:
+        if not tower.is_trained:
+            return 0
+        each_layer = tower.width * self._stream(tower) if self._job.checkpoints else self._saved_by_layer(tower)
+        return self._patches * (tower.values_per_patch * self._size + tower.depth * each_layer)
 
     def _stream(self, tower: Tower) -> int:
         """Return the bytes of a value in its residual stream, which takes the type of its weights."""
@@ -67,5 +70,6 @@ class TowerBytes:
 
     def _saved_by_layer(self, tower: Tower) -> float:
         """For each patch: what two norms save and give, attention's inputs and output, and the MLP's widths."""
-        norms = 2 * (WIDE + 2 * self._size)
+        # A stock RMS norm saves a float32 copy of its input and the normalised values. A layer norm saves its input.
+        norms = 2 * ((WIDE + self._size if tower.has_rms_norms else self._stream(tower)) + self._size)
         return tower.width * (norms + 4 * self._size) + (4 if tower.is_gated else 2) * tower.mlp_width * self._size
