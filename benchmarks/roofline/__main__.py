@@ -65,7 +65,7 @@ def write_table(page, name, table):
     start = f"<!-- roofline {name} -->"
     end = "<!-- end -->"
     pattern = re.compile(f"{re.escape(start)}.*?{end}", re.DOTALL)
-    text, count = pattern.subn(lambda _: f"{start}\n{table}\n{end}", page.read_text())
+    text, count = pattern.subn(lambda _: f"{start}\n{table}\n\n{end}", page.read_text())
     if not count:
         sys.exit(f"{page} has no place for this table. Add the lines {start} and {end}.")
     page.write_text(text)

@@ -81,7 +81,7 @@ CASES = {
     "qwen3-lora": Case(QWEN3, 32768, uses_lora=True, target=1.7),
     "gemma4-full": Case(GEMMA4, 16384, ranks=16, note="TRL's context parallelism refuses sliding windows."),
     "gemma4-lora": Case(GEMMA4, 8192, uses_lora=True, note="The weights take 57 GiB, so TRL has no room for 32k."),
-    "qwen2.5-vl-full": Case(QWEN25_VL, 32768, ranks=8, images=4, note="TRL's context parallelism fails on images."),
+    "qwen2.5-vl-full": Case(QWEN25_VL, 32768, ranks=8, images=4, note="TRL's context parallelism fails in the tower."),
     "qwen2.5-vl-lora": Case(QWEN25_VL, 32768, uses_lora=True, images=4),
     "qwen3.5-full": Case(QWEN35, 32768, ranks=8, note="TRL's context parallelism refuses recurrent layers."),
     "qwen3.5-lora": Case(QWEN35, 32768, uses_lora=True),

@@ -100,7 +100,7 @@ def test_every_model_runs_on_two_layers_and_we_are_ahead(name):
     [
         ("gemma4-full", "does not support context parallelism"),
         ("qwen3.5-full", "does not support context parallelism"),
-        ("qwen2.5-vl-full", "Image features and image tokens do not match"),
+        ("qwen2.5-vl-full", "Load balancing requires"),
     ],
 )
 def test_trls_context_parallelism_cannot_run_the_cases_that_go_without_it(name, error, tmp_path):
