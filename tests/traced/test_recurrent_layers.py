@@ -12,7 +12,8 @@ from llamafactory_sp.attention.recurrent.shard import RecurrentKernels, ShardRec
 from llamafactory_sp.models.stock_kernels import stock_without_libraries
 from tests.support.attention import make_plan
 from tests.support.sweep import swept
-from tests.support.traced import on_the_card
+from tests.support.traced import mamba_ssm_double, on_the_card, runs, save_model, text_rows
+from tests.support.traced.checks import assert_fit_for_a_gpu
 from tests.support.traced.shapes import decoder_config
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="this build of torch has no Triton")
@@ -85,6 +86,22 @@ def test_little_is_copied_around_the_libraries_kernels(kind, layout, most_passes
     step, output_bytes = on_the_card(trace_mixing, kind, layout)
     by_torch = [kernel for kernel in step.kernels if hasattr(torch.ops.aten, kernel.name)]
     assert sum(kernel.bytes for kernel in by_torch) / output_bytes < most_passes, step.report()
+
+
+def train_without_mamba_ssm(card, options, rows, ranks):
+    mamba_ssm_double.uninstall()
+    return runs._train(card, runs.DEFAULTS | options, rows, ranks, False)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["granitemoehybrid", "nemotron_h"])
+def test_mamba2_is_fit_for_a_gpu_in_the_default_installation(tmp_path, family):
+    options = {"model_name_or_path": save_model(tmp_path, family), "output_dir": str(tmp_path / "out")}
+    options |= {"finetuning_type": "full", "fsdp": True, "sequence_parallel_size": 8, "cutoff_len": 8 * TOKENS}
+    run = on_the_card(train_without_mamba_ssm, options, text_rows([4 * TOKENS, 8 * TOKENS]), 8)
+    assert "Mamba-2's scan by flash-linear-attention" in run.log
+    assert_fit_for_a_gpu(run, may_wait=("utils/index.py",))
+    assert [sum(wait.place.startswith("utils/index.py") for wait in step.waits) for step in run.steps] == [1, 1]
 
 
 def stock_kernels(card):
