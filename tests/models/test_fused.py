@@ -50,7 +50,10 @@ LAYER_WORK = {Fused.NORM, Fused.ROPE, Fused.ACTIVATION}
 # Their own code differs from ours, or lies inside the experts.
 LEFT_ALONE = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "qwen2_moe", "gemma2", "gemma3_text", "phi3"), frozenset()),
-    **dict.fromkeys(("granite", "olmo2", "deepseek_v3", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), frozenset()),
+    **dict.fromkeys(
+        ("gemma4_text", "granite", "olmo2", "deepseek_v3", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
+        frozenset(),
+    ),
     "lfm2": frozenset(),
     "mixtral": {Fused.ACTIVATION},
     "qwen3_moe": {Fused.ACTIVATION},
@@ -64,10 +67,8 @@ COMPILED = ("llama", "gemma2", "qwen3_5_text")
 
 @pytest.fixture(scope="module", autouse=True)
 def _compiled_once():
-    """Forked ranks inherit the code. A run has one model, and so far fewer variants than these tests."""
-    with torch._dynamo.config.patch(recompile_limit=64):
-        assert choose_fused(ALL_WORK, TINY, World()) == ALL_WORK
-        yield
+    """Forked ranks inherit the code."""
+    assert choose_fused(ALL_WORK, TINY, World()) == ALL_WORK
 
 
 def stock_model(model_type, **config):

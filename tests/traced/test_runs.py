@@ -100,5 +100,5 @@ def test_we_fuse_what_liger_leaves(tmp_path, model_type, settings, has_ligers_no
     step = last_step(tmp_path, settings | {"enable_liger_kernel": True}, [4096], model_type)
     names = {kernel.name for kernel in step.kernels}
     assert any("rms_norm" in name for name in names) == has_ligers_norms
-    assert has_ligers_norms or {"fused _normalise", "fused _fused_rotate_both"} <= names
+    assert has_ligers_norms or {"fused _normalise", "fused _rotate_each"} <= names
     assert "fused _add_up_rows" in names

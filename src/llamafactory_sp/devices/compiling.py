@@ -10,6 +10,9 @@ from torch import Tensor
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_MOST_VARIANTS = 64
+"""Each width and type is one. Past its own limit of 8, which Gemma 4's norms exceed, torch would stop compiling."""
+
 
 def compiled(function: Callable[P, R]) -> Callable[P, R]:
     """For a function without gradients. Its tensors of two or more dimensions all have the tokens first.
@@ -36,4 +39,5 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
 @cache
 def _optimised(function: Callable[P, R]) -> Callable[P, R]:
     """On first use, as importing the compiler takes seconds. Its pool of workers would be started by every rank."""
-    return torch.compile(function, dynamic=False, options={"compile_threads": 1})
+    optimised = torch.compile(function, dynamic=False, options={"compile_threads": 1})
+    return torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS)(optimised)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
-from transformers.activations import ReLUSquaredActivation
 
 from llamafactory_sp.attention.kernels.interface import accumulator_dtype, matmul_dtype
 from llamafactory_sp.devices.compiling import compiled
@@ -53,16 +52,6 @@ def _forward(
     projected = [projection(x) for projection in firsts]
     gate, up = projected if len(projected) == 2 else projected[0].chunk(2, -1)
     return last(activate(gate, up, is_gelu))
-
-
-def squared_relu_forward(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
-    """Return a `forward` for Nemotron's activation that stays in 16 bits, where autocast would square in float32."""
-    return _squared_relu if type(module) is ReLUSquaredActivation else None
-
-
-def _squared_relu(x: Tensor) -> Tensor:
-    with torch.autocast(x.device.type, enabled=False):
-        return x.relu().square()
 
 
 class _Activation(torch.autograd.Function):

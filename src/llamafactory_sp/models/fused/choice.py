@@ -16,7 +16,7 @@ from llamafactory_sp.devices.self_check import Check, passing
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.anatomy import is_plain_head, is_transformers_code
-from llamafactory_sp.models.fused.activation import check_activation, fused_mlp_forward, squared_relu_forward
+from llamafactory_sp.models.fused.activation import check_activation, fused_mlp_forward
 from llamafactory_sp.models.fused.expert_activation import Gate
 from llamafactory_sp.models.fused.experts import check_experts, fused_experts_forward
 from llamafactory_sp.models.fused.gated_norm import check_gated_norm, fused_gated_norm_forward
@@ -103,7 +103,6 @@ def _finders(name: str, *, is_known: bool) -> Iterator[tuple[Fused, Callable[...
     # Only in a family that we test do we know what reads a norm's result, and how RoPE is called.
     yield Fused.NORM, partial(fused_norm_forward, feeds_projections=is_known and name.endswith(".input_layernorm"))
     yield Fused.ACTIVATION, fused_mlp_forward
-    yield Fused.ACTIVATION, squared_relu_forward
     yield Fused.PROJECTION, fused_projection_forward
     yield Fused.SONIC_MOE, sonic_moe_forward
     yield Fused.EXPERTS, fused_experts_forward

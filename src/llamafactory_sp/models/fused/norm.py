@@ -34,6 +34,8 @@ def fused_norm_forward(norm: nn.Module, *, feeds_projections: bool) -> Callable[
     # Small inputs, so that the place of epsilon shows.
     weight, hidden = torch.randn(24), torch.randn(2, 3, 24) * epsilon**0.5
     stock = stand_in(norm, weight=nn.Parameter(weight))
+    if not hasattr(norm, "weight"):  # as for Gemma 4's values
+        weight = torch.ones(24)
     for offset in (0.0, 1.0):
         expected = _normalise(hidden, weight, epsilon, offset, hidden.dtype)
         if is_same(lambda: stock(hidden), expected):
@@ -43,8 +45,9 @@ def fused_norm_forward(norm: nn.Module, *, feeds_projections: bool) -> Callable[
 
 
 def _forward(norm: nn.Module, form: NormForm, feeds_projections: bool, hidden_states: Tensor) -> Tensor:
-    weight = norm.weight
-    assert isinstance(weight, Tensor)
+    weight = getattr(norm, "weight", None)
+    if weight is None:
+        weight = hidden_states.new_ones(hidden_states.shape[-1])
     dtype = hidden_states.dtype if form.keeps_type else torch.promote_types(hidden_states.dtype, weight.dtype)
     if feeds_projections:
         return shared_input(_Norm.apply(hidden_states, weight, form, matmul_dtype(weight.device, dtype)))

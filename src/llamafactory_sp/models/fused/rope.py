@@ -16,8 +16,6 @@ from llamafactory_sp.models.fused.matching import Context, is_same
 
 _STOCK_NAME = "apply_rotary_pos_emb"
 
-Rotation = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-
 
 def fused_attention_forward(attention: nn.Module) -> MethodType | None:
     """For the attention of a family that we test. None unless it rotates as we do.
@@ -27,22 +25,44 @@ def fused_attention_forward(attention: nn.Module) -> MethodType | None:
     forward = inspect.unwrap(type(attention).forward)  # the wrappers only accept old names of arguments
     if not isinstance(forward, FunctionType) or _STOCK_NAME not in forward.__code__.co_names:
         return None
-    stock: Rotation = forward.__globals__[_STOCK_NAME]
-    query, key, cos, sin = torch.randn(1, 4, 3, 8), torch.randn(1, 2, 3, 8), *torch.randn(2, 1, 3, 8)
-    expected = torch.cat([_rotate(_by_token(heads), cos[0], sin[0], heads.dtype) for heads in (query, key)], 1)
-    if not is_same(lambda: _by_token(torch.cat(stock(query, key, cos, sin), 1)), expected):
+    ours = _replacement_for(forward.__globals__[_STOCK_NAME])
+    if ours is None:
         return None
-    names = forward.__globals__ | {_STOCK_NAME: _apply}
+    names = forward.__globals__ | {_STOCK_NAME: ours}
     own = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
     own.__kwdefaults__ = forward.__kwdefaults__
     return MethodType(own, attention)
 
 
-def _apply(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """[1, H, T, D] and [1, T, R]. Under autocast, attention would narrow the results next, so we do."""
-    dtype = matmul_dtype(query.device, torch.promote_types(query.dtype, cos.dtype))
-    query, key = _Rotation.apply(_by_token(query), _by_token(key), cos[0], sin[0], dtype)
+def _replacement_for(stock: Callable[..., Tensor]) -> Callable[..., object] | None:
+    """Return our function with the same arguments and results as `stock`, if we have one."""
+    query = torch.randn(1, 4, 3, 8)
+    key = torch.randn(1, 2, 3, 8)
+    cos, sin = torch.randn(2, 1, 3, 8)
+    expected = torch.cat([_rotate(_by_token(heads), cos[0], sin[0], heads.dtype) for heads in (query, key)], 1)
+    if is_same(lambda: _by_token(torch.cat(tuple(stock(query, key, cos, sin)), 1)), expected):
+        return _apply_to_both
+    if is_same(lambda: stock(query.transpose(1, 2), cos, sin, unsqueeze_dim=2)[0], expected[:, :4]):
+        return _apply_to_one
+    return None
+
+
+def _apply_to_both(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotate queries and keys [1, H, T, D] by tables [1, T, R]."""
+    query, key = _Rotation.apply(cos[0], sin[0], _result_type(query, cos), _by_token(query), _by_token(key))
     return query.transpose(0, 1)[None], key.transpose(0, 1)[None]
+
+
+def _apply_to_one(heads: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int) -> Tensor:
+    """Gemma 4 rotates its queries and its keys apart, as [1, T, H, D]."""
+    assert unsqueeze_dim == 2
+    (rotated,) = _Rotation.apply(cos[0], sin[0], _result_type(heads, cos), heads.squeeze(0))
+    return rotated[None]
+
+
+def _result_type(heads: Tensor, cos: Tensor) -> torch.dtype:
+    """Under autocast, attention would downcast the results next, so we do."""
+    return matmul_dtype(heads.device, torch.promote_types(heads.dtype, cos.dtype))
 
 
 def _by_token(heads: Tensor) -> Tensor:
@@ -51,19 +71,17 @@ def _by_token(heads: Tensor) -> Tensor:
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Context, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Context, cos: Tensor, sin: Tensor, dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(cos, sin)
-        ctx.dtype = query.dtype
-        return _fused_rotate_both(query, key, cos, sin, dtype)
+        ctx.dtype = tensors[0].dtype
+        return _rotate_each(cos, sin, dtype, *tensors)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Context, grad_query: Tensor, grad_key: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
         transposed = -sin.roll(sin.shape[-1] // 2, -1)
-        return *_fused_rotate_both(grad_query, grad_key, cos, transposed, ctx.dtype), None, None, None
+        return None, None, None, *_rotate_each(cos, transposed, ctx.dtype, *grads)
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
@@ -76,8 +94,8 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tens
 
 
 @compiled
-def _fused_rotate_both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return _rotate(q, cos, sin, dtype), _rotate(k, cos, sin, dtype)
+def _rotate_each(cos: Tensor, sin: Tensor, dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, ...]:
+    return tuple(_rotate(heads, cos, sin, dtype) for heads in tensors)
 
 
 def check_rope(heads: HeadSpec, tokens: int) -> None:
@@ -86,5 +104,5 @@ def check_rope(heads: HeadSpec, tokens: int) -> None:
         random(tokens, count, heads.head_dim, requires_grad=True) for count in (heads.num_heads, heads.num_kv_heads)
     ]
     cos, sin = random(tokens, heads.head_dim), random(tokens, heads.head_dim)
-    ours = torch.cat(_Rotation.apply(*inputs, cos, sin, heads.dtype), 1)
+    ours = torch.cat(_Rotation.apply(cos, sin, heads.dtype, *inputs), 1)
     require_agreement_with_gradients(ours, _rotate(torch.cat(inputs, 1), cos, sin, heads.dtype), inputs, heads.dtype)
