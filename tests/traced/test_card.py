@@ -201,3 +201,18 @@ def run_ligers_experts():
 def test_ligers_expert_kernels_count_as_products():
     weights_of_an_expert = 3 * 512 * 256
     assert step_of(run_ligers_experts).flops("product") == 3 * 2 * 1024 * 4 * weights_of_an_expert
+
+
+def read_in_a_layer_and_outside():
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    class Layer(GradientCheckpointingLayer):
+        def forward(self, hidden):
+            return hidden.sum().item()
+
+    Layer()(empty(8))
+    empty(8).sum().item()
+
+
+def test_a_wait_in_a_layers_forward_pass_is_told_from_one_outside():
+    assert [wait.is_in_layer for wait in step_of(read_in_a_layer_and_outside).waits] == [True, False]

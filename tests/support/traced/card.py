@@ -131,6 +131,8 @@ class Card(private.TorchDispatchMode):
             return NotImplemented  # it comes back as operators on the local shards
         if operator.namespace == "prim" or private.is_under_another_fake_mode():
             return operator(*args, **kwargs)
+        if name == "add" and private.is_asked_by_autograd() and _are_gradients_of_a_matrix(*args):
+            return self._on_card(torch.ops.aten.add_.Tensor, args, kwargs)
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
         inputs = tensors_in(args, kwargs)
@@ -245,6 +247,13 @@ class Card(private.TorchDispatchMode):
             self.timeline.transfer(group.group_name, sent / LINK_RATE, tensors + outputs, blocks=blocks)
 
 
+def _are_gradients_of_a_matrix(total, part):
+    """Autograd adds those of a tied weight in place, but never under a dispatch mode such as the card."""
+    if not (is_on_card(total) and is_on_card(part)):
+        return False
+    return total.ndim == 2 and total.is_contiguous() and (total.shape, total.dtype) == (part.shape, part.dtype)
+
+
 def _storages(tensors):
     return [storage_id(tensor.untyped_storage()) for tensor in tensors if is_on_card(tensor)]
 
@@ -337,7 +346,7 @@ def _is_in_layer():
     """Whether a layer of the decoder or of a tower is running, or the backward pass."""
     frame = sys._getframe(1)
     while frame:
-        if frame.f_code.co_qualname == "GradientCheckpointingLayer.__call__" or private.is_backward_frame(frame):
+        if frame.f_code.co_name == "forward_with_checkpointing" or private.is_backward_frame(frame):
             return True
         frame = frame.f_back
     return False
