@@ -42,7 +42,10 @@ def check(folder, settings, rows=None, model_type="qwen3", ranks=2, **allowances
 def test_an_engine(tmp_path, engine, method):
     settings = ENGINES[engine] | {"finetuning_type": method}
     # DeepSpeed waits for its copies to and from the host, and bounds how many of its transfers are under way.
-    check(tmp_path, settings, may_wait=("zero/",) if "deepspeed" in settings else ())
+    may_wait = ("zero/",) if "deepspeed" in settings else ()
+    if engine == "fsdp2_offload":  # it waits for its gradients to reach the host, as the backward pass ends
+        may_wait = ("_fully_shard/_fsdp_param_group.py",)
+    check(tmp_path, settings, may_wait=may_wait)
 
 
 @pytest.mark.parametrize("engine", ["ddp", swept("zero2"), swept("zero3"), swept("fsdp2")])

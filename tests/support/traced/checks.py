@@ -47,7 +47,8 @@ def assert_peak_is_planned(options, run, ranks):
     """The traced card does not see the libraries' workspaces, so the estimate's figure for those is left out."""
     job = as_run(job_of(parse_options(options), Cluster(card=CARDS["h100"], ranks=ranks)))
     planned = max(usage.total - usage.workspace for usage in Memory(job).moments.values())
-    assert planned == pytest.approx(run.steps[-1].peak_bytes, rel=PEAK_TOLERANCE), run.steps[-1].report()
+    fullest = max(run.steps, key=lambda step: step.peak_bytes)
+    assert planned == pytest.approx(fullest.peak_bytes, rel=PEAK_TOLERANCE), fullest.report()
 
 
 def _launches(step):

@@ -111,7 +111,7 @@ class EngineModel(Engine):
 
     def _tower_layer(self) -> Weights:
         tower = self._job.model.tower
-        assert tower
+        assert tower is not None
         depth = max(tower.depth, 1)
         return tower.layers._replace(trained=tower.layers.trained // depth, frozen=tower.layers.frozen // depth)
 

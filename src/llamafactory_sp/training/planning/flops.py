@@ -21,7 +21,7 @@ def model_flops(model: Skeleton, load: Load) -> float:
 def _of_layer(layer: Layer, load: Load) -> float:
     # The backward pass takes one product for the input's gradient, and one more for that of a trained weight.
     passes = 1 + layer.has_backward
-    multiplications = sum(projection.multiplications(passes) for projection in (*layer.mixer, *layer.mlp))
+    multiplications: float = sum(projection.multiplications(passes) for projection in (*layer.mixer, *layer.mlp))
     if layer.experts:
         multiplications += layer.experts.multiplications(passes)
     # Both factors of these products need a gradient.

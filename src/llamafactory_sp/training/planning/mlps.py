@@ -126,9 +126,12 @@ class MlpBytes:
     def _activation(self, layer: Layer, *, is_routed: bool) -> _ActivationBytes:
         job = self._job
         size = self._sizes.compute
+        if job.model.activation == "relu2" and job.is_fused:
+            # The routing weights are a product of their own, which saves the result and has two gradients.
+            return _ActivationBytes(size * (1 + is_routed), size * (2 + is_routed))
         if job.model.activation == "relu2":
-            # On a GPU autocast squares the stock one in float32. The square's backward pass makes three tensors.
-            squared = WIDE if job.uses_gpu and job.uses_autocast and not job.is_fused else size
+            # On a GPU autocast squares in float32. The square's backward pass makes three tensors.
+            squared = WIDE if job.uses_gpu and job.uses_autocast else size
             return _ActivationBytes(size + squared * (squared != size) + size * is_routed, 4 * squared)
         if is_routed and layer.experts and layer.experts.has_biases and not job.is_fused:
             # Stock gpt-oss saves both halves, and then each factor of its clamped gate.

@@ -262,7 +262,7 @@ def _layer(layer: nn.Module, number: int, config: PreTrainedConfig, *, has_backw
         mixer=tuple(one for part in mixers for one in _projections(part, hidden)),
         mlp=tuple(one for part in parts if part not in mixers for one in _projections(part, hidden)),
         experts=_experts([part for part in parts if part not in mixers], own.text),
-        has_fusable_mlp=any(name.endswith(".down_proj") for name, _ in layer.named_modules()),
+        has_fusable_mlp=any(name.endswith((".down_proj", "feed_forward.w2")) for name, _ in layer.named_modules()),
         ends_in_norm=any(name.startswith(("post_feedforward", "post_mlp")) for name in names),
         has_backward=has_backward,
     )
@@ -271,7 +271,7 @@ def _layer(layer: nn.Module, number: int, config: PreTrainedConfig, *, has_backw
 def _attention(module: nn.Module, family: Family, window: int | None) -> Attention:
     heads = family.text.num_attention_heads
     norms = [name for name, child in module.named_children() if _is_norm(child)]
-    latents = [child.weight.numel() for name, child in module.named_children() if name.endswith("_a_layernorm")]
+    latents = [weight.numel() for name, weight in module.named_parameters() if name.endswith("_a_layernorm.weight")]
     queries_and_keys = (heads + family.num_kv_heads) * family.head_dim
     widest_output = max((projection.outputs for projection in _linear_layers(module)), default=0)
     return Attention(

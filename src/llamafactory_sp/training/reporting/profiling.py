@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from torch.profiler import ProfilerActivity, profile
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -42,7 +43,7 @@ class StepProfiler(TrainerCallback):
         accelerator = self._trainer.accelerator
         vars(accelerator)["backward"] = phase("backward")(accelerator.backward)
         if self._trainer.is_deepspeed_enabled:  # which takes its step at the end of accelerate's `backward`
-            engine = self._trainer.model_wrapped
+            engine: Any = self._trainer.model_wrapped
             vars(engine)["step"] = phase("optimizer step")(engine.step)
         self._start_if_next(state)
 
