@@ -109,7 +109,8 @@ class Memory:
         left = [self._left(layer, own) for layer, own in zip(self._layers, keeping, strict=True)]
         # The buffers for the ring's keys stay from the first layer on, and those for their gradients come later.
         key_buffers = Usage(ring=2 * job.types.compute * self._activations.mixers.ring_values(self._kinds))
-        always = key_buffers.plus(Usage(activations=self._activations.positions() + self._tower.left()))
+        stored_keys = self._activations.mixers.stored_keys(self._kinds)
+        always = key_buffers.plus(Usage(activations=self._activations.positions() + stored_keys + self._tower.left()))
         before = list(accumulate(left, Usage.plus, initial=always))
         if in_tower := self._tower.in_forward():
             yield "the vision tower", engine.in_tower(_NOTHING).plus(Usage(activations=in_tower))
@@ -127,7 +128,9 @@ class Memory:
             layer = self._layers[number]
             if layer and number in deciding:
                 place = Place(sizes.weights, model.layers[number - 1].weights if number else model.embedding, done)
-                around = before[number].plus(waiting, self._returning(number - 1, keeping))
+                # Keys and values that a recomputation has stored keep the inputs of their norms alive.
+                stored_inputs = Usage(activations=self._activations.mixers.stored_keys(finished))
+                around = before[number].plus(waiting, stored_inputs, self._returning(number - 1, keeping))
                 for name, usage in self._in_layer(sizes, layer, place, finished):
                     yield f"the backward pass of layer {number + 1}'s {name}", usage.plus(around)
             if layer:

@@ -37,6 +37,11 @@ class MixerBytes:
         widths = (self._shared_width(layer.attention) for layer in layers if layer.attention)
         return self._load.ring_tokens * max(widths, default=0)
 
+    def stored_keys(self, layers: Iterable[Layer]) -> float:
+        """Return the bytes of the keys and values that these layers leave for later ones."""
+        storing = [layer.attention for layer in layers if layer.attention and layer.attention.stores_kv]
+        return self._column * sum(attention.key_width + attention.value_width for attention in storing)
+
     def saved(self, layer: Layer) -> float:
         tokens, sizes = self._load.tokens, self._sizes
         saved = tokens * sizes.inputs(layer.mixer, is_last_saved=layer.attention is not None)
@@ -44,8 +49,10 @@ class MixerBytes:
             inputs = attention.query_width + attention.key_width + attention.value_width
             saved += self._column * (inputs + attention.output_width) + tokens * attention.heads * WIDE
             saved += tokens * sizes.norm(attention.normed_width, sizes.compute, is_trained=layer.trains_norms)
-            # A norm without a weight keeps its own code, and an output gate saves the output's sigmoid and its product.
-            saved += tokens * attention.value_width * WIDE * attention.norms_values
+            saved += (
+                tokens * sizes.norm(attention.value_width, sizes.compute, is_trained=False) * attention.norms_values
+            )
+            # An output gate saves the gate itself, its sigmoid and the gated output.
             saved += self._column * attention.output_width * 3 * attention.is_gated
             if not self._job.is_shardable:
                 saved += self._stock_saved(attention)

@@ -98,6 +98,8 @@ class MlpBytes:
             is_trained = experts.weights.trained > 0
             return Moment(name, Usage(gradients=fresh * size * is_trained, activations=per_token), done * is_trained)
 
+        if experts.has_biases:  # as it is recomputed: the first product, each row's bias, and their sum
+            yield moment("experts' biases", saved + 2 * experts.picks * experts.first_width * size + hidden, 0, 0)
         yield moment("experts' second product", saved + rows + inner * size, 0, second)
         yield moment("experts' activation", saved - result + inner * activation.in_backward, second, 0)
         rest = saved - result - inner * activation.saved
@@ -129,10 +131,12 @@ class MlpBytes:
         if job.model.activation == "relu2" and job.is_fused:
             # The routing weights are a product of their own, which saves the result and has two gradients.
             return _ActivationBytes(size * (1 + is_routed), size * (2 + is_routed))
+        # On a GPU autocast raises to a power in float32, and all that follows from the power stays so.
+        power = WIDE if job.uses_gpu and job.uses_autocast else size
         if job.model.activation == "relu2":
-            # On a GPU autocast squares in float32. The square's backward pass makes three tensors.
-            squared = WIDE if job.uses_gpu and job.uses_autocast else size
-            return _ActivationBytes(size + squared * (squared != size) + size * is_routed, 4 * squared)
+            return _ActivationBytes(size + power * (power != size) + size * is_routed, 4 * power)
+        if job.model.activation == "gelu_new":  # written out, with a cube and a tanh
+            return _ActivationBytes(size + 3 * power, size + 3 * power)
         if is_routed and layer.experts and layer.experts.has_biases and not job.is_fused:
             # Stock gpt-oss saves both halves, and then each factor of its clamped gate.
             return _ActivationBytes(7 * size, 3 * size)

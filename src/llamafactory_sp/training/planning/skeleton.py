@@ -55,6 +55,8 @@ class Attention(NamedTuple):
     normed_width: int
     """Of the queries, keys or latents that go through a norm of its own."""
     norms_values: bool
+    stores_kv: bool
+    """Whether it leaves its keys and values where later layers could reuse them, as Gemma 4 does."""
     is_gated: bool
     """Whether the queries' projection also gives a gate for the output."""
     index_heads: int
@@ -282,13 +284,15 @@ def _attention(module: nn.Module, family: Family, window: int | None) -> Attenti
         window=window,
         normed_width=sum(latents) or queries_and_keys * bool(norms),
         norms_values="v_norm" in norms,
+        stores_kv=getattr(module, "store_full_length_kv", False),
         is_gated=hasattr(module, "q_proj") and widest_output == 2 * heads * family.head_dim > family.text.hidden_size,
         index_heads=getattr(getattr(module, "indexer", None), "n_heads", 0),
     )
 
 
 def _activation_name(text: PreTrainedConfig) -> str:
-    names = (getattr(text, setting, None) for setting in ("mlp_hidden_act", "hidden_activation", "hidden_act"))
+    settings = ("mlp_hidden_act", "hidden_activation", "hidden_act", "activation_function")
+    names = (getattr(text, setting, None) for setting in settings)
     return str(next(filter(None, names), ""))
 
 
