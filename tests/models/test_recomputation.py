@@ -3,6 +3,7 @@
 import copy
 import weakref
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -89,6 +90,14 @@ class LiveMemory(TorchDispatchMode):
         return sum(storage.nbytes() for storage in self._storages if storage not in self._weights)
 
 
+def bytes_held(bench, length, autocasts=False):
+    """Return what the layers of a forward pass leave for the backward pass."""
+    with LiveMemory(bench.model) as memory, torch.autocast("cpu", torch.bfloat16, enabled=autocasts):
+        loss = bench.loss(token_rows((length, 1)))
+    of_the_head = bench.model.lm_head.weight.nbytes + 2 * length * 32 * 4  # and of the last norm
+    return memory.bytes - of_the_head if loss.requires_grad else None
+
+
 def test_short_micro_batches_skip_recomputation_and_long_ones_keep_their_last_layers():
     bench = Bench(mib=2)
     assert bench.recomputed(100) == [0, 1, 2, 3, 4, 5]  # which measures them
@@ -101,18 +110,18 @@ def test_short_micro_batches_skip_recomputation_and_long_ones_keep_their_last_la
 @pytest.mark.parametrize("autocasts", [False, True])
 @pytest.mark.parametrize("first", [20, 500])
 def test_what_a_forward_pass_holds_fills_the_budget_to_within_a_layer(first, autocasts):
-    bench = Bench(mib=2)
-
-    def held(length):
-        with LiveMemory(bench.model) as memory, torch.autocast("cpu", torch.bfloat16, enabled=autocasts):
-            loss = bench.loss(token_rows((length, 1)))
-        of_the_head = bench.model.lm_head.weight.nbytes + 2 * length * 32 * 4  # and of the last norm
-        return memory.bytes - of_the_head if loss.requires_grad else None
-
+    held = partial(bytes_held, Bench(mib=2), autocasts=autocasts)
     held(first)
     assert held(250) <= 2 * MIB
     for length in (250, 350):
         assert 2 * MIB - length * 2200 < held(length) <= 2 * MIB
+
+
+@pytest.mark.parametrize("lengths", [(300, 250), (40, 600, 250)], ids=str)
+def test_a_shard_of_one_tile_keeps_to_a_budget_that_was_measured_on_several(monkeypatch, lengths):
+    monkeypatch.setattr(tiled_mlp, "TILE_TOKENS", 256)
+    bench = Bench(mib=1.5, tiles_mlp=True)
+    assert max(bytes_held(bench, length) for length in lengths) <= 1.5 * MIB
 
 
 def test_under_zero3_the_choice_stays_that_of_the_longest_micro_batch():

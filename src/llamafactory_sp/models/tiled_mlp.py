@@ -33,6 +33,7 @@ class MlpTiling:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._count = 1
+        self._has_tiled = False
         for mlp in mlps_of(model):
             mlp.forward = partial(self._in_tiles, mlp.forward)
 
@@ -40,11 +41,14 @@ class MlpTiling:
         """Go by the largest shard of any rank, so that all of them call the MLP's parts equally often."""
         tile_tokens = GPU_TILE_TOKENS if device.type == "cuda" else TILE_TOKENS
         self._count = -(-most_tokens // tile_tokens)
+        # From then on a single tile is a checkpoint too. Otherwise a short shard would hold more for each token than
+        # the activation budget has measured on long ones.
+        self._has_tiled |= self._count > 1
 
     def _in_tiles(self, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor | tuple[Tensor, None]:
         is_repeat = is_recomputing()
         with keeping_nothing():
-            if self._count == 1:
+            if not self._has_tiled:
                 return forward(hidden)
             length = hidden.shape[1]
             if length < self._count:  # experts cannot take an empty tile
