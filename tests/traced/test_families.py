@@ -23,8 +23,10 @@ def test_a_text_family(tmp_path, family, method):
     if family == "gpt2":
         options["cutoff_len"] = 1024
         lengths = [512, 1024]
-    elif family == "deepseek_v3" and method == "full":
-        ranks = 32  # its experts fit no fewer cards
+    elif family == "deepseek_v3":
+        options["tiled_mlp"] = False  # which the run would turn on, and whose launches grow with the tokens
+        if method == "full":
+            ranks = 32  # its experts fit no fewer cards
     options, run = trace_two_steps(tmp_path, options, text_rows(lengths), ranks)
     assert_fit_for_a_gpu(run)
     assert_peak_is_planned(options, run, ranks)

@@ -30,6 +30,7 @@ from tests.support.models import token_rows
 from tests.support.ranks import run_ranks
 from tests.support.sweep import swept
 from tests.support.tensor_memory import measured_peak, planned_peak
+from tests.support.traced import save_model
 from tests.support.training import load_stock
 
 
@@ -160,6 +161,11 @@ def test_the_savers_are_the_fastest_that_fit():
 def test_no_saver_overrides_a_setting_or_changes_dropout(tiny_model, settings, barred):
     options = parse_options({"model_name_or_path": str(tiny_model(weights=False)), "bf16": True} | settings)
     assert set(SAVERS) - set(open_savers(job_of(options, Cluster(card=CARDS["h100"], ranks=1)))) == barred
+
+
+def test_an_mlp_with_its_own_dropout_is_not_tiled(tmp_path):
+    options = parse_options({"model_name_or_path": save_model(tmp_path, "seed_oss", residual_dropout=0.1)})
+    assert "tiled_mlp" not in open_savers(job_of(options, Cluster(card=CARDS["h100"], ranks=1)))
 
 
 def test_checkpoints_go_to_the_host_only_if_it_has_room():

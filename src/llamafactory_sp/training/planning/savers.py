@@ -12,7 +12,6 @@ SAVERS: Changes = {"tiled_mlp": True, "use_unsloth_gc": True, "keep_attention_re
 _EQUAL_TIMES = 1.005
 _EQUAL_PEAKS = 1.01
 """Estimates that are closer than these ratios do not justify one more saver."""
-_MLP_DROPOUTS = ("resid_pdrop", "hidden_dropout", "mlp_dropout")
 
 
 def usable_savers(job: Job) -> list[str]:
@@ -34,7 +33,8 @@ def open_savers(job: Job) -> list[str]:
     if "offload" in job.checkpointing_settings:
         barred.add("use_unsloth_gc")
     # Tiles would draw other dropout masks, replace Liger's MLP, or call an MLP that no test has tiled.
-    if _has_dropout_in_mlp(job) or options.model.enable_liger_kernel or not job.support.is_tested:
+    has_dropout = any(layer.has_mlp_dropout for layer in job.model.layers)
+    if has_dropout or options.model.enable_liger_kernel or not job.support.is_tested:
         barred.add("tiled_mlp")
     return [name for name in usable_savers(job) if name not in barred]
 
@@ -74,9 +74,3 @@ def _mixtures(job: Job) -> Iterator[Changes]:
     for count in range(len(names) + 1):
         for chosen in combinations(names, count):
             yield {name: SAVERS[name] for name in chosen}
-
-
-def _has_dropout_in_mlp(job: Job) -> bool:
-    text = job.model.config.get_text_config()
-    has_adapter_dropout = any(projection.has_dropout for layer in job.model.layers for projection in layer.mlp)
-    return has_adapter_dropout or any(getattr(text, name, 0) for name in _MLP_DROPOUTS)

@@ -117,7 +117,9 @@ class Layer(NamedTuple):
     mlp: tuple[Projection, ...]
     experts: Experts | None
     has_fusable_mlp: bool
-    """Whether its parts have the names that the fused activation looks for."""
+    """Whether it has the parts that the fused activation looks for, and nothing else."""
+    has_mlp_dropout: bool
+    """Of the model's own, or before an adapter."""
     ends_in_norm: bool
     """Whether a norm follows its MLP, so that a recomputation must run all of that."""
     has_backward: bool
@@ -255,6 +257,9 @@ def _layer(layer: nn.Module, number: int, config: PreTrainedConfig, *, has_backw
     if attending:
         attention = _attention(attending[0], own, _window(own.text, decoder.layer_types[number:]))
     names = [name for name, child in layer.named_children() if child in norms]
+    mlps = [part for part in parts if part not in mixers and list(part.parameters())]
+    dropping = [name for part in mlps for name, module in part.named_modules() if _drops_out(module)]
+    has_gated_parts = any(name.endswith((".down_proj", "feed_forward.w2")) for name, _ in layer.named_modules())
     return Layer(
         weights=Weights.of(layer.parameters()),
         norms=len(norms),
@@ -262,9 +267,10 @@ def _layer(layer: nn.Module, number: int, config: PreTrainedConfig, *, has_backw
         attention=attention,
         recurrence=decoder.recurrence if recurrent else None,
         mixer=tuple(one for part in mixers for one in _projections(part, hidden)),
-        mlp=tuple(one for part in parts if part not in mixers for one in _projections(part, hidden)),
-        experts=_experts([part for part in parts if part not in mixers], own.text),
-        has_fusable_mlp=any(name.endswith((".down_proj", "feed_forward.w2")) for name, _ in layer.named_modules()),
+        mlp=tuple(one for part in mlps for one in _projections(part, hidden)),
+        experts=_experts(mlps, own.text),
+        has_fusable_mlp=has_gated_parts and all("lora_dropout" in name for name in dropping),
+        has_mlp_dropout=bool(dropping),
         ends_in_norm=any(name.startswith(("post_feedforward", "post_mlp")) for name in names),
         has_backward=has_backward,
     )
@@ -294,6 +300,13 @@ def _activation_name(text: PreTrainedConfig) -> str:
     settings = ("mlp_hidden_act", "hidden_activation", "hidden_act", "activation_function")
     names = (getattr(text, setting, None) for setting in settings)
     return str(next(filter(None, names), ""))
+
+
+def _drops_out(module: nn.Module) -> bool:
+    """A model may also keep the rate as a number, and call the function."""
+    if isinstance(module, nn.Dropout):
+        return module.p > 0
+    return any("dropout" in name and isinstance(rate, float) and rate > 0 for name, rate in vars(module).items())
 
 
 def _is_norm(module: nn.Module) -> bool:

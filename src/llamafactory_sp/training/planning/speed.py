@@ -21,6 +21,8 @@ _STOCK_EXPERT_SHARE = 0.3
 _TOWER_SHARE = 0.35
 _WIDE_HEAD_SHARE = 0.15
 _PLAIN_ATTENTION_SHARE = 0.1
+_FLOPS_PER_BYTE = 350
+"""The operations that a card could do while it moves one byte of its memory."""
 _OUTSIDE_TORCH_BYTES = 2 * GIB
 """About what CUDA's context and NCCL's buffers take of a card."""
 _EXPOSED_SHARE = 0.2
@@ -134,6 +136,10 @@ class _Speeds:
         if tiles > 1 and layer.has_backward and (is_whole or layer.ends_in_norm):
             work += in_mlp / self._layer_share
         on_device = 2 * (work * tokens - spared_multiplications / _PRODUCT_SHARE) / self._flops
+        if layer.experts and layer.experts.is_adapted:
+            # For each tile PEFT reads and writes the merged matrices in every pass, and their gradient after the last.
+            merged_bytes = 2 * layer.experts.matrices * job.types.compute
+            on_device += tiles * (passes + recomputes) * merged_bytes * _FLOPS_PER_BYTE / self._flops
         on_host = _LAYER_SECONDS * (passes + recomputes) * (1 + (tiles - 1) / 4)
         seconds = max(on_device, on_host)
         if layer.attention:
