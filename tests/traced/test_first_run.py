@@ -95,7 +95,7 @@ def test_the_log_and_the_summary_of_a_first_run(tmp_path):
     assert estimate == pytest.approx(peak, rel=0.05)
     seconds, estimate = map(float, re.search(r"last 1 step: ([\d.]+) s.*: ([\d.]+) s", run.log).groups())
     assert seconds == pytest.approx(tokens / written[-1]["tokens_per_second"], abs=0.01)
-    assert estimate == pytest.approx(run.steps[-1].roofline_seconds, rel=0.3)
+    assert estimate == pytest.approx(run.steps[-1].roofline_seconds, rel=0.15)
 
 
 @pytest.mark.sweep

@@ -94,9 +94,9 @@ class MixerBytes:
             """GPU kernels add the queries' gradient up in float32."""
             return Usage(ring=traded + held, workspace=queries * upcast * job.uses_gpu)
 
-        # Several calls for the diagonal each have results of their own, which are then copied together.
-        calls = 2 if job.uses_gpu and load.is_ragged else 1
-        yield in_kernel(calls * (query + shared) + repeated, query)
+        yield in_kernel(query + shared + repeated, query)
+        if job.uses_gpu and load.is_ragged:  # several calls share the diagonal, and their results are copied together
+            yield Usage(ring=traded + 2 * (query + shared))
         steps = job.ring_steps(attention, load)
         if not steps:
             return
