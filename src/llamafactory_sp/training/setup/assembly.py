@@ -23,6 +23,7 @@ from llamafactory_sp.models.saved.writer import ModelWriter
 from llamafactory_sp.models.tiled_mlp import mlps_of
 from llamafactory_sp.models.tuning import add_adapter, choose_layers
 from llamafactory_sp.training.engines.engine import Engine
+from llamafactory_sp.training.engines.repeated_calls import reduce_after_last_call
 from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.setup.layout import Layout
 
@@ -100,6 +101,9 @@ def connect_model(model: Model, layout: Layout) -> Sequence[str]:
     connect(model, rule, aux_loss_coef=layout.support.aux_loss_coef, tiles_mlp=layout.tiles_mlp)
     if layout.tiles_mlp:
         layout.engine.gather_once_a_pass(mlps_of(model))
-    if Fused.PROJECTION in in_use:
-        layout.engine.gather_once_a_pass(filter(reads_weights_of_parts, model.get_decoder().modules()))
+    if Fused.PROJECTION in in_use and layout.engine.gathers_by_module:
+        adapted = list(filter(reads_weights_of_parts, model.get_decoder().modules()))
+        layout.engine.gather_once_a_pass(adapted)
+        for layer in adapted:
+            reduce_after_last_call(layer)
     return in_use
