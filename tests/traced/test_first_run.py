@@ -73,7 +73,7 @@ def test_qwen3_8b_fits_8_cards_at_768k_tokens_by_default(tmp_path):
 
 def test_what_cannot_fit_is_refused_with_a_layout_that_does(tmp_path):
     options = {"finetuning_type": "full", "sequence_parallel_size": 8}
-    with pytest.raises(TraceFailed, match=r"This run cannot fit.*\n.*should fit.*\n  (fsdp|deepspeed): "):
+    with pytest.raises(TraceFailed, match=r"This run cannot fit.*\n.*should fit.*\n(  .*\n)*  (fsdp|deepspeed): "):
         run_with(tmp_path, options, [8192], ranks=8, total_memory=12 * GIB)
 
 

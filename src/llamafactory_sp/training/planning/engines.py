@@ -38,6 +38,8 @@ class Place(NamedTuple):
     """Whose turn is next."""
     done: Weights
     """All that lies after it."""
+    previous: Weights = Weights()
+    """Whose turn it was last."""
 
 
 class EngineModel(Engine):
@@ -185,7 +187,7 @@ class FsdpModel(EngineModel):
             gathered = self._all.total - place.done.total
         elif model.is_tied and place.weights != model.head:
             gathered += model.head.total * (place.following != model.head)
-        last = min(place.done.trained, max(place.weights.trained, model.head.trained * (place.done is model.head)))
+        last = place.previous.trained
         shards = Usage() if self.steps_on_host else self._gradients(self._all if self._accumulates else place.done)
         return shards.plus(Usage(weights=gathered * size, gradients=last * self._reduced * (self._ranks > 1)))
 
@@ -199,12 +201,11 @@ class FsdpModel(EngineModel):
         """The embedding's input needs no gradient, so it is reduced and freed only when the backward pass ends."""
         model = self._job.model
         layer = self._tower_layer()
-        usage = self.computing(Place(layer, layer, done))
         if not done.total:
-            return usage
+            return self.computing(Place(layer, layer, done))
+        usage = self.computing(Place(layer, layer, done, previous=model.layers[0].weights))
         embedding = model.embedding.trained * self._types.compute
-        last_reduced = model.layers[0].weights.trained * self._reduced * (self._ranks > 1)
-        return usage.plus(Usage(weights=embedding * (not model.is_tied), gradients=embedding + last_reduced))
+        return usage.plus(Usage(weights=embedding * (not model.is_tied), gradients=embedding))
 
     def holding(self, place: Place, values: int) -> float:
         return values * self._types.compute

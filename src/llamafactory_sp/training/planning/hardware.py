@@ -16,6 +16,7 @@ GIB = 2**30
 USABLE_SHARE = 0.9
 """Of a card's memory, for tensors. The rest is for CUDA's context, NCCL's buffers and fragmentation."""
 _LINK_EFFICIENCY = 0.7
+_MEMORY_EFFICIENCY = 0.8
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
@@ -26,6 +27,8 @@ class Card(NamedTuple):
     tflops: float
     """The data sheet's, for dense 16-bit products."""
     float32_tflops: float
+    memory_speed: float
+    """GB/s, by the data sheet."""
     link: float
     """GB/s to the other cards of a machine, in one direction."""
     host_link: float
@@ -40,27 +43,27 @@ class Card(NamedTuple):
         return self.name in CARDS
 
 
-CPU = Card("cpu", 0, 0.09, 0.09, 2, 10)
+CPU = Card("cpu", 0, 0.09, 0.09, 10, 2, 10)
 """One core for each rank."""
 CARDS = {
     card.name: card
     for card in (
-        Card("a100", 79.2, 312, 19.5, 300, 32),
-        Card("a100-40gb", 39.4, 312, 19.5, 300, 32),
-        Card("a800", 79.2, 312, 19.5, 200, 32),
-        Card("h100", 79.2, 989, 67, 450, 64, flash2_share=0.34),
-        Card("h100-pcie", 79.2, 756, 51, 32, 64, flash2_share=0.34),
-        Card("h100-nvl", 93.1, 835, 60, 32, 64, flash2_share=0.34),
-        Card("h800", 79.2, 989, 67, 200, 64, flash2_share=0.34),
-        Card("h200", 139.8, 989, 67, 450, 64, flash2_share=0.34),
-        Card("h200-nvl", 139.8, 835, 60, 32, 64, flash2_share=0.34),
-        Card("h20", 95, 148, 44, 450, 64),
-        Card("b200", 178.4, 2250, 75, 900, 64, attention_share=0.45, flash2_share=0.16),
-        Card("l40s", 44.4, 362, 91, 16, 32, attention_share=0.4, flash2_share=0.4),
-        Card("a6000", 47.4, 155, 39, 16, 32),
-        Card("rtx4090", 23.6, 165, 83, 12, 32),
-        Card("rtx5090", 31.4, 210, 105, 24, 64),
-        Card("rtx-pro-6000", 95, 500, 120, 32, 64),
+        Card("a100", 79.2, 312, 19.5, 2039, 300, 32),
+        Card("a100-40gb", 39.4, 312, 19.5, 1555, 300, 32),
+        Card("a800", 79.2, 312, 19.5, 2039, 200, 32),
+        Card("h100", 79.2, 989, 67, 3350, 450, 64, flash2_share=0.34),
+        Card("h100-pcie", 79.2, 756, 51, 2000, 32, 64, flash2_share=0.34),
+        Card("h100-nvl", 93.1, 835, 60, 3900, 32, 64, flash2_share=0.34),
+        Card("h800", 79.2, 989, 67, 3350, 200, 64, flash2_share=0.34),
+        Card("h200", 139.8, 989, 67, 4800, 450, 64, flash2_share=0.34),
+        Card("h200-nvl", 139.8, 835, 60, 4800, 32, 64, flash2_share=0.34),
+        Card("h20", 95, 148, 44, 4000, 450, 64),
+        Card("b200", 178.4, 2250, 75, 8000, 900, 64, attention_share=0.45, flash2_share=0.16),
+        Card("l40s", 44.4, 362, 91, 864, 16, 32, attention_share=0.4, flash2_share=0.4),
+        Card("a6000", 47.4, 155, 39, 768, 16, 32),
+        Card("rtx4090", 23.6, 165, 83, 1008, 12, 32),
+        Card("rtx5090", 31.4, 210, 105, 1792, 24, 64),
+        Card("rtx-pro-6000", 95, 500, 120, 1792, 32, 64),
         CPU,
     )
 }
@@ -151,6 +154,11 @@ class Cluster:
         inside, between = self.card.link, self.network / 8 * (self.local_ranks if uses_all_ports else 1)
         stays_inside = span == 1 or self.local_ranks % span == 0 or self.ranks == self.local_ranks
         return _LINK_EFFICIENCY * 1e9 * (inside if stays_inside else min(inside, between))
+
+    @property
+    def memory_bandwidth(self) -> float:
+        """Bytes a second within a card."""
+        return _MEMORY_EFFICIENCY * 1e9 * self.card.memory_speed
 
     @property
     def host_bandwidth(self) -> float:

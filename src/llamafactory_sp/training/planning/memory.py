@@ -122,12 +122,14 @@ class Memory:
         size = job.types.trained if job.types.has_autocast_copies else job.types.compute
         waiting = Usage(gradients=model.head.trained * size * model.is_tied)
         done = _NOTHING if model.is_tied else model.head
+        previous = done
         deciding = self._deciding_layers(keeping)
         finished: set[Layer] = set()
         for number, sizes in reversed(list(enumerate(model.layers))):
             layer = self._layers[number]
             if layer and number in deciding:
-                place = Place(sizes.weights, model.layers[number - 1].weights if number else model.embedding, done)
+                following = model.layers[number - 1].weights if number else model.embedding
+                place = Place(sizes.weights, following, done, previous)
                 # Keys and values that a recomputation has stored keep the inputs of their norms alive.
                 stored_inputs = Usage(activations=self._activations.mixers.stored_keys(finished))
                 around = before[number].plus(waiting, stored_inputs, self._returning(number - 1, keeping))
@@ -135,11 +137,12 @@ class Memory:
                     yield f"the backward pass of layer {number + 1}'s {name}", usage.plus(around)
             if layer:
                 finished.add(sizes)
+            previous = sizes.weights
             done = Weights(done.trained + sizes.weights.trained, done.frozen + sizes.weights.frozen, *sizes.weights[2:])
 
         ring = key_buffers.plus(self._gradient_buffers(finished))
         if model.embedding.trained:
-            place = Place(model.embedding, _NOTHING, done)
+            place = Place(model.embedding, _NOTHING, done, previous)
             own = Usage(gradients=model.embedding.trained * size, activations=self._activations.stream)
             tower = Usage(activations=self._tower.left())
             yield "the embedding's backward pass", engine.computing(place).plus(own, waiting, ring, tower)

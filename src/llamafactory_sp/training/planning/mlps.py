@@ -69,7 +69,9 @@ class MlpBytes:
             freed = size * any(projection.needs_input for projection in last)
             added = width * (self._activation(layer, is_routed=False).in_backward - freed)
             if self._sizes.saves_weight_copies and any(projection.rank for projection in last):
-                added = max(added, width * (size + WIDE))
+                # PEFT upcasts an adapter's input, and dropout makes another tensor of that type.
+                upcasts = 1 + any(projection.has_dropout for projection in last)
+                added = max(added, width * (size + upcasts * WIDE) + self._job.model.hidden * size)
             trained = sum(projection.inputs * projection.outputs for projection in last if projection.is_trained)
             yield Moment("MLP", Usage(activations=saved + added), trained)
         if layer.experts and self._job.is_fused:

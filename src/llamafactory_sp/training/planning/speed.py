@@ -21,8 +21,8 @@ _STOCK_EXPERT_SHARE = 0.3
 _TOWER_SHARE = 0.35
 _WIDE_HEAD_SHARE = 0.15
 _PLAIN_ATTENTION_SHARE = 0.1
-_FLOPS_PER_BYTE = 350
-"""The operations that a card could do while it moves one byte of its memory."""
+_OPTIMIZER_BYTES = 40
+"""The memory traffic of clipping and of a fused AdamW, for each float32 weight."""
 _OUTSIDE_TORCH_BYTES = 2 * GIB
 """About what CUDA's context and NCCL's buffers take of a card."""
 _EXPOSED_SHARE = 0.2
@@ -56,6 +56,9 @@ def seconds_per_step(memory: Memory) -> float:
     stepping = traffic.each_step / bandwidth + traffic.host_each_step / cluster.host_bandwidth
     if engine.steps_on_host:
         stepping += job.model.weights.trained / cluster.ranks * cluster.local_ranks / _HOST_ADAM_VALUES
+    else:
+        own_values = job.model.weights.trained / (cluster.ranks if engine.shards_optimizer else 1)
+        stepping += own_values * _OPTIMIZER_BYTES / cluster.memory_bandwidth
     return job.batching.accumulation * fmean(map(micro_batch, job.workload.typical(job.batching))) + stepping
 
 
@@ -139,7 +142,7 @@ class _Speeds:
         if layer.experts and layer.experts.is_adapted:
             # For each tile PEFT reads and writes the merged matrices in every pass, and their gradient after the last.
             merged_bytes = 2 * layer.experts.matrices * job.types.compute
-            on_device += tiles * (passes + recomputes) * merged_bytes * _FLOPS_PER_BYTE / self._flops
+            on_device += tiles * (passes + recomputes) * merged_bytes / job.cluster.memory_bandwidth
         on_host = _LAYER_SECONDS * (passes + recomputes) * (1 + (tiles - 1) / 4)
         seconds = max(on_device, on_host)
         if layer.attention:
