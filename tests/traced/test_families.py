@@ -25,8 +25,8 @@ def test_a_text_family(tmp_path, family, method):
         lengths = [512, 1024]
     elif family == "deepseek_v3":
         options["tiled_mlp"] = False  # which the run would turn on, and whose launches grow with the tokens
-        if method == "full":
-            ranks = 32  # its experts fit no fewer cards
+        if method == "full":  # with all 256, the host must find room for a tensor of 28 GiB
+            save_model(tmp_path, family, n_routed_experts=32)
     options, run = trace_two_steps(tmp_path, options, text_rows(lengths), ranks)
     assert_fit_for_a_gpu(run)
     assert_peak_is_planned(options, run, ranks)
