@@ -23,6 +23,8 @@ def test_a_text_family(tmp_path, family, method):
     if family == "gpt2":
         options["cutoff_len"] = 1024
         lengths = [512, 1024]
+    elif family == "glm4_moe":  # so that the ring's held parts stay under their cap in both steps, and merge alike
+        lengths = [4096 * ranks, 8192 * ranks]
     elif family == "deepseek_v3":
         options["tiled_mlp"] = False  # which the run would turn on, and whose launches grow with the tokens
         if method == "full":  # with all 256, the host must find room for a tensor of 28 GiB
@@ -39,7 +41,9 @@ def test_a_vision_family(tmp_path, family, method):
     options = settings | {"model_name_or_path": save_model(tmp_path, family), "template": None}
     if method == "full":
         options |= WITH_TOWER
-    rows = image_rows(tmp_path, [(504, 2 * ranks, 6000 * ranks), (756, 2 * ranks, 12000 * ranks)])
+    # Both steps must leave flash a remainder beside cuDNN. With GLM's images, 6,000 tokens a rank happen to leave none.
+    shorter = 6020 if family.startswith("glm4v") else 6000
+    rows = image_rows(tmp_path, [(504, 2 * ranks, shorter * ranks), (756, 2 * ranks, 12000 * ranks)])
     options, run = trace_two_steps(tmp_path, options, rows, ranks)
     assert_fit_for_a_gpu(run)
     assert_peak_is_planned(options, run, ranks)
