@@ -187,6 +187,8 @@ class FsdpModel(EngineModel):
             gathered = self._all.total - place.done.total
         elif model.is_tied and place.weights != model.head:
             gathered += model.head.total * (place.following != model.head)
+        if self._reshards and model.tower:  # these belong to the root module, which stays gathered
+            gathered += model.tower.outside_layers
         last = place.previous.trained
         shards = Usage() if self.steps_on_host else self._gradients(self._all if self._accumulates else place.done)
         return shards.plus(Usage(weights=gathered * size, gradients=last * self._reduced * (self._ranks > 1)))

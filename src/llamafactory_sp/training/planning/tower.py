@@ -28,6 +28,8 @@ class Tower(NamedTuple):
     layers: Weights
     """Those of all its layers together."""
     projector: Weights
+    outside_layers: int
+    """The values of all its other weights, with the projector's."""
     is_trained: bool
     """Whether a backward pass runs through its layers."""
     patches_per_feature: float
@@ -63,6 +65,7 @@ class Tower(NamedTuple):
             has_float32_stream=hasattr(vision, "num_position_embeddings"),
             layers=Weights.of(layers.parameters()),
             projector=Weights.of(weights[Part.PROJECTOR]),
+            outside_layers=Weights.of({*weights[Part.TOWER], *weights[Part.PROJECTOR]} - {*layers.parameters()}).total,
             is_trained=any(weight.requires_grad for weight in weights[Part.TOWER]),
             patches_per_feature=_patches_per_feature(model.config),
             values_per_patch=_COLOURS * _side(vision.patch_size) ** 2 * getattr(vision, "temporal_patch_size", 1),
