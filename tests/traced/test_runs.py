@@ -42,7 +42,9 @@ def test_spare_memory_spares_products_and_a_longer_sample_still_fits(tmp_path):
     spared_operations = recomputing.flops("product") - keeping.flops("product")
     # A kept value takes 2 bytes, and spares 2 x 4,096 operations. Whole layers would spare little over half of that.
     assert spared_operations / (keeping.peak_bytes - recomputing.peak_bytes) > 4000
-    assert 0.8 * TOTAL_BYTES < keeping.peak_bytes < 0.9 * TOTAL_BYTES
+    # The layer at work holds its products in any case, so the peak stays that much below the limit.
+    one_layers_products = 131072 * 68 * 2**10
+    assert 0.85 * TOTAL_BYTES - one_layers_products < keeping.peak_bytes < 0.9 * TOTAL_BYTES
     assert longer.peak_bytes < 0.9 * TOTAL_BYTES
 
 

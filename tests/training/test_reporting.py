@@ -84,7 +84,7 @@ def test_the_block_counts_quantised_weights_whole(run_options, caplog):
 OUR_LINES = (
     r"Tokenising .*|First sample, .*|<\|im_start\|>.*|.*<\|im_end\|>|⟧|This run:|  [A-Z][\w ]+: .*\.|\{'.*\}"
     r"|Peak memory .*|(Training|Held-out) loss: .*|The model and the logs are in .*|Resuming from .*"
-    r"|There are new tokens.*"
+    r"|There are new tokens.*|vLLM cannot load this adapter.*|The merged model is in .*"
 )
 
 
