@@ -41,8 +41,8 @@ def test_a_vision_family(tmp_path, family, method):
     options = settings | {"model_name_or_path": save_model(tmp_path, family), "template": None}
     if method == "full":
         options |= WITH_TOWER
-    # Both steps must leave flash a remainder beside cuDNN. With GLM's images, 6,000 tokens a rank happen to leave none.
-    shorter = 6020 if family.startswith("glm4v") else 6000
+    # Both steps must leave flash a remainder beside cuDNN. With these families' images, 6,000 happens to leave none.
+    shorter = 6020 if family.startswith(("glm4v", "qwen2")) else 6000
     rows = image_rows(tmp_path, [(504, 2 * ranks, shorter * ranks), (756, 2 * ranks, 12000 * ranks)])
     options, run = trace_two_steps(tmp_path, options, rows, ranks)
     assert_fit_for_a_gpu(run)
