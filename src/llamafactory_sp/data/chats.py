@@ -64,13 +64,13 @@ class ChatEncoder:
             notes |= {splitting.ADVICE} if is_advised else set()
         return Chat(sides, media, notes, self._format.prints_date(sides[0]), excused)
 
-    def encode(self, chats: Sequence[Chat]) -> Iterator[Labelled | UnusableRow]:
-        """This adds to their notes."""
+    def encode(self, chats: Sequence[Chat]) -> Iterator[list[Labelled] | UnusableRow]:
+        """Yield the samples of each chat, or the reason that it has none. This adds to their notes."""
         sides = [side for chat in chats for side in chat.conversations]
         dialogues = iter(self._format.encode(sides, self._tokenisation.day))
         for chat in chats:
             try:
-                yield self._sample([next(dialogues) for _ in chat.conversations], chat)
+                yield [self._sample([next(dialogues) for _ in chat.conversations], chat)]
             except UnusableRow as problem:
                 yield problem
 

@@ -1,6 +1,6 @@
 """What a row means, whatever its layout."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
@@ -19,6 +19,8 @@ class InvalidRow(Exception):
 class ToolCall(NamedTuple):
     name: str
     arguments: object
+    is_broken: bool = False
+    """Whether the arguments are no valid JSON. They are then the text as it was written, and are never trained."""
 
     def to_json(self) -> dict[str, object]:
         return {"name": self.name, "arguments": self.arguments}
@@ -66,6 +68,8 @@ class Conversation(NamedTuple):
     """One for each of the MARKS in its texts."""
     thinks: bool = False
     """Whether it has a thought, or the other side of its pair has."""
+    template_kwargs: Mapping[str, Any] | None = None
+    """The row's `chat_template_kwargs`: variables of the chat template that apply to this row only."""
 
     def texts(self) -> Iterator[str]:
         yield self.system

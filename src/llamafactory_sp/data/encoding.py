@@ -107,7 +107,7 @@ class RowEncoder:
             ids = cast(list[int], encoded[text])  # a long text's array does as well
             outcomes[place] = self._without_media([Labelled(ids, ids, len(ids))])
         for place, outcome in zip(chats, self._chats.encode([*chats.values()]) if self._chats else (), strict=True):
-            outcomes[place] = [outcome] if isinstance(outcome, Labelled) else outcome
+            outcomes[place] = outcome
         report.dated = sum(chat.is_dated for chat in chats.values())
         for place in (place for place in notes if isinstance(outcomes[place], list)):
             report.notes.update(sorted(notes[place]))

@@ -132,7 +132,14 @@ class Cells:
         tools, thinks = cells.get("tools"), any(one.thought or has_thought(one.text) for one in messages)
         schemas = as_tools(tools)
         written = tools if isinstance(tools, str) else json.dumps(tools, ensure_ascii=False) if schemas else ""
-        return Conversation(messages, system, schemas, written, thinks=thinks)
+        return Conversation(messages, system, schemas, written, thinks=thinks, template_kwargs=self._template_kwargs())
+
+    def _template_kwargs(self) -> dict[str, object] | None:
+        kwargs = as_structure(self._row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+        if not isinstance(kwargs, dict):
+            raise UnusableRow(f"chat_template_kwargs is {describe(kwargs)}, but must be an object")
+        # Arrow gives every row the keys of all rows, with null for those that it lacks.
+        return {name: value for name, value in kwargs.items() if value is not None} or None
 
     def _messages(self, side: str | None) -> list[Message]:
         written = self._written_messages(side)
