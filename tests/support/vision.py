@@ -2,7 +2,6 @@
 
 import copy
 
-import av
 import numpy as np
 import torch
 from PIL import Image
@@ -108,6 +107,8 @@ def save_images(folder, *sizes):
 
 def save_video(path, frames, rate):
     """Losslessly, so that tests know the decoded frames."""
+    import av
+
     with av.open(str(path), "w") as container:
         stream = container.add_stream("ffv1", rate=rate, width=frames[0].width, height=frames[0].height, pix_fmt="bgr0")
         for frame in frames:

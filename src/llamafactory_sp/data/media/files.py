@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import av
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
@@ -20,6 +20,9 @@ from llamafactory_sp.data.conversation import InvalidRow
 from llamafactory_sp.data.media.item import MediaItem, Source
 from llamafactory_sp.data.reading.cells import describe
 from llamafactory_sp.errors import first_line
+
+if TYPE_CHECKING:
+    import av
 
 MAX_PIXELS = 150_000_000
 _QUARTER_TURNS = (5, 6, 7, 8)  # among the EXIF orientations
@@ -90,7 +93,7 @@ def decode_frames(video: MediaItem, frames: Sequence[int]) -> list[Image.Image]:
     return [found[number] for number in frames]
 
 
-def _picture(frame: av.VideoFrame, size: Sequence[int]) -> Image.Image:
+def _picture(frame: "av.VideoFrame", size: Sequence[int]) -> Image.Image:
     has_alpha = any(component.is_alpha for component in frame.format.components)
     image = _on_white(Image.fromarray(frame.to_ndarray(format="rgba"))) if has_alpha else frame.to_image()
     return image.resize((size[0], size[1]))
@@ -195,7 +198,9 @@ def _opened_image(source: Source) -> Iterator[Image.Image]:
 
 
 @contextmanager
-def _opened_video(source: Source) -> Iterator[av.container.InputContainer]:
+def _opened_video(source: Source) -> Iterator["av.container.InputContainer"]:
+    import av  # FFmpeg's libraries take 100 MB, and only videos need them
+
     try:
         # A playlist could otherwise make FFmpeg fetch what it names.
         with av.open(
