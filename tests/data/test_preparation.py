@@ -1,5 +1,7 @@
 """Cutting, mixing, holding out, caching and storing samples."""
 
+import errno
+import fcntl
 import json
 import multiprocessing
 import os
@@ -156,6 +158,36 @@ def test_an_interrupted_or_damaged_cache_is_never_used(plain, monkeypatch):
     assert len(prepared.texts()) == 10
     os.truncate(prepared.data.datasets[0].samples_path, 100)
     assert len(Prepared(plain).texts()) == 10
+
+
+def test_overwrite_cache_deletes_no_file_that_a_job_still_reads(plain):
+    def samples_path(prepared):
+        return prepared.data.datasets[0].samples_path
+
+    overwriting = plain | {"overwrite_cache": True}
+    reader = Prepared(plain)
+    old_path = samples_path(reader)
+    old_inode = old_path.stat().st_ino
+    assert samples_path(Prepared(overwriting)) == old_path  # the same bytes need no new file
+
+    new_path = samples_path(Prepared(overwriting | {"preprocessing_batch_size": 2}))
+    assert new_path != old_path
+    assert samples_path(Prepared(plain)) == new_path
+    assert old_path.stat().st_ino == old_inode
+
+    del reader
+    assert Prepared(plain).texts() == [f"a{number}" for number in range(10)]
+    assert not old_path.parent.exists()
+
+
+def test_without_locks_an_overwritten_file_stays(plain, monkeypatch):
+    def refuse_lock(*args):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", refuse_lock)
+    old_path = Prepared(plain).data.datasets[0].samples_path
+    assert len(Prepared(plain | {"overwrite_cache": True, "preprocessing_batch_size": 2}).texts()) == 10
+    assert old_path.exists()
 
 
 @pytest.mark.parametrize(("shared_disk", "tokenisers"), [(True, [0]), (False, [0, 2])])

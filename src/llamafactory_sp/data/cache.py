@@ -1,7 +1,12 @@
-"""The cache of tokenised datasets: a folder for each, named by a hash of all that decides its content."""
+"""The cache of tokenised datasets: a folder for each, named by a hash of all that decides its content.
 
+The folder holds a summary, which names the current version of the samples. An earlier one stays while a job reads it.
+"""
+
+import filecmp
 import json
 import logging
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +23,8 @@ from tqdm import tqdm
 
 from llamafactory_sp.config.options import DataOptions, VisionOptions
 from llamafactory_sp.data.encoding import RowEncoder, encode_rows
-from llamafactory_sp.data.folders import atomic_folder, remove_abandoned
+from llamafactory_sp.data.folders import draft_folder, remove_abandoned
+from llamafactory_sp.data.leases import Lease, remove_unless_leased
 from llamafactory_sp.data.mixing import draw_rows
 from llamafactory_sp.data.reading.row import TOO_LONG, Row
 from llamafactory_sp.data.reading.sources import HubStream, Source, StoredSource
@@ -45,6 +51,8 @@ class TokenisedDataset(NamedTuple):
     samples_path: Path
     report: Report
     draw_path: Path | None = None
+    lease: Lease | None = None
+    """Keeps other jobs from deleting the files. It stays on the rank that has taken it."""
 
     def in_file_order(self) -> SampleFile:
         return SampleFile(self.samples_path, self.name)
@@ -65,6 +73,15 @@ class _Summary(NamedTuple):
     media: str
     day: str
     report: Report
+    version: str
+    """The subfolder that holds the samples."""
+
+
+class _Cached(NamedTuple):
+    summary: _Summary
+    folder: Path
+    """That of the version."""
+    lease: Lease
 
 
 @dataclass(frozen=True)
@@ -83,16 +100,19 @@ class SampleCache:
         assert not isinstance(source, HubStream)
         entry, root = source.entry, Path(self.cache_dir or config.HF_DATASETS_CACHE).expanduser().absolute()
         key = _hash(self._settings_hash, entry, entry.num_samples and self.seed, source.fingerprint())
-        summary = _read_summary(folder := root / "llamafactory_sp" / key)
+        folder = root / "llamafactory_sp" / key
         remove_abandoned(folder.parent)
-        # Another machine of this job may have just overwritten a cache that we share with it.
-        if summary is None or (summary.job_id != self.job_id and self._is_outdated(folder, summary)):
+        cached = _open_current(folder)
+        if cached is None or self._is_outdated(cached):
+            del cached  # and with it the lease
             logger.info("Tokenising %s.", entry.name)
-            with atomic_folder(folder, "Free some space, or set cache_dir.", replace=folder.exists()) as draft:
-                summary = self._build(source, draft)
-        return TokenisedDataset(
-            entry.name, folder / _SAMPLES, summary.report, folder / _DRAW if entry.num_samples else None
-        )
+            with draft_folder(folder, "Free some space, or set cache_dir.") as draft:
+                cached = _publish(self._build(source, draft), draft, folder)
+        for samples_path in folder.glob(f"*/{_SAMPLES}"):
+            if samples_path.parent != cached.folder:
+                remove_unless_leased(samples_path)
+        draw_path = cached.folder / _DRAW if entry.num_samples else None
+        return TokenisedDataset(entry.name, cached.folder / _SAMPLES, cached.summary.report, draw_path, cached.lease)
 
     @cached_property
     def _settings_hash(self) -> str:
@@ -108,13 +128,17 @@ class SampleCache:
             {name: value for name, value in vars(data).items() if name not in _NOT_ABOUT_CONTENT},
         )
 
-    def _is_outdated(self, folder: Path, summary: _Summary) -> bool:
+    def _is_outdated(self, cached: _Cached) -> bool:
+        summary = cached.summary
+        if summary.job_id == self.job_id:  # another of its machines has just written a cache that we share with it
+            return False
         if summary.report.dated and summary.day != self.tokenisation.day.isoformat():
             return True
         if self.data.overwrite_cache or self.tokenisation.vision is None:
             return self.data.overwrite_cache
         # A row that was skipped for its media may have been mended.
-        return bool(self.data.skip_invalid_samples and summary.report.skipped) or summary.media != _media_stamp(folder)
+        may_be_mended = bool(self.data.skip_invalid_samples and summary.report.skipped)
+        return may_be_mended or summary.media != _media_stamp(cached.folder)
 
     def _build(self, source: StoredSource, folder: Path) -> _Summary:
         data, report = self.data, Report()
@@ -133,9 +157,7 @@ class SampleCache:
                     break
         report.check(source.entry.name)
         size, day = (folder / _SAMPLES).stat().st_size, self.tokenisation.day.isoformat()
-        summary = _Summary(self.job_id, size, _media_stamp(folder), day, report)
-        (folder / _SUMMARY).write_text(json.dumps(summary, default=vars))
-        return summary
+        return _Summary(self.job_id, size, _media_stamp(folder), day, report, version=uuid.uuid4().hex)
 
     def _chosen_rows(self, source: StoredSource, folder: Path) -> tuple[Iterator[Row], int | None]:
         """And about how many they are."""
@@ -166,13 +188,34 @@ def _media_stamp(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def _read_summary(folder: Path) -> _Summary | None:
-    """None unless the folder is whole. A power cut can leave a renamed folder with short files."""
+def _open_current(folder: Path) -> _Cached | None:
+    """Lease the current version, if there is a whole one. A power cut can leave a renamed folder with short files."""
     try:
         summary = TypeAdapter(_Summary).validate_python(json.loads((folder / _SUMMARY).read_text()))
-        return summary if (folder / _SAMPLES).stat().st_size == summary.size else None
+        samples_path = folder / summary.version / _SAMPLES
+        lease = Lease(samples_path)
+        if samples_path.stat().st_size == summary.size:
+            return _Cached(summary, samples_path.parent, lease)
     except (OSError, ValueError):
-        return None
+        pass
+    return None
+
+
+def _publish(summary: _Summary, draft: Path, folder: Path) -> _Cached:
+    """Make the draft's samples the current version. If the current files are the same, they simply stay."""
+    current = _open_current(folder)
+    names = [path.name for path in draft.iterdir()]
+    if current and filecmp.cmpfiles(draft, current.folder, names, shallow=False)[0] == names:
+        summary = summary._replace(version=current.summary.version)
+        lease = current.lease
+    else:
+        lease = Lease(draft / _SAMPLES)
+        folder.mkdir(exist_ok=True)
+        draft.rename(folder / summary.version)
+        draft.mkdir()
+    (draft / _SUMMARY).write_text(json.dumps(summary, default=vars))
+    (draft / _SUMMARY).replace(folder / _SUMMARY)
+    return _Cached(summary, folder / summary.version, lease)
 
 
 @cache

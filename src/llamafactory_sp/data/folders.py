@@ -20,8 +20,20 @@ _own_drafts: set[str] = set()
 
 
 @contextmanager
-def atomic_folder(target: Path, remedy: str, *, replace: bool = False) -> Iterator[Path]:
-    """Yields a hidden folder beside `target`, which takes its name once the block has finished."""
+def atomic_folder(target: Path, remedy: str) -> Iterator[Path]:
+    """Yield a hidden folder beside `target`, which takes its name once the block has finished."""
+    with draft_folder(target, remedy) as draft:
+        yield draft
+        try:
+            draft.rename(target)
+        except OSError:
+            if not target.is_dir():  # otherwise another job has just written the same thing
+                raise
+
+
+@contextmanager
+def draft_folder(target: Path, remedy: str) -> Iterator[Path]:
+    """Yield a hidden folder beside `target`. Whatever the block does not move out of it is deleted."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         remove_abandoned(target.parent)
@@ -29,15 +41,9 @@ def atomic_folder(target: Path, remedy: str, *, replace: bool = False) -> Iterat
             TemporaryDirectory("", f".{target.name}.unfinished-", target.parent, ignore_cleanup_errors=True) as hidden,
             _claimed(Path(hidden)),
         ):
-            (draft := Path(hidden, "new")).mkdir()
+            draft = Path(hidden, "new")
+            draft.mkdir()
             yield draft
-            if replace and target.exists():
-                target.rename(Path(hidden, "old"))
-            try:
-                draft.rename(target)
-            except OSError:
-                if not target.is_dir():  # otherwise another job has just written the same thing
-                    raise
     except OSError as error:
         raise UserError(f"{target} could not be written: {error.strerror or error}. {remedy}") from None
 

@@ -86,8 +86,7 @@ def _prepare_whole(
         with world.together():
             if is_my_turn:
                 tokenised = _tokenise(options, tokenisation, in_memory, job_id)
-    # Only rank 0 reports, and a long list of skipped rows need not travel.
-    from_leaders = world.gather(tokenised and _without_reports(tokenised))
+    from_leaders = world.gather(tokenised and _for_other_ranks(tokenised))
     tokenised = tokenised or from_leaders[world.rank - world.local_rank]
     assert tokenised is not None
 
@@ -140,8 +139,12 @@ def _sources(split: str, options: Options, in_memory: Mapping[str, Indexable]) -
     return [open_source(entry, options.model.cache_dir, streaming=data.streaming and is_train) for entry in entries]
 
 
-def _without_reports(tokenised: _Tokenised) -> _Tokenised:
-    splits = {split: [one._replace(report=Report()) for one in many] for split, many in tokenised.splits.items()}
+def _for_other_ranks(tokenised: _Tokenised) -> _Tokenised:
+    """Leave out the leases, and the reports: only rank 0 shows them, and their lists of skipped rows may be long."""
+    splits = {
+        split: [dataset._replace(report=Report(), lease=None) for dataset in datasets]
+        for split, datasets in tokenised.splits.items()
+    }
     return tokenised._replace(splits=splits)
 
 
