@@ -7,12 +7,14 @@ import signal
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 from torch.utils.data._utils import signal_handling
 
 from llamafactory_sp.cli.main import main
 from tests.support.commands import TRAIN_SCRIPT, finish, run_command, started
+from tests.support.failures import survivors
 from tests.support.jobs import ZERO2, Job, wait_for_a_step
 from tests.support.ranks import free_port, run_ranks
 from tests.support.sweep import swept
@@ -108,6 +110,17 @@ def test_our_launcher_ends_with_the_rank_that_died(job, tmp_path):
         output = finish(process, 1)
     assert output.splitlines()[-1].startswith("Error: rank 1 was killed")
     assert "Traceback" not in output
+
+
+@pytest.mark.sweep
+def test_the_ranks_and_their_workers_end_with_our_launcher(job):
+    command = "llamafactory-sp", "train", job.config, "max_steps=100000000", "dataloader_num_workers=1"
+    with started(*command) as process:
+        wait_for_a_step(job, process)
+        descendants = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+        assert len(descendants) >= 4
+        assert survivors(descendants) == []
 
 
 def test_a_loader_worker_survives_a_stop_signal_while_it_starts(job, monkeypatch):

@@ -2,7 +2,11 @@
 
 import os
 import signal
+import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from tests.support.ranks import this_rank
 
@@ -29,3 +33,20 @@ def at_step(step, rank=1):
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def survivors(processes, seconds=30):
+    """Wait for the processes to end. Those that do not are killed, and returned."""
+    deadline = time.monotonic() + seconds
+    while any(map(_is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    alive = list(filter(_is_alive, processes))
+    for process in alive:
+        process.kill()
+    return alive
+
+
+def _is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

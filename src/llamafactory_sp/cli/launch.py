@@ -16,7 +16,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.utils.distributed import get_free_port
 
 from llamafactory_sp.cli.flags import read_arguments
-from llamafactory_sp.cli.outcome import REPORTS_VARIABLE, first_report
+from llamafactory_sp.cli.outcome import LAUNCHER_VARIABLE, REPORTS_VARIABLE, first_report
 from llamafactory_sp.distributed.cores import threads_for_each
 from llamafactory_sp.distributed.gpus import count_gpus
 from llamafactory_sp.distributed.heartbeat import LOST_PEER
@@ -60,6 +60,7 @@ def _run_ranks(command: str, arguments: list[str], job: Machines, *, on_cpu: boo
     flags = [f"--nproc_per_node={job.ranks_on_each}", *_rendezvous_flags(job), "--module", "llamafactory_sp"]
     with tempfile.TemporaryDirectory() as reports, _silenced():
         os.environ[REPORTS_VARIABLE] = reports
+        os.environ[LAUNCHER_VARIABLE] = str(os.getpid())
         try:
             torchrun.run(torchrun.parse_args([*flags, command, *arguments]))
             return 0
@@ -71,6 +72,7 @@ def _run_ranks(command: str, arguments: list[str], job: Machines, *, on_cpu: boo
             raise UserError(could_not_meet(error)) from None
         finally:
             del os.environ[REPORTS_VARIABLE]
+            del os.environ[LAUNCHER_VARIABLE]
         if report := first_report(Path(reports)):
             _, status, message = report
     print(message, file=sys.stderr)

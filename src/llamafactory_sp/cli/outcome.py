@@ -17,15 +17,20 @@ import torch.distributed as dist
 
 from llamafactory_sp.distributed.leaving import exit_at_once, leave_world
 from llamafactory_sp.distributed.placement import is_first_rank, launched_local_rank
+from llamafactory_sp.distributed.workers import end_with
 from llamafactory_sp.distributed.world import meet_other_ranks
 from llamafactory_sp.errors import MISTAKE, RankError, Stopped, UserError
 from llamafactory_sp.training.reporting.console import printable, set_up_logging
 
 REPORTS_VARIABLE = "LLAMAFACTORY_SP_REPORTS"
 """Set by our launcher to a folder. Its ranks leave their last words there, for it to print after all else."""
+LAUNCHER_VARIABLE = "LLAMAFACTORY_SP_LAUNCHER"
+"""Set by our launcher to its process id. If it is killed, its ranks end too, and free their GPUs."""
 
 
 def run_and_report(work: Callable[[], int]) -> int:
+    if LAUNCHER_VARIABLE in os.environ:
+        end_with(int(os.environ[LAUNCHER_VARIABLE]))
     set_up_logging()
     if not is_first_rank():
         warnings.simplefilter("ignore")  # the first rank shows the same ones

@@ -18,6 +18,7 @@ from transformers import TrainingArguments
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.samples import Sample
 from llamafactory_sp.data.shards import Shard, ShardBuilder
+from llamafactory_sp.distributed.workers import end_with_parent
 from llamafactory_sp.errors import UserError
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -67,7 +68,7 @@ class ShardLoader(DataLoader[Shard | UserError]):
             sampler=self.order,
             generator=torch.Generator(),  # which leaves the random state that dropout uses alone
             num_workers=workers,
-            worker_init_fn=partial(_ignore_stop_signals, _exit_flag()) if workers else None,
+            worker_init_fn=partial(_start_worker, _exit_flag()) if workers else None,
             persistent_workers=args.dataloader_persistent_workers and workers > 0,
             prefetch_factor=args.dataloader_prefetch_factor,
             multiprocessing_context=args.dataloader_multiprocessing_context,
@@ -94,8 +95,9 @@ def _exit_flag() -> c_byte:
     return flag
 
 
-def _ignore_stop_signals(is_exiting: c_byte, worker: int) -> None:
-    """Launchers signal a rank's workers too, and the rank needs them to finish its step and save."""
+def _start_worker(is_exiting: c_byte, worker: int) -> None:
+    end_with_parent()
+    # Launchers signal a rank's workers too, and the rank needs them to finish its step and save.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: is_exiting.value and os._exit(0))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)

@@ -1,11 +1,10 @@
 """From rows to samples, a batch at a time, in one process or several."""
 
 import gc
-import multiprocessing
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future
 from contextlib import contextmanager
 from typing import NamedTuple, cast
 
@@ -23,6 +22,7 @@ from llamafactory_sp.data.reading.row import Row
 from llamafactory_sp.data.report import Report, Skip
 from llamafactory_sp.data.samples import Labelled, record_batch
 from llamafactory_sp.data.templates.setup import Tokenisation
+from llamafactory_sp.distributed.workers import WorkerPool
 from llamafactory_sp.errors import UserError
 
 _BATCH_CHARACTERS = 4 * 2**20
@@ -163,8 +163,17 @@ def encode_rows(rows: Iterable[Row], encoder: RowEncoder, batch_size: int, worke
     if workers <= 1:
         yield from map(encoder, batches)
         return
-    # Forked workers inherit the encoder, so the tokenizer is never pickled.
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (encoder,)) as pool:
+    try:
+        yield from _encode_in_pool(batches, encoder, workers)
+    except BrokenExecutor:
+        raise UserError(
+            f"One of the {workers} tokenising processes has died, which usually means that the machine ran out of "
+            "memory. Lower preprocessing_num_workers."
+        ) from None
+
+
+def _encode_in_pool(batches: Iterable[list[Row]], encoder: RowEncoder, workers: int) -> Iterator[EncodedBatch]:
+    with WorkerPool(workers, _adopt, (encoder,)) as pool:
         pending: deque[Future[EncodedBatch]] = deque()
         for batch in batches:
             pending.append(pool.submit(_encode_in_worker, batch))

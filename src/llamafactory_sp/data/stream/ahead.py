@@ -4,11 +4,11 @@ import multiprocessing
 import os
 import pickle
 import signal
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import BinaryIO, TypeVar
 
+from llamafactory_sp.distributed.workers import end_with_parent
 from llamafactory_sp.errors import UserError
 
 T = TypeVar("T")
@@ -24,23 +24,19 @@ def read_ahead(items: Iterator[T]) -> Iterator[Iterator[T]]:
         with os.fdopen(writing, "wb") as sink:
             process = multiprocessing.get_context("fork").Process(target=_produce, args=(items, sink))
             process.start()
-        assert process.pid is not None
         try:
             yield _received(source)
         finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.kill()  # it may not have formed its group yet
+            process.kill()
             process.join()
 
 
 def _produce(items: Iterator[object], sink: BinaryIO) -> None:
-    os.setpgid(0, 0)  # so that it can be ended together with its workers
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGTTOU):
+    end_with_parent()
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)  # schedulers signal every process, and the rank must finish its step
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the tokenizer's threads do not survive a fork
     os.register_at_fork(after_in_child=sink.close)  # or its workers would hide its death
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     with sink:
         try:
             for item in items:
@@ -49,13 +45,6 @@ def _produce(items: Iterator[object], sink: BinaryIO) -> None:
                 del item  # before the next one is made
         except UserError as error:
             pickle.dump(error, sink)
-
-
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os.killpg(0, signal.SIGKILL)
 
 
 def _received(source: BinaryIO) -> Iterator[T]:

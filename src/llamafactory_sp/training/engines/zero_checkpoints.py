@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from llamafactory_sp.distributed.workers import WorkerPool
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import RankError, UserError, first_line
 
@@ -123,7 +124,12 @@ def _convert(shards: Path, scratch: Path, tag: str) -> None:
     try:
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
-        with TemporaryDirectory() as plain, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        with (
+            TemporaryDirectory() as plain,
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+            _replacing(ds_to_universal, "ProcessPoolExecutor", WorkerPool),
+        ):
             # It reads its output's path as a regular expression, which a "+" in a run's name would break.
             (link := Path(plain, "link")).symlink_to(scratch.resolve())
             settings = {"num_extract_workers": 4, "num_merge_workers": 2, "keep_temp_folder": False}
