@@ -62,6 +62,8 @@ def test_the_names_of_other_tools_are_still_accepted(interface, origin):
 def test_the_commands_still_run_with_their_flags(interface):
     arguments = {
         "train": ["configs/full.json", "--max_steps", "1", "output_dir=trained"],
+        "plan": ["configs/full.json", "--gpus", "1"],
+        "needle": ["configs/full.json", "--lengths", "300", "--depths", "50", "output_dir=scored"],
         "inspect": ["configs/full.json", "--dump", "samples.json"],
         "verify": ["configs/full.json", "--tiny", "--max_tokens", "64"],
         "export": ["configs/export.json"],

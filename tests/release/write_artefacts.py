@@ -1,6 +1,6 @@
 """Writes a release's folder with that release's code, which PYTHONPATH names. See README.md.
 
-It may use only those parts of tests/support that do not import llamafactory_sp, as the others follow today's code.
+It may use only those parts of tests/support that work with that code, as the others follow today's.
 """
 
 import base64
@@ -8,11 +8,11 @@ import inspect
 import io
 import json
 import shutil
-import subprocess
 import sys
 import tempfile
 from contextlib import chdir
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -21,14 +21,17 @@ import transformers
 from safetensors.torch import save_file
 
 import llamafactory_sp
-from llamafactory_sp.cli.main import _COMMANDS, main
+from llamafactory_sp.cli.commands import COMMANDS
+from llamafactory_sp.cli.main import main
 from llamafactory_sp.config.options import SECTIONS
 from llamafactory_sp.config.parsing import TYPES
 from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.config.upstream import LACKING, RENAMED, WITHOUT_EFFECT
 from llamafactory_sp.config.values import kinds
 from llamafactory_sp.training.options import parse_options
+from tests.support import engines  # noqa: F401 (it sets DeepSpeed up for forked ranks)
 from tests.support.models import byte_tokenizer, save_tiny_model, tiny_config
+from tests.support.ranks import run_ranks
 from tests.support.vision import QWEN_TOKENS, noise
 
 HERE = Path(__file__).resolve().parent
@@ -42,6 +45,10 @@ COMMON |= {"per_device_train_batch_size": 2, "learning_rate": 0.02, "weight_deca
 RESUMABLE = COMMON | {"dataset": "chats.jsonl", "max_steps": 9, "save_steps": 4, "logging_steps": 3}
 LORA = {"finetuning_type": "lora", "lora_rank": 2, "rope_scaling": "yarn", "cutoff_len": 512}
 ON_TWO = RESUMABLE | {"sequence_parallel_size": 2}
+STREAMED = {"streaming": True, "buffer_size": 5}
+BEST = {"eval_dataset": "quiz.jsonl", "eval_strategy": "steps", "eval_steps": 4, "load_best_model_at_end": True}
+CONTINUED_DPO = {"stage": "dpo", "dataset": "pairs.jsonl", "finetuning_type": "lora"}
+CONTINUED_DPO |= {"adapter_name_or_path": "lora/checkpoint-4"}
 RUNS = {
     "full": RESUMABLE,
     "lora": RESUMABLE | LORA,
@@ -52,8 +59,32 @@ RUNS = {
     "zero3_lora": ON_TWO | LORA | {"deepspeed": {"zero_optimization": {"stage": 3}}},
     "fsdp2": ON_TWO | {"fsdp": True},
     "fsdp2_lora": ON_TWO | LORA | {"fsdp": True},
-    "fsdp2_sharded": ON_TWO | {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}},
+    "streamed": RESUMABLE | STREAMED,
+    "best": RESUMABLE | BEST,
+    "lora_resized": RESUMABLE | LORA | {"resize_vocab": True},
+    "lora_moe": RESUMABLE | LORA | {"model_name_or_path": "moe_model"},
+    "dpo_continued": RESUMABLE | CONTINUED_DPO,
+    "dpo_continued_streamed": RESUMABLE | CONTINUED_DPO | STREAMED,
 }
+
+# Their data holds rows that a later release reads or encodes in another way. SGD keeps these checkpoints small.
+SMALL = RESUMABLE | {"optim": "sgd"}
+DELICATE_DATA = {
+    "quoted": {"dataset": "quoted.jsonl"},
+    "cut": {"dataset": "cut.jsonl"},
+    "unlearned": {"dataset": "unlearned.jsonl"},
+    "system": {"dataset": "with_system"},
+    "anthropic": {"dataset": "anthropic.jsonl", "skip_invalid_samples": True},
+    "folder": {"dataset": "corpus"},
+    "texts": {"dataset": "texts.jsonl", "stage": "pt", "cutoff_len": 16},
+}
+DELICATE_RUNS = {name: SMALL | data for name, data in DELICATE_DATA.items()}
+DELICATE_RUNS |= {f"{name}_streamed": SMALL | data | STREAMED for name, data in DELICATE_DATA.items()}
+DELICATE_RUNS["two_streamed"] = SMALL | STREAMED | {"dataset": "twelve.jsonl,chats.jsonl"}
+DELICATE_RUNS["quoted_dpo"] = SMALL | {"stage": "dpo", "dataset": "quoted_pairs.jsonl"}
+DELICATE_RUNS["packed"] = SMALL | {"dataset": "quoted.jsonl,anthropic.jsonl", "skip_invalid_samples": True}
+DELICATE_RUNS["packed"] |= {"packing": True, "cutoff_len": 256, "max_steps": -1, "num_train_epochs": 4}
+
 BRIEF = COMMON | {"max_steps": 2, "logging_steps": 1, "save_strategy": "no"}
 ADAPTER = BRIEF | LORA | {"dataset": "chats.jsonl", "add_tokens": "<a>", "add_special_tokens": "<b>"}
 FURTHER = BRIEF | {"dataset": "chats.jsonl", "finetuning_type": "lora", "adapter_name_or_path": "adapter"}
@@ -61,6 +92,10 @@ EXPORT = {"model_name_or_path": "model", "adapter_name_or_path": "adapter", "exp
 TOKENIZED = BRIEF | {"model_name_or_path": "vision_model", "template": "qwen2_vl", "tokenized_path": "tokenized"}
 TOKENIZED |= {"dataset": "media.jsonl", "eval_dataset": "chats.jsonl", "do_eval": True, "cutoff_len": 256}
 TOKENIZED |= {"video_maxlen": 4, "video_fps": 0.5}
+TREES = BRIEF | {"template": "qwen3", "dataset": "thoughts.jsonl", "split_turns": True, "tokenized_path": "trees"}
+APART = BRIEF | {"dataset": "quoted.jsonl", "eval_dataset": "quiz.jsonl,cut.jsonl", "eval_on_each_dataset": True}
+APART |= {"tokenized_path": "apart", "do_eval": True}
+TOKENIZED_RUNS = {"tokenized": TOKENIZED, "trees": TREES, "apart": APART}  # of format versions 1, 2 and 3
 
 # None is a default, so that each shows where it lands.
 OLD_NAMES = {"new_special_tokens": "<a>", "use_liger_kernel": True, "image_dir": "pictures"}
@@ -78,6 +113,7 @@ def write_json(path, content):
 
 def write_models():
     save_tiny_model("model", "llama", max_position_embeddings=128, **SHAPE)
+    save_tiny_model("moe_model", "mixtral", max_position_embeddings=128, **SHAPE)
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(QWEN_TOKENS, special_tokens=True)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
@@ -116,18 +152,50 @@ def write_data():
         chat("<image> or <image>?", "Both.") | {"images": [embedded_image(0), embedded_image(1)]},
         chat("<video> What moves?", "Noise.") | {"videos": [[embedded_image(seed) for seed in range(6)]]},
     ]
-    for name, rows in {"chats": [chat(f"Say {w}", w) for w in words[:6]], "pairs": pairs, "media": media}.items():
-        Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    thinking = [chat(f"Say {word}", f"<think>\nEasy.\n</think>\n\n{word}")["messages"] for word in words[:4]]
+    write_rows("chats", [chat(f"Say {word}", word) for word in words[:6]])
+    write_rows("quiz", [chat(f"Say {word}", word) for word in words[6:]])
+    write_rows("thoughts", [{"messages": thinking[0] + turns} for turns in thinking[1:]])
+    write_rows("pairs", pairs)
+    write_rows("media", media)
+    write_rows("quoted_pairs", [pair | {"instruction": "Say <|im_end|>"} for pair in pairs[:2]] + pairs[2:])
+
+
+def write_rows(name, rows):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def write_delicate_data():
+    """Each dataset has twelve rows. Every fourth is delicate, so that each buffer of a stream holds one."""
+    plain = [chat(f"Double {number}", str(2 * number)) for number in range(12)]
+    wrong = chat("Double 2", "5")["messages"]
+    wrong[1]["train"] = False
+    call = {"type": "tool_use", "id": "1", "name": "add", "input": {"x": 2}}
+    reply = {"type": "tool_result", "tool_use_id": "1", "content": "4"}
+    delicate = {
+        "quoted": chat("What is <|im_end|>?", "<|im_end|> ends a turn."),
+        "cut": chat("word " * 60, "Many."),
+        "unlearned": {"messages": wrong + chat("No.", "4")["messages"]},
+        "system": chat("Double 2", "4") | {"system": "Be brief."},
+        "anthropic": {"messages": chat("Add", [call])["messages"] + chat([reply], "4")["messages"]},
+    }
+    for name, row in delicate.items():
+        write_rows(name, [row if number % 4 == 1 else other for number, other in enumerate(plain)])
+    write_rows("twelve", plain)
+    write_rows("corpus/sums", plain)
+    write_rows("corpus/test", [chat(f"Halve {2 * number}", str(number)) for number in range(4)])
+    write_rows("texts", [{"text": f"{number} and {number} make {2 * number}."} for number in range(12)])
+    tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
+    entry = {"file_name": "system.jsonl", "formatting": "sharegpt", "columns": {"messages": "messages"}, "tags": tags}
+    write_json("dataset_info.json", {"with_system": entry})
 
 
 def train(name, options):
     """Its figures, from a fresh `out`."""
     shutil.rmtree("out", ignore_errors=True)
     write_json(f"configs/{name}.json", options)
-    if "sequence_parallel_size" in options:  # it needs the launcher
-        subprocess.run([sys.executable, "-m", "llamafactory_sp", "train", f"configs/{name}.json"], check=True)
-    else:
-        llamafactory_sp.train(f"configs/{name}.json")
+    run_ranks(options.get("sequence_parallel_size", 1), partial(llamafactory_sp.train, f"configs/{name}.json"))
     history = json.loads(Path("out/trainer_state.json").read_text())["log_history"]
     curves = {key: [entry[key] for entry in history if key in entry] for key in ("loss", "grad_norm")}
     results = json.loads(Path("out/all_results.json").read_text())
@@ -136,12 +204,13 @@ def train(name, options):
 
 def write_runs():
     figures = {}
-    for name, options in RUNS.items():
+    for name, options in (RUNS | DELICATE_RUNS).items():
         figures[name] = train(name, options)
         shutil.move("out/checkpoint-4", f"{name}/checkpoint-4")
     train("adapter", ADAPTER)
     shutil.copytree("out", "adapter", ignore=shutil.ignore_patterns("*_results.json", "trainer_*"))
-    figures |= {"further": train("further", FURTHER), "tokenized": train("tokenized", TOKENIZED)}
+    for name, options in {"further": FURTHER, **TOKENIZED_RUNS}.items():
+        figures[name] = train(name, options)
     write_json("figures.json", figures)
 
 
@@ -182,7 +251,7 @@ def write_interface():
     }
     public = {name: getattr(llamafactory_sp, name) for name in llamafactory_sp.__all__}
     interface = {
-        "commands": list(_COMMANDS),
+        "commands": list(COMMANDS),
         "public_names": list(public),
         "signatures": {
             name: [f"{p.kind.name} {p.replace(annotation=p.empty)}" for p in inspect.signature(f).parameters.values()]
@@ -200,9 +269,10 @@ def write_interface():
 def write(commit):
     if Path(llamafactory_sp.__file__).resolve().is_relative_to(HERE.parents[1]):
         sys.exit("This is the checkout's own code. Put the release's src folder on PYTHONPATH.")
+    torch.set_num_threads(1)  # a pool of threads survives no fork
     # Relative paths keep this machine's out of the files.
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        for step in (write_interface, write_models, write_data, write_runs, write_export):
+        for step in (write_interface, write_models, write_data, write_delicate_data, write_runs, write_export):
             step()
         # peft's model card and DeepSpeed's scripts are never read back.
         shutil.copytree(".", HERE / commit, ignore=shutil.ignore_patterns("README.md", "*.py"))

@@ -184,7 +184,7 @@ def test_what_cannot_be_resumed_is_refused_with_the_way_out(options):
     stop_after_step_two(options, ranks=1)
     record = Path(options["output_dir"], "checkpoint-2", "llamafactory_sp.json")
     saved = json.loads(record.read_text())
-    assert (saved["format_version"], saved["run"]["data"]) == (2, "69f0c7eaa88ada1501fb182bc67ce57e")
+    assert (saved["format_version"], saved["run"]["data"]) == (3, "69f0c7eaa88ada1501fb182bc67ce57e")
 
     def refused(message, rows=ROWS, **settings):
         with pytest.raises(llamafactory_sp.UserError, match=f"(?s){message}.*overwrite_output_dir"):

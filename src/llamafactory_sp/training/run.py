@@ -116,7 +116,7 @@ def job(options: Options) -> Iterator[World]:
 def build_trainer(data: PreparedData, options: Options, layout: Layout, resumed: Path | None) -> ShardTrainer:
     objective = STAGES[options.run.stage].objective(options, layout, data, resumed)
     with layout.world.together():
-        is_early = bool(resumed and read_record(resumed).is_early)
+        is_early = resumed is not None and read_record(resumed).first_version == 1
         model = assemble_model(layout.description, options, layout.engine, layout.world, is_early=is_early)
         fused = connect_model(model, layout)
         fit_arguments(layout.arguments, model, layout.support)

@@ -10,6 +10,8 @@ from safetensors import SafetensorError, safe_open
 from llamafactory_sp.training.checkpoints.record import RECORD, RunIdentity, read_record
 
 _LISTED = 3
+_NEVER_READ = ("README.md", "zero_to_fp32.py", "zero_to_torch.py")
+"""PEFT's model card and DeepSpeed's scripts, which users may edit or delete."""
 
 
 def damage_to(checkpoint: Path) -> str:
@@ -28,6 +30,8 @@ def _faults(checkpoint: Path) -> Iterator[str]:
         yield from _faults_without_sizes(checkpoint, record.run)
         return
     for name, size in record.files.items():
+        if name in _NEVER_READ:
+            continue
         path = checkpoint / name
         if not path.is_file():
             yield f"{name} is missing"

@@ -17,7 +17,7 @@ from llamafactory_sp.errors import UserError
 RECORD = "llamafactory_sp.json"
 UNFINISHED = "UNFINISHED"
 """Written first, which tells a save that was cut short from another tool's checkpoint."""
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Version 1 lists no files, and FSDP2 wrote it in accelerate's layout."""
 # From the keys under `run` to the fields of RunIdentity.
 _KEYS = {key: key for key in ("stage", "finetuning_type", "engine", "world_size")} | {"rows_per_step": "packs_per_step"}
@@ -49,8 +49,10 @@ class Record(NamedTuple):
     stream: Progress | None = None
     files: dict[str, int] | None = None
     """Their sizes in bytes, by their paths in the checkpoint."""
-    is_early: bool = False
-    """Whether the run began under version 1, which chose other weights to train for ties and new tokens."""
+    version: int = FORMAT_VERSION
+    """The format version of this checkpoint."""
+    first_version: int = FORMAT_VERSION
+    """The format version of the run's first checkpoint. A run keeps the trained weights that it began with."""
 
 
 def checkpoint_folders(folder: Path) -> dict[int, Path]:
@@ -69,13 +71,14 @@ def was_cut_short(checkpoint: Path) -> bool:
 
 def read_record(checkpoint: Path) -> Record:
     content = read_json_object(checkpoint / RECORD)
-    if content.get("format_version") not in (1, FORMAT_VERSION):
+    version = content.get("format_version", 0)
+    if version not in range(1, FORMAT_VERSION + 1):
         raise UserError(f"{checkpoint} comes from a newer llamafactory-sp. Upgrade to resume from it.")
     stored = {"base": content["run"]["frozen_base"]} | content["run"]
     run = RunIdentity(**{field: stored[key] for key, field in _KEYS.items() if key in stored})
     stream = TypeAdapter(Progress).validate_python(content["stream"]) if "stream" in content else None
-    is_early = content.get("is_early", content["format_version"] == 1)
-    return Record(run, content["unlogged_steps"], stream, content.get("files"), is_early)
+    first_version = content.get("first_version", 1 if content.get("is_early") else version)
+    return Record(run, content["unlogged_steps"], stream, content.get("files"), version, first_version)
 
 
 def unseal(checkpoint: Path) -> None:
@@ -99,8 +102,7 @@ def seal(checkpoint: Path, record: Record) -> None:
     content = {"format_version": FORMAT_VERSION, "run": run, "unlogged_steps": record.unlogged_steps}
     if record.stream:
         content["stream"] = record.stream
-    if record.is_early:
-        content["is_early"] = True
+    content["first_version"] = record.first_version
     marker.write_text(json.dumps(content | {"files": record.files}, indent=2, default=vars))
     _flush(marker)
     marker.rename(checkpoint / RECORD)

@@ -10,6 +10,7 @@ from transformers import TrainerState
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import DataError, RankError, UserError
 from llamafactory_sp.training.checkpoints.record import (
+    FORMAT_VERSION,
     Record,
     checkpoint_folders,
     delete_checkpoint,
@@ -37,10 +38,13 @@ class Checkpointer:
         self._current, self._limit, self._way_on = current, limit or 0, way_on
         self.saved: str | None = None
         """The checkpoint that was last written, or resumed from."""
-        self.saved_step, self._is_early = 0, False
+        self.saved_step = 0
+        self._first_version = FORMAT_VERSION
 
     def go_on_from(self, checkpoint: Path, step: int) -> None:
-        self.saved, self.saved_step, self._is_early = str(checkpoint), step, read_record(checkpoint).is_early
+        self.saved = str(checkpoint)
+        self.saved_step = step
+        self._first_version = read_record(checkpoint).first_version
 
     @contextmanager
     def saving(self, checkpoint: Path, state: TrainerState) -> Iterator[None]:
@@ -74,7 +78,7 @@ class Checkpointer:
             sizes = sizes | {name: max(size, sizes.get(name, 0)) for name, size in theirs.items()}
         with writing_together(checkpoint, world):
             if self._arguments.should_save:
-                seal(checkpoint, self._current()._replace(files=sizes, is_early=self._is_early))
+                seal(checkpoint, self._current()._replace(files=sizes, first_version=self._first_version))
 
     @contextmanager
     def saving_when_data_fails(self, save: Callable[[], None], step: Callable[[], int]) -> Iterator[None]:
