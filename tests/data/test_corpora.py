@@ -12,7 +12,6 @@ from datetime import date
 from pathlib import Path
 
 import datasets
-import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -24,7 +23,7 @@ from llamafactory_sp.data.parts import parts_of
 from llamafactory_sp.data.reading import arrow_rows, csv_rows, json_rows, lines, row
 from llamafactory_sp.data.reading.catalog import find_dataset
 from llamafactory_sp.data.reading.sources import open_source
-from tests.support.data import Prepared, chat, json_lines
+from tests.support.data import Prepared, chat, json_lines, save, save_texts
 
 CARD = """---
 configs:
@@ -36,31 +35,6 @@ configs:
   data_files: de/*
 ---
 """
-
-
-def save(path, content):
-    """Text, compressed as the name says."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with fsspec.open(str(path), "wb", compression="infer", expand=False) as file:
-        file.write(content.encode() if isinstance(content, str) else content)
-
-
-def save_texts(path, texts):
-    rows = [{"text": text} for text in texts]
-    if ".jsonl" in path.suffixes:
-        save(path, json_lines(rows))
-    elif ".json" in path.suffixes:
-        save(path, json.dumps(rows))
-    elif path.suffix in (".parquet", ".arrow"):
-        table, sink = pa.Table.from_pylist(rows), io.BytesIO()
-        if path.suffix == ".parquet":
-            pq.write_table(table, sink, compression="zstd")
-        else:
-            with pa.ipc.new_stream(sink, table.schema) as writer:
-                writer.write_table(table)
-        save(path, sink.getvalue())
-    else:
-        save(path, "\n".join(["text"] * (".txt" not in path.suffixes) + list(texts)))
 
 
 @pytest.fixture
@@ -294,6 +268,29 @@ def test_a_row_above_the_limit_is_refused_without_reading_on(data_options, tmp_p
         path.write_bytes(path.read_bytes()[:-99])
     with pytest.raises(UserError, match=rf"{name}:\d: the row is longer than the limit"):
         Prepared(data_options | {"dataset": name, "stage": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("settings", "entry", "message"),
+    [
+        ({"streaming": True}, {}, "Mend them"),
+        ({"streaming": True, "val_size": 5}, {}, "Mend them"),
+        ({"streaming": True, "dataset": "mine, mine"}, {}, "Mend them"),
+        ({}, {"num_samples": 1}, "Mend them"),
+        ({"skip_invalid_samples": True}, {}, "too long even to be skipped"),
+        ({"skip_invalid_samples": True, "streaming": True}, {}, "too long even to be skipped"),
+    ],
+    ids=str,
+)
+def test_no_way_of_reading_seeks_the_end_of_such_a_row(data_options, tmp_path, monkeypatch, settings, entry, message):
+    monkeypatch.setattr(lines, "MAX_ROW_CHARACTERS", 1000)
+    path = tmp_path / "a.jsonl.gz"
+    save_texts(path, ["a", "b", "x" * 2**22])
+    path.write_bytes(path.read_bytes()[:-99])  # so that reading to the end of the row would give another error
+    described = {"file_name": path.name, "columns": {"prompt": "text"}} | entry
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"mine": described}))
+    with pytest.raises(UserError, match=f"(?s)a.jsonl.gz:3: the row is longer than the limit.*{message}"):
+        Prepared(data_options | {"dataset": "mine", "stage": "pt"} | settings).data.train.preview()
 
 
 def test_reading_leaves_the_csv_limit_of_the_process_alone(source, corpus):

@@ -120,6 +120,15 @@ def test_num_samples_draws_every_row_before_repeating(prepare):
     assert (len(drawn(25)), len(set(drawn(25)[:10]))) == (25, 10)
 
 
+def test_too_many_repeats_are_refused_before_any_is_drawn(prepare, plain):
+    with pytest.raises(UserError, match="mine has 8 rows, so num_samples=100000000000 would add more than the limit"):
+        prepare(numbered("a", 8), entry={"formatting": "openai", "num_samples": 10**11})
+    mixing = {"dataset": "a.jsonl, b.jsonl", "interleave_probs": "0.999999999,0.000000001"}
+    with pytest.raises(UserError, match="would draw about 4,000,000,000 samples from 14"):
+        Prepared(plain | mixing | {"mix_strategy": "interleave_over"})
+    assert len(Prepared(plain | mixing | {"mix_strategy": "interleave_under"}).texts()) == 10
+
+
 def test_workers_and_batch_size_change_nothing(prepare):
     rows = json_lines([*numbered("a", 30), chat("unanswered")]) + '{"instruction": "pi", "output": 3.10}'
     alone = prepare(rows)

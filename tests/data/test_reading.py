@@ -190,7 +190,7 @@ def test_the_first_twenty_unreadable_rows_are_listed_or_all_are_skipped(prepare)
 
 def test_a_row_past_the_size_limit_does_not_take_the_next_with_it(prepare, monkeypatch):
     monkeypatch.setattr(lines, "MAX_ROW_CHARACTERS", 200)
-    prepared = prepare(json_lines([chat("x" * 999, "y")]) + LINES, skip_invalid_samples=True, template="empty")
+    prepared = prepare(json_lines([chat("x" * 600, "y")]) + LINES, skip_invalid_samples=True, template="empty")
     assert prepared.texts() == EXPECTED
     assert "longer than the limit" in prepared.report.skipped[0].reason
 

@@ -1,7 +1,12 @@
 """Preparing data as `train` and `inspect` do."""
 
+import io
 import json
 from pathlib import Path
+
+import fsspec
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from llamafactory_sp.data.prepare import prepare_data
 from llamafactory_sp.distributed.world import World
@@ -43,3 +48,28 @@ def chat(*turns):
 
 def json_lines(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def save(path, content):
+    """Text, compressed as the name says."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with fsspec.open(str(path), "wb", compression="infer", expand=False) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def save_texts(path, texts):
+    rows = [{"text": text} for text in texts]
+    if ".jsonl" in path.suffixes:
+        save(path, json_lines(rows))
+    elif ".json" in path.suffixes:
+        save(path, json.dumps(rows))
+    elif path.suffix in (".parquet", ".arrow"):
+        table, sink = pa.Table.from_pylist(rows), io.BytesIO()
+        if path.suffix == ".parquet":
+            pq.write_table(table, sink, compression="zstd")
+        else:
+            with pa.ipc.new_stream(sink, table.schema) as writer:
+                writer.write_table(table)
+        save(path, sink.getvalue())
+    else:
+        save(path, "\n".join(["text"] * (".txt" not in path.suffixes) + list(texts)))

@@ -18,13 +18,17 @@ from safetensors.torch import load_file
 import llamafactory_sp
 from llamafactory_sp import UserError
 from llamafactory_sp.cli.main import main
+from llamafactory_sp.config.options import DataOptions
 from llamafactory_sp.data.encoding import RowEncoder
+from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.sources import FileSource
-from llamafactory_sp.data.stream import buffers
+from llamafactory_sp.data.report import Report
+from llamafactory_sp.data.stream import buffers, sizes
+from llamafactory_sp.data.stream.position import Cursor, Place, Progress
 from llamafactory_sp.data.stream.steps import Start, steps_by_buffer
 from llamafactory_sp.training import run
 from llamafactory_sp.training.setup.layout import Layout
-from tests.support.data import Prepared, chat, json_lines
+from tests.support.data import Prepared, chat, json_lines, save_texts
 from tests.support.engines import AT_SCALE
 from tests.support.models import token_rows
 from tests.support.sweep import swept
@@ -95,6 +99,42 @@ def test_mixing(options, settings, expected):
     assert followed.texts(len(expected.split())) == expected.split()
 
 
+@pytest.mark.parametrize("settings", [{}, {"val_size": 40}, {"max_samples": 60}], ids=str)
+def test_datasets_are_mixed_by_their_sizes_from_the_first_buffer_on(options, tmp_path, settings):
+    write(tmp_path / "a.jsonl", texts("a", 90))
+    write(tmp_path / "b.jsonl", texts("b", 30))
+    held_out = settings.get("val_size", 0) // 2
+    of_a = texts("a", settings.get("max_samples", 90))[held_out:]
+    of_b = texts("b", 30)[held_out:]
+    total = len(of_a + of_b)
+    streamed = Followed(options | settings | {"dataset": "a.jsonl, b.jsonl", "buffer_size": 32}).texts(2 * total)
+    for one_pass in (streamed[:total], streamed[total:]):
+        assert sorted(one_pass) == sorted(of_a + of_b)
+        for buffer in (one_pass[:32], one_pass[32:64]):
+            assert sum(text in of_b for text in buffer) == pytest.approx(32 * len(of_b) / total, abs=1)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "jsonl.gz", "jsonl.zst", "csv", "txt.xz", "parquet", "arrow"])
+def test_a_datasets_rows_are_estimated_from_its_start(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(sizes, "_SAMPLED_ROWS", 50)
+    random = np.random.default_rng(0)
+    files = [tmp_path / f"{count}.{suffix}" for count in (100, 400)]
+    for path, count in zip(files, (100, 400), strict=True):
+        save_texts(path, ["".join(random.choice(list("aé語"), random.integers(150, 250))) for _ in range(count)])
+    assert sizes.estimate_rows(FileSource(DatasetEntry(name="c"), files), DataOptions()) == pytest.approx(500, rel=0.1)
+
+
+def test_a_place_from_before_datasets_were_mixed_finishes_its_pass_in_the_old_order(options):
+    followed = Followed(options | {"dataset": "a.jsonl, b.jsonl"})
+    stored = {"laps": 0, "part": 0, "row": 4, "rows": 4, "furthest": 4, "has_ended": False}
+    place = Place([Cursor(**stored), Cursor()], buffer=1)
+    start = Start(Progress(place, 0, "", [Report(), Report()]), accepts_changes=True)
+    streamed = [text for (text,) in followed.packs(followed.steps(14, start))]
+    assert sorted(streamed[:4]) == ["a4", "a5", "a6", "a7"]
+    assert sorted(streamed[4:10]) == ["a8", "a9", *texts("b", 4)]
+    assert sorted(streamed[10:]) == ["a0", "a1", "a2", "b0"]
+
+
 def test_datasets_are_drawn_by_their_chances(options):
     mixing = {"dataset": "a.jsonl, b.jsonl", "mix_strategy": "interleave_over", "interleave_probs": "0.2,0.8"}
     drawn = Counter(text[0] for text in Followed(options | mixing | {"buffer_size": 64}).texts(1000))
@@ -151,7 +191,7 @@ def test_a_resume_tokenises_one_buffer_and_opens_no_finished_file(options, monke
     monkeypatch.setattr(RowEncoder, "__call__", lambda self, batch: encoded.extend(batch) or encode(self, batch))
     monkeypatch.setattr(FileSource, "rows", lambda self: opened.extend(self.files) or rows(self))
     followed.steps(1, Start(progress))
-    assert (len(encoded), len(opened)) == (4, 1)
+    assert (len(encoded), len(set(opened))) == (4, 1)
 
 
 @pytest.mark.parametrize("dataset", ["shards, b.jsonl", "shards, shards/w.jsonl", "b.jsonl, a.jsonl, b.jsonl"])
@@ -210,6 +250,38 @@ def test_changed_data_is_refused_and_ignore_data_skip_keeps_the_place(options, t
     llamafactory_sp.train(options | {"max_steps": 3, "ignore_data_skip": True})
     stream = json.loads(Path(options["output_dir"], "checkpoint-3", "llamafactory_sp.json").read_text())["stream"]
     assert (stream["place"]["cursors"][0]["row"], stream["packs"]) == (4, 3)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "done", "changes", "expected"),
+    [
+        ("a.jsonl", 6, {"a.jsonl": texts("c", 10)}, "c0 c1"),
+        ("a.jsonl, b.jsonl", 6, {"a.jsonl": texts("c", 2)}, "c0 c1 b0"),
+        ("b.jsonl, a.jsonl", 10, {"b.jsonl": texts("c", 2)}, "c0 c1 a4"),
+        ("shards", 10, {"shards/x.jsonl": texts("c", 3)}, "c0 c1 c2 y0"),
+        ("shards", 10, {f"shards/{name}.jsonl": texts(name.upper(), 6) for name in "wxyz"}, "W0 W1"),
+    ],
+)
+def test_another_file_of_the_same_name_starts_at_its_beginning(options, tmp_path, dataset, done, changes, expected):
+    options |= {"dataset": dataset, "disable_shuffling": True}
+    progress = Followed(options).steps(done)[-1].progress
+    for name, words in changes.items():
+        write(tmp_path / name, words)
+    followed = Followed(options)
+    with pytest.raises(UserError, match=r"holds another file than the checkpoint read.*ignore_data_skip"):
+        followed.steps(1, Start(progress))
+    steps = followed.steps(len(expected.split()), Start(progress, accepts_changes=True))
+    assert [text for (text,) in followed.packs(steps)] == expected.split()
+
+
+def test_a_file_that_has_moved_grown_and_been_mended_keeps_its_place(options, tmp_path):
+    options |= {"disable_shuffling": True}
+    before = Followed(options)
+    progress = before.steps(6)[-1].progress
+    write(tmp_path / "moved" / "a.jsonl", ["mended", *texts("a", 12)[1:]])
+    after = Followed(options | {"dataset": "moved/a.jsonl"})
+    assert after.prepared.data.train.fingerprint == before.prepared.data.train.fingerprint
+    assert after.packs(after.steps(2, Start(progress))) == [["a6"], ["a7"]]
 
 
 def test_a_broken_row_far_ahead_saves_first_and_can_be_skipped(options, tmp_path, caplog):

@@ -19,23 +19,30 @@ NOT_UNICODE = (
 def open_bytes(path: Path) -> Iterator[BinaryIO]:
     """Unpacked as it is read, if its suffix names a compression."""
     try:
-        with path.open("rb") as file:
-            if (compression := COMPRESSIONS.get(path.suffix.lower())) is None:
-                yield file
-                return
-            from fsspec.compression import compr
-
-            try:
-                with compr[compression](file, mode="rb") as unpacked:
-                    yield unpacked
-            except (UserError, MemoryError):
-                raise
-            except Exception as error:  # the codecs' errors have no common base
-                raise UserError(
-                    f"{path} is cut short or damaged, or is not in {compression}: {first_line(error)}. Copy it again."
-                ) from None
+        with path.open("rb") as file, unpacking(file, path) as unpacked:
+            yield unpacked
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}.") from None
+
+
+@contextmanager
+def unpacking(file: BinaryIO, path: Path) -> Iterator[BinaryIO]:
+    """Yield the content of an open file. Its `path` tells whether it is compressed."""
+    compression = COMPRESSIONS.get(path.suffix.lower())
+    if compression is None:
+        yield file
+        return
+    from fsspec.compression import compr
+
+    try:
+        with compr[compression](file, mode="rb") as unpacked:
+            yield unpacked
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # the codecs' errors have no common base
+        raise UserError(
+            f"{path} is cut short or damaged, or is not in {compression}: {first_line(error)}. Copy it again."
+        ) from None
 
 
 @contextmanager

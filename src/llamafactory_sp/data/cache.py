@@ -7,7 +7,7 @@ import filecmp
 import json
 import logging
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -26,7 +26,8 @@ from llamafactory_sp.data.encoding import RowEncoder, encode_rows
 from llamafactory_sp.data.folders import draft_folder, remove_abandoned
 from llamafactory_sp.data.leases import Lease, remove_unless_leased
 from llamafactory_sp.data.mixing import draw_rows
-from llamafactory_sp.data.reading.row import TOO_LONG, Row
+from llamafactory_sp.data.parts import rows_of
+from llamafactory_sp.data.reading.row import Row
 from llamafactory_sp.data.reading.sources import HubStream, Source, StoredSource
 from llamafactory_sp.data.report import LISTED_PROBLEMS, Report
 from llamafactory_sp.data.samples import SCHEMA, SampleFile, Samples, Selection
@@ -144,7 +145,6 @@ class SampleCache:
         data, report = self.data, Report()
         encoder = RowEncoder(source.entry, self.tokenisation, data, self.vision)
         rows, expected = self._chosen_rows(source, folder)
-        rows = rows if data.skip_invalid_samples else _until_too_long(rows)
         progress = tqdm(
             desc="Tokenising", total=expected, unit=" rows", delay=_QUIET_SECONDS, disable=not self.shows_progress
         )
@@ -163,19 +163,12 @@ class SampleCache:
         """And about how many they are."""
         max_samples, num_samples = self.data.max_samples, source.entry.num_samples
         if num_samples is None:
-            return islice(source.rows(), max_samples), max_samples or source.expected_rows()
-        drawn = draw_rows(sum(1 for _ in source.rows()), num_samples, self.seed)[:max_samples] + 1
+            return islice(rows_of(source, self.data), max_samples), max_samples or source.expected_rows()
+        available = sum(1 for _ in rows_of(source, self.data))
+        drawn = draw_rows(source.entry.name, available, num_samples, self.seed)[:max_samples] + 1
         np.save(folder / _DRAW, drawn)
-        wanted = set(drawn.tolist())
+        wanted = set(drawn[:available].tolist())  # only repeats follow
         return (row for row in source.rows() if row.number in wanted), len(wanted)
-
-
-def _until_too_long(rows: Iterable[Row]) -> Iterator[Row]:
-    """In a compressed file, the end of such a row may lie hours away."""
-    for row in rows:
-        yield row
-        if row.problem == TOO_LONG:
-            return
 
 
 def _media_stamp(folder: Path) -> str:

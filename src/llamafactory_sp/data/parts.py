@@ -2,14 +2,17 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
+from llamafactory_sp.config.options import DataOptions
+from llamafactory_sp.data.reading.row import TOO_LONG, Row
 from llamafactory_sp.data.reading.sources import FileSource, HubStream, Source
+from llamafactory_sp.data.report import Report, Skip
 
 _MOST_ROWS = 2**40
 
@@ -35,6 +38,14 @@ def parts_of(source: Source) -> list[Part]:
     if isinstance(source, HubStream):
         return [Part(f"{name} {shard}", replace(source, shards=range(shard, shard + 1))) for shard in source.shards]
     return [Part(name, source)]
+
+
+def rows_of(source: Source, options: DataOptions) -> Iterator[Row]:
+    """Yield its rows. One that is too long is refused at once, as just reading past it takes seconds."""
+    for row in source.rows():
+        if row.problem == TOO_LONG and not options.skip_invalid_samples:
+            Report(fatal=[Skip.of(row, TOO_LONG)]).refuse_fatal(source.entry.name)
+        yield row
 
 
 class RowIds(NamedTuple):

@@ -2,9 +2,14 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from llamafactory_sp.config.text import NOT_UNICODE, is_unicode, open_bytes, open_text
-from llamafactory_sp.data.reading.row import MAX_ROW_CHARACTERS, Row, too_long
+from llamafactory_sp.data.reading.row import MAX_ROW_CHARACTERS, TOO_LONG, Row, too_long
+from llamafactory_sp.errors import UserError
+
+_SKIPPED_ROW_FACTOR = 4
+"""A row that `skip_invalid_samples` skips may be this many times as long as one that is used."""
 
 
 def read_lines(path: Path) -> Iterator[Row]:
@@ -15,13 +20,24 @@ def read_lines(path: Path) -> Iterator[Row]:
             number += 1
             if len(line) - line.endswith("\n") > MAX_ROW_CHARACTERS:
                 yield too_long(number)
-                while line and not line.endswith("\n"):
-                    line = file.readline(2**20)
+                if not line.endswith("\n") and not _skip_rest_of_line(file):
+                    raise UserError(f"{path}:{number}: {TOO_LONG}. It is too long even to be skipped.")
             elif not is_unicode(line):
                 yield Row(line=number, problem=NOT_UNICODE)
             # Files joined with `cat` carry a byte order mark in the middle, and DOS ended them with Ctrl-Z.
             elif (text := line.removesuffix("\n").removeprefix("\ufeff")).strip() not in ("", "\x1a"):
                 yield Row(text, number, len(line))
+
+
+def _skip_rest_of_line(file: TextIO) -> bool:
+    """Return whether its end came soon enough. In a compressed file it may lie hours away."""
+    room = (_SKIPPED_ROW_FACTOR - 1) * MAX_ROW_CHARACTERS
+    while room > 0:
+        piece = file.readline(min(room, 2**20))
+        if not piece or piece.endswith("\n"):
+            return True
+        room -= len(piece)
+    return False
 
 
 def count_lines(path: Path) -> int:

@@ -19,6 +19,7 @@ from llamafactory_sp.data.sampler import order_seed
 from llamafactory_sp.data.samples import SCHEMA, Sample, Samples, SampleTable, Selection
 from llamafactory_sp.data.stream.position import Cursor, Place
 from llamafactory_sp.data.stream.rows import DatasetRows, Drawn, MixedRows, hold_out_first_rows
+from llamafactory_sp.data.stream.sizes import estimate_rows
 from llamafactory_sp.data.templates.setup import Tokenisation
 
 _LEAST_PACKS = 32
@@ -61,6 +62,7 @@ class Buffers:
     def __init__(self, sources: Sequence[Source], tokenisation: Tokenisation, options: Options) -> None:
         self._sources, self._tokenisation, self._data = sources, tokenisation, options.data
         self._seed, self._shuffles = order_seed(options.trainer), options.shuffles
+        self._mixes = options.shuffles and len(sources) > 1
         self._encoders = [RowEncoder(source.entry, tokenisation, options.data, options.vision) for source in sources]
         self.names = [source.entry.name for source in sources]
         self._has_several_files = [len(parts_of(source)) > 1 for source in sources]
@@ -73,17 +75,53 @@ class Buffers:
         origins = [(self.names[dataset], row.number) for dataset, row, _ in self._held_out.rows]
         return cut_for_evaluation(Encoded(encoding.batches, origins), self._tokenisation.stage, self._data), report
 
+    def rewind_other_files(self, place: Place) -> list[int]:
+        """Move the cursors back that stand in other files than they have marked. Return their datasets."""
+        rewound = []
+        for number, cursor in enumerate(place.cursors):
+            dataset = self._rows(number, cursor)
+            if not cursor.furthest:  # all of it lies ahead, and may change
+                cursor.first_marks = []
+            if not cursor.first_marks or dataset.has_same_part():  # early checkpoints have no marks
+                continue
+            if not dataset.has_same_start():
+                self._start_again(number, place)
+                rewound.append(number)
+            elif cursor.marks:  # only that one file of the dataset is another
+                cursor.rows -= cursor.row
+                cursor.row = 0
+                cursor.marks = []
+                rewound.append(number)
+        return rewound
+
     def read(self, place: Place | None = None) -> Iterator[Buffer]:
-        """Without end."""
-        place = deepcopy(place) or Place([Cursor() for _ in self._sources])
-        seeds = ([self._seed, _FILES, number] if self._shuffles else None for number in range(len(self._sources)))
-        datasets = [
-            DatasetRows(source, cursor, self._held_out.counts, self._data.max_samples, seed)
-            for source, cursor, seed in zip(self._sources, place.cursors, seeds, strict=True)
-        ]
-        rows = MixedRows(datasets, place, self._data)
+        """Yield the buffers from that place on, without end."""
+        place = deepcopy(place) or Place([self._new_cursor(number) for number in range(len(self._sources))])
+        datasets = [self._rows(number, cursor) for number, cursor in enumerate(place.cursors)]
+        for dataset in datasets:
+            if not dataset.cursor.first_marks:
+                dataset.mark_first_rows()
+        rows = MixedRows(datasets, place, self._data, mixes=self._mixes)
         while True:
             yield self._fill(rows, place)
+
+    def _rows(self, dataset: int, cursor: Cursor) -> DatasetRows:
+        seed = [self._seed, _FILES, dataset] if self._shuffles else None
+        return DatasetRows(self._sources[dataset], cursor, self._held_out.counts, self._data, seed)
+
+    def _new_cursor(self, dataset: int) -> Cursor:
+        cursor = Cursor()
+        if self._mixes:
+            self._rows(dataset, cursor).expect(estimate_rows(self._sources[dataset], self._data))
+        return cursor
+
+    def _start_again(self, dataset: int, place: Place) -> None:
+        """Put one dataset at its beginning, to be mixed with what is left of the others."""
+        for cursor in place.cursors:
+            if cursor.expected is not None:
+                cursor.expected = max(cursor.expected - cursor.drawn, 1)
+                cursor.drawn = 0
+        place.cursors[dataset] = self._new_cursor(dataset)
 
     def _fill(self, rows: MixedRows, place: Place) -> Buffer:
         data, start, random = self._data, deepcopy(place), np.random.default_rng([self._seed, _BUFFERS, place.buffer])

@@ -1,13 +1,12 @@
 """From the training datasets to a stream, and the samples that `val_size` takes out of it."""
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import xxhash
 
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.data.parts import parts_of
+from llamafactory_sp.data.parts import parts_of, rows_of
 from llamafactory_sp.data.reading.sources import Source
 from llamafactory_sp.data.report import Report
 from llamafactory_sp.data.sampler import order_seed
@@ -17,8 +16,6 @@ from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import refuse
-
-logger = logging.getLogger(__name__)
 
 FINGERPRINT_PREFIX = "stream "
 
@@ -45,9 +42,8 @@ def open_stream(
                 if source.entry.num_samples
             )
             if len(sources) > 1:  # the stream may take days to reach the last
-                refuse(f"The dataset {one.entry.name} is empty." for one in sources if next(one.rows(), None) is None)
-            if len(sources) > 1 and data.mix_strategy == "concat" and options.shuffles:
-                logger.warning("A stream trains on one dataset after the other. To mix them, set mix_strategy.")
+                empty = [source for source in sources if next(rows_of(source, data), None) is None]
+                refuse(f"The dataset {source.entry.name} is empty." for source in empty)
             buffers, fingerprint = Buffers(sources, tokenisation, options), _fingerprint(sources, options)
             if data.val_size:
                 held_out, report = buffers.held_out()
@@ -55,7 +51,7 @@ def open_stream(
 
 
 def _fingerprint(sources: Sequence[Source], options: Options) -> str:
-    """Checkpoints store it, so it must never change. It leaves the content out: a file may be mended ahead."""
+    """Checkpoints store it, so it must never change. The cursors' marks stand for the files' content."""
     names = [[part.name for part in parts_of(source)] for source in sources]
     rows = int(options.data.val_size), options.data.max_samples, options.shuffles and order_seed(options.trainer)
     return FINGERPRINT_PREFIX + xxhash.xxh3_128_hexdigest(repr((names, rows)).encode())

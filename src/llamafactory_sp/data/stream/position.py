@@ -1,6 +1,6 @@
 """How far a stream has come. Checkpoints store it under these names, so they must never change."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from llamafactory_sp.data.report import Report
 
@@ -20,6 +20,14 @@ class Cursor:
     """The most that `rows` has been. Up to here, rows have been counted in the report."""
     has_ended: bool = False
     """In this pass of the stream."""
+    drawn: int = 0
+    """The rows that this lap has given to training, which leaves out those that are held out."""
+    expected: int | None = None
+    """About how many it gives in all. Without that for every dataset, `concat` reads one after the other."""
+    marks: list[int] = field(default_factory=list)
+    """Those of the first rows of the current part, as far as it has been read."""
+    first_marks: list[int] = field(default_factory=list)
+    """Those of the first rows of the dataset."""
 
 
 @dataclass

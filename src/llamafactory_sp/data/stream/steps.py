@@ -1,5 +1,6 @@
 """Cutting a stream's packs into optimizer steps, from its start or from where a checkpoint left it."""
 
+import logging
 from collections.abc import Iterator
 from copy import deepcopy
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from llamafactory_sp.data.samples import Sample
 from llamafactory_sp.data.stream.buffers import Buffer, Buffers
 from llamafactory_sp.data.stream.position import Progress
 from llamafactory_sp.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 _ROWS_WITHOUT_A_SAMPLE = 100_000
 """A dataset that starts with this many is taken for a mistake, and not searched to its end."""
@@ -46,6 +49,7 @@ class Start(NamedTuple):
 
 def steps_by_buffer(buffers: Buffers, start: Start, packs_per_step: int) -> Iterator[list[Step]]:
     """The steps that each buffer completes, without end. A step may span buffers and passes, so none is short."""
+    start = _in_present_files(buffers, start)
     packs: list[list[Streamed]] = []
     skipped: list[Skipped] = []
     for buffer, before, totals in counted_buffers(buffers, start.progress):
@@ -79,6 +83,23 @@ def counted_buffers(buffers: Buffers, progress: Progress | None) -> Iterator[tup
         elif buffer.place.passes > last_fruitful + 1:
             raise UserError("Every row of the stream is now skipped. Check the data options with `inspect`.")
         yield buffer, before, totals
+
+
+def _in_present_files(buffers: Buffers, start: Start) -> Start:
+    """Return the start, with any file that has taken the name of the checkpoint's at its beginning."""
+    if start.progress is None:
+        return start
+    progress = deepcopy(start.progress)
+    for dataset in buffers.rewind_other_files(progress.place):
+        finding = (
+            f"The training data has changed: {buffers.names[dataset]} holds another file than the checkpoint read."
+        )
+        if not start.accepts_changes:
+            raise UserError(f"{finding} Restore it. Or set ignore_data_skip: true, which reads it from its beginning.")
+        logger.info("%s It is read from its beginning.", finding)
+        if progress.place.cursors[dataset].furthest == 0:
+            progress.reports[dataset] = Report()
+    return start._replace(progress=progress)
 
 
 def _already_trained(buffer: Buffer, digest: str, start: Start) -> int:
