@@ -5,6 +5,7 @@ import fcntl
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 from collections import Counter
 from pathlib import Path
@@ -12,6 +13,8 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
+from tokenizers import normalizers
+from transformers import AutoTokenizer
 
 from llamafactory_sp import UserError
 from llamafactory_sp.data import cache, encoding
@@ -246,6 +249,55 @@ def test_tokenized_path_is_written_then_loaded_without_the_files(plain, tmp_path
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match=r"format version 99.*Upgrade"):
         Prepared(options)
+
+
+OWN_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role | replace('assistant', 'ROLE') }}\n"
+    "{{ message.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>ROLE\n{% endif %}"
+)
+
+
+def rename_role(tokenizer):
+    tokenizer.chat_template = OWN_TEMPLATE.replace("ROLE", "model")
+
+
+def change_end_token(tokenizer):
+    tokenizer.eos_token = "<|im_end|>"
+
+
+def lower_case(tokenizer):
+    tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
+
+
+@pytest.mark.parametrize(
+    ("settings", "change", "refused_for"),
+    [
+        ({"template": None}, rename_role, "chat template"),
+        ({"template": None}, change_end_token, None),
+        ({"template": "default"}, rename_role, None),
+        ({"template": "default"}, change_end_token, "start or end token"),
+        ({"template": "default"}, lower_case, "tokenizer"),
+        ({"template": None, "stage": "pt", "dataset": "a.txt"}, change_end_token, "start or end token"),
+    ],
+)
+def test_tokenized_path_is_refused_if_the_model_would_now_give_other_tokens(
+    plain, tmp_path, settings, change, refused_for
+):
+    model = shutil.copytree(plain["model_name_or_path"], tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.chat_template = OWN_TEMPLATE
+    tokenizer.save_pretrained(model)
+    (tmp_path / "a.txt").write_text("A text.")
+    options = plain | settings | {"model_name_or_path": model, "tokenized_path": tmp_path / "kept"}
+    written = Prepared(options).samples()
+    change(tokenizer)
+    tokenizer.save_pretrained(model)
+    if refused_for:
+        with pytest.raises(UserError, match=f"kept was written with another {refused_for} than"):
+            Prepared(options)
+    else:
+        assert Prepared(options).samples() == Prepared(options | {"tokenized_path": None}).samples() == written
 
 
 def test_a_stored_folder_of_format_1_opens(data_options):

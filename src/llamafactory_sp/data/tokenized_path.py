@@ -20,6 +20,7 @@ from llamafactory_sp.data.reading.sources import MemorySource
 from llamafactory_sp.data.report import LISTED_PROBLEMS, Report
 from llamafactory_sp.data.samples import SCHEMA, SampleFile, Samples, by_dataset, record_batch
 from llamafactory_sp.data.templates.setup import Tokenisation
+from llamafactory_sp.data.templates.table import TEMPLATES
 from llamafactory_sp.errors import UserError, first_line, refuse
 
 FORMAT_VERSION = 3
@@ -33,6 +34,8 @@ _COMPARED_IF_GIVEN = (
     *("split_special_tokens", "image_max_pixels", "image_min_pixels", "video_max_pixels", "video_min_pixels"),
     *("video_fps", "video_maxlen", "split_turns", "sample_by", "eval_on_each_dataset"),
 )
+_PROBE = "  It's 1234567.89 o'clock,\tÀ\u0301 ﬁne DAY!\r\n\n你好，世界 snake_case(x) 🙂  "
+"""Its tokens show how a tokenizer normalises, splits and merges. Folders store their digest: never change it."""
 
 
 def save_tokenized(folder: Path, splits: Mapping[str, Samples], options: Options, tokenisation: Tokenisation) -> None:
@@ -48,6 +51,7 @@ def save_tokenized(folder: Path, splits: Mapping[str, Samples], options: Options
             "splits": list(splits),
             **({"eval_datasets": list(apart)} if apart else {}),
             "settings": _settings(options, tokenisation),
+            "tokenizer_digests": _tokenizer_digests(options, tokenisation),
         }
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
@@ -67,6 +71,13 @@ def load_tokenized(folder: Path, options: Options, tokenisation: Tokenisation) -
         for name, value in wanted.items()
         if stored.get(name, value) != value
         and (name in options.given or name not in _COMPARED_IF_GIVEN + FAMILY_OPTIONS)
+    )
+    stored_digests = manifest.get("tokenizer_digests", {})  # early folders have none
+    refuse(
+        f"tokenized_path {folder} was written with another {name} than {options.model.model_name_or_path} now has. "
+        "Restore it, or choose a new folder."
+        for name, digest in _tokenizer_digests(options, tokenisation).items()
+        if stored_digests.get(name, digest) != digest
     )
     return {
         split: [
@@ -125,6 +136,22 @@ def _settings(options: Options, tokenisation: Tokenisation) -> dict[str, Any]:
     if not tokenisation.stage.takes_chats:  # here packing shapes the samples themselves
         settings |= {"packing": tokenisation.stage.packs(options.data), "neat_packing": options.data.neat_packing}
     return json.loads(json.dumps(settings))
+
+
+def _tokenizer_digests(options: Options, tokenisation: Tokenisation) -> dict[str, str]:
+    """Return a digest of each thing in the model's files that decides the tokens, besides the vocabulary."""
+    tokenizer = tokenisation.tokenizer
+    parts: dict[str, object] = {"tokenizer": tokenizer.backend_tokenizer.encode(_PROBE, add_special_tokens=False).ids}
+    end_tokens = {"bos_token": tokenizer.bos_token, "eos_token": tokenizer.eos_token}
+    if not tokenisation.stage.takes_chats:
+        parts["start or end token"] = tokenisation.text_ends
+    elif options.data.template in TEMPLATES:
+        parts["start or end token"] = end_tokens
+    else:
+        source = str(tokenisation.own_chat_template)
+        parts["chat template"] = tokenisation.own_chat_template
+        parts["start or end token"] = {name: token for name, token in end_tokens.items() if name in source}
+    return {name: xxhash.xxh3_64_hexdigest(json.dumps(part, sort_keys=True).encode()) for name, part in parts.items()}
 
 
 def _write_samples(path: Path, samples: Samples, schema: pa.Schema) -> None:

@@ -22,7 +22,9 @@ def describe_model(options: Options, stage: DataStage) -> ModelDescription:
     model, adapters = options.model, options.lora.adapter_name_or_path
     config, tokenizer = load_config(model, adapters, options.data.cutoff_len), load_tokenizer(model, adapters)
     processor = load_processor(config, tokenizer, model)
+    own_chat_template = tokenizer.chat_template
     tokenisation = set_up_tokenisation(tokenizer, media_of(config, processor), stage, options.data, model)
+    tokenisation = tokenisation._replace(own_chat_template=own_chat_template)
     size = needed_vocabulary(config, tokenizer, model, adapters)
     stray = size if size < len(tokenizer) else None
     return ModelDescription(

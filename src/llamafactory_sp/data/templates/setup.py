@@ -1,7 +1,7 @@
 """Choosing the chat format, and fitting the tokenizer to it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import NamedTuple
 
@@ -46,6 +46,8 @@ class Tokenisation(NamedTuple):
     """A multimodal checkpoint's, which is saved again even if no media was trained on."""
     has_new_tokens: bool = False
     """From the options or the template, even if they fill spare places in the embeddings."""
+    own_chat_template: str | Mapping[str, str] | None = None
+    """The model's, as it was loaded. The tokenizer holds the one that will be saved."""
 
     def content_key(self) -> object:
         """What decides the tokens, besides the tokenizer, the options, the rows and the day."""
