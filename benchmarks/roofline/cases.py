@@ -19,7 +19,7 @@ class Model:
     layer_types: tuple[str, ...] = ()
     """The pattern that repeats, if the layers are of several kinds."""
     lora_targets: tuple[str, ...] = _ATTENTION + _MLP
-    """The decoder's linear layers, which is what `lora_target: all` means."""
+    """The decoder's linear layers. Both trainers adapt these and no routed experts."""
     tower: dict = field(default_factory=dict)
 
     def cut_to(self, layers):

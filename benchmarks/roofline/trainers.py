@@ -29,6 +29,7 @@ def trace_ours(case, folder, rows):
     }
     if case.uses_lora:
         options["lora_rank"] = LORA_RANK
+        options["lora_target"] = case.model.lora_targets
     if case.ranks > 1:
         options["fsdp"] = True
     if case.images:

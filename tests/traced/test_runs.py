@@ -84,7 +84,7 @@ def test_experts_multiply_in_16_bits_without_fused_kernels_too(tmp_path):
 
 
 def test_a_token_of_llama_4_meets_only_its_own_expert(tmp_path):
-    step = last_step(tmp_path, {}, [4096], "llama4_text")
+    step = last_step(tmp_path, {"lora_target": "q_proj"}, [4096], "llama4_text")
     one_pass = 2 * (2 * 4096 * 3 * 5120 * 8192)
     assert sum(kernel.flops for kernel in step.kernels if kernel.name == "_grouped_mm") == 3 * one_pass
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -9,14 +10,21 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import ParamWrapper
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
+from llamafactory_sp.config.options import LoraOptions, VisionOptions
 from llamafactory_sp.families import TEXT_FAMILIES, VISION_FAMILIES
-from llamafactory_sp.models.adapters import load_adapter
+from llamafactory_sp.models import tuning
+from llamafactory_sp.models.adapters import load_adapter, merge_adapters
+from llamafactory_sp.models.lora_targets import choose_targets
+from llamafactory_sp.models.saved.merging import why_vllm_refuses
+from llamafactory_sp.models.tuning import add_adapter
 from tests.support.engines import ENGINES
-from tests.support.models import VOCABULARY_SIZE, token_rows
+from tests.support.models import FAMILY_SETTINGS, VOCABULARY_SIZE, tiny_config, token_rows
 from tests.support.sweep import swept
 from tests.support.training import (
     ONE_REVEALING_STEP,
@@ -36,6 +44,7 @@ ROWS = token_rows((21, 10), (9, 9))
 WITH_NEW_TOKEN = [*ROWS[:1], {"input_ids": [5, NEW, 6, NEW, 7], "labels": [-100, NEW, 6, NEW, 7]}]
 IDS = torch.tensor([ROWS[0]["input_ids"]])
 SHARDING = ("zero3", "fsdp2")
+WITH_EXPERTS = [family for family, settings in FAMILY_SETTINGS.items() if any("experts" in name for name in settings)]
 
 
 @pytest.fixture
@@ -158,7 +167,10 @@ def test_embeddings_that_an_adapter_brings_frozen_stay_in_it(tiny_model, step_of
 @pytest.mark.parametrize(
     ("family", "targets", "engine"),
     [
-        ("qwen3_moe", "gate_proj,up_proj,down_proj", "ddp"),
+        ("qwen3_moe", "all", "ddp"),
+        *(swept(family, "all", "ddp") for family in WITH_EXPERTS if family != "qwen3_moe"),
+        *(swept(family, "all", engine) for family in ("mixtral", "gpt_oss", "llama4_text") for engine in SHARDING),
+        swept("qwen3_moe", "gate_proj,up_proj,down_proj", "ddp"),
         *(swept("qwen3_moe", "q_proj,gate_proj,up_proj,down_proj", engine) for engine in ("zero2", *SHARDING)),
         swept("mixtral", "w1,w2,w3", "ddp"),
         swept("gpt_oss", "gate_up_proj,down_proj", "ddp"),
@@ -180,7 +192,7 @@ def test_routed_experts_are_adapted(tiny_model, step_of, tmp_path, family, targe
     assert_export_is_like(load_with_adapter(base, adapter), base, adapter, tmp_path / "merged")
     merged, plain = (dict(load_stock(one).named_parameters()) for one in (tmp_path / "merged", base))
     assert not any(merged[name].equal(one) for name, one in plain.items() if ".experts." in name and one.dim() == 3)
-    if family == "qwen3_moe":
+    if family == "qwen3_moe" and targets != "all":
         stock = get_peft_model(load_stock(base), LoraConfig(target_modules=targets.split(","), lora_alpha=16))
         assert shapes_and_scales(before) == shapes_and_scales(stock)
 
@@ -195,15 +207,137 @@ def test_half_of_a_joined_expert_tensor_is_refused(tiny_model, step_of):
         llamafactory_sp.train(step_of(tiny_model("qwen3_moe")) | {"lora_target": "up_proj"}, train_dataset=ROWS)
 
 
-def test_a_run_says_that_all_leaves_the_experts_out(tiny_model, step_of, caplog):
-    llamafactory_sp.train(options := step_of(tiny_model("qwen3_moe")), train_dataset=ROWS)
-    assert "name experts.down_proj,experts.gate_up_proj under lora_target" in caplog.text
-    assert not any("experts" in name for name in load_file(Path(options["output_dir"], WEIGHTS)))
+def with_new_adapter(model, vision=VisionOptions(), **lora):  # noqa: B008
+    return add_adapter(model, LoraOptions(**lora), vision, has_new_tokens=False)
 
 
-def test_dropout_on_experts_is_refused(tiny_model, step_of):
-    with pytest.raises(llamafactory_sp.UserError, match=r"lora_dropout.*adapts the routed experts"):
-        llamafactory_sp.train(step_of(tiny_model("deepseek_v3")) | {"lora_dropout": 0.1}, train_dataset=ROWS)
+def without_weights(family):
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(tiny_config(family))
+
+
+def ranks_of_stacks(model):
+    wrappers = (module for module in model.modules() if isinstance(module, ParamWrapper))
+    return {(one.parameter_name, one.r["default"], one.scaling["default"]) for one in wrappers}
+
+
+@pytest.mark.parametrize("family", WITH_EXPERTS)
+def test_all_reaches_the_routed_experts_of_every_family(family):
+    first = ("up_proj", 8, 2.0) if family == "nemotron_h" else ("gate_up_proj", 16, 2.0)
+    assert ranks_of_stacks(with_new_adapter(without_weights(family))) == {first, ("down_proj", 8, 2.0)}
+
+
+def test_experts_that_train_in_full_get_no_adapter():
+    model = with_new_adapter(without_weights("qwen3_moe"), additional_target=("layers.0.mlp",))
+    adapted = {name for name, module in model.named_modules() if isinstance(module, ParamWrapper)}
+    assert {name.split(".layers.")[1] for name in adapted} == {"1.mlp.experts", "1.mlp.experts.base_layer"}
+
+
+@pytest.mark.parametrize("setting", [{"lora_dropout": 0.1}, {"use_dora": True}], ids=str)
+@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
+def test_what_peft_cannot_do_on_experts_is_refused_with_targets_that_work(tiny_model, family, setting):
+    model = load_stock(tiny_model(family))
+    with pytest.raises(llamafactory_sp.UserError, match=f"routed experts.*Remove {next(iter(setting))}, or") as refusal:
+        with_new_adapter(model, **setting)
+    targets = str(refusal.value).rpartition("lora_target: ")[2].removesuffix(".").split(",")
+    assert "o_proj" in targets
+    assert not ranks_of_stacks(with_new_adapter(model, lora_target=tuple(targets), **setting))
+
+
+def test_all_reaches_a_projector_that_is_not_frozen(tiny_model):
+    vision = VisionOptions(freeze_multi_modal_projector=False)
+    model = with_new_adapter(load_stock(tiny_model("qwen2_vl")), vision)
+    trained = {name for name, weight in model.named_parameters() if weight.requires_grad and "visual" in name}
+    assert {name.split("visual.")[1].split(".lora_")[0] for name in trained} == {"merger.mlp.0", "merger.mlp.2"}
+    assert "projector" in why_vllm_refuses(model)
+    with pytest.raises(llamafactory_sp.UserError, match="Set additional_target: multi_modal_projector"):
+        with_new_adapter(load_stock(tiny_model("gemma3")), vision)
+
+
+@pytest.mark.parametrize(
+    ("family", "engine", "settings"),
+    [
+        ("mixtral", "ddp", {"lora_dropout": 0.1}),
+        swept("qwen3_moe", "zero3", {}),
+        swept("qwen3_5_moe_text", "fsdp2", {}),
+        swept("qwen2_vl", "ddp", {"freeze_multi_modal_projector": False}),
+    ],
+    ids=str,
+)
+def test_a_checkpoint_from_when_all_meant_less_resumes(
+    tiny_model, step_of, tmp_path, monkeypatch, family, engine, settings
+):
+    def as_it_once_was(model, lora, vision):
+        return choose_targets(model, replace(lora, lora_dropout=0.0), VisionOptions())._replace(stacks=[])
+
+    options = step_of(tiny_model(family), engine) | settings | {"optim": "adamw_torch", "learning_rate": 0.01}
+    options |= {"max_steps": 3, "save_strategy": "steps", "save_steps": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr(tuning, "choose_targets", as_it_once_was)
+        train(options, ROWS)
+    checkpoint = Path(options["output_dir"], "checkpoint-1")
+    resumed = options | {"output_dir": str(tmp_path / "next"), "resume_from_checkpoint": str(checkpoint)}
+    train(resumed, ROWS)
+    assert logged(resumed, "loss") == pytest.approx(logged(options, "loss"), rel=1e-5)
+    assert load_file(tmp_path / "next" / WEIGHTS).keys() == load_file(checkpoint / WEIGHTS).keys()
+
+
+@pytest.mark.sweep
+def test_all_trains_the_experts_of_a_quantised_base(tiny_model, step_of):
+    base = tiny_model("mixtral", hidden_size=64, head_dim=16, intermediate_size=64)
+    train(options := step_of(base) | {"quantization_bit": 4}, ROWS)
+    stored = load_file(Path(options["output_dir"], WEIGHTS))
+    assert any(matrix.any() for name, matrix in stored.items() if ".experts." in name and "lora_B" in name)
+
+
+@pytest.mark.parametrize(
+    ("family", "width", "stacks", "version", "first_meets_rows"),
+    [
+        ("qwen3_moe", 16, ["gate_up_proj"], "0.18.1", True),  # square
+        ("qwen3_moe", 16, ["gate_up_proj"], None, True),
+        ("qwen3_moe", 16, ["gate_up_proj"], "0.19.0", True),
+        ("qwen3_moe", 16, ["gate_up_proj"], "0.19.1", False),
+        ("qwen3_moe", 16, ["gate_up_proj", "down_proj"], "0.18.1", True),
+        ("qwen3_moe", 16, ["gate_up_proj", "down_proj"], "0.18.1", False),  # saved again by a later release
+        ("nemotron_h", 16, ["up_proj", "down_proj"], "0.18.2.dev0@abc", True),
+        ("gpt_oss", 32, ["down_proj"], "0.18.1", True),  # square, and [E, in, out]
+        ("gpt_oss", 32, ["down_proj"], "0.19.0", False),
+    ],
+    ids=str,
+)
+def test_an_adapter_on_experts_merges_as_in_the_peft_that_wrote_it(
+    tmp_path, family, width, stacks, version, first_meets_rows
+):
+    size = "intermediate_size" if family == "gpt_oss" else "moe_intermediate_size"
+    model = AutoModelForCausalLM.from_config(tiny_config(family, **{size: width}))
+    targets = [f"experts.{stack}" for stack in stacks]
+    settings = {"peft_type": "LORA", "r": 3, "lora_alpha": 6, "target_modules": [], "target_parameters": targets}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings | ({"peft_version": version} if version else {})))
+    stored, expected = {}, {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    for name, weight in expected.items():
+        module, _, stack = name.rpartition(".")
+        if name.endswith(tuple(f".{target}" for target in targets)):
+            count, inputs, outputs = weight.shape if first_meets_rows else weight.mT.shape
+            first, second = torch.randn(count * 3, inputs), torch.randn(outputs, 3 * count)
+            key = f"base_model.model.{module}" + ".base_layer" * (stack != stacks[-1])
+            stored |= {f"{key}.lora_A.weight": first, f"{key}.lora_B.weight": second}
+            for expert in range(count):
+                update = 2 * second[:, expert::count] @ first[3 * expert : 3 * expert + 3]
+                weight[expert] += update.T if first_meets_rows else update
+    save_file(stored, tmp_path / WEIGHTS)
+    torch.testing.assert_close(dict(merge_adapters(model, [str(tmp_path)]).named_parameters()), expected)
+
+
+@pytest.mark.parametrize(("target", "stays_tied"), [("q_proj", True), ("lm_head", False)])
+def test_merging_says_that_a_tie_is_lost_only_if_it_is(tiny_model, tmp_path, recwarn, caplog, target, stays_tied):
+    base = tiny_model(tie_word_embeddings=True)
+    adapter = save_adapter(base, tmp_path, target_modules=[target])
+    merged = merge_adapters(load_stock(base), [str(adapter)])
+    assert (merged.lm_head.weight is merged.model.embed_tokens.weight) == stays_tied
+    assert merged.config.tie_word_embeddings == stays_tied
+    said = caplog.text + " ".join(str(warning.message) for warning in recwarn)
+    assert ("no longer tied" in said) != stays_tied
+    torch.testing.assert_close(merged(IDS).logits, load_with_adapter(base, adapter)(IDS).logits)
 
 
 def in_old_names(tensors):

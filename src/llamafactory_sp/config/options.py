@@ -145,7 +145,7 @@ class LoraOptions(Section):
     lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout before the adapter."""
     lora_target: tuple[str, ...] = ("all",)
-    """The layers to adapt. `all` is every linear layer but the head, the projector and a frozen vision tower."""
+    """The layers to adapt. `all` is the routed experts and every linear layer but the head, except in frozen parts."""
     additional_target: tuple[str, ...] = ()
     """Modules to train in full and save with the adapter. New tokens always add the embeddings and the head."""
     loraplus_lr_ratio: Annotated[float, Field(gt=0)] | None = None

@@ -2,13 +2,18 @@
 
 import re
 from collections import defaultdict
+from pathlib import Path
 from typing import NamedTuple
 
+import peft
 from peft import LoraConfig, load_peft_weights
 from torch import Tensor, nn
 
 from llamafactory_sp.models.expert_adapters import stack_settings, stack_weights
+from llamafactory_sp.models.turned_adapters import turn_back
 
+BASE_CHANGES = "base_model_changes.json"
+"""An adapter has no model config, so this file of ours holds what training changed in it."""
 PREFIX = "base_model.model."
 _NESTING = ("model", "language_model", "vision_model")  # the levels that releases of transformers have moved about
 _COPIES = re.compile(r"\.(original_module|modules_to_save)\.")
@@ -41,7 +46,12 @@ def read_adapter(model: nn.Module, name: str) -> Adapter:
         settings.modules_to_save = settings.modules_to_save and [places.of(one) for one in settings.modules_to_save]
         for patterns in ("rank_pattern", "alpha_pattern"):
             setattr(settings, patterns, {places.of(key): value for key, value in getattr(settings, patterns).items()})
-    return Adapter(settings, weights, weights.keys() == in_files.keys())
+    # Ours never need it, though one that continued an old adapter states that one's version of PEFT.
+    is_ours = Path(name, BASE_CHANGES).is_file()
+    turned = {} if is_ours else turn_back(model, settings, weights, PREFIX)
+    if turned:
+        settings.peft_version = peft.__version__
+    return Adapter(settings, weights | turned, weights.keys() == in_files.keys() and not turned)
 
 
 class _Places:

@@ -17,13 +17,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.errors import UserError, first_line
-from llamafactory_sp.models.adapter_files import PREFIX, Adapter, read_adapter
+from llamafactory_sp.models.adapter_files import BASE_CHANGES, PREFIX, Adapter, read_adapter
 from llamafactory_sp.models.anatomy import Model, token_layers
 
 logger = logging.getLogger(__name__)
 
-BASE_CHANGES = "base_model_changes.json"
-"""An adapter has no model config, so this file holds what training changed in it."""
 _FORMAT_VERSION = 1
 
 
@@ -119,18 +117,30 @@ def _with_every_token(model: PreTrainedModel, adapter: Adapter, name: str, has_n
 
 
 def merge_adapters(model: PreTrainedModel, names: Sequence[str]) -> PreTrainedModel:
-    if not names:
-        return model
-    head = model.get_output_embeddings()
-    was_tied = head.weight is model.get_input_embeddings().weight
+    for name in names:
+        model = _merge_adapter(model, name)
+    return model
+
+
+def _merge_adapter(model: PreTrainedModel, name: str) -> PreTrainedModel:
+    """Tied embeddings stay tied, unless the adapter makes them differ from the head."""
+    embedding, head = token_layers(model)
+    was_tied = head.weight is embedding.weight
     if was_tied:
         # An adapter on one of a tied pair must not be merged into the other.
         head.weight = type(head.weight)(head.weight.detach().clone())
-    for name in names:
-        model = load_adapter(model, name).merge_and_unload()
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    adapted = load_adapter(model, name)
+    _state_tie(model, is_tied=False)  # or PEFT would take that copy for a lost tie, and warn
+    model = adapted.merge_and_unload()
+    embedding, head = token_layers(model)
     if was_tied and head.weight.equal(embedding.weight):
         head.weight = embedding.weight
-    for config in (model.config, model.config.get_text_config()):
-        config.tie_word_embeddings = head.weight is embedding.weight
+    elif was_tied:
+        logger.info("%s trains the embeddings and the head apart, so they are no longer tied.", name)
+    _state_tie(model, is_tied=head.weight is embedding.weight)
     return model
+
+
+def _state_tie(model: PreTrainedModel, *, is_tied: bool) -> None:
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = is_tied

@@ -28,7 +28,7 @@ State = dict[str, Tensor]
 
 STACKED_IN_VLLM = ("gpt_oss", "gemma4", "qwen3_vl_moe", "qwen3_5_moe", "qwen3_omni_moe", "qwen3_omni_moe_thinker")
 """The model types for which vLLM takes PEFT's stacked form, and no other."""
-_GATE_UP_PATTERN = r"experts\.gate_up_proj"
+GATE_UP_PATTERN = r"experts\.gate_up_proj"
 _STACKS = ("gate_up_proj", "down_proj")
 
 
@@ -111,8 +111,8 @@ def stack_settings(settings: LoraConfig, weights: State) -> None:
     alphas = settings.alpha_pattern or {}
     alpha = alphas.get(get_pattern_key(list(alphas), gate), settings.lora_alpha)
     # The first pattern that matches counts, and PEFT adds its own last.
-    settings.rank_pattern = (settings.rank_pattern or {}) | {_GATE_UP_PATTERN: len(weights[key])}
-    settings.alpha_pattern = alphas | {_GATE_UP_PATTERN: alpha}
+    settings.rank_pattern = (settings.rank_pattern or {}) | {GATE_UP_PATTERN: len(weights[key])}
+    settings.alpha_pattern = alphas | {GATE_UP_PATTERN: alpha}
 
 
 def _split_layer(weights: State, module: str, num_experts: int, names: ExpertNames) -> None:
@@ -158,7 +158,7 @@ def _settings_by_expert(saved: dict[str, Any], model: PreTrainedModel, names: Ex
     scales = _scales_outside_experts(model) | {rf"experts\.(down_proj|\d+\.{names.down})": down}
     alphas = {pattern: scale.alpha for pattern, scale in scales.items() if scale.alpha != gate_up.alpha}
     if saved["use_rslora"]:  # PEFT would double alpha along with the rank, and then divide by the rank's root
-        alphas[_GATE_UP_PATTERN] = gate_up.alpha * math.sqrt(2)
+        alphas[GATE_UP_PATTERN] = gate_up.alpha * math.sqrt(2)
     linear_layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     unadapted = {name.rpartition(".")[2] for name in linear_layers}  # an adapted one is now called base_layer
     projections = (names.gate, names.up, names.down)

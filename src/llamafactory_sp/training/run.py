@@ -19,6 +19,7 @@ from llamafactory_sp.distributed.heartbeat import heartbeat
 from llamafactory_sp.distributed.world import World, join_world, timeout_of_new_groups
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.models.description import describe_model
+from llamafactory_sp.training.checkpoints.adapter_targets import with_targets_of
 from llamafactory_sp.training.checkpoints.identity import check_resumable, first_day, identify, stream_start
 from llamafactory_sp.training.checkpoints.lock import holding_folder
 from llamafactory_sp.training.checkpoints.record import RunIdentity, read_record
@@ -83,6 +84,7 @@ def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> d
         with world.together():
             if world.rank == 0:
                 introduce(data, tokenisation, folder)
+        options = with_targets_of(resumed, options, description.config)
         options, layout, estimated_job = fit_into_memory(options, layout, data, resumed)
 
         with advising_on_memory(options, layout, data, []):

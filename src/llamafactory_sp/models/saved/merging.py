@@ -14,6 +14,7 @@ from llamafactory_sp.models.adapter_files import PREFIX
 from llamafactory_sp.models.anatomy import token_layers, without_adapter
 from llamafactory_sp.models.expert_adapters import STACKED_IN_VLLM, adapted_stacks, has_every_stack, names_by_expert
 from llamafactory_sp.models.loading import load_weights
+from llamafactory_sp.models.parts import Part, Parts
 from llamafactory_sp.models.saved.form import State
 
 _WRAPPERS = re.compile(r"\.base_layer(?=\.)|\.modules_to_save\.[^.]+")
@@ -29,6 +30,9 @@ def why_vllm_refuses(model: PeftModel) -> str:
         return "it uses DoRA"
     if settings.lora_bias or settings.bias != "none":
         return "it trains biases"
+    parts = Parts(base)
+    if any(parts.of(name) != Part.LANGUAGE for name, layer in base.named_modules() if isinstance(layer, LoraLayer)):
+        return "it adapts the vision tower or the projector"  # by default vLLM would ignore those matrices
     if not any(adapted_stacks(base).values()):
         return ""
     is_taken_stacked = base.config.model_type in STACKED_IN_VLLM and has_every_stack(base)

@@ -1,0 +1,155 @@
+"""What `lora_target` names in a model.
+
+The routed experts of a layer are no modules. They are a few stacks, each a tensor with one matrix for every expert.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from torch import Size, Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from llamafactory_sp.config.options import LoraOptions, VisionOptions
+from llamafactory_sp.errors import UserError, nearest_hint
+from llamafactory_sp.families import decoder_of
+from llamafactory_sp.models.parts import Part, Parts
+
+_GATE_UP = "gate_up_proj"
+_FORMER_LAYERS = {_GATE_UP: (("gate_proj", "up_proj"), ("w1", "w3")), "down_proj": (("w2",),)}
+"""The linear layers that transformers 4 had in place of each stack."""
+
+
+class Targets(NamedTuple):
+    """The layers and the stacks that get an adapter, by their whole names."""
+
+    layers: dict[str, nn.Module]
+    stacks: list[str]
+    has_double_rank: bool = False
+    """Whether the stack of gate and up stands for two layers. As in PEFT, it then gets the rank of both."""
+
+
+def whole_shape(weight: Tensor) -> Size:
+    """Return a weight's shape. Under ZeRO-3 every weight looks empty."""
+    return getattr(weight, "ds_shape", weight.shape)
+
+
+def expert_stacks(model: nn.Module) -> list[str]:
+    """Return the names of the stacks of routed experts, in the model's order."""
+    return [
+        name
+        for name, weight in model.named_parameters()
+        if name.split(".")[-2:-1] == ["experts"] and len(whole_shape(weight)) == 3
+    ]
+
+
+def choose_targets(model: PreTrainedModel, lora: LoraOptions, vision: VisionOptions) -> Targets:
+    """Find what `lora_target` names outside the frozen parts of the model."""
+    barred = decoder_of(model.config).barred_from_lora
+    for name in lora.lora_target:
+        if _last_step(name) in barred:
+            raise UserError(f"PEFT puts no adapter on {name} in {model.config.model_type}. Remove it from lora_target.")
+    parts = Parts(model)
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D | nn.Embedding)
+        and _last_step(name) not in barred
+        and not parts.of(name).is_frozen(vision)
+    }
+    stacks = [name for name in expert_stacks(model) if not parts.of(name).is_frozen(vision)]
+    if lora.lora_target == ("all",):
+        targets = _all_targets(model, Targets(layers, stacks), lora.additional_target)
+        _check_projector(model, targets, lora, vision)
+    else:
+        targets = _named_targets(Targets(layers, stacks), lora.lora_target)
+    if not targets.layers and not targets.stacks:
+        raise UserError("Every layer that lora_target names is frozen. Check the freeze_ options.")
+    if targets.stacks:
+        _check_expert_settings(targets, lora)
+    return targets
+
+
+def _all_targets(model: PreTrainedModel, candidates: Targets, trained_in_full: Sequence[str]) -> Targets:
+    head = model.get_output_embeddings()
+    layers = {
+        name: layer
+        for name, layer in candidates.layers.items()
+        if layer is not head and not isinstance(layer, nn.Embedding) and not _lies_in(name, trained_in_full)
+    }
+    stacks = [name for name in candidates.stacks if not _lies_in(name, trained_in_full)]
+    return Targets(layers, stacks, has_double_rank=True)
+
+
+def _named_targets(candidates: Targets, wanted: Sequence[str]) -> Targets:
+    """A name means a stack only if no linear layer has it."""
+    absent = {end for end in wanted if not _ending_in(candidates.layers, end)}
+    spelling_of: dict[str, tuple[str, ...]] = {}
+    for stack in sorted(set(map(_last_step, candidates.stacks))):
+        for spelling in ((stack,), (f"experts.{stack}",), *_FORMER_LAYERS.get(stack, ())):
+            if absent.issuperset(spelling):
+                spelling_of[stack] = spelling
+            elif absent.intersection(spelling):
+                raise UserError(
+                    f"The experts hold {' and '.join(spelling)} as one tensor. Name both under lora_target, or neither."
+                )
+    of_stacks = {end for spelling in spelling_of.values() for end in spelling}
+    names = modules_named(candidates.layers, [end for end in wanted if end not in of_stacks], "lora_target")
+    return Targets(
+        layers={name: candidates.layers[name] for name in names},
+        stacks=[name for name in candidates.stacks if _last_step(name) in spelling_of],
+        has_double_rank=len(spelling_of.get(_GATE_UP, ())) == 2,
+    )
+
+
+def _check_projector(model: PreTrainedModel, targets: Targets, lora: LoraOptions, vision: VisionOptions) -> None:
+    """Refuse an unfrozen projector that would not train. Gemma 3's has no linear layer."""
+    if vision.freeze_multi_modal_projector:
+        return
+    parts = Parts(model)
+    modules = [name for name, _ in model.named_modules() if parts.of(name) == Part.PROJECTOR]
+    if modules and not any(name in targets.layers or _lies_in(name, lora.additional_target) for name in modules):
+        raise UserError(
+            f"The projector of {model.config.model_type} has no linear layer that could take an adapter. "
+            f"Set additional_target: {_last_step(modules[0])} to train it in full, or leave it frozen."
+        )
+
+
+def _check_expert_settings(targets: Targets, lora: LoraOptions) -> None:
+    refused = [name for name in ("lora_dropout", "use_dora") if getattr(lora, name)]
+    if not refused:
+        return
+    remedy = f"Remove {' and '.join(refused)}"
+    # PEFT would take the names of an MLP's projections for those of the experts too.
+    others = set(map(_last_step, targets.layers)) - {"gate_proj", "up_proj", "down_proj"}
+    if others:
+        remedy += f", or leave the experts out with lora_target: {','.join(sorted(others))}"
+    raise UserError(
+        f"lora_target={','.join(lora.lora_target)} adapts the routed experts, "
+        f"on which PEFT takes no {' or '.join(refused)}. {remedy}."
+    )
+
+
+def modules_named(names: Iterable[str], wanted: Sequence[str], option: str) -> list[str]:
+    """Return the names that end in a wanted one. Each wanted one must occur."""
+    names = list(names)
+    found = []
+    for end in wanted:
+        matches = _ending_in(names, end)
+        if not matches:
+            choices = sorted({step for step in map(_last_step, names) if step and not step.isdigit()})
+            raise UserError(f"{option}={end} names no module.{nearest_hint(end, choices)} Use {', '.join(choices)}.")
+        found += matches
+    return found
+
+
+def _ending_in(names: Iterable[str], end: str) -> list[str]:
+    return [name for name in names if f".{name}".endswith(f".{end}")]
+
+
+def _lies_in(name: str, modules: Sequence[str]) -> bool:
+    return any(f".{module}." in f".{name}." for module in modules)
+
+
+def _last_step(name: str) -> str:
+    return name.rpartition(".")[2]
