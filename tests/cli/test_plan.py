@@ -6,6 +6,7 @@ from transformers import AutoConfig
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
+from llamafactory_sp.training.planning import search
 from llamafactory_sp.training.planning.hardware import card_named
 from tests.support.data import chat, json_lines
 from tests.support.models import token_rows
@@ -47,6 +48,23 @@ def test_a_layout_that_does_not_fit_gets_one_that_does_with_the_same_step(plan):
     assert followed["fits"]
     assert followed["seconds_per_step"] == pytest.approx(given["suggested_estimate"]["seconds_per_step"])
     assert followed["suggested"] == {"sequence_parallel_size": pasted["sequence_parallel_size"]}
+
+
+@pytest.mark.sweep
+def test_a_count_of_cards_with_many_divisors_tries_few_sizes_and_misses_no_faster_one(plan, monkeypatch):
+    tried = set()
+    fitting_choices = search._fitting_choices
+
+    def noting_size(job, layout, savers):
+        tried.add(layout["sequence_parallel_size"])
+        return fitting_choices(job, layout, savers)
+
+    monkeypatch.setattr(search, "_fitting_choices", noting_size)
+    assert plan("--gpus", "110880", cutoff_len=131072)["suggested"]
+    assert len(tried) <= 12
+    suggested = plan("--gpus", "240", cutoff_len=131072)["suggested"]
+    monkeypatch.setattr(search, "_SIZES_WITHOUT_GAIN", 240)
+    assert plan("--gpus", "240", cutoff_len=131072)["suggested"] == suggested
 
 
 def test_the_longest_sample_is_where_fitting_ends(plan):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from llamafactory_sp import zigzag_split
 from llamafactory_sp.sharding.mask import Mask
+from llamafactory_sp.sharding.placing import _Placer
 from llamafactory_sp.sharding.plan import PADDING
 from llamafactory_sp.sharding.planner import Planner
 from tests.support.attention import allowed_pairs, random_forest, random_images, trajectory
@@ -86,6 +87,23 @@ def test_long_tailed_batches_load_the_ranks_evenly(seed, size, spread):
 @pytest.mark.parametrize("seed", [5, 6, 10])
 def test_two_or_three_whole_samples_a_rank_still_load_them_evenly(seed):
     assert_evenly_loaded(200 * (1 + np.random.default_rng(seed).pareto(1.1, 2000)), 64)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "most_split"),
+    [([2048] * 3000, 440), (np.random.default_rng(0).lognormal(7, 1, 3000).astype(int).tolist(), 200)],
+    ids=["equal", "long-tailed"],
+)
+def test_thousands_of_samples_on_hundreds_of_ranks_are_even_after_a_few_deals(monkeypatch, lengths, most_split):
+    deals = []
+    deal = _Placer._deal
+    monkeypatch.setattr(_Placer, "_deal", lambda self, samples: deals.append(samples) or deal(self, samples))
+    planner = Planner(size=512, crossover=8192)
+    plan = planner.plan(lengths)
+    costs = planner.rank_costs(plan)
+    assert max(costs) <= 1.02 * np.mean(costs)
+    assert plan.owners.count(None) <= most_split
+    assert len(deals) <= 25
 
 
 def test_tiny_samples_are_not_padded_many_times_over_for_evenness():

@@ -5,6 +5,7 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from llamafactory_sp.sharding.zigzag import chunk_length
@@ -15,6 +16,8 @@ TOKEN_TOLERANCE = 0.10
 # Where padding alone exceeds those, how far it may lie above the padded mean, and how many caps are tried for that.
 PADDED_COST_TOLERANCE = 0.03
 CAPS = 32
+# After dealing this many samples in all, the search splits ever more of them between two tries, which bounds its time.
+DEALING_BUDGET = 30_000
 
 Owners = list[int | None]
 
@@ -78,17 +81,34 @@ class _Placer:
             )
 
         # Padding can put tiny batches out of tolerance whatever we do. Then the least uneven choice wins.
-        best_excess, best_ranks = math.inf, []
+        best_excess = math.inf
+        best_ranks: list[int] = []
+        costs_before = [0.0, *accumulate(sample.cost for sample in self.samples)]
+        deals = 0
+        next_deal = 0
         for split_count, sample in enumerate(self.samples):
-            if excess(*sample) < best_excess:
+            least_cost = max(sample.cost, self._least_highest_cost(costs_before, split_count))
+            if split_count >= next_deal and excess(sample.tokens, least_cost) < best_excess:
                 ranks, highest = self._deal(self.samples[split_count:])
                 if excess(*highest) < best_excess:
                     best_excess, best_ranks = excess(*highest), ranks
                 if best_excess <= 1:
                     return best_ranks
+                deals += 1
+                deals_over_budget = max(deals - DEALING_BUDGET // len(self.samples), 0)
+                next_deal = split_count + deals_over_budget**2
             tokens, cost = self._share_of(sample)
             split_tokens, split_cost = split_tokens + tokens, split_cost + cost
         return [] if excess(0, 0) < best_excess else best_ranks
+
+    def _least_highest_cost(self, costs_before: Sequence[float], first: int) -> float:
+        """Return a cost that some rank reaches, however the samples from `first` on are dealt.
+
+        Of the first `rounds * size + 1` of them, some rank gets `rounds + 1`, which are at best the cheapest.
+        """
+        rounds = (len(self.samples) - first - 1) // self.size
+        stop = first + rounds * self.size + 1
+        return costs_before[stop] - costs_before[stop - rounds - 1]
 
     def _share_of(self, sample: Work) -> tuple[int, float]:
         """Each rank's tokens and cost if the sample is split, with its padding."""

@@ -1,10 +1,11 @@
 """The layouts that could replace a job's own, and the longest sample that fits."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
-from itertools import islice, product
+from itertools import groupby, islice, product
 from typing import NamedTuple
 
 from llamafactory_sp.training.engines.choice import engine_problems
@@ -21,6 +22,9 @@ _WORTH_A_CHANGE = 1.02
 _WORTH_ADVISING = 0.99
 """Advice must lower the estimated peak to this share of what it was."""
 _SAVERS_TIMED = 3
+_MOST_SIZES = 24
+_SIZES_WITHOUT_GAIN = 4
+"""Larger groups only send more. The search ends once this many in a row are no faster than a smaller one."""
 _LENGTH_STEP, _MOST_LENGTH = 64, 2**30
 _ZERO2 = {"stage": 2, "reduce_bucket_size": "auto"}
 _ZERO3 = _ZERO2 | {"stage": 3, "stage3_prefetch_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"}
@@ -45,21 +49,38 @@ class Choice(NamedTuple):
 
 def fastest(job: Job) -> Choice | None:
     """Among those that fit, with the same packs in each step. Of near equals, the one that changes least."""
-    choices = []
+    own_size = job.options.parallel.sequence_parallel_size
+    engines = list(_engines(job))
     savers = list(_savers(job))
-    for grouping, engine in product(_modes(job), list(_engines(job))):
-        base = job.changed({**grouping, **engine})
-        if Memory(base.changed(_all_savers(job))).peak.total > job.cluster.usable_bytes:
+    choices: list[Choice] = []
+    best_seconds = math.inf
+    sizes_without_gain = 0
+    for size, modes in groupby(_modes(job), key=lambda mode: mode["sequence_parallel_size"]):
+        if sizes_without_gain >= _SIZES_WITHOUT_GAIN and size != own_size:
             continue
-        layouts = (_differences(job, {**grouping, **engine, **saving}) for saving in savers)
-        fitting = (changes for changes in layouts if can_fit(job.changed(changes)))
-        for changes in islice(fitting, _SAVERS_TIMED):
-            memory = Memory(as_run(job.changed(changes)))
-            choices.append(Choice(changes, memory, seconds_per_step(memory)))
-    if not choices:
-        return None
-    limit = _WORTH_A_CHANGE * min(choice.seconds for choice in choices)
-    return min((one for one in choices if one.seconds <= limit), key=lambda one: (len(one.changes), one.seconds))
+        layouts = ({**mode, **engine} for mode, engine in product(modes, engines))
+        found = [choice for layout in layouts for choice in _fitting_choices(job, layout, savers)]
+        seconds = min((choice.seconds for choice in found), default=math.inf)
+        if seconds < best_seconds:
+            best_seconds = seconds
+            sizes_without_gain = 0
+        elif choices:
+            sizes_without_gain += 1
+        choices += found
+    near_equals = [choice for choice in choices if choice.seconds <= _WORTH_A_CHANGE * best_seconds]
+    return min(near_equals, key=lambda choice: (len(choice.changes), choice.seconds), default=None)
+
+
+def _fitting_choices(job: Job, layout: Changes, savers: Sequence[Changes]) -> Iterator[Choice]:
+    """Yield the layout with the first few sets of savers under which it fits."""
+    with_all_savers = job.changed(layout).changed(_all_savers(job))
+    if Memory(with_all_savers).peak.total > job.cluster.usable_bytes:
+        return
+    candidates = (_differences(job, {**layout, **saving}) for saving in savers)
+    fitting = (changes for changes in candidates if can_fit(job.changed(changes)))
+    for changes in islice(fitting, _SAVERS_TIMED):
+        memory = Memory(as_run(job.changed(changes)))
+        yield Choice(changes, memory, seconds_per_step(memory))
 
 
 def longest_sample(job: Job) -> int:
@@ -142,8 +163,18 @@ def _for_activations(job: Job) -> Iterator[Changes]:
 
 
 def _sizes(job: Job) -> list[int]:
-    ranks, pooled = job.cluster.ranks, job.options.parallel.ulysses_size or 1
-    return [size for size in range(pooled, ranks + 1, pooled) if ranks % size == 0] if job.is_shardable else [1]
+    """Return the sizes of a group that are worth trying, in rising order."""
+    if not job.is_shardable:
+        return [1]
+    ranks = job.cluster.ranks
+    parallel = job.options.parallel
+    step = parallel.ulysses_size or 1
+    sizes = [size for size in range(step, ranks + 1, step) if ranks % size == 0]
+    if len(sizes) <= _MOST_SIZES:
+        return sizes
+    # Take the first size from each power of two on. Its neighbours have much the same memory and speed.
+    spaced = {next(size for size in sizes if size >= 2**power) for power in range(ranks.bit_length())}
+    return sorted(spaced | {parallel.sequence_parallel_size, ranks})
 
 
 def _groupings(job: Job, batch_sizes: Sequence[int]) -> Iterator[dict[str, int]]:
