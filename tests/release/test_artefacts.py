@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.training.checkpoints.damage import damage_to
 from llamafactory_sp.training.checkpoints.record import FORMAT_VERSION, read_record
 from tests.release.stored import (
@@ -35,7 +36,8 @@ REFERENCE = "reference_log_probs.safetensors"
     ("run", "changes"),
     [
         *((run, {}) for run in ("full", "lora", "dpo", "streamed", "zero2", "fsdp2")),
-        *((run, {}) for run in ("best", "lora_resized", "lora_moe", "dpo_continued", "dpo_continued_streamed")),
+        *((run, {}) for run in ("lora_resized", "lora_moe", "dpo_continued")),
+        *(swept(run, {}) for run in ("best", "dpo_continued_streamed")),
         *(swept(run, {}) for run in ("zero1_bf16", "zero3", "zero3_lora", "fsdp2_lora", "fsdp2_sharded")),
         *(swept(run, {"sequence_parallel_size": 1}) for run in ("zero1_bf16", "zero2", "zero3")),
         *(swept(run, {"sequence_parallel_size": 1}) for run in ("fsdp2", "fsdp2_sharded")),
@@ -56,15 +58,30 @@ def test_a_checkpoint_resumes_to_the_uninterrupted_curve(release, run, changes):
 def test_a_cut_or_missing_file_shows_in_every_checkpoint(release):
     for stored in release.glob("*/checkpoint-4"):
         checkpoint = shutil.copytree(stored, stored.relative_to(release))
-        assert not damage_to(checkpoint)
+        assert not damage_to(checkpoint, World())
         patterns = ("*optim*.*", "pytorch_model*.bin", "*model_states.pt")
         for path in {path for pattern in patterns for path in checkpoint.rglob(pattern)}:
             content = path.read_bytes()
             path.write_bytes(content[:100])
-            assert path.name in damage_to(checkpoint)
+            assert path.name in damage_to(checkpoint, World())
             path.unlink()
-            assert "is missing" in damage_to(checkpoint), path
+            assert "is missing" in damage_to(checkpoint, World()), path
             path.write_bytes(content)
+
+
+def test_a_zeroed_file_shows_without_checksums(release):
+    state = put_checkpoint_in_place(release, "full") / "trainer_state.json"
+    state.write_bytes(bytes((release / "full/checkpoint-4" / state.name).stat().st_size))
+    assert state.name in damage_to(state.parent, World())
+
+
+@pytest.mark.parametrize(("dataset", "first_entry"), [("quiz.jsonl", 0), swept("chats.jsonl", 2)])
+def test_a_checkpoints_best_counts_only_on_its_own_evaluation_set(release, dataset, first_entry):
+    put_checkpoint_in_place(release, "best")
+    train("best", eval_dataset=dataset, max_steps=4)
+    state = read("out/trainer_state.json")
+    losses = [entry["eval_loss"] for entry in state["log_history"][first_entry:] if "eval_loss" in entry]
+    assert losses == [state["best_metric"]] == [read("out/eval_results.json")["eval_loss"]]
 
 
 def test_a_checkpoint_of_a_later_format_is_refused(release):

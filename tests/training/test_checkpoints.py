@@ -105,12 +105,10 @@ def test_a_cut_shard_sends_every_rank_back(options, monkeypatch, engine, file):
     torch.testing.assert_close(saved_weights(options["output_dir"]), expected, rtol=0, atol=0)
 
 
-def test_a_resume_notices_another_base_or_other_optimizer_arguments(options, tiny_model, caplog):
+def test_a_resume_notices_other_optimizer_arguments(options):
     train(options := options | {"optim": "sgd", "optim_args": "momentum=0.9"})
     with pytest.raises(llamafactory_sp.UserError, match=r"Its optim_args is momentum=0\.9"):
         train(options, optim_args="momentum=0.1")
-    train(options, model_name_or_path=str(other := tiny_model(rms_norm_eps=0.1)))
-    assert f"was trained on {options['model_name_or_path']}. Make sure that {other} is the same" in caplog.text
 
 
 def test_a_failed_final_save_leaves_the_earlier_model_as_it_was(options, monkeypatch):
@@ -355,6 +353,46 @@ def test_a_stop_in_the_best_step_does_not_lose_it(choosing, tmp_path, monkeypatc
     assert choose()["eval_loss"] == max(losses)
     assert logged(choosing, "eval_loss") == losses
     assert stock_loss(load_stock(choosing["output_dir"]), HELD_OUT).item() == pytest.approx(max(losses), rel=1e-5)
+
+
+def test_the_best_is_chosen_anew_under_another_metric(choosing):
+    datasets = {"train_dataset": HELD_OUT, "eval_dataset": HELD_OUT}
+    choosing |= {"learning_rate": 0.004}
+    llamafactory_sp.train(choosing | {"max_steps": 1}, **datasets)
+    choosing |= {"metric_for_best_model": "accuracy", "compute_accuracy": True}  # which never reaches that loss
+    metrics = llamafactory_sp.train(choosing, **datasets)
+    accuracies = logged(choosing, "eval_accuracy")
+    assert len(accuracies) == 4  # the first step competes too
+    assert metrics["eval_accuracy"] == max(accuracies) > accuracies[0]
+    assert stock_loss(load_stock(choosing["output_dir"]), HELD_OUT).item() == pytest.approx(metrics["eval_loss"])
+
+
+@pytest.mark.sweep
+def test_the_best_is_chosen_anew_on_another_evaluation_set(choosing):
+    choosing |= {"early_stopping_steps": 2, "max_steps": 2}
+    earlier = llamafactory_sp.train(choosing, train_dataset=ROWS, eval_dataset=HELD_OUT)["eval_loss"]
+    metrics = llamafactory_sp.train(choosing | {"max_steps": 3}, train_dataset=ROWS, eval_dataset=ROWS)
+    later = logged(choosing, "eval_loss")[2:]
+    assert len(later) == 2
+    assert metrics["eval_loss"] == max(later) < earlier
+    assert stock_loss(load_stock(choosing["output_dir"]), ROWS).item() == pytest.approx(max(later))
+
+
+@pytest.mark.sweep
+def test_the_best_survives_a_move_of_the_output_folder(choosing, tmp_path):
+    best = llamafactory_sp.train(choosing, train_dataset=ROWS, eval_dataset=HELD_OUT)["eval_loss"]
+    choosing["output_dir"] = Path(choosing["output_dir"]).rename(tmp_path / "moved")
+    assert llamafactory_sp.train(choosing, train_dataset=ROWS, eval_dataset=HELD_OUT)["eval_loss"] == best
+    assert stock_loss(load_stock(choosing["output_dir"]), HELD_OUT).item() == pytest.approx(best)
+
+
+@pytest.mark.sweep
+def test_a_finished_run_is_evaluated_again_on_another_set(options):
+    llamafactory_sp.train(options, train_dataset=ROWS, eval_dataset=HELD_OUT)
+    options |= {"eval_strategy": "steps", "eval_steps": 3, "max_steps": 6}
+    llamafactory_sp.train(options, train_dataset=ROWS, eval_dataset=HELD_OUT)
+    loss = llamafactory_sp.train(options | {"eval_strategy": "no"}, train_dataset=ROWS, eval_dataset=ROWS)["eval_loss"]
+    assert loss == pytest.approx(stock_loss(load_stock(options["output_dir"]), ROWS).item())
 
 
 @pytest.mark.parametrize(

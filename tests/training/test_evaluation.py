@@ -22,6 +22,7 @@ from tests.support.training import (
     load_with_adapter,
     logged,
     save_adapter,
+    stock_loss,
     stock_outputs,
     train_on_ranks,
 )
@@ -187,3 +188,22 @@ def test_early_stopping_follows_the_chosen_figure(overfitting):
 def test_mistakes_are_found_before_the_weights_load(overfitting, tiny_model, settings, message):
     with pytest.raises(UserError, match=message):
         llamafactory_sp.train(overfitting | settings | {"model_name_or_path": tiny_model(weights=False)})
+
+
+def test_eval_dataset_alone_evaluates(run_options):
+    rows = token_rows((20, 5), (30, 7))
+    del run_options["do_train"]
+    loss = llamafactory_sp.train(run_options, eval_dataset=rows)["eval_loss"]
+    assert loss == pytest.approx(stock_loss(load_stock(run_options["model_name_or_path"]), rows).item(), rel=1e-5)
+    with pytest.raises(llamafactory_sp.UserError, match="Add do_train"):
+        llamafactory_sp.train(run_options, train_dataset=rows, eval_dataset=rows)
+
+
+@pytest.mark.parametrize(("ranks", "size"), [(1, 1), swept(4, 2)])
+def test_the_rates_count_samples_and_not_packs(run_options, ranks, size):
+    rows = token_rows(*[(60, 5)] * 8)
+    options = run_options | {"packing": True, "sequence_parallel_size": size}
+    metrics = train_on_ranks(ranks, options, train_dataset=rows, eval_dataset=rows)
+    for split in ("train", "eval"):
+        samples_a_step = metrics[f"{split}_samples_per_second"] / metrics[f"{split}_steps_per_second"]
+        assert samples_a_step == pytest.approx(2 * ranks / size, rel=0.02)

@@ -90,6 +90,8 @@ def plain_loss(options, pairs, reference):
 def check(options, ranks=None, rows=PAIRS, pairs=None):
     train_on_ranks(ranks or options["sequence_parallel_size"], options, train_dataset=rows)
     reference = load_stock(options.get("ref_model") or options["model_name_or_path"])
+    if "adapter_name_or_path" in options and "ref_model" not in options:
+        reference = load_with_adapter(options["model_name_or_path"], options["adapter_name_or_path"])
     loss_of = plain_loss(options, pairs or encoded_pairs(options), reference)
     (assert_adapter_step_matches_stock if "adapter_name_or_path" in options else assert_step_matches_stock)(
         options, None, loss_of=loss_of
@@ -135,9 +137,49 @@ def test_another_reference_is_sharded_like_the_policy(dpo_step, tiny_model, monk
 
 @pytest.mark.on_gpus_too
 @pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp2"])
-def test_under_lora_the_reference_is_the_model_without_its_adapter(dpo_step, tmp_path, engine):
+def test_under_lora_the_reference_is_the_model_with_the_adapter_that_it_continues(dpo_step, tmp_path, engine):
     adapter = str(save_adapter(dpo_step["model_name_or_path"], tmp_path / "adapter"))
     check(dpo_step | ENGINES[engine] | {"finetuning_type": "lora", "adapter_name_or_path": adapter})
+    assert logged(dpo_step, "loss") == pytest.approx([math.log(2)], abs=1e-7)
+
+
+@pytest.mark.sweep
+def test_ref_model_makes_the_bare_base_the_reference(dpo_step, tmp_path):
+    base = dpo_step["model_name_or_path"]
+    adapter = str(save_adapter(base, tmp_path / "adapter"))
+    check(dpo_step | {"finetuning_type": "lora", "adapter_name_or_path": adapter, "ref_model": base})
+
+
+@pytest.mark.parametrize(
+    ("engine", "streaming", "bf16"),
+    [
+        *(swept(engine, True, True) for engine in ("ddp", "zero2", "zero3", "fsdp2")),
+        *(swept(engine, True, False) for engine in ("ddp", "zero2", "zero3", "fsdp2")),
+        *(swept(engine, False, False) for engine in ("ddp", "zero3", "fsdp2")),
+    ],
+)
+def test_a_continued_adapter_stays_the_reference_as_it_started(dpo_step, tmp_path, engine, streaming, bf16):
+    """A stream asks the reference at every step, and so does a resume with other pairs to evaluate."""
+    base = dpo_step["model_name_or_path"]
+    adapter = str(save_adapter(base, tmp_path / "adapter"))
+    ranks = 1 if engine == "ddp" else 2
+    options = dpo_step | ENGINES[engine] | {"finetuning_type": "lora", "adapter_name_or_path": adapter, "bf16": bf16}
+    options |= {"streaming": streaming, "sequence_parallel_size": ranks, "disable_shuffling": True}
+    options |= {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 1, "learning_rate": 0.05}
+    options |= {"max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+    train_on_ranks(ranks, options, train_dataset=PAIRS)
+    train_on_ranks(ranks, options | {"max_steps": 3}, train_dataset=PAIRS, eval_dataset=PAIRS[1:])
+
+    start = load_with_adapter(base, adapter)
+    policies = [load_with_adapter(base, Path(options["output_dir"], f"checkpoint-{step}")) for step in (1, 2, 3)]
+    pairs = encoded_pairs(options)
+    expected = [plain_loss(options, pairs, start)(policy).item() for policy in policies[:2]]
+    expected.append(plain_loss(options, pairs[1:], start)(policies[2]).item())
+    first, *later = logged(options, "loss")
+    held_out = json.loads(Path(options["output_dir"], "eval_results.json").read_text())["eval_loss"]
+    assert first == pytest.approx(math.log(2), abs=1e-7)
+    assert max(expected) < 0.65
+    assert [*later, held_out] == pytest.approx(expected, abs=0.02 if bf16 else 1e-5)
 
 
 @pytest.mark.parametrize(("model_type", "size"), [("qwen3_5_text", 2), ("bloom", 1)])

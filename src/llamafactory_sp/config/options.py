@@ -233,7 +233,7 @@ class PreferenceOptions(Section):
     simpo_gamma: float = 0.5
     """For `simpo`: the margin to aim for."""
     ref_model: str | None = None
-    """The reference model, instead of the model as it starts (under LoRA, with the adapter switched off)."""
+    """The reference model, instead of the model as it starts, with any adapter that it was given."""
 
     @property
     def needs_reference(self) -> bool:

@@ -36,7 +36,8 @@ def _with_implied(options: Options) -> Options:
     if "per_device_eval_batch_size" not in options.given:  # transformers' 8 long samples would not fit
         trainer.per_device_eval_batch_size = trainer.per_device_train_batch_size
     is_held_out = (data.val_size or data.eval_dataset) and not data.tokenized_path  # which may have been saved without
-    if "do_eval" not in options.given and trainer.do_train and is_held_out:
+    may_lack_do_train = data.dataset and "do_train" not in options.given  # that mistake must still be refused
+    if "do_eval" not in options.given and is_held_out and not may_lack_do_train:
         trainer.do_eval = True
     if trainer.save_strategy == "best":
         trainer.metric_for_best_model = trainer.metric_for_best_model or "loss"

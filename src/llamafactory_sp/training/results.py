@@ -9,6 +9,7 @@ from transformers import TrainerCallback
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.prepare import PreparedData
+from llamafactory_sp.training.checkpoints.best import BestCheckpoint
 from llamafactory_sp.training.checkpoints.early_stopping import EarlyStopping
 from llamafactory_sp.training.checkpoints.merged import save_merged_model
 from llamafactory_sp.training.checkpoints.output_folder import claim_folder, shelving_stale_weights
@@ -17,6 +18,7 @@ from llamafactory_sp.training.checkpoints.resuming import how_to_go_on
 from llamafactory_sp.training.checkpoints.saving import Checkpointer
 from llamafactory_sp.training.checkpoints.stopping import StopOnSignal
 from llamafactory_sp.training.engines.span import check_span
+from llamafactory_sp.training.reporting.comparable import comparable_log
 from llamafactory_sp.training.reporting.comparison import compare_with_estimate
 from llamafactory_sp.training.reporting.plots import save_plots
 from llamafactory_sp.training.reporting.positions import write_positions
@@ -55,6 +57,8 @@ def train_and_record(
     trainer.model_options = options.model
     trainer.callback_handler.callbacks.insert(0, _PointOfNoReturn(trainer, folder, resumed))
     trainer.add_callback(stop := StopOnSignal(layout.world, way_on))
+    if options.trainer.evaluates:
+        trainer.add_callback(BestCheckpoint(trainer.eval_dataset, options, resumed, layout.world))
     if patience := options.run.early_stopping_steps:
         trainer.add_callback(EarlyStopping(patience))
     if trainer.stream and layout.world.rank == 0:
@@ -78,7 +82,7 @@ def train_and_record(
 
 def evaluate_and_record(trainer: ShardTrainer) -> dict[str, float]:
     state, step = trainer.state, _step_of_weights(trainer)
-    if done := [entry for entry in state.log_history if "eval_loss" in entry and entry["step"] == step]:
+    if done := [entry for entry in comparable_log(state) if "eval_loss" in entry and entry["step"] == step]:
         metrics = {name: value for name, value in done[-1].items() if name != "step"}
         if trainer.args.should_save:
             write_positions(state, step, Path(trainer.args.output_dir or ""))

@@ -20,6 +20,7 @@ from llamafactory_sp.distributed.world import World, join_world, timeout_of_new_
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.models.description import describe_model
 from llamafactory_sp.training.checkpoints.adapter_targets import with_targets_of
+from llamafactory_sp.training.checkpoints.base import identify_base
 from llamafactory_sp.training.checkpoints.identity import check_resumable, first_day, identify, stream_start
 from llamafactory_sp.training.checkpoints.lock import holding_folder
 from llamafactory_sp.training.checkpoints.record import RunIdentity, read_record
@@ -86,6 +87,8 @@ def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> d
                 introduce(data, tokenisation, folder)
         options = with_targets_of(resumed, options, description.config)
         options, layout, estimated_job = fit_into_memory(options, layout, data, resumed)
+        if identity:  # last of the checks, as it may have to download the weights
+            identity = identity._replace(weights=identify_base(options, resumed, identity.base, world))
 
         with advising_on_memory(options, layout, data, []):
             trainer = build_trainer(data, options, layout, resumed)

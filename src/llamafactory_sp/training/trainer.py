@@ -80,6 +80,7 @@ class ShardTrainer(CheckpointingTrainer):
         trained = data.train if layout.arguments.do_train else None
         super().__init__(model, layout.arguments, None, trained, data.eval, saved, callbacks=callbacks)
         self.stream = trained if isinstance(trained, Stream) else None
+        self._trained_samples = 0
         self.shards_in_work: list[Shard] = []
         self.throughput, self.losses = ThroughputMeter(layout.world), LossTracker(layout.world, self.train_dataset)
         self.sharing = SharingMeter(layout.world, layout.support.sharing_notice)
@@ -127,11 +128,13 @@ class ShardTrainer(CheckpointingTrainer):
             shards = self._take_up(list(islice(epoch_iterator, num_batches)))
         if self.stream:
             self.stream.begin_step()
-        count, tokens, padded_tokens = self.layout.world.sum(
+        count, tokens, padded_tokens, members = self.layout.world.sum(
             sum(map(self.objective.count, shards)),
             sum(shard.trained_tokens for shard in shards),
             sum(shard.input_ids.numel() for shard in shards),
+            sum(len(shard.members) for shard in shards),
         )
+        self._trained_samples += int(members) // self.layout.group.size  # every rank of a group lists them
         self.throughput.count(shards, int(tokens))
         self.sharing.count(shards)
         tokens_seen = {"non_padding": tokens, "all": padded_tokens}.get(str(self.args.include_num_input_tokens_seen), 0)
@@ -206,4 +209,14 @@ class ShardTrainer(CheckpointingTrainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             logs = logs | self.losses.drain() | self.throughput.read() | self.sharing.read()
+        self._correct_rates(logs)
         super().log(logs, start_time)
+
+    def _correct_rates(self, metrics: dict[str, float]) -> None:
+        """The Trainer takes a pack for a sample. It goes on to return these metrics, so they are changed in place."""
+        if seconds := metrics.get("train_runtime"):
+            metrics["train_samples_per_second"] = round(self._trained_samples / seconds, 3)
+        if seconds := metrics.get("eval_runtime"):
+            steps = self.layout.sampler(self.eval_dataset, "eval").steps_per_epoch
+            metrics["eval_samples_per_second"] = round(len(self.eval_dataset.samples.lengths) / seconds, 3)
+            metrics["eval_steps_per_second"] = round(steps / seconds, 3)

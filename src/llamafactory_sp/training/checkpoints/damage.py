@@ -1,4 +1,4 @@
-"""Telling whether a sealed checkpoint still has all its files, at their full length."""
+"""Telling whether a sealed checkpoint still has all its files, as they were written."""
 
 import json
 import zipfile
@@ -7,21 +7,38 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from llamafactory_sp.training.checkpoints.record import RECORD, RunIdentity, read_record
+from llamafactory_sp.distributed.world import World
+from llamafactory_sp.errors import UserError
+from llamafactory_sp.training.checkpoints.checksums import file_checksums, files_of_this_machine
+from llamafactory_sp.training.checkpoints.record import RECORD, Record, RunIdentity, read_record
 
 _LISTED = 3
 _NEVER_READ = ("README.md", "zero_to_fp32.py", "zero_to_torch.py")
 """PEFT's model card and DeepSpeed's scripts, which users may edit or delete."""
 
 
-def damage_to(checkpoint: Path) -> str:
-    """A sentence that names the files, or nothing."""
-    faults = list(_faults(checkpoint))
+def damage_to(checkpoint: Path, world: World) -> str:
+    """Return a sentence that names the files that are damaged on any machine, or nothing.
+
+    All ranks call this together.
+    """
+    faults = []
+    with world.together():
+        if world.local_rank == 0:
+            faults = list(_visible_faults(checkpoint))
+    faults = _of_all_machines(faults, world)
+    if not faults:
+        faults = _of_all_machines(_changed_files(checkpoint, world), world)
     more = f", and {len(faults) - _LISTED} more" if len(faults) > _LISTED else ""
     return f"{checkpoint} is damaged: {', '.join(faults[:_LISTED])}{more}." if faults else ""
 
 
-def _faults(checkpoint: Path) -> Iterator[str]:
+def _of_all_machines(faults: list[str], world: World) -> list[str]:
+    return list(dict.fromkeys(fault for theirs in world.gather(faults) for fault in theirs))
+
+
+def _visible_faults(checkpoint: Path) -> Iterator[str]:
+    """Yield the faults that show without reading the large files."""
     if not _opens(checkpoint / RECORD):
         yield f"{RECORD} is cut short"
         return
@@ -29,14 +46,42 @@ def _faults(checkpoint: Path) -> Iterator[str]:
     if record.files is None:
         yield from _faults_without_sizes(checkpoint, record.run)
         return
-    for name, size in record.files.items():
-        if name in _NEVER_READ:
-            continue
+    for name, size in _needed_files(record).items():
         path = checkpoint / name
         if not path.is_file():
             yield f"{name} is missing"
-        elif path.stat().st_size != size and not (path.suffix == ".json" and _opens(path)):  # edited, but whole
+        elif path.stat().st_size != size and not _is_edited(path):
             yield f"{name} has {path.stat().st_size:,} of its {size:,} bytes"
+        elif record.checksums is None and size and not _opens(path):
+            yield f"{name} is unreadable"
+
+
+def _changed_files(checkpoint: Path, world: World) -> list[str]:
+    """Compare this machine's share of the files with their checksums. All ranks call this together."""
+    record = read_record(checkpoint)
+    status = (checkpoint / RECORD).stat()
+    # Copies of a file differ in these, so equal ones mean that the machines share the folder.
+    is_shared = len(set(world.gather((status.st_ino, status.st_ctime_ns)))) == 1
+    sizes = _needed_files(record) if record.checksums else {}
+    if is_shared:
+        sizes = files_of_this_machine(sizes, world)
+    with world.together():
+        try:
+            found = file_checksums(checkpoint, sizes if world.local_rank == 0 else {})
+        except OSError as error:  # which may pass, so it is no reason to give the checkpoint up
+            raise UserError(f"{checkpoint} could not be read: {error}. Check the storage, and run again.") from None
+    stored = record.checksums or {}
+    changed = [name for name in found if found[name] != stored[name] and not _is_edited(checkpoint / name)]
+    return [f"{name} does not match its checksum" for name in changed]
+
+
+def _needed_files(record: Record) -> dict[str, int]:
+    return {name: size for name, size in (record.files or {}).items() if name not in _NEVER_READ}
+
+
+def _is_edited(path: Path) -> bool:
+    """Return whether a file that has changed is JSON that still parses. Users do edit those, and damage breaks them."""
+    return path.suffix == ".json" and _opens(path)
 
 
 def _faults_without_sizes(checkpoint: Path, run: RunIdentity) -> Iterator[str]:

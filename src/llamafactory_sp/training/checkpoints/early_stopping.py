@@ -5,6 +5,8 @@ import math
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from llamafactory_sp.training.checkpoints.schedule import metric_name
+from llamafactory_sp.training.reporting.comparable import comparable_log
 from llamafactory_sp.training.reporting.plots import series
 
 logger = logging.getLogger(__name__)
@@ -20,10 +22,10 @@ class EarlyStopping(TrainerCallback):
         self.on_evaluate(args, state, control)
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        name = "eval_" + (args.metric_for_best_model or "loss").removeprefix("eval_")
+        name = metric_name(args)
         sign = -1 if args.greater_is_better else 1
         best, best_step, waited = math.inf, 0, 0
-        for step, value in series(state.log_history, name).items():
+        for step, value in series(comparable_log(state), name).items():
             if step and sign * value < best:  # the model as it started is never the one that is kept
                 best, best_step, waited = sign * value, step, 0
             elif step:

@@ -107,14 +107,12 @@ def check_resumable(checkpoint: Path, run: RunIdentity, layout: Layout, *, ignor
                 "Launch that many, at any sequence_parallel_size."
             )
     if problems:
-        raise UserError(
-            "\n".join([f"{checkpoint} cannot be resumed:", *(f"  {line}" for line in problems), start_from(checkpoint)])
-        )
-    if saved.base not in ("", run.base):
-        logger.warning(
-            "%s was trained on %s. Make sure that %s is the same, or else choose another output_dir.",
-            *(checkpoint, saved.base, run.base),
-        )
+        raise cannot_resume(checkpoint, problems)
+
+
+def cannot_resume(checkpoint: Path, problems: list[str]) -> UserError:
+    listed = [f"  {problem}" for problem in problems]
+    return UserError("\n".join([f"{checkpoint} cannot be resumed:", *listed, start_from(checkpoint)]))
 
 
 def stream_start(checkpoint: Path | None, run: RunIdentity, *, ignore_data: bool) -> Start:

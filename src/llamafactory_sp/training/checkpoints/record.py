@@ -18,10 +18,17 @@ RECORD = "llamafactory_sp.json"
 UNFINISHED = "UNFINISHED"
 """Written first, which tells a save that was cut short from another tool's checkpoint."""
 FORMAT_VERSION = 3
-"""Version 1 lists no files, and FSDP2 wrote it in accelerate's layout."""
+"""Version 1 lists no files, and FSDP2 wrote it in accelerate's layout. Version 2 has no checksums."""
 # From the keys under `run` to the fields of RunIdentity.
 _KEYS = {key: key for key in ("stage", "finetuning_type", "engine", "world_size")} | {"rows_per_step": "packs_per_step"}
 _KEYS |= {key: key for key in ("data", "order", "has_optimizer", "settings", "base", "first_day")}
+
+
+class StartingWeights(NamedTuple):
+    """A model or an adapter that a run was given."""
+
+    name: str
+    checksum: str
 
 
 class RunIdentity(NamedTuple):
@@ -38,9 +45,11 @@ class RunIdentity(NamedTuple):
     settings: dict[str, str]
     """Options that the saved weights and optimizer state depend on, or would overrule."""
     base: str
-    """What the run started from. It may have moved, so a change is only noted. Version 1 has it under LoRA alone."""
+    """The names of what the run started from. Version 1 has it under LoRA alone."""
     first_day: str = ""
     """The date that templates print. Checkpoints from before thoughts and loss flags were read have none."""
+    weights: dict[str, StartingWeights] | None = None
+    """What the run started from, by option. Versions 1 and 2 have only `base`."""
 
 
 class Record(NamedTuple):
@@ -49,6 +58,8 @@ class Record(NamedTuple):
     stream: Progress | None = None
     files: dict[str, int] | None = None
     """Their sizes in bytes, by their paths in the checkpoint."""
+    checksums: dict[str, str] | None = None
+    """By the same paths."""
     version: int = FORMAT_VERSION
     """The format version of this checkpoint."""
     first_version: int = FORMAT_VERSION
@@ -76,9 +87,13 @@ def read_record(checkpoint: Path) -> Record:
         raise UserError(f"{checkpoint} comes from a newer llamafactory-sp. Upgrade to resume from it.")
     stored = {"base": content["run"]["frozen_base"]} | content["run"]
     run = RunIdentity(**{field: stored[key] for key, field in _KEYS.items() if key in stored})
+    if "weights" in stored:
+        run = run._replace(weights={option: StartingWeights(**one) for option, one in stored["weights"].items()})
     stream = TypeAdapter(Progress).validate_python(content["stream"]) if "stream" in content else None
     first_version = content.get("first_version", 1 if content.get("is_early") else version)
-    return Record(run, content["unlogged_steps"], stream, content.get("files"), version, first_version)
+    return Record(
+        run, content["unlogged_steps"], stream, content.get("files"), content.get("checksums"), version, first_version
+    )
 
 
 def unseal(checkpoint: Path) -> None:
@@ -99,11 +114,14 @@ def seal(checkpoint: Path, record: Record) -> None:
     marker = checkpoint / UNFINISHED
     run = {key: getattr(record.run, field) for key, field in _KEYS.items()}
     run["frozen_base"] = record.run.base if record.run.finetuning_type == "lora" else ""  # as in version 1
+    run["weights"] = {option: one._asdict() for option, one in (record.run.weights or {}).items()}
     content = {"format_version": FORMAT_VERSION, "run": run, "unlogged_steps": record.unlogged_steps}
     if record.stream:
         content["stream"] = record.stream
     content["first_version"] = record.first_version
-    marker.write_text(json.dumps(content | {"files": record.files}, indent=2, default=vars))
+    marker.write_text(
+        json.dumps(content | {"files": record.files, "checksums": record.checksums}, indent=2, default=vars)
+    )
     _flush(marker)
     marker.rename(checkpoint / RECORD)
     _flush(checkpoint)

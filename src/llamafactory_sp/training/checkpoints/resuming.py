@@ -61,7 +61,7 @@ def checkpoint_to_resume(options: Options, world: World) -> Path | None:
 def _newest_undamaged(checkpoints: list[Path], world: World) -> Path | None:
     damaged: list[str] = []
     for checkpoint in checkpoints:
-        if not (damage := _damage_anywhere(checkpoint, world)):
+        if not (damage := damage_to(checkpoint, world)):
             for one in damaged:
                 logger.warning("%s The run goes back to %s.", one, checkpoint.name)
             return checkpoint
@@ -72,19 +72,13 @@ def _newest_undamaged(checkpoints: list[Path], world: World) -> Path | None:
     return None
 
 
-def _damage_anywhere(checkpoint: Path, world: World) -> str:
-    with world.together():
-        damage = damage_to(checkpoint) if world.local_rank == 0 else ""
-    return next(filter(None, world.gather(damage)), "")
-
-
 def _named_checkpoint(path: Path, world: World) -> Path:
     with world.together():
         if not is_complete(path) and (not (path / "trainer_state.json").is_file() or was_cut_short(path)):
             raise UserError(f"resume_from_checkpoint={path} is not a complete checkpoint. Name a checkpoint-N folder.")
         if not is_complete(path):
             raise UserError(f"{path} was not written by llamafactory-sp. {start_from(path)}")
-    if damage := _damage_anywhere(path, world):
+    if damage := damage_to(path, world):
         raise UserError(f"{damage} Restore it, or name another checkpoint in resume_from_checkpoint.")
     return path
 
@@ -101,7 +95,7 @@ def how_to_go_on(options: Options, checkpoint: str) -> str:
 
 @contextmanager
 def explaining_read_failures(checkpoint: Path) -> Iterator[None]:
-    """For damage that leaves a file's size as it was."""
+    """For a file that fails while it loads, or for damage to a checkpoint that has no checksums."""
     try:
         yield
     except (OSError, EOFError, RuntimeError, pickle.UnpicklingError, SafetensorError, CheckpointException) as error:

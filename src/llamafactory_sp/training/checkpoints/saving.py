@@ -9,6 +9,7 @@ from transformers import TrainerState
 
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import DataError, RankError, UserError
+from llamafactory_sp.training.checkpoints.checksums import file_checksums, files_of_this_machine
 from llamafactory_sp.training.checkpoints.record import (
     FORMAT_VERSION,
     Record,
@@ -76,9 +77,15 @@ class Checkpointer:
                 sizes = flush(checkpoint)
         for theirs in world.gather(sizes) if is_shared else ():
             sizes = sizes | {name: max(size, sizes.get(name, 0)) for name, size in theirs.items()}
+        own = files_of_this_machine(sizes, world) if is_shared else sizes
+        with writing_together(checkpoint, world):
+            checksums = file_checksums(checkpoint, own)
+        for their_checksums in world.gather(checksums) if is_shared else ():
+            checksums = checksums | their_checksums
         with writing_together(checkpoint, world):
             if self._arguments.should_save:
-                seal(checkpoint, self._current()._replace(files=sizes, first_version=self._first_version))
+                record = self._current()._replace(files=sizes, checksums=checksums, first_version=self._first_version)
+                seal(checkpoint, record)
 
     @contextmanager
     def saving_when_data_fails(self, save: Callable[[], None], step: Callable[[], int]) -> Iterator[None]:

@@ -120,9 +120,8 @@ class CheckpointingTrainer(Trainer):
 
     def _load_best_model(self) -> None:
         best = Path(self.layout.world.broadcast(self.state.best_model_checkpoint))
-        with self.layout.world.together():
-            if self.layout.world.rank == 0 and (damage := damage_to(best)):
-                raise UserError(f"{damage} It is the best one. Restore it, or remove load_best_model_at_end.")
+        if damage := damage_to(best, self.layout.world):
+            raise UserError(f"{damage} It is the best one. Restore it, or remove load_best_model_at_end.")
         if not self.layout.engine.load_unconverted_weights(self, best):
             self._load_weights(best)
 

@@ -89,9 +89,11 @@ class Job:
 
     @property
     def holds_reference(self) -> bool:
-        """Whether a second model stays on the cards. Only a stream needs that, and LoRA is its own reference."""
+        """Whether a second model stays on the cards. Only a stream needs that, and LoRA is mostly its own reference."""
         options = self.options
         is_second_model = bool(options.preference.ref_model) or options.run.finetuning_type != "lora"
+        shards_weights = options.trainer.fsdp or (self.deepspeed or {}).get("zero_optimization", {}).get("stage") == 3
+        is_second_model |= bool(options.lora.continued_adapter and shards_weights)
         return self.reference is not None and options.data.streaming and is_second_model
 
     @property

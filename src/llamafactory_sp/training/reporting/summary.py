@@ -8,6 +8,7 @@ from transformers import TrainerState
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.templates.setup import Tokenisation
+from llamafactory_sp.training.reporting.comparable import comparable_log
 from llamafactory_sp.training.reporting.console import show_sample
 from llamafactory_sp.training.reporting.plots import series, sparkline
 from llamafactory_sp.training.reporting.skipped import SKIPPED_FILE, list_skipped
@@ -34,7 +35,7 @@ def sum_up(
     logger.info("Peak memory of each rank, in MiB: %s.", ", ".join(map(str, peaks)))
     if losses := list(series(history, "loss").values()):
         logger.info("Training loss: %.4f %s %.4f", losses[0], sparkline(losses), losses[-1])
-    if held_out := series(history, "eval_loss"):
+    if held_out := series(comparable_log(state), "eval_loss"):
         last = held_out.get(step, held_out[max(held_out)])
         if 0 in held_out and len(held_out) > 1:
             logger.info("Held-out loss: %.4f before training, %.4f after.", held_out[0], last)

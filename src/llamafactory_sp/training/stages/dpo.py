@@ -1,7 +1,7 @@
 """Learning from preference pairs. A step's loss is the mean over its pairs."""
 
-import logging
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import ClassVar
 
@@ -23,8 +23,6 @@ from llamafactory_sp.models.description import ModelDescription
 from llamafactory_sp.training.setup.layout import Layout
 from llamafactory_sp.training.stages.reference import Reference, answer_log_probs, check_reference
 from llamafactory_sp.training.stages.stage import Forward, Objective, Stage
-
-logger = logging.getLogger(__name__)
 
 
 class Dpo(Stage):
@@ -56,13 +54,6 @@ class Dpo(Stage):
 
     def check(self, options: Options, description: ModelDescription) -> None:
         check_reference(options, description)
-        preference = options.preference
-        if (adapter := options.lora.continued_adapter) and preference.needs_reference and not preference.ref_model:
-            logger.warning(
-                "The reference is the model without %s. To start from a reference that has it, "
-                "set create_new_adapter: true.",
-                adapter,
-            )
 
     def objective(self, options: Options, layout: Layout, data: PreparedData, resumed: Path | None) -> Objective:
         reference = Reference(data, options, layout, resumed) if options.preference.needs_reference else None
@@ -75,7 +66,7 @@ class Dpo(Stage):
         def log_probs() -> Tensor:
             return -torch.stack([loss_of(half) for half in sample.sequences()])[None]
 
-        with torch.no_grad(), adapter_off(model):
+        with torch.no_grad(), nullcontext() if options.lora.continued_adapter else adapter_off(model):
             reference = log_probs() if options.preference.needs_reference else 0
         lengths = torch.tensor([[half.labelled_count for half in sample.sequences()]], device=model.device)
         return judge_pairs(log_probs(), reference, lengths, options.preference)["loss"].sum()
@@ -89,7 +80,7 @@ class Preferences(Objective):
     def connect(self, trainer: Trainer) -> None:
         disable_dropout(trainer.model_wrapped)
         if self._reference:
-            self._reference.trainer = trainer
+            self._reference.connect(trainer)
 
     def save(self, checkpoint: Path) -> None:
         if self._reference:

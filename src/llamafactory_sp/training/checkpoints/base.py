@@ -1,0 +1,150 @@
+"""Knowing the weights that a run started from by their content, wherever they lie and however they are cut up."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME, cached_file
+
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.distributed.world import World
+from llamafactory_sp.errors import UserError, first_line
+from llamafactory_sp.models.weight_files import weight_files
+from llamafactory_sp.training.checkpoints.checksums import Block, blocks_of, combine, hash_blocks
+from llamafactory_sp.training.checkpoints.identity import cannot_resume
+from llamafactory_sp.training.checkpoints.record import StartingWeights, read_record
+from llamafactory_sp.training.stages import STAGES
+from llamafactory_sp.training.stages.reference import reference_options
+
+logger = logging.getLogger(__name__)
+
+_BYTES_WORTH_A_LINE = 2**30
+_LONGEST_HEADER = 10**8  # the limit of safetensors itself
+
+
+def identify_base(options: Options, resumed: Path | None, base: str, world: World) -> dict[str, StartingWeights]:
+    """Return what the run starts from, by option, and refuse a checkpoint of other weights.
+
+    All ranks call this together.
+    """
+    ours = {
+        option: StartingWeights(name, _checksum(name, find_files, world))
+        for option, name, find_files in _starting_points(options)
+    }
+    if resumed is None:
+        return ours
+    saved = read_record(resumed).run
+    if saved.weights is None:
+        if saved.base not in ("", base):
+            logger.warning(
+                "%s was trained on %s, and is too old to know those weights. Make sure that %s is the same.",
+                *(resumed, saved.base, base),
+            )
+        return ours
+    for option in _replaced_by_checkpoint(options, resumed):
+        ours.pop(option, None)
+        if option in saved.weights:
+            ours[option] = saved.weights[option]
+    with world.together():
+        if problems := list(_differences(saved.weights, ours)):
+            raise cannot_resume(resumed, problems)
+    return ours
+
+
+def _starting_points(options: Options) -> Iterator[tuple[str, str, Callable[[], list[Path]]]]:
+    """Yield each option that names weights, with its value and a function that finds their files."""
+    model = options.model
+    if not model.train_from_scratch:
+        yield "model_name_or_path", model.model_name_or_path, partial(weight_files, model, downloads=True)
+    for number, adapter in enumerate(options.lora.adapter_name_or_path):
+        yield _adapter_option(number), adapter, partial(_adapter_files, adapter)
+    if STAGES[options.run.stage].takes_pairs and (name := options.preference.ref_model):
+        yield "ref_model", name, partial(weight_files, reference_options(options, name).model, downloads=True)
+
+
+def _adapter_option(number: int) -> str:
+    return f"adapter_name_or_path (number {number + 1})" if number else "adapter_name_or_path"
+
+
+def _adapter_files(adapter: str) -> list[Path]:
+    with suppress(OSError):
+        return [Path(cached_file(adapter, ADAPTER_SAFE_WEIGHTS_NAME) or "")]
+    return [Path(cached_file(adapter, ADAPTER_WEIGHTS_NAME) or "")]
+
+
+def _replaced_by_checkpoint(options: Options, resumed: Path) -> Iterator[str]:
+    """Yield the option that names the run's own output, if the checkpoint replaces all of those weights anyway."""
+    if STAGES[options.run.stage].takes_pairs:  # whose reference is the model as it started
+        return
+    own_output = (resumed.resolve(), options.trainer.folder.resolve())
+    adapter = options.lora.continued_adapter
+    if adapter and Path(adapter).resolve() in own_output:
+        yield _adapter_option(len(options.lora.adapter_name_or_path) - 1)
+    if options.run.finetuning_type != "lora" and Path(options.model.model_name_or_path).resolve() in own_output:
+        yield "model_name_or_path"
+
+
+def _differences(saved: dict[str, StartingWeights], ours: dict[str, StartingWeights]) -> Iterator[str]:
+    for option in saved | ours:
+        before = saved.get(option)
+        now = ours.get(option)
+        if before is None:
+            yield f"It was trained without the weights that {option} now names. Remove them."
+        elif now is None:
+            yield f"It was trained with {option}: {before.name}. Restore that."
+        elif before.checksum and now.checksum and before.checksum != now.checksum:
+            yield (
+                f"{option}={now.name} holds other weights than {before.name} did when the run began. "
+                "Name the same weights, wherever they now lie."
+            )
+
+
+def _checksum(name: str, find_files: Callable[[], list[Path]], world: World) -> str:
+    """Hash every byte of the weights once in the whole job. It is empty for files that will not load either."""
+    blocks: list[Block] = []
+    if world.rank == 0:
+        with suppress(OSError, ValueError, KeyError, UserError):  # loading them explains what is wrong
+            blocks = [block for path in find_files() for block in _weight_blocks(path)]
+    blocks = world.broadcast(blocks)
+    if not blocks:
+        return ""
+    if (size := sum(block.size for block in blocks)) > _BYTES_WORTH_A_LINE:
+        logger.info("Taking the checksum of %s, %.1f GiB.", name, size / 2**30)
+
+    # Under FSDP2 only the first machine needs the files, and the hub's cache may be local to each.
+    paths = sorted({block.path for block in blocks})
+    seen = world.gather(_sizes(paths) if world.local_rank == 0 else None)
+    readers = [rank for rank, sizes in enumerate(seen) if sizes == seen[0]]
+    share = 0
+    with world.together():
+        if world.rank in readers:
+            try:
+                share = sum(hash_blocks(blocks[readers.index(world.rank) :: len(readers)]))
+            except OSError as error:
+                raise UserError(f"The weights of {name} could not be read: {first_line(error)}") from None
+    return combine(world.gather(share))
+
+
+def _sizes(paths: list[Path]) -> list[int]:
+    return [path.stat().st_size for path in paths if path.is_file()]
+
+
+def _weight_blocks(path: Path) -> list[Block]:
+    """Those of a safetensors file follow its tensors, so a copy in more or fewer files has the same checksum."""
+    if path.suffix != ".safetensors":
+        return blocks_of(path, 0, path.stat().st_size)
+    with path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        tensors = json.loads(file.read(min(header_size, _LONGEST_HEADER)))
+    tensors.pop("__metadata__", None)
+    file_size = path.stat().st_size
+    blocks = []
+    for name, tensor in tensors.items():
+        start, stop = (8 + header_size + offset for offset in tensor["data_offsets"])
+        if stop > file_size:
+            raise ValueError(f"{path} is cut short")
+        blocks += blocks_of(path, start, stop, f"{name} {tensor['dtype']} {tensor['shape']}")
+    return blocks
