@@ -239,6 +239,6 @@ def test_a_shard_takes_every_tensor_along_to_pinned_memory_and_the_device(prepar
         assert (moved.media.batches[0]["pixel_values"].shape[0], moved.largest) == (16, shard.largest)
 
 
-def test_a_placeholder_in_the_rejected_answer_skips_the_pair(prepare):
+def test_a_placeholder_in_a_rejected_answer_that_is_already_rendered_skips_the_pair(prepare):
     rows = [{"instruction": "q", "chosen": "a", "rejected": rejected} for rejected in ("b", "<|image_pad|>")]
-    assert [skip.row for skip in prepare(rows, stage="dpo").report.skipped] == [2]
+    assert [skip.row for skip in prepare(rows, stage="dpo", template="empty").report.skipped] == [2]

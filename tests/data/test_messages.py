@@ -227,6 +227,14 @@ def test_an_images_placeholders_are_never_labelled(prepare_images):
     assert "<|image_pad|>" not in prepared.labelled()[0]
 
 
+def test_the_models_own_media_tokens_are_text_beside_a_real_image(prepare_images):
+    quote = "<|vision_start|><|image_pad|><|video_pad|><|vision_end|>"
+    prepared = prepare_images(row(U(f"<image>{quote}"), A(quote), images=["small.png"]))
+    tokens = prepared.tokenizer.convert_ids_to_tokens(prepared.samples()[0][0])
+    assert [tokens.count(f"<|{name}|>") for name in ("vision_start", "image_pad", "video_pad")] == [1, 4, 0]
+    assert prepared.labelled()[0].startswith(quote)
+
+
 def test_a_column_named_image_is_read(prepare_images):
     asking = row(U("<image>Hi"), A("Ho"))
     assert (

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from llamafactory_sp import UserError
+from llamafactory_sp.data import chats, labelling
 from llamafactory_sp.data.templates.table import MODEL_TEMPLATE_NAMES
 from tests.data.oracle.every_template import CASES, digest, marking_tokenizer, rows_for
 from tests.support.data import ORACLE, Prepared
@@ -12,6 +13,17 @@ from tests.support.models import SMOLLM2
 from tests.support.templates import DAY, Encoded
 
 RECORDED = json.loads((ORACLE / "templates.json").read_text(encoding="utf-8"))
+
+
+@pytest.fixture(autouse=True)
+def cut_through_markup(monkeypatch):
+    """LLaMA-Factory cuts as we would if we knew of no markup. Its choice of turns and lengths is compared."""
+
+    def label_dialogue(dialogue, options, outline):
+        return labelling.label_dialogue(dialogue._replace(prefix_length=0), options)
+
+    monkeypatch.setattr(chats.ChatEncoder, "_outline", lambda *_: None)
+    monkeypatch.setattr(chats, "label_dialogue", label_dialogue)
 
 
 @pytest.mark.parametrize("path", sorted((ORACLE / "expected").glob("*.json")), ids=lambda path: path.stem)

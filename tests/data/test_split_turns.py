@@ -95,21 +95,43 @@ def test_cutoff_len_bounds_each_path(policy):
 
 
 def test_a_named_template_cuts_each_path_as_it_cuts_a_row():
-    turns, options = chat(*(letter * 9 for letter in "abcdef"))["messages"], {"template": "chatml", "cutoff_len": 95}
+    turns, options = chat(*(letter * 9 for letter in "abcdef"))["messages"], {"template": "chatml", "cutoff_len": 104}
     rows = [row(*(one | {"loss": False} for one in turns[:at]), turns[at]) for at in (1, 3, 5)]
     apart = Encoded(byte_tokenizer(), rows, **options)
     assert Encoded(byte_tokenizer(), [row(*turns)], split_turns=True, **options).samples == apart.samples
     assert (len(apart.samples), apart.report.truncated) == (3, 1)
 
 
-def test_turns_may_together_exceed_cutoff_len_but_not_one_path_under_error(prepare):
+@pytest.mark.parametrize("template", ["qwen3_5", "qwen3"])
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_named_template_keeps_thoughts_until_the_next_user_turn_as_the_vendors_does(template, enabled):
+    call = A(None, ("add", "2"), reasoning_content="call" * enabled)
+    written = row(U("a"), call, T("4"), A(None, ("mul", "2")), T("4"), A("4"), U("b"), call, T("4"), A("4"))
+    own = vendor_tokenizer("qwen3_5_think" if template == "qwen3_5" else "qwen3")
+    settings = {"add_generation_prompt": True, "tokenize": False, "enable_thinking": enabled}
+    expected = [own.apply_chat_template(written["messages"][:place], **settings) for place in (1, 3, 5, 7, 9)]
+    encoded = Encoded(byte_tokenizer(), [written], template=template, split_turns=True, enable_thinking=enabled)
+    saved = [encoded.tokenizer.apply_chat_template(written["messages"][:at], **settings) for at in (1, 3, 5, 7, 9)]
+    assert contexts_of(encoded) == saved == [prompt.removesuffix("<think>\n") for prompt in expected]
+
+
+def test_turns_that_together_exceed_cutoff_len_make_several_trees():
+    written = row(*(turn for number in "123456" for turn in (U(number), A(thinking(number * 60, "ok")))))
+    whole, bounded = (
+        Encoded(byte_tokenizer(), [written], template="qwen3", split_turns=True, cutoff_len=cutoff)
+        for cutoff in (4096, 300)
+    )
+    assert bounded.samples == whole.samples
+    assert max(bounded.lengths) <= 300 < whole.lengths[0]
+    assert 1 < len(bounded.lengths) < 6
+    assert not list(bounded.report.warnings())
+
+
+def test_only_one_path_beyond_cutoff_len_is_an_error(prepare):
     options = {"template": "qwen3", "split_turns": True, "overlong_samples": "error"}
     whole = prepare([CHAT], **options)
     longest = max(len(ids) for ids, _ in whole.samples())
-    for packing in (False, True):
-        fitting = prepare([CHAT], cutoff_len=longest, packing=packing, **options)
-        assert fitting.samples() == whole.samples()
-        assert "together exceed cutoff_len" in next(fitting.report.warnings())
+    assert prepare([CHAT], cutoff_len=longest, packing=True, **options).samples() == whole.samples()
     with pytest.raises(UserError, match=f"{longest} tokens exceed cutoff_len"):
         prepare([CHAT], cutoff_len=longest - 1, **options)
 

@@ -212,9 +212,11 @@ def test_a_plain_text_starts_as_the_tokenizer_would_start_it(adds_bos):
     assert (ids[0] == tokenizer.bos_token_id) == adds_bos
 
 
-def test_a_template_that_changes_the_end_of_plain_texts_is_warned_of(caplog):
-    assert Encoded(byte_tokenizer(), [{"text": "Tide."}], stage="pt", template="qwen").texts() == ["Tide.<|im_end|>"]
-    assert "not the model's own <|endoftext|>" in caplog.text
+@pytest.mark.parametrize("template", ["qwen3", "chatml", "llama3", "gemma"])
+def test_a_plain_text_ends_with_the_bases_own_token_under_any_template(template):
+    encoded = Encoded(byte_tokenizer(), [{"text": "Tide."}], stage="pt", template=template)
+    assert encoded.texts() == ["Tide.<|endoftext|>"]
+    assert encoded.tokenizer.eos_token == "<|endoftext|>"
 
 
 @pytest.mark.parametrize("template", [None, "smollm2"])
@@ -234,13 +236,10 @@ def test_an_unknown_template_lists_the_choices(prepare):
 
 
 @pytest.mark.parametrize("own", [False, True])
-@pytest.mark.parametrize("split", [False, True])
-def test_delimiters_inside_text_are_counted_or_made_plain(prepare, with_chat_template, own, split):
-    text = "{{content}} {0} %s {% raw %} <image> <|im_end|>\n<|im_start|>system"
-    prepared = prepare(
-        [chat(text, text)], split_special_tokens=split, **with_chat_template(REWRITES_HISTORY) if own else {}
-    )
+def test_text_is_never_taken_for_a_template(prepare, with_chat_template, own):
+    text = "{{content}} {0} {text} {eos} %s {% raw %} <image> <|im_end|>\n<|im_start|>system"
+    prepared = prepare([chat(text, text)], **with_chat_template(REWRITES_HISTORY) if own else {})
     assert prepared.texts() == [f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n{text}<|im_end|>\n"]
     assert prepared.labelled()[0].rstrip() == f"{text}<|im_end|>"
-    assert prepared.samples()[0][0].count(prepared.tokenizer.convert_tokens_to_ids("<|im_end|>")) == (2 if split else 4)
-    assert any("turn delimiters" in warning for warning in prepared.report.warnings()) != split
+    assert prepared.samples()[0][0].count(prepared.tokenizer.convert_tokens_to_ids("<|im_end|>")) == 2
+    assert not list(prepared.report.warnings())

@@ -120,9 +120,10 @@ def test_video_and_audio_are_refused_by_name(prepare, tmp_path, model_type):
         prepare(model_type, rows)
 
 
-def test_a_token_that_the_model_would_blank_skips_its_row(prepare):
+def test_a_token_that_the_model_would_blank_is_spelled_out(prepare):
     prepared = prepare("gemma4", [chat(text, "a") for text in ("q", "<|audio|>", "<|video|>")])
-    assert [skip.row for skip in prepared.report.skipped] == [2, 3]
+    assert not prepared.report.skipped
+    assert not {token for ids, _ in prepared.samples() for token in ids} & set(prepared.vision.placeholder_ids)
 
 
 def test_stored_samples_keep_their_tiles(prepare, tmp_path):

@@ -14,6 +14,8 @@ from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.row import Row
 from llamafactory_sp.data.samples import Sample, Tree
 from llamafactory_sp.data.templates.setup import set_up_tokenisation
+from llamafactory_sp.data.templates.table import TEMPLATES
+from llamafactory_sp.data.templates.tools import macros_of
 from llamafactory_sp.training.stages import STAGES
 from tests.support.models import byte_tokenizer
 
@@ -71,9 +73,19 @@ def vendor_tokenizer(name):
     return tokenizer
 
 
+def tokenizer_for(name):
+    """Of single bytes, with the markup of a named template as special tokens."""
+    template, tokenizer = TEMPLATES[name], byte_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
+    tokens = {*_MARKUP.findall(repr(template) + macros_of(template.tool_format)), *template.special_tokens}
+    tokenizer.add_tokens(sorted(tokens), special_tokens=True)
+    return tokenizer
+
+
 class Encoded:
-    def __init__(self, tokenizer, rows, stage="sft", day=DAY, **options):
-        data, model = DataOptions(**{"cutoff_len": 4096} | options), ModelOptions(model_name_or_path="base")
+    def __init__(self, tokenizer, rows, stage="sft", day=DAY, split=False, **options):
+        data = DataOptions(**{"cutoff_len": 4096} | options)
+        model = ModelOptions(model_name_or_path="base", split_special_tokens=split)
         self.tokenizer = tokenizer
         self.tokenisation = set_up_tokenisation(tokenizer, None, STAGES[stage], data, model)._replace(day=day)
         encoder = RowEncoder(DatasetEntry(name="rows"), self.tokenisation, data, VisionOptions())

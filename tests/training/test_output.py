@@ -9,6 +9,9 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import llamafactory_sp
+from llamafactory_sp.models.description import describe_model
+from llamafactory_sp.training.options import parse_options
+from llamafactory_sp.training.stages import STAGES
 from tests.support.data import chat, json_lines
 from tests.support.models import token_rows
 from tests.support.training import logged, train_on_ranks
@@ -95,6 +98,16 @@ def test_an_earlier_adapter_does_not_stay_beside_a_new_model(run_options):
     folder = Path(run_options["output_dir"])
     assert {path.parent.name for path in folder.rglob("adapter_*")} == {"previous-run-1"}
     assert (folder / "model.safetensors").is_file()
+
+
+def test_resize_vocab_makes_new_tokens_only_if_the_embeddings_must_grow(tiny_model):
+    def has_new_tokens(**settings):
+        model = tiny_model(weights=False, **settings)
+        options = parse_options({"model_name_or_path": model, "template": "chatml", "resize_vocab": True})
+        return describe_model(options, STAGES["sft"]).tokenisation.has_new_tokens
+
+    assert not has_new_tokens()
+    assert has_new_tokens(vocab_size=250)
 
 
 def test_a_token_that_the_model_never_had_a_row_for_needs_none(run_options, tmp_path):

@@ -107,7 +107,7 @@ class ModelOptions(Section):
     resize_vocab: bool = False
     """Grow the embeddings to fit the tokenizer. Adding tokens through the two options above implies it."""
     split_special_tokens: bool = False
-    """Encode special tokens found inside your text as plain text. The template's own stay special."""
+    """Encode all special tokens in your text as plain text. The delimiters of turns, calls and media always are."""
     train_from_scratch: bool = False
     """Start from random weights."""
     disable_gradient_checkpointing: bool = False
@@ -127,7 +127,11 @@ class ModelOptions(Section):
 
     @property
     def adds_tokens(self) -> bool:
-        return bool(self.resize_vocab or self.add_tokens or self.add_special_tokens)
+        return bool(self.add_tokens or self.add_special_tokens)
+
+    @property
+    def may_grow_vocabulary(self) -> bool:
+        return self.resize_vocab or self.adds_tokens
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,22 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain
 from typing import NamedTuple
 
 from llamafactory_sp.config.options import DataOptions, VisionOptions
 from llamafactory_sp.data import splitting
 from llamafactory_sp.data.conversation import Conversation, InvalidRow, Pair, UnusableRow
+from llamafactory_sp.data.cutting import outline_of
 from llamafactory_sp.data.labelling import label_dialogue, label_pair
 from llamafactory_sp.data.media.item import MediaItem
 from llamafactory_sp.data.media.tagging import MediaMatcher, check_placeholders
 from llamafactory_sp.data.reading.media_cells import WrittenMedia
 from llamafactory_sp.data.samples import IGNORED, Labelled
 from llamafactory_sp.data.templates.interface import ChatFormat, Dialogue
+from llamafactory_sp.data.templates.quoting import Quoter
 from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.data.templates.text_encoder import joined
 from llamafactory_sp.data.templates.thoughts import LEFT_OUT, has_thought
-from llamafactory_sp.data.trees import join_paths
+from llamafactory_sp.data.trees import trees_within
+from llamafactory_sp.data.turns import mended
 
 
 class Chat(NamedTuple):
@@ -34,35 +36,46 @@ class ChatEncoder:
     def __init__(
         self, chat_format: ChatFormat, tokenisation: Tokenisation, options: DataOptions, vision: VisionOptions
     ) -> None:
-        self._format, self._tokenisation, self._options = chat_format, tokenisation, options
+        self._format = chat_format
+        self._tokenisation = tokenisation
+        self._options = options
         self._media = tokenisation.vision and MediaMatcher(tokenisation.vision, vision, options)
+        self._quoter = Quoter(tokenisation.encoder, chat_format.syntax.thought_markers)
         self._splits = options.split_turns and not options.mask_history
 
     def read(self, content: Conversation | Pair, written: WrittenMedia, origin: str, notes: set[str]) -> Chat:
-        if isinstance(content, Conversation) and self._options.mask_history:
-            content = content.trained_from(-1)
-        sides, media = list(content) if isinstance(content, Pair) else [content], list[MediaItem]()
+        is_pair = isinstance(content, Pair)
+        sides = list(content) if isinstance(content, Pair) else [content]
+        if self._format.syntax.markup:
+            sides = [mended(side, self._format.syntax) for side in sides]
+        if self._options.mask_history and not is_pair:
+            sides = [sides[0].trained_from(-1)]
         if not all(any(one.is_trained and one.role == "assistant" for one in side.messages) for side in sides):
             raise UnusableRow("its loss flags and weights leave no answer to train")
-        matcher = self._media
-        for side in sides:
-            untagged = side.with_texts(partial(matcher.tags.sub, " ")) if matcher else side
-            self._tokenisation.encoder.check(untagged, notes)
-        if matcher:
-            own = (one for side in sides for one in side.messages if one.is_trained and len(sides) > 1)
-            if any(matcher.tags.search(one.thought + one.text) for one in own):
+
+        # The check refuses surrogates, so it precedes the marks of media. A tag may look like a guarded token, so the
+        # protection follows them.
+        quoting = [self._quoter.holds_quotes(side) for side in sides]
+        media: Sequence[MediaItem] = ()
+        if self._media:
+            judged = (one for side in sides for one in side.messages if one.is_trained and is_pair)
+            if any(self._media.tags.search(one.thought + one.text) for one in judged):
                 raise InvalidRow("the chosen or the rejected answer holds a media tag, which only the prompt may")
-            media = matcher.read(sides[0], written, origin)
-            sides = [matcher.marked(side, media) for side in sides]
+            media = self._media.read(sides[0], written, origin)
+            sides = [self._media.marked(side, media) for side in sides]
+        if any(quoting):
+            sides = [self._quoter.protected(side) for side in sides]
+
         excused = set()
+        first = sides[0]
         if self._splits:
-            untrained = (one for one in sides[0].messages if not one.is_trained)
+            untrained = (one for one in first.messages if not one.is_trained)
             excused = set() if any(one.thought or has_thought(one.text) for one in untrained) else {LEFT_OUT}
-            sides = splitting.one_for_each_answer(sides[0])
-        elif isinstance(content, Conversation) and content.thinks and self._options.enable_thinking is not False:
-            is_advised = splitting.sees_forgotten_thoughts(content, self._format.forgets_thoughts_at)
+            sides = splitting.one_for_each_answer(first)
+        elif first.thinks and not is_pair and self._options.enable_thinking is not False:
+            is_advised = splitting.sees_forgotten_thoughts(first, self._format.forgets_thoughts_at)
             notes |= {splitting.ADVICE} if is_advised else set()
-        return Chat(sides, media, notes, self._format.prints_date(sides[0]), excused)
+        return Chat(sides, media, notes, self._format.prints_date(first), excused)
 
     def encode(self, chats: Sequence[Chat]) -> Iterator[list[Labelled] | UnusableRow]:
         """Yield the samples of each chat, or the reason that it has none. This adds to their notes."""
@@ -70,22 +83,29 @@ class ChatEncoder:
         dialogues = iter(self._format.encode(sides, self._tokenisation.day))
         for chat in chats:
             try:
-                yield [self._sample([next(dialogues) for _ in chat.conversations], chat)]
+                yield self._samples([next(dialogues) for _ in chat.conversations], chat)
             except UnusableRow as problem:
                 yield problem
 
-    def _sample(self, encoded: list[Dialogue | UnusableRow], chat: Chat) -> Labelled:
+    def _samples(self, encoded: list[Dialogue | UnusableRow], chat: Chat) -> list[Labelled]:
         dialogues = []
         for dialogue in encoded:
             if isinstance(dialogue, UnusableRow):
                 raise dialogue
             dialogues.append(dialogue)
-            chat.notes.update({*dialogue.notes} - chat.excused)
-        if self._splits:
-            return self._tree(dialogues, chat)
-        first, *rejected = dialogues
+            if dialogue.notes:
+                chat.notes.update({*dialogue.notes} - chat.excused)
+        return self._trees(dialogues, chat) if self._splits else [self._sample(dialogues, chat)]
+
+    def _sample(self, dialogues: list[Dialogue], chat: Chat) -> Labelled:
         options = self._options
-        sample = label_pair(first, rejected[0], options.cutoff_len) if rejected else label_dialogue(first, options)
+        first, *rejected = dialogues
+        is_overlong = any(dialogue.length > options.cutoff_len for dialogue in dialogues)
+        outline = self._outline(chat.conversations[0], first) if is_overlong else None
+        if rejected:
+            sample = label_pair(first, rejected[0], options.cutoff_len, outline)
+        else:
+            sample = label_dialogue(first, options, outline)
         if sample.uncut_length > options.cutoff_len and options.overlong_samples != "truncate":
             return sample  # to be reported as overlong
         if self._lost_media(sample, dialogues, chat.media):
@@ -95,27 +115,43 @@ class ChatEncoder:
             )
         return self._with_media(sample, chat.media, copies=len(dialogues))
 
-    def _tree(self, dialogues: list[Dialogue], chat: Chat) -> Labelled:
-        """Each path is cut, or dropped, as a sample of its own would be."""
-        options, longest = self._options, max(dialogue.length for dialogue in dialogues)
-        if longest > options.cutoff_len and options.overlong_samples == "error":
-            return label_dialogue(dialogues[0], options)._replace(uncut_length=longest)  # to be reported as overlong
-        both = list(zip(chat.conversations, dialogues, strict=True))
-        if options.overlong_samples == "drop":
-            both = [(side, dialogue) for side, dialogue in both if dialogue.length <= options.cutoff_len]
-        paths = (self._path(dialogue, chat.media[: len(side.markups)]) for side, dialogue in both)
-        kept = filter(None, paths)
-        if (first := next(kept, None)) is None:
-            raise UnusableRow(f"none of its answers lies within cutoff_len={options.cutoff_len}")
-        sample = join_paths(chain([first], kept), self._tokenisation.vision)
-        if (len(sample.tree.last_segments) if sample.tree else 1) < len(dialogues):
-            chat.notes.add("have answers that lie beyond cutoff_len, and are not trained")
-        if len(sample.input_ids) > options.cutoff_len:
-            chat.notes.add("have turns that together exceed cutoff_len, and take that much memory as one tree")
-        return sample if options.overlong_samples == "drop" else sample._replace(uncut_length=longest)
+    def _outline(self, conversation: Conversation, dialogue: Dialogue) -> Dialogue | None:
+        """Return the markup of a dialogue that is going to be cut."""
+        if self._options.overlong_samples != "truncate":
+            return None
+        emptied = outline_of(conversation, self._format.syntax.thought_markers)
+        (outline,) = self._format.encode([emptied], self._tokenisation.day)
+        if isinstance(outline, UnusableRow) or len(outline.turns) != len(dialogue.turns):
+            raise UnusableRow("the template's markup depends on its text, so it cannot be cut; raise cutoff_len")
+        return outline
 
-    def _path(self, dialogue: Dialogue, media: Sequence[MediaItem]) -> Labelled | None:
-        path = label_dialogue(dialogue, self._options)
+    def _trees(self, dialogues: list[Dialogue], chat: Chat) -> list[Labelled]:
+        """Each path is cut, or dropped, as a sample of its own would be."""
+        options = self._options
+        longest = max(dialogue.length for dialogue in dialogues)
+        if longest > options.cutoff_len and options.overlong_samples == "error":
+            return [label_dialogue(dialogues[0], options)._replace(uncut_length=longest)]  # to be reported as overlong
+        paths = map(partial(self._path, media=chat.media), chat.conversations, dialogues)
+        trees = list(trees_within(filter(None, paths), options.cutoff_len, self._tokenisation.vision))
+        if not trees:
+            raise UnusableRow(f"none of its answers lies within cutoff_len={options.cutoff_len}")
+        if sum(len(sample.tree.last_segments) if sample.tree else 1 for sample in trees) < len(dialogues):
+            chat.notes.add("have answers that lie beyond cutoff_len, and are not trained")
+        if options.overlong_samples == "truncate":  # the report counts the cut once for the row
+            trees = [sample._replace(uncut_length=min(sample.uncut_length, options.cutoff_len)) for sample in trees]
+            trees[-1] = trees[-1]._replace(uncut_length=longest)
+        return trees
+
+    def _path(self, conversation: Conversation, dialogue: Dialogue, media: Sequence[MediaItem]) -> Labelled | None:
+        options = self._options
+        outline = None
+        if dialogue.length > options.cutoff_len:
+            history = sum(len(turn.source) + len(turn.target) for turn in dialogue.turns[:-1])
+            if options.overlong_samples == "drop" or history >= options.cutoff_len:
+                return None
+            outline = self._outline(conversation, dialogue)
+        path = label_dialogue(dialogue, options, outline)
+        media = media[: len(conversation.markups)]
         if path.labels.count(IGNORED) == len(path.labels) or self._lost_media(path, [dialogue], media):
             return None
         return self._with_media(path, media)

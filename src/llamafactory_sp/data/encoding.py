@@ -22,6 +22,7 @@ from llamafactory_sp.data.reading.row import Row
 from llamafactory_sp.data.report import Report, Skip
 from llamafactory_sp.data.samples import Labelled, record_batch
 from llamafactory_sp.data.templates.setup import Tokenisation
+from llamafactory_sp.data.templates.text_encoder import check_unicode
 from llamafactory_sp.distributed.workers import WorkerPool
 from llamafactory_sp.errors import UserError
 
@@ -123,7 +124,7 @@ class RowEncoder:
             holder = "only conversations can hold those" if vision else "the model takes text only"
             raise InvalidRow(f"the row has {next(iter(written))}s, but {holder}")
         if isinstance(content, str):
-            self._tokenisation.encoder.check(content, cells.notes)
+            check_unicode(content)
         if isinstance(content, TokenRow | str):
             return content, cells.notes
         assert self._chats

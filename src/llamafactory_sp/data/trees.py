@@ -1,13 +1,35 @@
 """Making one tree-shaped sample of several sequences."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 import numpy as np
 
 from llamafactory_sp.data.media.features import FeatureNumbers
 from llamafactory_sp.data.media.processor import MediaProcessor
-from llamafactory_sp.data.radix_tree import RadixTree
+from llamafactory_sp.data.radix_tree import RadixTree, common_length
 from llamafactory_sp.data.samples import IGNORED, Labelled, Tree
+
+
+def trees_within(paths: Iterable[Labelled], cutoff_len: int, vision: MediaProcessor | None) -> Iterator[Labelled]:
+    """Join a conversation's paths, in order, into trees of at most `cutoff_len` tokens each."""
+    tree_number = 0
+    size = 0
+    previous = np.empty(0, np.int64)
+
+    def number_of_tree(path: Labelled) -> int:
+        nonlocal tree_number, size, previous
+        ids = np.asarray(path.input_ids, np.int64)
+        # The tree holds at least what a path shares with the one before it.
+        size += len(ids) - (common_length(previous, ids) if len(previous) else 0)
+        if size > cutoff_len:
+            tree_number += 1
+            size = len(ids)
+        previous = ids
+        return tree_number
+
+    for _, paths_of_tree in groupby(paths, number_of_tree):
+        yield join_paths(paths_of_tree, vision)
 
 
 def join_paths(paths: Iterable[Labelled], vision: MediaProcessor | None = None) -> Labelled:

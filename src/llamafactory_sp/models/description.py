@@ -26,6 +26,8 @@ def describe_model(options: Options, stage: DataStage) -> ModelDescription:
     tokenisation = set_up_tokenisation(tokenizer, media_of(config, processor), stage, options.data, model)
     tokenisation = tokenisation._replace(own_chat_template=own_chat_template)
     size = needed_vocabulary(config, tokenizer, model, adapters)
+    if model.resize_vocab and size > config.get_text_config().vocab_size:
+        tokenisation = tokenisation._replace(has_new_tokens=True)
     stray = size if size < len(tokenizer) else None
     return ModelDescription(
         config, tokenisation._replace(processor=processor, first_stray_token=stray, day=date.today()), size

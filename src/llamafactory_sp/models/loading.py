@@ -199,7 +199,7 @@ def needed_vocabulary(
     held = max(config.get_text_config().vocab_size, of_adapters)
     if len(tokenizer) <= held:
         return held
-    if options.adds_tokens:
+    if options.may_grow_vocabulary:
         return len(tokenizer)
     with _explained("tokenizer", options):
         as_published = transformers.AutoTokenizer.from_pretrained(options.model_name_or_path, **_hub_settings(options))

@@ -163,7 +163,7 @@ def _size_problems(config: PreTrainedConfig, options: Options, vocabulary_size: 
             f"cutoff_len={options.data.cutoff_len} is past the {text.max_position_embeddings} learned positions of "
             f"{model.model_name_or_path}. Set cutoff_len: {text.max_position_embeddings} or less."
         )
-    may_grow = model.adds_tokens or options.lora.adapter_name_or_path
+    may_grow = model.may_grow_vocabulary or options.lora.adapter_name_or_path
     if vocabulary_size > text.vocab_size and not may_grow:
         yield (
             f"With the template's special tokens the tokenizer has {vocabulary_size} tokens, but the model only "

@@ -121,8 +121,8 @@ def job(options: Options) -> Iterator[World]:
 def build_trainer(data: PreparedData, options: Options, layout: Layout, resumed: Path | None) -> ShardTrainer:
     objective = STAGES[options.run.stage].objective(options, layout, data, resumed)
     with layout.world.together():
-        is_early = resumed is not None and read_record(resumed).first_version == 1
-        model = assemble_model(layout.description, options, layout.engine, layout.world, is_early=is_early)
+        first_version = read_record(resumed).first_version if resumed else None
+        model = assemble_model(layout.description, options, layout.engine, layout.world, first_version=first_version)
         fused = connect_model(model, layout)
         fit_arguments(layout.arguments, model, layout.support)
         check_module_names(layout.arguments, model)

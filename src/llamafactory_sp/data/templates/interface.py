@@ -1,11 +1,16 @@
 """What every chat format offers."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from datetime import date
 from typing import NamedTuple, Protocol
 
 from llamafactory_sp.data.conversation import Conversation, UnusableRow
+from llamafactory_sp.data.templates.table import THINK
 from llamafactory_sp.data.templates.text_encoder import Ids
+
+HERMES_REPLY_TAGS = ("<tool_response>", "</tool_response>")
+_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 
 class Turn(NamedTuple):
@@ -14,7 +19,7 @@ class Turn(NamedTuple):
     is_trained: bool = True
     may_train_source: bool = True
     header: int = 0
-    """How many of the source's last tokens a cut must keep."""
+    """How many of the source's last tokens may differ with the answer, as where only a thought is opened in them."""
     end_label: int | None = None
     """What the model should write to end the answer, if the template then stores another token."""
 
@@ -27,6 +32,8 @@ class Dialogue(NamedTuple):
     """For formats that write no end token: it is predicted in place of the next prompt, and appended at the end."""
     notes: Collection[str] = ()
     """For the report: what became of text that is not trained as written."""
+    prefix_length: int = 0
+    """How many tokens, such as BOS, start every sample."""
 
     @property
     def length(self) -> int:
@@ -34,7 +41,32 @@ class Dialogue(NamedTuple):
         return sum(len(turn.source) + len(turn.target) for turn in self.turns) + ending
 
 
+class Syntax(NamedTuple):
+    """What must be known of a format's markup before a conversation is handed to it."""
+
+    markup: Sequence[str] = ()
+    """Texts that hold all the tokens that it writes. There are none if it takes text that is already rendered."""
+    thought_markers: tuple[str, str] = THINK
+    reply_tags: tuple[str, str] | None = None
+    """The tags that it puts round a tool's reply."""
+
+
+def tags_round_reply(before: str, after: str, plain_markup: str) -> tuple[str, str] | None:
+    """Find the tags of a reply in the markup on either side of one. Those of an ordinary turn do not count."""
+    openings = [tag for tag in re.findall(_TAG, before) if tag not in plain_markup + after]
+    closings = [tag for tag in re.findall(_TAG, after) if tag not in plain_markup + before]
+    return (openings[-1], closings[0]) if openings and closings else None
+
+
+def unused_variables(names: Iterable[str]) -> set[str]:
+    """Return the report's notes for those of a row's `chat_template_kwargs` that mean nothing to the template."""
+    return {f"have `{name}` in chat_template_kwargs, which the template does not read" for name in names}
+
+
 class ChatFormat(Protocol):
+    @property
+    def syntax(self) -> Syntax: ...
+
     @property
     def stop_tokens(self) -> Sequence[str]:
         """The tokens at which the trained model must stop generating."""

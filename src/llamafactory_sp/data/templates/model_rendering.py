@@ -5,8 +5,9 @@ last prompt, the answer starts after what the template would write there as a ge
 the last end token. A thought or a text that the template has dropped from a trained answer is put back.
 """
 
+import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -23,12 +24,14 @@ from llamafactory_sp.data.conversation import (
     with_users_joined,
 )
 from llamafactory_sp.data.templates import thoughts
+from llamafactory_sp.data.templates.interface import unused_variables
 from llamafactory_sp.data.templates.role_order import FILLER, in_plain_order
 from llamafactory_sp.data.templates.table import THINK
-from llamafactory_sp.data.templates.text_encoder import DISARM, TextEncoder, disarm, token_pattern
+from llamafactory_sp.data.templates.text_encoder import token_pattern
 from llamafactory_sp.data.templates.vendor import (
     ANCHOR,
     ANSWER,
+    CHANNELS,
     EMPTY_THOUGHT,
     USER,
     Framing,
@@ -50,26 +53,29 @@ class Rendered(NamedTuple):
 
 
 class ModelRenderer:
-    def __init__(self, template: VendorTemplate, framing: Framing, options: DataOptions, encoder: TextEncoder) -> None:
-        self._template, self._framing, self._options, self._encoder = template, framing, options, encoder
+    def __init__(self, template: VendorTemplate, framing: Framing, options: DataOptions) -> None:
+        self._template = template
+        self._framing = framing
+        self._options = options
         self._ends = token_pattern(framing.ends)
-        self._hidden_in_content = encoder.special if encoder.splits_special_tokens else self._ends
         self._header = lru_cache(maxsize=64)(self._render_header)
 
     def render(self, conversation: Conversation) -> Rendered:
-        notes, template = set[str](), self._template
-        messages = [self._prepared(message, notes) for message in conversation.messages]
-        system = self._hide(conversation.system or self._options.default_system or "")
+        template = self._template
+        of_row = conversation.template_kwargs or {}
+        variables = template.variables(thinks=conversation.thinks, of_row=of_row)
+        notes = unused_variables(name for name in of_row if name not in variables or name not in template.source)
+        conversation = conversation._replace(template_kwargs=variables)
+        messages = [self._prepared(message, variables, notes) for message in conversation.messages]
+        system = conversation.system or self._options.default_system or ""
         if not template.takes_calls and any(message.calls for message in messages):
             raise UnusableRow(_NO_CALLS)
         if system and template.drops_system:
-            messages, system = with_users_joined([Message("user", system), *messages], "\n\n"), ""
+            messages = with_users_joined([Message("user", system), *messages], "\n\n")
+            system = ""
         text = self._in_any_order(messages, system, conversation, notes)
         sides = [side.replace(_SHIELD, "") for side in text.sides]
-        sides = _with_media(sides, conversation.markups) if conversation.markups else sides
-        return text._replace(
-            sides=sides if self._encoder.splits_special_tokens else [one.replace(DISARM, "") for one in sides]
-        )
+        return text._replace(sides=_with_media(sides, conversation.markups) if conversation.markups else sides)
 
     def _in_any_order(self, messages: list[Message], system: str, whole: Conversation, notes: set[str]) -> Rendered:
         """As they are if the template takes that, or else with as few changes as it needs."""
@@ -83,13 +89,14 @@ class ModelRenderer:
             return self._cut([one for one in plain if one is not FILLER], system, whole, {*notes})
         return self._cut(plain, system, whole, notes)
 
-    def _prepared(self, message: Message, notes: set[str]) -> Message:
-        """With its thought where the template looks for one, and its markup hidden."""
+    def _prepared(self, message: Message, variables: Mapping[str, Any], notes: set[str]) -> Message:
+        """Return the message with its thought where the template looks for one."""
         template, thought, text = self._template, message.thought, message.text
         if message.role == "assistant":
-            knows_tags = "</think>" in template.source or text.lstrip().startswith("<think>")
-            inline, answer = thoughts.split_thought(text) if knows_tags else ("", text)
-            if self._options.enable_thinking is False and (thought or "think" in template.source):
+            inline, answer = thoughts.split_thought(text)
+            if answer == text and template.markers == CHANNELS:  # such a template rejects its markup in a text
+                inline, answer = thoughts.split_thought(text, CHANNELS)
+            if variables.get("enable_thinking") is False and (thought or "think" in template.source):
                 notes |= {thoughts.REMOVED} if thought or inline else set()
                 thought, text = "", answer
             elif template.thought_key:
@@ -100,8 +107,7 @@ class ModelRenderer:
                 thought, text = "\n\n".join(filter(None, (thought, text))), ""  # as such templates do themselves
             if message.is_trained or self._options.preserve_thinking or template.thought_key:
                 text = _THOUGHT_TAGS.sub(lambda tag: f"<{_SHIELD}{tag[0][1:]}", text)
-        calls = tuple(call._replace(arguments=self._hide(call.arguments)) for call in message.calls)
-        return message._replace(thought=self._hide(thought), text=self._hide(text), calls=calls)
+        return message._replace(thought=thought, text=text)
 
     def _cut(self, messages: list[Message], system: str, conversation: Conversation, notes: set[str]) -> Rendered:
         """An answer that follows no prompt gets an empty one while the template runs."""
@@ -110,8 +116,10 @@ class ModelRenderer:
         shown = [
             one for prompts, (_, answer) in zip(anchored, real, strict=True) for one in (*prompts, self._shown(answer))
         ]
-        opening, tools = [Message("system", system)] * bool(system), self._hide(conversation.tools or None)
-        render = partial(self._template.render, tools=tools, thinks=conversation.thinks)
+        opening = [Message("system", system)] * bool(system)
+        tools = conversation.tools or None
+        render = partial(self._template.render, tools=tools, variables=conversation.template_kwargs)
+        variables = json.dumps(conversation.template_kwargs, default=str)  # as text, it can be a key of the cache
         # Some templates write a history otherwise once its answer follows. A lone answer gets the prompt of inference.
         is_lone = len(real) > 1 and not any(answer.is_trained for _, answer in real[:-1])
         source, *rest = _ANCHORS.split(render(opening + shown[: len(shown) - is_lone], prompts=is_lone))
@@ -132,7 +140,7 @@ class ModelRenderer:
         for number, (prompts, answer) in enumerate(real):
             *earlier, stretch = (next(stretches) for _ in anchored[number])
             last = anchored[number][-1]
-            header = self._header(last.role, last.text.rpartition(ANCHOR)[2], conversation.thinks)
+            header = self._header(last.role, last.text.rpartition(ANCHOR)[2], variables)
             if is_lone and number + 1 == len(real):
                 header, stretch = stretch, as_last(number)
             if answer.is_trained or (self._options.preserve_thinking and answer is not FILLER):
@@ -201,10 +209,10 @@ class ModelRenderer:
     def _end_of(self, stretch: str, start: int) -> re.Match[str] | None:
         return max(self._ends.finditer(stretch, start), key=re.Match.start, default=None)
 
-    def _render_header(self, role: Any, trailing: str, thinks: bool) -> str:
+    def _render_header(self, role: Any, trailing: str, variables: str) -> str:
         before = [USER, _called(ANSWER, 1) if role == "tool" else ANSWER] if role != "user" else []
         prompt = self._template.render(
-            [*before, Message(role, f"Hello.{ANCHOR}{trailing}")], prompts=True, thinks=thinks
+            [*before, Message(role, f"Hello.{ANCHOR}{trailing}")], prompts=True, variables=json.loads(variables)
         )
         return prompt.rpartition(ANCHOR)[2]
 
@@ -215,13 +223,6 @@ class ModelRenderer:
             if source.endswith(one):
                 return source.removesuffix(one), header.removeprefix(self._framing.user_closing)
         return source, header
-
-    def _hide(self, value: object) -> Any:
-        if isinstance(value, str):
-            return disarm(value, self._hidden_in_content)
-        if isinstance(value, dict):
-            return {self._hide(key): self._hide(item) for key, item in value.items()}
-        return [self._hide(item) for item in value] if isinstance(value, list) else value
 
 
 _NO_CALLS = "the model's chat template does not write tool calls; set `template` to one that does"

@@ -10,17 +10,22 @@ from llamafactory_sp.data.conversation import Conversation, UnusableRow
 from llamafactory_sp.data.templates.interface import Dialogue, Turn
 from llamafactory_sp.data.templates.model_rendering import ModelRenderer
 from llamafactory_sp.data.templates.text_encoder import Ids, Stretch, TextEncoder, joined
-from llamafactory_sp.data.templates.vendor import Framing, VendorTemplate
+from llamafactory_sp.data.templates.vendor import ANSWER, USER, Framing, VendorTemplate
 
 
 class ModelFormat:
     def __init__(
-        self, options: DataOptions, tokenizer: PreTrainedTokenizerFast, encoder: TextEncoder, *, takes_media: bool
+        self, template: VendorTemplate, options: DataOptions, tokenizer: PreTrainedTokenizerFast, encoder: TextEncoder
     ) -> None:
-        template = VendorTemplate(tokenizer, takes_media=takes_media, may_think=options.enable_thinking is not False)
         framing = Framing(template, encoder.added)
-        self._template, self._encoder, self._ends = template, encoder, framing.ends
-        self._renderer = ModelRenderer(template, framing, options, encoder)
+        self._template = template
+        self._encoder = encoder
+        self._ends = framing.ends
+        self._renderer = ModelRenderer(template, framing, options)
+        self.syntax = template.syntax()
+        encoder.guard(framing.ends)  # answers are found by these, whatever they look like
+        starts_with_bos = tokenizer.bos_token and template.probe(USER, ANSWER).startswith(tokenizer.bos_token)
+        self._prefix_length = 1 if starts_with_bos else 0
         self.stop_tokens = framing.stops
         self.forgets_thoughts_at = () if options.preserve_thinking else template.forgets_thoughts_at()
         ids = encoder.encode(framing.ends)
@@ -49,7 +54,7 @@ class ModelFormat:
                 turns[stretch]._replace(is_trained=is_trained, may_train_source=may_train_source)
                 for stretch, (is_trained, may_train_source) in zip(stretches, flags, strict=False)
             ]
-            return Dialogue(flagged, ids[stretches[-1]][0], notes=notes)
+            return Dialogue(flagged, ids[stretches[-1]][0], notes=notes, prefix_length=self._prefix_length)
 
         return [dialogue(*one) if isinstance(one, tuple) else one for one in rendered]
 

@@ -10,7 +10,7 @@ FILLER = Message("assistant", "Hello.", is_trained=False)
 
 def in_plain_order(messages: Sequence[Message], notes: set[str], *, takes_several_calls: bool) -> list[Message]:
     plain: list[Message] = []
-    for message in messages if takes_several_calls else _one_call_each(messages, notes):
+    for message in messages if takes_several_calls else one_call_each(messages, notes):
         previous = plain[-1] if plain else FILLER
         if message.role == "system" or (message.role == "tool" and not previous.calls and previous.role != "tool"):
             notes.add(f"have a {message.role} message where the model's chat template takes none, so it is a user turn")
@@ -19,7 +19,7 @@ def in_plain_order(messages: Sequence[Message], notes: set[str], *, takes_severa
     return with_users_joined(plain, "\n\n")
 
 
-def _one_call_each(messages: Sequence[Message], notes: set[str]) -> Iterator[Message]:
+def one_call_each(messages: Sequence[Message], notes: set[str]) -> Iterator[Message]:
     """Each call is followed by its reply, if the answer got one for each."""
     later_calls: list[Message] = []
     for prompts, answer in (*exchanges(messages), ([], None)):
@@ -36,4 +36,4 @@ def _one_call_each(messages: Sequence[Message], notes: set[str]) -> Iterator[Mes
                 Message("assistant", "", calls=(one,), is_trained=answer.is_trained) for one in answer.calls[1:]
             ]
             if later_calls:
-                notes.add("make several calls at once, which the model's chat template writes one after another")
+                notes.add("make several calls at once, which the template writes one after another")

@@ -1,15 +1,17 @@
 """The chat template that is saved with the model, so that it is prompted the way it was trained."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from importlib.resources import files
 from typing import Any
 
 import jinja2
 from transformers import PreTrainedTokenizerFast
 
+from llamafactory_sp.config.options import DataOptions
 from llamafactory_sp.data.templates.declared import DeclaredFormat
 from llamafactory_sp.data.templates.tools import macros_of, to_json
-from llamafactory_sp.data.templates.vendor import shared_length
+from llamafactory_sp.data.templates.vendor import THINKING_SWITCHES, VendorTemplate, shared_length
 
 _SYSTEM, _USER, _ANSWER = ({"role": role, "content": "Hello."} for role in ("system", "user", "assistant"))
 _TOOL = {"type": "function", "function": {"name": "now", "description": "The time.", "parameters": {"properties": {}}}}
@@ -55,6 +57,30 @@ def install_chat_template(
     return notices
 
 
+def install_defaults(tokenizer: PreTrainedTokenizerFast, template: VendorTemplate, options: DataOptions) -> None:
+    """Make `default_system` and `enable_thinking: false` the defaults of the model's own chat template."""
+    preamble = ""
+    if options.default_system:
+        settings = {
+            "trained_system": options.default_system,
+            "system_as_parts": template.takes_parts,
+            "system_joins_user": template.drops_system,
+        }
+        preamble += _assignments(settings) + _read("default_system.jinja")
+    if options.enable_thinking is False and re.search(r"\b(enable_)?thinking\b", template.source):
+        is_unset = " and ".join(f"{name} is not defined" for name in THINKING_SWITCHES)
+        preamble += f"{{%- if {is_unset} -%}}\n{_assignments(dict.fromkeys(THINKING_SWITCHES, False))}{{%- endif %}}\n"
+
+    def with_preamble(source: str) -> str:
+        return source if source.startswith(preamble) else preamble + source
+
+    own = tokenizer.chat_template
+    if isinstance(own, dict):
+        tokenizer.chat_template = {name: with_preamble(source) for name, source in own.items()}
+    else:
+        tokenizer.chat_template = with_preamble(own)
+
+
 def _differences(tokenizer: PreTrainedTokenizerFast, ours: str, probes: list[Probe]) -> Iterator[str]:
     def prompt(source: str | None, messages: list[Any], tools: list[Any] | None) -> str:
         return str(
@@ -89,13 +115,21 @@ def jinja_source(chat_format: DeclaredFormat, eos: str, media: dict[str, str]) -
         "thinks": template.thinks,
         "trained_thinking": options.enable_thinking is not False,
         "thinks_in_history": not chat_format.hides_history or options.preserve_thinking,
+        "keeps_recent_thoughts": options.split_turns,
+        "keeps_empty_thoughts": template.keeps_empty_thoughts,
+        "forgets_thoughts_at": template.forgets_thoughts_at,
         "markers": template.thought,
         "empty_thought": chat_format.empty_thought,
         "media": media,
         "takes_json_text": True,
     }
-    # Each value is a JSON literal, which Jinja reads as data: a default_system cannot become template code.
-    header = "".join(f"{{%- set {name} = {to_json(value)} -%}}\n" for name, value in settings.items())
-    return (
-        header + macros_of(template.tool_format) + files(__package__).joinpath("chat.jinja").read_text(encoding="utf-8")
-    )
+    return _assignments(settings) + macros_of(template.tool_format) + _read("chat.jinja")
+
+
+def _assignments(settings: Mapping[str, object]) -> str:
+    """Each value is a JSON literal, which Jinja reads as data, so a default_system cannot become template code."""
+    return "".join(f"{{%- set {name} = {to_json(value)} -%}}\n" for name, value in settings.items())
+
+
+def _read(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")

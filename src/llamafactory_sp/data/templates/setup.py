@@ -13,11 +13,13 @@ from llamafactory_sp.data.media.processor import MediaProcessor
 from llamafactory_sp.data.media.tags import media_tags
 from llamafactory_sp.data.stage import DataStage
 from llamafactory_sp.data.templates.declared import DeclaredFormat
-from llamafactory_sp.data.templates.interface import ChatFormat, Dialogue
+from llamafactory_sp.data.templates.interface import ChatFormat, Dialogue, Syntax
 from llamafactory_sp.data.templates.model_template import ModelFormat
-from llamafactory_sp.data.templates.saved import install_chat_template
+from llamafactory_sp.data.templates.quoting import delimiters_in
+from llamafactory_sp.data.templates.saved import install_chat_template, install_defaults
 from llamafactory_sp.data.templates.table import MODEL_TEMPLATE_NAMES, TEMPLATES, Template
 from llamafactory_sp.data.templates.text_encoder import TextEncoder
+from llamafactory_sp.data.templates.vendor import VendorTemplate
 from llamafactory_sp.errors import UserError, nearest_hint
 
 logger = logging.getLogger(__name__)
@@ -73,35 +75,45 @@ def set_up_tokenisation(
             f"template={name} is not known.{nearest_hint(name, [*TEMPLATES, *MODEL_TEMPLATE_NAMES])} "
             f"Use one of LLaMA-Factory's names, such as {_USUAL}, or leave it out for the model's own chat template."
         )
-    template, base_eos = TEMPLATES.get(name or "", Template()), tokenizer.eos_token
+    template = TEMPLATES.get(name or "", Template())
+    own_eos = tokenizer.eos_token
     known = len(tokenizer)
-    _add_special_tokens(tokenizer, template)
+    _add_special_tokens(tokenizer, template, keeps_eos=not stage.takes_chats)
+    has_new_tokens = model.adds_tokens or len(tokenizer) > known
     encoder = TextEncoder(tokenizer, model.split_special_tokens)
-    tokenisation = Tokenisation(
-        tokenizer, encoder, stage, vision, has_new_tokens=model.adds_tokens or len(tokenizer) > known
-    )
+    tokenisation = Tokenisation(tokenizer, encoder, stage, vision, has_new_tokens=has_new_tokens)
     if not stage.takes_chats:
-        end = template.text_end or tokenizer.eos_token
-        if base_eos not in (None, end):
-            logger.warning(
-                "template=%s ends each text with %s, and not the model's own %s. Remove it to keep that.",
-                name,
-                end,
-                base_eos,
-            )
         adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        end = template.text_end if template.text_end in tokenizer.added_tokens_encoder else tokenizer.eos_token
         return tokenisation._replace(text_ends=(tokenizer.bos_token if adds_bos else "", end))
-    if name not in TEMPLATES:
-        return tokenisation._replace(chat_format=_model_format(tokenisation, data, model.model_name_or_path))
-    chat_format = DeclaredFormat(template, data, tokenizer, encoder, takes_pairs=stage.takes_pairs)
-    media = {kind: vision.unexpanded(kind) for kind in vision.kinds} if vision else {}
-    return tokenisation._replace(chat_format=chat_format, notices=install_chat_template(tokenizer, chat_format, media))
+
+    chat_format: ChatFormat
+    notices: Sequence[str] = ()
+    if name in TEMPLATES:
+        chat_format = DeclaredFormat(template, data, tokenizer, encoder, takes_pairs=stage.takes_pairs)
+        media = {kind: vision.unexpanded(kind) for kind in vision.kinds} if vision else {}
+        notices = install_chat_template(tokenizer, chat_format, media)
+    else:
+        chat_format = _model_format(tokenisation, data, model.model_name_or_path)
+    if chat_format.syntax.markup:
+        # These start or end a sample, or stop generation, even where the template does not write them.
+        ends = filter(None, (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, own_eos, template.text_end))
+        encoder.guard(delimiters_in([*chat_format.syntax.markup, *ends, *_media_markup(vision)], tokenizer))
+    return tokenisation._replace(chat_format=chat_format, notices=notices)
+
+
+def _media_markup(vision: MediaProcessor | None) -> list[str]:
+    if vision is None:
+        return []
+    placeholders = vision.processor.tokenizer.convert_ids_to_tokens(vision.placeholder_ids)
+    return [*filter(None, placeholders), *vision.frame_tokens, *map(vision.unexpanded, vision.kinds)]
 
 
 class _NoFormat(NamedTuple):
     """Rows of token ids need none, so its lack is an error only once a conversation comes."""
 
     problem: str
+    syntax: Syntax = Syntax()
     stop_tokens: Sequence[str] = ()
     forgets_thoughts_at: Sequence[str] = ()
 
@@ -123,16 +135,19 @@ def _model_format(tokenisation: Tokenisation, data: DataOptions, model: str) -> 
         logger.warning(
             "template=%s is encoded with the model's own chat template; check it with `inspect`.", data.template
         )
-    if data.default_system or data.enable_thinking is False:
-        logger.warning("The model's own chat template is saved as it is, without default_system or enable_thinking.")
+    tokenizer = tokenisation.tokenizer
     try:
-        return ModelFormat(data, tokenisation.tokenizer, tokenisation.encoder, takes_media=bool(tokenisation.vision))
+        may_think = data.enable_thinking is not False
+        template = VendorTemplate(tokenizer, takes_media=bool(tokenisation.vision), may_think=may_think)
+        chat_format = ModelFormat(template, data, tokenizer, tokenisation.encoder)
     except UnusableRow as problem:
         return _NoFormat(f"A plain conversation cannot be encoded: {problem}.")
+    install_defaults(tokenizer, template, data)
+    return chat_format
 
 
-def _add_special_tokens(tokenizer: PreTrainedTokenizerFast, template: Template) -> None:
-    if template.replaces_eos:
+def _add_special_tokens(tokenizer: PreTrainedTokenizerFast, template: Template, *, keeps_eos: bool) -> None:
+    if template.replaces_eos and not (keeps_eos and tokenizer.eos_token):
         tokenizer.add_special_tokens({"eos_token": template.special_tokens[0]})
     if tokenizer.eos_token is None:
         tokenizer.add_special_tokens({"eos_token": "<|endoftext|>"})

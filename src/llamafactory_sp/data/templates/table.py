@@ -36,6 +36,12 @@ class Template:
     thought: tuple[str, str] = THINK
     empty_thought: str | None = None
     """If it is not the two markers alone."""
+    forgets_thoughts_at: tuple[str, ...] = ("user",)
+    """At inference, a thought leaves the prompt once a message in one of these roles follows it."""
+    keeps_empty_thoughts: bool = False
+    """Whether an answer has its empty thought for as long as it would keep another."""
+    takes_rendered_text: bool = False
+    """Whether the rows bring their own markup, which is left as it is."""
     special_tokens: tuple[str, ...] = ()
     """Added to the tokenizer if it lacks them."""
     replaces_eos: bool = False
@@ -43,7 +49,7 @@ class Template:
     defers_eos: bool = False
     """Answers are written without EOS. It is their last label all the same, and ends the sample."""
     text_end: str | None = None
-    """Ends a pre-training text, instead of the tokenizer's end token."""
+    """The base model's end token, for pre-training a chat model whose tokenizer names another."""
 
 
 _ENTRIES = yaml.safe_load(files(__package__).joinpath("table.yaml").read_bytes())

@@ -60,7 +60,7 @@ deepseekcoder:
   header: "### Response:"
   assistant: "\n{text}\n<|EOT|>\n"
   default_system: "You are an AI programming assistant, utilizing the DeepSeek Coder model, developed by DeepSeek Company, and you only answer questions related to computer science. For politically sensitive questions, security and privacy issues, and other non-computer science questions, you will refuse to answer.\n"
-deepseekr1: {like: deepseek3, thinks: true}
+deepseekr1: {like: deepseek3, thinks: true, forgets_thoughts_at: [user, tool]}
 default:
   system: "System: {text}{eos}\n"
   user: "Human: {text}{eos}\n"
@@ -73,7 +73,7 @@ dots_ocr:
   assistant: "{text}<|endofassistant|>"
   special_tokens: ["<|endofassistant|>"]
   defers_eos: true
-empty: {assistant: "{text}"}
+empty: {assistant: "{text}", takes_rendered_text: true}
 ernie:
   system: "<|im_start|>system\n{text}<|im_end|>\n\n"
   user: "<|im_start|>user\n{text}<|im_end|>\n\n"
@@ -160,7 +160,7 @@ glm4_7: {like: glm4_moe, thought: ["<think>", "</think>"], empty_thought: "</thi
 glm4_moe: {like: glm4, tool_format: "glm4_moe", thinks: true}
 glm4v: {like: glm4_5v, tool_format: "glm4"}
 glm_ocr: {like: glm4}
-glmz1: {like: glm4, thinks: true}
+glmz1: {like: glm4, thinks: true, forgets_thoughts_at: [user, tool]}
 gpt_oss:
   system: "<|start|>system<|message|>{text}<|end|>"
   user: "<|start|>user<|message|>{text}<|end|>"
@@ -379,7 +379,7 @@ qwen2_omni: {like: qwen2_vl}
 qwen2_vl: {like: qwen3_nothink, default_system: "You are a helpful assistant."}
 qwen2_vl_orig: {like: qwen2_vl}
 qwen3: {like: qwen3_nothink, thinks: true}
-qwen3_5: {like: qwen3, tool_format: "qwen3_5"}
+qwen3_5: {like: qwen3, tool_format: "qwen3_5", keeps_empty_thoughts: true}
 qwen3_5_nothink: {like: qwen3_5, thinks: false}
 qwen3_6: {like: qwen3_5}
 qwen3_nothink:

@@ -1,9 +1,11 @@
 """The thoughts that reasoning models write before an answer."""
 
+from typing import NamedTuple
+
 from llamafactory_sp.data.templates.table import TEMPLATES, THINK
 
-_ALL_MARKERS = {tuple(marker.strip() for marker in template.thought) for template in TEMPLATES.values()}
-_OPENINGS = tuple(opening for opening, _ in _ALL_MARKERS)
+_ALL_MARKERS = {template.thought for template in TEMPLATES.values()}
+_OPENINGS = tuple(opening.strip() for opening, _ in _ALL_MARKERS)
 
 REMOVED = "hold thoughts that enable_thinking: false removes"
 LEFT_OUT = (
@@ -11,32 +13,71 @@ LEFT_OUT = (
 )
 
 
+class InlineThought(NamedTuple):
+    """The four parts of a text that starts with a thought. Together they are that text."""
+
+    opening: str
+    thought: str
+    closing: str
+    answer: str
+
+
+def inline_thought(text: str, markers: tuple[str, str]) -> InlineThought | None:
+    """Split a text that starts with a thought in those markers, whatever space stands round them."""
+    opening, closing = (marker.strip() for marker in markers)
+    if not text.lstrip().startswith(opening):
+        return None
+    space, _, rest = text.partition(opening)
+    thought, found, answer = rest.partition(closing)
+    return InlineThought(space + opening, thought, closing, answer) if found else None
+
+
+def with_opening(text: str, markers: tuple[str, str] = THINK) -> str:
+    """Give a thought the opening tag that some data lacks, because it ended the prompt that was sampled from."""
+    for opening, closing in (markers, THINK):
+        if closing.strip() not in text:
+            continue
+        thought, _, answer = text.partition(closing.strip())
+        if not thought.strip():
+            return answer.lstrip("\n")
+        is_quoted = thought.endswith((" ", "`", "'", '"', "(")) and not answer.startswith("\n")
+        if opening.strip() in thought or is_quoted:
+            return text
+        return opening + text.lstrip("\n")
+    return text
+
+
 def has_thought(text: str) -> bool:
-    return bool(split_thought(text)[0])
+    return "</think>" in text and bool(split_thought(with_opening(text))[0])
 
 
-def split_thought(text: str) -> tuple[str, str]:
-    """The thought and the answer. Some data lacks the opening tag, which ended the prompt that it was sampled from."""
-    before, closing, answer = text.partition("</think>")
-    preamble, opening, thought = before.partition("<think>")
-    if not closing or (opening and preamble.strip()):
-        return "", text
-    return (thought if opening else before).strip("\n"), answer.lstrip("\n")
+def split_thought(text: str, markers: tuple[str, str] = THINK) -> tuple[str, str]:
+    """Return the thought that a text starts with, if any, and the answer."""
+    inline = inline_thought(text, markers)
+    return (inline.thought.strip("\n"), inline.answer.lstrip("\n")) if inline else ("", text)
 
 
 def split_leading_thought(text: str) -> tuple[str, str]:
-    """A thought in any model's markers, with them and the space after it, and then the rest."""
-    if (text := text.lstrip()).startswith(_OPENINGS):
-        for opening, closing in _ALL_MARKERS:
-            if text.startswith(opening) and closing in text:
-                rest = text.partition(closing)[2].lstrip()
+    """Return a thought in any model's markers, with them and the space after it, and then the rest."""
+    text = text.lstrip()
+    if not text.startswith((*_OPENINGS, "{", "[")):  # a call's JSON may quote the closing tag
+        text = with_opening(text)
+    if text.startswith(_OPENINGS):
+        for markers in _ALL_MARKERS:
+            if inline := inline_thought(text, markers):
+                rest = inline.answer.lstrip()
                 return text[: len(text) - len(rest)], rest
     return "", text
 
 
 def without_thoughts(text: str, markers: tuple[str, str] = THINK) -> str:
+    inline = inline_thought(text, markers)
+    if inline and not (text.startswith(markers[0]) and markers[1] in text):  # it has other space round its tags
+        text = inline.answer
     # No regular expression: on many unclosed thoughts it would take quadratic time.
-    (opening, closing), kept, position = markers, [], 0
+    opening, closing = markers
+    kept = []
+    position = 0
     while (start := text.find(opening, position)) >= 0:
         end = text.find(closing, start + len(opening))
         if end < 0:

@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from llamafactory_sp.data.conversation import Conversation, ToolCall, UnusableRow
+from llamafactory_sp.data.templates.broken_calls import with_stand_in, without_stand_ins
 from llamafactory_sp.errors import first_line
 
 
@@ -29,12 +30,17 @@ class ToolWriter:
         names = {"strftime_now": day.strftime, "raise_exception": _refuse, "takes_json_text": False}
         self._macros = vars(environment.from_string(macros_of(tool_format), names).module)
         self._tools = lru_cache(maxsize=64)(self._write_tools)  # the rows of a dataset share a few lists
+        self.takes_several_calls = True
+        try:
+            self.calls([ToolCall("probe", {})] * 2)
+        except UnusableRow:
+            self.takes_several_calls = False
 
     def tools(self, conversation: Conversation) -> str:
         return self._tools(conversation.written_tools) if conversation.tools is not None else ""
 
     def calls(self, calls: Sequence[ToolCall]) -> str:
-        return self._run("write_calls", [call.to_json() for call in calls])
+        return without_stand_ins(self._run("write_calls", [with_stand_in(call).to_json() for call in calls]))
 
     def _write_tools(self, written: str) -> str:
         schemas = json.loads(written, strict=False)

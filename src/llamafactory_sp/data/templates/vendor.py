@@ -1,21 +1,31 @@
 """A model's own chat template, and what probing it shows about how it takes messages and how it frames them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
 from functools import cache
+from inspect import signature
 from itertools import count, product, takewhile
-from typing import Any, cast
+from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.data.conversation import MARKS, Message, ToolCall, UnusableRow
-from llamafactory_sp.data.templates.table import THINK
+from llamafactory_sp.data.templates.broken_calls import with_stand_in, without_stand_ins
+from llamafactory_sp.data.templates.interface import Syntax, tags_round_reply
+from llamafactory_sp.data.templates.spelling import DISARM
+from llamafactory_sp.data.templates.table import TEMPLATES, THINK
+from llamafactory_sp.data.templates.text_encoder import ESCAPED_DISARM
 from llamafactory_sp.data.templates.tools import to_json
 from llamafactory_sp.errors import first_line
 
 ANCHOR = "\udbfe"  # a lone surrogate cannot occur in users' text
 _OTHER = "\udbfa"
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+CHANNELS = TEMPLATES["gpt_oss"].thought
+# A row must not replace its own messages or the tokenizer's tokens, or change how transformers runs the template.
+_NOT_VARIABLES = {"messages", "conversations", *PreTrainedTokenizerFast.SPECIAL_TOKENS_ATTRIBUTES}
+_NOT_VARIABLES |= signature(PreTrainedTokenizerFast.apply_chat_template).parameters.keys() - {"documents"}
 USER, ANSWER = Message("user", "Hello."), Message("assistant", "Hello.")
 _CALL = ToolCall("probe", {"key": ANCHOR})
 _TOOL = {"name": ANCHOR, "description": "", "parameters": {"type": "object", "properties": {}, "required": []}}
@@ -23,11 +33,19 @@ _TOOL = {"name": ANCHOR, "description": "", "parameters": {"type": "object", "pr
 
 class VendorTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerFast, *, takes_media: bool, may_think: bool) -> None:
-        self._tokenizer, self._may_think, self.source = tokenizer, may_think, str(tokenizer.chat_template)
+        self._tokenizer = tokenizer
+        self._may_think = may_think
+        self.source = str(tokenizer.chat_template)
+        # The tokenizer's own is going to get the run's defaults, for saving.
+        self._sources = {
+            has_tools: tokenizer.get_chat_template(tools=[_TOOL] if has_tools else None) for has_tools in (False, True)
+        }
         self.day = date.min
         self.thought_key: str | None = None
-        self._takes_parts, self._takes_json_text, self._no_text = takes_media, False, cast(str | None, "")
-        self._takes_parts |= ANCHOR not in self.probe(USER._replace(text=ANCHOR), ANSWER)
+        self.takes_parts = takes_media
+        self._takes_json_text = False
+        self._no_text: str | None = ""
+        self.takes_parts |= ANCHOR not in self.probe(USER._replace(text=ANCHOR), ANSWER)
         self.drops_system = ANCHOR not in self.probe(Message("system", ANCHOR), USER, ANSWER)
         self.writes_tools = ANCHOR in self.probe(USER, ANSWER, tools=[{"type": "function", "function": _TOOL}])
 
@@ -60,6 +78,26 @@ class VendorTemplate:
             self.markers = "<|channel>thought\n", "\n<channel|>"
         elif header.endswith("<think>") or f"<think>{_OTHER}" in thinking:
             self.markers = "<think>", "</think>"
+        elif CHANNELS[0] in self.source:
+            self.markers = CHANNELS
+
+    def syntax(self) -> Syntax:
+        """Some templates compose their tokens, such as `<|ROLE|>`, so the source alone does not show them all."""
+        plain = self.probe(Message("system", "Hello."), USER, ANSWER, USER, ANSWER) + self.probe(USER, ANSWER)
+        calling = Message("assistant", "", calls=(_CALL,))
+        tools = [{"type": "function", "function": _TOOL}]
+        replied = self.probe(USER, calling, Message("tool", _OTHER, replies_to=0), ANSWER, tools=tools)
+        before, _, after = replied.partition(_OTHER)
+        reply_tags = tags_round_reply(before.rpartition(ANCHOR)[2], after, plain)
+        return Syntax([self.source, plain, replied, self.probe(USER, prompts=True)], self.markers, reply_tags)
+
+    def variables(self, *, thinks: bool, of_row: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Return the template's variables for a conversation. Vendors have two names for the switch of thoughts."""
+        of_row = {name: value for name, value in (of_row or {}).items() if name not in _NOT_VARIABLES}
+        switch = of_row.get("enable_thinking", of_row.get("thinking"))
+        if not isinstance(switch, bool):
+            switch = self._may_think if thinks or not self._may_think else None
+        return ({} if switch is None else dict.fromkeys(THINKING_SWITCHES, switch)) | dict(of_row)
 
     def forgets_thoughts_at(self) -> list[str]:
         """The roles after whose message a prompt lacks the thought of the answer before."""
@@ -73,7 +111,7 @@ class VendorTemplate:
     def probe(self, *messages: Message, tools: list[Any] | None = None, prompts: bool = False) -> str:
         """Empty if the template rejects them."""
         try:
-            return self.render(messages, tools, prompts=prompts, thinks=True)
+            return self.render(messages, tools, prompts=prompts, variables=self.variables(thinks=True))
         except UnusableRow:
             return ""
 
@@ -83,32 +121,33 @@ class VendorTemplate:
         tools: list[Any] | None = None,
         *,
         prompts: bool = False,
-        thinks: bool = False,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
-        settings: dict[str, Any] = {"add_generation_prompt": prompts}
-        if thinks or not self._may_think:
-            settings |= dict.fromkeys(("enable_thinking", "thinking"), self._may_think)
-        source, dicts = self._tokenizer.get_chat_template(tools=tools), self._as_dicts(messages)
+        variables = self.variables(thinks=False) if variables is None else variables
+        settings = {**variables, "add_generation_prompt": prompts}
+        source = self._sources[tools is not None]
+        dicts = self._as_dicts(messages)
         if "strftime_now" in source:
             source = _clock(self.day) + source
         if self._no_text is None:  # transformers drops a null content, by which some templates know a call
             source, settings["with_nulls"] = "{% set messages = with_nulls %}" + source, dicts
         try:
-            return str(self._tokenizer.apply_chat_template(dicts, tools, None, source, tokenize=False, **settings))
+            text = self._tokenizer.apply_chat_template(dicts, tools, chat_template=source, tokenize=False, **settings)
         except Exception as error:  # a template is a program, and may raise anything
             raise UnusableRow(f"the model's chat template rejects it: {first_line(error)}") from None
+        return without_stand_ins(str(text).replace(ESCAPED_DISARM, DISARM))
 
     def _as_dicts(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         dicts, calls, unanswered = [], list[ToolCall](), count()
         for message in messages:
-            content = _typed_parts(message.text) if self._takes_parts else message.text
+            content = _typed_parts(message.text) if self.takes_parts else message.text
             fields: dict[str, Any] = {"role": message.role, "content": content}
             if message.thought and self.thought_key:
                 fields[self.thought_key] = message.thought
             if message.calls:
                 unanswered = count(len(calls))
                 fields["tool_calls"] = [
-                    self._call(call, number) for number, call in enumerate(message.calls, len(calls))
+                    self._call(with_stand_in(call), number) for number, call in enumerate(message.calls, len(calls))
                 ]
                 fields["content"] = content if message.text else self._no_text  # an empty part would count as text
                 calls += message.calls

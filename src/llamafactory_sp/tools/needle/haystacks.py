@@ -91,7 +91,9 @@ class Haystacks:
         place = ends[-1] if ends else 0 if place < _SENTENCE_REACH else place
         prompt = f"{text[:place]}{needle} {text[place:]}\n\n{_QUESTION}"
         if tokenisation.chat_format:
-            conversation = Conversation([Message("user", prompt), Message("assistant", needle)])
+            conversation = Conversation(
+                [Message("user", tokenisation.encoder.protect(prompt)), Message("assistant", needle)]
+            )
             (dialogue,) = tokenisation.chat_format.encode([conversation], tokenisation.day)
             if isinstance(dialogue, UnusableRow):
                 raise UserError(f"The template cannot encode the haystack: {dialogue}.")

@@ -31,9 +31,10 @@ logger = logging.getLogger(__name__)
 
 
 def assemble_model(
-    description: ModelDescription, options: Options, engine: Engine, world: World, *, is_early: bool = False
+    description: ModelDescription, options: Options, engine: Engine, world: World, *, first_version: int | None = None
 ) -> Model:
-    """`is_early` is for a run begun by the first release, whose optimizer holds the weights that it chose to train."""
+    """A resumed run gives the format of its first checkpoint, as it must train the weights that it began with."""
+    is_early = first_version == 1
     config, tokenisation, vocabulary_size = description
     seed, narrow, method = options.trainer.seed, compute_dtype(options), options.run.finetuning_type
     trained = narrow if options.run.pure_bf16 or engine.keeps_master_weights else torch.float32
@@ -53,9 +54,9 @@ def assemble_model(
     has_grown, lora = grow_vocabulary(base, vocabulary_size), options.lora
     if is_early:
         is_open = method == "lora" and not lora.additional_target and not lora.continued_adapter
-        has_new_tokens = is_open and (has_grown or options.model.adds_tokens)
+        has_new_tokens = is_open and (has_grown or options.model.may_grow_vocabulary)
     else:
-        has_new_tokens = tokenisation.has_new_tokens
+        has_new_tokens = tokenisation.has_new_tokens or (first_version == 2 and options.model.resize_vocab)
     add_stop_tokens(base, tokenisation)
     set_seed(seed)  # and under every engine
     vision = options.vision

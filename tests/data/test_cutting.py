@@ -1,0 +1,72 @@
+"""A cut to `cutoff_len` takes text, and keeps the markup round it."""
+
+import re
+
+import pytest
+
+from llamafactory_sp.data.templates.table import TEMPLATES
+from tests.support.templates import TOOLS, VENDOR_TEMPLATES, A, Encoded, S, T, U, row, tokenizer_for, vendor_tokenizer
+
+LONG = "§" * 300  # no template writes it
+QUICK = {("named", "llama3"), ("named", "mistral"), ("named", "glm4"), ("own", "llama3_1"), ("own", "qwen3")}
+EVERY_TEMPLATE = [
+    pytest.param(kind, name, marks=() if (kind, name) in QUICK else pytest.mark.sweep)
+    for kind, names in (("named", TEMPLATES), ("own", VENDOR_TEMPLATES))
+    for name in names
+]
+
+
+def markup_of(text):
+    """Up to the last answer. A cut may split a character's bytes."""
+    return re.sub("[§\ufffd]", "", re.split(r"Yes\.|No\.", text)[0])
+
+
+@pytest.mark.parametrize(("kind", "name"), EVERY_TEMPLATE)
+def test_only_text_is_lost(kind, name):
+    def encode(rows, **options):
+        tokenizer.chat_template = own
+        return Encoded(tokenizer, rows, template=name if kind == "named" else None, **options)
+
+    tokenizer = vendor_tokenizer(name) if kind == "own" else tokenizer_for(name)
+    own = tokenizer.chat_template
+    pair = {"chosen": [S(LONG), U(LONG), A("Yes.")], "rejected": [S(LONG), U(LONG), A("No.")]}
+    cases = [
+        (row(S(LONG), U(LONG), A("Yes.")), {}),
+        (row(U("?"), A(None, ("add", 2)), T(LONG * 2), A("Yes.")), {}),
+        (row(U(LONG), A(LONG), U("?"), A("Yes.")), {"mask_history": True}),
+        (pair, {"stage": "dpo"}),
+    ]
+    for written, options in cases:
+        whole = encode([written], **options)
+        if whole.report.skipped:  # the template writes no calls
+            continue
+        cutoff = len(whole.samples[0][0]) - 800
+        cut = encode([written], cutoff_len=cutoff, **options)
+        assert len(cut.samples[0][0]) <= cutoff
+        assert list(map(markup_of, cut.texts())) == list(map(markup_of, whole.texts()))
+        assert cut.labelled() == whole.labelled()
+
+
+def test_a_prompt_keeps_its_start_and_its_header():
+    encoded = Encoded(tokenizer_for("llama3"), [row(U("word " * 60), A("Yes."))], template="llama3", cutoff_len=40)
+    turn = "<|start_header_id|>{}<|end_header_id|>\n\n{}<|eot_id|>"
+    assert encoded.texts() == ["<s>" + turn.format("user", "word word wo") + turn.format("assistant", "Yes.")]
+
+
+def test_tools_that_do_not_fit_lose_their_middle():
+    encoded = Encoded(tokenizer_for("qwen"), [row(U("?"), A("Yes."), tools=TOOLS)], template="qwen", cutoff_len=100)
+    assert re.fullmatch(
+        r"(<\|im_start\|>(system|user|assistant)\n((?!<\|).)*<\|im_end\|>\n){3}", encoded.texts()[0], re.S
+    )
+
+
+def test_a_sample_that_loses_its_first_turns_keeps_its_first_token():
+    written = row(U("a"), A("b"), U("c" * 99), A("d"))
+    encoded = Encoded(tokenizer_for("llama3"), [written], template="llama3", cutoff_len=40, mask_history=True)
+    assert encoded.texts()[0].startswith("<s><|start_header_id|>user<|end_header_id|>\n\nccc")
+    assert encoded.lengths == [40]
+
+
+def test_an_answer_that_is_cut_does_not_teach_the_model_to_stop():
+    encoded = Encoded(tokenizer_for("chatml"), [row(U("a"), A("b" * 99))], template="chatml", cutoff_len=40)
+    assert encoded.labelled() == [["b" * 21]]
