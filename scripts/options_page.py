@@ -34,7 +34,7 @@ def markdown_page() -> str:
         "",
         "## LLaMA-Factory options without effect",
         "",
-        "They would not change a run there either: they serve generation, or a feature that is refused above.",
+        "They change no result there either: they serve generation, speed, or a feature that is refused above.",
         "One warning names them, and the run goes on.",
         "",
         *textwrap.wrap(", ".join(f"`{name}`" for name in sorted(WITHOUT_EFFECT)) + ".", 120),

@@ -101,6 +101,11 @@ def test_options_that_we_lack_pass_at_their_default(parse):
     assert parse("--use_galore false --galore_rank 16 --neftune_noise_alpha null --cutoff_len 9").data.cutoff_len == 9
 
 
+@pytest.mark.parametrize("name", ["use_v1_kernels", "use_unsloth", "include_effective_tokens_per_second"])
+def test_upstreams_switches_for_speed_change_nothing(parse, name):
+    assert parse(f"--{name} true --cutoff_len 9") == parse("--cutoff_len 9")
+
+
 def test_options_without_effect_get_one_notice(parse, caplog):
     content = "top_p: 0.9\nuse_fast_tokenizer: false\nvllm_config: {a: 1}\ngalore_rank: 8\ntop_k:\n"
     assert parse("FILE --low_cpu_mem_usage false --cutoff_len 9", content) == parse("--cutoff_len 9")

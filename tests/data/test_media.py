@@ -12,9 +12,11 @@ from PIL import Image, ImageFile, ImageOps
 from torch.utils._pytree import tree_leaves
 
 from llamafactory_sp import UserError
+from llamafactory_sp.config.options import VisionOptions
 from llamafactory_sp.data.conversation import InvalidRow
 from llamafactory_sp.data.media import files
 from llamafactory_sp.data.media.files import decode_image
+from llamafactory_sp.data.media.item import from_columns, to_columns
 from llamafactory_sp.data.media.processor import Piece
 from llamafactory_sp.data.shards import ShardBuilder
 from llamafactory_sp.sharding.planner import Planner
@@ -210,6 +212,14 @@ def test_every_exif_orientation_is_turned_as_pillow_turns_it(tmp_path, orientati
     noise(9, 4).save(tmp_path / "a.png", exif=exif)
     expected = ImageOps.exif_transpose(Image.open(tmp_path / "a.png"))
     assert np.array_equal(decode_image(str(tmp_path / "a.png"), expected.size), expected)
+
+
+@pytest.mark.parametrize("quarter_turns", [0, 1, 2, 3])
+def test_a_video_is_turned_upright(tmp_path, quarter_turns):
+    frame = Image.fromarray(np.random.default_rng(0).integers(256, size=(32, 48, 3), dtype=np.uint8))
+    path = save_video(tmp_path / "phone.mkv", [frame] * 2, 2, rotation=90 * quarter_turns)
+    (item,) = from_columns(*to_columns([files.read_header("video", path, tmp_path, VisionOptions(), "")]))
+    np.testing.assert_array_equal(files.decode_frames(item, [1])[0], np.rot90(np.asarray(frame), quarter_turns))
 
 
 def test_a_video_may_decode_to_a_few_frames_fewer_than_it_promised(prepare, tmp_path):

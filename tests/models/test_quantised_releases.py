@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config, GenerationC
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
+from llamafactory_sp.config.options import ModelOptions
+from llamafactory_sp.models.loading import load_config, load_weights
 from tests.support.engines import ENGINES
 from tests.support.steps import ROWS, check
 from tests.support.sweep import swept
@@ -49,6 +51,24 @@ def mxfp4(name, weight):
     }, plain
 
 
+def modelopt(block):
+    """Its MLPs alone are quantised, and the scales of blocks have four dimensions."""
+
+    def quantise(name, weight):
+        if ".mlp." not in name:
+            return None
+        tensors, plain = fp8(block, "_scale")(name, weight)
+        scale = tensors[f"{name}_scale"]
+        scale = scale[:, None, :, None] if all(block) else scale.squeeze()
+        return {
+            name: tensors[name],
+            f"{name}_scale": scale,
+            name.replace("weight", "input_scale"): torch.ones(()),
+        }, plain
+
+    return quantise
+
+
 BY_ROW = {"format": "float-quantized", "config_groups": {"group_0": {"weights": {"strategy": "channel"}}}}
 RELEASES = {
     "qwen": ("qwen3_moe", {"num_experts": 4}, {"quant_method": "fp8", "weight_block_size": [8, 8]}, fp8((8, 8))),
@@ -57,6 +77,9 @@ RELEASES = {
     "ministral": ("ministral3", {}, {"quant_method": "fp8", "weight_block_size": None}, fp8((None, None))),
     "glm": ("glm4_moe", {}, {"quant_method": "compressed-tensors"} | BY_ROW, fp8((1, None), "_scale")),
     "gpt-oss": ("gpt_oss", {"intermediate_size": 64}, {"quant_method": "mxfp4"}, mxfp4),
+    "modelopt": ("llama", {}, None, modelopt((None, None))),
+    "modelopt by row": ("llama", {}, {"quant_method": "modelopt", "quant_algo": "FP8"}, modelopt((1, None))),
+    "modelopt by block": ("llama", {}, None, modelopt((16, 16))),
 }
 
 
@@ -79,7 +102,11 @@ def release(tiny_model, tmp_path):
             save_file({key: stored[key] for key in stored if files[key] == file}, small / file, {"format": "pt"})
         (small / "model.safetensors").unlink()
         (small / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-        config = json.loads((small / "config.json").read_text()) | {"quantization_config": settings}
+        config = json.loads((small / "config.json").read_text())
+        if settings:
+            config["quantization_config"] = settings
+        else:
+            (small / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
         (small / "config.json").write_text(json.dumps(config))
         GenerationConfig(do_sample=True, top_k=7).save_pretrained(small)
         return small, plain
@@ -90,6 +117,7 @@ def release(tiny_model, tmp_path):
 def assert_is_plain(folder, plain):
     assert "quantization_config" not in (folder / "config.json").read_text()
     assert load_file(folder / "model.safetensors").keys() == load_file(plain / "model.safetensors").keys()
+    assert not (folder / "hf_quant_config.json").exists()
     assert GenerationConfig.from_pretrained(folder).top_k == 7
 
 
@@ -145,3 +173,42 @@ def test_an_adapter_names_its_base_and_exports_with_a_notice(release, step_of, t
 def test_a_layout_that_we_cannot_read_is_refused(release, step_of, change, message):
     with pytest.raises(llamafactory_sp.UserError, match=message):
         llamafactory_sp.train(step_of(release("qwen", change)[0], 1), train_dataset=ROWS)
+
+
+def loaded(folder):
+    options = ModelOptions(model_name_or_path=str(folder))
+    return load_weights(load_config(options, (), 8), options, torch.float32)
+
+
+@pytest.mark.parametrize("name", ["modelopt", "modelopt by row", "modelopt by block"])
+def test_the_tensors_types_tell_that_weights_are_quantised(release, name):
+    small, plain = release(name)
+    torch.testing.assert_close(loaded(small).state_dict(), load_stock(plain).state_dict(), rtol=0, atol=0)
+
+
+UP = "model.layers.0.mlp.up_proj"
+FOREIGN = {
+    "int8": ({f"{UP}.weight": torch.ones(48, 32, dtype=torch.int8)}, "other than FP8"),
+    "NVFP4": ({f"{UP}.weight": torch.ones(48, 16, dtype=torch.uint8)}, "other than FP8"),
+    "GPTQ": ({f"{UP}.weight": None, f"{UP}.qweight": torch.ones(4, 48, dtype=torch.int32)}, "other than FP8"),
+    "AWQ": ({f"{UP}.pre_quant_scale": torch.ones(32)}, "other than FP8"),
+    "no scale": ({f"{UP}.weight": torch.ones(48, 32).to(torch.float8_e4m3fn)}, "but no"),
+    "unknown blocks": (
+        {f"{UP}.weight": torch.ones(48, 32).to(torch.float8_e4m3fn), f"{UP}.weight_scale": torch.ones(2, 1)},
+        "do not fit",
+    ),
+    "other names": (
+        {f"{UP}.weight": None, f"{UP}.codebook": torch.ones(4, 8)},
+        "1 weight of the model would be random",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+def test_weights_in_a_format_that_no_config_states_never_train(tiny_model, tmp_path, name):
+    changes, message = FOREIGN[name]
+    path = shutil.copytree(tiny_model(), tmp_path / "base") / "model.safetensors"
+    stored = {key: tensor for key, tensor in (load_file(path) | changes).items() if tensor is not None}
+    save_file(stored, path, {"format": "pt"})
+    with pytest.raises(llamafactory_sp.UserError, match=message):
+        loaded(path.parent)

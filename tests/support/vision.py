@@ -105,12 +105,14 @@ def save_images(folder, *sizes):
     return paths
 
 
-def save_video(path, frames, rate):
+def save_video(path, frames, rate, rotation=0):
     """Losslessly, so that tests know the decoded frames."""
     import av
 
     with av.open(str(path), "w") as container:
         stream = container.add_stream("ffv1", rate=rate, width=frames[0].width, height=frames[0].height, pix_fmt="bgr0")
+        if rotation:
+            stream.set_display_rotation(rotation)
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_image(frame)))
         container.mux(stream.encode())

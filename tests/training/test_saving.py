@@ -156,6 +156,16 @@ def test_the_final_model_is_saved_in_bfloat16_and_no_checkpoint_is(tiny_model, i
     assert AutoConfig.from_pretrained(output / "checkpoint-1").dtype == torch.float32
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_bfloat16_base_comes_out_as_it_went_in_under_every_engine(copy_of, idle_step, engine):
+    load_stock(base := copy_of()).bfloat16().save_pretrained(base)
+    train_on_ranks(2, options := idle_step(base, engine) | {"bf16": True}, train_dataset=ROWS)
+    assert_same_tensors(options["output_dir"], base)
+    config = AutoConfig.from_pretrained(options["output_dir"])
+    assert (config.dtype, config.use_cache) == (torch.bfloat16, True)
+
+
 @pytest.mark.parametrize("settings", [{"save_dtype": "float32"}, {"finetuning_type": "lora"}], ids=str)
 def test_under_bf16_an_adapter_stays_in_float32_and_so_does_a_model_on_request(tiny_model, idle_step, settings):
     options = idle_step(tiny_model()) | settings | {"bf16": True}

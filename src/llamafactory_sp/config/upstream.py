@@ -57,20 +57,20 @@ LACKING: dict[str, object] = {
     "use_asft_loss": False, "use_eaft_loss": False,
     # model loading
     "new_special_tokens_config": None, "init_special_tokens": "noise_init", "shift_attn": False,
-    "mixture_of_depths": None, "use_unsloth": False, "upcast_layernorm": False, "upcast_lmhead_output": False,
-    "use_v1_kernels": False, "hf_hub_token": None, "ms_hub_token": None, "om_hub_token": None,
+    "mixture_of_depths": None, "upcast_layernorm": False, "upcast_lmhead_output": False,
+    "hf_hub_token": None, "ms_hub_token": None, "om_hub_token": None,
     # other engines
     "use_mca": False, "use_hyper_parallel": False, "use_kt": False, "ray_num_workers": 1, "ray_init_kwargs": None,
     "master_addr": None, "master_port": None, "fp8": False,
     # logging and profiling
-    "use_swanlab": False, "include_effective_tokens_per_second": False, "enable_torch_profiler": False,
+    "use_swanlab": False, "enable_torch_profiler": False,
     "profile_modules": None,
     # generation
     "predict_with_generate": False,
     # export
     "infer_dtype": "auto", "export_quantization_bit": None, "export_legacy_format": False, "export_hub_model_id": None,
     # gone from transformers
-    "save_safetensors": True, "group_by_length": False, "include_tokens_per_second": False,
+    "save_safetensors": True, "group_by_length": False,
 }
 """Upstream options that we do not have, with their defaults. Each is refused unless it holds its default."""
 
@@ -85,6 +85,9 @@ WITHOUT_EFFECT: dict[str, object] = {
     # model loading, and what transformers never read
     "use_fast_tokenizer": True, "low_cpu_mem_usage": True, "offload_folder": "offload", "print_param_status": False,
     "sortish_sampler": False,
+    # faster kernels and figures of speed, of which a run has its own
+    "use_v1_kernels": False, "use_unsloth": False, "include_effective_tokens_per_second": False,
+    "include_tokens_per_second": False,
     # of stages that we refuse
     "kto_chosen_weight": 1.0, "kto_rejected_weight": 1.0, "ppo_buffer_size": 1, "ppo_epochs": 4,
     "ppo_score_norm": False, "ppo_target": 6.0, "ppo_whiten_rewards": False, "reward_model": None,
@@ -106,5 +109,5 @@ WITHOUT_EFFECT: dict[str, object] = {
     "profiler_repeat": 1, "profiler_record_shapes": True, "profiler_profile_memory": True, "profiler_with_stack": True,
     "export_quantization_dataset": None, "export_quantization_nsamples": 128, "export_quantization_maxlen": 1024,
 }
-"""Upstream options that would not change a run there either, with their defaults. They get one notice."""
+"""Upstream options that would not change a run's result there either, with their defaults. They get one notice."""
 # fmt: on

@@ -4,6 +4,8 @@ transformers can do that too, but then loads the whole model on every rank under
 overhang a matrix, as DeepSeek's do.
 """
 
+import math
+import re
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -15,7 +17,11 @@ from llamafactory_sp.errors import UserError
 
 _FORMATS = {"fp8": "FP8", "fbgemm_fp8": "FP8", "float-quantized": "FP8", "mxfp4": "MXFP4"}
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_OF_ACTIVATIONS = (".activation_scale", "_activation_scale", ".input_scale", ".input_scale_ub", ".k_scale", ".v_scale")
+_OF_ACTIVATIONS = (
+    *(".activation_scale", "_activation_scale", ".input_scale", "_input_scale", ".input_scale_ub"),
+    *(".k_scale", ".v_scale"),
+)
+_MATRIX_NAME = re.compile(r"(weight|weight_packed|_proj|_blocks)$")
 
 
 def stored_quantisation(config: PreTrainedConfig) -> dict:
@@ -30,17 +36,45 @@ def forget_quantisation(config: PreTrainedConfig) -> None:
 
 
 def dequantised_format(config: PreTrainedConfig) -> str | None:
-    """The name of the checkpoint's format, if it is one that is read as bfloat16."""
+    """Return the name of the format that the config states, if it is one that is read as bfloat16."""
     settings = stored_quantisation(config)
-    return _FORMATS.get(
-        settings.get("format" if settings.get("quant_method") == "compressed-tensors" else "quant_method", "")
-    )
+    method = settings.get("quant_method", "")
+    if method == "compressed-tensors":
+        return _FORMATS.get(settings.get("format", ""))
+    if method == "modelopt" and "FP8" in str(settings.get("quant_algo")):
+        return "FP8"
+    return _FORMATS.get(method)
+
+
+def format_of_tensors(stored: Mapping[str, Tensor]) -> str | None:
+    """Return the name of the tensors' format, or None if they are plain. Any other quantisation is refused.
+
+    Some tools, such as ModelOpt, leave no word of it in the config, and transformers would take the codes for weights.
+    """
+    formats = set()
+    for name, tensor in stored.items():
+        is_integer_matrix = not tensor.is_floating_point() and tensor.dim() > 1 and _MATRIX_NAME.search(name)
+        if tensor.dtype in _FP8:
+            formats.add("FP8")
+        elif _is_mxfp4(name, tensor):
+            formats.add("MXFP4")
+        elif is_integer_matrix or name.endswith("pre_quant_scale"):  # which scales a layer's inputs, as in AWQ
+            raise UserError(
+                f"The checkpoint holds {name} ({str(tensor.dtype).removeprefix('torch.')}), so it is quantised in a "
+                "format other than FP8 and MXFP4. Use a 16-bit copy of the model."
+            )
+    return " and ".join(sorted(formats)) or None
+
+
+def _is_mxfp4(name: str, tensor: Tensor) -> bool:
+    return tensor.dtype == torch.uint8 and name.endswith("_blocks")
 
 
 def dequantised(stored: Mapping[str, Tensor], config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:
     """The tensors that a bfloat16 checkpoint would hold, on the device that the stored ones are on."""
     scales = {name: _scale_name(name, stored) for name in stored}
-    used, block = set(scales.values()), _block(stored_quantisation(config))
+    used = set(scales.values())
+    block = _block(stored_quantisation(config))
     for name, tensor in stored.items():
         if name in used or name.endswith(_OF_ACTIVATIONS):
             continue
@@ -58,8 +92,8 @@ def dequantised(stored: Mapping[str, Tensor], config: PreTrainedConfig) -> Itera
 
 def _scale_name(name: str, stored: Mapping[str, Tensor]) -> str | None:
     if stored[name].dtype in _FP8:
-        names = [f"{name}_scale_inv", f"{name}_scale"]  # both are multiplied by
-    elif stored[name].dtype == torch.uint8 and name.endswith("_blocks"):
+        names = [f"{name}_scale_inv", f"{name}_scale", f"{name}_weight_scale"]  # all are multiplied by
+    elif _is_mxfp4(name, stored[name]):
         names = [name.removesuffix("blocks") + "scales"]
     else:
         return None
@@ -70,22 +104,29 @@ def _scale_name(name: str, stored: Mapping[str, Tensor]) -> str | None:
     return found
 
 
-def _block(settings: dict) -> list[int]:
+def _block(settings: dict) -> list[int] | None:
     groups = (group.get("weights") or {} for group in settings.get("config_groups", {}).values())
     sizes = (settings.get("weight_block_size"), *(weights.get("block_structure") for weights in groups))
-    return next(filter(None, sizes), [1, 1])
+    return next(filter(None, sizes), None)
 
 
-def _scaled(name: str, weight: Tensor, scale: Tensor, block: list[int]) -> Tensor:
+def _scaled(name: str, weight: Tensor, scale: Tensor, block: list[int] | None) -> Tensor:
     """A scale serves a whole matrix, a row of it, or a block."""
     scale = (scale.float() - 127).exp2() if scale.dtype == torch.uint8 else scale.float()  # bytes are exponents
+    if scale.dim() == weight.dim() + 2:
+        scale = scale.squeeze((-3, -1))  # ModelOpt's [blocks, 1, blocks, 1]
     scale = scale.reshape(scale.shape + (1,) * (weight.dim() - scale.dim()))
-    for axis, side in zip((-2, -1), block, strict=True):
-        if (count := scale.shape[axis]) > 1 and count != (length := weight.shape[axis]):
-            if count != -(-length // side):
-                raise UserError(
-                    f"The scales of {name} do not fit its shape {list(weight.shape)} in blocks of {block}. "
-                    "Use a 16-bit copy of the model."
-                )
-            scale = scale.repeat_interleave(side, axis).narrow(axis, 0, length)
+    for axis in (-2, -1):
+        count = scale.shape[axis]
+        length = weight.shape[axis]
+        if count in (1, length):
+            continue
+        side = block[axis] if block else length // count
+        # Blocks may overhang the matrix, so a size that no config states is certain only if it is a power of two.
+        if not (block or side.bit_count() == 1) or count != math.ceil(length / side):
+            raise UserError(
+                f"The scales of {name} do not fit its shape {list(weight.shape)} in blocks of "
+                f"{block or 'a known size'}. Use a 16-bit copy of the model."
+            )
+        scale = scale.repeat_interleave(side, axis).narrow(axis, 0, length)
     return (weight.float() * scale).bfloat16()

@@ -14,21 +14,28 @@ from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast, ProcessorMixin
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.integrations import is_deepspeed_zero3_enabled
-from transformers.modeling_utils import load_state_dict
 
 from llamafactory_sp.config.options import LoraOptions, ModelOptions
 from llamafactory_sp.data.media.processor import MediaProcessor
 from llamafactory_sp.data.templates.setup import Tokenisation
-from llamafactory_sp.errors import UserError, first_line
+from llamafactory_sp.errors import UserError, counted, first_line
 from llamafactory_sp.families import family_of
 from llamafactory_sp.models.adapters import apply_base_changes, read_base_changes
 from llamafactory_sp.models.anatomy import with_head_exposed
 from llamafactory_sp.models.conversions import converting_by_whole_shapes, forget_unused_conversions
-from llamafactory_sp.models.dequantising import dequantised, dequantised_format, forget_quantisation
+from llamafactory_sp.models.dequantising import (
+    dequantised,
+    dequantised_format,
+    forget_quantisation,
+    format_of_tensors,
+    stored_quantisation,
+)
 from llamafactory_sp.models.rope_settings import extend_context
-from llamafactory_sp.models.weight_files import weight_files
+from llamafactory_sp.models.weight_files import stored_tensors
 
 logger = logging.getLogger(__name__)
+
+LoadingReport = dict[str, set[str]]
 
 
 def load_config(options: ModelOptions, adapters: Sequence[str], cutoff_len: int) -> PreTrainedConfig:
@@ -54,14 +61,31 @@ def _predicts_tokens(config: PreTrainedConfig) -> bool:
 def load_tokenizer(options: ModelOptions, adapters: Sequence[str]) -> PreTrainedTokenizerFast:
     """An adapter's own if it has one, since it may have learned added tokens."""
     saved = [name for name in adapters if Path(name, "tokenizer.json").is_file()]
-    with _explained("tokenizer", options):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            [options.model_name_or_path, *saved][-1], **_hub_settings(options)
-        )
+    tokenizer = _read_tokenizer(saved[-1], options) if saved else published_tokenizer(options)
     if not isinstance(tokenizer, PreTrainedTokenizerFast) or tokenizer.vocab_size <= len(tokenizer.all_special_tokens):
         raise UserError(f"{options.model_name_or_path} has no usable tokenizer. Add its tokenizer.json to the folder.")
     tokenizer.add_tokens(list(options.add_tokens))
     tokenizer.add_tokens(list(options.add_special_tokens), special_tokens=True)
+    return tokenizer
+
+
+def published_tokenizer(options: ModelOptions) -> PreTrainedTokenizerFast:
+    """Return the base model's tokenizer, without anything that the options add."""
+    return _read_tokenizer(options.model_name_or_path, options)
+
+
+def _read_tokenizer(name: str, options: ModelOptions) -> PreTrainedTokenizerFast:
+    with _explained("tokenizer", options):
+        # With mistral-common installed, transformers would pick its tokenizer, which takes no template and no tokens.
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, mistral_format=False, **_hub_settings(options))
+        vocabulary = str(tokenizer.init_kwargs.get("vocab_file"))
+        if Path(vocabulary).name == "tekken.json" and tokenizer.eos_token is None:
+            from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer  # imports mistral-common
+
+            # Without a tokenizer_config.json, only this conversion says which tokens start and end a text.
+            tokenizer = convert_tekken_tokenizer(vocabulary, tokenizer.chat_template)
+            tokenizer.name_or_path = name
+            tokenizer.add_bos_token = True
     return tokenizer
 
 
@@ -72,12 +96,14 @@ def load_processor(
     if not family_of(config).is_multimodal:
         return None
     try:
-        processor = transformers.AutoProcessor.from_pretrained(options.model_name_or_path, **_hub_settings(options))
+        processor = transformers.AutoProcessor.from_pretrained(
+            options.model_name_or_path, mistral_format=False, **_hub_settings(options)
+        )
         if not isinstance(processor, ProcessorMixin):
             raise OSError("it has no preprocessor_config.json")
     except (OSError, ValueError, ImportError) as error:
         logger.warning(
-            "The processor of %s could not be loaded, so it trains on text only and is saved without one: %s",
+            "The processor of %s could not be loaded, so rows with media are refused: %s",
             *(options.model_name_or_path, first_line(error)),
         )
         return None
@@ -140,25 +166,43 @@ def load_weights(
                 )
             model.tie_weights()
             return with_head_exposed(model)
-        if dequantised_format(config):
-            model = _load_dequantised(config, options, dtype=torch.bfloat16 if dtype == "auto" else dtype, **placement)
+        if stored_quantisation(config):
+            quantised_as = dequantised_format(config)
         else:
-            model = model_class(config).from_pretrained(
-                options.model_name_or_path, config=config, dtype=dtype, **placement, **_hub_settings(options)
+            quantised_as = format_of_tensors(stored_tensors(options, "meta"))
+        settings = {"output_loading_info": True, **placement}
+        name = options.model_name_or_path
+        if quantised_as:
+            logger.info("%s holds %s weights. They are trained and saved dequantised to bfloat16.", name, quantised_as)
+            dtype = torch.bfloat16 if dtype == "auto" else dtype
+            model, report = _load_dequantised(config, options, dtype=dtype, **settings)
+        else:
+            model, report = model_class(config).from_pretrained(
+                name, config=config, dtype=dtype, **settings, **_hub_settings(options)
             )
+        _check_whole(model, report, name)
         forget_unused_conversions(model)
         return with_head_exposed(model)
 
 
-def _load_dequantised(config: PreTrainedConfig, options: ModelOptions, **settings: object) -> PreTrainedModel:
-    name, auto = options.model_name_or_path, model_class(config)
-    logger.info(
-        "%s holds %s weights. They are trained and saved dequantised to bfloat16.", name, dequantised_format(config)
-    )
+def _check_whole(model: PreTrainedModel, report: LoadingReport, name: str) -> None:
+    """transformers makes up the weights that it does not find."""
+    missing = [key for key, _ in model.named_parameters() if key in report["missing_keys"]]
+    if missing:
+        raise UserError(
+            f"{name} holds no {missing[0]}, so {counted(len(missing), 'weight')} of the model would be random. "
+            "Use a whole 16-bit checkpoint of the model that its config.json describes."
+        )
+
+
+def _load_dequantised(
+    config: PreTrainedConfig, options: ModelOptions, **settings: object
+) -> tuple[PreTrainedModel, LoadingReport]:
+    name = options.model_name_or_path
     is_sent_its_part = is_deepspeed_zero3_enabled() and torch.distributed.get_rank() > 0
-    device = "meta" if is_sent_its_part else "cpu"
-    files = (load_state_dict(path, device) for path in weight_files(options, downloads=True))
-    weights = dict(dequantised({key: tensor for file in files for key, tensor in file.items()}, config))
+    stored = stored_tensors(options, "meta" if is_sent_its_part else "cpu")
+    format_of_tensors(stored)  # a config that states FP8 may have some layers in another format
+    weights = dict(dequantised(stored, config))
     forget_quantisation(config)
     # The Auto classes take no weights in place of a name.
     if reference := _repository_class(config, options.trust_remote_code):
@@ -166,15 +210,13 @@ def _load_dequantised(config: PreTrainedConfig, options: ModelOptions, **setting
             type[PreTrainedModel], get_class_from_dynamic_module(reference, name, **_hub_settings(options))
         )
     else:
-        architecture = auto._model_mapping[type(config)]
+        architecture = model_class(config)._model_mapping[type(config)]
     with suppress(OSError):  # without the file, the model's config gives them
         settings["generation_config"] = GenerationConfig.from_pretrained(name, **_hub_settings(options))
-    load = cast(Callable[..., tuple[PreTrainedModel, dict[str, set[str]]]], architecture.from_pretrained)
-    model, report = load(None, config=config, state_dict=weights, output_loading_info=True, **settings)
-    if missing := report["missing_keys"]:
-        raise UserError(f"{name} holds no {min(missing)} that can be dequantised. Use a 16-bit copy of the model.")
+    load = cast(Callable[..., tuple[PreTrainedModel, LoadingReport]], architecture.from_pretrained)
+    model, report = load(None, config=config, state_dict=weights, **settings)
     model.name_or_path = model.config.name_or_path = name  # an adapter records it
-    return model
+    return model, report
 
 
 def quantisation(options: LoraOptions, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
@@ -201,9 +243,7 @@ def needed_vocabulary(
         return held
     if options.may_grow_vocabulary:
         return len(tokenizer)
-    with _explained("tokenizer", options):
-        as_published = transformers.AutoTokenizer.from_pretrained(options.model_name_or_path, **_hub_settings(options))
-    return held if len(as_published) == len(tokenizer) else len(tokenizer)
+    return held if len(published_tokenizer(options)) == len(tokenizer) else len(tokenizer)
 
 
 def grow_vocabulary(model: PreTrainedModel, size: int) -> bool:

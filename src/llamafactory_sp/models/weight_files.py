@@ -1,29 +1,42 @@
 """The files that hold a model's weights."""
 
+import json
 from contextlib import suppress
 from pathlib import Path
 
-from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
+from torch import Tensor
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
+from transformers.utils.hub import cached_files
 
-from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.config.options import ModelOptions
 
 
 def weight_files(options: ModelOptions, *, downloads: bool = False) -> list[Path]:
-    """Those that `from_pretrained` reads."""
+    """Return the files that `from_pretrained` reads."""
 
-    def fetch(name: str) -> Path:
+    def fetch(names: list[str]) -> list[Path]:
         settings = {"revision": options.model_revision, "cache_dir": options.cache_dir}
-        return Path(cached_file(options.model_name_or_path, name, local_files_only=not downloads, **settings) or name)
+        paths = cached_files(options.model_name_or_path, names, local_files_only=not downloads, **settings)
+        return [Path(path) for path in paths or names]
 
     def find(name: str) -> Path | None:
         with suppress(OSError):
-            return fetch(name)
+            return fetch([name])[0]
         return None
 
     for name in (SAFE_WEIGHTS_NAME, WEIGHTS_NAME):
         if whole := find(name):
             return [whole]
         if index := find(f"{name}.index.json"):
-            return [fetch(part) for part in sorted(set(read_json_object(index)["weight_map"].values()))]
+            parts = json.loads(index.read_bytes())["weight_map"].values()
+            return fetch(sorted(set(parts)))
     raise OSError(f"it has no {SAFE_WEIGHTS_NAME}")
+
+
+def stored_tensors(options: ModelOptions, device: str) -> dict[str, Tensor]:
+    """Return the tensors as the files hold them. For the meta device, only the files' headers are read."""
+    tensors = {}
+    for path in weight_files(options, downloads=True):
+        tensors |= load_state_dict(path, device)
+    return tensors

@@ -14,7 +14,7 @@ from llamafactory_sp.data.templates.text_encoder import TextEncoder
 from llamafactory_sp.errors import refuse
 from llamafactory_sp.models import loading
 from llamafactory_sp.models.adapters import check_adapter, merge_adapters, read_base_changes
-from llamafactory_sp.models.saved.writer import ModelWriter, write_processing
+from llamafactory_sp.models.saved.writer import ModelWriter
 from llamafactory_sp.models.support import is_quantised
 from llamafactory_sp.training.stages import STAGES
 
@@ -45,8 +45,11 @@ def export(options: Options) -> None:
 
     folder = Path(options.export.export_dir or "").expanduser().resolve()
     with atomic_folder(folder, "Choose another export_dir.") as draft:
-        ModelWriter(model, config, options, is_export=True).write_whole(draft, f"{options.export.export_size}GB")
-        write_processing(tokenisation._replace(processor=processor).to_save(), draft)
+        writer = ModelWriter(
+            model, config, tokenisation._replace(processor=processor).to_save(), options, is_export=True
+        )
+        writer.write_whole(draft, f"{options.export.export_size}GB")
+        writer.write_processing(draft)
     logger.info("The model is in %s.", folder)
 
 

@@ -42,13 +42,17 @@ def read_header(kind: str, written: object, folder: Path, options: VisionOptions
         sources = [_locate(frame, folder) for frame in written]
         size, *_ = [_image_size(source) for source in sources]
         count, rate, wanted = len(sources), options.video_fps, len(sources)
+        rotation = 0
     else:
         sources = [_locate(written, folder)]
         size, count, seconds = _video_header(sources[0])
+        rotation = _rotation(sources[0])
+        if rotation in (90, 270):
+            size = size[1], size[0]
         rate, wanted = count / seconds, max(math.floor(seconds * options.video_fps), 1)
     frames = np.linspace(0, count - 1, min(count, options.video_maxlen, wanted)).astype(int).tolist()
     size = _scaled(size, options.video_min_pixels, options.video_max_pixels)
-    return MediaItem(kind, sources, origin, size, frames, count, rate)
+    return MediaItem(kind, sources, origin, size, frames, count, rate, rotation=rotation)
 
 
 def check_content(item: MediaItem, *, thoroughly: bool) -> None:
@@ -83,9 +87,9 @@ def decode_frames(video: MediaItem, frames: Sequence[int]) -> list[Image.Image]:
         # From the start, as seeking cannot tell a frame's number.
         for number, frame in zip(range(max(frames) + 1), container.decode(video=0), strict=False):
             if number in wanted:
-                found[number] = _picture(frame, video.size)
+                found[number] = _picture(frame, video)
         if 0 <= number < max(frames) and video.frame_count - (number + 1) <= _UNDECODABLE_FRAMES:
-            found |= dict.fromkeys(wanted - found.keys(), _picture(frame, video.size))
+            found |= dict.fromkeys(wanted - found.keys(), _picture(frame, video))
     if len(found) < len(wanted):
         raise InvalidRow(
             f"{_name(video.sources[0])} ends before the {video.frame_count} frames that its header promises"
@@ -93,10 +97,10 @@ def decode_frames(video: MediaItem, frames: Sequence[int]) -> list[Image.Image]:
     return [found[number] for number in frames]
 
 
-def _picture(frame: "av.VideoFrame", size: Sequence[int]) -> Image.Image:
+def _picture(frame: "av.VideoFrame", video: MediaItem) -> Image.Image:
     has_alpha = any(component.is_alpha for component in frame.format.components)
     image = _on_white(Image.fromarray(frame.to_ndarray(format="rgba"))) if has_alpha else frame.to_image()
-    return image.resize((size[0], size[1]))
+    return image.rotate(video.rotation, expand=True).resize((video.size[0], video.size[1]))
 
 
 def _on_white(image: Image.Image) -> Image.Image:
@@ -176,6 +180,13 @@ def _video_header(source: Source) -> tuple[tuple[int, int], int, float]:
     if not count:
         raise InvalidRow(f"{_name(source)} holds no frames")
     return size, count, seconds
+
+
+def _rotation(source: Source) -> int:
+    """Phones store a video as their sensor saw it, and say how to turn it. PyAV tells that only with a frame."""
+    with _opened_video(source) as container:
+        frame = next(container.decode(video=0), None)
+    return 90 * round(frame.rotation / 90) % 360 if frame else 0
 
 
 @contextmanager

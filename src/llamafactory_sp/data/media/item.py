@@ -23,6 +23,8 @@ class MediaItem(NamedTuple):
     frame_rate: float = 1.0
     grid: Sequence[int] = ()
     """How the model cuts it up, in its family's terms. The first number counts the slices in time."""
+    rotation: int = 0
+    """The degrees, counter-clockwise, that turn a video's frames upright."""
 
 
 # From the keys in every tokenized_path to the fields.
@@ -38,11 +40,14 @@ def to_columns(media: Sequence[MediaItem]) -> tuple[str, list[bytes]]:
         for source in item.sources:
             sources.append(source if isinstance(source, str) else len(blobs))
             blobs += [source] if isinstance(source, bytes) else []
-        described.append({key: getattr(item, field) for key, field in _KEYS.items()} | {"sources": sources})
+        stored = {key: getattr(item, field) for key, field in _KEYS.items()} | {"sources": sources}
+        if item.rotation:
+            stored["rotation"] = item.rotation
+        described.append(stored)
     return json.dumps(described) if media else "", blobs
 
 
 def from_columns(described: str, blobs: Sequence[bytes]) -> Iterator[MediaItem]:
     for stored in json.loads(described):
         stored["sources"] = [source if isinstance(source, str) else blobs[source] for source in stored["sources"]]
-        yield MediaItem(**{field: stored[key] for key, field in _KEYS.items()})
+        yield MediaItem(**{field: stored[key] for key, field in _KEYS.items()}, rotation=stored.get("rotation", 0))

@@ -13,7 +13,7 @@ from transformers.modeling_utils import load_state_dict
 
 from llamafactory_sp.config.options import ModelOptions
 from llamafactory_sp.errors import counted
-from llamafactory_sp.models.dequantising import dequantised, dequantised_format
+from llamafactory_sp.models.dequantising import dequantised, dequantised_format, format_of_tensors
 from llamafactory_sp.models.weight_files import weight_files
 
 logger = logging.getLogger(__name__)
@@ -32,14 +32,16 @@ class BaseFiles(NamedTuple):
 
 def read_base_files(model: PreTrainedModel, config: PreTrainedConfig, options: ModelOptions) -> BaseFiles:
     """`config` is the base's own. The files are read at the start, as they may be gone or overwritten by the end."""
-
-    def plain(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return dict(dequantised(tensors, config)) if dequantised_format(config) else tensors
-
     files = {
         path: load_state_dict(path, "meta") for path in ([] if options.train_from_scratch else weight_files(options))
     }
-    stored = plain({name: tensor for tensors in files.values() for name, tensor in tensors.items()})
+    headers = {name: tensor for tensors in files.values() for name, tensor in tensors.items()}
+    is_quantised = dequantised_format(config) or format_of_tensors(headers)
+
+    def plain(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return dict(dequantised(tensors, config)) if is_quantised else tensors
+
+    stored = plain(headers)
     places = _places_in_model(model, stored)
     names = tuple(name for name, place in places.items() if place is None and not name.endswith(_COMPUTED))
     # The name of a scale starts with that of its weight.

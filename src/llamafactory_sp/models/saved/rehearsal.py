@@ -15,19 +15,19 @@ from transformers.utils import CONFIG_NAME
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import without_adapter
 from llamafactory_sp.models.saved.form import State
-from llamafactory_sp.models.saved.writer import ModelWriter, Processing, write_processing
+from llamafactory_sp.models.saved.writer import ModelWriter
 
 _WEIGHTS = ("model*.safetensors", "adapter_model.safetensors")
 
 
-def rehearse_saving(writer: ModelWriter, processing: Processing, arguments: TrainingArguments) -> None:
+def rehearse_saving(writer: ModelWriter, arguments: TrainingArguments) -> None:
     """All of it but the weights' values."""
     base, folder = without_adapter(writer.model), Path(arguments.output_dir or "")
     with tempfile.TemporaryDirectory() as name:
         draft = Path(name)
         try:
             state = _shapes(writer)
-            write_processing(processing, draft)
+            writer.write_processing(draft)
             pickle.dumps(arguments)
             if not getattr(base, "is_quantized", False):  # an adapter's base too, if `export` can take it
                 _rehearse_settings(writer, base.config, draft)

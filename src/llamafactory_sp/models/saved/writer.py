@@ -9,11 +9,13 @@ from peft import PeftModel
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
 from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.resolved import RESOLVED_CONFIG, resolved_yaml
 from llamafactory_sp.models.adapter_files import read_adapter
 from llamafactory_sp.models.adapters import save_base_changes
 from llamafactory_sp.models.anatomy import Model, without_adapter
 from llamafactory_sp.models.expert_adapters import store_by_expert
 from llamafactory_sp.models.saved.base_files import BaseFiles, read_base_files
+from llamafactory_sp.models.saved.companions import read_companions
 from llamafactory_sp.models.saved.form import State, StoredForm
 from llamafactory_sp.models.saved.older_readers import (
     restate_config,
@@ -28,9 +30,22 @@ Processing = PreTrainedTokenizerBase | ProcessorMixin
 class ModelWriter:
     """Made on the ranks that write, before an engine wraps the model."""
 
-    def __init__(self, model: Model, config: PreTrainedConfig, options: Options, *, is_export: bool = False) -> None:
+    def __init__(
+        self,
+        model: Model,
+        config: PreTrainedConfig,
+        processing: Processing,
+        options: Options,
+        *,
+        is_export: bool = False,
+    ) -> None:
         """`config` is the base's, from before loading."""
         warn_of_older_readers(config)
+        self._base_config = config
+        self._processing = processing
+        self._tokenizer = processing.tokenizer if isinstance(processing, ProcessorMixin) else processing
+        self._small_files = read_companions(options.model, self._tokenizer)
+        self._small_files |= _config_of_adapter(options) if is_export else _config_of_run(options)
         if isinstance(model, PeftModel):
             files = BaseFiles({}, _frozen_in_adapter(model, options))
         else:
@@ -61,6 +76,13 @@ class ModelWriter:
             for path in Path(draft).iterdir():
                 shutil.copyfile(path, folder / path.name)
 
+    def write_processing(self, folder: Path) -> None:
+        """Write the tokenizer or the processor, the base's other files, and the options of the run."""
+        for name, content in self._small_files.items():
+            (folder / name).write_bytes(content)
+        self._processing.save_pretrained(folder)
+        restate_tokenizer(folder, self._tokenizer)
+
     def write_whole(self, folder: Path, shard_size: str) -> None:
         """For a model that this process holds alone."""
         state = self._base.state_dict()
@@ -76,6 +98,11 @@ class ModelWriter:
         self._base.generation_config._original_object_hash = hash(self._base.generation_config)
         # It would write on the job's first rank alone, and not on each machine that needs a copy.
         vars(self._base)["should_save_on_this_rank"] = bool
+        # The Trainer has turned the cache off, and generating without it is slow. Our passes never go by this setting.
+        if hasattr(self._base_config, "use_cache"):
+            self._base.config.use_cache = self._base_config.use_cache
+        else:
+            vars(self._base.config).pop("use_cache", None)
         self._base.save_pretrained(folder, state_dict=state, max_shard_size=shard_size, save_original_format=renames)
         restate_config(folder, self._base.config, dtype)
 
@@ -92,9 +119,14 @@ def _final_dtype(options: Options, *, is_trained_model: bool) -> torch.dtype | N
     return None
 
 
-def write_processing(processing: Processing, folder: Path) -> None:
-    processing.save_pretrained(folder)
-    restate_tokenizer(folder, processing.tokenizer if isinstance(processing, ProcessorMixin) else processing)
+def _config_of_run(options: Options) -> dict[str, bytes]:
+    return {RESOLVED_CONFIG: resolved_yaml(options).encode()}
+
+
+def _config_of_adapter(options: Options) -> dict[str, bytes]:
+    """An export carries the options that its last adapter was trained with, if that is one of ours."""
+    paths = (Path(adapter, RESOLVED_CONFIG) for adapter in options.lora.adapter_name_or_path[-1:])
+    return {path.name: path.read_bytes() for path in paths if path.is_file()}
 
 
 def _frozen_in_adapter(model: PeftModel, options: Options) -> State:

@@ -18,7 +18,7 @@ from llamafactory_sp.errors import UserError, first_line
 from llamafactory_sp.models.dequantising import dequantised_format, stored_quantisation
 from llamafactory_sp.models.saved.merging import Merger, why_vllm_refuses
 from llamafactory_sp.models.saved.rehearsal import check_room
-from llamafactory_sp.models.saved.writer import ModelWriter, Processing, write_processing
+from llamafactory_sp.models.saved.writer import ModelWriter
 from llamafactory_sp.training.checkpoints.output_folder import MERGED, MERGED_DRAFT, shelve
 from llamafactory_sp.training.checkpoints.trainer import CheckpointingTrainer
 from llamafactory_sp.training.checkpoints.weights_out import split_by_layers, write_parts
@@ -80,7 +80,7 @@ def _write(trainer: CheckpointingTrainer, options: Options, folder: Path) -> Non
         merger = Merger(cast(PeftModel, trainer.model), options.model)
         if trainer.args.should_save:
             shutil.rmtree(draft, ignore_errors=True)
-            writer = ModelWriter(merger.plain, config, options)
+            writer = ModelWriter(merger.plain, config, layout.description.tokenisation.to_save(), options)
             weights = writer.form.downcast(merger.plain, dict(merger.plain.named_parameters()))
             check_room(draft, sum(tensor.nbytes for tensor in (*weights.values(), *writer.carried_over.values())))
 
@@ -91,7 +91,7 @@ def _write(trainer: CheckpointingTrainer, options: Options, folder: Path) -> Non
         )
     with _failing_together(draft, world):
         if writer:
-            write_processing(cast(Processing, trainer.processing_class), draft)
+            writer.write_processing(draft)
             shutil.rmtree(folder, ignore_errors=True)
             draft.rename(folder)
 

@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from llamafactory_sp.models.adapter_files import BASE_CHANGES
+from llamafactory_sp.models.saved.companions import VOCABULARY_FILES
 from llamafactory_sp.training.checkpoints.record import checkpoint_folders, delete_checkpoint, was_cut_short
 from llamafactory_sp.training.engines.zero_checkpoints import CONVERTED
 from llamafactory_sp.training.reporting.log_file import LOG_FILE
@@ -46,7 +47,8 @@ def shelving_stale_weights(folder: Path) -> Iterator[None]:
     """An earlier run's files that the save leaves in place, such as an adapter, would be loaded with the new ones."""
 
     def stamps() -> set[tuple[Path, int]]:
-        return {(path, path.stat().st_mtime_ns) for name in _MODEL_FILES + _ADAPTER_FILES for path in folder.glob(name)}
+        patterns = _MODEL_FILES + _ADAPTER_FILES + VOCABULARY_FILES
+        return {(path, path.stat().st_mtime_ns) for pattern in patterns for path in folder.glob(pattern)}
 
     before = stamps()
     yield

@@ -14,7 +14,7 @@ from llamafactory_sp.config.options import ModelOptions
 from llamafactory_sp.distributed.world import take_share_of_cores
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import Model
-from llamafactory_sp.models.saved.writer import ModelWriter, Processing, write_processing
+from llamafactory_sp.models.saved.writer import ModelWriter
 from llamafactory_sp.training.checkpoints.damage import damage_to
 from llamafactory_sp.training.checkpoints.resuming import explaining_read_failures
 from llamafactory_sp.training.checkpoints.saving import Checkpointer, check_weights
@@ -65,8 +65,8 @@ class CheckpointingTrainer(Trainer):
         with layout.engine.between_passes(self):
             save_weights(self.model, self.writer, folder, layout, is_final=output_dir is None)
         with writing_together(folder, layout.world):
-            if self.args.should_save and self.processing_class:
-                write_processing(cast(Processing, self.processing_class), folder)
+            if self.writer and self.processing_class:
+                self.writer.write_processing(folder)
                 torch.save(self.args, folder / TRAINING_ARGS_NAME)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)

@@ -21,6 +21,13 @@ from llamafactory_sp.training.setup.rehearsal import rehearse
 logger = logging.getLogger(__name__)
 
 
+class _Unsaved(str):
+    """A secret that pickles as empty text. The Trainer saves its arguments beside the model, and uploads them."""
+
+    def __reduce__(self) -> tuple[type[str], tuple[()]]:
+        return str, ()
+
+
 def training_arguments(options: Options, world: World, engine: Engine, is_folder_shared: bool) -> TrainingArguments:
     trainer = options.trainer
     refuse(_device_problems(trainer, world))
@@ -40,6 +47,8 @@ def training_arguments(options: Options, world: World, engine: Engine, is_folder
     values["ddp_backend"] = None  # the ranks are connected already
     values["save_on_each_node"] = not is_folder_shared
     values["save_total_limit"] = None  # the Trainer would delete old checkpoints before the new one is complete
+    if trainer.hub_token:
+        values["hub_token"] = _Unsaved(trainer.hub_token)
     values |= _checkpointing(trainer, options.model) | _liger(options.model, world)
     if options.run.logging_dir:
         os.environ["TENSORBOARD_LOGGING_DIR"] = options.run.logging_dir

@@ -82,8 +82,8 @@ def rehearsed_writer(model: Model, options: Options, layout: Layout) -> ModelWri
     """For the ranks that save."""
     if not (options.trainer.do_train and layout.arguments.should_save):
         return None
-    writer = ModelWriter(model, layout.description.config, options)
-    rehearse_saving(writer, layout.description.tokenisation.to_save(), layout.arguments)
+    writer = ModelWriter(model, layout.description.config, layout.description.tokenisation.to_save(), options)
+    rehearse_saving(writer, layout.arguments)
     return writer
 
 
