@@ -94,25 +94,33 @@ def test_compressed_files_may_be_joined_with_cat(source, tmp_path, name):
         ("a/b/x.txt y.txt z.csv", "c/**/*.txt", {"ranking": False}, "a/b/x.txt y.txt", ""),
         ("a/x.txt y.txt", "c/**", {}, "a/x.txt y.txt", ""),
         ("[a].txt a.txt", "c/[a].txt", {}, "[a].txt", ""),
-        ("train.txt test.txt", "c/*", {}, "test.txt train.txt", "named like held-out data: test.txt"),
+        ("train.txt test.txt", "c/*", {}, "train.txt", "as held-out data: test.txt"),
+        ("train.txt test.txt", "c/*", {"split": "test"}, "test.txt", "not in the split test: train.txt"),
+        ("sums.jsonl test.jsonl", "c", {}, "sums.jsonl", "as held-out data: test.jsonl"),
+        ("sums.jsonl test.jsonl", "c/test.jsonl", {}, "test.jsonl", ""),
+        ("a.txt test-0.txt test-1.txt", "c/test-*", {}, "test-0.txt test-1.txt", ""),
+        ("part-0.jsonl Dev.jsonl held_out.txt.gz", "c", {}, "part-0.jsonl", "Dev.jsonl, held_out.txt.gz"),
+        ("dev_tools_train.txt training_data_dev.txt", "c/*", {}, "dev_tools_train.txt", "training_data_dev.txt"),
+        ("train/a.txt train/val-00-of-01.txt", "c", {}, "train/a.txt", "val-00-of-01.txt"),
+        ("test/a.txt test/b.txt", "c/test", {"split": "test"}, "test/a.txt test/b.txt", ""),
+        ("en/a.txt de/a.txt", "c", {"subset": "de"}, "de/a.txt", ""),
         ("train-0.jsonl test-0.jsonl", "c", {}, "train-0.jsonl", "not in the split train: test-0.jsonl"),
         ("train-0.jsonl test-0.jsonl", "c", {"split": "test"}, "test-0.jsonl", "not in the split test"),
         ("train.txt dev.txt", "c", {"split": "validation"}, "dev.txt", "train.txt"),
         ("train_sft-0.txt train_gen-0.txt", "c", {"split": "train_sft"}, "train_sft-0.txt", "train_gen"),
-        ("data/train-0.jsonl data/test-0.jsonl README.md", "c", {}, "data/train-0.jsonl", "data/test-0.jsonl"),
+        ("data/train-0.jsonl data/test-0.jsonl README.md", "c", {}, "data/train-0.jsonl", "test-0.jsonl"),
         ("train/test_cases.txt test/a.txt", "c", {}, "train/test_cases.txt", "test/a.txt"),
         ("test-0.txt test-1.txt", "c", {}, "test-0.txt test-1.txt", ""),
         ("trainset.txt testset.txt holdout.txt", "c", {}, "trainset.txt", "train: holdout.txt, testset.txt"),
-        ("data/a.txt test/a.txt", "c", {}, "data/a.txt test/a.txt", "named like held-out data: test/a.txt"),
+        ("data/a.txt test/a.txt", "c", {}, "data/a.txt", "as held-out data: test/a.txt"),
         ("train.txt more.txt latest.txt", "c", {}, "latest.txt more.txt train.txt", ""),
-        ("a.txt", "c/a.txt", {"split": "train[:9]"}, "a.txt", "split: train[:9] is without effect"),
         ("en/a.txt de/a.txt", "c", {"folder": "de"}, "de/a.txt", ""),
         (
             "data/train-00000-of-00001.parquet data/extra-00000-of-00001.parquet",
             "c",
             {},
             "data/train-00000-of-00001.parquet",
-            "data/extra",
+            "extra-00000",
         ),
     ],
 )
@@ -127,6 +135,11 @@ def test_the_files_that_a_folder_or_a_glob_stands_for(corpus, source, caplog, na
     [
         ("data/test-0.jsonl", "c", {}, "no data in the split train. Its splits are test"),
         ("train.txt test.txt", "c", {"split": "tset"}, "no data in the split tset. Its splits are test, train"),
+        ("dev.txt test.txt", "c", {}, "no data in the split train. Its splits are validation, test"),
+        ("a.txt", "c/a.txt", {"split": "test"}, "no data in the split test. No file is named as a split"),
+        ("a.txt", "c/a.txt", {"split": "train[:9]"}, "only a hub dataset can be sliced"),
+        ("en/a.txt", "c", {"subset": "de"}, "has no subset de"),
+        ("en/a.txt", "c", {"folder": "de"}, "has no folder de"),
         ("a.xlsx", "c", {}, "holds no data file, only a.xlsx.*Save a spreadsheet as CSV"),
         ("a.txt", "c/*.jsonl", {}, r"c/\*.jsonl matches no file"),
     ],
@@ -150,17 +163,35 @@ def test_a_clone_is_split_as_its_card_says(corpus, source):
         source("c", subset="en")
 
 
-def test_a_card_that_cannot_choose_the_files_is_pointed_out(corpus, source, caplog):
+def test_a_card_that_takes_every_file_does_not_train_on_the_test_file(corpus, source):
+    (corpus("en/a.jsonl en/b.jsonl de/a.jsonl de/unit_test.jsonl de/test.jsonl") / "README.md").write_text(CARD)
+    assert texts(source("c", subset="de")) == ["de/a.jsonl", "de/unit_test.jsonl"]
+
+
+def test_a_card_that_cannot_choose_the_files_is_refused(corpus, source):
     (corpus("a.jsonl b.jsonl") / "README.md").write_text(CARD.replace("en/", "").replace("de/", "b"))
-    assert texts(source("c")) == ["a.jsonl", "b.jsonl"]
-    assert "README.md is passed over" in caplog.text
+    with pytest.raises(UserError, match="Set `subset`"):
+        source("c")
 
 
-def test_a_file_that_hides_one_in_dataset_dir_is_pointed_out(corpus, source, tmp_path, monkeypatch, caplog):
-    save_texts(tmp_path / "a.txt", ["hidden"])
+@pytest.mark.parametrize("streaming", [False, True])
+def test_what_is_evaluated_or_named_as_held_out_never_trains(corpus, data_options, streaming):
+    corpus("a.txt test.txt mine/b.txt mine/b_test.txt")
+    options = {"dataset": "c", "eval_dataset": "c/mine", "stage": "pt", "packing": False, "streaming": streaming}
+    prepared = Prepared(data_options | options)
+    samples = prepared.data.train.preview().samples if streaming else prepared.data.train.samples
+    assert [prepared.tokenizer.decode(samples[index].input_ids[:-1]) for index in range(len(samples.lengths))] == [
+        "a.txt"
+    ]
+    assert [text.partition("<")[0] for text in prepared.texts("eval")] == ["mine/b.txt", "mine/b_test.txt"]
+
+
+def test_a_name_that_fits_two_files_is_refused(corpus, source, tmp_path, monkeypatch):
+    save_texts(tmp_path / "a.txt", ["other"])
     monkeypatch.chdir(corpus("a.txt"))
-    assert texts(source("a.txt")) == ["a.txt"]
-    assert "not from dataset_dir" in caplog.text
+    with pytest.raises(UserError, match="both in the working folder and in dataset_dir"):
+        source("a.txt")
+    assert texts(source("./a.txt")) == ["a.txt"]
 
 
 def test_links_are_followed_but_not_in_circles(corpus, source, monkeypatch):

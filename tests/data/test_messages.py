@@ -170,16 +170,15 @@ def test_a_lone_answer_in_json_stays_text(encode):
         (row(U("a"), A("b"), output="x"), "output"),
         (row(U("a"), A("b"), instruction="x"), "instruction"),
         ({"prompt": [U("a")], "input": "x", "completion": [A("b")]}, "input"),
-        ({"instruction": "a", "output": "b", "reasoning_content": "x"}, "reasoning_content"),
+        ({"instruction": "a", "output": "b", "context": "x"}, "context"),
         ({"prompt": "a", "completion": "b", "text": "a b"}, "text"),
-        ({"input_ids": [5, 6], "completion_mask": [0, 1]}, "completion_mask"),
     ],
 )
 def test_what_others_would_train_on_is_named_when_it_is_left_out(encode, written, name):
     encoded = encode(written, row(U("a"), A("b"), prompt="a", id="7"))
     ((note, count),) = encoded.report.notes.items()
     assert (f"`{name}`" in note, count) == (True, 1)
-    assert "input_ids" in written or encoded.samples[0] == encoded.samples[1]
+    assert encoded.samples[0] == encoded.samples[1]
 
 
 @pytest.mark.parametrize("role", ["tool", "function", "ipython"])

@@ -143,10 +143,41 @@ def test_one_bad_byte_after_a_byte_order_mark_costs_one_row(prepare, name, text)
     assert prepare(content, name, template="empty", skip_invalid_samples=True).texts() == EXPECTED[1:]
 
 
-def test_an_undeclared_system_column_is_ignored_with_a_warning(prepare):
-    prepared = prepare([ROWS[1] | {"system": "Be brief."}], entry={}, template="empty")
-    assert prepared.texts() == EXPECTED[1:]
-    assert "`system` column that is ignored" in next(prepared.report.warnings())
+SHAREGPT = {"conversations": [{"from": "human", "value": "c"}, {"from": "gpt", "value": "d"}]}
+
+
+@pytest.mark.parametrize(
+    ("written", "formatting"),
+    [({"instruction": "c", "output": "d"}, "alpaca"), (SHAREGPT, "sharegpt"), (chat("c", "d"), "openai")],
+)
+def test_columns_count_undeclared_and_null_leaves_them_out(prepare, written, formatting):
+    columns = {"system": "Be brief.", "tools": [{"name": "f", "parameters": {}}], "history": [["a", "b"]]}
+    expected = prepare([chat("a", "b", "c", "d") | columns]).samples()
+    assert prepare([written | columns], entry={"formatting": formatting}).samples() == expected
+    nulls = {"formatting": formatting, "columns": dict.fromkeys([*columns, "images"])}
+    columns["images"] = ["a.png"]
+    assert prepare([written | columns], entry=nulls, template="empty").texts() == ["cd"]
+    with pytest.raises(UserError, match="the row has images"):
+        prepare([written | columns], entry={"formatting": formatting})
+
+
+def test_a_column_has_one_purpose(prepare):
+    entry = {"columns": {"prompt": "history", "response": "weight"}}
+    assert prepare([{"history": "Tall.", "weight": "70 kg"}], entry=entry, template="empty").texts() == ["Tall.70 kg"]
+
+
+def test_an_answer_and_a_thought_beside_the_prompt_are_read(prepare):
+    rows = [chat("a", "b", "c") | {"output": "d"}, {"instruction": "a", "output": "b", "reasoning_content": "c"}]
+    assert prepare(rows, template="empty").texts() == ["abcd", "a<think>\nc\n</think>\n\nb"]
+
+
+def test_text_beside_an_input_without_a_prompt_is_refused_by_name(prepare):
+    content = "id,source,question,input,output\nq7,sums,Double it.,2,4\n"
+    with pytest.raises(UserError, match=r"a.csv:2: the row has no prompt column, and the text in `question`"):
+        prepare(content, "a.csv")
+    assert prepare(content, "a.csv", template="empty", ignored_columns="question").texts() == ["24"]
+    for prompt, expected in (("question", "Double it.\n24"), (None, "24")):
+        assert prepare(content, "a.csv", {"columns": {"prompt": prompt}}, template="empty").texts() == [expected]
 
 
 @pytest.mark.parametrize(
@@ -228,6 +259,8 @@ def test_an_unusable_row_is_skipped_with_its_reason(prepare, row, reason):
     ("entry", "message"),
     [
         ({"file_name": "*.gone"}, r"\*.gone matches no file"),
+        ({"spilt": "test"}, "Did you mean split?"),
+        ({"columns": {"promt": "a"}}, "Did you mean prompt?"),
         ({"formatting": "chat"}, "Use alpaca, sharegpt, openai"),
         ({"file_name": "gone.json"}, "gone.json does not exist"),
     ],
@@ -237,12 +270,11 @@ def test_a_bad_entry_is_named(prepare, entry, message):
         prepare(LINES, entry=entry)
 
 
-def test_extra_keys_in_an_entry_are_passed_over_with_the_nearest_name(prepare, caplog):
-    entry = {"description": {"by": "me"}, "formating": "x", "columns": {"id": 1, "promt": "a"}, "tags": {"usr_tag": []}}
+def test_notes_in_an_entry_are_ignored(prepare, caplog):
+    entry = {"description": {"by": "me"}, "columns": {"id": 1}}
     assert prepare(LINES, entry=entry, template="empty").texts() == EXPECTED
-    warnings = [record.getMessage() for record in caplog.records if "passed over" in record.getMessage()]
-    expected = ("description is", "mean formatting?", "id is", "mean prompt?", "mean user_tag?")
-    assert all(part in warning for part, warning in zip(expected, warnings, strict=True))
+    assert "description is ignored" in caplog.text
+    assert "id is ignored" in caplog.text
 
 
 def test_quotes_in_a_plain_tsv_are_text(prepare, caplog):

@@ -188,6 +188,7 @@ def test_the_same_rows_write_the_same_tokenized_path():
     train("tokenized", tokenized_path="ours", do_train=False)
     released = read("tokenized", RECORD)
     later_options = {"split_turns": False, "sample_by": "line", "eval_on_each_dataset": False}
+    later_options |= {"weight_column": None, "ignored_columns": []}
     released["settings"] = later_options | released["settings"]
     ours = read("ours", RECORD)
     released.setdefault("tokenizer_digests", ours["tokenizer_digests"])

@@ -282,6 +282,10 @@ class DataOptions(Section):
     """What happens to a sample longer than `cutoff_len`."""
     skip_invalid_samples: bool = False
     """Skip rows that cannot be read, instead of stopping."""
+    weight_column: str | None = None
+    """The column, such as `reward`, that multiplies each row's loss. Without it, that is any `weight`."""
+    ignored_columns: tuple[str, ...] = ()
+    """Columns that are not read in any dataset, whatever their names suggest."""
     max_samples: Count | None = None
     """Use only the first rows of each dataset."""
     val_size: Amount = 0.0

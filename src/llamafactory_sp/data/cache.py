@@ -29,7 +29,7 @@ from llamafactory_sp.data.mixing import draw_rows
 from llamafactory_sp.data.parts import rows_of
 from llamafactory_sp.data.reading.row import Row
 from llamafactory_sp.data.reading.sources import HubStream, Source, StoredSource
-from llamafactory_sp.data.report import LISTED_PROBLEMS, Report
+from llamafactory_sp.data.report import Report
 from llamafactory_sp.data.samples import SCHEMA, SampleFile, Samples, Selection
 from llamafactory_sp.data.templates.setup import Tokenisation
 
@@ -153,7 +153,7 @@ class SampleCache:
                 writer.write_batch(batch.samples)
                 report.add(batch.report)
                 progress.update(batch.report.rows)
-                if len(report.fatal) > LISTED_PROBLEMS:
+                if report.is_settled:
                     break
         report.check(source.entry.name)
         size, day = (folder / _SAMPLES).stat().st_size, self.tokenisation.day.isoformat()

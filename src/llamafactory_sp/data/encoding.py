@@ -17,7 +17,7 @@ from llamafactory_sp.data.conversation import Conversation, InvalidRow, Pair, Un
 from llamafactory_sp.data.media.tagging import check_placeholders
 from llamafactory_sp.data.pretokenised import unpack_token_row
 from llamafactory_sp.data.reading.catalog import DatasetEntry
-from llamafactory_sp.data.reading.layouts import Columns, TokenRow
+from llamafactory_sp.data.reading.layouts import Cells, RowReader, TokenRow
 from llamafactory_sp.data.reading.row import Row
 from llamafactory_sp.data.report import Report, Skip
 from llamafactory_sp.data.samples import Labelled, record_batch
@@ -61,7 +61,7 @@ class RowEncoder:
                 f"The dataset {entry.name} holds {holds}, but stage is {stage.name}. "
                 f"Set stage: {'dpo' if entry.ranking else 'sft'}, or choose another."
             )
-        self._columns = Columns(entry, stage.name, holds_chats=stage.takes_chats)
+        self._reader = RowReader(entry, data, stage.name, holds_chats=stage.takes_chats)
         self._tokenisation, self._options = tokenisation, data
         self._vocabulary_size, self._keeps_texts_whole = len(tokenisation.tokenizer), stage.joins_texts(data)
         chat_format = tokenisation.chat_format
@@ -90,10 +90,15 @@ class RowEncoder:
         outcomes: dict[int, Outcome] = {}
         chats: dict[int, Chat] = {}
         texts: dict[int, str] = {}
-        notes: dict[int, set[str]] = {}
+        cells: dict[int, Cells] = {}
+        weights: dict[int, float | None] = {}
         for place, row in enumerate(rows):
             try:
-                content, notes[place] = self._read(row)
+                if row.problem:
+                    raise InvalidRow(row.problem)
+                cells[place] = self._reader.cells(row.value)
+                weights[place] = cells[place].weight()
+                content = self._read(row, cells[place])
                 if isinstance(content, TokenRow):
                     outcomes[place] = self._without_media(unpack_token_row(content, self._vocabulary_size))
                 elif isinstance(content, str):
@@ -110,25 +115,26 @@ class RowEncoder:
         for place, outcome in zip(chats, self._chats.encode([*chats.values()]) if self._chats else (), strict=True):
             outcomes[place] = outcome
         report.dated = sum(chat.is_dated for chat in chats.values())
-        for place in (place for place in notes if isinstance(outcomes[place], list)):
-            report.notes.update(sorted(notes[place]))
+        for place, weight in weights.items():
+            if isinstance(samples := outcomes[place], list):
+                outcomes[place] = _weighted(samples, weight, cells[place], report)
+                report.notes.update(sorted(cells[place].notes))
         return [outcomes[place] for place in range(len(rows))]
 
-    def _read(self, row: Row) -> tuple[Chat | TokenRow | str, set[str]]:
-        """With the row's notes for the report."""
-        if row.problem:
-            raise InvalidRow(row.problem)
-        cells, vision = self._columns.cells(row.value), self._tokenisation.vision
+    def _read(self, row: Row, cells: Cells) -> Chat | TokenRow | str:
+        vision = self._tokenisation.vision
         content, written = self._tokenisation.stage.read(cells), cells.media
         if written and not (vision and isinstance(content, Conversation | Pair)):
             holder = "only conversations can hold those" if vision else "the model takes text only"
-            raise InvalidRow(f"the row has {next(iter(written))}s, but {holder}")
+            raise InvalidRow(
+                f"the row has {next(iter(written))}s, but {holder}; ignored_columns can leave a column out"
+            )
         if isinstance(content, str):
             check_unicode(content)
         if isinstance(content, TokenRow | str):
-            return content, cells.notes
+            return content
         assert self._chats
-        return self._chats.read(content, written, Skip.of(row, "").place, cells.notes), cells.notes
+        return self._chats.read(content, written, Skip.of(row, "").place, cells.notes)
 
     def _without_media(self, samples: list[Labelled]) -> Outcome:
         try:
@@ -156,6 +162,17 @@ class RowEncoder:
         reason = f"{sample.uncut_length:,} tokens exceed cutoff_len={cutoff} under overlong_samples: {policy}"
         (report.fatal if policy == "error" else report.skipped).append(Skip.of(row, reason))
         return False
+
+
+def _weighted(samples: list[Labelled], weight: float | None, cells: Cells, report: Report) -> list[Labelled]:
+    """Give a row's samples its weight. Without one, count its scores, which may have been meant as weights."""
+    if weight is None:
+        for column, is_positive in cells.score_signs().items():
+            (report.positive_scores if is_positive else report.other_scores)[column] += 1
+    if weight is None or weight == 1:
+        return samples
+    report.weighted += 1
+    return [sample._replace(weight=weight) for sample in samples]
 
 
 def encode_rows(rows: Iterable[Row], encoder: RowEncoder, batch_size: int, workers: int) -> Iterator[EncodedBatch]:

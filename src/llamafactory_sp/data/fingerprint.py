@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import xxhash
 
 from llamafactory_sp.data.packing import Packs
@@ -37,4 +38,5 @@ def _sum_of_digests(samples: Samples, indices: range) -> int:
 def _digest(sample: Sample, index: int) -> int:
     content = sample.input_ids.astype("<i4").tobytes() + sample.labels.astype("<i4").tobytes()
     content += sample.tree.to_json().encode() if sample.tree else b""
+    content += np.asarray(sample.weight, "<f4").tobytes() if sample.is_weighted else b""
     return xxhash.xxh3_64_intdigest(content, seed=index)

@@ -23,6 +23,7 @@ class Labels(NamedTuple):
     sequence: np.ndarray
     position: np.ndarray
     """Of the target, in its sequence."""
+    weight: np.ndarray
 
 
 class Merged(NamedTuple):
@@ -41,6 +42,7 @@ class _Sequence(NamedTuple):
     labelled: np.ndarray
     """The positions of its labels."""
     targets: np.ndarray
+    weights: np.ndarray
 
 
 def merge_samples(samples: Sequence[Sample], vision: MediaProcessor | None, *, shares: bool) -> Merged:
@@ -55,12 +57,17 @@ def merge_samples(samples: Sequence[Sample], vision: MediaProcessor | None, *, s
         target=np.concatenate([np.arange(0), *(one.targets for one in sequences)]),
         sequence=np.arange(len(sequences)).repeat([len(one) for one in tokens]),
         position=np.concatenate([np.arange(0), *(one.labelled for one in sequences)]),
+        weight=np.concatenate([np.zeros(0), *(one.weights for one in sequences)]),
     )
     positions, lengths = (
         table[1:] if len(table) > 2 else table[1],
         [forest.ends[segment_of[one.end]] for one in sequences],
     )
     return Merged(forest, table[0], positions, list(merger.features.items.values()), labels, lengths)
+
+
+def _weights_at(sample: Sample, tokens: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(sample.weight, len(sample.input_ids))[tokens]
 
 
 class _Merger:
@@ -75,7 +82,7 @@ class _Merger:
         for sequence in sample.sequences():
             labelled = np.flatnonzero(sequence.labels[1:] != IGNORED) + 1
             end = self.radix.add(self._table(sequence.input_ids, sequence.media))
-            yield _Sequence(end, labelled, sequence.labels[labelled])
+            yield _Sequence(end, labelled, sequence.labels[labelled], _weights_at(sequence, labelled))
 
     def _add_tree(self, sample: Sample, tree: Tree) -> Iterator[_Sequence]:
         """A segment at a time, as its paths together can be far longer than it."""
@@ -92,7 +99,8 @@ class _Merger:
             end, labelled = ends[last][0], tree.labelled_positions(path)
             assert end
             labelled = labelled[labelled > 0]
-            yield _Sequence(end, labelled, sample.labels[stored.tokens_at(last, labelled)])
+            targets = stored.tokens_at(last, labelled)
+            yield _Sequence(end, labelled, sample.labels[targets], _weights_at(sample, targets))
 
     def _table(self, input_ids: np.ndarray, media: Sequence[MediaItem]) -> np.ndarray:
         """A row of keys, and one or three of positions."""

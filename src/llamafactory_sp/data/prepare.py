@@ -17,7 +17,7 @@ from llamafactory_sp.data.mixing import Lineage, hold_out, mix
 from llamafactory_sp.data.packing import Packs, cut_for_evaluation, cut_into_blocks, pack_for_evaluation, pack_samples
 from llamafactory_sp.data.parts import RowIds, row_ids
 from llamafactory_sp.data.reading.catalog import DatasetEntry, find_dataset
-from llamafactory_sp.data.reading.sources import Indexable, MemorySource, Source, open_source
+from llamafactory_sp.data.reading.sources import Indexable, MemorySource, Source, open_source, without_evaluated_files
 from llamafactory_sp.data.report import Report
 from llamafactory_sp.data.samples import Samples, Selection
 from llamafactory_sp.data.stage import DataStage
@@ -136,7 +136,10 @@ def _sources(split: str, options: Options, in_memory: Mapping[str, Indexable]) -
         return [MemorySource(DatasetEntry(name=f"{split}_dataset"), in_memory[split])]
     data, is_train = options.data, split == "train"
     entries = [find_dataset(name, data) for name in (data.dataset if is_train else data.eval_dataset)]
-    return [open_source(entry, options.model.cache_dir, streaming=data.streaming and is_train) for entry in entries]
+    sources = [open_source(entry, options.model.cache_dir, streaming=data.streaming and is_train) for entry in entries]
+    if not is_train:
+        return sources
+    return [without_evaluated_files(one, (find_dataset(name, data) for name in data.eval_dataset)) for one in sources]
 
 
 def _for_other_ranks(tokenised: _Tokenised) -> _Tokenised:

@@ -43,10 +43,25 @@ class Report:
     """From the end of a sentence that begins "N rows" to that N."""
     unlisted: int = 0
     """Skipped rows that `shorten` has taken out of the list."""
+    weighted: int = 0
+    """Rows with a weight other than 1."""
+    positive_scores: Counter[str] = field(default_factory=Counter)
+    other_scores: Counter[str] = field(default_factory=Counter)
+    """These two count the rows without a weight by the sign of their `reward` and the like, for each such column."""
 
     @property
     def skipped_count(self) -> int:
         return len(self.skipped) + self.unlisted
+
+    @property
+    def ambiguous_scores(self) -> list[str]:
+        """The columns by which only some rows are good. Training all rows alike may then be a mistake."""
+        return sorted(self.positive_scores & self.other_scores)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the dataset is refused, and more rows would add nothing to the message."""
+        return len(self.fatal) > LISTED_PROBLEMS or bool(self.ambiguous_scores)
 
     def add(self, other: "Report") -> None:
         for name, value in vars(other).items():
@@ -60,6 +75,12 @@ class Report:
         del self.skipped[LISTED_PROBLEMS:]
 
     def refuse_fatal(self, name: str) -> None:
+        for column in self.ambiguous_scores:
+            raise UserError(
+                f"In the dataset {name}, `{column}` is positive in some rows and not in others, so it is unclear "
+                f"whether all of them should be learned. Set weight_column: {column} to multiply each row's loss by "
+                f"it, or ignored_columns: {column} to train them all alike."
+            )
         if not self.fatal:
             return
         listed = [str(skip) for skip in self.fatal[:LISTED_PROBLEMS]]
@@ -87,6 +108,8 @@ class Report:
 
     def tally(self) -> str:
         losses = f"{self.truncated:,} cut, {self.skipped_count:,} skipped"
+        if self.weighted:
+            losses += f", {self.weighted:,} weighted"
         return f"{counted(self.rows, 'row')} gave {counted(self.samples, 'sample')}: {losses}."
 
     def warnings(self) -> Iterator[str]:

@@ -21,6 +21,7 @@ SCHEMA = pa.schema(
         **{"row": pa.int64(), "length": pa.int64(), "input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())},
         **{"rejected_from": pa.int64(), "media": pa.large_string(), "embedded_files": pa.list_(pa.large_binary())},
         "tree": pa.large_string(),
+        "weights": pa.list_(pa.float32()),  # none for a weight of 1, or else one for the sample or for each token
     }
 )
 
@@ -63,6 +64,12 @@ class Sample(NamedTuple):
     media: Sequence[MediaItem] = ()
     """In the order of their tokens. For a pair, those of either half."""
     tree: Tree | None = None
+    weight: float | np.ndarray = 1.0
+    """The factor of its loss. A block of texts whose weights differ has one for each token."""
+
+    @property
+    def is_weighted(self) -> bool:
+        return isinstance(self.weight, np.ndarray) or self.weight != 1
 
     @property
     def labelled_count(self) -> int:
@@ -75,7 +82,10 @@ class Sample(NamedTuple):
         return len(self.tree.last_segments) if self.tree else 1 + bool(self.rejected_from)
 
     def sequences(self) -> list["Sample"]:
-        """Itself, the two halves of a pair, or the paths of a tree, which together can be far longer than it."""
+        """Itself, the two halves of a pair, or the paths of a tree, which together can be far longer than it.
+
+        The halves have no weight, since a pair's weight applies to the loss of the pair.
+        """
         return list(map(self.sequence, range(self.sequence_count)))
 
     def sequence(self, number: int) -> "Sample":
@@ -93,7 +103,7 @@ class Sample(NamedTuple):
         labels = np.full(len(tokens), IGNORED, self.labels.dtype)
         labels[labelled] = self.labels[tokens[labelled]]
         items = tuple(self.media[item] for segment in forest.path(last) for item in media[segment])
-        return Sample(self.input_ids[tokens], labels, media=items)
+        return Sample(self.input_ids[tokens], labels, media=items, weight=self.weight)
 
 
 class Labelled(NamedTuple):
@@ -107,6 +117,7 @@ class Labelled(NamedTuple):
     media: Sequence[MediaItem] = ()
     tree: Tree | None = None
     """With one, `input_ids` and `labels` must not be cut."""
+    weight: float = 1.0
 
 
 class Samples(Protocol):
@@ -123,11 +134,17 @@ def record_batch(rows: Sequence[int], samples: Sequence[Sample | Labelled]) -> p
     records = [
         (
             *(row, len(sample.input_ids), sample.input_ids, sample.labels, sample.rejected_from),
-            *(*to_columns(sample.media), sample.tree.to_json() if sample.tree else ""),
+            *(*to_columns(sample.media), sample.tree.to_json() if sample.tree else "", _stored_weights(sample.weight)),
         )
         for row, sample in zip(rows, samples, strict=True)
     ]
     return pa.record_batch(list(zip(*records, strict=True)) or [[]] * len(SCHEMA), schema=SCHEMA)
+
+
+def _stored_weights(weight: float | np.ndarray) -> list[float]:
+    if isinstance(weight, np.ndarray):
+        return weight.tolist()
+    return [] if weight == 1 else [weight]
 
 
 class SampleTable:
@@ -141,11 +158,20 @@ class SampleTable:
             self._has_media = pc.not_equal(self._table["media"], "").to_numpy()
         if "tree" in self._table.column_names:
             self._is_tree = pc.not_equal(self._table["tree"], "").to_numpy()
+        self._is_weighted = np.zeros(len(self.rows), bool)
+        if "weights" in self._table.column_names:
+            self._is_weighted = pc.list_value_length(self._table["weights"]).to_numpy() > 0
 
     def __getitem__(self, index: int) -> Sample:
         input_ids, labels = (self._table[column][index].values.to_numpy() for column in ("input_ids", "labels"))
         tree = Tree.from_json(self._table["tree"][index].as_py()) if self._is_tree[index] else None
-        return Sample(input_ids, labels, int(self._rejected_from[index]), self._media(index), tree)
+        return Sample(input_ids, labels, int(self._rejected_from[index]), self._media(index), tree, self._weight(index))
+
+    def _weight(self, index: int) -> float | np.ndarray:
+        if not self._is_weighted[index]:
+            return 1.0
+        weights = self._table["weights"][index].values.to_numpy()
+        return float(weights[0]) if len(weights) == 1 else weights
 
     def media_files(self) -> Iterator[tuple[str, str]]:
         """The origin and the path of each file that the samples refer to."""
@@ -236,13 +262,17 @@ class Blocks:
 
     def __getitem__(self, index: int) -> Sample:
         start, stop = self._edges[index : index + 2]
-        input_ids, labels = [], []
+        input_ids, labels, weights = [], [], []
         for text in range(_interval(self._text_edges, start), _interval(self._text_edges, stop - 1) + 1):
             sample, offset = self._texts[text], self._text_edges[text]
             inside = slice(max(start - offset, 0), stop - offset)
             input_ids.append(sample.input_ids[inside])
             labels.append(sample.labels[inside])
-        return Sample(np.concatenate(input_ids), np.concatenate(labels))
+            weights.append(float(sample.weight))
+        block = Sample(np.concatenate(input_ids), np.concatenate(labels), weight=weights[0])
+        if len(set(weights)) == 1:
+            return block
+        return block._replace(weight=np.repeat(np.float32(weights), [len(ids) for ids in input_ids]))
 
     def origin(self, index: int) -> tuple[str, int]:
         return self._texts.origin(_interval(self._text_edges, self._edges[index]))

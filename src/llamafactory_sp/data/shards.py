@@ -41,9 +41,10 @@ class Shard:
     spans: np.ndarray  # [T/P], how far the positions of each token's sequence reach
     labelled: Tensor  # the places of the tokens that have a target, once for each target
     labelled_counts: Tensor  # for each sequence of the micro-batch. A pair has two, and a tree one for each path.
+    pair_weights: Tensor  # for each preference pair of the micro-batch
     head_route: list[list[int]]  # how many labelled tokens go to and come from each rank, if any move
     targets: Tensor  # of the tokens that this rank's head then gets
-    target_weights: Tensor  # how many sequences label each of those
+    target_weights: Tensor  # for each of those, the summed weights of the sequences that label it
     label_targets: Tensor  # for each of those labels, its target's index
     label_sequences: Tensor  # and its sequence
     label_positions: np.ndarray  # and its position there
@@ -115,6 +116,8 @@ class ShardBuilder:
         missed = 0
         if self.counts_missed and rank == 0:
             missed = trained - replace(self, shares_prefixes=True).plan(samples).computed_tokens
+        target_weights = np.bincount(targets.target_of_label, labels.weight[targets.labels])
+        pair_weights = np.array([sample.weight for sample in samples if sample.rejected_from], np.float32)
         return Shard(
             plan=plan,
             input_ids=torch.from_numpy(input_ids[None]),
@@ -124,9 +127,10 @@ class ShardBuilder:
             spans=_padded(reach)[segment] + 1,
             labelled=torch.from_numpy(targets.places),
             labelled_counts=torch.from_numpy(np.bincount(labels.sequence, minlength=len(merged.sequence_lengths))),
+            pair_weights=torch.from_numpy(pair_weights),
             head_route=targets.route,
             targets=torch.from_numpy(targets.ids),
-            target_weights=torch.from_numpy(np.bincount(targets.target_of_label).astype(np.float32)),
+            target_weights=torch.from_numpy(target_weights.astype(np.float32)),
             label_targets=torch.from_numpy(targets.target_of_label),
             label_sequences=torch.from_numpy(labels.sequence[targets.labels]),
             label_positions=labels.position[targets.labels],

@@ -23,8 +23,8 @@ from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.data.templates.table import TEMPLATES
 from llamafactory_sp.errors import UserError, first_line, refuse
 
-FORMAT_VERSION = 3
-"""2 added trees, and 3 a file for each evaluation dataset. A folder states the first that can read it."""
+FORMAT_VERSION = 4
+"""2 added trees, 3 a file for each evaluation dataset, and 4 weights. A folder states the first that can read it."""
 MANIFEST = "llamafactory_sp.json"
 _TOKENS_AT_A_TIME = 2**22
 _ALWAYS_COMPARED = ("stage", "template", "cutoff_len", "vocabulary")
@@ -33,6 +33,7 @@ _COMPARED_IF_GIVEN = (
     *("train_on_prompt", "mask_history", "default_system", "enable_thinking", "preserve_thinking", "tool_format"),
     *("split_special_tokens", "image_max_pixels", "image_min_pixels", "video_max_pixels", "video_min_pixels"),
     *("video_fps", "video_maxlen", "split_turns", "sample_by", "eval_on_each_dataset"),
+    *("weight_column", "ignored_columns"),
 )
 _PROBE = "  It's 1234567.89 o'clock,\tÀ\u0301 ﬁne DAY!\r\n\n你好，世界 snake_case(x) 🙂  "
 """Its tokens show how a tokenizer normalises, splits and merges. Folders store their digest: never change it."""
@@ -41,13 +42,15 @@ _PROBE = "  It's 1234567.89 o'clock,\tÀ\u0301 ﬁne DAY!\r\n\n你好，世界 s
 def save_tokenized(folder: Path, splits: Mapping[str, Samples], options: Options, tokenisation: Tokenisation) -> None:
     with atomic_folder(folder, "Free some space, or choose another tokenized_path.") as draft:
         has_trees = options.data.split_turns
-        schema = SCHEMA if has_trees else SCHEMA.remove(SCHEMA.get_field_index("tree"))
+        has_weights = any(map(_has_weights, splits.values()))
+        is_needed = {"tree": has_trees, "weights": has_weights}
+        schema = pa.schema([field for field in SCHEMA if is_needed.get(field.name, True)])
         apart = by_dataset(splits["eval"]) if "eval" in splits and options.data.eval_on_each_dataset else {}
         for split, samples in splits.items():
             for stem, name in _files(split, list(apart)).items():
                 _write_samples(draft / f"{stem}.arrow", apart[name] if name else samples, schema)
         manifest = {
-            "format_version": 3 if apart else 2 if has_trees else 1,
+            "format_version": max(1, 2 * has_trees, 3 * bool(apart), 4 * has_weights),
             "splits": list(splits),
             **({"eval_datasets": list(apart)} if apart else {}),
             "settings": _settings(options, tokenisation),
@@ -63,7 +66,7 @@ def load_tokenized(folder: Path, options: Options, tokenisation: Tokenisation) -
             f"tokenized_path {folder} has format version {manifest.get('format_version')}, and this release reads "
             f"up to version {FORMAT_VERSION}. Upgrade llamafactory-sp, or choose a new folder."
         )
-    stored = {"split_turns": False, "eval_on_each_dataset": False} | manifest["settings"]
+    stored = {"split_turns": False, "eval_on_each_dataset": False, "weight_column": None} | manifest["settings"]
     wanted = _settings(options, tokenisation)
     refuse(
         f"tokenized_path {folder} was written with {name}={stored[name]}, not {value}. "
@@ -152,6 +155,10 @@ def _tokenizer_digests(options: Options, tokenisation: Tokenisation) -> dict[str
         parts["chat template"] = tokenisation.own_chat_template
         parts["start or end token"] = {name: token for name, token in end_tokens.items() if name in source}
     return {name: xxhash.xxh3_64_hexdigest(json.dumps(part, sort_keys=True).encode()) for name, part in parts.items()}
+
+
+def _has_weights(samples: Samples) -> bool:
+    return any(samples[index].is_weighted for index in range(len(samples.lengths)))
 
 
 def _write_samples(path: Path, samples: Samples, schema: pa.Schema) -> None:

@@ -85,8 +85,10 @@ def _dump(datasets: Sequence[Samples], path: Path) -> None:
             for samples in datasets:
                 for index in range(len(samples.lengths)):
                     dataset, row = samples.origin(index)
-                    for tokens in _dumped(samples[index]):
-                        file.write(json.dumps({"dataset": dataset, "row": row, **tokens}) + "\n")
+                    sample = samples[index]
+                    weight = {"weight": np.asarray(sample.weight).tolist()} if sample.is_weighted else {}
+                    for tokens in _dumped(sample):
+                        file.write(json.dumps({"dataset": dataset, "row": row, **tokens, **weight}) + "\n")
     except OSError as error:
         raise UserError(f"--dump {path} cannot be written: {error.strerror}.") from None
 

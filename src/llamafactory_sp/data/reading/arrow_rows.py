@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _ROWS_AT_A_TIME = 256
 _BYTES_AT_A_TIME = 4 * 2**20
+_PAYLOADS = ("arguments", "args", "input", "parameters", "input_schema")
+"""The keys under which vendors keep the arguments of a call, or the schema of a tool."""
 
 
 def read_parquet(path: Path) -> Iterator[Row]:
@@ -64,10 +66,7 @@ def _cleaner(kind: pa.DataType, *, is_payload: bool) -> Callable[[object], objec
         return clean and (lambda value: list(map(clean, value)) if isinstance(value, list) else value)
     if not isinstance(kind, pa.StructType):
         return None
-    inner = {
-        field.name: _cleaner(field.type, is_payload=is_payload or field.name in ("arguments", "parameters"))
-        for field in kind
-    }
+    inner = {field.name: _cleaner(field.type, is_payload=is_payload or field.name in _PAYLOADS) for field in kind}
     kept = None if is_payload else "arguments"  # a call without any still has the key
 
     def clean_struct(value: object) -> object:

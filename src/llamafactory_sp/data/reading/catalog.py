@@ -4,7 +4,8 @@ import glob
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Literal
 
@@ -15,9 +16,11 @@ from llamafactory_sp.errors import UserError, nearest_hint
 
 logger = logging.getLogger(__name__)
 
-COLUMNS = ("prompt", "query", "response", "messages", "history", "system", "tools", "chosen", "rejected", "kto_tag")
+COLUMNS = ("prompt", "query", "response", "messages", "history", "system", "tools", "chosen", "rejected")
+SIGNAL_COLUMNS = ("kto_tag", "weight")
 MEDIA_COLUMNS = ("images", "videos", "audios")
 TAGS = ("role_tag", "content_tag", "user_tag", "assistant_tag", "observation_tag", "function_tag", "system_tag")
+_TYPO_SIMILARITY = 0.8
 _OTHER_SOURCES = ("ms_hub_url", "om_hub_url", "script_url", "cloud_file_name")
 
 
@@ -37,13 +40,21 @@ class DatasetEntry:
     num_samples: Count | None = None
     columns: Mapping[str, str | None] = field(default_factory=dict)
     tags: Mapping[str, str | None] = field(default_factory=dict)
+    is_only_evaluated: bool = False
+    """Whether the run evaluates on it and does not train on it, so that its held-out files are welcome."""
 
 
-_FIELDS: dict[str, object] = {one.name: one.type for one in fields(DatasetEntry) if one.name not in ("name", "path")}
+_NOT_WRITTEN = ("name", "path", "is_only_evaluated")
+_FIELDS: dict[str, object] = {one.name: one.type for one in fields(DatasetEntry) if one.name not in _NOT_WRITTEN}
 _FIELDS |= {"file_name": str, "columns": dict, "tags": dict}
 
 
 def find_dataset(name: str, options: DataOptions) -> DatasetEntry:
+    is_only_evaluated = name in options.eval_dataset and name not in options.dataset
+    return replace(_find_entry(name, options), is_only_evaluated=is_only_evaluated)
+
+
+def _find_entry(name: str, options: DataOptions) -> DatasetEntry:
     dataset_dir = Path(options.dataset_dir).expanduser()
     catalog_path = dataset_dir / "dataset_info.json"
     catalog = read_json_object(catalog_path) if catalog_path.exists() else {}
@@ -54,9 +65,10 @@ def find_dataset(name: str, options: DataOptions) -> DatasetEntry:
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
     if path := _locate(name, Path()) or _locate(name, dataset_dir):
-        if (other := dataset_dir / name).exists() and other.resolve() != path.resolve():
-            logger.warning(
-                "%s is read from the working folder, and not from dataset_dir. For that, write %s.", name, other
+        other = dataset_dir / name
+        if other.exists() and other.resolve() != path.resolve() and not name.startswith("."):
+            raise UserError(
+                f"The dataset {name} is both in the working folder and in dataset_dir. Write ./{name} or {other}."
             )
         return DatasetEntry(name=name, path=path, sample_by=options.sample_by)
     if glob.has_magic(name):
@@ -87,7 +99,7 @@ def _read_entry(name: str, written: object, options: DataOptions, where: str) ->
         raise UserError('it must be an object such as {"file_name": "chats.jsonl"}.')
     written = _known(written, [*_FIELDS, *_OTHER_SOURCES, "file_sha1"], "field", where)
     entry = {key: read_value(key, written[key], kind) for key, kind in _FIELDS.items() if written.get(key) is not None}
-    for key, allowed in (("columns", COLUMNS + MEDIA_COLUMNS), ("tags", TAGS)):
+    for key, allowed in (("columns", COLUMNS + MEDIA_COLUMNS + SIGNAL_COLUMNS), ("tags", TAGS)):
         names = _known(entry.get(key, {}), allowed, f"name under {key}", where)
         entry[key] = {role: value and read_value(role, value, str) for role, value in names.items()}
     if entry["columns"].get("audios"):
@@ -106,9 +118,12 @@ def _read_entry(name: str, written: object, options: DataOptions, where: str) ->
 
 
 def _known(written: Mapping[str, object], allowed: Sequence[str], kind: str, where: str) -> dict[str, object]:
-    """LLaMA-Factory passes over other keys, and people keep notes in them."""
+    """People keep notes in other keys, which LLaMA-Factory ignores. A misspelt key would change the data."""
+    absent = [name for name in allowed if name not in written]
     for name in written:
-        if name not in allowed:
-            hint = nearest_hint(name, allowed) or f" Those are {', '.join(allowed)}."
-            logger.warning("%s: %s is passed over, as it is not a %s.%s", where, name, kind, hint)
+        if name in allowed:
+            continue
+        if meant := get_close_matches(name, absent, n=1, cutoff=_TYPO_SIMILARITY):
+            raise UserError(f"{name} is not a {kind}. Did you mean {meant[0]}? Correct it, or remove it.")
+        logger.warning("%s: %s is ignored, as it is not a %s. Those are %s.", where, name, kind, ", ".join(allowed))
     return {name: value for name, value in written.items() if name in allowed}

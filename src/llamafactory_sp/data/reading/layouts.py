@@ -1,37 +1,23 @@
-"""Finding a row's columns, and reading them as a conversation, a text or ready-made tokens."""
+"""Reading a row's cells as a conversation, a text or ready-made tokens."""
 
-import json
-from collections.abc import Mapping
-from functools import lru_cache
-from typing import NamedTuple, Self, cast
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
 
+from llamafactory_sp.config.options import DataOptions
 from llamafactory_sp.data.conversation import Conversation, InvalidRow, Message, UnusableRow, with_users_joined
-from llamafactory_sp.data.reading.catalog import MEDIA_COLUMNS, DatasetEntry
-from llamafactory_sp.data.reading.cells import as_structure, as_text, as_tools, describe, is_missing
-from llamafactory_sp.data.reading.json_rows import parse_json
+from llamafactory_sp.data.reading import weights
+from llamafactory_sp.data.reading.catalog import DatasetEntry
+from llamafactory_sp.data.reading.cells import as_structure, as_text, describe, is_empty, is_missing, parsed_if_json
+from llamafactory_sp.data.reading.columns import SIDES, TOKEN_COLUMNS, TOKEN_MASKS, Columns, Keys
+from llamafactory_sp.data.reading.flags import with_flag
+from llamafactory_sp.data.reading.formats import as_openai_row
 from llamafactory_sp.data.reading.media_cells import column_media, rearranged, with_parts_as_tags
-from llamafactory_sp.data.reading.messages import THOUGHT_KEYS, MessageReader, is_empty, training_order
+from llamafactory_sp.data.reading.messages import MessageReader, checked_messages, training_order
+from llamafactory_sp.data.reading.tool_schemas import as_tools
 from llamafactory_sp.data.templates.thoughts import has_thought
 
-SIDES = ("chosen", "rejected")
-_TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "position_ids")
-_ALPACA: dict[str, tuple[str, ...]] = {"prompt": ("instruction",), "query": ("input",), "response": ("output",)}
-_DEFAULT_COLUMNS: dict[str | None, dict[str, tuple[str, ...]]] = {
-    "alpaca": _ALPACA,
-    "sharegpt": {"messages": ("conversations",)},
-    "openai": {"messages": ("messages", "conversations")},
-    None: {
-        **_ALPACA,
-        "prompt": ("instruction", "text", "prompt"),
-        "response": ("output", "completion"),
-        "messages": ("messages", "conversations"),
-        **{name: (name,) for name in ("history", "system", "tools", *SIDES, *MEDIA_COLUMNS, *_TOKEN_COLUMNS)},
-        **{f"{kind}s": (f"{kind}s", kind) for kind in ("image", "video")},
-    },
-}
-_EASILY_FORGOTTEN = ("system", "history", "tools", *MEDIA_COLUMNS, "image", "video")
-_NEVER_READ = (*THOUGHT_KEYS, "context", "functions", "weight", "loss_mask", "completion_mask", "assistant_masks")
-"""Other tools train on these, or choose the labels by them."""
+_EXCHANGE = ("prompt", "response", *SIDES)
+_BROKEN_CALL = "have a call whose arguments are no valid JSON, which stays as unlabelled context"
 
 
 class TokenRow(NamedTuple):
@@ -39,68 +25,76 @@ class TokenRow(NamedTuple):
     labels: object
     attention_mask: object
     position_ids: object
+    seq_lengths: object
+    masks: Mapping[str, object]
+    """By the names of their columns. Each is 1 for the tokens that may be labelled."""
 
 
-def known_columns(entry: DatasetEntry) -> list[str]:
-    return [name for names in _candidates(entry).values() for name in names]
+class RowReader:
+    """Finds the cells in the rows of one dataset."""
 
-
-class Columns:
-    """Which keys of a dataset's rows serve which purpose."""
-
-    def __init__(self, entry: DatasetEntry, stage: str, *, holds_chats: bool) -> None:
-        self.stage, self.is_declared, self.holds_chats = stage, entry.formatting is not None, holds_chats
-        self.candidates, self.messages = _candidates(entry), MessageReader(entry)
-        self._keys = lru_cache(maxsize=256)(self._find_keys)
+    def __init__(self, entry: DatasetEntry, options: DataOptions, stage: str, *, holds_chats: bool) -> None:
+        self.stage = stage
+        self.columns = Columns(entry, options, holds_chats=holds_chats)
+        self.messages = MessageReader(entry)
 
     def cells(self, row: object) -> "Cells":
-        if isinstance(row, list) and not self.is_declared:
+        columns = self.columns
+        if isinstance(row, list) and not columns.is_declared:
             row = {"input_ids" if row and isinstance(row[0], int) else "messages": row}
-        elif isinstance(row, str) and not (self.holds_chats or self.is_declared):
+        elif isinstance(row, str) and not (columns.holds_chats or columns.is_declared):
             row = {"text": row}
         if not isinstance(row, Mapping):
             raise InvalidRow(f"the row is {describe(row)}, not an object")
-        keys, passed_over = self._keys(tuple(row))
-        notes = {note for key, note in passed_over.items() if not is_empty(row[key])}
-        return Cells(keys, row, self, notes)
-
-    def _find_keys(self, keys: tuple[object, ...]) -> tuple[dict[str, object], dict[object, str]]:
-        """Those that are used, by purpose, and a note for each that looks as if it should be."""
-        loosely = {str(key).strip().casefold(): key for key in keys}
-        found = {}
-        for purpose, names in self.candidates.items():
-            matches = [name if name in keys else loosely.get(name.casefold()) for name in names]
-            if (key := next((match for match in matches if match is not None), None)) is not None:
-                found[purpose] = key
-        has_rivals = not self.is_declared and {"prompt", "text"} == loosely.keys() & self.candidates["prompt"]
-        if has_rivals and self.holds_chats:
-            found["prompt"] = loosely["prompt"]  # the text is then often the whole exchange, written out
-        ignored = "have a `{}` column that is ignored, as `columns` in dataset_info.json does not name it"
-        notes = {name: ignored for name in _EASILY_FORGOTTEN if name not in self.candidates}
-        notes |= dict.fromkeys([*_NEVER_READ, *["text"] * has_rivals], "have a column `{}`, which is not used")
-        unused = (
-            name for name in notes if self.holds_chats and name in loosely and loosely[name] not in found.values()
-        )
-        return found, {loosely[name]: notes[name].format(name) for name in unused}
+        keys = columns.find(tuple(row))
+        if keys.may_be_agent_format and self.messages.takes_agent_formats and columns.candidates["messages"]:
+            if columns.ignored:
+                row = {key: cell for key, cell in row.items() if str(key).casefold() not in columns.ignored}
+            row = as_openai_row(row, columns.candidates["messages"][0])
+            keys = columns.find(tuple(row))
+        return Cells(row, keys, self)
 
 
 class Cells:
     """One row's cells by purpose, which a stage reads as what it trains on."""
 
-    def __init__(self, keys: dict[str, object], row: Mapping, columns: Columns, notes: set[str]) -> None:
-        cells = {purpose: row[key] for purpose, key in keys.items() if not is_missing(row[key])}
-        if columns.holds_chats:
-            cells |= _messages_in_text(cells, columns.messages)
-        self._cells, self._keys, self._row, self._columns, self.notes = cells, keys, row, columns, notes
-        self._stage, self.media = f"stage: {columns.stage}", column_media(cells)
+    def __init__(self, row: Mapping, keys: Keys, reader: RowReader) -> None:
+        cells = {purpose: row[key] for purpose, key in keys.used.items() if not is_missing(row[key])}
+        if reader.columns.holds_chats:
+            cells |= _messages_in_text(cells, reader.messages)
+        self._row = row
+        self._keys = keys
+        self._cells = cells
+        self._columns = reader.columns
+        self._reader = reader.messages
+        self._stage = f"stage: {reader.stage}"
+        structures = [cell for name in _EXCHANGE if isinstance(cell := cells.get(name), list | dict)]
+        has_lists = any(reader.messages.are_messages([one] if isinstance(one, dict) else one) for one in structures)
+        self._has_messages = has_lists or "messages" in cells or "prompt" not in reader.columns.candidates
+        self.notes = {f"have a column `{key}`, which is not used" for key in keys.doubtful if not is_empty(row[key])}
+        self.media = column_media(cells)
         """Reading the conversation adds the media in its messages."""
-        has_lists = any(map(columns.messages.are_messages, map(cells.get, ("prompt", "response", *SIDES))))
-        self._has_messages = has_lists or "messages" in cells or "prompt" not in columns.candidates
+
+    def weight(self) -> float | None:
+        """Return the factor of the row's loss, if it has one. A row that is not to be learned is unusable."""
+        if not self._keys.has_signals:
+            return None
+        is_judged = self._columns.holds_chats and "chosen" not in self._cells
+        weights.refuse_if_unwanted(self._cells, self._keys.used, is_judged=is_judged)
+        return weights.row_weight(self._cells, self._keys.used, self._columns.declared.get("weight"))
+
+    def score_signs(self) -> dict[str, bool]:
+        """Return whether its reward and the like are positive. A pair already says which answer is good."""
+        if not self._keys.has_signals or "chosen" in self._cells:
+            return {}
+        return weights.score_signs(self._cells, self._keys.used)
 
     def tokens(self) -> TokenRow | None:
-        if "input_ids" not in self._cells:
+        cells = self._cells
+        if "input_ids" not in cells:
             return None
-        return TokenRow(*(as_structure(self._cells.get(name), name) for name in _TOKEN_COLUMNS))
+        masks = {name: as_structure(cells[name], name) for name in TOKEN_MASKS if name in cells and cells[name] != ""}
+        return TokenRow._make([*(as_structure(cells.get(name), name) for name in TOKEN_COLUMNS), masks])
 
     def without_pair(self) -> Self:
         if self._cells.get("chosen") and not self._columns.is_declared:
@@ -112,12 +106,13 @@ class Cells:
             raise UnusableRow(f"the row is a conversation, but {self._stage} trains on plain text; use stage: sft")
         if not (text := self._prompt()):
             raise UnusableRow("the text is empty")
+        self._message_masks(0)
         if self._cells.get("response"):
             self.notes.add(f"have a response, which {self._stage} leaves out")
         return text
 
     def conversation(self, side: str | None = None) -> Conversation:
-        """With `side`, the one that ends with that answer of a preference pair."""
+        """With `side`, return the one that ends with that answer of a preference pair."""
         cells = self._cells
         if side and side not in cells:
             raise UnusableRow(f"the row is not a preference pair, which {self._stage} needs: {self._missing(side)}")
@@ -128,40 +123,57 @@ class Cells:
                 self.notes.add("have a system message, which takes the place of their system column")
             if not messages[0].is_trained and messages[1].role != "assistant":  # they are labelled as one prompt
                 messages[1] = messages[1]._replace(is_trained=False)
-            system, messages = messages[0].text, messages[1:]
-        tools, thinks = cells.get("tools"), any(one.thought or has_thought(one.text) for one in messages)
-        schemas = as_tools(tools)
-        written = tools if isinstance(tools, str) else json.dumps(tools, ensure_ascii=False) if schemas else ""
-        return Conversation(messages, system, schemas, written, thinks=thinks, template_kwargs=self._template_kwargs())
+            system = messages.pop(0).text
+        if side is None and "thought" in cells:
+            messages[-1] = _with_thought(messages[-1], as_text(cells["thought"], "the thought"))
+        tools = as_tools(cells.get("tools") or (cells.get("functions") if self._has_messages else None))
+        return Conversation(
+            messages,
+            system,
+            tools.schemas,
+            tools.written,
+            thinks=any(message.thought or has_thought(message.text) for message in messages),
+            template_kwargs=self._template_kwargs(),
+        )
 
     def _template_kwargs(self) -> dict[str, object] | None:
-        kwargs = as_structure(self._row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+        kwargs = as_structure(self._cells.get("chat_template_kwargs"), "chat_template_kwargs") or {}
         if not isinstance(kwargs, dict):
             raise UnusableRow(f"chat_template_kwargs is {describe(kwargs)}, but must be an object")
         # Arrow gives every row the keys of all rows, with null for those that it lacks.
         return {name: value for name, value in kwargs.items() if value is not None} or None
 
     def _messages(self, side: str | None) -> list[Message]:
-        written = self._written_messages(side)
-        tagged, self.media = with_parts_as_tags(written, column_media(self._cells))
-        messages = self._columns.messages.read(tagged, self.notes)
-        for purpose in ("prompt", "query", "history", *([] if side else ["response"])):
-            if not is_empty(cell := self._cells.get(purpose)) and not _holds(cast(list[object], written), cell):
-                self.notes.add(f"have a column `{self._keys[purpose]}` that is not in their messages, and is left out")
+        written = checked_messages(self._written_messages(side))
+        for purpose in ("prompt", "query", *([] if side else ["response"])):
+            cell = self._cells.get(purpose)
+            if cell is not None and not is_empty(cell) and not _holds(written, cell):
+                name = self._keys.used[purpose]
+                self.notes.add(f"have a column `{name}` that is not in their messages, and is left out")
+        for name, mask in self._message_masks(len(written)).items():
+            written = [with_flag(message, flag, name) for message, flag in zip(written, mask, strict=True)]
+        whole = self._after_history(self._reader.translated(written))
+        tagged, self.media = with_parts_as_tags(whole, column_media(self._cells))
+        messages = self._reader.read(tagged, self.notes)
         order = training_order(messages, self.notes)
         self.media = rearranged(self.media, [one.thought + one.text for one in messages], order) if self.media else {}
-        return with_users_joined(messages[place] for place in order)
+        return self._without_broken_labels(with_users_joined(messages[place] for place in order), side)
 
     def _written_messages(self, side: str | None) -> object:
         """A conversation may be whole, or a prompt and what follows it, each as messages or as text."""
-        cells, reader, ending = self._cells, self._columns.messages, side or "response"
+        cells = self._cells
+        reader = self._reader
+        ending = side or "response"
         written = as_structure(as_structure(cells.get("messages"), "the conversation"), "the conversation")  # or twice
-        if "messages" in cells and not (side and isinstance(written, list) and written):
+        if "messages" in cells and not (isinstance(written, list) and written):
+            return written
+        if written and not side and not (ending in cells and self._awaits(written, cells[ending])):
             return written
         if ending not in cells:
             raise self._missing(ending if "prompt" in cells else "messages")
         rest = reader.as_messages(cells[ending], "assistant")
-        written, chosen = written or [], reader.as_messages(cells.get("chosen"), "assistant")
+        written = written or []
+        chosen = reader.as_messages(cells.get("chosen"), "assistant")
         # Preference sets often repeat the chosen side there.
         if written and reader.is_answer(written[-1]) and _holds(written[-len(chosen) :], cells.get("chosen")):
             written = written[: -len(chosen)]
@@ -170,25 +182,89 @@ class Cells:
         is_whole = not reader.is_answer(rest[0]) and _holds(rest[:-1], prompt)
         return rest if is_whole or rest[: len(start)] == start else [*start, *rest]
 
+    def _awaits(self, written: list[object], response: object) -> bool:
+        """Return whether the messages are only the prompt of the row's response."""
+        return self._reader.role_of(written[-1]) == "user" and not (is_empty(response) or _holds(written, response))
+
+    def _message_masks(self, message_count: int) -> dict[str, list[object]]:
+        """Return the masks that have a value for each message. Any other cannot be honoured on text, and is refused."""
+        if not self._keys.has_signals or "input_ids" in self._row:  # they then belong to those ids
+            return {}
+        masks = {name: parsed_if_json(self._cells[name]) for name in TOKEN_MASKS if not is_empty(self._cells.get(name))}
+        for name, mask in masks.items():
+            if not isinstance(mask, list) or len(mask) != message_count:
+                raise InvalidRow(
+                    f"`{name}` fits neither `input_ids` nor a list of messages, so it cannot be honoured; "
+                    f"to train without it, set ignored_columns: {name}"
+                )
+        return masks
+
+    def _history(self) -> list[dict[str, object]]:
+        """Return the `history` column as messages. It holds those, or else pairs of a prompt and an answer."""
+        if "history" not in self._cells:
+            return []
+        history = as_structure(self._cells["history"], "the history")
+        if not history:
+            return []
+        if self._reader.are_messages(history):
+            return self._reader.translated(checked_messages(history))
+        if not isinstance(history, list) or not all(isinstance(two, list | tuple) and len(two) == 2 for two in history):
+            raise UnusableRow("the history is not a list of [user, assistant] pairs")
+        messages = []
+        for prompt, answer in history:
+            messages.append(self._reader.written("user", as_text(prompt, "a prompt")))
+            messages.append(self._reader.written("assistant", as_text(answer, "an answer")))
+        return messages
+
+    def _after_history(self, messages: list[dict[str, object]]) -> list[dict[str, object]]:
+        """Put the history between the system message and the rest, unless the messages repeat it."""
+        history = self._history()
+        if not history or all(_holds(messages, text) for text in filter(None, map(self._reader.content_of, history))):
+            return messages
+        start = int(self._reader.role_of(messages[0]) == "system")
+        return [*messages[:start], *history, *messages[start:]]
+
+    def _without_broken_labels(self, messages: list[Message], side: str | None) -> list[Message]:
+        """Leave answers with a broken call unlabelled. A pair is still judged by its rejected answer."""
+        end = len(messages) - (side == "rejected")
+        broken = [place for place, message in enumerate(messages[:end]) for call in message.calls if call.is_broken]
+        for place in broken:
+            messages[place] = messages[place]._replace(is_trained=False)
+            self.notes.add(_BROKEN_CALL)
+        if broken and not any(message.is_trained for message in messages if message.role == "assistant"):
+            raise UnusableRow("it has no answer to train but calls whose arguments are no valid JSON")
+        return messages
+
     def _prompt(self) -> str:
-        if "prompt" not in self._cells and not self._cells.get("query"):
-            raise self._missing("prompt")
+        if "prompt" not in self._cells:
+            if not self._cells.get("query"):
+                raise self._missing("prompt")
+            self._refuse_unread_prompt()
         return "\n".join(filter(None, (as_text(self._cells.get(name), f"the {name}") for name in ("prompt", "query"))))
+
+    def _refuse_unread_prompt(self) -> None:
+        """A row with an input and no prompt may hold its prompt under another name, such as `question`."""
+        if not self._columns.candidates["prompt"]:  # the entry says that there is none
+            return
+        query = as_text(self._cells["query"], "the query")
+        for key in self._keys.unknown:
+            text = self._row[key]
+            if isinstance(text, str) and any(map(str.isalpha, text)) and text.strip() not in query:
+                raise InvalidRow(
+                    f"the row has no prompt column, and the text in `{key}` would be left out; "
+                    f"name it as `prompt` under `columns` in dataset_info.json, or set ignored_columns: {key}"
+                )
 
     def _alpaca_messages(self, answer: str) -> list[Message]:
         prompt = self._prompt()
         if answer not in self._cells:
             raise self._missing(answer)
-        history = as_structure(self._cells.get("history"), "the history") or []
-        if not isinstance(history, list) or not all(isinstance(two, list | tuple) and len(two) == 2 for two in history):
-            raise UnusableRow("the history is not a list of [user, assistant] pairs")
-        messages = []
-        for user, assistant in [*history, (prompt, self._cells[answer])]:
-            messages += [
-                Message("user", as_text(user, "a prompt")),
-                Message("assistant", as_text(assistant, "an answer")),
-            ]
-        return messages
+        self._message_masks(0)
+        messages = [Message("user", prompt), Message("assistant", as_text(self._cells[answer], "an answer"))]
+        history = self._history()
+        if not history:
+            return messages
+        return self._without_broken_labels(self._reader.read(history, self.notes) + messages, None)
 
     def _missing(self, purpose: str) -> UnusableRow:
         wanted = " or ".join(f"`{name}`" for name in self._columns.candidates[purpose]) or f"{purpose} column"
@@ -199,8 +275,15 @@ class Cells:
         )
 
 
-def _holds(messages: list[object], cell: object) -> bool:
-    """Whether the cell is some of these messages, or the content of one."""
+def _with_thought(answer: Message, thought: str) -> Message:
+    """An answer that has a thought of its own keeps it."""
+    if answer.thought or has_thought(answer.text):
+        return answer
+    return answer._replace(thought=thought.strip("\n") if thought.strip() else "")
+
+
+def _holds(messages: Sequence[object], cell: object) -> bool:
+    """Return whether the cell is some of these messages, or the content of one."""
     if cell in messages or (isinstance(cell, list) and all(one in messages for one in cell)):
         return True
     contents = (value for one in messages if isinstance(one, dict) for value in one.values() if value)
@@ -213,19 +296,7 @@ def _stripped(value: object) -> object:
 
 def _messages_in_text(cells: dict[str, object], reader: MessageReader) -> dict[str, object]:
     """CSV holds messages as JSON text. It takes two such cells, since a lone answer may be meant as that text."""
-    texts = {name: cell for name in ("prompt", "response", *SIDES) if isinstance(cell := cells.get(name), str)}
-    values = {name: parse_json(text).value for name, text in texts.items() if text.startswith("[")}
+    texts = {name: cell for name in _EXCHANGE if isinstance(cell := cells.get(name), str)}
+    values = {name: parsed_if_json(text) for name, text in texts.items() if text.startswith("[")}
     lists = {name: value for name, value in values.items() if reader.are_messages(value)}
     return lists if len(lists) > 1 else {}
-
-
-def _candidates(entry: DatasetEntry) -> dict[str, tuple[str, ...]]:
-    """For each purpose, the column names that may serve it."""
-    declared = {purpose: (name,) if name else () for purpose, name in entry.columns.items()}
-    other_layout = ("messages",) if entry.formatting == "alpaca" else ("prompt", "query", "response", "history")
-    sides: dict[str, tuple[str, ...]] = {side: (side,) for side in SIDES if entry.ranking}
-    return (
-        _DEFAULT_COLUMNS[entry.formatting]
-        | sides
-        | {purpose: names for purpose, names in declared.items() if purpose not in other_layout}
-    )

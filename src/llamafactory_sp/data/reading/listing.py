@@ -5,18 +5,18 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.config.text import COMPRESSIONS, open_bytes
 from llamafactory_sp.data.reading.catalog import DatasetEntry, matches
-from llamafactory_sp.data.reading.splits import some_of, split_files, warn_of_unsplit
+from llamafactory_sp.data.reading.splits import Listing, declares_subsets, of_files, of_folder, some_of
+from llamafactory_sp.data.reading.suffixes import BINARY_FORMATS, TABLE_FORMATS, format_of
 from llamafactory_sp.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_BINARY_FORMATS = (".parquet", ".arrow")
-TABLE_FORMATS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", *_BINARY_FORMATS)
 _FORMATS_HINT = (
     f"Use {', '.join(TABLE_FORMATS)} or .txt; text may be compressed as {', '.join(COMPRESSIONS)}. "
     "Save a spreadsheet as CSV. For other text files, set sample_by: document."
@@ -25,27 +25,38 @@ _METADATA = re.compile(r"(dataset_(infos?|dict)|state)\.json|_success", re.IGNOR
 _PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.(md|rst|txt))?", re.IGNORECASE)
 
 
-def format_of(path: Path) -> str:
-    """Its suffix in lower case, under any compression."""
-    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
-
-
-def data_files(entry: DatasetEntry, path: Path) -> list[Path]:
-    """In reading order. Whatever else lies there is named in a warning."""
-    if entry.folder and (path / entry.folder).is_dir():
-        path /= entry.folder
-    elif entry.folder:
-        logger.warning("%s has no folder %s, so that field of its entry is without effect.", path, entry.folder)
+def data_files(entry: DatasetEntry, path: Path) -> Listing:
+    """Return them in reading order. Whatever else lies there is named in a warning."""
+    if "[" in entry.split:
+        raise UserError(
+            f"The dataset {entry.name} has split: {entry.split}, and only a hub dataset can be sliced. "
+            "Use num_samples, max_samples or val_size."
+        )
     if path.is_dir():
-        files = split_files(entry, path, _only_data(_contents(path, entry), entry, path))
+        folder, entry = _chosen_folder(entry, path)
+        listing = of_folder(entry, folder, _only_data(_contents(folder, entry), entry, folder))
+    elif not path.exists():
+        if entry.folder or entry.subset:
+            raise UserError(f"{path} is a glob, to which `folder` and `subset` cannot apply. Put them in the glob.")
+        listing = of_files(entry, path, _only_data(dict.fromkeys(_walk(matches(path), entry)), entry, path))
+    elif _is_readable(path, entry):
+        listing = of_files(entry, path, [path])
     else:
-        if path.exists() and not _is_readable(path, entry):
-            raise UserError(f"{path} is not a kind of file that can be read. {_FORMATS_HINT}")
-        files = [path] if path.exists() else _only_data(dict.fromkeys(_walk(matches(path), entry)), entry, path)
-        warn_of_unsplit(entry, path, files)
-    for file in files:
+        raise UserError(f"{path} is not a kind of file that can be read. {_FORMATS_HINT}")
+    for file in listing.files:
         _refuse_pointer(file)
-    return files
+    return listing
+
+
+def _chosen_folder(entry: DatasetEntry, path: Path) -> tuple[Path, DatasetEntry]:
+    """Follow the entry's `folder`, and its `subset` if that is a plain subfolder. Return what is left to choose."""
+    if entry.folder:
+        if not (path / entry.folder).is_dir():
+            raise UserError(f"{path} has no folder {entry.folder}. Correct `folder` in its entry, or remove it.")
+        path /= entry.folder
+    if entry.subset and (path / entry.subset).is_dir() and not declares_subsets(path):
+        return path / entry.subset, replace(entry, subset=None)
+    return path, entry
 
 
 def _walk(paths: Iterable[Path], entry: DatasetEntry) -> Iterator[Path]:
@@ -106,7 +117,7 @@ def _is_marked(path: Path, entry: DatasetEntry) -> bool:
 
 def _is_readable(file: Path, entry: DatasetEntry) -> bool:
     if format_of(file) in (*TABLE_FORMATS, ".txt"):
-        return format_of(file) not in _BINARY_FORMATS or file.suffix.lower() not in COMPRESSIONS
+        return format_of(file) not in BINARY_FORMATS or file.suffix.lower() not in COMPRESSIONS
     if entry.sample_by != "document" or not file.is_file():
         return False
     with open_bytes(file) as content:

@@ -16,7 +16,7 @@ WrittenMedia = dict[str, list[object]]
 
 def column_media(cells: dict[str, object]) -> WrittenMedia:
     if cells.get("audios"):
-        raise InvalidRow("the row has audios, which cannot be trained on")
+        raise InvalidRow("the row has audios, which cannot be trained on; to train without them, set ignored_columns")
     media = {}
     for kind in ("image", "video"):
         if value := cells.get(f"{kind}s"):
@@ -26,11 +26,11 @@ def column_media(cells: dict[str, object]) -> WrittenMedia:
     return media
 
 
-def with_parts_as_tags(messages: object, columns: WrittenMedia) -> tuple[object, WrittenMedia]:
+def with_parts_as_tags(
+    messages: list[dict[str, object]], columns: WrittenMedia
+) -> tuple[list[dict[str, object]], WrittenMedia]:
     """A part with no file of its own takes the next from its column, as a tag in the text does."""
-    if not isinstance(messages, list) or not any(
-        isinstance(value, list) for m in messages if isinstance(m, dict) for value in m.values()
-    ):
+    if not any(isinstance(value, list) for message in messages for value in message.values()):
         return messages, columns
     pending: dict[str, Iterator[object]] = {kind: iter(columns.get(kind, ())) for kind in ("image", "video")}
     media: WrittenMedia = {kind: [] for kind in pending}
@@ -49,7 +49,7 @@ def with_parts_as_tags(messages: object, columns: WrittenMedia) -> tuple[object,
                 media[kind] += islice(values, text.count(tags[kind]))
         return part
 
-    messages = [{key: convert(value) for key, value in m.items()} if isinstance(m, dict) else m for m in messages]
+    messages = [{key: convert(value) for key, value in message.items()} for message in messages]
     return messages, {kind: values for kind in media if (values := [*media[kind], *pending[kind]])}
 
 

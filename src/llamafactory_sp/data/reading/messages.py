@@ -4,9 +4,12 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, groupby
 from typing import NamedTuple
 
-from llamafactory_sp.data.conversation import InvalidRow, Message, UnusableRow
+from llamafactory_sp.data.conversation import Message, UnusableRow
 from llamafactory_sp.data.reading import cells
+from llamafactory_sp.data.reading.calls import as_function_turn, as_openai_calls
 from llamafactory_sp.data.reading.catalog import DatasetEntry
+from llamafactory_sp.data.reading.flags import FLAG_KEYS, is_trained, refuse_flagged_parts
+from llamafactory_sp.data.reading.formats import as_openai_messages, responses
 from llamafactory_sp.data.templates.thoughts import split_leading_thought
 
 _SHAREGPT_ROLES: dict[str, tuple[str, ...]] = {
@@ -18,18 +21,22 @@ _SHAREGPT_ROLES: dict[str, tuple[str, ...]] = {
 }
 _OPENAI_ROLES: dict[str, tuple[str, ...]] = _SHAREGPT_ROLES | {
     "user": ("user", "human"),
-    "assistant": ("assistant", "gpt"),
+    "assistant": ("assistant", "gpt", "model"),
     "observation": ("tool", "observation", "ipython"),
     "system": ("system", "developer"),
 }
-_FLAGS = dict.fromkeys(("1", "1.0", "true"), True) | dict.fromkeys(("0", "0.0", "false"), False)
-THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
-_COMMON_KEYS = {"loss", "weight", "type", "id"}
+_THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
+_BOOKKEEPING_KEYS = {
+    *("type", "id", "index", "status", "phase", "timestamp", "model", "usage", "stop_reason", "stop_sequence"),
+    *("annotations", "cache_control", "extra", "provider_specific_fields"),
+}
+"""APIs and agent frameworks save these beside a message, and no model sees them."""
+_COMMON_KEYS = _BOOKKEEPING_KEYS | FLAG_KEYS
 _OTHER_KEYS = {
     "system": _COMMON_KEYS,
     "user": _COMMON_KEYS,
     "tool": _COMMON_KEYS | {"tool_call_id", "name"},
-    "assistant": _COMMON_KEYS | {"tool_calls", "function_call", *THOUGHT_KEYS},
+    "assistant": _COMMON_KEYS | {"tool_calls", "function_call", *_THOUGHT_KEYS},
 }
 
 
@@ -76,18 +83,29 @@ class MessageReader:
             self._dialects = [dialects["openai"]]
         else:
             self._dialects = [dialects["sharegpt"]]
+        last = self._dialects[-1]
+        self.takes_agent_formats = (last.role_key, last.content_key) == ("role", "content")
+        """Those formats are translated into OpenAI's messages, so the entry must be able to read these."""
 
-    def read(self, written: object, notes: set[str]) -> list[Message]:
-        """One for each that is written, in that order."""
-        if not isinstance(written, list) or not all(isinstance(message, dict) for message in written):
-            raise UnusableRow(f"the conversation is {cells.describe(written)}, but must be a list of message objects")
-        if not written:
+    def translated(self, written: list[dict[str, object]]) -> list[dict[str, object]]:
+        """Put the messages of other vendors into OpenAI's words."""
+        messages = as_openai_messages(written) if self.takes_agent_formats else written
+        if not messages:
             raise UnusableRow("the conversation is empty")
+        return messages
+
+    def read(self, written: Sequence[dict[str, object]], notes: set[str]) -> list[Message]:
+        """One for each that is written, in that order."""
         messages, calls = list[Message](), _Calls()
         for number, fields in enumerate(written, 1):
             dialect, what = self._dialect_of(fields), f"turn {number}"
             role, content = _role(fields, dialect, number, bool(calls.waiting)), fields.get(dialect.content_key)
+            # Most messages are only a role and a text, and the tokenizer should not wait for the checks below.
+            if len(fields) == 2 and isinstance(content, str) and role in ("user", "assistant") and not calls.waiting:
+                messages.append(Message("user" if role == "user" else "assistant", content))
+                continue
             if role in ("assistant", "function"):
+                refuse_flagged_parts(content, what)
                 message, ids = _answer(fields, role, content, what)
                 calls.add(message, ids, follows_answer=bool(messages) and messages[-1].role == "assistant")
             elif role == "observation":
@@ -97,8 +115,8 @@ class MessageReader:
             else:
                 message = Message("user" if role == "user" else "system", cells.as_text(content, what))
             if others := fields.keys() - {dialect.role_key, dialect.content_key}:
-                message = message._replace(is_trained=_is_trained(fields, what))
-                unused = (key for key in others - _OTHER_KEYS[message.role] if not is_empty(fields[key]))
+                message = message._replace(is_trained=is_trained(fields, what))
+                unused = (key for key in others - _OTHER_KEYS[message.role] if not cells.is_empty(fields[key]))
                 notes |= {f"have messages with a `{key}`, which is not used" for key in unused}
             messages.append(message)
         return messages
@@ -109,23 +127,46 @@ class MessageReader:
             return [content]
         if isinstance(content, list) and self.are_messages(content):
             return content
+        return [self.written(role, content)]
+
+    def written(self, role: str, content: object) -> dict[str, object]:
+        """Return a message in the dataset's own words."""
         dialect = self._dialects[-1]
-        written = next(written for written, ours in dialect.roles.items() if ours == role)
-        return [{dialect.role_key: written, dialect.content_key: content}]
+        name = next(name for name, ours in dialect.roles.items() if ours == role)
+        return {dialect.role_key: name, dialect.content_key: content}
 
     def are_messages(self, value: object) -> bool:
         """And not the typed parts of one."""
         first = value[0] if isinstance(value, list) and value else None
-        return isinstance(first, dict) and self._dialect_of(first).role_key in first
+        if not isinstance(first, dict):
+            return False
+        return self._dialect_of(first).role_key in first or (self.takes_agent_formats and responses.is_item(first))
 
     def is_answer(self, message: object) -> bool:
+        if isinstance(message, dict) and self.takes_agent_formats and responses.is_item(message):
+            return responses.is_from_model(message)
+        return self.role_of(message) in ("assistant", "function")
+
+    def role_of(self, message: object) -> str | None:
         if not isinstance(message, dict):
-            return False
+            return None
         dialect = self._dialect_of(message)
-        return dialect.roles.get(str(message.get(dialect.role_key)).strip().lower()) in ("assistant", "function")
+        return dialect.roles.get(str(message.get(dialect.role_key)).strip().lower())
+
+    def content_of(self, message: Mapping[str, object]) -> object:
+        return message.get(self._dialect_of(message).content_key)
 
     def _dialect_of(self, message: Mapping[str, object]) -> _Dialect:
-        return next((dialect for dialect in self._dialects if dialect.role_key in message), self._dialects[-1])
+        for dialect in self._dialects:
+            if dialect.role_key in message:
+                return dialect
+        return self._dialects[-1]
+
+
+def checked_messages(written: object) -> list[dict[str, object]]:
+    if not isinstance(written, list) or not all(isinstance(message, dict) for message in written):
+        raise UnusableRow(f"the conversation is {cells.describe(written)}, but must be a list of message objects")
+    return written
 
 
 def training_order(messages: Sequence[Message], notes: set[str]) -> list[int]:
@@ -172,14 +213,12 @@ def _answer(fields: Mapping[str, object], role: str, content: object, what: str)
     thought = ""
     if role == "assistant":
         content, thought = cells.without_thought_parts(content, what)
-    if thought or not fields.keys().isdisjoint(THOUGHT_KEYS):
+    if thought or not fields.keys().isdisjoint(_THOUGHT_KEYS):
         # Servers return one thought under several keys.
-        thoughts = (thought, *(cells.as_text(fields.get(key), f"the thought of {what}") for key in THOUGHT_KEYS))
+        thoughts = (thought, *(cells.as_text(fields.get(key), f"the thought of {what}") for key in _THOUGHT_KEYS))
         thought = "\n".join(dict.fromkeys(one.strip("\n") for one in thoughts if one.strip()))
     calls, ids = (
-        cells.as_openai_calls(written)
-        if (written := fields.get("tool_calls") or fields.get("function_call"))
-        else ((), [])
+        as_openai_calls(written) if (written := fields.get("tool_calls") or fields.get("function_call")) else ((), [])
     )
     if calls:
         text = cells.as_text(content, what)
@@ -188,23 +227,7 @@ def _answer(fields: Mapping[str, object], role: str, content: object, what: str)
         raise UnusableRow(f"{what} is an answer with neither text nor a call")
     else:
         message = (
-            cells.as_function_turn(content)
-            if role == "function"
-            else Message("assistant", cells.as_text(content, what))
+            as_function_turn(content) if role == "function" else Message("assistant", cells.as_text(content, what))
         )
     is_inline_too = not thought or thought.strip() in split_leading_thought(message.text)[0]
     return message if is_inline_too else message._replace(thought=thought), ids
-
-
-def _is_trained(fields: Mapping[str, object], what: str) -> bool:
-    is_trained = True
-    for key in ("loss", "weight"):
-        if not is_empty(value := fields.get(key)):
-            if (flag := _FLAGS.get(str(value).strip().lower())) is None:
-                raise InvalidRow(f"{what} has {key}: {value}, and only 0 and 1, or false and true, can be honoured")
-            is_trained &= flag
-    return is_trained
-
-
-def is_empty(value: object) -> bool:
-    return cells.is_missing(value) or value in ("", [], {})

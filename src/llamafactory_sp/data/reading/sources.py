@@ -2,7 +2,7 @@
 
 import hashlib
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,12 +19,14 @@ from llamafactory_sp.data.reading.arrow_rows import (
     without_absent_keys,
 )
 from llamafactory_sp.data.reading.catalog import DatasetEntry
+from llamafactory_sp.data.reading.columns import known_columns
 from llamafactory_sp.data.reading.csv_rows import read_csv
 from llamafactory_sp.data.reading.json_rows import read_json
-from llamafactory_sp.data.reading.layouts import known_columns
 from llamafactory_sp.data.reading.lines import count_lines, read_document, read_lines
-from llamafactory_sp.data.reading.listing import TABLE_FORMATS, data_files, format_of
+from llamafactory_sp.data.reading.listing import data_files
 from llamafactory_sp.data.reading.row import Row, is_too_long, too_long
+from llamafactory_sp.data.reading.splits import Listing, without_evaluated
+from llamafactory_sp.data.reading.suffixes import TABLE_FORMATS, format_of
 from llamafactory_sp.errors import UserError, first_line
 
 if TYPE_CHECKING:
@@ -43,6 +45,8 @@ class Indexable(Protocol):
 class FileSource:
     entry: DatasetEntry
     files: list[Path]
+    left_out: Sequence[Path] = ()
+    """Held-out files that lie among them."""
 
     def rows(self) -> Iterator[Row]:
         return _numbered((str(path), self._rows_of(path)) for path in self.files)
@@ -142,7 +146,7 @@ Source = StoredSource | HubStream
 def open_source(entry: DatasetEntry, cache_dir: str | None, *, streaming: bool = False) -> Source:
     """Files are always read as their rows are asked for. With `streaming`, so is a hub dataset."""
     if entry.path is not None:
-        return FileSource(entry, data_files(entry, entry.path))
+        return FileSource(entry, *data_files(entry, entry.path))
     from datasets import load_dataset, load_dataset_builder
 
     with _from_the_hub(entry):
@@ -154,6 +158,14 @@ def open_source(entry: DatasetEntry, cache_dir: str | None, *, streaming: bool =
     if streaming:
         return HubStream(entry, dataset, range(dataset.num_shards))
     return MemorySource(entry, dataset, tuple(Path(file["filename"]) for file in dataset.cache_files))
+
+
+def without_evaluated_files(source: Source, evaluated: Iterable[DatasetEntry]) -> Source:
+    """Take the files of the evaluation datasets out of a training dataset's folder or glob."""
+    if not isinstance(source, FileSource) or len(source.files) == 1:
+        return source
+    files = [file for entry in evaluated if entry.path for file in data_files(entry, entry.path).files]
+    return FileSource(source.entry, *without_evaluated(source.entry, Listing(source.files, source.left_out), files))
 
 
 @contextmanager

@@ -1,70 +1,74 @@
-"""Which of a folder's files belong to the split that a dataset asks for."""
+"""Which of a dataset's files belong to the split that it asks for, and which are held out from training."""
 
 import logging
 import os
 import re
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from llamafactory_sp.config.files import read_json_object
+from llamafactory_sp.config.text import COMPRESSIONS
 from llamafactory_sp.data.reading.catalog import DatasetEntry
-from llamafactory_sp.errors import UserError, first_line
+from llamafactory_sp.data.reading.suffixes import TABLE_FORMATS, format_of
+from llamafactory_sp.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 Splits = dict[str, list[Path]]
 
 _CARD_WITH_CONFIGS = re.compile(rb"(?:\xef\xbb\xbf)?\s*---\s*\n(?:(?!---).*\n)*?configs:")
+_SEPARATOR = "[-._ 0-9]"
+_SHARD_NUMBER = re.compile(rf"(?:{_SEPARATOR}|(?<=\d-)of)+$")
+_MORE_TEST_WORDS = ("heldout", "held_out", "held-out", "holdout", "hold_out", "hold-out")
+_DATA_SUFFIXES = (*TABLE_FORMATS, ".txt")
 _LISTED_FILES = 5
 
 
-def split_files(entry: DatasetEntry, folder: Path, files: list[Path]) -> list[Path]:
-    is_flat = all(file.parent == folder for file in files)
-    splits = _declared_splits(entry, folder, files, is_flat=is_flat)
-    if not splits:
-        splits = _named_splits(folder, files, entry.split)
-        if not _names_count(entry, splits, len(files), is_flat=is_flat):
-            warn_of_unsplit(entry, folder, files)
-            return files
-        _warn_of_subset(entry, folder)
-    if not (chosen := splits.get(entry.split)):
-        raise UserError(
-            f"{folder} has no data in the split {entry.split}. Its splits are {', '.join(splits)}. "
-            "Set `split` in its entry of dataset_info.json, or name its files with a glob."
-        )
-    if others := sorted(set(files) - set(chosen)):
-        names = some_of([str(file.relative_to(folder)) for file in others])
-        logger.warning("%s: left out, as not in the split %s: %s.", folder, entry.split, names)
-    return chosen
+class Listing(NamedTuple):
+    files: list[Path]
+    left_out: Sequence[Path] = ()
+    """Held-out files that lie among those of the training split."""
 
 
-def _names_count(entry: DatasetEntry, splits: Splits, file_count: int, *, is_flat: bool) -> bool:
-    """Whether words such as train and test in the names of a folder's files are meant as splits."""
-    is_all_named = sum(map(len, splits.values())) == file_count
-    if entry.split != "train":
-        return bool(splits)
-    if "train" in splits:
-        # One file that happens to be called train says nothing of the rest, nor does train.py beside test.py.
-        return is_all_named or (len(splits) > 1 and entry.sample_by != "document")
-    return is_all_named and not is_flat  # a folder of just the test shards is how people name an evaluation set
-
-
-def warn_of_unsplit(entry: DatasetEntry, where: Path, files: list[Path]) -> None:
-    """For files that are all read, whatever their names and the entry say."""
-    if entry.split != "train":
-        logger.warning("%s is read whole, so split: %s is without effect.", where, entry.split)
-    _warn_of_subset(entry, where)
-    root = Path(os.path.commonpath([file.absolute() for file in files]))
-    splits = _named_splits(root, files, "train")
-    if held_out := [file for name, part in splits.items() if name != "train" and part != files for file in part]:
-        names = some_of([str(file.absolute().relative_to(root)) for file in held_out])
-        logger.warning("%s: read with the rest, though named like held-out data: %s.", where, names)
-
-
-def _warn_of_subset(entry: DatasetEntry, where: Path) -> None:
+def of_folder(entry: DatasetEntry, folder: Path, files: list[Path]) -> Listing:
+    if declared := _declared_splits(entry, folder, files):
+        chosen = _of_split(entry, folder, files, declared)
+        # The card may take whole folders. It is overruled only for a file that has no other name than `test`.
+        return _without(entry, folder, chosen, [file for file in chosen if _is_plainly_held_out(file)])
     if entry.subset:
-        logger.warning("%s has no README.md that declares subsets, so `subset` is without effect. Use `folder`.", where)
+        raise UserError(
+            f"{folder} has no subset {entry.subset}: it has neither a README.md that declares subsets, nor a "
+            "subfolder of that name. Correct `subset` in its entry of dataset_info.json, or remove it."
+        )
+    named = _named_splits(folder, files, entry.split)
+    if entry.split == "train" and _is_laid_out_in_splits(entry, folder, files, named):
+        return Listing(_of_split(entry, folder, files, named))
+    return of_files(entry, folder, files)
+
+
+def of_files(entry: DatasetEntry, where: Path, files: list[Path]) -> Listing:
+    """Choose by their names alone, among the files of a glob, of a plain folder, or of a path that is one file."""
+    root = Path(os.path.commonpath([file.absolute().parent for file in files]))
+    if entry.split != "train":
+        # The folder that holds them all may carry the name, as in test/part-0.jsonl.
+        named = _named_splits(root, files, entry.split) or _named_splits(root.parent, files, entry.split)
+        return Listing(_of_split(entry, where, files, named))
+    named = _named_splits(root, files, "train")
+    held_out = [file for split, own in named.items() if split != "train" for file in own]
+    if entry.sample_by == "document" and sum(map(len, named.values())) < len(files):
+        held_out = [file for file in held_out if format_of(file) in _DATA_SUFFIXES]  # test.py is source code
+    return _without(entry, where, files, held_out)
+
+
+def without_evaluated(entry: DatasetEntry, listing: Listing, evaluated: Sequence[Path]) -> Listing:
+    """Leave out the files that `eval_dataset` names, whatever they are called, unless they are called train."""
+    targets = {file.resolve() for file in evaluated if _split_of(Path(file.name), "train") != "train"}
+    held_out = [file for file in listing.files if file.resolve() in targets] if targets else []
+    files, left_out = _without(entry, Path(entry.name), listing.files, held_out)
+    return Listing(files, [*listing.left_out, *left_out])
 
 
 def some_of(names: Sequence[str]) -> str:
@@ -72,25 +76,61 @@ def some_of(names: Sequence[str]) -> str:
     return ", ".join(names[:_LISTED_FILES]) + more
 
 
-def _declared_splits(entry: DatasetEntry, folder: Path, files: list[Path], *, is_flat: bool) -> Splits:
-    """Those of a saved DatasetDict, or of a repository that is laid out for the hub."""
+def _without(entry: DatasetEntry, where: Path, files: list[Path], held_out: list[Path]) -> Listing:
+    """Files that are all held out have been named on purpose, and are read."""
+    if entry.split != "train" or entry.is_only_evaluated or len(held_out) in (0, len(files)):
+        return Listing(files)
+    names = some_of(_short_names(files, held_out))
+    logger.warning("%s: left out, as held-out data: %s. To train on such a file, name it by itself.", where, names)
+    excluded = set(held_out)
+    return Listing([file for file in files if file not in excluded], sorted(held_out))
+
+
+def _of_split(entry: DatasetEntry, where: Path, files: list[Path], splits: Splits) -> list[Path]:
+    chosen = splits.get(entry.split)
+    if not chosen:
+        known = f"Its splits are {', '.join(splits)}" if splits else "No file is named as a split"
+        raise UserError(
+            f"{where} has no data in the split {entry.split}. {known}. "
+            "Change or remove `split` in its entry of dataset_info.json, or name its files with a glob."
+        )
+    if others := sorted(set(files) - set(chosen)):
+        names = some_of(_short_names(files, others))
+        logger.warning("%s: left out, as not in the split %s: %s.", where, entry.split, names)
+    return chosen
+
+
+def _short_names(files: list[Path], some: list[Path]) -> list[str]:
+    root = os.path.commonpath([file.absolute().parent for file in files])
+    return [str(file.absolute().relative_to(root)) for file in some]
+
+
+def _is_laid_out_in_splits(entry: DatasetEntry, folder: Path, files: list[Path], named: Splits) -> bool:
+    """Return whether only the files that are called train are for training."""
+    is_all_named = sum(map(len, named.values())) == len(files)
+    if "train" in named:
+        # One file that happens to be called train says nothing of the rest, nor does train.py beside test.py.
+        return is_all_named or (len(named) > 1 and entry.sample_by != "document")
+    # A folder of just the test shards is how people name an evaluation set.
+    is_one_set = len(named) == 1 and all(file.parent == folder for file in files)
+    return is_all_named and not is_one_set and not entry.is_only_evaluated
+
+
+def _declared_splits(entry: DatasetEntry, folder: Path, files: list[Path]) -> Splits:
+    """Return those of a saved DatasetDict, or of a repository that is laid out for the hub."""
     from datasets import load_dataset_builder
     from datasets.data_files import SPLIT_PATTERN_SHARDED
 
     if (listed := folder / "dataset_dict.json").is_file():
         names = read_json_object(listed).get("splits", ())
         return {name: [file for file in files if file.parent == folder / name] for name in names}
-    has_card = (card := folder / "README.md").is_file() and _CARD_WITH_CONFIGS.match(card.read_bytes())
     has_shards = any(folder.glob(SPLIT_PATTERN_SHARDED.format(split="*")))
-    if not (has_card or has_shards):
+    if not (declares_subsets(folder) or has_shards):
         return {}
     try:
         with TemporaryDirectory() as scratch:
             found = load_dataset_builder(str(folder.absolute()), entry.subset, cache_dir=scratch).config.data_files
     except Exception as error:  # the library has no common base for what can be wrong with a repository
-        if is_flat and not entry.subset:  # such as several subsets, of which none is the default
-            logger.warning("%s: its README.md is passed over: %s Set `subset` to read one.", folder, first_line(error))
-            return {}
         raise UserError(
             f"{folder} cannot be read as a hub dataset: {' '.join(str(error).splitlines()[:2])}\n"
             "Set `subset` in its entry of dataset_info.json, or name its files with a glob."
@@ -99,17 +139,55 @@ def _declared_splits(entry: DatasetEntry, folder: Path, files: list[Path], *, is
     return {name: [file for file in files if file.resolve() in paths] for name, paths in targets.items()}
 
 
-def _named_splits(folder: Path, files: list[Path], wanted: str) -> Splits:
-    """By the words that the hub looks for, in a file's outermost folder that has one, or else in its name."""
-    from datasets.data_files import NON_WORDS_CHARS, SPLIT_KEYWORDS
+def declares_subsets(folder: Path) -> bool:
+    card = folder / "README.md"
+    return card.is_file() and bool(_CARD_WITH_CONFIGS.match(card.read_bytes()))
 
-    words = {word: str(split) for split, keywords in SPLIT_KEYWORDS.items() for word in keywords}
-    words |= {f"{word}set": split for word, split in words.items()} | dict.fromkeys(("heldout", "holdout"), "test")
-    if wanted not in words.values():  # such as dev or train_sft
-        words = {wanted.lower(): wanted} | {word: split for word, split in words.items() if word != wanted}
-    pattern = re.compile(rf"(?:^|[{NON_WORDS_CHARS}/])({'|'.join(map(re.escape, words))})[{NON_WORDS_CHARS}/]")
+
+def _named_splits(folder: Path, files: list[Path], wanted: str) -> Splits:
     splits: Splits = {}
     for file in files:
-        if found := pattern.search(file.absolute().relative_to(folder.absolute()).as_posix().lower()):
-            splits.setdefault(words[found[1]], []).append(file)
+        if split := _split_of(file.absolute().relative_to(folder.absolute()), wanted):
+            splits.setdefault(split, []).append(file)
     return splits
+
+
+def _split_of(path: Path, wanted: str) -> str | None:
+    """Go by the outermost folder that has a split's word, or else by the file's name.
+
+    In one name the last word counts, as in training_data_dev and dev_tools_train.
+    """
+    words, pattern = _split_words(wanted)
+    if _is_plainly_held_out(path):  # also in train/val.jsonl
+        return words[_bare_name(path)]
+    for name in path.parts:
+        if found := pattern.findall(name.lower()):
+            return wanted if wanted.lower() in found and wanted != "train" else words[found[-1]]
+    return None
+
+
+def _is_plainly_held_out(file: Path) -> bool:
+    words, _ = _split_words("train")
+    return words.get(_bare_name(file), "train") != "train"
+
+
+def _bare_name(file: Path) -> str:
+    """Return the name without its suffixes and its shard's number."""
+    name = file.name.lower()
+    while Path(name).suffix in (*_DATA_SUFFIXES, *COMPRESSIONS):
+        name = Path(name).stem
+    return _SHARD_NUMBER.sub("", name)
+
+
+@cache
+def _split_words(wanted: str) -> tuple[dict[str, str], re.Pattern[str]]:
+    """Return the split of each word that the hub looks for, and a pattern that finds those words in a name."""
+    from datasets.data_files import SPLIT_KEYWORDS
+
+    words = {word: str(split) for split, keywords in SPLIT_KEYWORDS.items() for word in keywords}
+    words |= {f"{word}set": split for word, split in words.items()}
+    words |= dict.fromkeys(_MORE_TEST_WORDS, "test")
+    if wanted not in words.values():  # such as dev or train_sft
+        words[wanted.lower()] = wanted
+    choices = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
+    return words, re.compile(rf"(?:^|(?<={_SEPARATOR}))({choices})(?={_SEPARATOR}|$)")

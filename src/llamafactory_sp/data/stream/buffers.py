@@ -14,7 +14,7 @@ from llamafactory_sp.data.encoding import RowEncoder, encode_rows
 from llamafactory_sp.data.packing import Packs, cut_for_evaluation, cut_into_blocks, pack_samples
 from llamafactory_sp.data.parts import parts_of
 from llamafactory_sp.data.reading.sources import Source
-from llamafactory_sp.data.report import LISTED_PROBLEMS, Report
+from llamafactory_sp.data.report import Report
 from llamafactory_sp.data.sampler import order_seed
 from llamafactory_sp.data.samples import SCHEMA, Sample, Samples, SampleTable, Selection
 from llamafactory_sp.data.stream.position import Cursor, Place
@@ -150,7 +150,7 @@ class Buffers:
             for batch in encode_rows(rows, self._encoders[dataset], self._batch_size(len(rows), workers), workers):
                 into.add(batch.samples)
                 report.add(batch.report)
-                if len(report.fatal) > LISTED_PROBLEMS:
+                if report.is_settled:
                     break
             report.refuse_fatal(self.names[dataset])
             if is_new:

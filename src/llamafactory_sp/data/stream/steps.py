@@ -75,6 +75,7 @@ def counted_buffers(buffers: Buffers, progress: Progress | None) -> Iterator[tup
         before, totals = totals, deepcopy(totals)
         for name, total, own, cursor in zip(buffers.names, totals, buffer.reports, buffer.end.cursors, strict=True):
             total.add(own)
+            total.refuse_fatal(name)
             if cursor.laps or total.rows >= _ROWS_WITHOUT_A_SAMPLE:
                 total.check(name)
             total.shorten()

@@ -66,7 +66,7 @@ def choose(samples: Samples, max_tokens: int, takes_media: bool) -> Chosen:
 def _shortened(sample: Sample, max_tokens: int) -> Sample:
     """To the tokens round the start of each sequence's labels. What the sequences share is cut alike in all."""
     if sample.media:
-        return sample
+        return sample._replace(weight=1.0)  # as for the others: weights of both signs could cancel out
     sequences = [sequence for sequence in sample.sequences() if sequence.labelled_count or not sample.tree][:_PATHS]
     radix = RadixTree(rows=1)
     ends = [radix.add(sequence.input_ids[None]) for sequence in sequences]

@@ -14,7 +14,8 @@ from transformers import Trainer
 from llamafactory_sp.config.options import Options, PreferenceOptions
 from llamafactory_sp.data.conversation import Pair
 from llamafactory_sp.data.prepare import PreparedData
-from llamafactory_sp.data.reading.layouts import SIDES, Cells
+from llamafactory_sp.data.reading.columns import SIDES
+from llamafactory_sp.data.reading.layouts import Cells
 from llamafactory_sp.data.samples import Sample
 from llamafactory_sp.data.shards import Shard
 from llamafactory_sp.distributed.world import CpGroup
@@ -69,7 +70,7 @@ class Dpo(Stage):
         with torch.no_grad(), nullcontext() if options.lora.continued_adapter else adapter_off(model):
             reference = log_probs() if options.preference.needs_reference else 0
         lengths = torch.tensor([[half.labelled_count for half in sample.sequences()]], device=model.device)
-        return judge_pairs(log_probs(), reference, lengths, options.preference)["loss"].sum()
+        return float(sample.weight) * judge_pairs(log_probs(), reference, lengths, options.preference)["loss"].sum()
 
 
 class Preferences(Objective):
@@ -97,7 +98,7 @@ class Preferences(Objective):
         reference = self._reference(shard, forward) if self._reference else 0
         summed = answer_log_probs(shard, forward, self._group)
         figures = judge_pairs(summed, reference, shard.labelled_counts.view(-1, 2), self._options)
-        losses = figures["loss"]
+        figures["loss"] = losses = figures["loss"] * shard.pair_weights
         # Every rank of the group has the same figures, but its own part of the gradient.
         sums = {name: values.detach().sum() / self._group.size for name, values in figures.items()}
         return sums | {"loss": (sums["loss"] + (losses - losses.detach()).sum()).float()}

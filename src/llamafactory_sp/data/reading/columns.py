@@ -1,0 +1,138 @@
+"""Which keys of a dataset's rows serve which purpose."""
+
+import re
+from collections.abc import Collection
+from functools import lru_cache
+from typing import NamedTuple
+
+from llamafactory_sp.config.options import DataOptions
+from llamafactory_sp.data.reading.catalog import DatasetEntry
+from llamafactory_sp.data.reading.formats import ROW_KEYS
+
+Candidates = dict[str, tuple[str, ...]]
+"""For each purpose, the names of the columns that may serve it. The first that a row has is used."""
+
+SIDES = ("chosen", "rejected")
+TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths")
+TOKEN_MASKS = (
+    *("completion_mask", "response_mask", "assistant_mask", "assistant_masks", "action_mask"),
+    *("loss_mask", "loss_masks", "label_mask", "train_mask", "loss_weights"),
+)
+SCORES = ("reward", "rewards", "advantage", "advantages")
+
+
+def _by_own_name(*names: str) -> Candidates:
+    return {name: (name,) for name in names}
+
+
+_ALPACA: Candidates = {"prompt": ("instruction",), "query": ("input",), "response": ("output",)}
+_OF_LAYOUT: dict[str | None, Candidates] = {
+    "alpaca": _ALPACA,
+    "sharegpt": {"messages": ("conversations",)},
+    "openai": {"messages": ("messages", "conversations")},
+    None: {
+        **_ALPACA,
+        "prompt": ("instruction", "text", "prompt"),
+        "response": ("output", "completion"),
+        "messages": ("messages", "conversations"),
+        **_by_own_name(*SIDES, *TOKEN_COLUMNS),
+    },
+}
+_OF_CONVERSATIONS: Candidates = {
+    "system": ("system", "system_prompt"),
+    "images": ("images", "image"),
+    "videos": ("videos", "video"),
+    "thought": ("reasoning_content",),
+    **_by_own_name("history", "tools", "functions", "audios", "chat_template_kwargs"),
+}
+_OF_ANY_ROW = _by_own_name("weight", "kto_tag", "label", "train", *SCORES, *TOKEN_MASKS)
+_SETTLED_BY = {"tools": ("functions",), "kto_tag": ("label", "train"), "weight": SCORES}
+"""An entry that names the first purpose, or sets it to null, has also decided about the others."""
+_MAYBE_TRAINED = ("thinking", "reasoning", "context")
+"""Some tools train on these columns, and in other datasets they are notes."""
+_METADATA = re.compile(
+    r"(.*[_ -])?(id|uid|uuid|idx|index|hash|url|name|type|date|time|timestamp|at)"
+    r"|source|dataset|subset|split|category|domain|topic|tags?|level|difficulty|lang|language|licen[cs]e|model|meta(data)?"
+)
+
+
+class Keys(NamedTuple):
+    """What the keys of a row are for."""
+
+    used: dict[str, object]
+    """By purpose."""
+    doubtful: list[object]
+    """Unused keys that look as if they should be trained on."""
+    unknown: list[object]
+    """Unused keys whose names do not mark them as metadata."""
+    may_be_agent_format: bool
+    has_signals: bool
+    """Whether any says how much the row, or a part of it, is to be learned."""
+
+
+class Columns:
+    def __init__(self, entry: DatasetEntry, options: DataOptions, *, holds_chats: bool) -> None:
+        self.is_declared = entry.formatting is not None
+        self.holds_chats = holds_chats
+        self.declared = dict(entry.columns)
+        if options.weight_column and "weight" not in self.declared:
+            self.declared["weight"] = options.weight_column
+        self.ignored = {name.casefold() for name in options.ignored_columns}
+        self.candidates = _candidates(entry, self.declared, holds_chats=holds_chats)
+        self.find = lru_cache(maxsize=256)(self._find)
+
+    def _find(self, keys: tuple[object, ...]) -> Keys:
+        keys = tuple(key for key in keys if _loosely(key) not in self.ignored)
+        by_loose_name = {_loosely(key): key for key in keys}
+        used: dict[str, object] = {}
+        for purpose, names in self.candidates.items():
+            matches = [name if name in keys else by_loose_name.get(name.casefold()) for name in names]
+            if present := [key for key in matches if key is not None]:
+                used[purpose] = present[0]
+        doubtful_names = list(_MAYBE_TRAINED)
+        prompt_names = by_loose_name.keys() & self.candidates.get("prompt", ())
+        if self.holds_chats and not self.is_declared and prompt_names == {"prompt", "text"}:
+            used["prompt"] = by_loose_name["prompt"]  # the text is then often the whole exchange, written out
+            doubtful_names.append("text")
+        unused = [key for key in keys if key not in used.values()]
+        return Keys(
+            used=used,
+            doubtful=[key for key in unused if self.holds_chats and _loosely(key) in doubtful_names],
+            unknown=[key for key in unused if not _METADATA.fullmatch(_loosely(key))],
+            may_be_agent_format="messages" in self.candidates and not ROW_KEYS.isdisjoint(keys),
+            has_signals=not used.keys().isdisjoint(_OF_ANY_ROW) or bool(self.declared.get("weight")),
+        )
+
+
+def known_columns(entry: DatasetEntry) -> list[str]:
+    """Return the names by which the header of a CSV file is recognised."""
+    candidates = _candidates(entry, dict(entry.columns), holds_chats=True)
+    known = [name for purpose, names in candidates.items() if purpose not in _OF_ANY_ROW for name in names]
+    return known + ["request", "contents"] * ("messages" in candidates)
+
+
+def _candidates(entry: DatasetEntry, declared: dict[str, str | None], *, holds_chats: bool) -> Candidates:
+    optional = dict(_OF_ANY_ROW)
+    if holds_chats or entry.formatting is None:
+        optional |= _OF_CONVERSATIONS
+    for purpose in declared:
+        optional |= dict.fromkeys(_SETTLED_BY.get(purpose, ()), ())
+    # A column that the entry names has no second purpose.
+    taken = {name.casefold() for name in declared.values() if name}
+    candidates = {purpose: _without(names, taken) for purpose, names in optional.items()}
+    candidates |= _OF_LAYOUT[entry.formatting]
+    if entry.ranking:
+        candidates |= _by_own_name(*SIDES)
+    of_other_layout = ("messages",) if entry.formatting == "alpaca" else ("prompt", "query", "response")
+    for purpose, name in declared.items():
+        if purpose not in of_other_layout:
+            candidates[purpose] = (name,) if name else ()
+    return candidates
+
+
+def _without(names: tuple[str, ...], taken: Collection[str]) -> tuple[str, ...]:
+    return tuple(name for name in names if name not in taken)
+
+
+def _loosely(key: object) -> str:
+    return str(key).strip().casefold()

@@ -1,0 +1,76 @@
+"""What a row says about how much it is to be learned: its weight, its verdict, and its scores."""
+
+from collections.abc import Mapping
+from numbers import Real
+
+from llamafactory_sp.data.conversation import InvalidRow, UnusableRow
+from llamafactory_sp.data.reading.cells import is_empty, is_missing
+from llamafactory_sp.data.reading.columns import SCORES
+from llamafactory_sp.data.reading.flags import as_flag
+
+MAX_WEIGHT = 1e6
+
+
+def refuse_if_unwanted(cells: Mapping[str, object], keys: Mapping[str, object], *, is_judged: bool) -> None:
+    """Leave out a row that is marked as a bad example.
+
+    `label` counts only on a row that `is_judged`, and only as true or false. On a plain text, on a pair, or as a
+    number, it usually is a class.
+    """
+    if not is_empty(tag := cells.get("kto_tag")):
+        is_wanted = as_flag(tag)
+        if is_wanted is None:
+            raise InvalidRow(f"`{keys['kto_tag']}` is {tag!r:.40}, but must be true or false")
+        if not is_wanted:
+            raise UnusableRow(f"its `{keys['kto_tag']}` is false, so it is not to be learned")
+    for purpose in ("label", "train") if is_judged else ("train",):
+        if purpose in cells and _is_false(cells[purpose], takes_zero=purpose == "train"):
+            name = keys[purpose]
+            raise UnusableRow(f"its `{name}` is false, so it is not to be learned, unless ignored_columns names that")
+
+
+def row_weight(cells: Mapping[str, object], keys: Mapping[str, object], declared: str | None) -> float | None:
+    """Return None for a row without one. `declared` is the column that the user has named, which every row needs."""
+    value = cells.get("weight")
+    if is_empty(value):
+        if declared:
+            raise InvalidRow(f"the row has no `{declared}` to weigh it by; check weight_column, or `columns`")
+        return None
+    weight = _as_number(value)
+    if weight is None or not abs(weight) <= MAX_WEIGHT:
+        raise InvalidRow(
+            f"`{keys['weight']}` is {value!r:.40}, but a row's weight must be a number within ±{MAX_WEIGHT:,.0f}; "
+            f"if it means something else, set ignored_columns: {keys['weight']}"
+        )
+    if not weight:
+        raise UnusableRow(f"its `{keys['weight']}` is 0, so it is not to be learned")
+    return weight
+
+
+def score_signs(cells: Mapping[str, object], keys: Mapping[str, object]) -> dict[str, bool]:
+    """Return whether each score of a row is positive, by its column. A list of scores counts as its highest."""
+    # With a `completion`, a label of 0 may be the false of TRL's unpaired preferences, or a class.
+    is_unpaired = "label" in cells and str(keys.get("response")).strip().casefold() == "completion"
+    signs = {}
+    for purpose in (*SCORES, "label") if is_unpaired else SCORES:
+        if purpose in cells:
+            value = cells[purpose]
+            numbers = [_as_number(one) for one in (value if isinstance(value, list) else [value])]
+            if known := [number for number in numbers if not is_missing(number)]:
+                signs[str(keys[purpose])] = any(number and number > 0 for number in known)
+    return signs
+
+
+def _is_false(value: object, *, takes_zero: bool) -> bool:
+    return as_flag(value) is False if takes_zero else str(value).strip().lower() == "false"
+
+
+def _as_number(value: object) -> float | None:
+    """CSV holds numbers as text, and Parquet may hold them as decimals."""
+    flag = as_flag(value)
+    if flag is not None:
+        return float(flag)
+    try:
+        return float(value if isinstance(value, Real) else str(value))
+    except (ValueError, OverflowError):
+        return None
