@@ -263,3 +263,10 @@ def test_every_optimizer_and_schedule_trains_or_is_refused_before_loading(run_op
     else:
         is_sound = after < before
     assert is_sound
+
+
+def test_max_length_in_place_of_cutoff_len_is_refused():
+    options = {"dataset": "chats.jsonl", "max_length": 32768}
+    with pytest.raises(llamafactory_sp.UserError, match="samples would be cut to 2048 tokens"):
+        parse_options(options)
+    assert parse_options(options | {"cutoff_len": 4096}).data.cutoff_len == 4096

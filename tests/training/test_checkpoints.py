@@ -21,9 +21,10 @@ from llamafactory_sp.errors import Stopped
 from llamafactory_sp.training import run
 from llamafactory_sp.training.checkpoints import weights_out
 from llamafactory_sp.training.checkpoints.lock import holding_folder
+from llamafactory_sp.training.checkpoints.output_folder import hide_from_hub
 from llamafactory_sp.training.checkpoints.writing import WriteFailure, writing_together
 from llamafactory_sp.training.trainer import ShardTrainer
-from tests.support.engines import AT_SCALE, ENGINES
+from tests.support.engines import AT_SCALE, ENGINES, ROOT
 from tests.support.failures import at_step, before_call, checkpoints, die
 from tests.support.models import token_rows
 from tests.support.ranks import TIMEOUT, run_ranks, this_rank
@@ -109,6 +110,21 @@ def test_a_resume_notices_other_optimizer_arguments(options):
     train(options := options | {"optim": "sgd", "optim_args": "momentum=0.9"})
     with pytest.raises(llamafactory_sp.UserError, match=r"Its optim_args is momentum=0\.9"):
         train(options, optim_args="momentum=0.1")
+
+
+def test_another_runs_checkpoint_does_not_overwrite_a_finished_model(options, tmp_path):
+    checkpoint = tmp_path / "other" / "checkpoint-4"
+    shutil.copytree(ROOT / "tests/release/a945005/full/checkpoint-4", checkpoint)
+    shutil.copytree(options["model_name_or_path"], options["output_dir"])
+    with pytest.raises(llamafactory_sp.UserError, match=r"holds a finished model.*overwrite_output_dir"):
+        train(options, resume_from_checkpoint=str(checkpoint))
+
+
+def test_earlier_runs_and_skipped_rows_are_hidden_from_the_hub(tmp_path):
+    (tmp_path / ".gitignore").write_text("notes.txt")
+    for _ in range(2):
+        hide_from_hub(tmp_path)
+    assert (tmp_path / ".gitignore").read_text() == "notes.txt\nprevious-run-*/\nskipped_samples.jsonl\n"
 
 
 def test_a_failed_final_save_leaves_the_earlier_model_as_it_was(options, monkeypatch):

@@ -3,14 +3,14 @@
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from itertools import chain
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from llamafactory_sp.config.options import SECTIONS, Options
+from llamafactory_sp.config.options import SECTIONS, DataOptions, Options
 from llamafactory_sp.config.trainer import BOUNDS, TrainerOptions
 from llamafactory_sp.config.upstream import BYPASSED, LACKING, RENAMED, TRANSLATED, WITHOUT_EFFECT
 from llamafactory_sp.config.values import as_boolean, read_value
@@ -40,7 +40,7 @@ def read_options(raw: Mapping[str, object]) -> Options:
             _add_value(values, str(name), value)
         except UserError as error:
             problems.append(str(error))
-    refuse(problems)
+    refuse([*problems, *_mistaken_length(raw, values)])
     if idle := [name for name, value in raw.items() if name in WITHOUT_EFFECT and value is not None]:
         hint = " The length of samples is cutoff_len." if "max_length" in idle else ""
         logger.warning("Without effect on training, as in LLaMA-Factory: %s.%s", ", ".join(idle), hint)
@@ -50,6 +50,21 @@ def read_options(raw: Mapping[str, object]) -> Options:
         for name, part in {**SECTIONS, "trainer": TrainerOptions}.items()
     }
     return Options(**parts, given=frozenset(values))
+
+
+def _mistaken_length(raw: Mapping[str, object], values: Mapping[str, object]) -> Iterator[str]:
+    """Other trainers bound their samples with `max_length`. Ignoring it would cut them far shorter than was meant."""
+    length = str(raw.get("max_length"))
+    if (
+        "dataset" in values
+        and "cutoff_len" not in values
+        and length.isdecimal()
+        and int(length) > DataOptions.cutoff_len
+    ):
+        yield (
+            f"max_length={length} is an option of generation, so samples would be cut to "
+            f"{DataOptions.cutoff_len} tokens. Set cutoff_len."
+        )
 
 
 def _add_value(values: dict[str, object], written_name: str, value: object) -> None:

@@ -12,7 +12,7 @@ from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.training.checkpoints.best import BestCheckpoint
 from llamafactory_sp.training.checkpoints.early_stopping import EarlyStopping
 from llamafactory_sp.training.checkpoints.merged import save_merged_model
-from llamafactory_sp.training.checkpoints.output_folder import claim_folder, shelving_stale_weights
+from llamafactory_sp.training.checkpoints.output_folder import claim_folder, hide_from_hub, shelving_stale_weights
 from llamafactory_sp.training.checkpoints.record import Record, RunIdentity, read_record
 from llamafactory_sp.training.checkpoints.resuming import how_to_go_on
 from llamafactory_sp.training.checkpoints.saving import Checkpointer
@@ -43,6 +43,8 @@ class _PointOfNoReturn(TrainerCallback):
         with layout.world.together():
             if layout.arguments.should_save:
                 claim_folder(self._folder, self._resumed)
+                if layout.arguments.push_to_hub:
+                    hide_from_hub(self._folder)
 
 
 def train_and_record(

@@ -13,6 +13,7 @@ from llamafactory_sp.training.checkpoints.record import checkpoint_folders, dele
 from llamafactory_sp.training.engines.zero_checkpoints import CONVERTED
 from llamafactory_sp.training.reporting.log_file import LOG_FILE
 from llamafactory_sp.training.reporting.positions import POSITIONS_FILE
+from llamafactory_sp.training.reporting.skipped import SKIPPED_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,17 @@ def claim_folder(folder: Path, resumed: Path | None) -> None:
         for pattern in _RESULTS:
             for path in folder.glob(pattern):
                 path.unlink(missing_ok=True)
+
+
+def hide_from_hub(folder: Path) -> None:
+    """`push_to_hub` uploads the whole folder, but for what its .gitignore names.
+
+    Earlier runs' weights must stay at home, and so must the list of skipped rows, which can quote the data.
+    """
+    path = folder / ".gitignore"
+    lines = path.read_text().splitlines() if path.exists() else []
+    lines += [pattern for pattern in ("previous-run-*/", SKIPPED_FILE) if pattern not in lines]
+    path.write_text("\n".join(lines) + "\n")
 
 
 @contextmanager

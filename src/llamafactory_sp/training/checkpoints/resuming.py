@@ -27,7 +27,15 @@ def checkpoint_to_resume(options: Options, world: World) -> Path | None:
     if not options.trainer.do_train:
         return None
     if asked.lower() not in ("true", "false"):
-        return _named_checkpoint(Path(asked).expanduser(), world)
+        checkpoint = _named_checkpoint(Path(asked).expanduser(), world)
+        is_own = checkpoint.absolute().parent.resolve() == folder.resolve()
+        with world.together():
+            if not is_own and not options.run.overwrite_output_dir and _holds_weights(folder):
+                raise UserError(
+                    f"{folder} holds a finished model, which the run from {checkpoint} would overwrite. "
+                    "Choose another output_dir, or set overwrite_output_dir: true."
+                )
+        return checkpoint
     if options.run.overwrite_output_dir and asked.lower() == "false":
         return None
 
@@ -50,12 +58,16 @@ def checkpoint_to_resume(options: Options, world: World) -> Path | None:
                 "The checkpoints in output_dir are not on every machine. Copy the newest to each of them, "
                 "or set overwrite_output_dir: true to start afresh."
             )
-        if not complete and any(any(folder.glob(pattern)) for pattern in _WEIGHTS):
+        if not complete and _holds_weights(folder):
             raise UserError(
                 f"{folder} holds weights, but no checkpoint to resume from. "
                 "Choose another output_dir, or set overwrite_output_dir: true."
             )
     return _newest_undamaged([found[step] for step in sorted(complete, reverse=True)], world)
+
+
+def _holds_weights(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
 
 
 def _newest_undamaged(checkpoints: list[Path], world: World) -> Path | None:
