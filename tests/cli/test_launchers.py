@@ -154,6 +154,12 @@ def test_our_launcher_prints_a_mistake_last_and_once(job):
     assert re.match("Error: .*nowhere", output.splitlines()[-1])
 
 
+def test_our_launcher_starts_no_absurd_number_of_ranks(job, monkeypatch, capsys):
+    monkeypatch.setattr("llamafactory_sp.cli.launch._run_ranks", None)
+    assert main(["train", str(job.config), "sequence_parallel_size=100000"]) == 2
+    assert "100,000 ranks on one machine are more than the limit of 256" in capsys.readouterr().err
+
+
 def test_env(capsys):
     assert main(["env"]) == 0
     assert re.search(r"(?s)transformers: +5.*Attention in bfloat16: +torch CPU flash", capsys.readouterr().out)

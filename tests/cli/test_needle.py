@@ -9,8 +9,10 @@ from transformers import AutoTokenizer
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.models.description import describe_model
+from llamafactory_sp.tools.needle import scoring
 from llamafactory_sp.tools.needle.haystacks import Grid, Haystacks, default_lengths
 from llamafactory_sp.training.options import parse_options
+from llamafactory_sp.training.planning import hardware
 from llamafactory_sp.training.stages import STAGES
 from tests.support.engines import ENGINES
 from tests.support.models import SMOLLM2
@@ -106,6 +108,7 @@ def test_the_default_lengths():
     ("flags", "message"),
     [
         (["--lengths", "64"], "A length of 64 leaves no room for text"),
+        (["--lengths", "100000000"], "A length of 100,000,000 is more than the limit of 16,777,216 tokens"),
         (["--depths", "101"], "depths=101 must be at most 100"),
         (["--depths", "[]"], "--depths is empty"),
         (["--lengths", "1k,2k"], "lengths must be a list of whole numbers"),
@@ -116,3 +119,10 @@ def test_the_default_lengths():
 def test_mistakes_are_found_before_the_weights_load(run_options, tiny_model, tmp_path, capfd, flags, message):
     needle(tmp_path, run_options | {"model_name_or_path": tiny_model(weights=False)}, *flags, status=2)
     assert message in capfd.readouterr().err
+
+
+def test_a_length_that_cannot_fit_is_refused_before_its_text_is_built(run_options, monkeypatch, capfd):
+    monkeypatch.setattr(hardware, "host_bytes", lambda: 2**30)
+    monkeypatch.setattr(scoring, "Haystacks", None)
+    assert main(["needle", *(f"{name}={value}" for name, value in run_options.items()), "--lengths", "16000000"]) == 2
+    assert "A length of 16,000,000 cannot fit" in capfd.readouterr().err

@@ -8,7 +8,10 @@ from llamafactory_sp import UserError
 from llamafactory_sp.config import files
 from llamafactory_sp.config.command_line import read_command_line
 from llamafactory_sp.config.files import read_json_object
+from llamafactory_sp.config.limits import CEILINGS
+from llamafactory_sp.config.parsing import TYPES
 from llamafactory_sp.config.validation import launch_problems
+from llamafactory_sp.config.values import read_value
 from llamafactory_sp.training.options import parse_options
 from scripts.options_page import markdown_page
 
@@ -123,6 +126,8 @@ def test_options_without_effect_get_one_notice(parse, caplog):
         ("--sequence_parallel_size 0", "must be at least 1"),
         ("--lora_dropout 1 --pref_beta 0", "(?s)lora_dropout=1 must be below 1.*pref_beta=0 must be above 0"),
         ("--seed 4294967296", "must be below 4294967296"),
+        ("--max_samples 9223372036854775808", "max_samples=9223372036854775808 does not fit in 64 bits"),
+        ("--gradient_accumulation_steps 200000", "per_device_train_batch_size=8 is more than the limit of 1,048,576"),
         ("--cutoff_len true", "must be a whole number"),
         ("--lr_scheduler_type cosin", r"Did you mean cosine\?"),
         ("--use_galore", "use_galore is a LLaMA-Factory option"),
@@ -142,6 +147,16 @@ def test_options_without_effect_get_one_notice(parse, caplog):
 def test_a_bad_option_is_named(parse, line, message):
     with pytest.raises(UserError, match=message):
         parse(line)
+
+
+@pytest.mark.parametrize(("name", "ceiling"), CEILINGS.items())
+def test_an_option_may_reach_its_documented_limit_and_no_more(parse, name, ceiling):
+    assert read_value(name, ceiling, TYPES[name]) == ceiling
+    with pytest.raises(UserError, match=f"{name}={ceiling + 1} must be at most {ceiling}"):
+        parse(f"--{name} {ceiling + 1}")
+    page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
+    (line,) = [line for line in page.splitlines() if f"`{name}`" in line]
+    assert line.endswith(f"| {ceiling:,} |")
 
 
 def test_unknown_keys_can_be_allowed(parse, monkeypatch, caplog):

@@ -9,15 +9,18 @@ import shutil
 import signal
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
+import numpy as np
 import pytest
 import torch
 from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 from llamafactory_sp import UserError
-from llamafactory_sp.data import cache, encoding
+from llamafactory_sp.config.options import DataOptions
+from llamafactory_sp.data import cache, encoding, mixing
 from tests.support.data import Prepared, chat, json_lines
 from tests.support.ranks import join_cpu_world, run_ranks, this_rank
 
@@ -126,10 +129,10 @@ def test_num_samples_draws_every_row_before_repeating(prepare):
 def test_too_many_repeats_are_refused_before_any_is_drawn(prepare, plain):
     with pytest.raises(UserError, match="mine has 8 rows, so num_samples=100000000000 would add more than the limit"):
         prepare(numbered("a", 8), entry={"formatting": "openai", "num_samples": 10**11})
-    mixing = {"dataset": "a.jsonl, b.jsonl", "interleave_probs": "0.999999999,0.000000001"}
+    skewed = {"dataset": "a.jsonl, b.jsonl", "interleave_probs": "0.999999999,0.000000001"}
     with pytest.raises(UserError, match="would draw about 4,000,000,000 samples from 14"):
-        Prepared(plain | mixing | {"mix_strategy": "interleave_over"})
-    assert len(Prepared(plain | mixing | {"mix_strategy": "interleave_under"}).texts()) == 10
+        Prepared(plain | skewed | {"mix_strategy": "interleave_over"})
+    assert len(Prepared(plain | skewed | {"mix_strategy": "interleave_under"}).texts()) == 10
 
 
 def test_workers_and_batch_size_change_nothing(prepare):
@@ -328,6 +331,22 @@ class Squares(torch.utils.data.Dataset):
 )
 def test_python_rows_of_tokens(data_options, rows):
     assert Prepared(data_options, {"train": rows}).samples() == [([3, 9], [3, 9]), ([4, 9], [4, 9])]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_python_row_that_holds_itself_is_refused(data_options, streaming):
+    row = chat("a", "b")
+    row["itself"] = row
+    with pytest.raises(UserError, match="A row of train_dataset is nested too deeply"):
+        Prepared(data_options | {"streaming": streaming}, {"train": [row]}).data.train.preview()
+
+
+def test_the_trees_of_one_conversation_are_held_out_together():
+    rows = np.repeat(np.arange(6), 3)
+    samples = SimpleNamespace(lengths=np.ones(18, int))
+    lineage = mixing.Lineage(rows, np.tile(np.arange(3), 6))
+    _, held_out = mixing.hold_out([samples], [lineage], DataOptions(val_size=2, split_turns=True), seed=0)
+    assert sorted(Counter(rows[held_out.indices]).values()) == [3, 3]
 
 
 def test_python_rows_of_conversations(data_options):

@@ -354,6 +354,7 @@ def test_an_image_that_fails_to_decode_saves_first(options, tiny_model, tmp_path
         ({"val_size": 10}, "val_size leaves none of the 10 rows of a.jsonl"),
         ({"tokenized_path": "kept"}, "tokenized_path holds all of the data"),
         ({"save_strategy": "epoch"}, "save_strategy: epoch cannot work with streaming"),
+        ({"packing": True, "cutoff_len": 10**9}, "fills its packs to cutoff_len=1000000000, which is more than"),
         ({"dataset": "drawn"}, "drawn has num_samples"),
         ({"dataset": "a.jsonl, empty.jsonl"}, "empty.jsonl is empty"),
         ({"dataset": "unanswered.jsonl"}, "No row of the dataset unanswered.jsonl is left"),

@@ -6,6 +6,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
+from llamafactory_sp.config.limits import MAX_CARDS
+
 USAGE = "usage: llamafactory-sp COMMAND [CONFIG.yaml] [--option value ...] [option=value ...]"
 
 
@@ -26,9 +28,10 @@ _LOADING = (
     *("model_name_or_path", "model_revision", "cache_dir", "trust_remote_code", "adapter_name_or_path"),
     *("rope_scaling", "rope_theta", "add_tokens", "add_special_tokens", "resize_vocab"),
 )
-_CARDS = Annotated[int, Field(ge=1, le=2**17)]
+_CARDS = Annotated[int, Field(ge=1, le=MAX_CARDS)]
 _SIZE = Annotated[float, Field(gt=0)]
 _COUNT = Annotated[int, Field(ge=1)]
+_TRIALS = Annotated[int, Field(ge=1, le=10_000)]
 _PERCENT = Annotated[float, Field(ge=0, le=100)]
 _OF_NEEDLE = ("cutoff_len", "template", "default_system", "enable_thinking", "flash_attn", "tiled_mlp")
 _A_STEP = ("parallel", "model", "data", "lora", "freeze", "vision", "preference", "trainer")
@@ -71,7 +74,7 @@ COMMANDS = {
         {
             "lengths": Flag(tuple[_COUNT, ...], None, "In tokens. By default cutoff_len, halved up to five times."),
             "depths": Flag(tuple[_PERCENT, ...], (0, 25, 50, 75, 100), "Where the sentence stands, in percent."),
-            "trials": Flag(_COUNT, 1, "How many numbers are hidden in each cell, one at a time."),
+            "trials": Flag(_TRIALS, 1, "How many numbers are hidden in each cell, one at a time."),
             "haystack": Flag(str, None, "A text file to hide it in, in place of made-up sentences."),
             "json": Flag(
                 str, None, "The file for the scores, in place of output_dir/needle.json. The heat map goes beside it."

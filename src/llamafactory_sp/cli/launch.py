@@ -17,6 +17,7 @@ from torch.distributed.elastic.utils.distributed import get_free_port
 
 from llamafactory_sp.cli.flags import read_arguments
 from llamafactory_sp.cli.outcome import LAUNCHER_VARIABLE, REPORTS_VARIABLE, first_report
+from llamafactory_sp.config.limits import MAX_LAUNCHED_RANKS
 from llamafactory_sp.distributed.cores import threads_for_each
 from llamafactory_sp.distributed.gpus import count_gpus
 from llamafactory_sp.distributed.heartbeat import LOST_PEER
@@ -47,6 +48,11 @@ def launch(command: str, arguments: list[str]) -> int | None:
         raise UserError(
             f"sequence_parallel_size={size} needs {size} GPUs, but the job has {job.ranks}. "
             "Lower it, or set use_cpu: true to rehearse on the CPU."
+        )
+    if job.ranks_on_each > MAX_LAUNCHED_RANKS:
+        raise UserError(
+            f"{job.ranks_on_each:,} ranks on one machine are more than the limit of {MAX_LAUNCHED_RANKS}. "
+            "Lower NPROC_PER_NODE or, without GPUs, sequence_parallel_size."
         )
     needs_launcher = options.trainer.deepspeed or options.trainer.fsdp or gpus > 1
     if job.ranks > 1 or needs_launcher or is_launcher_forced() or "RANK" in os.environ:

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from llamafactory_sp.config.limits import CEILINGS
 from llamafactory_sp.config.options import SECTIONS, DataOptions, Options
 from llamafactory_sp.config.trainer import BOUNDS, TrainerOptions
 from llamafactory_sp.config.upstream import BYPASSED, LACKING, RENAMED, TRANSLATED, WITHOUT_EFFECT
@@ -25,6 +26,7 @@ TYPES: dict[str, object] = {
 }
 TYPES |= {field.name: field.type for field in chain(fields(TrainerOptions), *map(fields, SECTIONS.values()))}
 TYPES |= {name: Annotated[TYPES[name], Field(**bounds)] for name, bounds in BOUNDS.items()}
+TYPES |= {name: Annotated[TYPES[name], Field(le=ceiling)] for name, ceiling in CEILINGS.items()}
 TYPES |= TRANSLATED | {old: TYPES[new] for old, new in RENAMED.items()}
 """Every name that a config may hold."""
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from transformers.utils.logging import get_log_levels_dict
 
+from llamafactory_sp.config.limits import MAX_GROUP_PACKS
 from llamafactory_sp.config.options import DataOptions, Options, ParallelOptions
 from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.config.values import as_boolean
@@ -125,6 +126,11 @@ def _trainer_problems(trainer: TrainerOptions) -> Iterator[str]:
         yield (
             f"train_sampling_strategy={trainer.train_sampling_strategy} is not supported. "
             "Use random or sequential: batches are never padded, so there is no need to group by length."
+        )
+    if trainer.per_device_train_batch_size * trainer.gradient_accumulation_steps > MAX_GROUP_PACKS:
+        yield (
+            f"gradient_accumulation_steps={trainer.gradient_accumulation_steps} times per_device_train_batch_size="
+            f"{trainer.per_device_train_batch_size} is more than the limit of {MAX_GROUP_PACKS:,}. Lower either."
         )
     if trainer.deepspeed and trainer.fsdp:
         yield "deepspeed and fsdp are two engines. Choose one."

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from llamafactory_sp.config.files import parse_yaml
+from llamafactory_sp.config.limits import MAX_INTEGER
 from llamafactory_sp.errors import UserError, nearest_hint
 
 _SETTINGS = ConfigDict(allow_inf_nan=False, use_enum_values=True)
@@ -41,11 +42,15 @@ def read_value(name: str, value: object, declared: Any) -> Any:
     if not is_mapping and (choices := [choice for choice in accepted.get(Literal, enums) if isinstance(choice, str)]):
         return _read_choice(name, str(_as_text(value)), choices)
     try:
-        return TypeAdapter(declared, config=_SETTINGS).validate_python(_from_text(name, _as_text(value), accepted))
+        result = TypeAdapter(declared, config=_SETTINGS).validate_python(_from_text(name, _as_text(value), accepted))
     except ValidationError as error:
         for bound, limit in error.errors()[0].get("ctx", {}).items():
             if bound in _BOUNDS:
                 raise UserError(f"{name}={value} must be {_BOUNDS[bound]} {limit:.0f}.") from None
+    else:
+        if isinstance(result, int) and abs(result) > MAX_INTEGER:
+            raise UserError(f"{name}={value} does not fit in 64 bits. Use a smaller number.")
+        return result
     expected = " or ".join(sorted({_described(kind, arguments) for kind, arguments in accepted.items()}))
     raise UserError(f"{name} must be {expected}, not {value!r}.")
 

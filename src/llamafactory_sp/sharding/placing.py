@@ -55,6 +55,11 @@ class _Placer:
     """The dearest first."""
     size: int
 
+    @property
+    def _ranks_in_use(self) -> int:
+        """Only this many first ranks can get a whole sample, so the others need not be looked at."""
+        return min(self.size, len(self.samples))
+
     def place(self) -> Owners:
         """With only two or three whole samples a rank, dealing leaves gaps. Filling the ranks to a cap closes them."""
         ranks = self._place_cheapest()
@@ -117,7 +122,7 @@ class _Placer:
 
     def _deal(self, samples: list[Work]) -> tuple[list[int], Work]:
         """Give each sample to the idlest rank. Returns their ranks, and the highest token count and cost."""
-        loads = [(0.0, 0, rank) for rank in range(self.size)]
+        loads = [(0.0, 0, rank) for rank in range(self._ranks_in_use)]
         ranks = []
         for sample in samples:
             cost, tokens, rank = loads[0]
@@ -127,17 +132,20 @@ class _Placer:
 
     def _fill(self, cap: float) -> Owners:
         """Give each sample to the fullest rank that stays within the cost `cap`, or else split it."""
-        rooms = [(cap, rank) for rank in range(self.size)]
+        rooms = [(cap, rank) for rank in range(self._ranks_in_use)]
         owners: Owners = [None] * len(self.samples)
         for number, (_, cost) in enumerate(self.samples):
-            if (place := bisect.bisect_left(rooms, (cost, 0))) < self.size:
+            if (place := bisect.bisect_left(rooms, (cost, 0))) < len(rooms):
                 room, rank = rooms.pop(place)
                 bisect.insort(rooms, (room - cost, rank))
                 owners[number] = rank
         return owners
 
     def _load(self, owners: Owners) -> _Load:
-        split_cost, split_tokens, costs, tokens = 0.0, 0, [0.0] * self.size, [0] * self.size
+        split_cost = 0.0
+        split_tokens = 0
+        costs = [0.0] * self._ranks_in_use
+        tokens = [0] * self._ranks_in_use
         for sample, owner in zip(self.samples, owners, strict=True):
             if owner is None:
                 held, cost = self._share_of(sample)

@@ -133,7 +133,7 @@ class Plan:
 
     def whole_ranges(self, rank: int) -> tuple[range, ...]:
         # A rank with nothing to do still has to run every module, so it gets one token of padding.
-        return tuple(self._ranges[rank].values()) or (() if self.ring_length else (range(1),))
+        return tuple(self._ranges.get(rank, {}).values()) or (() if self.ring_length else (range(1),))
 
     def token_indices(self) -> list[np.ndarray]:
         """For each place in each rank's shard, its token's number in the forest, or PADDING."""
@@ -194,12 +194,12 @@ class Plan:
 
     def alone(self, rank: int) -> "Plan":
         """The whole strands of `rank`."""
-        return Plan(1, tuple(self.strands[number]._replace(owner=0) for number in self._ranges[rank]))
+        return Plan(1, tuple(self.strands[number]._replace(owner=0) for number in self._ranges.get(rank, ())))
 
     @cached_property
     def _ranges(self) -> dict[int | None, dict[int, range]]:
         """By owner and by strand, the tokens in a shard."""
-        held: dict[int | None, dict[int, int]] = {owner: {} for owner in (None, *range(self.size))}
+        held: dict[int | None, dict[int, int]] = {owner: {} for owner in (None, *self.owners)}
         for number, (owner, length) in enumerate(zip(self.owners, self.lengths, strict=True)):
             held[owner][number] = (
                 2 * self.grain * chunk_length(length, self.size * self.grain) if owner is None else length
@@ -212,7 +212,7 @@ class Plan:
 
     def _placed(self, owner: int | None) -> Iterator[_Placed]:
         line: list[_Placed] = []  # from a root to the latest chain
-        for number, tokens in self._ranges[owner].items():
+        for number, tokens in self._ranges.get(owner, {}).items():
             chains = self.strands[number].chains
             parts = consecutive(chain.length for chain in chains)
             parts[-1] = range(parts[-1].start, len(tokens) * (self.size if owner is None else 1))

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from llamafactory_sp.config.limits import MAX_PIXELS
 from llamafactory_sp.config.options import VisionOptions
 from llamafactory_sp.data.conversation import InvalidRow
 from llamafactory_sp.data.media.item import MediaItem, Source
@@ -24,7 +25,6 @@ from llamafactory_sp.errors import first_line
 if TYPE_CHECKING:
     import av
 
-MAX_PIXELS = 150_000_000
 _QUARTER_TURNS = (5, 6, 7, 8)  # among the EXIF orientations
 _ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "GIF": b"\0;", "WEBP": b""}
 """By format. A WebP that is cut short does not open at all."""

@@ -94,7 +94,8 @@ class MemorySource:
 
     def rows(self) -> Iterator[Row]:
         rows = (too_long() if is_too_long(one) else Row(one, size=len(pickle.dumps(one))) for one in self._values())
-        return _numbered([(self.entry.name, rows)])
+        with self._refusing_deep_rows():
+            yield from _numbered([(self.entry.name, rows)])
 
     def expected_rows(self) -> int | None:
         return len(self.items)
@@ -103,9 +104,17 @@ class MemorySource:
         if self.backing_files:
             return _hash_files(self.backing_files)
         digest = xxhash.xxh3_128()
-        for value in self._values():
-            digest.update(pickle.dumps(value))
+        with self._refusing_deep_rows():
+            for value in self._values():
+                digest.update(pickle.dumps(value))
         return digest.hexdigest()
+
+    @contextmanager
+    def _refusing_deep_rows(self) -> Iterator[None]:
+        try:
+            yield
+        except RecursionError:
+            raise UserError(f"A row of {self.entry.name} is nested too deeply, or holds itself. Flatten it.") from None
 
     def _values(self) -> Iterator[object]:
         from datasets import Dataset

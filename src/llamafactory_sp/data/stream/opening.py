@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from llamafactory_sp.config.limits import MAX_TOKENS
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.parts import parts_of, rows_of
 from llamafactory_sp.data.reading.sources import Source
@@ -15,7 +16,7 @@ from llamafactory_sp.data.stream.buffers import Buffers
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.distributed.world import World
-from llamafactory_sp.errors import refuse
+from llamafactory_sp.errors import UserError, refuse
 
 FINGERPRINT_PREFIX = "stream "
 
@@ -34,6 +35,11 @@ def open_stream(
     data, buffers, fingerprint, held_out, report = options.data, None, "", None, Report()
     with world.together():
         if world.rank == 0:
+            if tokenisation.stage.packs(data) and data.cutoff_len > MAX_TOKENS:
+                raise UserError(
+                    f"A stream fills its packs to cutoff_len={data.cutoff_len}, which is more than the limit of "
+                    f"{MAX_TOKENS:,} tokens. Lower it, or set packing: false."
+                )
             sources = find_sources()
             refuse(
                 f"The dataset {source.entry.name} has num_samples, which draws from all of its rows, and a stream has "

@@ -6,23 +6,30 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from transformers import PreTrainedConfig
 
+from llamafactory_sp.config.limits import MAX_TOKENS
 from llamafactory_sp.config.options import DataOptions, ExportOptions, Options
 from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.description import describe_model
 from llamafactory_sp.tools.needle.haystacks import Grid, Haystacks
 from llamafactory_sp.tools.needle.report import Results, Trial, check_writable
+from llamafactory_sp.training.planning.hardware import GIB, Cluster
 from llamafactory_sp.training.reporting.out_of_memory import advising_on_memory
 from llamafactory_sp.training.run import build_trainer, job
+from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.setup.layout import lay_out
 from llamafactory_sp.training.stages import STAGES
 
 logger = logging.getLogger(__name__)
 
 _SAVED_WEIGHTS = {"adapter_config.json": "adapter_name_or_path", "config.json": "model_name_or_path"}
+_LEAST_HIDDEN_STATES = 4
+"""Any layer holds this many at once: its input, the normalised input, its output, and the sum."""
 
 
 def needle(options: Options, grid: Grid, haystack: Path | None, path: Path) -> None:
@@ -34,9 +41,7 @@ def needle(options: Options, grid: Grid, haystack: Path | None, path: Path) -> N
                 check_writable(path)
                 _point_out_trained_weights(given)
             description = describe_model(options, STAGES[options.run.stage])
-            decoder = decoder_of(description.config)
-            if decoder.has_learned_positions and max(grid.lengths) > (most := decoder.text.max_position_embeddings):
-                raise UserError(f"The model has learned {most} positions, and cannot go further. Lower --lengths.")
+            _check_length(max(grid.lengths), description.config, options, world)
             haystacks = Haystacks(grid, description.tokenisation, haystack, options.trainer.seed)
         layout, data = lay_out(description, options, world), PreparedData(None, Packs.one_sample_each(haystacks), [])
         with advising_on_memory(options, layout, data, []):
@@ -53,6 +58,29 @@ def needle(options: Options, grid: Grid, haystack: Path | None, path: Path) -> N
                 results = Results(options.model.model_name_or_path, options.lora.adapter_name_or_path, grid, trials)
                 print(*results.lines(), sep="\n", flush=True)
                 logger.info("The scores are in %s, and the heat map in %s.", *results.write(path))
+
+
+def _check_length(length: int, config: PreTrainedConfig, options: Options, world: World) -> None:
+    """Refuse a length that cannot be scored, before minutes go into building its text."""
+    decoder = decoder_of(config)
+    if decoder.has_learned_positions and length > decoder.text.max_position_embeddings:
+        raise UserError(
+            f"The model has learned {decoder.text.max_position_embeddings} positions, and cannot go further. "
+            "Lower --lengths."
+        )
+    if length > MAX_TOKENS:
+        raise UserError(
+            f"A length of {length:,} is more than the limit of {MAX_TOKENS:,} tokens. Lower --lengths, or cutoff_len."
+        )
+    size = options.parallel.sequence_parallel_size
+    token_bytes = _LEAST_HIDDEN_STATES * decoder.text.hidden_size * compute_dtype(options).itemsize
+    least_gib = length / size * token_bytes / GIB
+    available_gib = Cluster.here(world).card.gib
+    if least_gib > available_gib:
+        raise UserError(
+            f"A length of {length:,} cannot fit: at sequence_parallel_size={size}, a layer's activations take at least "
+            f"{least_gib:,.1f} GiB on each rank, which has {available_gib:,.1f}. Lower --lengths, or use more ranks."
+        )
 
 
 def _for_scoring(options: Options, folder: str) -> Options:

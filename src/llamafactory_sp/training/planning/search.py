@@ -104,7 +104,7 @@ def longest_reach(job: Job) -> tuple[int, Changes]:
 def other_methods(job: Job) -> Iterator[Changes]:
     """Yield the first way of training fewer or smaller weights with which some layout fits, if there is one."""
     for changes, other in _lighter_methods(job):
-        if any(_can_fit_somehow(other, grouping) for grouping in _groupings(other, [1])):
+        if any(_can_fit_somehow(other, grouping) for grouping in reversed(list(_groupings(other, [1])))):
             yield changes
             return
 

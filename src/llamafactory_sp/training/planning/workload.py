@@ -40,7 +40,7 @@ class Load:
     def of(cls, plan: Plan, labelled_share: float = 1.0) -> Self:
         chains = [(one.position, one.position + one.length) for strand in plan.strands for one in strand.chains]
         starts, stops = np.array(chains, float).reshape(-1, 2).T
-        tokens = max(map(plan.shard_length, range(plan.size)))
+        tokens = max(plan.shard_length(owner or 0) for owner in {0, *plan.owners})  # other ranks hold no more
         return cls(tokens, plan.ring_length, labelled_share, plan.size, starts, stops)
 
     @classmethod

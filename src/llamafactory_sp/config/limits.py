@@ -1,0 +1,28 @@
+"""The largest values of the options that cost time, memory or processes. Real runs stay far below all of them."""
+
+MAX_INTEGER = 2**63 - 1
+"""For every whole number, as NumPy and torch hold them in 64 bits."""
+MAX_TOKENS = 2**24
+"""In a sample that we build to a given length. Elsewhere a huge `cutoff_len` only means that nothing is cut."""
+MAX_PIXELS = 150_000_000
+MAX_GROUP_PACKS = 2**20
+"""What a group takes in one step: the batch size times the accumulation."""
+MAX_LAUNCHED_RANKS = 256
+"""On one machine."""
+MAX_CARDS = 2**17
+
+CEILINGS = {
+    "sequence_parallel_size": MAX_CARDS,
+    "ddp_timeout": 10**13,
+    "per_device_train_batch_size": 2**14,
+    "max_steps": 10**12,
+    "num_train_epochs": 10**9,
+    "buffer_size": 100_000_000,
+    "val_size": 100_000_000,
+    "preprocessing_num_workers": 1024,
+    "dataloader_num_workers": 1024,
+    "dataloader_prefetch_factor": 1024,
+    "lora_rank": 2**14,
+    "image_min_pixels": MAX_PIXELS,
+    "video_min_pixels": MAX_PIXELS,
+}
