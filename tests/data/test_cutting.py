@@ -3,8 +3,10 @@
 import re
 
 import pytest
+from transformers import AutoTokenizer
 
 from llamafactory_sp.data.templates.table import TEMPLATES
+from tests.support.models import SMOLLM2
 from tests.support.templates import TOOLS, VENDOR_TEMPLATES, A, Encoded, S, T, U, row, tokenizer_for, vendor_tokenizer
 
 LONG = "§" * 300  # no template writes it
@@ -51,6 +53,12 @@ def test_a_prompt_keeps_its_start_and_its_header():
     encoded = Encoded(tokenizer_for("llama3"), [row(U("word " * 60), A("Yes."))], template="llama3", cutoff_len=40)
     turn = "<|start_header_id|>{}<|end_header_id|>\n\n{}<|eot_id|>"
     assert encoded.texts() == ["<s>" + turn.format("user", "word word wo") + turn.format("assistant", "Yes.")]
+
+
+def test_markup_that_shares_a_token_with_the_text_stays_whole():
+    rows = [row(U("word " * 60), A("Yes."))]
+    encoded = Encoded(AutoTokenizer.from_pretrained(SMOLLM2), rows, template="mistral", cutoff_len=20)
+    assert encoded.texts()[0].endswith("word word [/INST] Yes.<|im_end|>")
 
 
 def test_tools_that_do_not_fit_lose_their_middle():

@@ -117,6 +117,11 @@ def test_a_row_switches_thinking_as_the_option_would(qwen, enabled):
     assert ("<think>" in by_row.labelled()[0][0]) == enabled
 
 
+def test_a_switch_that_is_text_is_refused(qwen):
+    (problem,) = qwen(row(U("a"), A("b"), chat_template_kwargs={"enable_thinking": "false"})).report.fatal
+    assert "enable_thinking: 'false', which must be true or false" in problem.reason
+
+
 def test_a_rows_variables_cannot_change_the_call_of_the_template(qwen):
     kwargs = {"tokenize": True, "chat_template": "x", "messages": [], "add_generation_prompt": True, "mood": "calm"}
     encoded = qwen(row(U("a"), A("b"), chat_template_kwargs=kwargs), row(U("a"), A("b")))

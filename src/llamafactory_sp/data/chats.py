@@ -1,6 +1,6 @@
 """From the conversations of rows to samples: plain ones, preference pairs, and trees of turns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -46,6 +46,8 @@ class ChatEncoder:
     def read(self, content: Conversation | Pair, written: WrittenMedia, origin: str, notes: set[str]) -> Chat:
         is_pair = isinstance(content, Pair)
         sides = list(content) if isinstance(content, Pair) else [content]
+        if variables := sides[0].template_kwargs:
+            _check_switches(variables)
         if self._format.syntax.markup:
             sides = [mended(side, self._format.syntax) for side in sides]
         if self._options.mask_history and not is_pair:
@@ -168,3 +170,10 @@ class ChatEncoder:
         if not (self._media and media):
             return sample
         return sample._replace(media=media, labels=self._media.without_placeholders(sample.labels))
+
+
+def _check_switches(variables: Mapping[str, object]) -> None:
+    """A template would take the text "false" for true."""
+    for name in ("enable_thinking", "preserve_thinking"):
+        if not isinstance(variables.get(name, False), bool):
+            raise InvalidRow(f"chat_template_kwargs has {name}: {variables[name]!r}, which must be true or false")

@@ -36,20 +36,27 @@ def _hole_in(text: str) -> str:
 
 
 def markup_runs(ids: Ids, outline: Ids) -> list[range]:
-    """Return where the outline's runs of markup stand in the ids. The first and last may be empty."""
+    """Return where the outline's runs of markup stand in the ids. The first and last may be empty.
+
+    A token at the edge of a run may have merged with the text beside it. The merged token then counts as markup.
+    """
     tokens = np.asarray(ids, np.int32)
     outlined = np.asarray(outline, np.int32)
     holes = np.flatnonzero(outlined == HOLE_ID).tolist()
     start = _common_start(tokens, outlined)
-    stop = len(tokens) - _common_start(tokens[start:][::-1], outlined[::-1])
+    header = _common_start(tokens[start:][::-1], outlined[::-1])
+    if not holes and start == len(tokens):  # it is all markup
+        return [range(0), range(start)]
+    if holes and header < len(outlined) - holes[-1] - 1:
+        header += 1
+    stop = max(len(tokens) - header, start)
 
     runs = [range(start)]
     for before, after in pairwise(holes):
         markup = outlined[before + 1 : after]
-        # A token at either edge may have merged with the text beside it.
-        for core in (markup, markup[1:], markup[:-1], markup[1:-1]):
-            if found := _find(core, tokens[:stop], runs[-1].stop):
-                runs.append(found)
+        for left, right in ((0, 0), (1, 0), (0, 1), (1, 1)):
+            if found := _find(markup[left : len(markup) - right], tokens[:stop], runs[-1].stop + left):
+                runs.append(range(found.start - left, min(found.stop + right, stop)))
                 break
     return [*runs, range(stop, len(tokens))]
 

@@ -43,7 +43,8 @@ def label_dialogue(dialogue: Dialogue, options: DataOptions, outline: Dialogue |
 def _fitted(dialogue: Dialogue, outline: Dialogue | None, budget: int, *, from_end: bool) -> list[Turn]:
     """Take turns in order, or from the end, until the budget is spent. The last one taken may be cut."""
     numbers = range(len(dialogue.turns))
-    prefix = dialogue.turns[0].source[: dialogue.prefix_length if from_end and budget > dialogue.prefix_length else 0]
+    keeps_prefix = from_end and budget > dialogue.prefix_length
+    prefix = dialogue.turns[0].source[: dialogue.prefix_length] if keeps_prefix else []
     kept: dict[int, Turn] = {}
     for number in reversed(numbers) if from_end else numbers:
         turn = dialogue.turns[number]
@@ -52,7 +53,8 @@ def _fitted(dialogue: Dialogue, outline: Dialogue | None, budget: int, *, from_e
         if length > room:
             outlined = outline.turns[number] if outline else Turn([], [])
             cut = _cut_turn(turn, outlined, room, is_alone=not kept, is_followed=from_end and bool(kept))
-            kept |= {number: cut} if cut else {}
+            if cut is not None:
+                kept[number] = cut
             break
         kept[number] = turn
         budget -= length

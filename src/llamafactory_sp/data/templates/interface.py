@@ -53,7 +53,7 @@ class Syntax(NamedTuple):
 
 def tags_round_reply(before: str, after: str, plain_markup: str) -> tuple[str, str] | None:
     """Find the tags of a reply in the markup on either side of one. Those of an ordinary turn do not count."""
-    openings = [tag for tag in re.findall(_TAG, before) if tag not in plain_markup + after]
+    openings = [tag for tag in re.findall(_TAG, before) if tag not in plain_markup + after and tag[1] != "/"]
     closings = [tag for tag in re.findall(_TAG, after) if tag not in plain_markup + before]
     return (openings[-1], closings[0]) if openings and closings else None
 
