@@ -4,6 +4,8 @@ import json
 import pytest
 
 from llamafactory_sp.cli.main import main
+from llamafactory_sp.data import chats
+from llamafactory_sp.data.trees import join_paths
 from tests.support.data import chat, json_lines
 
 
@@ -95,7 +97,9 @@ def test_split_turns_are_shown_and_dumped_an_answer_at_a_time(inspect, tmp_path)
     assert [(line["row"], line["labels"]) for line in lines] == [(1, [-100] * at + [67 + at]) for at in (1, 3, 5)]
 
 
-def test_a_tree_that_overfills_its_pack_is_pointed_out(inspect):
+def test_a_tree_that_overfills_its_pack_is_pointed_out(inspect, monkeypatch):
+    """An earlier release's tokenized_path may hold such a tree."""
+    monkeypatch.setattr(chats, "trees_within", lambda paths, *_: [join_paths(paths)])
     rows = [chat("a" * 4, "<think>\nhm\n</think>\n\nb", "c", "d")]
     arguments = ("template=qwen3", "split_turns=true", "packing=true", "cutoff_len=72", "sequence_parallel_size=2")
     out = inspect(rows, *arguments)[1]

@@ -301,7 +301,7 @@ class DataOptions(Section):
     mask_history: bool = False
     """Label the last answer only."""
     split_turns: bool = False
-    """Train each answer in the context that it has at inference, without earlier thoughts. `cutoff_len` bounds each."""
+    """Train each answer in its context at inference, without earlier thoughts, in trees of up to `cutoff_len`."""
     default_system: str | None = None
     """The system text for conversations that have none, instead of the template's."""
     enable_thinking: bool | None = True
