@@ -167,7 +167,7 @@ def write_rows(name, rows):
 
 
 def write_delicate_data():
-    """Each dataset has twelve rows. Every fourth is delicate, so that each buffer of a stream holds one."""
+    """Each dataset has twelve rows. Every fourth is delicate."""
     plain = [chat(f"Double {number}", str(2 * number)) for number in range(12)]
     wrong = chat("Double 2", "5")["messages"]
     wrong[1]["train"] = False

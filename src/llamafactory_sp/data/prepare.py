@@ -65,7 +65,7 @@ def prepare_data(
     data, in_memory = options.data, in_memory or {}
     if not (data.streaming and (data.dataset or "train" in in_memory)):
         return _prepare_whole(options, tokenisation, world, in_memory)
-    sources = partial(_sources, "train", options, in_memory)
+    sources = partial(open_sources, "train", options, in_memory)
     stream, held_out, report = open_stream(sources, tokenisation, options, world)
     if held_out is not None:
         return PreparedData(stream, pack_for_evaluation(held_out, tokenisation, data), [], report)
@@ -119,7 +119,7 @@ def _tokenise(
         sources = upstream_sources(folder)
         return _Tokenised({split: list(map(cache.get, sources[split])) for split in sources}, is_finished=True)
 
-    opened = {split: found for split in ("train", "eval") if (found := _sources(split, options, in_memory))}
+    opened = {split: found for split in ("train", "eval") if (found := open_sources(split, options, in_memory))}
     if not opened or (data.val_size and "train" not in opened):
         raise UserError("dataset is missing. Give a name from dataset_info.json, or the path of a file.")
     splits = {split: list(map(cache.get, opened[split])) for split in opened}
@@ -131,7 +131,7 @@ def _tokenise(
     return tokenised
 
 
-def _sources(split: str, options: Options, in_memory: Mapping[str, Indexable]) -> list[Source]:
+def open_sources(split: str, options: Options, in_memory: Mapping[str, Indexable]) -> list[Source]:
     if split in in_memory:
         return [MemorySource(DatasetEntry(name=f"{split}_dataset"), in_memory[split])]
     data, is_train = options.data, split == "train"

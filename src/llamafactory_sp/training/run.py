@@ -15,6 +15,7 @@ from llamafactory_sp.config.validation import launch_problems, metric_problems
 from llamafactory_sp.data.prepare import PreparedData, prepare_data
 from llamafactory_sp.data.reading.sources import Indexable
 from llamafactory_sp.data.stream.dealing import Stream
+from llamafactory_sp.data.stream.steps import Start
 from llamafactory_sp.distributed.heartbeat import heartbeat
 from llamafactory_sp.distributed.world import World, join_world, timeout_of_new_groups
 from llamafactory_sp.errors import UserError, refuse
@@ -25,6 +26,7 @@ from llamafactory_sp.training.checkpoints.identity import check_resumable, first
 from llamafactory_sp.training.checkpoints.lock import holding_folder
 from llamafactory_sp.training.checkpoints.record import RunIdentity, read_record
 from llamafactory_sp.training.checkpoints.resuming import checkpoint_to_resume
+from llamafactory_sp.training.checkpoints.upgrade import upgraded_record
 from llamafactory_sp.training.engines.choice import engines_reset_afterwards
 from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.planning.fitting import fit_into_memory
@@ -81,7 +83,7 @@ def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> d
         data = prepare_data(options, tokenisation._replace(can_share=layout.support.can_share), world, in_memory)
         with world.together():
             _check_splits(data, options, layout)
-        identity = stack.enter_context(_training_data_in_place(data, options, layout, resumed))
+        identity = stack.enter_context(_training_data_in_place(data, options, layout, resumed, in_memory or {}))
         with world.together():
             if world.rank == 0:
                 introduce(data, tokenisation, folder)
@@ -138,19 +140,23 @@ def build_trainer(data: PreparedData, options: Options, layout: Layout, resumed:
 
 @contextmanager
 def _training_data_in_place(
-    data: PreparedData, options: Options, layout: Layout, resumed: Path | None
+    data: PreparedData, options: Options, layout: Layout, resumed: Path | None, in_memory: Mapping[str, Indexable]
 ) -> Iterator[RunIdentity | None]:
     """Gives what a checkpoint records of this run, or None if it only evaluates. A stream is read meanwhile."""
     if not (data.train and options.trainer.do_train):
         yield None
         return
-    identity, ignore_data = identify(data.train, options, layout), options.trainer.ignore_data_skip
-    with layout.world.together():
-        if resumed:
-            check_resumable(resumed, identity, layout, ignore_data=ignore_data)
+    identity = identify(data.train, options, layout)
+    ignore_data = options.trainer.ignore_data_skip
+    start = Start()
+    if resumed:
+        saved = upgraded_record(resumed, identity, data, options, layout, in_memory)
+        with layout.world.together():
+            check_resumable(resumed, saved.run, identity, layout, ignore_data=ignore_data)
+        if isinstance(data.train, Stream):
+            start = stream_start(resumed, saved, identity, ignore_data=ignore_data)
     with ExitStack() as stack:
         if isinstance(data.train, Stream):
-            start = stream_start(resumed, identity, ignore_data=ignore_data)
             stack.enter_context(data.train.reading(start, layout.sampler(data.train, "train")))
         yield identity
 

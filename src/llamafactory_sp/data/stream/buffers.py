@@ -79,7 +79,7 @@ class Buffers:
         """Move the cursors back that stand in other files than they have marked. Return their datasets."""
         rewound = []
         for number, cursor in enumerate(place.cursors):
-            dataset = self._rows(number, cursor)
+            dataset = self.dataset_rows(number, cursor)
             if not cursor.furthest:  # all of it lies ahead, and may change
                 cursor.first_marks = []
             if not cursor.first_marks or dataset.has_same_part():  # early checkpoints have no marks
@@ -97,7 +97,7 @@ class Buffers:
     def read(self, place: Place | None = None) -> Iterator[Buffer]:
         """Yield the buffers from that place on, without end."""
         place = deepcopy(place) or Place([self._new_cursor(number) for number in range(len(self._sources))])
-        datasets = [self._rows(number, cursor) for number, cursor in enumerate(place.cursors)]
+        datasets = [self.dataset_rows(number, cursor) for number, cursor in enumerate(place.cursors)]
         for dataset in datasets:
             if not dataset.cursor.first_marks:
                 dataset.mark_first_rows()
@@ -105,14 +105,14 @@ class Buffers:
         while True:
             yield self._fill(rows, place)
 
-    def _rows(self, dataset: int, cursor: Cursor) -> DatasetRows:
+    def dataset_rows(self, dataset: int, cursor: Cursor) -> DatasetRows:
         seed = [self._seed, _FILES, dataset] if self._shuffles else None
         return DatasetRows(self._sources[dataset], cursor, self._held_out.counts, self._data, seed)
 
     def _new_cursor(self, dataset: int) -> Cursor:
         cursor = Cursor()
         if self._mixes:
-            self._rows(dataset, cursor).expect(estimate_rows(self._sources[dataset], self._data))
+            self.dataset_rows(dataset, cursor).expect(estimate_rows(self._sources[dataset], self._data))
         return cursor
 
     def _start_again(self, dataset: int, place: Place) -> None:

@@ -50,13 +50,13 @@ def open_stream(
             if len(sources) > 1:  # the stream may take days to reach the last
                 empty = [source for source in sources if next(rows_of(source, data), None) is None]
                 refuse(f"The dataset {source.entry.name} is empty." for source in empty)
-            buffers, fingerprint = Buffers(sources, tokenisation, options), _fingerprint(sources, options)
+            buffers, fingerprint = Buffers(sources, tokenisation, options), stream_fingerprint(sources, options)
             if data.val_size:
                 held_out, report = buffers.held_out()
     return Opened(Stream(buffers, world.broadcast(fingerprint), world), world.broadcast(held_out), report)
 
 
-def _fingerprint(sources: Sequence[Source], options: Options) -> str:
+def stream_fingerprint(sources: Sequence[Source], options: Options) -> str:
     """Checkpoints store it, so it must never change. The cursors' marks stand for the files' content."""
     names = [[part.name for part in parts_of(source)] for source in sources]
     rows = int(options.data.val_size), options.data.max_samples, options.shuffles and order_seed(options.trainer)

@@ -76,7 +76,7 @@ class DatasetRows:
     def has_same_part(self) -> bool:
         """Whether the cursor stands in the file that it has marked. It is false if it has marked none."""
         marks = self.cursor.marks
-        return bool(marks) and is_same_file(marks, self._marks(self._parts_in_order()[self.cursor.part]))
+        return bool(marks) and is_same_file(marks, self._marks(self.parts_in_order()[self.cursor.part]))
 
     def has_same_start(self) -> bool:
         return is_same_file(self.cursor.first_marks, self._marks(self._parts[0]))
@@ -104,7 +104,7 @@ class DatasetRows:
 
     def _rest_of_lap(self) -> Iterator[Row]:
         cursor = self.cursor
-        for part in self._parts_in_order()[cursor.part :]:
+        for part in self.parts_in_order()[cursor.part :]:
             held_out = self._held_out_rows(part)
             cursor.marks = []
             for number, row in enumerate(rows_of(part.source, self._options), 1):
@@ -121,7 +121,7 @@ class DatasetRows:
             cursor.part += 1
             cursor.row = 0
 
-    def _parts_in_order(self) -> list[Part]:
+    def parts_in_order(self) -> list[Part]:
         """Return the parts as this lap reads them."""
         order = np.arange(len(self._parts))
         if self._seed is not None:

@@ -1,7 +1,7 @@
 """Cutting a stream's packs into optimizer steps, from its start or from where a checkpoint left it."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from typing import NamedTuple
 
@@ -56,7 +56,7 @@ def steps_by_buffer(buffers: Buffers, start: Start, packs_per_step: int) -> Iter
         for name, report in zip(buffers.names, buffer.reports, strict=True):
             skipped += [Skipped(buffer.place.buffer, name, skip) for skip in report.skipped]
         own = list(_streamed(buffer))
-        digest = ordered_fingerprint([one.sample for one in pack] for pack in own)
+        digest = _digest(own)
         steps = []
         for index in range(_already_trained(buffer, digest, start), len(own)):
             packs.append(own[index])
@@ -111,6 +111,14 @@ def _already_trained(buffer: Buffer, digest: str, start: Start) -> int:
     if start.accepts_changes:
         return 0
     raise UserError(_CHANGED)
+
+
+def digest_of(buffer: Buffer) -> str:
+    return _digest(_streamed(buffer))
+
+
+def _digest(packs: Iterable[list[Streamed]]) -> str:
+    return ordered_fingerprint([one.sample for one in pack] for pack in packs)
 
 
 def _streamed(buffer: Buffer) -> Iterator[list[Streamed]]:

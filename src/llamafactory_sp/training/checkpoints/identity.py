@@ -15,7 +15,7 @@ from llamafactory_sp.data.stream.opening import FINGERPRINT_PREFIX
 from llamafactory_sp.data.stream.steps import Start
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
-from llamafactory_sp.training.checkpoints.record import RunIdentity, read_record
+from llamafactory_sp.training.checkpoints.record import Record, RunIdentity, read_record
 from llamafactory_sp.training.engines.deepspeed import read_deepspeed_config
 from llamafactory_sp.training.setup.layout import Layout
 
@@ -96,8 +96,9 @@ def _as_text(value: object) -> str:
     return "unset" if value is None else str(getattr(value, "value", value))
 
 
-def check_resumable(checkpoint: Path, run: RunIdentity, layout: Layout, *, ignore_data: bool) -> None:
-    saved = read_record(checkpoint).run
+def check_resumable(
+    checkpoint: Path, saved: RunIdentity, run: RunIdentity, layout: Layout, *, ignore_data: bool
+) -> None:
     problems = [*_state_differences(saved, run), *(() if ignore_data else _data_differences(saved, run))]
     if saved.world_size != run.world_size and saved.engine == run.engine and layout.world.rank == 0:
         is_shared = not layout.arguments.save_on_each_node
@@ -115,11 +116,8 @@ def cannot_resume(checkpoint: Path, problems: list[str]) -> UserError:
     return UserError("\n".join([f"{checkpoint} cannot be resumed:", *listed, start_from(checkpoint)]))
 
 
-def stream_start(checkpoint: Path | None, run: RunIdentity, *, ignore_data: bool) -> Start:
+def stream_start(checkpoint: Path, saved: Record, run: RunIdentity, *, ignore_data: bool) -> Start:
     """Even under `ignore_data_skip`, a stream keeps its place for as long as that means the same rows."""
-    if checkpoint is None:
-        return Start()
-    saved = read_record(checkpoint)
     if saved.run.data != run.data:
         logger.warning("The stream starts from its beginning, as %s was trained on other data.", checkpoint)
         return Start()

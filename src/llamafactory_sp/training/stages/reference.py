@@ -1,6 +1,6 @@
 """The reference model's log-probabilities: computed once before training, and kept with every checkpoint.
 
-Those of a stream cannot be, and are computed for each micro-batch.
+Those of a stream cannot be, and are computed for each micro-batch. The default reference is the model as it starts.
 """
 
 import gc
