@@ -4,12 +4,14 @@ import base64
 import csv
 import io
 import json
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from llamafactory_sp.config.options import DataOptions
+from llamafactory_sp.data.conversation import InvalidRow, UnusableRow
 from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.layouts import RowReader
 from tests.support.models import byte_tokenizer
@@ -144,9 +146,9 @@ FORMATS = {
 WITHOUT_TEXT = row(*ASKING[:2], ASKING[2] | {"content": None}, *ASKING[3:], ANSWER, tools=TOOLS)
 
 
-def read(written, side=None):
+def read(written):
     cells = RowReader(DatasetEntry(name="rows"), DataOptions(), "sft", holds_chats=True).cells(written)
-    return cells.conversation(side), cells
+    return cells.conversation(), cells
 
 
 def qwen(*rows, **options):
@@ -296,8 +298,9 @@ def test_a_broken_call_stays_as_context_and_the_rest_trains(bad):
 
 
 def test_a_broken_call_is_judged_as_the_rejected_answer_and_never_trained_alone():
-    conversation, _ = read({"prompt": "?", "chosen": CALLING, "rejected": broken()}, "rejected")
-    assert conversation.messages[-1].is_trained
+    chosen, rejected = qwen({"prompt": "?", "chosen": CALLING, "rejected": broken()}, stage="dpo").labelled()
+    assert '"arguments": {"x": "2"}}\n' in chosen[0]
+    assert '"arguments": {"x": 2}\n' in rejected[0]
     (skip,) = qwen(row(U("?"), broken())).report.skipped
     assert "no valid JSON" in skip.reason
 
@@ -306,3 +309,23 @@ def test_alpaca_cells_that_only_look_like_a_format_stay_text():
     dialogue = json.dumps([U("a"), A("b")])
     conversation, _ = read({"input": "Write a dialogue.", "output": dialogue})
     assert conversation.messages[-1].text == dialogue
+
+
+def damaged(value):
+    """Yield the value with each of its nodes in turn replaced by one of another type."""
+    yield from (None, 7, "x", [], {}, [7], ["x"], [{}], {"type": []})
+    if isinstance(value, list):
+        for place, item in enumerate(value):
+            yield from ([*value[:place], other, *value[place + 1 :]] for other in damaged(item))
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from (value | {key: other} for other in damaged(item))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_damaged_row_is_read_or_reported(name):
+    reader = RowReader(DatasetEntry(name="rows"), DataOptions(), "sft", holds_chats=True)
+    for written in damaged(FORMATS[name]):
+        with suppress(UnusableRow, InvalidRow):
+            assert reader.cells(written).conversation().messages[-1].role == "assistant"

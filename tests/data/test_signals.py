@@ -6,7 +6,9 @@ import pytest
 
 from llamafactory_sp import UserError
 from llamafactory_sp.data.stream.steps import counted_buffers
-from tests.support.data import Prepared
+from llamafactory_sp.tools.inspect import inspect
+from llamafactory_sp.training.options import parse_options
+from tests.support.data import Prepared, json_lines
 from tests.support.models import byte_tokenizer
 from tests.support.templates import A, Encoded, U, row
 
@@ -130,3 +132,13 @@ def test_a_tokenized_path_keeps_the_weights_and_says_so(prepare, data_options, t
         assert json.loads((folder / "llamafactory_sp.json").read_text())["format_version"] == version
     with pytest.raises(UserError, match="weight_column=None, not reward"):
         Prepared(data_options | {"tokenized_path": folder, "weight_column": "reward"})
+
+
+def test_inspect_counts_and_dumps_the_weights(data_options, tmp_path, capsys):
+    (tmp_path / "rows.jsonl").write_text(json_lines([EXCHANGE | {"weight": weight} for weight in (0.5, 1, 0)]))
+    inspect(parse_options(data_options | {"dataset": "rows.jsonl"}), tmp_path / "dump.jsonl")
+    assert "1 skipped, 1 weighted" in capsys.readouterr().out
+    assert [json.loads(line).get("weight") for line in (tmp_path / "dump.jsonl").read_text().splitlines()] == [
+        0.5,
+        None,
+    ]

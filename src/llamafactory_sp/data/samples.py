@@ -272,7 +272,7 @@ class Blocks:
         block = Sample(np.concatenate(input_ids), np.concatenate(labels), weight=weights[0])
         if len(set(weights)) == 1:
             return block
-        return block._replace(weight=np.repeat(np.float32(weights), [len(ids) for ids in input_ids]))
+        return block._replace(weight=np.repeat(np.array(weights, np.float32), [len(ids) for ids in input_ids]))
 
     def origin(self, index: int) -> tuple[str, int]:
         return self._texts.origin(_interval(self._text_edges, self._edges[index]))

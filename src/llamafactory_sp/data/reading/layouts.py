@@ -71,7 +71,9 @@ class Cells:
         structures = [cell for name in _EXCHANGE if isinstance(cell := cells.get(name), list | dict)]
         has_lists = any(reader.messages.are_messages([one] if isinstance(one, dict) else one) for one in structures)
         self._has_messages = has_lists or "messages" in cells or "prompt" not in reader.columns.candidates
-        self.notes = {f"have a column `{key}`, which is not used" for key in keys.doubtful if not is_empty(row[key])}
+        # An object under such a name is a request's setting, as in "thinking": {"type": "enabled"}.
+        unused = (key for key in keys.doubtful if not is_empty(row[key]) and not isinstance(row[key], dict))
+        self.notes = {f"have a column `{key}`, which is not used" for key in unused}
         self.media = column_media(cells)
         """Reading the conversation adds the media in its messages."""
 
@@ -79,13 +81,13 @@ class Cells:
         """Return the factor of the row's loss, if it has one. A row that is not to be learned is unusable."""
         if not self._keys.has_signals:
             return None
-        is_judged = self._columns.holds_chats and "chosen" not in self._cells
+        is_judged = self._columns.holds_chats and not self._cells.get("chosen")
         weights.refuse_if_unwanted(self._cells, self._keys.used, is_judged=is_judged)
         return weights.row_weight(self._cells, self._keys.used, self._columns.declared.get("weight"))
 
     def score_signs(self) -> dict[str, bool]:
         """Return whether its reward and the like are positive. A pair already says which answer is good."""
-        if not self._keys.has_signals or "chosen" in self._cells:
+        if not self._keys.has_signals or self._cells.get("chosen"):
             return {}
         return weights.score_signs(self._cells, self._keys.used)
 

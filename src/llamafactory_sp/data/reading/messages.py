@@ -196,9 +196,9 @@ def _dialect(entry: DatasetEntry, role_key: str, content_key: str, defaults: dic
 def _role(message: dict[str, object], dialect: _Dialect, number: int, awaits_reply: bool) -> str:
     written = message.get(dialect.role_key)
     if written is None:
+        present = ", ".join(str(key) for key, value in message.items() if value is not None)
         raise UnusableRow(
-            f"turn {number} has no `{dialect.role_key}`, only {', '.join(map(str, message))}; "
-            "check `tags` in dataset_info.json"
+            f"turn {number} has no `{dialect.role_key}`, only {present}; check `tags` in dataset_info.json"
         )
     name = str(written).strip().lower()
     # OpenAI's older word for a reply is other people's word for a call.

@@ -39,7 +39,7 @@ def row_weight(cells: Mapping[str, object], keys: Mapping[str, object], declared
     weight = _as_number(value)
     if weight is None or not abs(weight) <= MAX_WEIGHT:
         raise InvalidRow(
-            f"`{keys['weight']}` is {value!r:.40}, but a row's weight must be a number within ±{MAX_WEIGHT:,.0f}; "
+            f"`{keys['weight']}` is {value!r:.40}, but a weight is a number such as 0.5, within ±{MAX_WEIGHT:,.0f}; "
             f"if it means something else, set ignored_columns: {keys['weight']}"
         )
     if not weight:

@@ -75,7 +75,7 @@ def _request_messages(request: Fields) -> list[Any]:
     return messages if isinstance(messages, list) else [messages]
 
 
-def _answer(response: object) -> list[Any]:
+def _answer(response: Any) -> list[Any]:
     """Return the messages of the first answer in a response."""
     match response:
         case str() if response.startswith(("data:", "event:")):
@@ -111,7 +111,7 @@ def _with_prefill(messages: list[Any], answer: list[Any]) -> list[Any]:
     """If the request ends with the start of an answer, the response is the rest of that answer."""
     if not (messages and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant"):
         return messages + answer
-    parts = []
+    parts: list[object] = []
     for content in (messages[-1].get("content"), answer[0].get("content")):
         parts += content if isinstance(content, list) else [content or ""]
     return [*messages[:-1], messages[-1] | answer[0] | {"content": parts}, *answer[1:]]
