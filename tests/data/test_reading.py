@@ -127,14 +127,14 @@ def test_tool_arguments_that_differ_by_row_gain_no_nulls(prepare):
 
 def test_a_text_file_has_a_row_a_line(prepare):
     prepared = prepare("one\r\n\r\ntwo\r\n", "data.txt", {"columns": {"prompt": "text"}}, stage="pt", packing=False)
-    assert prepared.labelled() == ["one<|im_end|>", "two<|im_end|>"]
+    assert prepared.labelled() == ["one<|endoftext|>", "two<|endoftext|>"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("line", ["Паром уходит в девять часов.", "नमस्ते दुनिया नाव नौ बजे", "\x1b[31mred\x1b[0m"])
 def test_a_text_file_in_any_script_and_unicode_encoding(prepare, line, encoding):
     prepared = prepare(f"{line}\n{line}\n".encode(encoding), "data.txt", stage="pt", packing=False)
-    assert prepared.labelled() == [f"{line}<|im_end|>"] * 2
+    assert prepared.labelled() == [f"{line}<|endoftext|>"] * 2
 
 
 @pytest.mark.parametrize(("name", "text"), [("a.csv", as_csv()), ("a.json", ARRAY)])
