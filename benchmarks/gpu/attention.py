@@ -41,7 +41,7 @@ class Echo:
         return lambda: None
 
 
-def seconds(function, repeats=5):
+def seconds(function, repeats=3):
     """The median, after one call to warm up."""
     times = []
     for _ in range(repeats + 1):
@@ -97,8 +97,9 @@ def attention():
 
 def self_check():
     def check():
-        return choose_kernels("auto", HEADS, WORLD), choose_fused(Fused, sizes, WORLD)
+        return choose_kernels("auto", HEADS, WORLD), choose_fused(dense, sizes, WORLD)
 
+    dense = (Fused.HEAD, Fused.NORM, Fused.ROPE, Fused.ACTIVATION, Fused.MERGE, Fused.PROJECTION)
     sizes = Sizes(HEADS, CONFIG.hidden_size, CONFIG.vocab_size)
     print(f"  {seconds(check, repeats=1):.2f} s once compiled; fused: {', '.join(check()[1])}")
 

@@ -15,7 +15,8 @@ from benchmarks.harness import LLAMA_FACTORY, OURS, ROOT, TRL, UNSLOTH
 
 _SOURCE = zlib.crc32(b"".join(path.read_bytes() for path in sorted(ROOT.glob("src/**/*.py"))))
 RESULTS = FOLDER / f"{date.today()}-{socket.gethostname()}-{_SOURCE:x}"  # only these are fit to be compared
-WARM_UP, TIMED = 4, 16
+WARM_UP = 4
+TIMED = {"32k": 6, "varied": 16}  # steps of one length take alike
 LENGTHS = {"32k": (31 * K + 1, 32 * K), "varied": (2 * K, 32 * K)}
 CASES = [(model, lengths) for model in ("1.7b", "8b") for lengths in LENGTHS]
 # Dense bfloat16, in TFLOP/s. The first match counts.
@@ -27,6 +28,7 @@ SETTINGS = {
     "ours": {"default": OURS._replace(ranks=1)},
     "trl": {
         "checkpointed": _TRL,
+        "selective": _TRL.with_settings(activation_checkpointing_kwargs={"selective": True}),
         "kept": _TRL.with_settings(activation_checkpointing=False),
         "fa3": _TRL.with_settings(attention="kernels-community/flash-attn3"),
     },
@@ -60,7 +62,7 @@ def run_part(model, kind, trainer, setting):
         print("  It cannot start without a GPU.")
         return
     draws = random.Random(0)
-    lengths = [draws.randint(*LENGTHS[kind]) for _ in range(WARM_UP + TIMED)]
+    lengths = [draws.randint(*LENGTHS[kind]) for _ in range(WARM_UP + TIMED[kind])]
     if result := train(SETTINGS[trainer][setting], model, lengths):
         timed, seconds = lengths[WARM_UP:], sum(result.seconds[WARM_UP:])
         figures = {

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.integrations.sonicmoe import is_sonicmoe_loadable
 
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.attention.kernels.cudnn import CudnnKernel
@@ -62,7 +63,8 @@ def test_the_self_check_drops_nothing(caplog, dtype):
     heads = QWEN3_8B._replace(dtype=dtype)
     for preference in ("sdpa", *(name for name, one in BY_OPTION.items() if is_installed(one) and one.fits(heads))):
         assert PLAIN not in choose_kernels(preference, heads, WORLD)
-    assert choose_fused(Fused, Sizes(heads, 4096, 151_936), WORLD) == tuple(Fused)
+    wanted = tuple(work for work in Fused if work is not Fused.SONIC_MOE or is_sonicmoe_loadable())
+    assert choose_fused(wanted, Sizes(heads, 4096, 151_936), WORLD) == wanted
     assert "self-check" not in caplog.text
 
 

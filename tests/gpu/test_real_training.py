@@ -52,6 +52,15 @@ def test_a_step_matches_stock_transformers(run_options, settings):
     assert_step_matches_stock(options, ROWS, tolerance=0.05 if "bf16" in settings else 1e-5)
 
 
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_float16_follows_the_stock_curve(run_options, engine):
+    options = run_options | PLAIN_SGD | ENGINES[engine] | {"learning_rate": 0.05, "disable_shuffling": True}
+    rows = token_rows((120, 100), (110, 100), (100, 100))
+    train(options | {"fp16": True}, rows)
+    expected = stock_sgd_losses(load_stock(options["model_name_or_path"]), [[row] for row in rows], 0.05)
+    assert logged(options, "loss") == pytest.approx(expected, rel=1e-3)
+
+
 def test_blocks_that_are_large_enough_for_cudnn(run_options):
     options, rows = (
         run_options | ONE_REVEALING_STEP | {"bf16": True, "flash_attn": "sdpa", "cutoff_len": 9000},
