@@ -3,9 +3,11 @@
 import base64
 import json
 import shutil
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import yaml
 from transformers import AutoTokenizer
@@ -96,18 +98,39 @@ def test_other_forms_of_the_tokenizer_are_copied_unless_they_are_stale(base, cha
     assert companions.read_companions(options, tokenizer).keys() & {"tokenizer.model", "tekken.json"} == kept
 
 
-def test_the_files_of_a_hub_model_are_fetched_at_the_revision_that_was_loaded(tmp_path, monkeypatch):
-    repository, commit = tmp_path / "models--harbour--pilot", "a" * 40
-    (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
+@pytest.fixture
+def snapshot(tmp_path, monkeypatch):
+    """The folder in which the Hub's cache holds harbour/pilot. The Hub itself is never asked."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    folder = tmp_path / "models--harbour--pilot" / "snapshots" / ("a" * 40)
+    folder.mkdir(parents=True)
+    (folder.parents[1] / "refs").mkdir()
+    (folder.parents[1] / "refs" / "main").write_text(folder.name)
+    return folder
+
+
+def test_an_adapter_from_the_hub_brings_its_rope_and_its_tokenizer(tiny_model, snapshot):
+    options = ModelOptions(model_name_or_path=str(tiny_model()))
+    rope = {"rope_type": "default", "rope_theta": 5e6}
+    changes = {"format_version": 1, "rope_parameters": rope, "max_position_embeddings": 4096}
+    (snapshot / "base_model_changes.json").write_text(json.dumps(changes))
+    load_tokenizer(replace(options, add_tokens=("<a>",)), ()).save_pretrained(snapshot)
+    (absent := snapshot.parents[1] / ".no_exist" / snapshot.name).mkdir(parents=True)
+    (absent / "config.json").touch()  # how the cache notes a file that the repository lacks
+    assert load_config(options, ["harbour/pilot"], 8).rope_parameters == rope
+    assert "<a>" in load_tokenizer(options, ["harbour/pilot"]).vocab
+
+
+def test_the_files_of_a_hub_model_are_fetched_at_the_revision_that_was_loaded(snapshot, tmp_path, monkeypatch):
     (snapshot / "config.json").write_text("{}")
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
 
     def download(name, *, revision, **settings):
-        (repository / "snapshots" / revision / "LICENSE").write_text(name)
+        (snapshot.with_name(revision) / "LICENSE").write_text(name)
 
-    monkeypatch.setattr(companions, "snapshot_download", download)
     options = ModelOptions(model_name_or_path="harbour/pilot", cache_dir=str(tmp_path))
+    assert companions.read_companions(options, None) == {}  # offline
+    monkeypatch.setattr(companions, "snapshot_download", download)
     assert companions.read_companions(options, None) == {"LICENSE": b"harbour/pilot"}
 
 
@@ -195,3 +218,12 @@ def test_a_mistral_with_only_tekken_trains_and_is_saved_with_its_tokens(tiny_mod
     llamafactory_sp.train(run_options | {"model_name_or_path": str(base), "template": "mistral"}, train_dataset=rows)
     saved = AutoTokenizer.from_pretrained(tmp_path / "out")
     assert (saved.encode("H"), saved.eos_token_id, len(saved)) == ([1, 6 + ord("H")], 2, 262)
+
+
+@pytest.mark.sweep
+def test_train_takes_the_saved_options_and_gives_the_same_weights(run_options, tmp_path):
+    (tmp_path / "rows.jsonl").write_text(json.dumps(ROWS[0]))
+    llamafactory_sp.train(run_options | {"dataset": str(tmp_path / "rows.jsonl"), "learning_rate": 0.01})
+    assert main(["train", str(tmp_path / "out" / RESOLVED_CONFIG), f"output_dir={tmp_path / 'again'}"]) == 0
+    first, second = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("out", "again"))
+    assert first == second

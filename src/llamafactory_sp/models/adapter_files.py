@@ -2,12 +2,14 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import peft
 from peft import LoraConfig, load_peft_weights
 from torch import Tensor, nn
+from transformers.utils import cached_file
 
 from llamafactory_sp.models.expert_adapters import stack_settings, stack_weights
 from llamafactory_sp.models.turned_adapters import turn_back
@@ -23,6 +25,13 @@ class Adapter(NamedTuple):
     settings: LoraConfig
     weights: dict[str, Tensor]
     is_as_stored: bool
+
+
+def adapter_file(adapter: str, name: str) -> Path | None:
+    """Return one of the files of an adapter in a folder or on the Hub, or None if it has no such file."""
+    with suppress(OSError, ValueError):  # the second is for a name that no repository could have
+        return Path(str(cached_file(adapter, name)))
+    return None
 
 
 def read_adapter(model: nn.Module, name: str) -> Adapter:
@@ -47,7 +56,7 @@ def read_adapter(model: nn.Module, name: str) -> Adapter:
         for patterns in ("rank_pattern", "alpha_pattern"):
             setattr(settings, patterns, {places.of(key): value for key, value in getattr(settings, patterns).items()})
     # Ours never need it, though one that continued an old adapter states that one's version of PEFT.
-    is_ours = Path(name, BASE_CHANGES).is_file()
+    is_ours = adapter_file(name, BASE_CHANGES) is not None
     turned = {} if is_ours else turn_back(model, settings, weights, PREFIX)
     if turned:
         settings.peft_version = peft.__version__

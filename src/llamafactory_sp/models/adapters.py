@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.errors import UserError, first_line
-from llamafactory_sp.models.adapter_files import BASE_CHANGES, PREFIX, Adapter, read_adapter
+from llamafactory_sp.models.adapter_files import BASE_CHANGES, PREFIX, Adapter, adapter_file, read_adapter
 from llamafactory_sp.models.anatomy import Model, token_layers
 
 logger = logging.getLogger(__name__)
@@ -40,8 +40,8 @@ def save_base_changes(model: Model, folder: Path) -> None:
 def read_base_changes(adapters: Sequence[str]) -> dict[str, Any]:
     """Empty for adapters from other tools."""
     changes: dict[str, Any] = {}
-    for path in (Path(adapter, BASE_CHANGES) for adapter in adapters):
-        if path.is_file():
+    for adapter in adapters:
+        if path := adapter_file(adapter, BASE_CHANGES):
             changes |= read_json_object(path)
             if changes.get("format_version") != _FORMAT_VERSION:
                 raise UserError(f"{path} comes from a newer llamafactory-sp. Upgrade to use this adapter.")
@@ -124,7 +124,8 @@ def merge_adapters(model: PreTrainedModel, names: Sequence[str]) -> PreTrainedMo
 
 def _merge_adapter(model: PreTrainedModel, name: str) -> PreTrainedModel:
     """Tied embeddings stay tied, unless the adapter makes them differ from the head."""
-    embedding, head = token_layers(model)
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     was_tied = head.weight is embedding.weight
     if was_tied:
         # An adapter on one of a tied pair must not be merged into the other.
@@ -132,7 +133,8 @@ def _merge_adapter(model: PreTrainedModel, name: str) -> PreTrainedModel:
     adapted = load_adapter(model, name)
     _state_tie(model, is_tied=False)  # or PEFT would take that copy for a lost tie, and warn
     model = adapted.merge_and_unload()
-    embedding, head = token_layers(model)
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     if was_tied and head.weight.equal(embedding.weight):
         head.weight = embedding.weight
     elif was_tied:

@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -20,6 +21,7 @@ from llamafactory_sp.data.media.processor import MediaProcessor
 from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.errors import UserError, counted, first_line
 from llamafactory_sp.families import family_of
+from llamafactory_sp.models.adapter_files import adapter_file
 from llamafactory_sp.models.adapters import apply_base_changes, read_base_changes
 from llamafactory_sp.models.anatomy import with_head_exposed
 from llamafactory_sp.models.conversions import converting_by_whole_shapes, forget_unused_conversions
@@ -60,8 +62,10 @@ def _predicts_tokens(config: PreTrainedConfig) -> bool:
 
 def load_tokenizer(options: ModelOptions, adapters: Sequence[str]) -> PreTrainedTokenizerFast:
     """An adapter's own if it has one, since it may have learned added tokens."""
-    saved = [name for name in adapters if Path(name, "tokenizer.json").is_file()]
-    tokenizer = _read_tokenizer(saved[-1], options) if saved else published_tokenizer(options)
+    saved = [name for name in adapters if adapter_file(name, "tokenizer.json")]
+    if saved:
+        options = replace(options, model_name_or_path=saved[-1], model_revision="main")
+    tokenizer = published_tokenizer(options)
     if not isinstance(tokenizer, PreTrainedTokenizerFast) or tokenizer.vocab_size <= len(tokenizer.all_special_tokens):
         raise UserError(f"{options.model_name_or_path} has no usable tokenizer. Add its tokenizer.json to the folder.")
     tokenizer.add_tokens(list(options.add_tokens))
@@ -70,11 +74,8 @@ def load_tokenizer(options: ModelOptions, adapters: Sequence[str]) -> PreTrained
 
 
 def published_tokenizer(options: ModelOptions) -> PreTrainedTokenizerFast:
-    """Return the base model's tokenizer, without anything that the options add."""
-    return _read_tokenizer(options.model_name_or_path, options)
-
-
-def _read_tokenizer(name: str, options: ModelOptions) -> PreTrainedTokenizerFast:
+    """Return the model's tokenizer, without anything that the options add."""
+    name = options.model_name_or_path
     with _explained("tokenizer", options):
         # With mistral-common installed, transformers would pick its tokenizer, which takes no template and no tokens.
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, mistral_format=False, **_hub_settings(options))
@@ -85,8 +86,8 @@ def _read_tokenizer(name: str, options: ModelOptions) -> PreTrainedTokenizerFast
             # Without a tokenizer_config.json, only this conversion says which tokens start and end a text.
             tokenizer = convert_tekken_tokenizer(vocabulary, tokenizer.chat_template)
             tokenizer.name_or_path = name
-            tokenizer.add_bos_token = True
-    return tokenizer
+            tokenizer.add_bos_token = True  # type: ignore[misc]  # mypy misses the setter
+    return cast(PreTrainedTokenizerFast, tokenizer)
 
 
 def load_processor(

@@ -50,7 +50,7 @@ def choose_targets(model: PreTrainedModel, lora: LoraOptions, vision: VisionOpti
         if _last_step(name) in barred:
             raise UserError(f"PEFT puts no adapter on {name} in {model.config.model_type}. Remove it from lora_target.")
     parts = Parts(model)
-    layers = {
+    layers: dict[str, nn.Module] = {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D | nn.Embedding)

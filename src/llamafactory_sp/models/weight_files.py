@@ -16,8 +16,13 @@ def weight_files(options: ModelOptions, *, downloads: bool = False) -> list[Path
     """Return the files that `from_pretrained` reads."""
 
     def fetch(names: list[str]) -> list[Path]:
-        settings = {"revision": options.model_revision, "cache_dir": options.cache_dir}
-        paths = cached_files(options.model_name_or_path, names, local_files_only=not downloads, **settings)
+        paths = cached_files(
+            options.model_name_or_path,
+            names,
+            revision=options.model_revision,
+            cache_dir=options.cache_dir,
+            local_files_only=not downloads,
+        )
         return [Path(path) for path in paths or names]
 
     def find(name: str) -> Path | None:
@@ -36,7 +41,7 @@ def weight_files(options: ModelOptions, *, downloads: bool = False) -> list[Path
 
 def stored_tensors(options: ModelOptions, device: str) -> dict[str, Tensor]:
     """Return the tensors as the files hold them. For the meta device, only the files' headers are read."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path in weight_files(options, downloads=True):
         tensors |= load_state_dict(path, device)
     return tensors

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMix
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.config.resolved import RESOLVED_CONFIG, resolved_yaml
-from llamafactory_sp.models.adapter_files import read_adapter
+from llamafactory_sp.models.adapter_files import adapter_file, read_adapter
 from llamafactory_sp.models.adapters import save_base_changes
 from llamafactory_sp.models.anatomy import Model, without_adapter
 from llamafactory_sp.models.expert_adapters import store_by_expert
@@ -125,8 +125,9 @@ def _config_of_run(options: Options) -> dict[str, bytes]:
 
 def _config_of_adapter(options: Options) -> dict[str, bytes]:
     """An export carries the options that its last adapter was trained with, if that is one of ours."""
-    paths = (Path(adapter, RESOLVED_CONFIG) for adapter in options.lora.adapter_name_or_path[-1:])
-    return {path.name: path.read_bytes() for path in paths if path.is_file()}
+    adapters = options.lora.adapter_name_or_path
+    path = adapter_file(adapters[-1], RESOLVED_CONFIG) if adapters else None
+    return {RESOLVED_CONFIG: path.read_bytes()} if path else {}
 
 
 def _frozen_in_adapter(model: PeftModel, options: Options) -> State:

@@ -22,7 +22,7 @@ def with_targets_of(checkpoint: Path | None, options: Options, config: PreTraine
         names = file.keys()
     adapted_steps = {step for name in names if ".lora_" in name for step in name.split(".")}
     if _mentions_experts(config) and "experts" not in adapted_steps:
-        targets = LoraConfig.from_pretrained(str(checkpoint)).target_modules
+        targets = LoraConfig.from_pretrained(str(checkpoint)).target_modules or ()
         options = replace(options, lora=replace(lora, lora_target=tuple(sorted(targets))))
     if adapted_steps.isdisjoint(family_of(config).projectors):
         options = replace(options, vision=replace(options.vision, freeze_multi_modal_projector=True))
