@@ -407,6 +407,16 @@ def test_dpo_says_when_its_reference_lacks_the_adapter(dpo, tmp_path, caplog, is
     assert (logged(options, "loss") == pytest.approx([math.log(2)], abs=1e-4)) == is_new
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("engine", ["ddp", *SHARDING])
+def test_dpo_trains_an_adapter_on_experts_against_the_base(dpo, tiny_model, engine):
+    options = dpo | ENGINES[engine] | PLAIN_SGD | {"model_name_or_path": str(tiny_model("mixtral"))}
+    train(options | {"learning_rate": 0.01}, PAIRS[:1] * 2)
+    first, second = logged(options, "loss")
+    assert first == pytest.approx(math.log(2), abs=1e-4)
+    assert second < first
+
+
 def test_dpo_in_bfloat16_has_the_same_losses_under_fsdp(dpo):
     curves = []
     for engine in ("ddp", "fsdp2"):

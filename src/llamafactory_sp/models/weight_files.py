@@ -1,7 +1,6 @@
 """The files that hold a model's weights."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 
 from torch import Tensor
@@ -25,10 +24,14 @@ def weight_files(options: ModelOptions, *, downloads: bool = False) -> list[Path
         )
         return [Path(path) for path in paths or names]
 
+    failures: list[OSError] = []
+
     def find(name: str) -> Path | None:
-        with suppress(OSError):
+        try:
             return fetch([name])[0]
-        return None
+        except OSError as error:
+            failures.append(error)
+            return None
 
     for name in (SAFE_WEIGHTS_NAME, WEIGHTS_NAME):
         if whole := find(name):
@@ -36,7 +39,7 @@ def weight_files(options: ModelOptions, *, downloads: bool = False) -> list[Path
         if index := find(f"{name}.index.json"):
             parts = json.loads(index.read_bytes())["weight_map"].values()
             return fetch(sorted(set(parts)))
-    raise OSError(f"it has no {SAFE_WEIGHTS_NAME}")
+    raise failures[0]  # which tells a missing file from a failed download
 
 
 def stored_tensors(options: ModelOptions, device: str) -> dict[str, Tensor]:
