@@ -12,6 +12,8 @@ WITH_TOWER = {"freeze_vision_tower": False, "freeze_multi_modal_projector": Fals
 # The options, and the ranks that form one group.
 METHODS = {"lora": ({"finetuning_type": "lora"}, 2), "full": (IN_FULL, 8)}
 EACH_METHOD = pytest.mark.parametrize("method", ["lora", swept("full")])
+# The sweep runs every family's self-checks. These have the kinds of heads, experts and recurrent layers between them.
+SELF_CHECKED = ("gemma4_text", "gpt_oss", "qwen3_next", "nemotron_h")
 
 
 @EACH_METHOD
@@ -29,7 +31,8 @@ def test_a_text_family(tmp_path, family, method):
         options["tiled_mlp"] = False  # which the run would turn on, and whose launches grow with the tokens
         if method == "full":  # with all 256, the host must find room for a tensor of 28 GiB
             save_model(tmp_path, family, n_routed_experts=32)
-    options, run = trace_two_steps(tmp_path, options, text_rows(lengths), ranks)
+    self_checks = method == "full" or family in SELF_CHECKED
+    options, run = trace_two_steps(tmp_path, options, text_rows(lengths), ranks, self_checks=self_checks)
     assert_fit_for_a_gpu(run)
     assert_peak_is_planned(options, run, ranks)
 
@@ -44,6 +47,6 @@ def test_a_vision_family(tmp_path, family, method):
     # Both steps must leave flash a remainder beside cuDNN. With these families' images, 6,000 happens to leave none.
     shorter = 6020 if family.startswith(("glm4v", "qwen2")) else 6000
     rows = image_rows(tmp_path, [(504, 2 * ranks, shorter * ranks), (756, 2 * ranks, 12000 * ranks)])
-    options, run = trace_two_steps(tmp_path, options, rows, ranks)
+    options, run = trace_two_steps(tmp_path, options, rows, ranks, self_checks=method == "full")
     assert_fit_for_a_gpu(run)
     assert_peak_is_planned(options, run, ranks)

@@ -8,6 +8,7 @@ import pytest
 import yaml
 from safetensors import safe_open
 
+from tests.support.sweep import swept
 from tests.support.traced import save_model, text_rows, trace
 from tests.support.traced.cuda import TOTAL_BYTES
 
@@ -19,15 +20,18 @@ needs_liger = pytest.mark.skipif(not find_spec("liger_kernel"), reason="needs li
 
 def last_step(folder, settings, lengths=(16384, 16384), model_type="qwen3", ranks=1, **config):
     options = {"model_name_or_path": save_model(folder, model_type, **config)} | settings
-    return trace(options, text_rows(lengths), ranks=ranks).steps[-1]
+    return trace(options, text_rows(lengths), ranks=ranks, self_checks=False).steps[-1]
 
 
-def test_the_readmes_config_runs_from_start_to_end(tmp_path):
+@pytest.mark.parametrize("changes", [{"max_steps": 1}, swept({})], ids=["one step", "as it is"])
+def test_the_readmes_config_runs_from_start_to_end(tmp_path, changes):
     blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     (options,) = [yaml.safe_load(block) for block in blocks if "Qwen/Qwen3-8B" in block]
     model = save_model(tmp_path / "model", "qwen3", num_hidden_layers=36, max_position_embeddings=40960)
     Path(model, "chat_template.jinja").write_text(CHAT_TEMPLATE)
-    run = trace(options | {"model_name_or_path": model, "output_dir": str(tmp_path / "out")}, ranks=2, saves=True)
+    run = trace(
+        options | changes | {"model_name_or_path": model, "output_dir": str(tmp_path / "out")}, ranks=2, saves=True
+    )
     assert "21,823,488 of 8,212,558,848 are trained" in run.log
     assert "goes on without" not in run.log
     assert run.steps
@@ -38,7 +42,7 @@ def test_the_readmes_config_runs_from_start_to_end(tmp_path):
 
 def test_spare_memory_spares_products_and_a_longer_sample_still_fits(tmp_path):
     options = {"model_name_or_path": save_model(tmp_path, "qwen3", num_hidden_layers=6), "tiled_mlp": False}
-    _, recomputing, keeping, longer = trace(options, text_rows([131072] * 3 + [262144])).steps
+    _, recomputing, keeping, longer = trace(options, text_rows([131072] * 3 + [262144]), self_checks=False).steps
     spared_operations = recomputing.flops("product") - keeping.flops("product")
     # A kept value takes 2 bytes, and spares 2 x 4,096 operations. Whole layers would spare little over half of that.
     assert spared_operations / (keeping.peak_bytes - recomputing.peak_bytes) > 4000

@@ -29,9 +29,9 @@ SETTINGS = {
 LENGTHS = [16384, 32768]
 
 
-def check(folder, settings, rows=None, model_type="qwen3", ranks=2, **allowances):
+def check(folder, settings, rows=None, model_type="qwen3", ranks=2, self_checks=False, **allowances):
     options = {"model_name_or_path": save_model(folder, model_type)} | settings
-    options, run = trace_two_steps(folder, options, rows or text_rows(LENGTHS), ranks)
+    options, run = trace_two_steps(folder, options, rows or text_rows(LENGTHS), ranks, self_checks=self_checks)
     assert_fit_for_a_gpu(run, **allowances)
     assert_peak_is_planned(options, run, ranks)
     return run
@@ -45,7 +45,7 @@ def test_an_engine(tmp_path, engine, method):
     may_wait = ("zero/",) if "deepspeed" in settings else ()
     if engine == "fsdp2_offload":  # it waits for its gradients to reach the host, as the backward pass ends
         may_wait = ("_fully_shard/_fsdp_param_group.py",)
-    check(tmp_path, settings, may_wait=may_wait)
+    check(tmp_path, settings, self_checks=method == "lora" or engine == "zero3", may_wait=may_wait)
 
 
 @pytest.mark.parametrize("engine", ["ddp", swept("zero2"), swept("zero3"), swept("fsdp2")])
@@ -56,7 +56,7 @@ def test_trained_experts_with_their_balancing_loss(tmp_path, engine):
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_saver_or_a_mode(tmp_path, name):
-    check(tmp_path, SETTINGS[name], has_tiles=name == "tiled_mlp")
+    check(tmp_path, SETTINGS[name], self_checks=name in ("ulysses", "fp16"), has_tiles=name == "tiled_mlp")
 
 
 @pytest.mark.sweep

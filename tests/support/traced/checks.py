@@ -21,12 +21,12 @@ _AFTER_THE_FIRST_STEP = ("optim/", "utils/nvtx.py")
 _IN_THE_LAST_STEP = ("transformers/trainer_pt_utils.py",)
 
 
-def trace_two_steps(folder, options, rows, ranks):
+def trace_two_steps(folder, options, rows, ranks, *, self_checks=True):
     """Returns the options and their run. The second half of the rows should be about twice as large as the first."""
     dataset = folder / "rows.jsonl"
     dataset.write_text("".join(json.dumps(row) + "\n" for row in rows))
     options = DEFAULTS | {"dataset": str(dataset), "cutoff_len": 2**17, "sequence_parallel_size": ranks} | options
-    run = trace(options, ranks=ranks)
+    run = trace(options, ranks=ranks, self_checks=self_checks)
     assert len(run.steps) == 2
     return options, run
 

@@ -35,21 +35,25 @@ class _LastStepEnded(BaseException):
     pass
 
 
-def trace(options, rows=None, *, ranks=1, saves=False, timeout=TIMEOUT):
+def trace(options, rows=None, *, ranks=1, saves=False, self_checks=True, timeout=TIMEOUT):
     """Trains on the rows in their order, with `options` over DEFAULTS. Unless it `saves`, it ends after the last step.
 
-    Without rows, the options are taken as they are.
+    Without rows, the options are taken as they are. Without `self_checks`, fast code counts as fit untried. They take
+    a third of a trace's time or more, and on this card they only show that they can run at the model's sizes.
     """
     if rows is not None:
         longest = max((len(row["input_ids"]) for row in rows if "input_ids" in row), default=2048)
         options = DEFAULTS | {"cutoff_len": longest} | options
     with tempfile.TemporaryDirectory() as folder:
-        return on_the_card(_train, {"output_dir": folder} | options, rows, ranks, saves, timeout=timeout)
+        return on_the_card(_train, {"output_dir": folder} | options, rows, ranks, saves, self_checks, timeout=timeout)
 
 
-def _train(card, options, rows, ranks, saves):
+def _train(card, options, rows, ranks, saves, self_checks=True):
     import llamafactory_sp
+    from llamafactory_sp.devices import self_check
 
+    if not self_checks:
+        self_check._failure = lambda check, device: None
     if ranks > 1 or options.get("deepspeed") or options.get("fsdp"):
         join_ranks(ranks)
     log = io.StringIO()
