@@ -398,13 +398,13 @@ def dpo(run_options):
     return run_options | {"stage": "dpo", "finetuning_type": "lora", "overwrite_output_dir": True}
 
 
-@pytest.mark.parametrize("is_new", [False, swept(True)])
-def test_dpo_says_when_its_reference_lacks_the_adapter(dpo, tmp_path, caplog, is_new):
+@pytest.mark.sweep
+@pytest.mark.parametrize("is_new", [False, True])
+def test_dpos_reference_has_the_adapter_whether_it_is_continued_or_merged(dpo, tmp_path, is_new):
     adapter = str(save_adapter(dpo["model_name_or_path"], tmp_path / "adapter"))
     options = dpo | {"adapter_name_or_path": adapter, "create_new_adapter": is_new, "max_steps": 1}
     llamafactory_sp.train(options, train_dataset=PAIRS)
-    assert ("set create_new_adapter: true" in caplog.text) != is_new
-    assert (logged(options, "loss") == pytest.approx([math.log(2)], abs=1e-4)) == is_new
+    assert logged(options, "loss") == pytest.approx([math.log(2)], abs=1e-4)
 
 
 @pytest.mark.sweep
