@@ -32,7 +32,7 @@ def prepare(path):
     """Seconds, and the growth in MiB of the memory that is not a mapped file."""
     from llamafactory_sp.data.prepare import prepare_data
     from llamafactory_sp.distributed.world import World
-    from llamafactory_sp.models.description import describe_model
+    from llamafactory_sp.models.loading.description import describe_model
     from llamafactory_sp.training.options import parse_options
     from llamafactory_sp.training.stages import STAGES
 
@@ -78,7 +78,7 @@ def in_new_process(function, *args):
 
 
 def time_packing():
-    from llamafactory_sp.data.packing import Packs
+    from llamafactory_sp.data.batching.packing import Packs
 
     lengths = np.random.default_rng(0).lognormal(5.5, 0.8, 1_000_000).clip(1, 4096).astype(int)
     for capacity in (8192, 131072):
@@ -91,8 +91,8 @@ def time_grouping():
     """Of rows about documents under one system prompt, 16 to a document and shuffled."""
     import pyarrow as pa
 
-    from llamafactory_sp.data.packing import Packs
-    from llamafactory_sp.data.samples import SampleTable, Selection
+    from llamafactory_sp.data.batching.packing import Packs
+    from llamafactory_sp.data.samples.sample import SampleTable, Selection
 
     for count in (100_000, 1_000_000):
         draw = partial(np.random.default_rng(0).integers, dtype=np.int32)

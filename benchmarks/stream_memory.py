@@ -24,11 +24,11 @@ def proportional_memory():
 
 def stream_once(path):
     """The tokens of one pass, and the growth of memory in MiB."""
+    from llamafactory_sp.data.batching.sampler import StepSampler
     from llamafactory_sp.data.prepare import prepare_data
-    from llamafactory_sp.data.sampler import StepSampler
     from llamafactory_sp.data.stream.steps import Start
     from llamafactory_sp.distributed.world import World
-    from llamafactory_sp.models.description import describe_model
+    from llamafactory_sp.models.loading.description import describe_model
     from llamafactory_sp.training.options import parse_options
     from llamafactory_sp.training.stages import STAGES
 

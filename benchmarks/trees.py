@@ -51,8 +51,8 @@ def race(name, rows):
 
 def unshared():
     """Such samples get the same plan either way, so the search is all that is added. Steps vary by far more."""
-    from llamafactory_sp.data.samples import Sample
-    from llamafactory_sp.data.shards import ShardBuilder
+    from llamafactory_sp.data.batching.shards import ShardBuilder
+    from llamafactory_sp.data.samples.sample import Sample
     from llamafactory_sp.sharding.planner import Planner
 
     header = sample(3, 0)["input_ids"]

@@ -9,13 +9,13 @@ from pathlib import Path
 from transformers import AutoConfig
 
 from llamafactory_sp.tools.plan import job_of
+from llamafactory_sp.training.estimate.hardware import CARDS, GIB, Cluster
+from llamafactory_sp.training.estimate.job import Job
+from llamafactory_sp.training.estimate.memory import Memory
+from llamafactory_sp.training.estimate.search import Choice, fastest, longest_reach
+from llamafactory_sp.training.estimate.speed import seconds_per_step
+from llamafactory_sp.training.estimate.workload import EqualSamples
 from llamafactory_sp.training.options import parse_options
-from llamafactory_sp.training.planning.hardware import CARDS, GIB, Cluster
-from llamafactory_sp.training.planning.job import Job
-from llamafactory_sp.training.planning.memory import Memory
-from llamafactory_sp.training.planning.search import Choice, fastest, longest_reach
-from llamafactory_sp.training.planning.speed import seconds_per_step
-from llamafactory_sp.training.planning.workload import EqualSamples
 
 PAGE = Path(__file__).parent.parent / "docs" / "planning.md"
 MARK = "<!-- `make docs` generates the rest of this page. -->"

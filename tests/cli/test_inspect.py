@@ -4,8 +4,8 @@ import json
 import pytest
 
 from llamafactory_sp.cli.main import main
-from llamafactory_sp.data import chats
-from llamafactory_sp.data.trees import join_paths
+from llamafactory_sp.data.samples import chats
+from llamafactory_sp.data.samples.trees import join_paths
 from tests.support.data import chat, json_lines
 
 

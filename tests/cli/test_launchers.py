@@ -137,7 +137,7 @@ def test_a_loader_worker_survives_a_stop_signal_while_it_starts(job, monkeypatch
 def test_loader_workers_do_not_hold_up_the_exit(job):
     script = (
         "import llamafactory_sp, sys\n"
-        "from llamafactory_sp.data.batches import ShardLoader\n"
+        "from llamafactory_sp.data.batching.loader import ShardLoader\n"
         "kept, start = [], ShardLoader.__iter__\n"
         "ShardLoader.__iter__ = lambda loader: kept.append(start(loader)) or kept[-1]\n"
         "llamafactory_sp.train(sys.argv[1])"

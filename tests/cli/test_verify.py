@@ -6,7 +6,7 @@ from transformers import AutoConfig
 
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.cli.main import main
-from llamafactory_sp.models import masks
+from llamafactory_sp.models.forward import masks
 from llamafactory_sp.sharding.mask import CAUSAL
 from llamafactory_sp.training.engines import deepspeed
 from llamafactory_sp.training.trainer import ShardTrainer

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from llamafactory_sp.config.options import DataOptions
-from llamafactory_sp.data.conversation import InvalidRow, UnusableRow
+from llamafactory_sp.data.conversations.conversation import InvalidRow, UnusableRow
 from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.layouts import RowReader
 from tests.support.models import byte_tokenizer

@@ -18,11 +18,11 @@ import pytest
 
 from llamafactory_sp import UserError
 from llamafactory_sp.config.options import DataOptions
-from llamafactory_sp.data import cache, folders
-from llamafactory_sp.data.parts import parts_of
 from llamafactory_sp.data.reading import arrow_rows, csv_rows, json_rows, lines, row
 from llamafactory_sp.data.reading.catalog import find_dataset
+from llamafactory_sp.data.reading.parts import parts_of
 from llamafactory_sp.data.reading.sources import open_source
+from llamafactory_sp.data.storage import cache, folders
 from tests.support.data import Prepared, chat, json_lines, save, save_texts
 
 CARD = """---

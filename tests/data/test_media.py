@@ -13,12 +13,12 @@ from torch.utils._pytree import tree_leaves
 
 from llamafactory_sp import UserError
 from llamafactory_sp.config.options import VisionOptions
-from llamafactory_sp.data.conversation import InvalidRow
+from llamafactory_sp.data.batching.shards import ShardBuilder
+from llamafactory_sp.data.conversations.conversation import InvalidRow
 from llamafactory_sp.data.media import files
 from llamafactory_sp.data.media.files import decode_image
 from llamafactory_sp.data.media.item import from_columns, to_columns
 from llamafactory_sp.data.media.processor import Piece
-from llamafactory_sp.data.shards import ShardBuilder
 from llamafactory_sp.sharding.planner import Planner
 from tests.support.data import Prepared, chat, json_lines
 from tests.support.vision import noise, save_images, save_video

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from llamafactory_sp import UserError
-from llamafactory_sp.data import chats, labelling
+from llamafactory_sp.data.samples import chats, labelling
 from llamafactory_sp.data.templates.table import MODEL_TEMPLATE_NAMES
 from tests.data.oracle.every_template import CASES, digest, marking_tokenizer, rows_for
 from tests.support.data import ORACLE, Prepared

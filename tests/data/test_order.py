@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamafactory_sp.data.packing import Packs
-from llamafactory_sp.data.sampler import StepSampler
+from llamafactory_sp.data.batching.packing import Packs
+from llamafactory_sp.data.batching.sampler import StepSampler
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=80))

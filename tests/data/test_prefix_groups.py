@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from llamafactory_sp import UserError
-from llamafactory_sp.data.packing import Packs
-from llamafactory_sp.data.samples import Sample
+from llamafactory_sp.data.batching.packing import Packs
+from llamafactory_sp.data.samples.sample import Sample
 from llamafactory_sp.training.options import parse_options
 from tests.support.data import Prepared, chat, json_lines
 from tests.support.templates import A, S, U, row, thinking

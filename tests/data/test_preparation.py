@@ -20,7 +20,8 @@ from transformers import AutoTokenizer
 
 from llamafactory_sp import UserError
 from llamafactory_sp.config.options import DataOptions
-from llamafactory_sp.data import cache, encoding, mixing
+from llamafactory_sp.data.samples import encoding, mixing
+from llamafactory_sp.data.storage import cache
 from tests.support.data import Prepared, chat, json_lines
 from tests.support.ranks import join_cpu_world, run_ranks, this_rank
 

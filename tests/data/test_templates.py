@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from llamafactory_sp import UserError
 from llamafactory_sp.cli.main import main
+from llamafactory_sp.data.conversations.thoughts import KNOWN_MARKERS
 from llamafactory_sp.data.templates import text_encoder
 from llamafactory_sp.data.templates.table import TEMPLATES
 from tests.support.data import ORACLE, Prepared, chat, json_lines
@@ -243,3 +244,8 @@ def test_text_is_never_taken_for_a_template(prepare, with_chat_template, own):
     assert prepared.labelled()[0].rstrip() == f"{text}<|im_end|>"
     assert prepared.samples()[0][0].count(prepared.tokenizer.convert_tokens_to_ids("<|im_end|>")) == 2
     assert not list(prepared.report.warnings())
+
+
+def test_the_readers_know_the_thought_markers_of_every_template():
+    markers = {tuple(marker.strip() for marker in template.thought) for template in TEMPLATES.values()}
+    assert markers == set(KNOWN_MARKERS)

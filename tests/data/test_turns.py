@@ -2,7 +2,7 @@
 
 import pytest
 
-from llamafactory_sp.data.conversation import Conversation, Message, ToolCall
+from llamafactory_sp.data.conversations.conversation import Conversation, Message, ToolCall
 from tests.support.models import byte_tokenizer
 from tests.support.templates import DAY, VENDOR_TEMPLATES, A, Encoded, S, T, U, row, thinking, vendor_tokenizer
 

@@ -21,7 +21,7 @@ from llamafactory_sp.distributed.world import World
 from llamafactory_sp.models.bridge import connect
 from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused, fuse_layers
 from llamafactory_sp.models.head import LossRule
-from llamafactory_sp.models.recomputation import Recomputation
+from llamafactory_sp.models.memory.recomputation import Recomputation
 from llamafactory_sp.sharding.blocks import consecutive
 from tests.support.attention import (
     SOFTMAX,

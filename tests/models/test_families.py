@@ -9,8 +9,8 @@ import llamafactory_sp
 from llamafactory_sp.config.options import ParallelOptions
 from llamafactory_sp.families import TEXT_FAMILIES
 from llamafactory_sp.families.family import FAMILIES
-from llamafactory_sp.models import tiled_mlp
 from llamafactory_sp.models.cost import ulysses_size
+from llamafactory_sp.models.memory import tiled_mlp
 from tests.support.engines import ENGINES
 from tests.support.models import tiny_config
 from tests.support.ranks import run_ranks

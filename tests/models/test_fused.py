@@ -23,7 +23,7 @@ from llamafactory_sp.models.bridge import connect
 from llamafactory_sp.models.fused import norm
 from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused, fuse_layers
 from llamafactory_sp.models.head import LossRule
-from llamafactory_sp.models.loading import quantisation
+from llamafactory_sp.models.loading.pretrained import quantisation
 from tests.support.attention import make_plan, random_problem, relative_errors, ring_in_process, textbook
 from tests.support.engines import AT_SCALE
 from tests.support.models import VOCABULARY_SIZE, tiny_config, token_rows, with_lasting_states

@@ -3,8 +3,8 @@
 import pytest
 
 from llamafactory_sp.devices import compiling
-from llamafactory_sp.models import activation_budget, tiled_mlp
-from llamafactory_sp.models.kept_products import LayerProducts
+from llamafactory_sp.models.memory import activation_budget, tiled_mlp
+from llamafactory_sp.models.memory.kept_products import LayerProducts
 from tests.support.engines import AT_SCALE
 from tests.support.models import token_rows
 from tests.support.ranks import run_ranks

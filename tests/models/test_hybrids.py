@@ -12,11 +12,11 @@ from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.recurrent import head_slices, selection
 from llamafactory_sp.config.options import LoraOptions, VisionOptions
 from llamafactory_sp.families import decoder_of
-from llamafactory_sp.models import tiled_mlp
 from llamafactory_sp.models.bridge import connect
-from llamafactory_sp.models.shrinking import shrunk
-from llamafactory_sp.models.support import check_model
-from llamafactory_sp.models.tuning import add_adapter
+from llamafactory_sp.models.checks.shrinking import shrunk
+from llamafactory_sp.models.checks.support import check_model
+from llamafactory_sp.models.memory import tiled_mlp
+from llamafactory_sp.models.tuning.methods import add_adapter
 from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.setup import attention
 from tests.support import recurrent_doubles

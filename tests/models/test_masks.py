@@ -7,9 +7,9 @@ from transformers.models.llama import modeling_llama
 
 from llamafactory_sp import UserError
 from llamafactory_sp.models.bridge import connect
-from llamafactory_sp.models.masks import StockMask
-from llamafactory_sp.models.probe import obstacle
-from llamafactory_sp.models.reach import Unshardable
+from llamafactory_sp.models.checks.probe import obstacle
+from llamafactory_sp.models.forward.masks import StockMask
+from llamafactory_sp.models.forward.reach import Unshardable
 from tests.support.attention import allowed_pairs
 from tests.support.models import tiny_config, token_rows
 from tests.support.training import shard_loss, stock_loss

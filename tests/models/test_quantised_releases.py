@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config, GenerationC
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.config.options import ModelOptions
-from llamafactory_sp.models.loading import load_config, load_weights
+from llamafactory_sp.models.loading.pretrained import load_config, load_weights
 from tests.support.engines import ENGINES
 from tests.support.steps import ROWS, check
 from tests.support.sweep import swept

@@ -16,12 +16,12 @@ from transformers import AutoModelForCausalLM
 from llamafactory_sp.devices import offload
 from llamafactory_sp.devices.offload import HostStore
 from llamafactory_sp.distributed.world import World
-from llamafactory_sp.models import tiled_mlp
-from llamafactory_sp.models.activation_budget import ActivationBudget, Footprint, Keeping, choose_keeping
 from llamafactory_sp.models.bridge import connect
 from llamafactory_sp.models.fused.choice import Fused, fuse_layers
-from llamafactory_sp.models.kept_products import Product
-from llamafactory_sp.models.recomputation import Recomputation
+from llamafactory_sp.models.memory import tiled_mlp
+from llamafactory_sp.models.memory.activation_budget import ActivationBudget, Footprint, Keeping, choose_keeping
+from llamafactory_sp.models.memory.kept_products import Product
+from llamafactory_sp.models.memory.recomputation import Recomputation
 from tests.support.engines import AT_SCALE
 from tests.support.models import tiny_config, token_rows
 from tests.support.ranks import join_cpu_world, run_ranks, this_rank

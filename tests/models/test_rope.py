@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from llamafactory_sp import UserError
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.config.command_line import read_command_line
-from llamafactory_sp.models.rope_settings import extend_context
+from llamafactory_sp.models.loading.rope_settings import extend_context
 from llamafactory_sp.training.options import parse_options
 from tests.support.models import tiny_config
 from tests.support.steps import ROWS, check

@@ -5,8 +5,8 @@ from transformers import AutoConfig
 
 import llamafactory_sp
 from llamafactory_sp.families.family import FAMILIES, Family
-from llamafactory_sp.models.probe import obstacle
-from llamafactory_sp.models.support import check_model
+from llamafactory_sp.models.checks.probe import obstacle
+from llamafactory_sp.models.checks.support import check_model
 from llamafactory_sp.training.options import parse_options
 from tests.support.models import byte_tokenizer, token_rows
 from tests.support.ranks import run_ranks

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from llamafactory_sp.data.prepare import prepare_data
 from llamafactory_sp.distributed.world import World
-from llamafactory_sp.models.description import describe_model
+from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.stages import STAGES
 

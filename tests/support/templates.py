@@ -9,10 +9,10 @@ import numpy as np
 import trl
 
 from llamafactory_sp.config.options import DataOptions, ModelOptions, VisionOptions
-from llamafactory_sp.data.encoding import RowEncoder
 from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.row import Row
-from llamafactory_sp.data.samples import Sample, Tree
+from llamafactory_sp.data.samples.encoding import RowEncoder
+from llamafactory_sp.data.samples.sample import Sample, Tree
 from llamafactory_sp.data.templates.setup import set_up_tokenisation
 from llamafactory_sp.data.templates.table import TEMPLATES
 from llamafactory_sp.data.templates.tools import macros_of

@@ -10,9 +10,9 @@ from torch._C._profiler import _EventType
 
 import llamafactory_sp
 from llamafactory_sp.tools.plan import job_of
+from llamafactory_sp.training.estimate.hardware import CPU, Cluster
+from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.options import parse_options
-from llamafactory_sp.training.planning.hardware import CPU, Cluster
-from llamafactory_sp.training.planning.memory import Memory
 from llamafactory_sp.training.trainer import ShardTrainer
 from tests.support.models import token_rows
 from tests.support.ranks import TIMEOUT, run_ranks

@@ -23,7 +23,7 @@ def train_on(card, changes_to_card, options, rows, ranks):
     import torch
 
     import llamafactory_sp
-    from llamafactory_sp.training.planning import fitting
+    from llamafactory_sp.training.estimate import fitting
     from llamafactory_sp.training.trainer import ShardTrainer
 
     vars(torch.cuda.get_device_properties(0)).update(changes_to_card)

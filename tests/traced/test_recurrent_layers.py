@@ -9,7 +9,7 @@ from llamafactory_sp.attention.recurrent.convolution import fla_convolution
 from llamafactory_sp.attention.recurrent.delta_rule import DeltaInputs, fla_delta_rule
 from llamafactory_sp.attention.recurrent.mamba2 import MambaInputs, fla_mamba2, mamba_ssm_mamba2
 from llamafactory_sp.attention.recurrent.shard import RecurrentKernels, ShardRecurrence
-from llamafactory_sp.models.stock_kernels import stock_without_libraries
+from llamafactory_sp.models.checks.stock_kernels import stock_without_libraries
 from tests.support.attention import make_plan
 from tests.support.sweep import swept
 from tests.support.traced import mamba_ssm_double, on_the_card, runs, save_model, text_rows

@@ -18,11 +18,11 @@ import llamafactory_sp
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.config.options import LoraOptions, VisionOptions
 from llamafactory_sp.families import TEXT_FAMILIES, VISION_FAMILIES
-from llamafactory_sp.models import tuning
-from llamafactory_sp.models.adapters import load_adapter, merge_adapters
-from llamafactory_sp.models.lora_targets import choose_targets
-from llamafactory_sp.models.saved.merging import why_vllm_refuses
-from llamafactory_sp.models.tuning import add_adapter
+from llamafactory_sp.models.saving.merging import why_vllm_refuses
+from llamafactory_sp.models.tuning import methods as tuning
+from llamafactory_sp.models.tuning.adapters import load_adapter, merge_adapters
+from llamafactory_sp.models.tuning.lora_targets import choose_targets
+from llamafactory_sp.models.tuning.methods import add_adapter
 from tests.support.engines import ENGINES
 from tests.support.models import FAMILY_SETTINGS, VOCABULARY_SIZE, tiny_config, token_rows
 from tests.support.sweep import swept

@@ -12,7 +12,8 @@ from torch.distributed.tensor import DTensor
 from transformers import get_linear_schedule_with_warmup
 
 import llamafactory_sp
-from llamafactory_sp.models import bridge, tiled_mlp
+from llamafactory_sp.models import bridge
+from llamafactory_sp.models.memory import tiled_mlp
 from llamafactory_sp.training import run
 from llamafactory_sp.training.engines import deepspeed
 from tests.support.engines import AT_SCALE, EACH_ENGINE, ENGINES

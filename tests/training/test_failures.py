@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import llamafactory_sp
-from llamafactory_sp.data.batches import ShardDataset
+from llamafactory_sp.data.batching.loader import ShardDataset
 from llamafactory_sp.errors import RankError, Stopped
 from llamafactory_sp.training import run
 from llamafactory_sp.training.checkpoints import identity, resuming, saving

@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import llamafactory_sp
-from llamafactory_sp.models.description import describe_model
+from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.stages import STAGES
 from tests.support.data import chat, json_lines

@@ -9,19 +9,19 @@ import torch
 import llamafactory_sp
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.families import TEXT_FAMILIES, VISION_FAMILIES
-from llamafactory_sp.models import tiled_mlp
+from llamafactory_sp.models.memory import tiled_mlp
 from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.tools.plan import job_of
 from llamafactory_sp.training import run
+from llamafactory_sp.training.estimate import fitting, hardware
+from llamafactory_sp.training.estimate.fitting import fit_into_memory
+from llamafactory_sp.training.estimate.hardware import CARDS, GIB, Cluster
+from llamafactory_sp.training.estimate.memory import Memory
+from llamafactory_sp.training.estimate.savers import SAVERS, as_run, automatic_savers, open_savers
+from llamafactory_sp.training.estimate.search import other_methods, remedies
+from llamafactory_sp.training.estimate.speed import seconds_before_training, seconds_per_step
+from llamafactory_sp.training.estimate.workload import Load
 from llamafactory_sp.training.options import parse_options
-from llamafactory_sp.training.planning import fitting, hardware
-from llamafactory_sp.training.planning.fitting import fit_into_memory
-from llamafactory_sp.training.planning.hardware import CARDS, GIB, Cluster
-from llamafactory_sp.training.planning.memory import Memory
-from llamafactory_sp.training.planning.savers import SAVERS, as_run, automatic_savers, open_savers
-from llamafactory_sp.training.planning.search import other_methods, remedies
-from llamafactory_sp.training.planning.speed import seconds_before_training, seconds_per_step
-from llamafactory_sp.training.planning.workload import Load
 from llamafactory_sp.training.setup import layout as layout_module
 from scripts import planning_page
 from tests.support.engines import ENGINES
@@ -233,7 +233,7 @@ def test_nothing_is_refused_for_lengths_that_it_does_not_meet(run_options, as_on
 @pytest.mark.parametrize("failing", ["Job.of", "automatic_savers"])
 def test_a_failed_estimate_stops_no_run(run_options, as_on_cards, monkeypatch, caplog, failing):
     as_on_cards(lambda _: 1e-6)
-    monkeypatch.setattr(f"llamafactory_sp.training.planning.fitting.{failing}", lambda *_: 1 / 0)
+    monkeypatch.setattr(f"llamafactory_sp.training.estimate.fitting.{failing}", lambda *_: 1 / 0)
     assert llamafactory_sp.train(run_options | {"max_steps": 1}, train_dataset=token_rows((20, 9)))["train_loss"]
     assert "Memory cannot be estimated" in caplog.text
 

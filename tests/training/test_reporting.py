@@ -15,7 +15,7 @@ import llamafactory_sp
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.config.options import SECTIONS
 from llamafactory_sp.config.reference import entries
-from llamafactory_sp.data.shards import ShardBuilder
+from llamafactory_sp.data.batching.shards import ShardBuilder
 from llamafactory_sp.devices.phases import PREFIX
 from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.reporting import throughput

@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAn
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
-from llamafactory_sp.models.adapters import load_adapter
-from llamafactory_sp.models.saved import merging, writer
+from llamafactory_sp.models.saving import merging, writer
+from llamafactory_sp.models.tuning.adapters import load_adapter
 from llamafactory_sp.training.checkpoints import merged
 from tests.support.engines import ENGINES
 from tests.support.models import token_rows

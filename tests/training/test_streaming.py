@@ -19,10 +19,10 @@ import llamafactory_sp
 from llamafactory_sp import UserError
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.config.options import DataOptions
-from llamafactory_sp.data.encoding import RowEncoder
 from llamafactory_sp.data.reading.catalog import DatasetEntry
+from llamafactory_sp.data.reading.report import Report
 from llamafactory_sp.data.reading.sources import FileSource
-from llamafactory_sp.data.report import Report
+from llamafactory_sp.data.samples.encoding import RowEncoder
 from llamafactory_sp.data.stream import buffers, sizes
 from llamafactory_sp.data.stream.position import Cursor, Place, Progress
 from llamafactory_sp.data.stream.steps import Start, steps_by_buffer

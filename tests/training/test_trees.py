@@ -13,14 +13,14 @@ import pytest
 import torch
 
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
-from llamafactory_sp.data.fingerprint import quick_fingerprint
+from llamafactory_sp.data.batching.fingerprint import quick_fingerprint
+from llamafactory_sp.data.batching.shards import ShardBuilder
 from llamafactory_sp.data.media.files import read_header
-from llamafactory_sp.data.samples import SCHEMA, Labelled, Sample, SampleFile, record_batch
-from llamafactory_sp.data.shards import ShardBuilder
-from llamafactory_sp.data.tokenized_path import MANIFEST, save_tokenized
-from llamafactory_sp.data.trees import join_paths
+from llamafactory_sp.data.samples.sample import SCHEMA, Labelled, Sample, SampleFile, record_batch
+from llamafactory_sp.data.samples.trees import join_paths
+from llamafactory_sp.data.storage.tokenized_path import MANIFEST, save_tokenized
 from llamafactory_sp.models.bridge import ShardTask, connect
-from llamafactory_sp.models.description import describe_model
+from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.tools.verify.samples import choose
 from llamafactory_sp.training.options import parse_options

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import llamafactory_sp
-from llamafactory_sp.data.batches import ShardDataset
-from llamafactory_sp.data.encoding import RowEncoder
+from llamafactory_sp.data.batching.loader import ShardDataset
+from llamafactory_sp.data.samples.encoding import RowEncoder
 from llamafactory_sp.data.stream import buffers
 from llamafactory_sp.distributed.heartbeat import LOST_PEER
 from llamafactory_sp.training.engines import zero_checkpoints

@@ -11,20 +11,26 @@ from typing import NamedTuple
 import numpy as np
 
 from llamafactory_sp.config.options import DataOptions, Options
-from llamafactory_sp.data.cache import SampleCache, TokenisedDataset
-from llamafactory_sp.data.fingerprint import quick_fingerprint
-from llamafactory_sp.data.mixing import Lineage, hold_out, mix
-from llamafactory_sp.data.packing import Packs, cut_for_evaluation, cut_into_blocks, pack_for_evaluation, pack_samples
-from llamafactory_sp.data.parts import RowIds, row_ids
+from llamafactory_sp.data.batching.fingerprint import quick_fingerprint
+from llamafactory_sp.data.batching.packing import (
+    Packs,
+    cut_for_evaluation,
+    cut_into_blocks,
+    pack_for_evaluation,
+    pack_samples,
+)
 from llamafactory_sp.data.reading.catalog import DatasetEntry, find_dataset
+from llamafactory_sp.data.reading.parts import RowIds, row_ids
+from llamafactory_sp.data.reading.report import Report
 from llamafactory_sp.data.reading.sources import Indexable, MemorySource, Source, open_source, without_evaluated_files
-from llamafactory_sp.data.report import Report
-from llamafactory_sp.data.samples import Samples, Selection
-from llamafactory_sp.data.stage import DataStage
+from llamafactory_sp.data.reading.stage import DataStage
+from llamafactory_sp.data.samples.mixing import Lineage, hold_out, mix
+from llamafactory_sp.data.samples.sample import Samples, Selection
+from llamafactory_sp.data.storage.cache import SampleCache, TokenisedDataset
+from llamafactory_sp.data.storage.tokenized_path import MANIFEST, load_tokenized, save_tokenized, upstream_sources
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.data.stream.opening import open_stream
 from llamafactory_sp.data.templates.setup import Tokenisation
-from llamafactory_sp.data.tokenized_path import MANIFEST, load_tokenized, save_tokenized, upstream_sources
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from PIL import Image
 
-from llamafactory_sp.data.conversation import Markup
+from llamafactory_sp.data.conversations.conversation import Markup
 from llamafactory_sp.data.media.item import MediaItem
 from llamafactory_sp.data.media.processor import (
     BY_PROCESSOR,

@@ -16,7 +16,7 @@ from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_
 from llamafactory_sp.attention.kernels.interface import HeadShape
 from llamafactory_sp.attention.micro_batch import AttentionSettings
 from llamafactory_sp.attention.separate import SeparateAttention
-from llamafactory_sp.data.conversation import Markup
+from llamafactory_sp.data.conversations.conversation import Markup
 from llamafactory_sp.data.media.item import MediaItem
 from llamafactory_sp.data.media.processor import (
     BY_PROCESSOR,

@@ -8,7 +8,7 @@ from PIL import Image
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from llamafactory_sp.attention.micro_batch import AttentionSettings
-from llamafactory_sp.data.conversation import Markup
+from llamafactory_sp.data.conversations.conversation import Markup
 from llamafactory_sp.data.media.item import MediaItem
 from llamafactory_sp.data.media.processor import (
     BY_PROCESSOR,

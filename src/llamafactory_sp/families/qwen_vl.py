@@ -13,7 +13,7 @@ from transformers import MODEL_MAPPING
 from transformers.image_utils import pil_torch_interpolation_mapping
 from transformers.video_utils import VideoMetadata
 
-from llamafactory_sp.data.conversation import Markup
+from llamafactory_sp.data.conversations.conversation import Markup
 from llamafactory_sp.data.media.files import decode_frames, decode_image
 from llamafactory_sp.data.media.item import MediaItem
 from llamafactory_sp.data.media.processor import (

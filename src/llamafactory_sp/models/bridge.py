@@ -13,7 +13,7 @@ from transformers.utils import ModelOutput
 from llamafactory_sp.attention.kernels.interface import Qkv, Softmax
 from llamafactory_sp.attention.micro_batch import MicroBatchAttention
 from llamafactory_sp.attention.transport import all_to_all
-from llamafactory_sp.data.shards import Shard
+from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.devices.phases import phase
 from llamafactory_sp.families import decoder_of, family_of, recurrent_forward
 from llamafactory_sp.models.anatomy import (
@@ -24,7 +24,11 @@ from llamafactory_sp.models.anatomy import (
     whole_body,
     without_adapter,
 )
-from llamafactory_sp.models.experts import balancing_loss
+from llamafactory_sp.models.forward.balancing_loss import balancing_loss
+from llamafactory_sp.models.forward.masks import StockMask
+from llamafactory_sp.models.forward.reach import Reach, Unshardable
+from llamafactory_sp.models.forward.rope import stretched_by_sample
+from llamafactory_sp.models.forward.vision import media_features, placing_features
 from llamafactory_sp.models.head import (
     LossRule,
     TokenScores,
@@ -33,11 +37,7 @@ from llamafactory_sp.models.head import (
     token_losses,
     token_losses_through,
 )
-from llamafactory_sp.models.masks import StockMask
-from llamafactory_sp.models.reach import Reach, Unshardable
-from llamafactory_sp.models.rope import stretched_by_sample
-from llamafactory_sp.models.tiled_mlp import MlpTiling
-from llamafactory_sp.models.vision import media_features, placing_features
+from llamafactory_sp.models.memory.tiled_mlp import MlpTiling
 from llamafactory_sp.sharding.mask import Mask
 
 ATTENTION_NAME = "llamafactory_sp"

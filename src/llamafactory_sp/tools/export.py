@@ -8,14 +8,14 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.data.folders import atomic_folder
+from llamafactory_sp.data.storage.folders import atomic_folder
 from llamafactory_sp.data.templates.setup import Tokenisation, set_up_tokenisation
 from llamafactory_sp.data.templates.text_encoder import TextEncoder
 from llamafactory_sp.errors import refuse
-from llamafactory_sp.models import loading
-from llamafactory_sp.models.adapters import check_adapter, merge_adapters, read_base_changes
-from llamafactory_sp.models.saved.writer import ModelWriter
-from llamafactory_sp.models.support import is_quantised
+from llamafactory_sp.models.checks.support import is_quantised
+from llamafactory_sp.models.loading import pretrained as loading
+from llamafactory_sp.models.saving.writer import ModelWriter
+from llamafactory_sp.models.tuning.adapters import check_adapter, merge_adapters, read_base_changes
 from llamafactory_sp.training.stages import STAGES
 
 logger = logging.getLogger(__name__)

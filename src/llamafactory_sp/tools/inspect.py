@@ -13,21 +13,21 @@ from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.config.options import DataOptions, Options
 from llamafactory_sp.config.validation import size_problems
+from llamafactory_sp.data.batching.packing import Packs
+from llamafactory_sp.data.batching.sampler import StepSampler, training_sampler
+from llamafactory_sp.data.batching.shards import ShardBuilder
 from llamafactory_sp.data.media.processor import MediaProcessor
-from llamafactory_sp.data.packing import Packs
 from llamafactory_sp.data.prepare import prepare_data
-from llamafactory_sp.data.report import LISTED_PROBLEMS, Report
-from llamafactory_sp.data.sampler import StepSampler, training_sampler
-from llamafactory_sp.data.samples import Sample, Samples
-from llamafactory_sp.data.shards import ShardBuilder
+from llamafactory_sp.data.reading.report import LISTED_PROBLEMS, Report
+from llamafactory_sp.data.samples.sample import Sample, Samples
 from llamafactory_sp.data.stream.buffers import Buffer
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.distributed.placement import ranks_to_expect
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, counted
+from llamafactory_sp.models.checks.support import check_model
 from llamafactory_sp.models.cost import planner_for
-from llamafactory_sp.models.description import describe_model
-from llamafactory_sp.models.support import check_model
+from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.training.reporting.console import printable, show_sample
 from llamafactory_sp.training.stages import STAGES
 

@@ -9,25 +9,25 @@ from pathlib import Path
 import numpy as np
 
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.batching.packing import Packs
+from llamafactory_sp.data.batching.sampler import training_sampler
+from llamafactory_sp.data.batching.shards import ShardBuilder
 from llamafactory_sp.data.prepare import prepare_data
-from llamafactory_sp.data.sampler import training_sampler
-from llamafactory_sp.data.shards import ShardBuilder
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, counted, first_line, refuse
+from llamafactory_sp.models.checks.support import Support, check_model
 from llamafactory_sp.models.cost import planner_for
-from llamafactory_sp.models.description import describe_model
-from llamafactory_sp.models.loading import load_config
-from llamafactory_sp.models.support import Support, check_model
+from llamafactory_sp.models.loading.description import describe_model
+from llamafactory_sp.models.loading.pretrained import load_config
 from llamafactory_sp.training.engines.choice import engine_problems
-from llamafactory_sp.training.planning.engines import engine_model
-from llamafactory_sp.training.planning.hardware import GIB, Cluster
-from llamafactory_sp.training.planning.job import WIDE, Changes, Job, as_yaml
-from llamafactory_sp.training.planning.memory import Memory
-from llamafactory_sp.training.planning.savers import as_run, automatic_savers
-from llamafactory_sp.training.planning.search import Choice, fastest, longest_reach, longest_sample, other_methods
-from llamafactory_sp.training.planning.speed import seconds_before_training, seconds_per_step
-from llamafactory_sp.training.planning.workload import EqualSamples, PackedData, Workload
+from llamafactory_sp.training.estimate.engines import engine_model
+from llamafactory_sp.training.estimate.hardware import GIB, Cluster
+from llamafactory_sp.training.estimate.job import WIDE, Changes, Job, as_yaml
+from llamafactory_sp.training.estimate.memory import Memory
+from llamafactory_sp.training.estimate.savers import as_run, automatic_savers
+from llamafactory_sp.training.estimate.search import Choice, fastest, longest_reach, longest_sample, other_methods
+from llamafactory_sp.training.estimate.speed import seconds_before_training, seconds_per_step
+from llamafactory_sp.training.estimate.workload import EqualSamples, PackedData, Workload
 from llamafactory_sp.training.stages import STAGES
 
 logger = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from llamafactory_sp.data.packing import Packs
-from llamafactory_sp.data.shards import Shard
+from llamafactory_sp.data.batching.packing import Packs
+from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.models.head import TokenScores
 from llamafactory_sp.training.reporting.positions import BUCKET_EDGES, Bucket
 from llamafactory_sp.training.setup.layout import Layout

@@ -19,7 +19,7 @@ from llamafactory_sp.data.stream.steps import Start
 from llamafactory_sp.distributed.heartbeat import heartbeat
 from llamafactory_sp.distributed.world import World, join_world, timeout_of_new_groups
 from llamafactory_sp.errors import UserError, refuse
-from llamafactory_sp.models.description import describe_model
+from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.training.checkpoints.adapter_targets import with_targets_of
 from llamafactory_sp.training.checkpoints.base import identify_base
 from llamafactory_sp.training.checkpoints.identity import check_resumable, first_day, identify, stream_start
@@ -28,8 +28,8 @@ from llamafactory_sp.training.checkpoints.record import RunIdentity, read_record
 from llamafactory_sp.training.checkpoints.resuming import checkpoint_to_resume
 from llamafactory_sp.training.checkpoints.upgrade import upgraded_record
 from llamafactory_sp.training.engines.choice import engines_reset_afterwards
+from llamafactory_sp.training.estimate.fitting import fit_into_memory
 from llamafactory_sp.training.options import parse_options
-from llamafactory_sp.training.planning.fitting import fit_into_memory
 from llamafactory_sp.training.reporting.console import rank_log, set_up_logging
 from llamafactory_sp.training.reporting.noise import quiet_libraries
 from llamafactory_sp.training.reporting.out_of_memory import advising_on_memory

@@ -18,15 +18,15 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.data.batches import ShardLoader
-from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.batching.loader import ShardLoader
+from llamafactory_sp.data.batching.packing import Packs
+from llamafactory_sp.data.batching.shards import Shard, agree_on_shards
 from llamafactory_sp.data.prepare import PreparedData
-from llamafactory_sp.data.shards import Shard, agree_on_shards
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.devices.phases import phase
 from llamafactory_sp.errors import DataError, UserError
 from llamafactory_sp.models.anatomy import Model, without_adapter
-from llamafactory_sp.models.recomputation import Recomputation
+from llamafactory_sp.models.memory.recomputation import Recomputation
 from llamafactory_sp.training.checkpoints.trainer import CheckpointingTrainer
 from llamafactory_sp.training.engines.loraplus import split_by_rate
 from llamafactory_sp.training.evaluation import Evaluation, Totals

@@ -21,9 +21,9 @@ import transformers
 from safetensors.torch import load_file
 
 import llamafactory_sp
-from llamafactory_sp.models.loading import load_config
-from llamafactory_sp.models.probe import UNCHECKED
-from llamafactory_sp.models.support import check_model
+from llamafactory_sp.models.checks.probe import UNCHECKED
+from llamafactory_sp.models.checks.support import check_model
+from llamafactory_sp.models.loading.pretrained import load_config
 from llamafactory_sp.training.options import parse_options
 from tests.models.every_type.tiny import MODEL_TYPES, NotBuilt, default_config, load, save_tiny
 from tests.support.models import token_rows

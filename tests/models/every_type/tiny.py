@@ -9,7 +9,7 @@ from transformers import AutoConfig
 from transformers.models.auto import modeling_auto
 
 from llamafactory_sp.families import VISION_FAMILIES
-from llamafactory_sp.models.shrinking import narrow_windows, shrunk
+from llamafactory_sp.models.checks.shrinking import narrow_windows, shrunk
 from tests.support.models import FAMILY_SETTINGS, VOCABULARY_SIZE, byte_tokenizer, tiny_config, with_lasting_states
 from tests.support.training import stock_loss
 from tests.support.vision import save_tiny_vision_model

@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 
 from llamafactory_sp.tools.plan import job_of
+from llamafactory_sp.training.estimate.hardware import CARDS, Cluster
+from llamafactory_sp.training.estimate.memory import Memory
+from llamafactory_sp.training.estimate.savers import as_run
 from llamafactory_sp.training.options import parse_options
-from llamafactory_sp.training.planning.hardware import CARDS, Cluster
-from llamafactory_sp.training.planning.memory import Memory
-from llamafactory_sp.training.planning.savers import as_run
 from tests.support.traced.runs import DEFAULTS, trace
 
 PEAK_TOLERANCE = 0.05

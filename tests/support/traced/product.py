@@ -14,8 +14,9 @@ import transformers
 import llamafactory_sp.training.run  # noqa: F401 (imported once here, so that each job need not)
 from llamafactory_sp.devices import compiling, self_check
 from llamafactory_sp.distributed import heartbeat, world
-from llamafactory_sp.models import loading, weight_files
-from llamafactory_sp.training.planning import fitting, hardware
+from llamafactory_sp.models.loading import pretrained as loading
+from llamafactory_sp.models.loading import weight_files
+from llamafactory_sp.training.estimate import fitting, hardware
 from tests.support.traced import triton_kernels
 
 _SLOW_IMPORTS = ("deepspeed.runtime.engine", "peft.tuners.lora.bnb")

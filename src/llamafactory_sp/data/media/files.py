@@ -17,7 +17,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from llamafactory_sp.config.limits import MAX_PIXELS
 from llamafactory_sp.config.options import VisionOptions
-from llamafactory_sp.data.conversation import InvalidRow
+from llamafactory_sp.data.conversations.conversation import InvalidRow
 from llamafactory_sp.data.media.item import MediaItem, Source
 from llamafactory_sp.data.reading.cells import describe
 from llamafactory_sp.errors import first_line

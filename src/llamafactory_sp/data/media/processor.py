@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 from transformers import PreTrainedConfig, ProcessorMixin
 
-from llamafactory_sp.data.conversation import Markup
+from llamafactory_sp.data.conversations.conversation import Markup
 from llamafactory_sp.data.media.files import decode_image
 from llamafactory_sp.data.media.item import MediaItem
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llamafactory_sp.data.conversation import InvalidRow
+from llamafactory_sp.data.conversations.conversation import InvalidRow
 from llamafactory_sp.data.media.item import MediaItem
 from llamafactory_sp.data.media.processor import MediaProcessor, Piece, TowerInputs
 from llamafactory_sp.errors import UserError

@@ -2,10 +2,10 @@
 
 import re
 
-from llamafactory_sp.data.conversation import Message, ToolCall, UnusableRow
+from llamafactory_sp.data.conversations.conversation import Message, ToolCall, UnusableRow
+from llamafactory_sp.data.conversations.thoughts import split_leading_thought
 from llamafactory_sp.data.reading.cells import as_structure, checked_json
 from llamafactory_sp.data.reading.json_rows import parse_json
-from llamafactory_sp.data.templates.thoughts import split_leading_thought
 
 _CALL_TAGS = (("<tool_call>", "</tool_call>"), ("<|tool_call_start|>", "<|tool_call_end|>"))
 _CALL_OPENING = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"arguments"\s*:\s*')

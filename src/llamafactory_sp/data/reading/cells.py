@@ -5,7 +5,7 @@ import math
 from decimal import Decimal
 from typing import Any, TypeVar
 
-from llamafactory_sp.data.conversation import InvalidRow, UnusableRow
+from llamafactory_sp.data.conversations.conversation import InvalidRow, UnusableRow
 from llamafactory_sp.data.reading.json_rows import WrittenNumber, parse_json
 
 T = TypeVar("T")

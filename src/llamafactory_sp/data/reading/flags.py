@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from llamafactory_sp.data.conversation import InvalidRow
+from llamafactory_sp.data.conversations.conversation import InvalidRow
 from llamafactory_sp.data.reading.cells import is_empty
 
 _SPELLINGS = dict.fromkeys(("1", "1.0", "true"), True) | dict.fromkeys(("0", "0.0", "false"), False)

@@ -4,7 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 from llamafactory_sp.config.options import DataOptions
-from llamafactory_sp.data.conversation import Conversation, InvalidRow, Message, UnusableRow, with_users_joined
+from llamafactory_sp.data.conversations.conversation import (
+    Conversation,
+    InvalidRow,
+    Message,
+    UnusableRow,
+    with_users_joined,
+)
+from llamafactory_sp.data.conversations.thoughts import has_thought
 from llamafactory_sp.data.reading import weights
 from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.cells import as_structure, as_text, describe, is_empty, is_missing, parsed_if_json
@@ -14,7 +21,6 @@ from llamafactory_sp.data.reading.formats import as_openai_row
 from llamafactory_sp.data.reading.media_cells import column_media, rearranged, with_parts_as_tags
 from llamafactory_sp.data.reading.messages import MessageReader, checked_messages, training_order
 from llamafactory_sp.data.reading.tool_schemas import as_tools
-from llamafactory_sp.data.templates.thoughts import has_thought
 
 _EXCHANGE = ("prompt", "response", *SIDES)
 _BROKEN_CALL = "have a call whose arguments are no valid JSON, which stays as unlabelled context"

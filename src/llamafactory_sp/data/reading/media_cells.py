@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from llamafactory_sp.data.conversation import InvalidRow
-from llamafactory_sp.data.media.tags import media_tags
+from llamafactory_sp.data.conversations.conversation import InvalidRow
+from llamafactory_sp.data.conversations.media_tags import media_tags
 from llamafactory_sp.data.reading.cells import as_structure
 from llamafactory_sp.sharding.blocks import consecutive
 

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, groupby
 from typing import NamedTuple
 
-from llamafactory_sp.data.conversation import Message, UnusableRow
+from llamafactory_sp.data.conversations.conversation import Message, UnusableRow
+from llamafactory_sp.data.conversations.thoughts import split_leading_thought
 from llamafactory_sp.data.reading import cells
 from llamafactory_sp.data.reading.calls import as_function_turn, as_openai_calls
 from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.flags import FLAG_KEYS, is_trained, refuse_flagged_parts
 from llamafactory_sp.data.reading.formats import as_openai_messages, responses
-from llamafactory_sp.data.templates.thoughts import split_leading_thought
 
 _SHAREGPT_ROLES: dict[str, tuple[str, ...]] = {
     "user": ("human",),

@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from llamafactory_sp.data.conversation import UnusableRow
+from llamafactory_sp.data.conversations.conversation import UnusableRow
 from llamafactory_sp.data.reading.cells import as_structure, checked_json
 
 Schema = dict[str, Any]

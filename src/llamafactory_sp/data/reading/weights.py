@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from numbers import Real
 
-from llamafactory_sp.data.conversation import InvalidRow, UnusableRow
+from llamafactory_sp.data.conversations.conversation import InvalidRow, UnusableRow
 from llamafactory_sp.data.reading.cells import is_empty, is_missing
 from llamafactory_sp.data.reading.columns import SCORES
 from llamafactory_sp.data.reading.flags import as_flag

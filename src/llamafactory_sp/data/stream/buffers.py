@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.data.encoding import RowEncoder, encode_rows
-from llamafactory_sp.data.packing import Packs, cut_for_evaluation, cut_into_blocks, pack_samples
-from llamafactory_sp.data.parts import parts_of
+from llamafactory_sp.data.batching.packing import Packs, cut_for_evaluation, cut_into_blocks, pack_samples
+from llamafactory_sp.data.batching.sampler import order_seed
+from llamafactory_sp.data.reading.parts import parts_of
+from llamafactory_sp.data.reading.report import Report
 from llamafactory_sp.data.reading.sources import Source
-from llamafactory_sp.data.report import Report
-from llamafactory_sp.data.sampler import order_seed
-from llamafactory_sp.data.samples import SCHEMA, Sample, Samples, SampleTable, Selection
+from llamafactory_sp.data.samples.encoding import RowEncoder, encode_rows
+from llamafactory_sp.data.samples.sample import SCHEMA, Sample, Samples, SampleTable, Selection
 from llamafactory_sp.data.stream.position import Cursor, Place
 from llamafactory_sp.data.stream.rows import DatasetRows, Drawn, MixedRows, hold_out_first_rows
 from llamafactory_sp.data.stream.sizes import estimate_rows

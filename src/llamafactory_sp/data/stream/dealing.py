@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamafactory_sp.data.batches import MicroBatch
-from llamafactory_sp.data.report import Report
-from llamafactory_sp.data.sampler import StepSampler
-from llamafactory_sp.data.samples import Sample
+from llamafactory_sp.data.batching.loader import MicroBatch
+from llamafactory_sp.data.batching.sampler import StepSampler
+from llamafactory_sp.data.reading.report import Report
+from llamafactory_sp.data.samples.sample import Sample
 from llamafactory_sp.data.stream.ahead import read_ahead
 from llamafactory_sp.data.stream.buffers import Buffer, Buffers
 from llamafactory_sp.data.stream.position import Progress

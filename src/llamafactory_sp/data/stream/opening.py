@@ -7,11 +7,11 @@ import xxhash
 
 from llamafactory_sp.config.limits import MAX_TOKENS
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.data.parts import parts_of, rows_of
+from llamafactory_sp.data.batching.sampler import order_seed
+from llamafactory_sp.data.reading.parts import parts_of, rows_of
+from llamafactory_sp.data.reading.report import Report
 from llamafactory_sp.data.reading.sources import Source
-from llamafactory_sp.data.report import Report
-from llamafactory_sp.data.sampler import order_seed
-from llamafactory_sp.data.samples import Samples
+from llamafactory_sp.data.samples.sample import Samples
 from llamafactory_sp.data.stream.buffers import Buffers
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.data.templates.setup import Tokenisation

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from llamafactory_sp.data.report import Report
+from llamafactory_sp.data.reading.report import Report
 
 
 @dataclass

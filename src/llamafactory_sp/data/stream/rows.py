@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llamafactory_sp.config.options import DataOptions
-from llamafactory_sp.data.parts import Part, parts_of, rows_of
+from llamafactory_sp.data.reading.parts import Part, parts_of, rows_of
 from llamafactory_sp.data.reading.row import Row
 from llamafactory_sp.data.reading.sources import Source
 from llamafactory_sp.data.stream.marks import MARKED_ROWS, is_same_file, mark_of

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from typing import NamedTuple
 
-from llamafactory_sp.data.fingerprint import ordered_fingerprint
-from llamafactory_sp.data.report import Report, Skip
-from llamafactory_sp.data.samples import Sample
+from llamafactory_sp.data.batching.fingerprint import ordered_fingerprint
+from llamafactory_sp.data.reading.report import Report, Skip
+from llamafactory_sp.data.samples.sample import Sample
 from llamafactory_sp.data.stream.buffers import Buffer, Buffers
 from llamafactory_sp.data.stream.position import Progress
 from llamafactory_sp.errors import UserError

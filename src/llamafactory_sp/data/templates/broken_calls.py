@@ -3,7 +3,7 @@
 import re
 import secrets
 
-from llamafactory_sp.data.conversation import ToolCall
+from llamafactory_sp.data.conversations.conversation import ToolCall
 
 _MARK = "broken" + secrets.token_hex(8)
 _STAND_IN = re.compile(rf'\{{"arguments": ?"{_MARK}([0-9a-f]*)z"\}}|{_MARK}([0-9a-f]*)z')

@@ -11,8 +11,15 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.config.options import DataOptions
-from llamafactory_sp.data.conversation import MARKS, Conversation, Exchange, Message, UnusableRow, exchanges
-from llamafactory_sp.data.templates import thoughts
+from llamafactory_sp.data.conversations import thoughts
+from llamafactory_sp.data.conversations.conversation import (
+    MARKS,
+    Conversation,
+    Exchange,
+    Message,
+    UnusableRow,
+    exchanges,
+)
 from llamafactory_sp.data.templates.interface import Dialogue, Syntax, Turn, tags_round_reply, unused_variables
 from llamafactory_sp.data.templates.role_order import one_call_each
 from llamafactory_sp.data.templates.table import Template

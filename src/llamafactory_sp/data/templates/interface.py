@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from datetime import date
 from typing import NamedTuple, Protocol
 
-from llamafactory_sp.data.conversation import Conversation, UnusableRow
-from llamafactory_sp.data.templates.table import THINK
+from llamafactory_sp.data.conversations.conversation import Conversation, UnusableRow
+from llamafactory_sp.data.conversations.thoughts import THINK
 from llamafactory_sp.data.templates.text_encoder import Ids
 
 HERMES_REPLY_TAGS = ("<tool_response>", "</tool_response>")

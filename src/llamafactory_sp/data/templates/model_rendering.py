@@ -13,7 +13,8 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from llamafactory_sp.config.options import DataOptions
-from llamafactory_sp.data.conversation import (
+from llamafactory_sp.data.conversations import thoughts
+from llamafactory_sp.data.conversations.conversation import (
     Conversation,
     Exchange,
     Markup,
@@ -23,10 +24,9 @@ from llamafactory_sp.data.conversation import (
     exchanges,
     with_users_joined,
 )
-from llamafactory_sp.data.templates import thoughts
+from llamafactory_sp.data.conversations.thoughts import THINK
 from llamafactory_sp.data.templates.interface import unused_variables
 from llamafactory_sp.data.templates.role_order import FILLER, in_plain_order
-from llamafactory_sp.data.templates.table import THINK
 from llamafactory_sp.data.templates.text_encoder import token_pattern
 from llamafactory_sp.data.templates.vendor import (
     ANCHOR,

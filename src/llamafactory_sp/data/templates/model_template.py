@@ -6,7 +6,7 @@ from datetime import date
 from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.config.options import DataOptions
-from llamafactory_sp.data.conversation import Conversation, UnusableRow
+from llamafactory_sp.data.conversations.conversation import Conversation, UnusableRow
 from llamafactory_sp.data.templates.interface import Dialogue, Turn
 from llamafactory_sp.data.templates.model_rendering import ModelRenderer
 from llamafactory_sp.data.templates.text_encoder import Ids, Stretch, TextEncoder, joined

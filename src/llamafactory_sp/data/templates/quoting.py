@@ -11,8 +11,8 @@ from collections.abc import Iterable
 
 from transformers import PreTrainedTokenizerFast
 
-from llamafactory_sp.data.conversation import Conversation, Message, ToolCall
-from llamafactory_sp.data.templates import thoughts
+from llamafactory_sp.data.conversations import thoughts
+from llamafactory_sp.data.conversations.conversation import Conversation, Message, ToolCall
 from llamafactory_sp.data.templates.spelling import DISARM
 from llamafactory_sp.data.templates.text_encoder import ESCAPED_DISARM, TextEncoder, check_unicode, token_pattern
 from llamafactory_sp.data.templates.tools import to_json

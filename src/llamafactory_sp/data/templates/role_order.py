@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from llamafactory_sp.data.conversation import Message, exchanges, with_users_joined
+from llamafactory_sp.data.conversations.conversation import Message, exchanges, with_users_joined
 
 FILLER = Message("assistant", "Hello.", is_trained=False)
 """Stands between a tool's reply and a user's turn while the template runs, and is then taken out."""

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerFast, ProcessorMixin
 
 from llamafactory_sp.config.options import DataOptions, ModelOptions
-from llamafactory_sp.data.conversation import Conversation, UnusableRow
+from llamafactory_sp.data.conversations.conversation import Conversation, UnusableRow
+from llamafactory_sp.data.conversations.media_tags import media_tags
 from llamafactory_sp.data.media.processor import MediaProcessor
-from llamafactory_sp.data.media.tags import media_tags
-from llamafactory_sp.data.stage import DataStage
+from llamafactory_sp.data.reading.stage import DataStage
 from llamafactory_sp.data.templates.declared import DeclaredFormat
 from llamafactory_sp.data.templates.interface import ChatFormat, Dialogue, Syntax
 from llamafactory_sp.data.templates.model_template import ModelFormat

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-THINK = ("<think>\n", "\n</think>\n\n")
+from llamafactory_sp.data.conversations.thoughts import THINK
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.config.text import is_unicode
-from llamafactory_sp.data.conversation import UnusableRow
+from llamafactory_sp.data.conversations.conversation import UnusableRow
 from llamafactory_sp.data.templates.spelling import DISARM, HOLE, Speller
 
 # The tokenizer needs about 170 bytes a character, so a longer text goes through it a window at a time.

@@ -9,7 +9,7 @@ from importlib.resources import files
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from llamafactory_sp.data.conversation import Conversation, ToolCall, UnusableRow
+from llamafactory_sp.data.conversations.conversation import Conversation, ToolCall, UnusableRow
 from llamafactory_sp.data.templates.broken_calls import with_stand_in, without_stand_ins
 from llamafactory_sp.errors import first_line
 

@@ -10,11 +10,12 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
-from llamafactory_sp.data.conversation import MARKS, Message, ToolCall, UnusableRow
+from llamafactory_sp.data.conversations.conversation import MARKS, Message, ToolCall, UnusableRow
+from llamafactory_sp.data.conversations.thoughts import THINK
 from llamafactory_sp.data.templates.broken_calls import with_stand_in, without_stand_ins
 from llamafactory_sp.data.templates.interface import Syntax, tags_round_reply
 from llamafactory_sp.data.templates.spelling import DISARM
-from llamafactory_sp.data.templates.table import TEMPLATES, THINK
+from llamafactory_sp.data.templates.table import TEMPLATES
 from llamafactory_sp.data.templates.text_encoder import ESCAPED_DISARM
 from llamafactory_sp.data.templates.tools import to_json
 from llamafactory_sp.errors import first_line

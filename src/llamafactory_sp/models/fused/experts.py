@@ -17,7 +17,7 @@ from llamafactory_sp.devices.compiling import compiled
 from llamafactory_sp.devices.self_check import require_agreement_with_gradients
 from llamafactory_sp.models.fused.expert_activation import Activation, Gate, weighted_activation
 from llamafactory_sp.models.fused.matching import Context
-from llamafactory_sp.models.kept_products import keepable, placeholder_for
+from llamafactory_sp.models.memory.kept_products import keepable, placeholder_for
 
 ExpertsForward = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes the tokens [T, H], and the experts that they pick and the weights of those, both [T, k]."""

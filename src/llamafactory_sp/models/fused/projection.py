@@ -19,7 +19,7 @@ from llamafactory_sp.attention.kernels.interface import matmul_dtype
 from llamafactory_sp.devices.self_check import require_agreement_with_gradients
 from llamafactory_sp.models.fused.matching import Context
 from llamafactory_sp.models.fused.shared_input import GradientSum, gradient_sum_of, shared_input
-from llamafactory_sp.models.kept_products import keepable, placeholder_for
+from llamafactory_sp.models.memory.kept_products import keepable, placeholder_for
 
 
 def fused_projection_forward(layer: nn.Module) -> Callable[[Tensor], Tensor] | None:

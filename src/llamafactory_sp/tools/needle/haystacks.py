@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from llamafactory_sp.config.text import NOT_UNICODE, is_unicode, open_text
-from llamafactory_sp.data.conversation import Conversation, Message, UnusableRow
-from llamafactory_sp.data.samples import IGNORED, Sample
+from llamafactory_sp.data.conversations.conversation import Conversation, Message, UnusableRow
+from llamafactory_sp.data.samples.sample import IGNORED, Sample
 from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.data.templates.text_encoder import joined
 from llamafactory_sp.errors import UserError

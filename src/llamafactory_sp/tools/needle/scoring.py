@@ -10,15 +10,15 @@ from transformers import PreTrainedConfig
 
 from llamafactory_sp.config.limits import MAX_TOKENS
 from llamafactory_sp.config.options import DataOptions, ExportOptions, Options
-from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.families import decoder_of
-from llamafactory_sp.models.description import describe_model
+from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.tools.needle.haystacks import Grid, Haystacks
 from llamafactory_sp.tools.needle.report import Results, Trial, check_writable
-from llamafactory_sp.training.planning.hardware import GIB, Cluster
+from llamafactory_sp.training.estimate.hardware import GIB, Cluster
 from llamafactory_sp.training.reporting.out_of_memory import advising_on_memory
 from llamafactory_sp.training.run import build_trainer, job
 from llamafactory_sp.training.setup.arguments import compute_dtype

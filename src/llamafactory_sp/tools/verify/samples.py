@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from llamafactory_sp.data.radix_tree import RadixTree
-from llamafactory_sp.data.samples import IGNORED, Labelled, Sample, Samples
-from llamafactory_sp.data.trees import join_paths
+from llamafactory_sp.data.samples.radix_tree import RadixTree
+from llamafactory_sp.data.samples.sample import IGNORED, Labelled, Sample, Samples
+from llamafactory_sp.data.samples.trees import join_paths
 from llamafactory_sp.errors import UserError
 
 logger = logging.getLogger(__name__)

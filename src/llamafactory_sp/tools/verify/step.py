@@ -14,17 +14,17 @@ import torch
 from transformers import PrinterCallback, set_seed
 
 from llamafactory_sp.config.options import LoraOptions, Options
-from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData, prepare_data
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.families import decoder_of, family_of
 from llamafactory_sp.models.anatomy import Model, disable_dropout, without_adapter
-from llamafactory_sp.models.description import ModelDescription, describe_model
-from llamafactory_sp.models.loading import model_class
-from llamafactory_sp.models.shrinking import narrow_windows, shrunk
-from llamafactory_sp.models.stock_kernels import stock_without_libraries
+from llamafactory_sp.models.checks.shrinking import narrow_windows, shrunk
+from llamafactory_sp.models.checks.stock_kernels import stock_without_libraries
+from llamafactory_sp.models.loading.description import ModelDescription, describe_model
+from llamafactory_sp.models.loading.pretrained import model_class
 from llamafactory_sp.tools.verify.comparison import Comparison, Step, compare
 from llamafactory_sp.tools.verify.samples import ROWS_READ, Chosen, choose
 from llamafactory_sp.tools.verify.stock import stock_step

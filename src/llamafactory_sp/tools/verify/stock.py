@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.media.processor import MediaProcessor
-from llamafactory_sp.data.samples import Sample
+from llamafactory_sp.data.samples.sample import Sample
 from llamafactory_sp.models.anatomy import Model
 from llamafactory_sp.tools.verify.comparison import Step
 from llamafactory_sp.training.setup.arguments import compute_dtype

@@ -12,7 +12,7 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME, 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, first_line
-from llamafactory_sp.models.weight_files import weight_files
+from llamafactory_sp.models.loading.weight_files import weight_files
 from llamafactory_sp.training.checkpoints.checksums import Block, blocks_of, combine, hash_blocks
 from llamafactory_sp.training.checkpoints.identity import cannot_resume
 from llamafactory_sp.training.checkpoints.record import StartingWeights, read_record

@@ -6,8 +6,8 @@ from pathlib import Path
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.data.fingerprint import full_fingerprint
-from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.batching.fingerprint import full_fingerprint
+from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.training.checkpoints.record import checkpoint_folders, is_complete
 from llamafactory_sp.training.checkpoints.schedule import metric_name

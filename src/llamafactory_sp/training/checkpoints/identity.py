@@ -7,9 +7,9 @@ from datetime import date
 from pathlib import Path
 
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.data.fingerprint import full_fingerprint
-from llamafactory_sp.data.packing import Packs
-from llamafactory_sp.data.sampler import StepSampler, order_seed
+from llamafactory_sp.data.batching.fingerprint import full_fingerprint
+from llamafactory_sp.data.batching.packing import Packs
+from llamafactory_sp.data.batching.sampler import StepSampler, order_seed
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.data.stream.opening import FINGERPRINT_PREFIX
 from llamafactory_sp.data.stream.steps import Start

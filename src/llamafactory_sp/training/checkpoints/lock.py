@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from llamafactory_sp.data.folders import writing_to
+from llamafactory_sp.data.storage.folders import writing_to
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 

@@ -15,10 +15,10 @@ from peft import PeftModel
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, first_line
-from llamafactory_sp.models.dequantising import dequantised_format, stored_quantisation
-from llamafactory_sp.models.saved.merging import Merger, why_vllm_refuses
-from llamafactory_sp.models.saved.rehearsal import check_room
-from llamafactory_sp.models.saved.writer import ModelWriter
+from llamafactory_sp.models.loading.dequantising import dequantised_format, stored_quantisation
+from llamafactory_sp.models.saving.merging import Merger, why_vllm_refuses
+from llamafactory_sp.models.saving.rehearsal import check_room
+from llamafactory_sp.models.saving.writer import ModelWriter
 from llamafactory_sp.training.checkpoints.output_folder import MERGED, MERGED_DRAFT, shelve
 from llamafactory_sp.training.checkpoints.trainer import CheckpointingTrainer
 from llamafactory_sp.training.checkpoints.weights_out import split_by_layers, write_parts

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from llamafactory_sp.models.adapter_files import BASE_CHANGES
-from llamafactory_sp.models.saved.companions import VOCABULARY_FILES
+from llamafactory_sp.models.saving.companions import VOCABULARY_FILES
+from llamafactory_sp.models.tuning.adapter_files import BASE_CHANGES
 from llamafactory_sp.training.checkpoints.record import checkpoint_folders, delete_checkpoint, was_cut_short
 from llamafactory_sp.training.engines.zero_checkpoints import CONVERTED
 from llamafactory_sp.training.reporting.log_file import LOG_FILE

@@ -14,7 +14,7 @@ from llamafactory_sp.config.options import ModelOptions
 from llamafactory_sp.distributed.world import take_share_of_cores
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import Model
-from llamafactory_sp.models.saved.writer import ModelWriter
+from llamafactory_sp.models.saving.writer import ModelWriter
 from llamafactory_sp.training.checkpoints.damage import damage_to
 from llamafactory_sp.training.checkpoints.resuming import explaining_read_failures
 from llamafactory_sp.training.checkpoints.saving import Checkpointer, check_weights

@@ -16,10 +16,10 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.config.options import Options
+from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.delicate_rows import DelicateRows
-from llamafactory_sp.data.packing import Packs
-from llamafactory_sp.data.parts import rows_of
 from llamafactory_sp.data.prepare import PreparedData, open_sources
+from llamafactory_sp.data.reading.parts import rows_of
 from llamafactory_sp.data.reading.row import Row
 from llamafactory_sp.data.reading.sources import FileSource, Indexable, Source
 from llamafactory_sp.data.stream.buffers import Buffers

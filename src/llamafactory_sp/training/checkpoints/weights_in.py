@@ -13,9 +13,9 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 from llamafactory_sp.config.options import ModelOptions
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import Model
-from llamafactory_sp.models.expert_adapters import stack_weights
-from llamafactory_sp.models.loading import load_config, load_weights
-from llamafactory_sp.models.saved.form import State
+from llamafactory_sp.models.loading.pretrained import load_config, load_weights
+from llamafactory_sp.models.saving.form import State
+from llamafactory_sp.models.tuning.expert_adapters import stack_weights
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.setup.layout import Layout
 

@@ -16,8 +16,8 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.models.anatomy import Model
-from llamafactory_sp.models.saved.form import State
-from llamafactory_sp.models.saved.writer import ModelWriter
+from llamafactory_sp.models.saving.form import State
+from llamafactory_sp.models.saving.writer import ModelWriter
 from llamafactory_sp.training.checkpoints.writing import writing_together
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.setup.layout import Layout

@@ -13,7 +13,7 @@ from llamafactory_sp.config.options import ModelOptions, Options
 from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
-from llamafactory_sp.models.support import is_quantised
+from llamafactory_sp.models.checks.support import is_quantised
 from llamafactory_sp.training.engines.ddp import Ddp
 from llamafactory_sp.training.engines.deepspeed import Zero, Zero3, read_deepspeed_config
 from llamafactory_sp.training.engines.engine import Engine

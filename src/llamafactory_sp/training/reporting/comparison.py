@@ -6,11 +6,11 @@ from statistics import fmean
 
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import counted, first_line
-from llamafactory_sp.training.planning.hardware import GIB
-from llamafactory_sp.training.planning.job import Job
-from llamafactory_sp.training.planning.memory import Memory
-from llamafactory_sp.training.planning.speed import seconds_per_step
-from llamafactory_sp.training.planning.workload import Observed
+from llamafactory_sp.training.estimate.hardware import GIB
+from llamafactory_sp.training.estimate.job import Job
+from llamafactory_sp.training.estimate.memory import Memory
+from llamafactory_sp.training.estimate.speed import seconds_per_step
+from llamafactory_sp.training.estimate.workload import Observed
 from llamafactory_sp.training.reporting.throughput import STEPS_WITHOUT_BUDGET, ThroughputMeter
 
 logger = logging.getLogger(__name__)

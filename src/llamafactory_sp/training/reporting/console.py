@@ -15,8 +15,8 @@ from typing import TextIO, cast
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerFast
 
-from llamafactory_sp.data.folders import writing_to
-from llamafactory_sp.data.samples import IGNORED, Sample
+from llamafactory_sp.data.samples.sample import IGNORED, Sample
+from llamafactory_sp.data.storage.folders import writing_to
 from llamafactory_sp.distributed.placement import is_first_rank
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from llamafactory_sp.data.packing import Packs
-from llamafactory_sp.data.report import LISTED_PROBLEMS
+from llamafactory_sp.data.batching.packing import Packs
+from llamafactory_sp.data.reading.report import LISTED_PROBLEMS
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError

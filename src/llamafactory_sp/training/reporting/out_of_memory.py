@@ -6,14 +6,14 @@ from contextlib import contextmanager
 import torch
 
 from llamafactory_sp.config.options import Options
+from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.data.prepare import PreparedData
-from llamafactory_sp.data.shards import Shard
 from llamafactory_sp.errors import RankError, first_line
-from llamafactory_sp.training.planning.fitting import job_of_run, suggestion
-from llamafactory_sp.training.planning.hardware import GIB, Cluster
-from llamafactory_sp.training.planning.job import Job, as_yaml
-from llamafactory_sp.training.planning.memory import Memory
-from llamafactory_sp.training.planning.search import remedies
+from llamafactory_sp.training.estimate.fitting import job_of_run, suggestion
+from llamafactory_sp.training.estimate.hardware import GIB, Cluster
+from llamafactory_sp.training.estimate.job import Job, as_yaml
+from llamafactory_sp.training.estimate.memory import Memory
+from llamafactory_sp.training.estimate.search import remedies
 from llamafactory_sp.training.setup.layout import Layout
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.errors import counted

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from llamafactory_sp.data.shards import Shard
+from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.distributed.world import World
 
 logger = logging.getLogger(__name__)

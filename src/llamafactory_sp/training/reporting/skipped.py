@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from llamafactory_sp.data.folders import writing_to
 from llamafactory_sp.data.prepare import PreparedData
-from llamafactory_sp.data.report import Skip
+from llamafactory_sp.data.reading.report import Skip
+from llamafactory_sp.data.storage.folders import writing_to
 from llamafactory_sp.data.stream.dealing import Stream
 
 SKIPPED_FILE = "skipped_samples.jsonl"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from transformers import TrainerState
 
-from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.training.reporting.comparable import comparable_log

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from transformers import TrainerCallback
 
-from llamafactory_sp.data.shards import Shard
+from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.distributed.world import World
-from llamafactory_sp.training.planning.flops import model_flops
-from llamafactory_sp.training.planning.hardware import card_here
-from llamafactory_sp.training.planning.job import Job
-from llamafactory_sp.training.planning.workload import Load
+from llamafactory_sp.training.estimate.flops import model_flops
+from llamafactory_sp.training.estimate.hardware import card_here
+from llamafactory_sp.training.estimate.job import Job
+from llamafactory_sp.training.estimate.workload import Load
 
 STEPS_WITHOUT_BUDGET = 2
 """After these, the automatic activation budget fills free memory."""

@@ -12,16 +12,16 @@ from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import RankError, UserError
 from llamafactory_sp.models.anatomy import Model, token_layers, without_adapter
 from llamafactory_sp.models.bridge import connect, connect_one_sample_at_a_time
-from llamafactory_sp.models.description import ModelDescription
 from llamafactory_sp.models.fused.choice import Fused, fuse_layers
 from llamafactory_sp.models.fused.liger import apply_liger
 from llamafactory_sp.models.fused.projection import reads_weights_of_parts
 from llamafactory_sp.models.fused.stock_experts import follow_autocast
-from llamafactory_sp.models.loading import add_stop_tokens, grow_vocabulary, load_weights, quantisation
-from llamafactory_sp.models.saved.rehearsal import rehearse_saving
-from llamafactory_sp.models.saved.writer import ModelWriter
-from llamafactory_sp.models.tiled_mlp import mlps_of
-from llamafactory_sp.models.tuning import add_adapter, choose_layers
+from llamafactory_sp.models.loading.description import ModelDescription
+from llamafactory_sp.models.loading.pretrained import add_stop_tokens, grow_vocabulary, load_weights, quantisation
+from llamafactory_sp.models.memory.tiled_mlp import mlps_of
+from llamafactory_sp.models.saving.rehearsal import rehearse_saving
+from llamafactory_sp.models.saving.writer import ModelWriter
+from llamafactory_sp.models.tuning.methods import add_adapter, choose_layers
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.engines.repeated_calls import reduce_after_last_call
 from llamafactory_sp.training.setup.arguments import compute_dtype

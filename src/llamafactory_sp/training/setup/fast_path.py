@@ -12,11 +12,11 @@ from llamafactory_sp.config.options import Options
 from llamafactory_sp.devices.offload import HostStore
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.families import Family, family_of
-from llamafactory_sp.models.activation_budget import ActivationBudget
 from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused
 from llamafactory_sp.models.fused.expert_activation import Gate
 from llamafactory_sp.models.head import LossRule
-from llamafactory_sp.models.recomputation import Recomputation
+from llamafactory_sp.models.memory.activation_budget import ActivationBudget
+from llamafactory_sp.models.memory.recomputation import Recomputation
 from llamafactory_sp.training.engines.engine import Engine
 
 logger = logging.getLogger(__name__)

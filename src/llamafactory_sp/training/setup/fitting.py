@@ -5,7 +5,7 @@ import logging
 from transformers import TrainingArguments
 
 from llamafactory_sp.models.anatomy import Model, language_body, without_adapter
-from llamafactory_sp.models.support import Support
+from llamafactory_sp.models.checks.support import Support
 
 logger = logging.getLogger(__name__)
 

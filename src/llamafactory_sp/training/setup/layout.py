@@ -10,22 +10,22 @@ from transformers import TrainingArguments
 
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.data.batches import Order, ShardDataset, ShardLoader
-from llamafactory_sp.data.folders import is_folder_shared
-from llamafactory_sp.data.packing import Packs
-from llamafactory_sp.data.sampler import StepSampler, training_sampler
-from llamafactory_sp.data.shards import Shard, ShardBuilder
+from llamafactory_sp.data.batching.loader import Order, ShardDataset, ShardLoader
+from llamafactory_sp.data.batching.packing import Packs
+from llamafactory_sp.data.batching.sampler import StepSampler, training_sampler
+from llamafactory_sp.data.batching.shards import Shard, ShardBuilder
+from llamafactory_sp.data.storage.folders import is_folder_shared
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.distributed.world import CpGroup, World
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.bridge import ShardTask
+from llamafactory_sp.models.checks.support import Support, check_model
 from llamafactory_sp.models.cost import planner_for, ulysses_size
-from llamafactory_sp.models.description import ModelDescription
 from llamafactory_sp.models.fused.choice import Fused
 from llamafactory_sp.models.head import LossRule, TokenScores
-from llamafactory_sp.models.recomputation import Recomputation
-from llamafactory_sp.models.support import Support, check_model
+from llamafactory_sp.models.loading.description import ModelDescription
+from llamafactory_sp.models.memory.recomputation import Recomputation
 from llamafactory_sp.training.engines.choice import choose_engine, engine_problems
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.setup.arguments import compute_dtype, training_arguments

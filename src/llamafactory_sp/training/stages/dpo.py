@@ -12,15 +12,15 @@ from torch.nn import functional
 from transformers import Trainer
 
 from llamafactory_sp.config.options import Options, PreferenceOptions
-from llamafactory_sp.data.conversation import Pair
+from llamafactory_sp.data.batching.shards import Shard
+from llamafactory_sp.data.conversations.conversation import Pair
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.reading.columns import SIDES
 from llamafactory_sp.data.reading.layouts import Cells
-from llamafactory_sp.data.samples import Sample
-from llamafactory_sp.data.shards import Shard
+from llamafactory_sp.data.samples.sample import Sample
 from llamafactory_sp.distributed.world import CpGroup
 from llamafactory_sp.models.anatomy import Model, adapter_off, disable_dropout
-from llamafactory_sp.models.description import ModelDescription
+from llamafactory_sp.models.loading.description import ModelDescription
 from llamafactory_sp.training.setup.layout import Layout
 from llamafactory_sp.training.stages.reference import Reference, answer_log_probs, check_reference
 from llamafactory_sp.training.stages.stage import Forward, Objective, Stage

@@ -1,7 +1,7 @@
 """Pre-training on plain text."""
 
 from llamafactory_sp.data.reading.layouts import Cells
-from llamafactory_sp.data.stage import Content
+from llamafactory_sp.data.reading.stage import Content
 from llamafactory_sp.training.stages.stage import Stage
 
 

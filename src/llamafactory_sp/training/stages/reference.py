@@ -20,19 +20,19 @@ from tqdm import tqdm
 from transformers import Trainer, TrainerCallback
 
 from llamafactory_sp.config.options import LoraOptions, Options
-from llamafactory_sp.data.fingerprint import full_fingerprint
-from llamafactory_sp.data.packing import Packs
+from llamafactory_sp.data.batching.fingerprint import full_fingerprint
+from llamafactory_sp.data.batching.packing import Packs
+from llamafactory_sp.data.batching.shards import Shard, agree_on_shards
 from llamafactory_sp.data.prepare import PreparedData
-from llamafactory_sp.data.shards import Shard, agree_on_shards
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.devices.upload import upload
 from llamafactory_sp.distributed.world import CpGroup
 from llamafactory_sp.errors import RankError, UserError
-from llamafactory_sp.models.adapters import merge_adapters
 from llamafactory_sp.models.anatomy import adapter_off
-from llamafactory_sp.models.description import ModelDescription
-from llamafactory_sp.models.loading import grow_vocabulary, load_config, load_tokenizer, load_weights
-from llamafactory_sp.models.support import check_model, is_quantised
+from llamafactory_sp.models.checks.support import check_model, is_quantised
+from llamafactory_sp.models.loading.description import ModelDescription
+from llamafactory_sp.models.loading.pretrained import grow_vocabulary, load_config, load_tokenizer, load_weights
+from llamafactory_sp.models.tuning.adapters import merge_adapters
 from llamafactory_sp.training.engines.ddp import Ddp
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.setup.arguments import compute_dtype

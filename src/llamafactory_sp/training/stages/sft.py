@@ -1,7 +1,7 @@
 """Supervised fine-tuning on conversations."""
 
 from llamafactory_sp.data.reading.layouts import Cells
-from llamafactory_sp.data.stage import Content
+from llamafactory_sp.data.reading.stage import Content
 from llamafactory_sp.training.stages.stage import Stage
 
 

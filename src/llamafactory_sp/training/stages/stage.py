@@ -10,12 +10,12 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
 from llamafactory_sp.config.options import Options
+from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.data.prepare import PreparedData
-from llamafactory_sp.data.samples import Sample
-from llamafactory_sp.data.shards import Shard
-from llamafactory_sp.data.stage import DataStage
+from llamafactory_sp.data.reading.stage import DataStage
+from llamafactory_sp.data.samples.sample import Sample
 from llamafactory_sp.models.anatomy import Model
-from llamafactory_sp.models.description import ModelDescription
+from llamafactory_sp.models.loading.description import ModelDescription
 from llamafactory_sp.training.setup.layout import Layout
 
 Forward = Callable[..., Tensor]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from llamafactory_sp.data.conversation import UnusableRow
+from llamafactory_sp.data.conversations.conversation import UnusableRow
 from llamafactory_sp.data.reading.cells import parsed_if_json
 from llamafactory_sp.data.reading.flags import refuse_flagged_parts
 from llamafactory_sp.data.reading.formats.turn import Fields, Turn, call, data_url, text_part

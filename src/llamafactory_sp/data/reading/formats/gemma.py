@@ -1,6 +1,6 @@
 """Gemma 4's messages, where one answer holds its calls, their `tool_responses`, and the text that follows those."""
 
-from llamafactory_sp.data.conversation import UnusableRow
+from llamafactory_sp.data.conversations.conversation import UnusableRow
 from llamafactory_sp.data.reading.cells import as_structure
 from llamafactory_sp.data.reading.formats.turn import Fields, Turn
 

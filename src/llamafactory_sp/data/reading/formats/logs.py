@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from llamafactory_sp.data.conversation import UnusableRow
+from llamafactory_sp.data.conversations.conversation import UnusableRow
 from llamafactory_sp.data.reading.cells import as_structure, describe, parsed_if_json
 from llamafactory_sp.data.reading.formats import gemini, responses
 from llamafactory_sp.data.reading.formats.turn import Fields

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from llamafactory_sp.data.conversation import UnusableRow
+from llamafactory_sp.data.conversations.conversation import UnusableRow
 from llamafactory_sp.data.reading.cells import as_structure, as_text, parsed_if_json
 from llamafactory_sp.data.reading.flags import is_trained
 from llamafactory_sp.data.reading.formats.turn import Fields, call, reply

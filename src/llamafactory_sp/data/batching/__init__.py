@@ -1,0 +1,1 @@
+"""From samples to packs, micro-batches and each rank's shards."""

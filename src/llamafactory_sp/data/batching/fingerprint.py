@@ -1,0 +1,42 @@
+"""Digests that tell whether two machines, or two runs, hold the same samples."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import xxhash
+
+from llamafactory_sp.data.batching.packing import Packs
+from llamafactory_sp.data.samples.sample import Sample, Samples
+from llamafactory_sp.distributed.world import World
+
+
+def quick_fingerprint(samples: Samples) -> str:
+    """Of all lengths, and of the tokens of about a thousand samples."""
+    count = len(samples.lengths)
+    spread = _sum_of_digests(samples, range(0, count, max(count // 1000, 1)))
+    return xxhash.xxh3_128_hexdigest(samples.lengths.astype("<i8").tobytes(), seed=spread % 2**64)
+
+
+def full_fingerprint(packs: Packs, world: World) -> str:
+    """Of every token, label and pack. Checkpoints store it, so it must never change. The ranks share the work."""
+    share = _sum_of_digests(packs.samples, range(world.rank, len(packs.samples.lengths), world.size))
+    return xxhash.xxh3_128_hexdigest(packs.lengths.astype("<i8").tobytes(), seed=sum(world.gather(share)) % 2**64)
+
+
+def ordered_fingerprint(packs: Iterable[Iterable[Sample]]) -> str:
+    """The same for a stream's buffer, in the order of training."""
+    digest = xxhash.xxh3_128()
+    for pack in packs:
+        digest.update(sum(_digest(sample, index) for index, sample in enumerate(pack)).to_bytes(16, "little"))
+    return digest.hexdigest()
+
+
+def _sum_of_digests(samples: Samples, indices: range) -> int:
+    return sum(_digest(samples[index], index) for index in indices)
+
+
+def _digest(sample: Sample, index: int) -> int:
+    content = sample.input_ids.astype("<i4").tobytes() + sample.labels.astype("<i4").tobytes()
+    content += sample.tree.to_json().encode() if sample.tree else b""
+    content += np.asarray(sample.weight, "<f4").tobytes() if sample.is_weighted else b""
+    return xxhash.xxh3_64_intdigest(content, seed=index)

@@ -1,0 +1,91 @@
+"""Fitting samples into packs, which the sampler deals out."""
+
+from collections.abc import Mapping
+from typing import Self
+
+import numpy as np
+
+from llamafactory_sp.config.options import DataOptions
+from llamafactory_sp.data.batching.best_fit import best_fit_decreasing
+from llamafactory_sp.data.batching.prefix_groups import group_by_prefix
+from llamafactory_sp.data.media.processor import MediaProcessor
+from llamafactory_sp.data.reading.stage import DataStage
+from llamafactory_sp.data.samples.sample import Blocks, Paths, Samples, Selection, by_dataset
+from llamafactory_sp.data.templates.setup import Tokenisation
+
+
+class Packs:
+    """Lists of sample indices, ordered by their first sample. Nothing is copied or padded."""
+
+    def __init__(self, samples: Samples, pack_of_sample: np.ndarray, added_lengths: np.ndarray) -> None:
+        """A sample adds less than its length to a pack that already holds its start."""
+        _, first_sample, pack = np.unique(pack_of_sample, return_index=True, return_inverse=True)
+        self.samples = samples
+        self._members = np.argsort(first_sample[pack], kind="stable")
+        self._edges = np.r_[0, np.cumsum(np.bincount(pack)[np.argsort(first_sample)])]
+        self.lengths = np.add.reduceat(added_lengths[self._members], self._edges[:-1])
+        self._assignment = pack, added_lengths
+        self.datasets: Mapping[str, int] = {}
+        """Those that are kept apart, each with the number of its first pack."""
+
+    @classmethod
+    def one_sample_each(cls, samples: Samples) -> Self:
+        return cls(samples, np.arange(len(samples.lengths)), samples.lengths)
+
+    @classmethod
+    def fitted(cls, samples: Samples, capacity: int) -> Self:
+        return cls(samples, best_fit_decreasing(samples.lengths, capacity), samples.lengths)
+
+    @classmethod
+    def grouped(cls, samples: Samples, capacity: int, vision: MediaProcessor | None) -> Self:
+        return cls(samples, *group_by_prefix(samples, capacity, vision))
+
+    @classmethod
+    def apart(cls, datasets: Mapping[str, Self]) -> Self:
+        """One dataset's packs after the other's."""
+        parts = list(datasets.values())
+        firsts = np.cumsum([0, *map(len, parts[:-1])]).tolist()
+        packs = np.concatenate([part._assignment[0] + first for part, first in zip(parts, firsts, strict=True)])
+        added_lengths = np.concatenate([part._assignment[1] for part in parts])
+        joined = cls(Selection([part.samples for part in parts]), packs, added_lengths)
+        joined.datasets = dict(zip(datasets, firsts, strict=True))
+        return joined
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def origin(self, member: int) -> tuple[str, int]:
+        return self.samples.origin(member)
+
+    def members(self, packs: list[int]) -> list[int]:
+        return [one for pack in packs for one in self._members[self._edges[pack] : self._edges[pack + 1]].tolist()]
+
+
+def cut_into_blocks(samples: Samples, stage: DataStage, options: DataOptions) -> Samples:
+    """Where the stage joins texts. Other samples stay as they are."""
+    if stage.joins_texts(options):
+        return Blocks(samples, options.cutoff_len, keep_apart=options.neat_packing)
+    return samples
+
+
+def cut_for_evaluation(samples: Samples, stage: DataStage, options: DataOptions) -> Samples:
+    """Under `eval_on_each_dataset`, no block holds texts of two datasets."""
+    parts = by_dataset(samples).values() if options.eval_on_each_dataset else [samples]
+    return Selection([cut_into_blocks(part, stage, options) for part in parts])
+
+
+def pack_samples(samples: Samples, tokenisation: Tokenisation, options: DataOptions) -> Packs:
+    """Where the model cannot share, every token of every path takes room."""
+    if not tokenisation.can_share and (options.split_turns or options.tokenized_path):
+        samples = Paths(samples)
+    if options.group_by_prefix and tokenisation.can_share:
+        return Packs.grouped(samples, options.cutoff_len, tokenisation.vision)
+    if tokenisation.stage.packs(options):
+        return Packs.fitted(samples, options.cutoff_len)
+    return Packs.one_sample_each(samples)
+
+
+def pack_for_evaluation(samples: Samples, tokenisation: Tokenisation, options: DataOptions) -> Packs:
+    if not options.eval_on_each_dataset:
+        return pack_samples(samples, tokenisation, options)
+    return Packs.apart({name: pack_samples(own, tokenisation, options) for name, own in by_dataset(samples).items()})

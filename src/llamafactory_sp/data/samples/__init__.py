@@ -1,0 +1,1 @@
+"""From conversations to tokenised and labelled samples."""

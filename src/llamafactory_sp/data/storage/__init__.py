@@ -1,0 +1,1 @@
+"""Samples on disk: the cache, and the folders that users keep."""

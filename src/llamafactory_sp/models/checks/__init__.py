@@ -1,0 +1,1 @@
+"""Telling whether a model trains exactly."""

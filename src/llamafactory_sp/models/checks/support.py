@@ -1,0 +1,193 @@
+"""Telling from its config, before any weight loads, whether a model trains exactly."""
+
+import logging
+import math
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from transformers import PreTrainedConfig
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+from llamafactory_sp.config.options import LoraOptions, ModelOptions, Options
+from llamafactory_sp.data.media.processor import FAMILY_OPTIONS
+from llamafactory_sp.errors import UserError, refuse
+from llamafactory_sp.families import decoder_of, family_of
+from llamafactory_sp.models.checks.probe import UNCHECKED, obstacle
+from llamafactory_sp.models.forward.rope import stretching_starts_at
+from llamafactory_sp.models.loading.dequantising import dequantised_format, stored_quantisation
+from llamafactory_sp.models.loading.pretrained import has_foreign_code
+from llamafactory_sp.models.tuning.adapters import check_adapter
+
+logger = logging.getLogger(__name__)
+
+_ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop")
+_TWO_WAY = "two-way attention"
+_FEATURE_OF_SETTING = {
+    "add_cross_attention": "cross-attention",
+    "alibi": "ALiBi positions",
+}
+
+
+class Support(NamedTuple):
+    is_shardable: bool
+    """If not, it runs on its stock attention, one sample at a time."""
+    is_tested: bool
+    """Whether our tests run this very code."""
+    can_share: bool
+    """Whether sequences could continue one copy of the start that they have in common."""
+    shares_prefixes: bool
+    """Whether they do."""
+    sharing_notice: str
+    """Why they cannot, if that is still to be said once the data shows that it matters."""
+    aux_loss_coef: float
+    """The weight of the experts' balancing loss."""
+
+
+def check_model(
+    config: PreTrainedConfig, options: Options, vocabulary_size: int, *, takes_pairs: bool = False
+) -> Support:
+    """Also sets the config's attention dropout to 0."""
+    name, family = f"{options.model.model_name_or_path} ({config.model_type})", family_of(config)
+    if config.is_encoder_decoder:
+        raise UserError(f"{name} has an encoder, and only decoder-only models can be trained. Choose one of those.")
+    refuse([*_size_problems(config, options, vocabulary_size), *_quantisation_problems(config, options)])
+    for adapter in options.lora.adapter_name_or_path:
+        check_adapter(adapter)
+    _note_adjustments(config, options)
+
+    is_foreign = has_foreign_code(config, options.model.trust_remote_code)
+    is_decoder_known = decoder_of(config).is_tested and not is_foreign
+    is_tested = family.is_tested and is_decoder_known
+    features = ", ".join(_inexact_features(config, is_decoder_known=is_decoder_known))
+    if not features and not is_tested:
+        features = obstacle(config, options.model.trust_remote_code) or ""
+        if not features:
+            kind = "brings its own code" if is_foreign else "is of an untested family"
+            logger.warning("%s %s, and passed a structural check. Run `verify` on it once.", name, kind)
+    # Stock attention gets no media. Some multimodal models cannot do without, or would then see their own labels.
+    runs_alone = not family.media and not (family.is_multimodal and features.startswith((UNCHECKED, _TWO_WAY)))
+    if features and (options.parallel.sequence_parallel_size > 1 or not runs_alone):
+        remedy = _remedy(config, is_foreign=is_foreign, runs_alone=runs_alone)
+        raise UserError(f"{name} cannot be sharded exactly: it has {features}. {remedy}")
+    if features:
+        logger.warning("%s has %s, so it runs on its own attention, one sample at a time.", name, features)
+    text, coef = config.get_text_config(), options.model.moe_aux_loss_coef
+    if coef is None:
+        is_asked_for = getattr(text, "output_router_logits", False) and not takes_pairs
+        coef = text.router_aux_loss_coef if is_asked_for and decoder_of(config).has_balancing_loss else 0.0
+    refuse(_option_problems(config, options.model, coef, is_shardable=not features))
+
+    wants_sharing, notice = options.parallel.share_prefixes, ""
+    if (cause := _sharing_obstacle(config, options, coef, is_shardable=not features)) and wants_sharing:
+        notice = f"{name} cannot share the starts of sequences, because of {cause}. Each sequence runs whole."
+    expects_trees = takes_pairs or options.data.group_by_prefix or options.data.split_turns
+    if notice and expects_trees:
+        logger.warning("%s", notice)
+    shares = wants_sharing and not cause
+    return Support(not features, is_tested, not cause, shares, "" if expects_trees else notice, coef)
+
+
+def _remedy(config: PreTrainedConfig, *, is_foreign: bool, runs_alone: bool) -> str:
+    remedy = "With sequence_parallel_size: 1 it trains on its own attention, one sample at a time."
+    if not runs_alone:
+        remedy = "Save its language model as a checkpoint of its own, and train that."
+    if is_foreign and config.model_type in CONFIG_MAPPING_NAMES:
+        return f"That is the repository's code: remove trust_remote_code to use transformers' own. {remedy}"
+    return remedy
+
+
+def _sharing_obstacle(config: PreTrainedConfig, options: Options, coef: float, *, is_shardable: bool) -> str | None:
+    obstacles = {
+        "its own attention": not is_shardable,
+        "its recurrent layers": family_of(config).has_recurrent_layers,
+        "rotary positions that depend on a sequence's length": (
+            (stretching_starts_at(config) or math.inf) < options.data.cutoff_len
+        ),
+        "the experts' balancing loss": coef,
+    }
+    return next((cause for cause, applies in obstacles.items() if applies), None)
+
+
+def _inexact_features(config: PreTrainedConfig, *, is_decoder_known: bool) -> Iterator[str]:
+    family = family_of(config)
+    text = family.text
+    yield from (feature for setting, feature in _FEATURE_OF_SETTING.items() if getattr(text, setting, None))
+    if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        yield _TWO_WAY
+    if not is_decoder_known:
+        others = set(family.layer_types) - {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+        yield from (f"{kind} layers" for kind in sorted(others))
+
+
+def _note_adjustments(config: PreTrainedConfig, options: Options) -> None:
+    text, cutoff_len = config.get_text_config(), options.data.cutoff_len
+    length = getattr(text, "max_position_embeddings", None) or cutoff_len
+    if cutoff_len > length and stretching_starts_at(config) != length:  # dynamic RoPE reaches any length
+        logger.warning(
+            "cutoff_len=%d exceeds the %d positions that %s was trained on. Consider rope_scaling or rope_theta.",
+            *(cutoff_len, length, options.model.model_name_or_path),
+        )
+    for setting in _ATTENTION_DROPOUT:
+        if getattr(text, setting, 0):
+            logger.warning("Attention dropout (%s=%g) is set to 0.", setting, getattr(text, setting))
+            setattr(text, setting, 0.0)
+    idle = [name for name in options.vision.changed() if name != "freeze_language_model"]
+    if idle and not family_of(config).media:
+        logger.warning("Without effect, as the model trains on text only: %s.", ", ".join(idle))
+    elif media := family_of(config).media:
+        for name in (name for name in idle if name in FAMILY_OPTIONS and name not in media.own_options):
+            logger.warning("%s is without effect on %s.", name, config.model_type)
+
+
+def _option_problems(
+    config: PreTrainedConfig, model: ModelOptions, coef: float, *, is_shardable: bool
+) -> Iterator[str]:
+    if model.moe_aux_loss_coef and not decoder_of(config).has_balancing_loss:
+        yield f"moe_aux_loss_coef needs a balancing loss, which {config.model_type} lacks. Remove it."
+    elif coef and (model.tiled_mlp or not is_shardable):
+        yield "The experts' balancing loss needs our attention and no tiled_mlp. Set moe_aux_loss_coef: 0."
+    asked = {
+        "tiled_mlp": model.tiled_mlp,
+        "activation_budget_gib": model.activation_budget_gib,
+        "fused_kernels": model.fused_kernels == "true",
+    }
+    for name in (name for name, value in asked.items() if value and not is_shardable):
+        yield f"{name} needs our attention, which {config.model_type} cannot use. Remove it."
+
+
+def _size_problems(config: PreTrainedConfig, options: Options, vocabulary_size: int) -> Iterator[str]:
+    model, text = options.model, config.get_text_config()
+    if decoder_of(config).has_learned_positions and options.data.cutoff_len > text.max_position_embeddings:
+        yield (
+            f"cutoff_len={options.data.cutoff_len} is past the {text.max_position_embeddings} learned positions of "
+            f"{model.model_name_or_path}. Set cutoff_len: {text.max_position_embeddings} or less."
+        )
+    may_grow = model.may_grow_vocabulary or options.lora.adapter_name_or_path
+    if vocabulary_size > text.vocab_size and not may_grow:
+        yield (
+            f"With the template's special tokens the tokenizer has {vocabulary_size} tokens, but the model only "
+            f"{text.vocab_size}. Choose the model's own template, or set resize_vocab: true."
+        )
+
+
+def is_quantised(config: PreTrainedConfig, lora: LoraOptions) -> bool:
+    """Once it is loaded."""
+    return bool(lora.quantization_bit or (stored_quantisation(config) and not dequantised_format(config)))
+
+
+def _quantisation_problems(config: PreTrainedConfig, options: Options) -> Iterator[str]:
+    if not is_quantised(config, options.lora):
+        return
+    name, stored = options.model.model_name_or_path, {} if dequantised_format(config) else stored_quantisation(config)
+    if stored and (stored.get("quant_method") != "bitsandbytes" or options.run.finetuning_type != "lora"):
+        yield (
+            f"{name} holds weights quantised by {stored.get('quant_method')}. Only FP8 and MXFP4 weights can be "
+            "trained, and bitsandbytes weights with LoRA. Use a 16-bit copy of the model."
+        )
+    elif stored and options.lora.quantization_bit:
+        yield f"{name} is quantised already. Remove quantization_bit."
+    elif find_spec("bitsandbytes") is None:
+        yield "Quantised weights need bitsandbytes. Install the qlora extra."
+    if options.lora.adapters_to_merge:
+        yield "Adapters cannot be merged into quantised weights. Merge them with `export` first."

@@ -1,0 +1,1 @@
+"""The parts of a forward pass that differ on a shard of the tokens."""

@@ -1,0 +1,1 @@
+"""Reading a model's config, tokenizer and weights."""

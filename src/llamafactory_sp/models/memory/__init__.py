@@ -1,0 +1,1 @@
+"""What the layers keep for the backward pass, and what they compute again."""

@@ -1,0 +1,74 @@
+"""Running each MLP a tile of tokens at a time, so that its wide activations never exist for a whole shard."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from llamafactory_sp.errors import UserError
+from llamafactory_sp.families import decoder_of
+from llamafactory_sp.models.anatomy import decoder_layers
+from llamafactory_sp.models.chunking import split_evenly
+from llamafactory_sp.models.memory.kept_products import is_recomputing, keeping_nothing
+
+TILE_TOKENS = 1024
+GPU_TILE_TOKENS = 8192
+"""A GPU takes longer over such a tile than the host takes to launch its kernels. An 8B model's needs about 1 GiB."""
+
+
+def mlps_of(model: PreTrainedModel) -> list[nn.Module]:
+    name, layers = decoder_of(model.config).mlp, decoder_layers(model)
+    if not all(hasattr(layer, name) for layer in layers):
+        raise UserError(f"tiled_mlp finds no `{name}` in the layers of {model.config.model_type}. Remove it.")
+    return [layer.get_submodule(name) for layer in layers]
+
+
+class MlpTiling:
+    """An MLP is called with its input alone, so the count of tiles waits here for the next forward pass."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._count = 1
+        self._has_tiled = False
+        for mlp in mlps_of(model):
+            mlp.forward = partial(self._in_tiles, mlp.forward)
+
+    def prepare(self, most_tokens: int, device: torch.device) -> None:
+        """Go by the largest shard of any rank, so that all of them call the MLP's parts equally often."""
+        tile_tokens = GPU_TILE_TOKENS if device.type == "cuda" else TILE_TOKENS
+        self._count = -(-most_tokens // tile_tokens)
+        # From then on a single tile is a checkpoint too. Otherwise a short shard would hold more for each token than
+        # the activation budget has measured on long ones.
+        self._has_tiled |= self._count > 1
+
+    def _in_tiles(self, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor | tuple[Tensor, None]:
+        is_repeat = is_recomputing()
+        with keeping_nothing():
+            if not self._has_tiled:
+                return forward(hidden)
+            length = hidden.shape[1]
+            if length < self._count:  # experts cannot take an empty tile
+                hidden = functional.pad(hidden, (0, 0, 0, self._count - length))
+            tiles = split_evenly(hidden, self._count, dim=1)
+            if is_repeat:
+                outputs = _recompute(forward, tiles)
+            else:
+                outputs = [checkpoint(forward, tile, use_reentrant=False) for tile in tiles]
+        if isinstance(outputs[0], tuple):  # with router scores, which the layer drops. Llama 4's tokens come flat.
+            return torch.cat([output[0].view(1, -1, hidden.shape[2]) for output in outputs], dim=1)[:, :length], None
+        return torch.cat(outputs, dim=1)[:, :length]
+
+
+def _recompute(forward: Callable[[Tensor], Tensor], tiles: list[Tensor]) -> list[Tensor]:
+    """In a layer's recomputation, first save the tiles' inputs as the forward pass did.
+
+    Most layers need nothing more, so their recomputation stops there, and the MLP does not run a third time.
+    """
+    for tile in tiles:
+        checkpoint(lambda unused: None, tile, use_reentrant=False)
+    with saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):  # this graph is never differentiated
+        return [forward(tile) for tile in tiles]

@@ -1,0 +1,72 @@
+"""The base model's small files that transformers does not save again, such as its licence and tokenizer.model."""
+
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from transformers import PreTrainedTokenizerBase
+from transformers.utils import CONFIG_NAME, cached_file
+
+from llamafactory_sp.config.options import ModelOptions
+from llamafactory_sp.models.loading.pretrained import published_tokenizer
+
+VOCABULARY_FILES = ("*.model", "*.model.v*", "*.tiktoken", "vocab.json", "vocab.txt", "merges.txt", "tekken.json")
+"""Other forms of the tokenizer. None of them can hold added tokens."""
+_TEMPLATE_FILES = ("tekken.json", "chat_template.json")
+"""Whoever reads one of these prompts the model as the base was prompted."""
+_LEGAL_FILES = ("*LICEN[CS]E*", "*[Ll]icen[cs]e*", "NOTICE*", "Notice*", "COPYING*", "*POLICY*")
+_WANTED = (*_LEGAL_FILES, *VOCABULARY_FILES, "*.json", "*.txt", "*.md", "*.py")
+_STALE = (
+    # what we write ourselves, and older forms that would overrule it
+    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
+    *("special_tokens_map.json", "added_tokens.json", "adapter_config.json", "base_model_changes.json"),
+    # what describes the base's weights
+    *("README*", "*.index.json", "params.json", "*quant*.json"),
+    # the records of the run that made the base
+    *("trainer_state.json", "*_results.json", "*args.json", "*log*.txt", "llamafactory_sp.json", "zero_to_fp32.py"),
+    *(".*", "*/*"),
+)
+_MAX_BYTES = 64 * 2**20
+"""Twice the largest tokenizers. A larger file is someone's data."""
+
+
+def read_companions(options: ModelOptions, tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
+    """Return the content of the files that are still true of a model that is saved with this tokenizer."""
+    paths = [
+        path
+        for path in _folder_of(options).iterdir()
+        if _matches(path, _WANTED) and not _matches(path, _STALE) and path.is_file()
+    ]
+    stale: list[str] = []
+    if any(_matches(path, VOCABULARY_FILES + _TEMPLATE_FILES) for path in paths):
+        published = published_tokenizer(options)
+        if len(tokenizer) != len(published):
+            stale += VOCABULARY_FILES
+        if tokenizer.chat_template != published.chat_template:
+            stale += _TEMPLATE_FILES
+    current = [path for path in paths if not _matches(path, tuple(stale))]
+    return {path.name: path.read_bytes() for path in current if path.stat().st_size <= _MAX_BYTES}
+
+
+def _folder_of(options: ModelOptions) -> Path:
+    name = options.model_name_or_path
+    if Path(name).is_dir():
+        return Path(name)
+    config = cached_file(
+        name, CONFIG_NAME, revision=options.model_revision, cache_dir=options.cache_dir, local_files_only=True
+    )
+    snapshot = Path(str(config)).parent
+    with suppress(OSError):  # offline, the cache's files are all there is
+        snapshot_download(
+            name,
+            revision=snapshot.name,
+            cache_dir=options.cache_dir,
+            allow_patterns=list(_WANTED),
+            ignore_patterns=list(_STALE),
+        )
+    return snapshot
+
+
+def _matches(path: Path, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(path.name, pattern) for pattern in patterns)

@@ -1,0 +1,139 @@
+"""Writing a model or an adapter, and its tokenizer, the same way after every engine."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
+
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.resolved import RESOLVED_CONFIG, resolved_yaml
+from llamafactory_sp.models.anatomy import Model, without_adapter
+from llamafactory_sp.models.saving.base_files import BaseFiles, read_base_files
+from llamafactory_sp.models.saving.companions import read_companions
+from llamafactory_sp.models.saving.form import State, StoredForm
+from llamafactory_sp.models.saving.older_readers import (
+    restate_config,
+    restate_tied_head,
+    restate_tokenizer,
+    warn_of_older_readers,
+)
+from llamafactory_sp.models.tuning.adapter_files import adapter_file, read_adapter
+from llamafactory_sp.models.tuning.adapters import save_base_changes
+from llamafactory_sp.models.tuning.expert_adapters import store_by_expert
+
+Processing = PreTrainedTokenizerBase | ProcessorMixin
+
+
+class ModelWriter:
+    """Made on the ranks that write, before an engine wraps the model."""
+
+    def __init__(
+        self,
+        model: Model,
+        config: PreTrainedConfig,
+        processing: Processing,
+        options: Options,
+        *,
+        is_export: bool = False,
+    ) -> None:
+        """`config` is the base's, from before loading."""
+        warn_of_older_readers(config)
+        self._base_config = config
+        self._processing = processing
+        self._tokenizer = processing.tokenizer if isinstance(processing, ProcessorMixin) else processing
+        self._small_files = read_companions(options.model, self._tokenizer)
+        self._small_files |= _config_of_adapter(options) if is_export else _config_of_run(options)
+        if isinstance(model, PeftModel):
+            files = BaseFiles({}, _frozen_in_adapter(model, options))
+        else:
+            files = read_base_files(model, config, options.model)
+        self.model, self.carried_over, self._base = model, files.unloaded, without_adapter(model)
+        # Buffers hold statistics, such as the bias that chooses experts, which no engine computes with in 16 bits.
+        buffers = {name for name, _ in model.named_buffers()}
+        self.form = StoredForm(
+            dtype=_final_dtype(options, is_trained_model=not is_export and not isinstance(model, PeftModel)),
+            base_shapes=files.shapes,
+            conversions=getattr(self._base, "_weight_conversions", None),
+            never_downcast=files.kept_in_float32 | buffers,
+        )
+
+    def write_adapter(self, folder: Path, state: State, *, is_final: bool) -> None:
+        model = self.model
+        assert isinstance(model, PeftModel)
+        state = (self.form.downcast(self._base, state) if is_final else state) | self.carried_over
+        model.save_pretrained(str(folder), state_dict=state, save_embedding_layers=bool(self.carried_over))
+        store_by_expert(folder, self._base)
+        save_base_changes(model, folder)
+        restate_tied_head(folder, model)
+
+    def write_settings(self, folder: Path, *, is_final: bool) -> None:
+        """All of the base model but its tensors."""
+        with tempfile.TemporaryDirectory() as draft:  # in `folder`, transformers would delete the weights' files
+            self._save_pretrained(Path(draft), {}, self.form.dtype if is_final else None)
+            for path in Path(draft).iterdir():
+                shutil.copyfile(path, folder / path.name)
+
+    def write_processing(self, folder: Path) -> None:
+        """Write the tokenizer or the processor, the base's other files, and the options of the run."""
+        for name, content in self._small_files.items():
+            (folder / name).write_bytes(content)
+        self._processing.save_pretrained(folder)
+        restate_tokenizer(folder, self._tokenizer)
+
+    def write_whole(self, folder: Path, shard_size: str) -> None:
+        """For a model that this process holds alone."""
+        state = self._base.state_dict()
+        # Offloaded weights are fetched by their names in the model, so save_pretrained must do the renaming.
+        is_offloaded = any(tensor.is_meta for tensor in state.values())
+        state = (state if is_offloaded else self.form.of(self._base, state, is_final=True)) | self.carried_over
+        self._save_pretrained(folder, state, self.form.dtype, shard_size, renames=is_offloaded)
+
+    def _save_pretrained(
+        self, folder: Path, state: State, dtype: torch.dtype | None, shard_size: str = "50GB", *, renames: bool = False
+    ) -> None:
+        # transformers saves odd settings, such as a temperature without sampling, only if none changed since loading.
+        self._base.generation_config._original_object_hash = hash(self._base.generation_config)
+        # It would write on the job's first rank alone, and not on each machine that needs a copy.
+        vars(self._base)["should_save_on_this_rank"] = bool
+        # The Trainer has turned the cache off, and generating without it is slow. Our passes never go by this setting.
+        if hasattr(self._base_config, "use_cache"):
+            self._base.config.use_cache = self._base_config.use_cache
+        else:
+            vars(self._base.config).pop("use_cache", None)
+        self._base.save_pretrained(folder, state_dict=state, max_shard_size=shard_size, save_original_format=renames)
+        restate_config(folder, self._base.config, dtype)
+
+
+def _final_dtype(options: Options, *, is_trained_model: bool) -> torch.dtype | None:
+    """Return the type of the final save, or None if the weights keep their own."""
+    if options.run.save_dtype != "auto":
+        return getattr(torch, options.run.save_dtype)
+    # Servers choose their type by the saved one. SGLang runs a float32 model in float16, where it may overflow.
+    if is_trained_model and options.trainer.bf16:
+        return torch.bfloat16
+    if is_trained_model and options.trainer.fp16:
+        return torch.float16
+    return None
+
+
+def _config_of_run(options: Options) -> dict[str, bytes]:
+    return {RESOLVED_CONFIG: resolved_yaml(options).encode()}
+
+
+def _config_of_adapter(options: Options) -> dict[str, bytes]:
+    """An export carries the options that its last adapter was trained with, if that is one of ours."""
+    adapters = options.lora.adapter_name_or_path
+    path = adapter_file(adapters[-1], RESOLVED_CONFIG) if adapters else None
+    return {RESOLVED_CONFIG: path.read_bytes()} if path else {}
+
+
+def _frozen_in_adapter(model: PeftModel, options: Options) -> State:
+    """An adapter that goes on training may have brought embeddings that it does not train."""
+    if not (adapter := options.lora.continued_adapter):
+        return {}
+    frozen = {name for name, weight in model.named_parameters(remove_duplicate=False) if not weight.requires_grad}
+    stored = read_adapter(without_adapter(model), adapter).weights
+    return {name: tensor.clone() for name, tensor in stored.items() if name in frozen}

@@ -1,0 +1,1 @@
+"""Choosing the weights that train, and reading saved adapters."""

@@ -1,0 +1,142 @@
+"""Fitting a run into its cards before the weights load: turning savers on, or refusing what cannot fit."""
+
+import logging
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.data.batching.packing import Packs
+from llamafactory_sp.data.prepare import PreparedData
+from llamafactory_sp.data.samples.sample import Sample
+from llamafactory_sp.data.stream.dealing import Stream
+from llamafactory_sp.errors import UserError, first_line
+from llamafactory_sp.training.estimate.hardware import GIB, Cluster
+from llamafactory_sp.training.estimate.job import Changes, Job, as_yaml, with_changes
+from llamafactory_sp.training.estimate.memory import Memory
+from llamafactory_sp.training.estimate.savers import automatic_savers
+from llamafactory_sp.training.estimate.search import fastest, longest_reach, other_methods
+from llamafactory_sp.training.estimate.workload import EqualSamples, Load, PackedData
+from llamafactory_sp.training.setup.layout import Layout, with_savers
+
+logger = logging.getLogger(__name__)
+
+FAR_OVER = 1.1
+"""A run is refused above this many times the whole memory, which is beyond the estimate's known error."""
+_STEPS_LOOKED_AHEAD = 10_000
+
+
+class Fitted(NamedTuple):
+    options: Options
+    layout: Layout
+    job: Job | None
+    """What was estimated. It is None on the CPU, without training, and where the estimate failed."""
+
+
+def fit_into_memory(options: Options, layout: Layout, data: PreparedData, resumed: Path | None) -> Fitted:
+    """Return the run with the savers that it needs. All ranks call this together, and the first decides for all."""
+    world = layout.world
+    if not (world.uses_gpu and options.trainer.do_train and data.train):
+        return Fitted(options, layout, None)
+    cluster = Cluster.weakest(world.gather(Cluster.here(world)))
+    job = job_of_run(options, layout, data, cluster)
+    savers: Changes = {}
+    with world.together():
+        if job and world.rank == 0:
+            try:
+                # A suggestion builds the model again, which ZeRO-3 must not take for one to shard.
+                with layout.engine.loading_whole(layout.arguments):
+                    savers = _decide(job, _certain_load(layout, data.train, resumed))
+            except UserError:
+                raise
+            except Exception as error:  # an estimate must stop no run
+                logger.info("Memory cannot be estimated: %s", first_line(error))
+                job = None
+    savers = world.broadcast(savers)
+    if not savers:
+        return Fitted(options, layout, job)
+    options = with_changes(options, savers)
+    return Fitted(options, with_savers(layout, options), job and job.changed(savers))
+
+
+def job_of_run(options: Options, layout: Layout, data: PreparedData, cluster: Cluster) -> Job | None:
+    """Describe a run for the estimates, or return None if its model cannot be. No rank needs another for this."""
+    workload = PackedData(data.train, layout.builder) if isinstance(data.train, Packs) else EqualSamples.under(options)
+    if layout.description.tokenisation.vision is None:  # nothing will run the tower
+        options = with_changes(options, {"freeze_vision_tower": True, "freeze_multi_modal_projector": True})
+    try:
+        with layout.engine.loading_whole(layout.arguments):
+            return Job.of(options, layout.description.config, layout.support, workload, cluster)
+    except UserError:  # such as a lora_target that cannot work, which would otherwise show once the weights have loaded
+        raise
+    except Exception as error:  # the code of an unknown model may raise anything
+        logger.info("Memory cannot be estimated: %s", first_line(error))
+        return None
+
+
+def suggestion(job: Job) -> Iterator[str]:
+    """Yield lines that say how a job that does not fit could be run."""
+    if choice := fastest(job):
+        yield f"The fastest layout that should fit, at {choice.memory.peak.total / GIB:,.1f} GiB, has:"
+        yield from (f"  {line}" for line in as_yaml(choice.changes))
+        return
+    remedies = ["more cards", *(" with ".join(as_yaml(changes)) for changes in other_methods(job))]
+    yield f"No layout should fit on these cards. Use {', or '.join(remedies)}."
+    length, changes = longest_reach(job)
+    if length:
+        yield "Or shorten the samples, with:"
+        yield from (f"  {line}" for line in as_yaml({**changes, "cutoff_len": length}))
+
+
+def _decide(job: Job, certain_load: Load) -> Changes:
+    savers = automatic_savers(job)
+    memory = Memory(job.changed(savers))
+    samples = "its longest packs" if isinstance(job.workload, PackedData) else "samples of cutoff_len"
+    excess = _excess(memory)
+    certain_excess = _excess(Memory(memory.job, certain_load))
+    if certain_excess and job.support.is_tested:
+        even_with = f", even with {' and '.join(as_yaml(savers))}" if savers else ""
+        raise UserError("\n".join([f"This run cannot fit{even_with}: it needs {certain_excess}.", *suggestion(job)]))
+    if savers:
+        logger.info(
+            "Memory: turned on %s, which lowers the estimated peak for %s from %.1f to %.1f GiB and changes no result.",
+            *(" and ".join(as_yaml(savers)), samples, Memory(job).peak.total / GIB, memory.peak.total / GIB),
+        )
+    if excess:
+        finding = f"This run may not fit: for {samples} it needs {excess}."
+        logger.warning("%s", "\n".join([finding, *suggestion(job)]))
+    return savers
+
+
+def _excess(memory: Memory) -> str:
+    """Say what is far over its limit, or return an empty string."""
+    cluster = memory.job.cluster
+    peak_gib = memory.peak.total / GIB
+    if peak_gib > FAR_OVER * cluster.card.gib:
+        return f"an estimated {peak_gib:,.1f} GiB on a card, which has {cluster.card.gib:.1f}"
+    host_gib = memory.host / GIB
+    if host_gib > FAR_OVER * (cluster.host_gib + psutil.swap_memory().total / GIB):
+        return f"an estimated {host_gib:,.0f} GiB on a host, which has {cluster.host_gib:,.0f} for this job"
+    return ""
+
+
+def _certain_load(layout: Layout, train: Packs | Stream, resumed: Path | None) -> Load:
+    """Return the fullest micro-batch that the run is sure to meet. It may never meet the longest that could occur."""
+    samples: list[Sample] = []
+    if isinstance(train, Stream):
+        first = train.first_sample()
+        samples = [first] if first else []
+    elif resumed is None:  # a resumed run may have its long packs behind it
+        sampler = layout.sampler(train, "train")
+        steps = min(sampler.total_steps(layout.arguments), _STEPS_LOOKED_AHEAD)
+        # The first group is dealt the longest packs of each step.
+        batches = islice(sampler.micro_batches(epoch=0, group=0), steps * sampler.accumulation)
+        longest = max(batches, key=lambda packs: train.lengths[packs].sum(), default=[])
+        samples = [train.samples[member] for member in train.members(longest)]
+    else:
+        shortest = int(train.lengths.argmin())
+        samples = [train.samples[member] for member in train.members([shortest])]
+    return Load.of_samples(samples, layout.builder)
