@@ -10,7 +10,7 @@ from torch import Tensor
 
 from llamafactory_sp.attention.kernels.interface import accumulator_dtype
 from llamafactory_sp.devices.upload import upload
-from llamafactory_sp.sharding.plan import Plan
+from llamafactory_sp.sharding.plan import ShardingPlan
 
 
 class HeadShares:
@@ -40,7 +40,7 @@ def pick_heads(tensor: Tensor, heads: Sequence[int]) -> Tensor:
 class HeadExchange:
     """For the tokens of split samples: [R, H, ...] on each rank <-> [U x R, share of H, ...]."""
 
-    def __init__(self, plan: Plan, size: int, group: dist.ProcessGroup | None, device: torch.device) -> None:
+    def __init__(self, plan: ShardingPlan, size: int, group: dist.ProcessGroup | None, device: torch.device) -> None:
         self.size, self.rank, self._group = size, dist.get_rank(group), group
         by_rank = torch.arange(size * plan.ring_length).view(size, -1)
         halves = [by_rank[:, tokens.start : tokens.stop].chunk(2, dim=1) for tokens in plan.split_ranges]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from llamafactory_sp.attention.block_batch import Varlen
 from llamafactory_sp.attention.kernels.interface import AttentionResult, Qkv, Softmax
-from llamafactory_sp.sharding.plan import Plan
+from llamafactory_sp.sharding.plan import ShardingPlan
 
 
 @cache
@@ -30,7 +30,7 @@ def load_zigzag_module() -> ModuleType:
 class LibraryRing:
     """For plain causal attention over split samples, in 16 bits: the library's float32 gradients are wrong."""
 
-    def __init__(self, plan: Plan, group: dist.ProcessGroup | None, device: torch.device) -> None:
+    def __init__(self, plan: ShardingPlan, group: dist.ProcessGroup | None, device: torch.device) -> None:
         self._library, self._group = load_zigzag_module(), group
         split = Varlen(plan.split_ranges, device)
         early = Varlen([tokens[: len(tokens) // 2] for tokens in plan.split_ranges], device)

@@ -31,7 +31,7 @@ from llamafactory_sp.attention.ulysses import Ulysses
 from llamafactory_sp.devices.offload import Handle
 from llamafactory_sp.distributed.world import CpGroup
 from llamafactory_sp.sharding.mask import CAUSAL, Mask
-from llamafactory_sp.sharding.plan import Plan
+from llamafactory_sp.sharding.plan import ShardingPlan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ class AttentionSettings:
 class MicroBatchAttention:
     """Travels with the batch to every layer. A plain class, because FSDP2 copies dataclasses and casts their floats."""
 
-    def __init__(self, plan: Plan, group: CpGroup, settings: AttentionSettings) -> None:
+    def __init__(self, plan: ShardingPlan, group: CpGroup, settings: AttentionSettings) -> None:
         self.plan, self.group, self.settings = plan, group, settings
         self.stash: Callable[[Tensor], Handle] | None = None
         """While set, it holds each result until the layer's recomputation, which then repeats no kernel and no ring."""
@@ -131,11 +131,11 @@ def in_compute_type(inputs: Qkv) -> Qkv:
 
 
 def _build_backend(
-    plan: Plan, group: CpGroup, settings: AttentionSettings, heads: HeadSpec, mask: Mask, buffers: RingBuffers
+    plan: ShardingPlan, group: CpGroup, settings: AttentionSettings, heads: HeadSpec, mask: Mask, buffers: RingBuffers
 ) -> Backend:
     kernels = settings.kernels_for(heads)
 
-    def native(plan: Plan, rank: int) -> Backend:
+    def native(plan: ShardingPlan, rank: int) -> Backend:
         schedule = Schedule(plan, rank, heads, kernels, mask)
         return NativeRing(schedule, DistributedTransport(group.ring_group), settings.merge, buffers)
 

@@ -12,7 +12,7 @@ from llamafactory_sp.attention.block_batch import BlockBatch, deepest_overlap
 from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpec, Kernel, Qkv, Softmax
 from llamafactory_sp.sharding.blocks import Block
 from llamafactory_sp.sharding.mask import CAUSAL, Mask
-from llamafactory_sp.sharding.plan import Plan
+from llamafactory_sp.sharding.plan import ShardingPlan
 
 # Flash kernels launch a grid of longest block x blocks, and index with 32 bits. Their backward pass widens the heads
 # to a multiple of 64, and pads each block.
@@ -46,7 +46,9 @@ class Call(NamedTuple):
 class Schedule:
     """Shared by a micro-batch's layers of one kind, so that only the first of them uploads indices."""
 
-    def __init__(self, plan: Plan, rank: int, heads: HeadSpec, kernels: Sequence[Kernel], mask: Mask = CAUSAL) -> None:
+    def __init__(
+        self, plan: ShardingPlan, rank: int, heads: HeadSpec, kernels: Sequence[Kernel], mask: Mask = CAUSAL
+    ) -> None:
         """`kernels` run from the fastest to one that takes every block."""
         most_tokens = _most_tokens(heads)
 

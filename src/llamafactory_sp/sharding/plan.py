@@ -76,7 +76,7 @@ class _Holding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ShardingPlan:
     """A shard holds the rank's two chunks of every split strand, and then its whole ones."""
 
     size: int
@@ -101,7 +101,7 @@ class Plan:
     def longest_image(self) -> int:
         return max((len(one) for strand in self.strands for chain in strand.chains for one in chain.images), default=0)
 
-    def with_images(self, is_image: np.ndarray) -> "Plan":
+    def with_images(self, is_image: np.ndarray) -> "ShardingPlan":
         """Of each token of the forest. Each run of such tokens is an image."""
 
         def marked(chain: Chain) -> Chain:
@@ -109,7 +109,9 @@ class Plan:
             edges = chain.position + np.flatnonzero(np.diff(flags, prepend=False, append=False))
             return chain._replace(images=tuple(range(*ends) for ends in edges.reshape(-1, 2).tolist()))
 
-        return Plan(self.size, tuple(Strand(tuple(map(marked, chains)), owner) for chains, owner in self.strands))
+        return ShardingPlan(
+            self.size, tuple(Strand(tuple(map(marked, chains)), owner) for chains, owner in self.strands)
+        )
 
     def simplest(self, mask: Mask) -> Mask:
         """Without the rules that change nothing here."""
@@ -186,15 +188,15 @@ class Plan:
                 is_needed[np.subtract.outer(ranks, self._holders(ancestor, start - window + 1, fork))] = True
         return [distance for distance in range(1, self.size) if is_needed[distance]]
 
-    def joined(self, ranks: int) -> "Plan":
+    def joined(self, ranks: int) -> "ShardingPlan":
         """The split strands, as they lie once every `ranks` consecutive ranks have pooled their tokens."""
-        return Plan(
+        return ShardingPlan(
             self.size // ranks, tuple(self.strands[number] for number in self._ranges[None]), self.grain * ranks
         )
 
-    def alone(self, rank: int) -> "Plan":
+    def alone(self, rank: int) -> "ShardingPlan":
         """The whole strands of `rank`."""
-        return Plan(1, tuple(self.strands[number]._replace(owner=0) for number in self._ranges.get(rank, ())))
+        return ShardingPlan(1, tuple(self.strands[number]._replace(owner=0) for number in self._ranges.get(rank, ())))
 
     @cached_property
     def _ranges(self) -> dict[int | None, dict[int, range]]:

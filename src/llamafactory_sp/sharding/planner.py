@@ -9,7 +9,7 @@ import numpy as np
 
 from llamafactory_sp.sharding.forest import Forest, Parents
 from llamafactory_sp.sharding.placing import COST_TOLERANCE, Owners, Work, place
-from llamafactory_sp.sharding.plan import Chain, Plan, Strand
+from llamafactory_sp.sharding.plan import Chain, ShardingPlan, Strand
 from llamafactory_sp.sharding.sharing import BRANCH_PRICE, Subforest
 from llamafactory_sp.sharding.zigzag import chunk_length
 
@@ -26,7 +26,7 @@ class Planner:
     def cost(self, length: int) -> float:
         return length + length * length / self.crossover
 
-    def rank_costs(self, plan: Plan) -> list[float]:
+    def rank_costs(self, plan: ShardingPlan) -> list[float]:
         costs = np.zeros(self.size)
         for chains, owner in plan.strands:
             if owner is None:
@@ -35,7 +35,7 @@ class Planner:
                 costs[owner] += sum(map(self._chain_cost, chains))
         return costs.tolist()
 
-    def plan(self, lengths: Sequence[int], parents: Parents = ()) -> Plan:
+    def plan(self, lengths: Sequence[int], parents: Parents = ()) -> ShardingPlan:
         """Of a forest's segments. A pure function, so the ranks of a group arrive at one plan without talking."""
         forest = Forest(lengths, parents)
         leaves = sorted(set(range(len(lengths))).difference(forest.parents))
@@ -50,12 +50,14 @@ class Planner:
         apart = self._apart(forest, leaves)
         return shared if highest < kept * max(self.rank_costs(apart)) else apart
 
-    def _apart(self, forest: Forest, leaves: list[int]) -> Plan:
+    def _apart(self, forest: Forest, leaves: list[int]) -> ShardingPlan:
         chains = [Chain(tuple(forest.tokens[one] for one in forest.path(leaf)), forest.ends[leaf]) for leaf in leaves]
         owners = self._owners([Work(chain.length, self.cost(chain.length)) for chain in chains])
-        return Plan(self.size, tuple(Strand((chain,), owner) for chain, owner in zip(chains, owners, strict=True)))
+        return ShardingPlan(
+            self.size, tuple(Strand((chain,), owner) for chain, owner in zip(chains, owners, strict=True))
+        )
 
-    def _shared(self, forest: Forest, leaves: list[int], slack: float) -> Plan:
+    def _shared(self, forest: Forest, leaves: list[int], slack: float) -> ShardingPlan:
         """`slack` is the cost by which ranks may differ."""
         whole = Subforest(forest, leaves, shares_all=self.shares_all)
         subtrees, leaves_of = whole.subtrees_to_place(self.size, self.cost), defaultdict[int | None, list[int]](list)
@@ -66,7 +68,7 @@ class Planner:
             chains = Subforest(forest, its_leaves, shares_all=self.shares_all).chains()
             groups = self._pooled(chains, slack) if owner is None else ([chain] for chain in chains)
             strands += [Strand(tuple(group), owner) for group in groups]
-        return Plan(self.size, tuple(strands))
+        return ShardingPlan(self.size, tuple(strands))
 
     def _owners(self, samples: list[Work]) -> Owners:
         if self.size == 1 or self.split_all:

@@ -11,13 +11,13 @@ from torch.autograd.function import once_differentiable
 from llamafactory_sp.attention.recurrent.handover import Exchange
 from llamafactory_sp.attention.recurrent.runs import Runs
 from llamafactory_sp.devices.upload import upload
-from llamafactory_sp.sharding.plan import Plan
+from llamafactory_sp.sharding.plan import ShardingPlan
 
 
 class Halo:
     """For a convolution that sees `reach` earlier tokens. Chunks shorter than that draw on several ranks."""
 
-    def __init__(self, plan: Plan, rank: int, runs: Runs, reach: int) -> None:
+    def __init__(self, plan: ShardingPlan, rank: int, runs: Runs, reach: int) -> None:
         source, row, target, slot = _requests(plan, reach)
         outgoing = np.flatnonzero(source == rank)
         outgoing = outgoing[target[outgoing].argsort(kind="stable")]
@@ -59,7 +59,7 @@ class _TakeRows(torch.autograd.Function):
         return grad_tokens.index_add_(0, ctx.rows, grad_rows), None
 
 
-def _requests(plan: Plan, reach: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+def _requests(plan: ShardingPlan, reach: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """For each token that a chunk needs, in the whole group: its rank and row, and the chunk's rank and slot."""
     size = plan.size
     starts, halves = np.array([(one.start, len(one) // 2) for one in plan.split_ranges], int).reshape(-1, 2).T

@@ -17,7 +17,7 @@ from llamafactory_sp.attention.recurrent.halo import Halo
 from llamafactory_sp.attention.recurrent.handover import Exchange, states_before
 from llamafactory_sp.attention.recurrent.mamba2 import MambaInputs, MambaKernel, plain_mamba2, summary_of, with_states
 from llamafactory_sp.attention.recurrent.runs import Runs
-from llamafactory_sp.sharding.plan import Plan
+from llamafactory_sp.sharding.plan import ShardingPlan
 
 
 class RecurrentKernels(NamedTuple):
@@ -30,7 +30,7 @@ class ShardRecurrence:
     """All ranks of a group make the same calls. Tensors are [T/P, ...], and so are the results."""
 
     def __init__(
-        self, plan: Plan, rank: int, exchange: Exchange, kernels: RecurrentKernels, device: torch.device
+        self, plan: ShardingPlan, rank: int, exchange: Exchange, kernels: RecurrentKernels, device: torch.device
     ) -> None:
         assert not any(strand.chains[-1].depth for strand in plan.strands), "a state cannot branch"
         self._plan = plan

@@ -15,7 +15,7 @@ from llamafactory_sp.data.media.routing import Route, route_media
 from llamafactory_sp.data.samples.sample import Sample
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, refuse
-from llamafactory_sp.sharding.plan import PADDING, Plan
+from llamafactory_sp.sharding.plan import PADDING, ShardingPlan
 from llamafactory_sp.sharding.planner import Planner
 
 _LABELS_WORTH_MOVING = 8
@@ -33,7 +33,7 @@ class ShardSizes(NamedTuple):
 class Shard:
     """T counts the micro-batch's tokens, and P the group's ranks."""
 
-    plan: Plan
+    plan: ShardingPlan
     input_ids: Tensor  # [1, T/P]
     position_ids: Tensor  # [1, T/P], or [3, 1, T/P]
     is_real: Tensor  # [T/P], false for padding. It is for counting only: the plan does the masking.
@@ -63,7 +63,7 @@ class Shard:
 
 
 class Planned(NamedTuple):
-    plan: Plan
+    plan: ShardingPlan
     trained_tokens: int
     """Those of all sequences, as if each ran alone."""
 
@@ -143,7 +143,7 @@ class ShardBuilder:
     def _merged(self, samples: Sequence[Sample]) -> Merged:
         return merge_samples(samples, self.vision, shares=self.shares_prefixes)
 
-    def _plan(self, merged: Merged) -> Plan:
+    def _plan(self, merged: Merged) -> ShardingPlan:
         plan = self.planner.plan(merged.forest.lengths, merged.forest.parents)
         return plan.with_images(merged.keys < 0) if self.vision and self.vision.two_way_flags and merged.media else plan
 

@@ -14,7 +14,7 @@ from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.sampler import StepSampler
 from llamafactory_sp.data.batching.shards import Shard, ShardBuilder
 from llamafactory_sp.data.samples.sample import Sample
-from llamafactory_sp.sharding.plan import Plan
+from llamafactory_sp.sharding.plan import ShardingPlan
 from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.training.stages import STAGES
 
@@ -37,7 +37,7 @@ class Load:
     """The features of each image, or slice of a video, that its vision tower encodes."""
 
     @classmethod
-    def of(cls, plan: Plan, labelled_share: float = 1.0) -> Self:
+    def of(cls, plan: ShardingPlan, labelled_share: float = 1.0) -> Self:
         chains = [(one.position, one.position + one.length) for strand in plan.strands for one in strand.chains]
         starts, stops = np.array(chains, float).reshape(-1, 2).T
         tokens = max(plan.shard_length(owner or 0) for owner in {0, *plan.owners})  # other ranks hold no more
