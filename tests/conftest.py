@@ -74,7 +74,7 @@ def card(monkeypatch, tmp_path):
 
     def use(capability, *packages):
         kernel_doubles.install(monkeypatch, tmp_path, *packages)
-        monkeypatch.setattr(CudnnKernel, "least_length", 16)
+        monkeypatch.setattr(CudnnKernel, "min_length", 16)
         monkeypatch.setattr(CudnnKernel, "area_worth_a_plan", 0)
         stack.enter_context(kernel_doubles.cpu_as_card(monkeypatch, capability))
 

@@ -226,7 +226,7 @@ def test_no_call_outgrows_32_bit_offsets(lengths, window):
 @pytest.mark.parametrize("kernel", [CpuFlashKernel(), PLAIN], ids=["without a window", "with its own"])
 @pytest.mark.parametrize("window", [None, 5, 70])
 def test_blocks_that_are_cut_to_fit_give_the_textbook_result(monkeypatch, kernel, window):
-    monkeypatch.setattr(schedule, "MOST_ELEMENTS", (128 + 20) * 4 * 64)
+    monkeypatch.setattr(schedule, "MAX_ELEMENTS", (128 + 20) * 4 * 64)
     lengths, parents = [75, 30, 45, 9, 64], [None, 0, 0, 1, None]
     problem = random_problem(lengths)
     results = ring_in_process(problem, make_plan(lengths, 2, parents=parents), kernel, window=window)

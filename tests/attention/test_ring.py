@@ -139,7 +139,7 @@ def test_four_buffers_serve_every_hop_of_every_layer():
 
 @pytest.mark.parametrize("most_bytes", [1, 20_000])
 def test_parts_that_are_added_early_to_spare_memory_give_the_textbook_result(monkeypatch, most_bytes):
-    monkeypatch.setattr(running_total, "MOST_HELD_BYTES", most_bytes)
+    monkeypatch.setattr(running_total, "MAX_HELD_BYTES", most_bytes)
     problem = random_problem(MIXED)
     results = ring_in_process(problem, make_plan(MIXED, 8, split_all=True), CpuFlashKernel())
     torch.testing.assert_close(results, textbook(problem, MIXED), rtol=1e-11, atol=1e-11)

@@ -10,7 +10,7 @@ from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpe
 from llamafactory_sp.devices.compiling import compiled
 from llamafactory_sp.devices.self_check import require_agreement
 
-MOST_PARTS = 7
+MAX_PARTS = 7
 """How many parts one merge takes at most: all that a ring of eight ranks adds to a token."""
 
 Tensors = Sequence[Tensor]
@@ -56,12 +56,12 @@ class FusedMerge(Merge):
     def _add_weighted(self, total: Tensor, parts: Tensors, weights: Tensor) -> None:
         # Heads are folded into the first dimension, since Ulysses varies their number.
         width = total.shape[-1]
-        weights = torch.nn.functional.pad(weights.flatten(0, -2), (0, MOST_PARTS - len(parts)))
+        weights = torch.nn.functional.pad(weights.flatten(0, -2), (0, MAX_PARTS - len(parts)))
         _fused_weighted_sum(total.view(-1, width), weights, *_filled_up(parts, width))
 
     def _add(self, total: Tensor, parts: Tensors) -> None:
         width = total.shape[-1]
-        is_real = torch.arange(MOST_PARTS, device=total.device) < len(parts)
+        is_real = torch.arange(MAX_PARTS, device=total.device) < len(parts)
         _fused_sum(total.view(-1, width), is_real, *_filled_up(parts, width))
 
 
@@ -70,12 +70,12 @@ fused_merge = FusedMerge()
 
 
 def _filled_up(parts: Tensors, width: int) -> list[Tensor]:
-    """Return `MOST_PARTS` matrices, so that one compilation serves every count of parts.
+    """Return `MAX_PARTS` matrices, so that one compilation serves every count of parts.
 
     The first part stands in for the missing ones, with a weight of zero. Reading it again only reaches the cache.
     """
     matrices = [part.contiguous().view(-1, width) for part in parts]
-    return matrices + [matrices[0]] * (MOST_PARTS - len(parts))
+    return matrices + [matrices[0]] * (MAX_PARTS - len(parts))
 
 
 def _weighted_sum(total: Tensor, weights: Tensor, *parts: Tensor) -> None:

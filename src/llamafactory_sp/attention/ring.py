@@ -12,7 +12,7 @@ from llamafactory_sp.attention.block_batch import Varlen
 from llamafactory_sp.attention.kernels.interface import AttentionResult, Qkv, Softmax, accumulator_dtype
 from llamafactory_sp.attention.merge import Merge, Tensors, plain_merge
 from llamafactory_sp.attention.relay import Relay, RingBuffers
-from llamafactory_sp.attention.running_total import MOST_ROUNDINGS, RunningTotal
+from llamafactory_sp.attention.running_total import MAX_ROUNDINGS, RunningTotal
 from llamafactory_sp.attention.schedule import Call, Schedule, join_results
 from llamafactory_sp.attention.transport import Transport
 
@@ -60,7 +60,7 @@ class NativeRing:
             schedule.diagonal, lambda call: call.backward(dout, inputs, merged, softmax), len(dout)
         )
         query_total = RunningTotal([own_grads.pop(0)], self.merge.add_gradients)
-        if schedule.most_key_sums > MOST_ROUNDINGS:
+        if schedule.most_key_sums > MAX_ROUNDINGS:
             own_grads = [grad.to(accumulator_dtype(grad.dtype)) for grad in own_grads]
         for call in schedule.local:
             _add_and_release(own_grads, [key_gradients(call, inputs)])

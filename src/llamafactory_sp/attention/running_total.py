@@ -7,11 +7,11 @@ from torch import Tensor
 
 from llamafactory_sp.attention.block_batch import Varlen, deepest_overlap
 from llamafactory_sp.attention.kernels.interface import accumulator_dtype
-from llamafactory_sp.attention.merge import MOST_PARTS, Tensors
+from llamafactory_sp.attention.merge import MAX_PARTS, Tensors
 
-MOST_HELD_BYTES = 2**30
+MAX_HELD_BYTES = 2**30
 # Rounding a total to 16 bits this often adds little to the kernels' own rounding, and spares a float32 copy of it.
-MOST_ROUNDINGS = 2
+MAX_ROUNDINGS = 2
 
 
 class RunningTotal:
@@ -29,18 +29,18 @@ class RunningTotal:
 
     def add(self, tokens: Varlen, part: Tensors) -> None:
         """No token may occur twice in `tokens`."""
-        if len(self._held[tokens]) == MOST_PARTS:
+        if len(self._held[tokens]) == MAX_PARTS:
             self._upcast()
             self._add_held(tokens)
         self._held[tokens].append(part)
         self._held_bytes += _bytes_of([part])
-        if self._held_bytes >= MOST_HELD_BYTES:
+        if self._held_bytes >= MAX_HELD_BYTES:
             self._upcast()
             self._add_all_held()
 
     def finish(self) -> list[Tensor]:
         """Return the total, in float32 if it had to be upcast. This object holds nothing afterwards."""
-        if deepest_overlap(self._held) > MOST_ROUNDINGS:
+        if deepest_overlap(self._held) > MAX_ROUNDINGS:
             self._upcast()
         self._add_all_held()
         total = self._total

@@ -17,7 +17,7 @@ from llamafactory_sp.sharding.plan import ShardingPlan
 # Flash kernels launch a grid of longest block x blocks, and index with 32 bits. Their backward pass widens the heads
 # to a multiple of 64, and pads each block.
 MOST_BLOCKS = 65_535
-MOST_ELEMENTS = 2**31 - 1
+MAX_ELEMENTS = 2**31 - 1
 ADDED_TOKENS = 128
 # Blocks with gaps between them are copied for a call. This many tokens fill a GPU, so more would gain nothing.
 MOST_COPIED_TOKENS = 8192
@@ -95,7 +95,7 @@ def join_results(calls: Sequence[Call], compute: Callable[[Call], Sequence[Tenso
 
 
 def _most_tokens(heads: HeadSpec) -> int:
-    return MOST_ELEMENTS // (heads.num_heads * -(-heads.widest_dim // 64) * 64)
+    return MAX_ELEMENTS // (heads.num_heads * -(-heads.max_dim // 64) * 64)
 
 
 def _deal(block: Block, kernels: Sequence[Kernel], most_tokens: int, repeats: int) -> Iterator[tuple[Kernel, Block]]:
@@ -130,7 +130,7 @@ class _Batch:
             and _span(last)[1] < _span(block)[0]
             and (tokens <= MOST_COPIED_TOKENS or not (self.has_gaps or _leave_a_gap(last, block)))
             and count <= MOST_BLOCKS
-            and count * max(self.longest, _length(block)) <= kernel.most_grid_per_token * tokens
+            and count * max(self.longest, _length(block)) <= kernel.max_grid_per_token * tokens
             and tokens + count * ADDED_TOKENS <= most_tokens
         )
 

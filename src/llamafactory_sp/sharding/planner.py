@@ -10,7 +10,7 @@ import numpy as np
 from llamafactory_sp.sharding.forest import Forest, Parents
 from llamafactory_sp.sharding.placing import COST_TOLERANCE, Owners, Work, place
 from llamafactory_sp.sharding.plan import Chain, ShardingPlan, Strand
-from llamafactory_sp.sharding.sharing import BRANCH_PRICE, Subforest
+from llamafactory_sp.sharding.sharing import BRANCH_COST, Subforest
 from llamafactory_sp.sharding.zigzag import chunk_length
 
 
@@ -40,7 +40,7 @@ class Planner:
         forest = Forest(lengths, parents)
         leaves = sorted(set(range(len(lengths))).difference(forest.parents))
         # Sharing has to spare the slowest rank more than the merging that it adds. Bounds settle most cases.
-        cost_apart, kept = sum(self.cost(forest.ends[leaf]) for leaf in leaves), 1 - BRANCH_PRICE
+        cost_apart, kept = sum(self.cost(forest.ends[leaf]) for leaf in leaves), 1 - BRANCH_COST
         cost_shared = sum(self.cost(end) - self.cost(end - own) for end, own in zip(forest.ends, lengths, strict=True))
         if cost_shared >= kept * cost_apart and not self.shares_all:
             return self._apart(forest, leaves)

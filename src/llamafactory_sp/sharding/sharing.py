@@ -8,9 +8,9 @@ from llamafactory_sp.sharding.placing import Work
 from llamafactory_sp.sharding.plan import Chain
 
 # Prices, against the cost of one token. They are estimated from the traffic and operations of an 8B model on an H100.
-FORK_PRICE = 32
+FORK_COST = 32
 """For the blocks that a fork adds."""
-BRANCH_PRICE = 0.03
+BRANCH_COST = 0.03
 """For each token of a side branch, whose attention now has two parts to merge."""
 RING_STEP_PRICE, MOST_RING_PRICE = 0.02, 0.3
 """For each token that is split, and would have stayed whole with a copy of its start."""
@@ -72,7 +72,7 @@ class Subforest:
     def _pays(self, segment: int, shared: int) -> bool:
         """Whether to fork after `segment`, rather than copy the `shared` tokens since the last fork."""
         sizes = [self._sizes[child] for child in self._children[segment]]
-        return self._shares_all or shared * (len(sizes) - 1) >= FORK_PRICE + BRANCH_PRICE * (sum(sizes) - max(sizes))
+        return self._shares_all or shared * (len(sizes) - 1) >= FORK_COST + BRANCH_COST * (sum(sizes) - max(sizes))
 
     def subtrees_to_place(self, size: int, cost: Cost) -> dict[int, Work]:
         """By their top segment. A start above them is not worth the ring: each rank that needs it gets a copy."""

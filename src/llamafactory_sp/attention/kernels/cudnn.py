@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.backends import cuda, cudnn
 
 from llamafactory_sp.attention.block_batch import BlockBatch
-from llamafactory_sp.attention.kernels.interface import LATENT_WIDTHS, AttentionResult, HeadSpec, Kernel, Qkv, Softmax
+from llamafactory_sp.attention.kernels.interface import LATENT_DIMS, AttentionResult, HeadSpec, Kernel, Qkv, Softmax
 from llamafactory_sp.attention.kernels.padding import pads_backward, pads_forward
 from llamafactory_sp.sharding.blocks import Block
 
@@ -26,8 +26,8 @@ class CudnnKernel(Kernel):
     name = "cuDNN"
     option = "cudnn"
     is_varlen = False
-    least_length = 2048
-    takes_latent_widths = True
+    min_length = 2048
+    takes_latent_dims = True
     area_worth_a_plan = 2**28
     """Pairs of query and key. By reported rates, flash attention loses about a plan's time on these in an 8B model."""
 
@@ -37,8 +37,8 @@ class CudnnKernel(Kernel):
     def fits(self, heads: HeadSpec) -> bool:
         if not heads.suit_tensor_cores or heads.has_softcap or heads.capability not in _WIDEST_HEADS:
             return False
-        key_dim, value_dim = self.padded_widths(heads.head_dim, heads.value_dim)
-        if key_dim > _WIDEST_HEADS[heads.capability] and (key_dim, value_dim) != LATENT_WIDTHS:
+        key_dim, value_dim = self.padded_dims(heads.head_dim, heads.value_dim)
+        if key_dim > _WIDEST_HEADS[heads.capability] and (key_dim, value_dim) != LATENT_DIMS:
             return False
 
         def example(count: int, width: int) -> Tensor:
@@ -56,7 +56,7 @@ class CudnnKernel(Kernel):
 
     def corner_of(self, block: Block, repeats: int = 1) -> tuple[int, int] | None:
         """A shape is left to the next kernel until the work that it has met, or can expect, repays a plan."""
-        if min(len(block.queries), len(block.keys)) < self.least_length:
+        if min(len(block.queries), len(block.keys)) < self.min_length:
             return None
         queries = _rounded(len(block.queries))
         keys = _rounded(len(block.keys))

@@ -14,14 +14,14 @@ _LSE_ALIGNMENT = 32  # the log-sum-exp is [blocks, H, longest block], and its ro
 
 class EfficientKernel(Kernel):
     name = "torch memory-efficient attention"
-    most_grid_per_token = 2  # the backward pass takes a float32 workspace of the longest block's size for each block
+    max_grid_per_token = 2  # the backward pass takes a float32 workspace of the longest block's size for each block
 
     def fits(self, heads: HeadSpec) -> bool:
         if heads.dtype not in _OLDEST_CARDS or heads.has_softcap:
             return False
         return heads.are_aligned and heads.capability >= _OLDEST_CARDS[heads.dtype]
 
-    def padded_widths(self, key_dim: int, value_dim: int) -> tuple[int, int]:
+    def padded_dims(self, key_dim: int, value_dim: int) -> tuple[int, int]:
         return key_dim, value_dim
 
     def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:

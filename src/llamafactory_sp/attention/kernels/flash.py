@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from llamafactory_sp.attention.block_batch import BlockBatch
-from llamafactory_sp.attention.kernels.interface import LATENT_WIDTHS, AttentionResult, HeadSpec, Kernel, Qkv, Softmax
+from llamafactory_sp.attention.kernels.interface import LATENT_DIMS, AttentionResult, HeadSpec, Kernel, Qkv, Softmax
 from llamafactory_sp.attention.kernels.padding import pads_backward, pads_forward
 
 Settings = dict[str, Tensor | float | None]
@@ -19,7 +19,7 @@ class _FlashKernel(Kernel):
     has_window = True
 
     def fits(self, heads: HeadSpec) -> bool:
-        return heads.suit_tensor_cores and heads.widest_dim <= 256 and heads.capability >= (8, 0)
+        return heads.suit_tensor_cores and heads.max_dim <= 256 and heads.capability >= (8, 0)
 
 
 class TorchFlashKernel(_FlashKernel):
@@ -78,7 +78,7 @@ class FlashAttention3Kernel(_FlashKernel):
 
     name = "FlashAttention 3"
     option, package = "fa3", "flash-attn-3"
-    takes_latent_widths = True
+    takes_latent_dims = True
 
     def fits(self, heads: HeadSpec) -> bool:
         return super().fits(heads) and heads.capability == (9, 0)
@@ -106,12 +106,12 @@ class FlashAttention3Kernel(_FlashKernel):
 class FlashAttention4Kernel(_FlashKernel):
     name = "FlashAttention 4"
     option, package = "fa4", "flash-attn-4"
-    takes_latent_widths = True
+    takes_latent_dims = True
 
     def fits(self, heads: HeadSpec) -> bool:
         generation = heads.capability[0]
-        widths = self.padded_widths(heads.head_dim, heads.value_dim)
-        has_blackwell_width = heads.widest_dim <= 128 or widths in ((256, 256), LATENT_WIDTHS)
+        widths = self.padded_dims(heads.head_dim, heads.value_dim)
+        has_blackwell_width = heads.max_dim <= 128 or widths in ((256, 256), LATENT_DIMS)
         return super().fits(heads) and (generation == 9 or (generation in (10, 11) and has_blackwell_width))
 
     @pads_forward

@@ -35,7 +35,7 @@ class Softmax(NamedTuple):
     softcap: float | None = None
 
 
-LATENT_WIDTHS = (192, 128)
+LATENT_DIMS = (192, 128)
 """The widths of DeepSeek's keys and values, for which the newer kernels have code of their own."""
 
 
@@ -78,7 +78,7 @@ class HeadSpec(NamedTuple):
         return self.other_value_dim or self.head_dim
 
     @property
-    def widest_dim(self) -> int:
+    def max_dim(self) -> int:
         return max(self.head_dim, self.value_dim)
 
     @property
@@ -105,10 +105,10 @@ class Kernel(ABC):
     has_window = False
     is_varlen = True
     """Whether it takes any blocks, several in a call."""
-    least_length = 1
-    most_grid_per_token = 16
+    min_length = 1
+    max_grid_per_token = 16
     """A call's grid is its longest block times its count of blocks. This bounds that, for each token of the call."""
-    takes_latent_widths = False
+    takes_latent_dims = False
     serves_library_ring = False
     """Whether ring-flash-attn calls this kernel too."""
 
@@ -118,10 +118,10 @@ class Kernel(ABC):
     def check_version(self) -> None:  # noqa: B027 (most have nothing to check)
         """Raises if the library has faults that the self-check's small blocks would not show."""
 
-    def padded_widths(self, key_dim: int, value_dim: int) -> tuple[int, int]:
+    def padded_dims(self, key_dim: int, value_dim: int) -> tuple[int, int]:
         """Return the widths at which it computes keys and values of these widths."""
-        if self.takes_latent_widths and (key_dim, value_dim) == LATENT_WIDTHS:
-            return LATENT_WIDTHS
+        if self.takes_latent_dims and (key_dim, value_dim) == LATENT_DIMS:
+            return LATENT_DIMS
         widest = max(key_dim, value_dim)
         return widest, widest
 

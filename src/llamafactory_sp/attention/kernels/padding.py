@@ -16,7 +16,7 @@ Backward = Callable[[K, Tensor, Qkv, AttentionResult, BlockBatch, Softmax], Qkv]
 
 
 def pads_forward(forward: Forward[K]) -> Forward[K]:
-    """Decorate a kernel's `forward`, so that it only meets the widths that `Kernel.padded_widths` gives."""
+    """Decorate a kernel's `forward`, so that it only meets the widths that `Kernel.padded_dims` gives."""
 
     @wraps(forward)
     def call(kernel: K, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:
@@ -43,7 +43,7 @@ def pads_backward(backward: Backward[K]) -> Backward[K]:
 
 
 def _padded_inputs(kernel: Kernel, inputs: Qkv) -> Qkv:
-    key_dim, value_dim = kernel.padded_widths(inputs.key.shape[-1], inputs.value.shape[-1])
+    key_dim, value_dim = kernel.padded_dims(inputs.key.shape[-1], inputs.value.shape[-1])
     return Qkv(_padded(inputs.query, key_dim), _padded(inputs.key, key_dim), _padded(inputs.value, value_dim))
 
 

@@ -63,7 +63,7 @@ def _candidates(preference: str) -> list[Kernel]:
 def _check(kernel: Kernel, heads: HeadSpec) -> None:
     """Each mask that the kernel takes, with a backward pass from a result that other keys have a share in."""
     kernel.check_version()
-    lengths = [131, 1, 42] if kernel.is_varlen else [kernel.least_length]
+    lengths = [131, 1, 42] if kernel.is_varlen else [kernel.min_length]
     random = partial(torch.randn, device=heads.device, dtype=heads.dtype)
     # A softcap that is low enough to matter.
     softmax = Softmax(heads.head_dim**-0.5, 2.0 if heads.has_softcap else None)

@@ -47,7 +47,7 @@ class SoftcapKernel(Kernel):
     has_window = True
 
     def fits(self, heads: HeadSpec) -> bool:
-        suits_card = heads.suit_tensor_cores and heads.widest_dim <= 256 and heads.capability >= (8, 0)
+        suits_card = heads.suit_tensor_cores and heads.max_dim <= 256 and heads.capability >= (8, 0)
         return heads.has_softcap and suits_card and find_spec("triton") is not None
 
     @pads_forward

@@ -29,7 +29,7 @@ class TiledKernel(Kernel):
     def fits(self, heads: HeadSpec) -> bool:
         return True
 
-    def padded_widths(self, key_dim: int, value_dim: int) -> tuple[int, int]:
+    def padded_dims(self, key_dim: int, value_dim: int) -> tuple[int, int]:
         return key_dim, value_dim
 
     def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:

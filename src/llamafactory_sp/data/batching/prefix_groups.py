@@ -12,9 +12,9 @@ from llamafactory_sp.data.media.features import FeatureNumbers
 from llamafactory_sp.data.media.processor import MediaProcessor
 from llamafactory_sp.data.samples.radix_tree import common_length
 from llamafactory_sp.data.samples.sample import Samples
-from llamafactory_sp.sharding.sharing import FORK_PRICE
+from llamafactory_sp.sharding.sharing import FORK_COST
 
-_LEAST_SHARED = FORK_PRICE
+_LEAST_SHARED = FORK_COST
 """A shorter start is never worth a fork, so it counts for each sample."""
 _SCATTER = 0x9E3779B1
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from llamafactory_sp.attention.merge import MOST_PARTS
+from llamafactory_sp.attention.merge import MAX_PARTS
 from llamafactory_sp.attention.recurrent.head_slices import PLAIN_ELEMENTS
 from llamafactory_sp.attention.recurrent.runs import TILE_TOKENS
 from llamafactory_sp.attention.recurrent.selection import Mixing, RecurrentSpec
-from llamafactory_sp.attention.running_total import MOST_HELD_BYTES
+from llamafactory_sp.attention.running_total import MAX_HELD_BYTES
 from llamafactory_sp.training.estimate.job import WIDE, Job
 from llamafactory_sp.training.estimate.skeleton import Attention, Layer
 from llamafactory_sp.training.estimate.tensor_sizes import Moment, TensorSizes
@@ -104,9 +104,9 @@ class MixerBytes:
         reach = min((attention.window or load.ring_tokens) / load.ring_tokens, 1) * load.ring_tokens / load.tokens
         for query_share, key_share in ((reach / 2, reach), (reach, reach / 2)):
             part = query_share * query
-            parts = min(steps, MOST_PARTS + 1, -(-MOST_HELD_BYTES // part))
+            parts = min(steps, MAX_PARTS + 1, -(-MAX_HELD_BYTES // part))
             held = shared + parts * part + key_share * shared
-            is_upcast = parts < steps or parts * part >= MOST_HELD_BYTES
+            is_upcast = parts < steps or parts * part >= MAX_HELD_BYTES
             yield in_kernel(query * (upcast if parts < steps else 1) + held + key_share * repeated, part)
             if (is_upcast or load.is_ragged) and upcast > 1:
                 yield Usage(ring=traded + query * (1 + upcast) + held)
