@@ -1,1 +1,1 @@
-"""`needle`: whether a model finds one sentence in a long text."""
+"""The `needle` command, which tests whether a model finds one sentence in a long text."""

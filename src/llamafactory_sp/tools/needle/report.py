@@ -1,4 +1,4 @@
-"""What `needle` found: a table, JSON and a heat map."""
+"""Report what `needle` found as a table, a JSON file and a heat map."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -17,11 +17,11 @@ class Trial(NamedTuple):
     tokens: int
     correct_tokens: int
     probability: float
-    """Of the whole answer."""
+    """The probability that the model gives the whole answer."""
 
 
 def check_writable(path: Path) -> None:
-    """Before the weights load."""
+    """Refuse a path where the results cannot be written, so that this shows before the weights load."""
     if path.suffix.lower() == ".png":
         raise UserError(f"--json {path} is where the heat map would go. Give a name that ends in .json.")
     try:
@@ -40,15 +40,16 @@ class Results:
     adapters: Sequence[str]
     grid: Grid
     trials: Sequence[Trial]
-    """Each cell's, one after the other."""
+    """The trials of each cell in turn."""
 
     @property
     def passes(self) -> np.ndarray:
-        """[lengths, depths]"""
-        return self._by_cell([one.correct_tokens == one.tokens for one in self.trials]).sum(-1)
+        """The number of trials passed in each cell, as [lengths, depths]."""
+        return self._by_cell([trial.correct_tokens == trial.tokens for trial in self.trials]).sum(-1)
 
     def lines(self) -> Iterator[str]:
-        grid, passes = self.grid, self.passes
+        grid = self.grid
+        passes = self.passes
         yield f"Trials passed, of {grid.trials} in each cell:"
         yield f"{'depth':>6}" + "".join(f"{length:>11,}" for length in grid.lengths) + " tokens"
         for depth, row in zip(grid.depths, passes.T, strict=True):
@@ -56,27 +57,46 @@ class Results:
         yield f"{self._name()} passes {np.sum(passes == grid.trials)} of {counted(passes.size, 'cell')}."
 
     def write(self, path: Path) -> tuple[Path, Path]:
-        """Gives both files."""
-        count, cells = self.grid.trials, []
-        for number, (cell, passes) in enumerate(zip(self.grid.cells, self.passes.ravel().tolist(), strict=True)):
-            trials = [one._asdict() for one in self.trials[number * count : (number + 1) * count]]
-            cells.append(cell._asdict() | {"passed": passes == count, "score": passes / count, "trials": trials})
-        summary = {"model": self.model, "adapters": list(self.adapters), "score": self.passes.mean() / count}
-        axes = {"lengths": list(self.grid.lengths), "depths": list(self.grid.depths)}
-        path.write_text(json.dumps(summary | axes | {"cells": cells}, indent=2) + "\n")
-        self._draw(picture := path.with_suffix(".png"))
+        """Write the JSON file at `path` and the heat map beside it, and return both paths."""
+        per_cell = self.grid.trials
+        passes = self.passes.ravel().tolist()
+        cells = []
+        for index, cell in enumerate(self.grid.cells):
+            trials = self.trials[index * per_cell : (index + 1) * per_cell]
+            cells.append(
+                {
+                    "length": cell.length,
+                    "depth": cell.depth,
+                    "passed": passes[index] == per_cell,
+                    "score": passes[index] / per_cell,
+                    "trials": [trial._asdict() for trial in trials],
+                }
+            )
+        report = {
+            "model": self.model,
+            "adapters": list(self.adapters),
+            "score": self.passes.mean() / per_cell,
+            "lengths": list(self.grid.lengths),
+            "depths": list(self.grid.depths),
+            "cells": cells,
+        }
+        path.write_text(json.dumps(report, indent=2) + "\n")
+        picture = path.with_suffix(".png")
+        self._draw(picture)
         return path, picture
 
     def _draw(self, path: Path) -> None:
         from matplotlib.figure import Figure
 
-        grid, shares = self.grid, self.passes / self.grid.trials
+        grid = self.grid
+        shares = self.passes / grid.trials
+        probabilities = self._by_cell([trial.probability for trial in self.trials]).mean(-1)
         figure = Figure((3 + 0.8 * len(grid.lengths), 1.8 + 0.45 * len(grid.depths)), layout="constrained")
         axes = figure.subplots()
         picture = axes.imshow(shares.T, cmap="RdYlBu", vmin=0, vmax=1, aspect="auto")
-        for place, chance in np.ndenumerate(self._by_cell([one.probability for one in self.trials]).mean(-1)):
-            colour = "black" if 0.2 < shares[place] < 0.8 else "white"
-            axes.text(place[0], place[1], f"{chance:.2f}", ha="center", va="center", color=colour)
+        for (column, row), probability in np.ndenumerate(probabilities):
+            colour = "black" if 0.2 < shares[column, row] < 0.8 else "white"
+            axes.text(column, row, f"{probability:.2f}", ha="center", va="center", color=colour)
         axes.set_xticks(range(len(grid.lengths)), [f"{length:,}" for length in grid.lengths])
         axes.set_yticks(range(len(grid.depths)), [f"{depth:g}%" for depth in grid.depths])
         axes.set(xlabel="tokens", ylabel="depth of the needle")

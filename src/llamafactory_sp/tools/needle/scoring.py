@@ -1,4 +1,4 @@
-"""The haystacks as one evaluation of the real trainer, so that they are sharded like training."""
+"""Score the haystacks as one evaluation of the real training code, so that they are sharded as in training."""
 
 import logging
 import tempfile
@@ -33,31 +33,41 @@ _LEAST_HIDDEN_STATES = 4
 
 
 def needle(options: Options, grid: Grid, haystack: Path | None, path: Path) -> None:
-    """All ranks call this together."""
-    given = options
-    with tempfile.TemporaryDirectory() as folder, job(options := _for_scoring(options, folder)) as world:
-        with world.together():
-            if world.rank == 0:
-                check_writable(path)
-                _point_out_trained_weights(given)
-            description = describe_model(options, STAGES[options.run.stage])
-            _check_length(max(grid.lengths), description.config, options, world)
-            haystacks = Haystacks(grid, description.tokenisation, haystack, options.trainer.seed)
-        layout, data = lay_out(description, options, world), PreparedData(None, Packs.one_sample_each(haystacks), [])
-        with advising_on_memory(options, layout, data, []):
-            trainer = build_trainer(data, options, layout, None)
-        with advising_on_memory(options, layout, data, trainer.shards_in_work):
-            totals = trainer.score()
-        trials = []
-        for index in range(len(haystacks.lengths)):
-            own = totals[haystacks.origin(index)[0]]
-            tokens, probability = int(own.tokens.sum()), float(np.exp(-own.losses.sum()))
-            trials.append(Trial(haystacks.answer(index), tokens, own.hits, probability))
-        with world.together():
-            if world.rank == 0:
-                results = Results(options.model.model_name_or_path, options.lora.adapter_name_or_path, grid, trials)
-                print(*results.lines(), sep="\n", flush=True)
-                logger.info("The scores are in %s, and the heat map in %s.", *results.write(path))
+    """Score the model on the grid, and write the results to `path`. All ranks call this together."""
+    with tempfile.TemporaryDirectory() as folder:
+        scoring_options = _for_scoring(options, folder)
+        with job(scoring_options) as world:
+            with world.together():
+                if world.rank == 0:
+                    check_writable(path)
+                    _point_out_trained_weights(options)
+            trials = _score(scoring_options, grid, haystack, world)
+            with world.together():
+                if world.rank == 0:
+                    results = Results(options.model.model_name_or_path, options.lora.adapter_name_or_path, grid, trials)
+                    print(*results.lines(), sep="\n", flush=True)
+                    logger.info("The scores are in %s, and the heat map in %s.", *results.write(path))
+
+
+def _score(options: Options, grid: Grid, haystack: Path | None, world: World) -> list[Trial]:
+    with world.together():
+        description = describe_model(options, STAGES[options.run.stage])
+        _check_length(max(grid.lengths), description.config, options, world)
+        haystacks = Haystacks(grid, description.tokenisation, haystack, options.trainer.seed)
+    layout = lay_out(description, options, world)
+    data = PreparedData(None, Packs.one_sample_each(haystacks), [])
+    with advising_on_memory(options, layout, data, []):
+        trainer = build_trainer(data, options, layout, None)
+    with advising_on_memory(options, layout, data, trainer.shards_in_work):
+        totals_by_dataset = trainer.score()
+
+    trials = []
+    for index in range(len(haystacks.lengths)):
+        dataset, _ = haystacks.origin(index)
+        totals = totals_by_dataset[dataset]
+        probability = float(np.exp(-totals.losses.sum()))
+        trials.append(Trial(haystacks.answer(index), int(totals.tokens.sum()), totals.hits, probability))
+    return trials
 
 
 def _check_length(length: int, config: PreTrainedConfig, options: Options, world: World) -> None:
@@ -84,7 +94,7 @@ def _check_length(length: int, config: PreTrainedConfig, options: Options, world
 
 
 def _for_scoring(options: Options, folder: str) -> Options:
-    """Nothing is trained, none of the config's data is read, and the loss is the plain cross-entropy."""
+    """Return options that train nothing, read none of the config's data, and use the plain cross-entropy."""
     trainer = replace(
         options.trainer,
         output_dir=folder,
@@ -96,23 +106,34 @@ def _for_scoring(options: Options, folder: str) -> Options:
         report_to="none",
         push_to_hub=False,
     )
-    of_format = ("template", "cutoff_len", "default_system", "enable_thinking")
+    run = options.run
+    if STAGES[run.stage].takes_pairs:
+        run = replace(run, stage="sft")
+    data = DataOptions(
+        eval_dataset=("haystacks",),
+        template=options.data.template,
+        cutoff_len=options.data.cutoff_len,
+        default_system=options.data.default_system,
+        enable_thinking=options.data.enable_thinking,
+    )
     return replace(
         options,
         trainer=trainer,
-        run=replace(options.run, stage="sft") if STAGES[options.run.stage].takes_pairs else options.run,
-        data=DataOptions(eval_dataset=("haystacks",), **{name: getattr(options.data, name) for name in of_format}),
+        run=run,
+        data=data,
         model=replace(options.model, moe_aux_loss_coef=0.0, train_from_scratch=False),
         export=ExportOptions(),
     )
 
 
 def _point_out_trained_weights(options: Options) -> None:
-    folder, scored = options.trainer.folder, (options.model.model_name_or_path, *options.lora.adapter_name_or_path)
-    if not options.trainer.output_dir or any(
-        Path(one).expanduser().resolve().is_relative_to(folder.resolve()) for one in scored
-    ):
+    """Warn if `output_dir` holds trained weights that are not the ones being scored."""
+    if not options.trainer.output_dir:
         return
+    folder = options.trainer.folder
+    for scored in (options.model.model_name_or_path, *options.lora.adapter_name_or_path):
+        if Path(scored).expanduser().resolve().is_relative_to(folder.resolve()):
+            return
     for file, option in _SAVED_WEIGHTS.items():
         if (folder / file).exists():
             logger.warning("This scores the model before training. For the trained one, add %s=%s.", option, folder)

@@ -1,1 +1,1 @@
-"""Letting users check on their own config that a sharded step is the stock one."""
+"""The `verify` command, which checks on a user's own config that a sharded step equals the stock one."""

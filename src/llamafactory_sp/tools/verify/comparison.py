@@ -1,4 +1,4 @@
-"""Judging a step's loss and gradients against the reference."""
+"""Compare a step's loss and gradients with those of the reference step."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,12 +10,14 @@ FLOAT32_TOLERANCE = 1e-5
 
 
 class Step(NamedTuple):
+    """The loss of one step, and its gradients by parameter name."""
+
     loss: float
     gradients: dict[str, Tensor]
 
 
 class Difference(NamedTuple):
-    """Relative to the size of the reference."""
+    """An error and its allowed maximum, both relative to the size of the reference value."""
 
     found: float
     allowed: float
@@ -25,7 +27,10 @@ class Difference(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    losses: tuple[float, float]
+    """The result of `verify`."""
+
+    sharded_loss: float
+    stock_loss: float
     loss: Difference
     worst_parameter: str
     gradient: Difference
@@ -35,30 +40,33 @@ class Comparison(NamedTuple):
         return all(difference.found <= difference.allowed for difference in (self.loss, self.gradient))
 
     def lines(self) -> Iterator[str]:
-        yield "Loss: {:.7f} sharded, {:.7f} in stock transformers.".format(*self.losses)
+        yield f"Loss: {self.sharded_loss:.7f} sharded, {self.stock_loss:.7f} in stock transformers."
         yield f"Loss difference: {self.loss}."
         yield f"Worst gradient difference: {self.gradient}, in {self.worst_parameter}."
         yield f"Verdict: {'MATCH' if self.matches else 'MISMATCH'}"
 
 
 def compare(ours: Step, exact: Step, unsharded: Step, dtype: torch.dtype) -> Comparison:
-    """`exact` is eager attention in float32. `unsharded` is the stock kernel in the run's type, whose error is fair."""
+    """Compare our step with `exact`, the step of stock eager attention in float32.
+
+    `unsharded` is the stock step in the run's dtype. Its distance from `exact` shows how much error rounding explains.
+    """
     tolerance = max(FLOAT32_TOLERANCE, torch.finfo(dtype).eps)
 
-    def difference(error: float, stock_error: float, size: float) -> Difference:
+    def relative(error: float, stock_error: float, size: float) -> Difference:
         size = size or 1.0
-        return Difference(error / size, tolerance + 3 * stock_error / size)
+        return Difference(found=error / size, allowed=tolerance + 3 * stock_error / size)
 
-    whole = float(torch.stack([gradient.norm() for gradient in exact.gradients.values()]).norm())
-    # Some gradients are zero in theory and noise in practice, so each is measured against part of the whole too.
-    differences = {
-        name: difference(
-            float((ours.gradients[name] - gradient).norm().nan_to_num(torch.inf)),
-            float((unsharded.gradients[name] - gradient).norm()),
-            float(gradient.norm()) + 0.1 * whole,
-        )
-        for name, gradient in exact.gradients.items()
-    }
+    norms = [gradient.norm() for gradient in exact.gradients.values()]
+    total_norm = float(torch.stack(norms).norm())
+    differences = {}
+    for name, gradient in exact.gradients.items():
+        error = (ours.gradients[name] - gradient).norm().nan_to_num(torch.inf)
+        stock_error = (unsharded.gradients[name] - gradient).norm()
+        # Some gradients are zero in theory and noise in practice, so part of the total norm counts as their size too.
+        size = float(gradient.norm()) + 0.1 * total_norm
+        differences[name] = relative(float(error), float(stock_error), size)
     worst = max(differences, key=lambda name: differences[name].found / differences[name].allowed)
-    loss = difference(abs(ours.loss - exact.loss), abs(unsharded.loss - exact.loss), abs(exact.loss))
-    return Comparison((ours.loss, exact.loss), loss, worst, differences[worst])
+
+    loss = relative(abs(ours.loss - exact.loss), abs(unsharded.loss - exact.loss), abs(exact.loss))
+    return Comparison(ours.loss, exact.loss, loss, worst, differences[worst])

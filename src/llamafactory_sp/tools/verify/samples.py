@@ -1,4 +1,4 @@
-"""A few of the user's samples, short enough for stock eager attention."""
+"""Choose a few of the user's samples, and cut them short enough for stock eager attention."""
 
 import logging
 from collections.abc import Sequence
@@ -14,14 +14,18 @@ logger = logging.getLogger(__name__)
 
 ROWS_READ = 200
 _TEXT_SAMPLES = 3
-_PATHS = 4
+_MAX_PATHS = 4
+"""At most this many paths of a tree are checked."""
 _MEDIA_ALLOWANCE = 8
 """A sample with media cannot be cut, so it may be this many times as long."""
 
 
 class Chosen:
+    """The samples to check, behind the `Samples` interface that training reads."""
+
     def __init__(self, samples: Sequence[Sample], origins: Sequence[tuple[str, int]]) -> None:
-        self.samples, self.origins = samples, origins
+        self.samples = samples
+        self.origins = origins
         self.lengths = np.array([len(sample.input_ids) for sample in samples])
 
     def __getitem__(self, index: int) -> Sample:
@@ -31,75 +35,113 @@ class Chosen:
         return self.origins[index]
 
     def renumbered(self, vocabulary: np.ndarray) -> "Chosen":
-        """With each token replaced by its place in the sorted `vocabulary`."""
+        """Return the samples with each token id replaced by its index in the sorted `vocabulary`."""
 
-        def places(tokens: np.ndarray) -> np.ndarray:
+        def new_ids(tokens: np.ndarray) -> np.ndarray:
             return np.where(tokens == IGNORED, IGNORED, vocabulary.searchsorted(tokens))
 
-        samples = [one._replace(input_ids=places(one.input_ids), labels=places(one.labels)) for one in self.samples]
+        samples = [
+            sample._replace(input_ids=new_ids(sample.input_ids), labels=new_ids(sample.labels))
+            for sample in self.samples
+        ]
         return Chosen(samples, self.origins)
 
 
 def choose(samples: Samples, max_tokens: int, takes_media: bool) -> Chosen:
-    """The longest, the middle and the shortest text, and the shortest sample with each kind of media."""
-    spread = np.unique(np.linspace(0, len(samples.lengths) - 1, 5 * ROWS_READ).astype(int))
-    by_length = [int(index) for index in spread[np.argsort(samples.lengths[spread], kind="stable")]]
-    by_length = [index for index in by_length if samples[index].labelled_count]
-    texts = [index for index in by_length if not samples[index].media]
-    picks = [texts[int(place)] for place in np.linspace(len(texts) - 1, 0, _TEXT_SAMPLES)] if texts else []
-    if takes_media and len(texts) == len(by_length):
+    """Choose the longest, the median and the shortest text, and the shortest sample with each kind of media."""
+    evenly_spaced = np.unique(np.linspace(0, len(samples.lengths) - 1, 5 * ROWS_READ).astype(int))
+    shortest_first = evenly_spaced[np.argsort(samples.lengths[evenly_spaced], kind="stable")].tolist()
+    candidates = [index for index in shortest_first if samples[index].labelled_count]
+
+    picked = []
+    texts = [index for index in candidates if not samples[index].media]
+    if texts:
+        picked = [texts[int(position)] for position in np.linspace(len(texts) - 1, 0, _TEXT_SAMPLES)]
+    if takes_media and len(texts) == len(candidates):
         logger.warning("The first %d rows hold no image or video, so only text is checked.", ROWS_READ)
+
     for kind in ("image", "video"):
-        with_kind = [index for index in by_length if any(item.kind == kind for item in samples[index].media)]
-        if with_kind and samples.lengths[with_kind[0]] > _MEDIA_ALLOWANCE * max_tokens:
+        with_kind = [index for index in candidates if any(item.kind == kind for item in samples[index].media)]
+        if not with_kind:
+            continue
+        if samples.lengths[with_kind[0]] > _MEDIA_ALLOWANCE * max_tokens:
             logger.warning("No row with a %s is short enough to be checked. Raise --max_tokens.", kind)
         else:
-            picks += with_kind[:1]
-    if not (picks := list(dict.fromkeys(picks))):
+            picked.append(with_kind[0])
+
+    picked = list(dict.fromkeys(picked))
+    if not picked:
         raise UserError(
             "No sample has labels and is short enough. Raise --max_tokens, or check the data with `inspect`."
         )
-    chosen = [_shortened(samples[index], max_tokens) for index in picks]
-    return Chosen([_forked(chosen[0]), *chosen[1:]], list(map(samples.origin, picks)))
+    chosen = [_shortened(samples[index], max_tokens) for index in picked]
+    chosen[0] = _forked(chosen[0])
+    return Chosen(chosen, [samples.origin(index) for index in picked])
 
 
 def _shortened(sample: Sample, max_tokens: int) -> Sample:
-    """To the tokens round the start of each sequence's labels. What the sequences share is cut alike in all."""
+    """Cut a sample down to the tokens around the first label of each of its sequences."""
     if sample.media:
-        return sample._replace(weight=1.0)  # as for the others: weights of both signs could cancel out
-    sequences = [sequence for sequence in sample.sequences() if sequence.labelled_count or not sample.tree][:_PATHS]
-    radix = RadixTree(rows=1)
-    ends = [radix.add(sequence.input_ids[None]) for sequence in sequences]
-    forest, table, segment_of = radix.flattened()
-    paths = [forest.tokens_at(segment_of[end], np.arange(forest.ends[segment_of[end]])) for end in ends]
-    is_kept, width = np.zeros(table.shape[1], bool), max_tokens // (len(paths) + (len(paths) > 1))
-    for tokens, sequence in zip(paths, sequences, strict=True):
-        start = max(int(np.argmax(sequence.labels != IGNORED)) - width // 2, 0)
-        is_kept[tokens[start : start + width]] = True
-        is_kept[tokens[:width]] |= len(paths) > 1  # the sequences may part long before their labels
-    cut = [
-        Sample(sequence.input_ids[is_kept[tokens]], sequence.labels[is_kept[tokens]])
-        for tokens, sequence in zip(paths, sequences, strict=True)
-    ]
+        return sample._replace(weight=1.0)  # cut samples get weight 1 too, as weights of both signs could cancel out
+    sequences = list(sample.sequences())
     if sample.tree:
-        return _joined(cut)
-    ids, labels = (np.concatenate([getattr(half, name) for half in cut]) for name in ("input_ids", "labels"))
-    return Sample(ids, labels, len(cut[0].input_ids) if sample.rejected_from else 0)
+        sequences = [sequence for sequence in sequences if sequence.labelled_count]
+    cut = _cut_alike(sequences[:_MAX_PATHS], max_tokens)
+    if sample.tree:
+        return _as_tree(cut)
+    input_ids = np.concatenate([sequence.input_ids for sequence in cut])
+    labels = np.concatenate([sequence.labels for sequence in cut])
+    rejected_from = len(cut[0].input_ids) if sample.rejected_from else 0
+    return Sample(input_ids, labels, rejected_from)
+
+
+def _cut_alike(sequences: Sequence[Sample], max_tokens: int) -> list[Sample]:
+    """Cut the sequences so that a token which they share is either kept in all of them or dropped from all."""
+    radix = RadixTree(rows=1)
+    last_nodes = [radix.add(sequence.input_ids[None]) for sequence in sequences]
+    forest, unique_tokens, segment_of = radix.flattened()
+    paths = []  # for each sequence, the indices of its tokens among the unique tokens
+    for node in last_nodes:
+        segment = segment_of[node]
+        paths.append(forest.tokens_at(segment, np.arange(forest.ends[segment])))
+
+    # Several sequences may part long before their labels, so they keep one more window, at their start.
+    keeps_start = len(paths) > 1
+    num_windows = len(paths) + 1 if keeps_start else len(paths)
+    width = max_tokens // num_windows
+    is_kept = np.zeros(unique_tokens.shape[1], bool)
+    for path, sequence in zip(paths, sequences, strict=True):
+        first_label = int(np.argmax(sequence.labels != IGNORED))
+        start = max(first_label - width // 2, 0)
+        is_kept[path[start : start + width]] = True
+        if keeps_start:
+            is_kept[path[:width]] = True
+    return [
+        Sample(sequence.input_ids[is_kept[path]], sequence.labels[is_kept[path]])
+        for path, sequence in zip(paths, sequences, strict=True)
+    ]
 
 
 def _forked(sample: Sample) -> Sample:
-    """One sequence becomes a tree of three, so that sharing is checked even if these few samples start differently."""
+    """Turn a plain sequence into a tree of three, so that prefix sharing is checked whatever the data holds."""
     if sample.media or sample.tree or sample.rejected_from:
         return sample
-    places = np.arange(length := len(sample.input_ids))
-    forks = length, 3 * length // 4, length // 2
-    orders = [np.r_[places[:fork], places[fork:][::-1][: length // 4]] for fork in forks if fork]
-    return _joined([Sample(sample.input_ids[order], sample.labels[order]) for order in orders])
+    length = len(sample.input_ids)
+    positions = np.arange(length)
+    paths = []
+    for fork in (length, 3 * length // 4, length // 2):
+        if fork == 0:
+            continue
+        branch = positions[fork:][::-1][: length // 4]  # reversed, so that it differs from the original
+        order = np.concatenate([positions[:fork], branch])
+        paths.append(Sample(sample.input_ids[order], sample.labels[order]))
+    return _as_tree(paths)
 
 
-def _joined(paths: Sequence[Sample]) -> Sample:
-    tree = join_paths(
-        Labelled(ids.tolist(), np.where(labels == IGNORED, IGNORED, ids).tolist(), len(ids))
-        for ids, labels, *_ in paths
-    )
-    return Sample(np.array(tree.input_ids), np.array(tree.labels), tree=tree.tree)
+def _as_tree(paths: Sequence[Sample]) -> Sample:
+    labelled = []
+    for path in paths:
+        labels = np.where(path.labels == IGNORED, IGNORED, path.input_ids)
+        labelled.append(Labelled(path.input_ids.tolist(), labels.tolist(), len(path.input_ids)))
+    joined = join_paths(labelled)
+    return Sample(np.array(joined.input_ids), np.array(joined.labels), tree=joined.tree)

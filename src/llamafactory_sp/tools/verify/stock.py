@@ -1,4 +1,4 @@
-"""The reference step: stock transformers in one process, one sample at a time."""
+"""Compute the reference step with stock transformers, in one process and one sample at a time."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -20,31 +20,65 @@ from llamafactory_sp.training.stages import STAGES
 def stock_step(
     model: Model, samples: Sequence[Sample], vision: MediaProcessor | None, options: Options, aux_loss_coef: float
 ) -> Step:
-    stage, dtype, total = STAGES[options.run.stage], compute_dtype(options), 0.0
-    loss_of = partial(_summed_loss, model, vision, options, aux_loss_coef)
+    """Return the loss of the samples as one step, and the gradients of the trainable weights in float32."""
+    stage = STAGES[options.run.stage]
+    dtype = compute_dtype(options)
+    summed_loss = partial(
+        _summed_loss,
+        model,
+        vision=vision,
+        label_smoothing=options.trainer.label_smoothing_factor,
+        use_dft_loss=options.run.use_dft_loss,
+        aux_loss_coef=aux_loss_coef,
+    )
+    count = sum(stage.stock_count(sample) for sample in samples)
+    total_loss = 0.0
     for sample in samples:
         with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
-            loss = stage.stock_loss(options, model, sample, loss_of) / sum(map(stage.stock_count, samples))
+            loss = stage.stock_loss(options, model, sample, summed_loss) / count
         loss.backward()
-        total += loss.item()
-    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    return Step(
-        total, {name: (0 * w.detach() if w.grad is None else w.grad).float().cpu() for name, w in trained.items()}
-    )
+        total_loss += loss.item()
+
+    gradients = {}
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            gradients[name] = gradient.float().cpu()
+    return Step(total_loss, gradients)
 
 
-def _summed_loss(model: Model, vision: MediaProcessor | None, options: Options, coef: float, sample: Sample) -> Tensor:
+def _summed_loss(
+    model: Model,
+    sample: Sample,
+    *,
+    vision: MediaProcessor | None,
+    label_smoothing: float,
+    use_dft_loss: bool,
+    aux_loss_coef: float,
+) -> Tensor:
+    """Return the sum of the losses of one sequence's labelled tokens."""
     inputs: dict[str, object] = {"input_ids": torch.tensor(sample.input_ids[None], dtype=torch.long)}
-    inputs |= vision.stock_inputs(sample.input_ids, sample.media) if vision and sample.media else {}
-    inputs |= {"output_router_logits": True} if coef else {}
+    if vision and sample.media:
+        inputs |= vision.stock_inputs(sample.input_ids, sample.media)
+    if aux_loss_coef:
+        inputs["output_router_logits"] = True
+    _reset_dynamic_rope(model)
+    outputs = model(**send_to_device(inputs, model.device), use_cache=False)
+
+    logits = outputs.logits[0, :-1].float()
+    targets = torch.tensor(sample.labels[1:], device=model.device).long()
+    losses = functional.cross_entropy(logits, targets, reduction="none", label_smoothing=label_smoothing)
+    if use_dft_loss:
+        losses = losses * (-losses).exp().detach()
+    loss = losses.double().sum()
+    if aux_loss_coef:
+        loss = loss + aux_loss_coef * sample.labelled_count * outputs.aux_loss
+    return loss
+
+
+def _reset_dynamic_rope(model: Model) -> None:
+    """Make dynamic RoPE forget the longest input so far, so that a sample does not depend on those before it."""
     for module in model.modules():
-        if getattr(module, "rope_type", None) == "dynamic":  # it remembers the longest input
+        if getattr(module, "rope_type", None) == "dynamic":
             type(module).__init__(module, module.config)
             module.to(model.device)
-    outputs = model(**send_to_device(inputs, model.device), use_cache=False)
-    logits, targets = outputs.logits[0, :-1].float(), torch.tensor(sample.labels[1:], device=model.device).long()
-    smoothing = options.trainer.label_smoothing_factor
-    losses = functional.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
-    if options.run.use_dft_loss:
-        losses = losses * (-losses).exp().detach()
-    return losses.double().sum() + (coef * sample.labelled_count * outputs.aux_loss if coef else 0)
