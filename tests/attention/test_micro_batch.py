@@ -5,7 +5,7 @@ from torch.utils.checkpoint import checkpoint
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.attention.kernels.interface import Qkv, Softmax
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
-from llamafactory_sp.distributed.world import CpGroup
+from llamafactory_sp.distributed.mesh import CpGroup
 from llamafactory_sp.sharding.mask import Mask
 from tests.support.attention import (
     SCALE,

@@ -14,7 +14,7 @@ from transformers import Trainer
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
-from llamafactory_sp.distributed import cores, world
+from llamafactory_sp.distributed import cores, joining
 from llamafactory_sp.distributed.network import follow_nccl_interface
 from llamafactory_sp.training import run
 from llamafactory_sp.training.checkpoints import trainer as checkpointing
@@ -127,7 +127,7 @@ def test_from_python_unusable_gpus_are_refused_with_their_cause(unusable_gpus, r
     unusable_gpus(driver)
     with pytest.raises(llamafactory_sp.UserError, match=message):
         llamafactory_sp.train(run_options, train_dataset=token_rows((9, 9)))
-    assert not world.join_world(use_cpu=True, timeout=timedelta(seconds=9)).uses_gpu
+    assert not joining.join_world(use_cpu=True, timeout=timedelta(seconds=9)).uses_gpu
 
 
 def test_env_works_under_an_old_driver(unusable_gpus, capsys):
@@ -181,13 +181,13 @@ def test_a_ranks_share_of_the_cores(big_machine, cpus_of, quota, expected):
 )
 def test_the_ranks_of_each_machine_share_its_cores(big_machine, monkeypatch, variables, expected):
     threads = [None]
-    monkeypatch.setattr(world, "own_cpus", lambda: frozenset(range(128)))
+    monkeypatch.setattr(joining, "own_cpus", lambda: frozenset(range(128)))
     monkeypatch.setattr(torch, "set_num_threads", threads.append)
 
     def one_rank():
         joined = join_cpu_world()
         os.environ |= variables
-        world.take_share_of_cores(joined)
+        joining.take_share_of_cores(joined)
         return threads[-1]
 
     assert run_ranks(3, one_rank, ranks_per_machine=2) == expected
@@ -230,7 +230,7 @@ import os, sys, time
 from datetime import timedelta
 import torch.distributed as dist
 from llamafactory_sp.distributed.heartbeat import heartbeat
-from llamafactory_sp.distributed.world import join_world
+from llamafactory_sp.distributed.joining import join_world
 
 dist.destroy_process_group = lambda: time.sleep(1000)  # as NCCL's does while another rank is in a collective
 

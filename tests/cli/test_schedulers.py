@@ -20,7 +20,7 @@ import llamafactory_sp
 from llamafactory_sp.cli import launch
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.distributed import placement
-from llamafactory_sp.distributed.world import join_world
+from llamafactory_sp.distributed.joining import join_world
 from llamafactory_sp.training.setup import assembly
 from tests.support.commands import ROOT, TRAIN_SCRIPT, finish, started
 from tests.support.engines import ENGINES

@@ -222,7 +222,7 @@ def test_ranks_outwait_their_collective_timeout_for_a_slow_tokeniser(plain, monk
     import time
     from datetime import timedelta
 
-    from llamafactory_sp.distributed.world import join_world
+    from llamafactory_sp.distributed.joining import join_world
 
     monkeypatch.setattr(cache, "encode_rows", lambda *args: time.sleep(4) or encoding.encode_rows(*args))
     short = timedelta(seconds=3)

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import llamafactory_sp.training.run  # noqa: F401 (imported once here, so that forked ranks need not)
-from llamafactory_sp.distributed.world import join_world
+from llamafactory_sp.distributed.joining import join_world
 
 TIMEOUT = 120
 

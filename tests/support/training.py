@@ -22,7 +22,7 @@ from llamafactory_sp.attention.kernels.cudnn import CudnnKernel
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
 from llamafactory_sp.data.batching.shards import ShardBuilder
 from llamafactory_sp.data.samples.sample import Sample
-from llamafactory_sp.distributed.world import CpGroup
+from llamafactory_sp.distributed.mesh import CpGroup
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.bridge import ShardTask
 from llamafactory_sp.sharding.planner import Planner

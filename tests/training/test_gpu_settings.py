@@ -6,17 +6,19 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import device_mesh
 
 from llamafactory_sp.attention import micro_batch
 from llamafactory_sp.devices.offload import HostStore
-from llamafactory_sp.distributed.world import World, join_world
+from llamafactory_sp.distributed import joining, mesh
+from llamafactory_sp.distributed.joining import join_world
 from llamafactory_sp.training.reporting import overview
 from llamafactory_sp.training.setup import fast_path
 from tests.support import kernel_doubles
 from tests.support.engines import ENGINES
 from tests.support.kernel_doubles import H100, PACKAGES
 from tests.support.models import token_rows
-from tests.support.ranks import join_cpu_world, run_ranks
+from tests.support.ranks import TIMEOUT, join_cpu_world, run_ranks
 from tests.support.training import ONE_REVEALING_STEP, assert_step_matches_stock, train_on_ranks
 
 ROWS = token_rows((121, 9), (13, 2))
@@ -91,17 +93,29 @@ def test_segments_expand_unless_the_user_has_set_the_allocator(monkeypatch, vari
 
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a torch with NCCL")
 def test_the_rings_transfers_get_a_high_priority_stream(monkeypatch):
-    new_group, seen = dist.distributed_c10d.new_group, []
+    seen = {}
+    backend_for = mesh._backend
 
     def over_gloo(ranks, timeout, backend, pg_options, **settings):
-        seen.append((backend, pg_options.is_high_priority_stream, pg_options._timeout == timeout))
-        return new_group(ranks, timeout)
+        seen[len(ranks)] = (backend, pg_options.is_high_priority_stream, timeout)
+        return dist.new_group(ranks, timeout)
 
     def one_rank():
-        world = replace(join_cpu_world(), uses_gpu=True)
-        monkeypatch.setattr(World, "device", torch.device("cpu"))
-        monkeypatch.setattr(dist.distributed_c10d, "new_group", over_gloo)
+        world = join_cpu_world()
+        monkeypatch.setattr(mesh, "_backend", lambda device, timeout: backend_for(torch.device("cuda"), timeout))
+        monkeypatch.setattr(device_mesh, "new_group", over_gloo)
         world.form_groups(2)
-        return seen
+        return seen[2]
 
-    assert run_ranks(2, one_rank) == [[("nccl", True, True)]] * 2
+    assert run_ranks(2, one_rank) == [("nccl", True, timedelta(seconds=TIMEOUT))] * 2
+
+
+def test_the_groups_come_from_one_mesh_and_keep_the_timeout():
+    def one_rank():
+        group = join_cpu_world().form_groups(4, ulysses_size=2)
+        groups = (group.process_group, group.ring_group, group.ulysses_group)
+        assert {joining._timeout_of(each) for each in groups} == {timedelta(seconds=TIMEOUT)}
+        assert group.mesh.shape == (2, 2, 2)
+        return group.dp_rank, group.rank, [dist.get_process_group_ranks(each) for each in groups]
+
+    assert run_ranks(8, one_rank)[6] == (1, 2, [[4, 5, 6, 7], [4, 6], [6, 7]])

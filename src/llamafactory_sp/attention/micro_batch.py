@@ -29,7 +29,7 @@ from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.attention.transport import DistributedTransport, all_to_all
 from llamafactory_sp.attention.ulysses import Ulysses
 from llamafactory_sp.devices.offload import Handle
-from llamafactory_sp.distributed.world import CpGroup
+from llamafactory_sp.distributed.mesh import CpGroup
 from llamafactory_sp.sharding.mask import CAUSAL, Mask
 from llamafactory_sp.sharding.plan import ShardingPlan
 

@@ -21,6 +21,7 @@ from llamafactory_sp.config.limits import MAX_LAUNCHED_RANKS
 from llamafactory_sp.distributed.cores import threads_for_each
 from llamafactory_sp.distributed.gpus import count_gpus
 from llamafactory_sp.distributed.heartbeat import LOST_PEER
+from llamafactory_sp.distributed.joining import could_not_meet
 from llamafactory_sp.distributed.placement import (
     Machines,
     how_to_meet,
@@ -30,7 +31,6 @@ from llamafactory_sp.distributed.placement import (
     number,
     setting,
 )
-from llamafactory_sp.distributed.world import could_not_meet
 from llamafactory_sp.errors import UserError
 
 _SECONDS_TO_SAVE = 3600

@@ -15,10 +15,10 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+from llamafactory_sp.distributed.joining import meet_other_ranks
 from llamafactory_sp.distributed.leaving import exit_at_once, leave_world
 from llamafactory_sp.distributed.placement import is_first_rank, launched_local_rank
 from llamafactory_sp.distributed.workers import end_with
-from llamafactory_sp.distributed.world import meet_other_ranks
 from llamafactory_sp.errors import MISTAKE, RankError, Stopped, UserError
 from llamafactory_sp.training.reporting.console import printable, set_up_logging
 

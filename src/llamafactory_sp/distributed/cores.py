@@ -28,19 +28,20 @@ def share_of_cores(own: frozenset[int], on_machine: Sequence[frozenset[int]]) ->
 
     A scheduler may have bound each rank to CPUs of its own, or all of them to the same ones.
     """
-    users = Counter(cpu for cpus in on_machine for cpu in cpus)
-    logical_share = sum(Fraction(1, users[cpu]) for cpu in own)
+    ranks_per_cpu = Counter(cpu for cpus in on_machine for cpu in cpus)
+    logical_share = sum(Fraction(1, ranks_per_cpu[cpu]) for cpu in own)
     # An optimizer's step is bound by memory, so a second thread on a core gains nothing.
     logical_cpus = psutil.cpu_count() or 1
     physical_cores = psutil.cpu_count(logical=False) or logical_cpus
     share = int(logical_share * physical_cores / logical_cpus)
-    if quota := _container_quota():
+    quota = _container_quota()
+    if quota:
         share = min(share, quota // len(on_machine))
     return max(share, 1)
 
 
 def has_user_chosen_threads() -> bool:
-    """Whether OMP_NUM_THREADS is the user's. torch's launcher, which ours uses too, sets it to 1 by itself."""
+    """Return whether the user has set OMP_NUM_THREADS. torch's launcher, which ours uses too, sets it to 1."""
     threads = os.environ.get("OMP_NUM_THREADS")
     is_launchers_default = threads == "1" and "TORCHELASTIC_RUN_ID" in os.environ
     return bool(threads) and not is_launchers_default

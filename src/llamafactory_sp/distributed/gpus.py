@@ -3,14 +3,14 @@
 import os
 import subprocess
 import warnings
-from unittest.mock import patch
 
 import torch
 
 from llamafactory_sp.errors import UserError, first_line
 
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _OLDEST_DRIVER = {12: 525, 13: 580}
-"""By CUDA's major version."""
+"""The oldest driver that runs each major version of CUDA."""
 _CUDA_12_BUILD = "cu126"
 """The only build for CUDA 12 that current releases of torch still have. It has no kernels for Blackwell."""
 
@@ -29,13 +29,10 @@ def gpu_problem() -> str:
     # The count comes from NVML, which also sees the cards of a driver that is too old for this torch.
     if not torch.cuda.device_count():
         return ""
-    # DeepSpeed sets this variable, with which `is_available` would ask NVML too.
-    with warnings.catch_warnings(), patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="0"):
-        warnings.filterwarnings("ignore", "CUDA initialization")  # our message has the same cause
-        if torch.cuda.is_available():
-            return ""
+    if _can_start_cuda():
+        return ""
     driver = driver_version()
-    cuda_major = int((torch.version.cuda or "0").partition(".")[0])
+    cuda_major = _major(torch.version.cuda or "0")
     needed = _OLDEST_DRIVER.get(cuda_major, 0)
     if driver and _major(driver) < needed:
         return (
@@ -46,6 +43,18 @@ def gpu_problem() -> str:
         f"This machine has GPUs, but torch {torch.__version__} cannot start CUDA on driver {driver or 'unknown'}: "
         f"{_startup_error()}\nCheck the driver with nvidia-smi, or set use_cpu: true to run on the CPU."
     )
+
+
+def _can_start_cuda() -> bool:
+    # DeepSpeed sets this variable, with which `is_available` would only ask NVML.
+    nvml_setting = os.environ.pop(_NVML_CHECK, None)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "CUDA initialization")  # our message has the same cause
+            return torch.cuda.is_available()
+    finally:
+        if nvml_setting is not None:
+            os.environ[_NVML_CHECK] = nvml_setting
 
 
 def driver_version() -> str:

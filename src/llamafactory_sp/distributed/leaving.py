@@ -24,7 +24,8 @@ def leave_at_exit() -> None:
         print_traceback(kind, error, traceback)
         is_interactive = hasattr(sys, "ps1") or sys.flags.inspect
         if dist.is_initialized() and not is_interactive:
-            exit_at_once(128 + signal.SIGINT if issubclass(kind, KeyboardInterrupt) else 1)
+            was_interrupted = issubclass(kind, KeyboardInterrupt)
+            exit_at_once(128 + signal.SIGINT if was_interrupted else 1)
 
     sys.excepthook = end_process
 
@@ -35,6 +36,7 @@ def abandon_world() -> None:
 
 
 def leave_world() -> None:
+    """Destroy the process groups, if there are any."""
     if dist.is_initialized():
         dist.destroy_process_group()
 

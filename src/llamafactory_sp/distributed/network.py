@@ -47,7 +47,7 @@ def _connected_interfaces() -> list[str]:
     connected = []
     for _, name in socket.if_nameindex():
         is_up = name in states and states[name].isup
-        if is_up and any(_is_routable(one.family, one.address) for one in addresses.get(name, ())):
+        if is_up and any(_is_routable(entry.family, entry.address) for entry in addresses.get(name, ())):
             connected.append(name)
     return sorted(connected, key=lambda name: "loopback" in states[name].flags)
 

@@ -17,7 +17,9 @@ from llamafactory_sp.data.reading.sources import Indexable
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.data.stream.steps import Start
 from llamafactory_sp.distributed.heartbeat import heartbeat
-from llamafactory_sp.distributed.world import World, join_world, timeout_of_new_groups
+from llamafactory_sp.distributed.joining import join_world
+from llamafactory_sp.distributed.mesh import timeout_of_new_groups
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.training.checkpoints.adapter_targets import with_targets_of

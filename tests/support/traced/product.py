@@ -13,7 +13,7 @@ import transformers
 
 import llamafactory_sp.training.run  # noqa: F401 (imported once here, so that each job need not)
 from llamafactory_sp.devices import compiling, self_check
-from llamafactory_sp.distributed import heartbeat, world
+from llamafactory_sp.distributed import heartbeat, mesh
 from llamafactory_sp.models.loading import pretrained as loading
 from llamafactory_sp.models.loading import weight_files
 from llamafactory_sp.training.estimate import fitting, hardware
@@ -33,7 +33,7 @@ def install(card):
     fitting.FAR_OVER = math.inf  # this card never runs out, so it traces runs of any size
     _replace(hardware.host_bytes, lambda: 2 * 2**40)
     torch.nn.Module.to = _keeping_ties(torch.nn.Module.to)
-    world._high_priority = lambda timeout: None
+    mesh._high_priority = lambda timeout: None
     _replace(heartbeat.heartbeat, nullcontext)
     _replace(self_check.require_agreement, _require_equal_shapes)
     _replace(loading.load_weights, _load_shapes)

@@ -18,7 +18,7 @@ from llamafactory_sp.attention.kernels.interface import Qkv, Softmax
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
 from llamafactory_sp.data.batching.shards import ShardBuilder
 from llamafactory_sp.data.samples.sample import Sample
-from llamafactory_sp.distributed.world import CpGroup
+from llamafactory_sp.distributed.mesh import CpGroup
 from llamafactory_sp.errors import first_line
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.anatomy import with_head_exposed

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from llamafactory_sp.data.batching.shards import Shard
-from llamafactory_sp.distributed.world import CpGroup
+from llamafactory_sp.distributed.mesh import CpGroup
 
 
 def balancing_loss(router_logits: Sequence[Tensor], top_k: int, shard: Shard, group: CpGroup) -> Tensor:

@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from llamafactory_sp.attention.micro_batch import AttentionSettings
 from llamafactory_sp.attention.transport import all_to_all
 from llamafactory_sp.data.batching.shards import Shard
-from llamafactory_sp.distributed.world import CpGroup
+from llamafactory_sp.distributed.mesh import CpGroup
 from llamafactory_sp.families import family_of
 from llamafactory_sp.models.anatomy import language_body
 from llamafactory_sp.models.parts import Part, Parts

@@ -11,7 +11,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 
 from llamafactory_sp.config.options import ModelOptions
-from llamafactory_sp.distributed.world import take_share_of_cores
+from llamafactory_sp.distributed.joining import take_share_of_cores
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import Model
 from llamafactory_sp.models.saving.writer import ModelWriter

@@ -16,7 +16,8 @@ from llamafactory_sp.data.batching.sampler import StepSampler, training_sampler
 from llamafactory_sp.data.batching.shards import Shard, ShardBuilder
 from llamafactory_sp.data.storage.folders import is_folder_shared
 from llamafactory_sp.data.stream.dealing import Stream
-from llamafactory_sp.distributed.world import CpGroup, World
+from llamafactory_sp.distributed.mesh import CpGroup
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.bridge import ShardTask

@@ -18,7 +18,7 @@ from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.reading.columns import SIDES
 from llamafactory_sp.data.reading.layouts import Cells
 from llamafactory_sp.data.samples.sample import Sample
-from llamafactory_sp.distributed.world import CpGroup
+from llamafactory_sp.distributed.mesh import CpGroup
 from llamafactory_sp.models.anatomy import Model, adapter_off, disable_dropout
 from llamafactory_sp.models.loading.description import ModelDescription
 from llamafactory_sp.training.setup.layout import Layout

@@ -26,7 +26,7 @@ from llamafactory_sp.data.batching.shards import Shard, agree_on_shards
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.devices.upload import upload
-from llamafactory_sp.distributed.world import CpGroup
+from llamafactory_sp.distributed.mesh import CpGroup
 from llamafactory_sp.errors import RankError, UserError
 from llamafactory_sp.models.anatomy import adapter_off
 from llamafactory_sp.models.checks.support import check_model, is_quantised
