@@ -93,7 +93,7 @@ def test_an_adapter_is_scored_under_the_configs_engine(run_options, tmp_path, en
 
 
 def test_a_short_file_is_repeated_as_the_haystack(run_options, tmp_path):
-    (tmp_path / "book.txt").write_text("Ebb und Flut, früh und spät.\n", "utf-16")
+    (tmp_path / "book.txt").write_text("Ebb und Flut, früh und spät.\n", "utf-8-sig")
     sample = haystacks_of(run_options, file=tmp_path / "book.txt")[6]
     text = AutoTokenizer.from_pretrained(run_options["model_name_or_path"]).decode(sample.input_ids)
     assert text.count("Ebb und Flut, früh und spät.") >= 5

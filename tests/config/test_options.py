@@ -30,9 +30,7 @@ def parse(tmp_path):
     return parse_with_file
 
 
-@pytest.mark.parametrize(
-    "content", [YAML, YAML.encode("utf-8-sig"), YAML.encode("utf-16"), "---\r\n" + YAML.replace("\n", " \r\n\r\n")]
-)
+@pytest.mark.parametrize("content", [YAML, YAML.encode("utf-8-sig"), "---\r\n" + YAML.replace("\n", " \r\n\r\n")])
 def test_yaml_means_what_it_says(parse, content):
     options = parse(content=content, name="RUN.YML")
     assert (options.data.cutoff_len, options.data.dataset, options.data.template) == (64, ("a", "b"), None)
@@ -174,6 +172,7 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}
         ("cutoff_len: 1\ncutoff_len: 2", "run.yaml:2: cutoff_len is set twice"),
         ("a: 1\n\tb: 2", "run.yaml:2: invalid YAML"),
         ("cutoff_len:64", "option: value"),
+        (YAML.encode("utf-16"), "run.yaml is not UTF-8 text.*Save it as UTF-8"),
         ("run_name: Grüße".encode("cp1252"), "run.yaml:1: .*legacy encoding"),
         (ALIAS_BOMB, "Use fewer aliases"),
         ("a: &a [*a]", "limit of 100 levels"),
@@ -183,7 +182,7 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}
         ("dataset: *.jsonl", "starts with . in quotes"),
         ("".join(f"key{n}: 1\n" for n in range(99)), "key49 is not an option.*\nThe remaining options were not"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_file_is_named(parse, content, message):
     with pytest.raises(UserError, match=message):

@@ -50,8 +50,6 @@ SAVED_AS = {
     "file.arrow": as_table(write_ipc(pa.ipc.new_file)),
     "bom.jsonl": LINES.encode("utf-8-sig"),
     "bom.json": ARRAY.encode("utf-8-sig"),
-    "utf16.jsonl": LINES.encode("utf-16"),
-    "utf16-unmarked.json": ARRAY.encode("utf-16-be"),
     "crlf-and-blanks.jsonl": "\r\n" + LINES.replace("}\n", "}\r\n \r\n"),
     "lines.json": LINES,
     "array.jsonl": ARRAY,
@@ -63,7 +61,7 @@ SAVED_AS = {
     "numeric-answer.jsonl": LINES.replace('"3.10"', "3.10"),
     "semicolons.csv": as_csv(";"),
     "excel.CSV": ("sep=;\r\n" + as_csv(";", "\r\n") + ";;\r\n").encode("utf-8-sig"),
-    "tabs.csv": as_csv("\t").encode("utf-16"),
+    "tabs.csv": as_csv("\t"),
     "spaced.csv": as_csv("\1").replace("\1", ", "),
     "loose-header.csv": as_csv(header=("Instruction", " input", "OUTPUT ")),
 }
@@ -91,7 +89,7 @@ def test_a_dataset_repository_is_loaded_by_split(data_options, tmp_path):
     for split, rows in (("train", ROWS[:1]), ("test", ROWS)):
         datasets.Dataset.from_list(rows).to_parquet(tmp_path / "repository" / f"{split}.parquet")
     entry = {"hf_hub_url": str(tmp_path / "repository"), "split": "test", "file_name": "loses.json"}
-    (tmp_path / "dataset_info.json").write_text(json.dumps({"hub": entry}), encoding="utf-16")
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"hub": entry}), encoding="utf-8-sig")
     assert Prepared(data_options | {"dataset": "hub", "template": "empty"}).texts() == EXPECTED
 
 
@@ -130,9 +128,19 @@ def test_a_text_file_has_a_row_a_line(prepare):
     assert prepared.labelled() == ["one<|endoftext|>", "two<|endoftext|>"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("line", ["Паром уходит в девять часов.", "नमस्ते दुनिया नाव नौ बजे", "\x1b[31mred\x1b[0m"])
-def test_a_text_file_in_any_script_and_unicode_encoding(prepare, line, encoding):
+SCRIPTS = ["Паром уходит в девять часов.", "नमस्ते दुनिया नाव नौ बजे", "\x1b[31mred\x1b[0m"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"])
+@pytest.mark.parametrize("line", SCRIPTS)
+def test_utf16_and_utf32_are_refused_even_if_their_bytes_are_valid_utf8(prepare, line, encoding):
+    with pytest.raises(UserError, match=r"data.txt is not UTF-8 text.*Save it as UTF-8"):
+        prepare(f"{line}\n{line}\n".encode(encoding), "data.txt", stage="pt", skip_invalid_samples=True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("line", SCRIPTS)
+def test_a_text_file_in_any_script(prepare, line, encoding):
     prepared = prepare(f"{line}\n{line}\n".encode(encoding), "data.txt", stage="pt", packing=False)
     assert prepared.labelled() == [f"{line}<|endoftext|>"] * 2
 
@@ -190,7 +198,9 @@ def test_text_beside_an_input_without_a_prompt_is_refused_by_name(prepare):
         ("a.json", ARRAY[:-1], r"a.json:12: invalid JSON"),
         ("a.jsonl", LINES.encode("gb18030"), r"a.jsonl:1: .*legacy encoding"),
         ("a.csv", as_csv().encode("cp1252", "replace"), r"a.csv:2: .*legacy encoding"),
-        ("a.jsonl", LINES.encode("utf-16")[:-1], r"a.jsonl: the text is cut short"),
+        ("a.jsonl", LINES.encode("utf-16"), r"a.jsonl is not UTF-8 text.*iconv"),
+        ("a.json", ARRAY.encode("utf-16-be"), r"a.json is not UTF-8 text.*iconv"),
+        ("a.csv", as_csv("\t").encode("utf-16"), r"a.csv is not UTF-8 text.*iconv"),
         ("a.csv", "Export of May\n\n" + as_csv(), r"a.csv:1: a title stands above the header on line 3"),
         ("a.csv", as_csv() + "a,b,c,d\n", r"a.csv:5: 4 cells under a header of 3"),
         ("a.csv", as_csv() + '"open,b,c\n', r"a.csv:5: invalid CSV"),

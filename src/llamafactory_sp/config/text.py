@@ -1,7 +1,6 @@
-"""Opening text files as people save them."""
+"""Open files that may be compressed, as bytes or as UTF-8 text."""
 
 import io
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +16,7 @@ NOT_UNICODE = (
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[BinaryIO]:
-    """Unpacked as it is read, if its suffix names a compression."""
+    """Open a file for reading. It is decompressed as it is read, if its suffix names a compression."""
     try:
         with path.open("rb") as file, unpacking(file, path) as unpacked:
             yield unpacked
@@ -47,27 +46,27 @@ def unpacking(file: BinaryIO, path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
-    """Bytes that are not UTF-8 come through as lone surrogates, so that `is_unicode` can name the line."""
+    """Open a file as UTF-8, with or without a byte order mark. No other encoding is read.
+
+    Invalid bytes come through as lone surrogates. Callers check each row with `is_unicode`, and so can name its line.
+    """
+    # UTF-16 and UTF-32 can pass for valid UTF-8, with zero bytes between the letters, so decoding would not fail.
     with open_bytes(path) as raw:
-        encoding = _encoding(raw.read(4096))
-    with open_bytes(path) as raw, io.TextIOWrapper(raw, encoding, "surrogateescape", newline) as file:
-        try:
-            yield file
-        except UnicodeError:
-            raise UserError(f"{path}: the text is cut short or damaged; save it again as UTF-8.") from None
+        if b"\0" in raw.read(4096):
+            raise UserError(
+                f"{path} is not UTF-8 text: it holds zero bytes, as UTF-16, UTF-32 and binary files do. Save it as "
+                "UTF-8 without them, for example with `iconv -f UTF-16 -t UTF-8 OLD > NEW`."
+            )
+    with open_bytes(path) as raw, io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape", newline) as file:
+        yield file
 
 
 def is_unicode(text: str) -> bool:
+    """Return whether the text is free of lone surrogates, which no tokenizer can take."""
+    if text.isascii():
+        return True
     try:
-        return text.isascii() or bool(text.encode())
+        text.encode()
     except UnicodeEncodeError:
         return False
-
-
-def _encoding(head: bytes) -> str:
-    if (marked := json.detect_encoding(head)) in ("utf-16", "utf-32"):
-        return marked
-    # Without a mark, UTF-16 shows in the zero byte beside every ASCII character, which need not come first.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    is_wide = max(even, odd) > max(len(head) // 16, 4 * min(even, odd))
-    return ("utf-16-be" if even > odd else "utf-16-le") if is_wide else "utf-8-sig"
+    return True

@@ -130,8 +130,6 @@ def _read_values(path: Path) -> Iterator[Row]:
                     raise cursor.error("Expecting ',' or ']'")
             if cursor.take("]") and cursor.symbol():
                 raise cursor.error("Text after the end of the array")
-        except UnicodeError:
-            raise  # for open_text to explain
         except (ValueError, RecursionError) as error:
             # Where the next row begins is unknown, so skipping would lose an untold number of rows.
             raise UserError(
