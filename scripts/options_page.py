@@ -4,7 +4,7 @@ import textwrap
 
 from llamafactory_sp.config.options import SECTIONS
 from llamafactory_sp.config.reference import PASS_THROUGH, entries
-from llamafactory_sp.config.trainer import PASSED_OVER
+from llamafactory_sp.config.trainer import IGNORED_FIELDS
 from llamafactory_sp.config.upstream import BYPASSED, LACKING, RENAMED, WITHOUT_EFFECT
 
 
@@ -17,7 +17,7 @@ def markdown_page() -> str:
     lines += ["## Trainer", "", f"{PASS_THROUGH}. These are refused unless they hold their default:", ""]
     lines += ["| Option | Reason |", "|---|---|", *(f"| `{name}` | {reason} |" for name, reason in BYPASSED.items())]
     lines += ["", "These have no effect, and a warning says so:", "", "| Option | Reason |", "|---|---|"]
-    lines += [f"| `{name}` | {reason} |" for name, reason in PASSED_OVER.items()]
+    lines += [f"| `{name}` | {reason} |" for name, reason in IGNORED_FIELDS.items()]
     lines += ["", "## Old names", "", "| Old | Means |", "|---|---|"]
     lines += [f"| `{old}` | `{new}` |" for old, new in RENAMED.items() if new not in LACKING]
     lines += [

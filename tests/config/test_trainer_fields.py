@@ -15,7 +15,7 @@ from transformers import SchedulerType, TrainingArguments
 from transformers.training_args import OptimizerNames
 
 import llamafactory_sp
-from llamafactory_sp.config.trainer import PASSED_OVER
+from llamafactory_sp.config.trainer import IGNORED_FIELDS
 from llamafactory_sp.config.upstream import RENAMED
 from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.setup import assembly, rehearsal
@@ -103,7 +103,7 @@ IDLE = {
 def test_every_field_is_accounted_for():
     known = {*CHANGES, *KEEPS, *IDLE, *(next(iter(settings)) for settings in REFUSALS), *RENAMED}
     assert {field.name for field in fields(TrainingArguments)} - known == {"local_rank"}  # a launcher's, never read
-    assert PASSED_OVER.keys() <= IDLE.keys()
+    assert IGNORED_FIELDS.keys() <= IDLE.keys()
 
 
 @pytest.fixture

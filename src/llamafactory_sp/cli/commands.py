@@ -1,4 +1,4 @@
-"""What each command does and takes."""
+"""The summary, the options and the flags of each command."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -12,6 +12,8 @@ USAGE = "usage: llamafactory-sp COMMAND [CONFIG.yaml] [--option value ...] [opti
 
 
 class Flag(NamedTuple):
+    """An argument that belongs to one command and is no option of a config. `kind` is its type."""
+
     kind: object
     default: object
     meaning: str
@@ -20,27 +22,37 @@ class Flag(NamedTuple):
 class Command(NamedTuple):
     summary: str
     options: tuple[str, ...] = ()
-    """Those that it reads: single names, or whole sections."""
+    """The options that its help lists, as single names or whole sections."""
     flags: Mapping[str, Flag] = MappingProxyType({})
 
 
 _LOADING = (
-    *("model_name_or_path", "model_revision", "cache_dir", "trust_remote_code", "adapter_name_or_path"),
-    *("rope_scaling", "rope_theta", "add_tokens", "add_special_tokens", "resize_vocab"),
+    "model_name_or_path",
+    "model_revision",
+    "cache_dir",
+    "trust_remote_code",
+    "adapter_name_or_path",
+    "rope_scaling",
+    "rope_theta",
+    "add_tokens",
+    "add_special_tokens",
+    "resize_vocab",
 )
 _CARDS = Annotated[int, Field(ge=1, le=MAX_CARDS)]
 _SIZE = Annotated[float, Field(gt=0)]
 _COUNT = Annotated[int, Field(ge=1)]
 _TRIALS = Annotated[int, Field(ge=1, le=10_000)]
 _PERCENT = Annotated[float, Field(ge=0, le=100)]
-_OF_NEEDLE = ("cutoff_len", "template", "default_system", "enable_thinking", "flash_attn", "tiled_mlp")
-_A_STEP = ("parallel", "model", "data", "lora", "freeze", "vision", "preference", "trainer")
+_NEEDLE_OPTIONS = ("cutoff_len", "template", "default_system", "enable_thinking", "flash_attn", "tiled_mlp")
+_TRAINING_SECTIONS = ("parallel", "model", "data", "lora", "freeze", "vision", "preference", "trainer")
 
 COMMANDS = {
-    "train": Command("Train and evaluate, starting the ranks unless a launcher already has.", ("run", *_A_STEP)),
+    "train": Command(
+        "Train and evaluate, starting the ranks unless a launcher already has.", ("run", *_TRAINING_SECTIONS)
+    ),
     "plan": Command(
         "Estimate memory and time, and find the fastest layout that fits. It needs no GPU, weights or data.",
-        ("stage", "finetuning_type", "pure_bf16", "gradient_dtype", *_A_STEP),
+        ("stage", "finetuning_type", "pure_bf16", "gradient_dtype", *_TRAINING_SECTIONS),
         {
             "gpus": Flag(_CARDS, None, "The cards of the whole job. By default, as many as `train` would use here."),
             "gpu": Flag(str, None, "Their kind, such as a100, h100, h200 or b200. By default the one here, or h100."),
@@ -58,7 +70,7 @@ COMMANDS = {
     ),
     "verify": Command(
         "Compare one sharded step with stock transformers.",
-        ("stage", "finetuning_type", "pure_bf16", "log_dir", *_A_STEP),
+        ("stage", "finetuning_type", "pure_bf16", "log_dir", *_TRAINING_SECTIONS),
         {
             "tiny": Flag(bool, False, "Use a few small random layers of the model's family, and load no weights."),
             "max_tokens": Flag(
@@ -70,7 +82,7 @@ COMMANDS = {
     ),
     "needle": Command(
         "Score how well a model or an adapter finds one sentence in a long text, sharded like training.",
-        (*_LOADING, "stage", "finetuning_type", "pure_bf16", "quantization_bit", "parallel", *_OF_NEEDLE),
+        (*_LOADING, "stage", "finetuning_type", "pure_bf16", "quantization_bit", "parallel", *_NEEDLE_OPTIONS),
         {
             "lengths": Flag(tuple[_COUNT, ...], None, "In tokens. By default cutoff_len, halved up to five times."),
             "depths": Flag(tuple[_PERCENT, ...], (0, 25, 50, 75, 100), "Where the sentence stands, in percent."),
@@ -93,14 +105,11 @@ def command_help(name: str) -> str:
     command = COMMANDS[name]
     if not command.options:
         return f"usage: llamafactory-sp {name}\n\n{command.summary}"
-    from llamafactory_sp.config.reference import help_block, help_text
+    from llamafactory_sp.config.reference import Entry, format_default, help_block, help_text
 
-    flags = [(flag, _shown(default), meaning) for flag, (_, default, meaning) in command.flags.items()]
-    own = [help_block(f"Flags of {name}", flags)] if flags else []
-    return "\n\n".join([USAGE.replace("COMMAND", name), command.summary, *own, help_text(command.options)])
-
-
-def _shown(default: object) -> str:
-    return (
-        ",".join(map(str, default)) if isinstance(default, tuple) else "" if default is None else str(default).lower()
-    )
+    blocks = [USAGE.replace("COMMAND", name), command.summary]
+    flags = [Entry(flag_name, format_default(flag.default), flag.meaning) for flag_name, flag in command.flags.items()]
+    if flags:
+        blocks.append(help_block(f"Flags of {name}", flags))
+    blocks.append(help_text(command.options))
+    return "\n\n".join(blocks)

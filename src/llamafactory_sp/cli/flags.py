@@ -1,4 +1,4 @@
-"""Telling a command's own flags from the options."""
+"""Separate a command's own flags from the options."""
 
 from types import SimpleNamespace
 
@@ -10,11 +10,14 @@ from llamafactory_sp.training.options import parse_options
 
 
 def read_arguments(command: str, arguments: list[str]) -> tuple[SimpleNamespace, Options]:
-    """A flag that is not given has its default."""
+    """Return the command's flags and the options. A flag that is not given has its default."""
     declared = COMMANDS[command].flags
     raw = read_command_line(arguments, {name: flag.kind for name, flag in declared.items()})
-    flags = {
-        name: flag.default if (value := raw.pop(name, None)) in (None, "") else read_value(name, value, flag.kind)
-        for name, flag in declared.items()
-    }
+    flags = {}
+    for name, flag in declared.items():
+        value = raw.pop(name, None)
+        if value in (None, ""):
+            flags[name] = flag.default
+        else:
+            flags[name] = read_value(name, value, flag.kind)
     return SimpleNamespace(**flags), parse_options(raw)

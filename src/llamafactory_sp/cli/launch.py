@@ -1,4 +1,4 @@
-"""Starting the ranks through torch's launcher."""
+"""Start the ranks through torch's launcher."""
 
 import logging
 import os
@@ -38,7 +38,7 @@ _MEMORY_HINT = "Try a batch size of 1, then tiled_mlp: true, then a lower cutoff
 
 
 def launch(command: str, arguments: list[str]) -> int | None:
-    """The ranks' exit status, or None if this process can do the work alone."""
+    """Run the command on its ranks and return their exit status, or None if this process can do the work alone."""
     with _silenced():  # the first rank gives the same warnings
         _, options = read_arguments(command, arguments)
     gpus = count_gpus(use_cpu=options.trainer.use_cpu)
@@ -61,7 +61,8 @@ def launch(command: str, arguments: list[str]) -> int | None:
 
 
 def _run_ranks(command: str, arguments: list[str], job: Machines, *, on_cpu: bool) -> int:
-    os.environ.setdefault("OMP_NUM_THREADS", str(threads_for_each(job.ranks_on_each) if on_cpu else 1))
+    threads = threads_for_each(job.ranks_on_each) if on_cpu else 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
     flags = [f"--nproc_per_node={job.ranks_on_each}", *_rendezvous_flags(job), "--module", "llamafactory_sp"]
     with tempfile.TemporaryDirectory() as reports, _silenced():
@@ -71,16 +72,20 @@ def _run_ranks(command: str, arguments: list[str], job: Machines, *, on_cpu: boo
             torchrun.run(torchrun.parse_args([*flags, command, *arguments]))
             return 0
         except ChildFailedError as error:
-            status, message = 1, _cause_of_death(error)
+            status = 1
+            message = _cause_of_death(error)
         except SignalException as error:
-            status, message = 128 + error.sigval, f"Stopped by {error.sigval.name}."
+            status = 128 + error.sigval
+            message = f"Stopped by {error.sigval.name}."
         except torch.distributed.DistError as error:
             raise UserError(could_not_meet(error)) from None
         finally:
             del os.environ[REPORTS_VARIABLE]
             del os.environ[LAUNCHER_VARIABLE]
-        if report := first_report(Path(reports)):
-            _, status, message = report
+        report = first_report(Path(reports))
+        if report:  # a rank knows the cause better than the launcher
+            status = report.status
+            message = report.message
     print(message, file=sys.stderr)
     return status
 
@@ -88,10 +93,13 @@ def _run_ranks(command: str, arguments: list[str], job: Machines, *, on_cpu: boo
 def _rendezvous_flags(job: Machines) -> list[str]:
     if os.environ.get("PET_RDZV_ENDPOINT"):
         return []  # an operator's elastic job, whose variables torchrun reads itself
-    needed = ("MASTER_PORT",) if "SLURM_PROCID" not in os.environ else ("MASTER_ADDR", "MASTER_PORT")
+    needed = ["MASTER_PORT"]
+    if "SLURM_PROCID" in os.environ:
+        needed.append("MASTER_ADDR")
     if job.total > 1 and not all(map(setting, needed)):
         raise UserError(f"The job has {job.total} machines, but {how_to_meet()}")
-    address, port = setting("MASTER_ADDR") or "127.0.0.1", number("MASTER_PORT", 0) or get_free_port()
+    address = setting("MASTER_ADDR") or "127.0.0.1"
+    port = number("MASTER_PORT", 0) or get_free_port()
     if not is_elastic():
         return [
             f"--nnodes={job.total}",
@@ -99,18 +107,20 @@ def _rendezvous_flags(job: Machines) -> list[str]:
             f"--master_addr={address}",
             f"--master_port={port}",
         ]
-    return [
+    flags = [
         f"--nnodes={number('MIN_NNODES', job.total)}:{number('MAX_NNODES', job.total)}",
         f"--rdzv_id={setting('RDZV_ID')}",
         "--rdzv_backend=c10d",
         f"--rdzv_endpoint={address}:{port}",
         f"--max_restarts={number('MAX_RESTARTS', 0)}",
-        *([f"--local_addr={address}"] if address == "127.0.0.1" else []),
     ]
+    if address == "127.0.0.1":
+        flags.append(f"--local_addr={address}")
+    return flags
 
 
 def _cause_of_death(error: ChildFailedError) -> str:
-    """For ranks that left no report."""
+    """Explain from their exit codes why ranks ended without leaving a report."""
     for rank, failure in sorted(error.failures.items()):
         if failure.exitcode == -signal.SIGKILL:
             return (

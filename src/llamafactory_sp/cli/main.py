@@ -13,14 +13,19 @@ _RUN_ON_RANKS = ("train", "verify", "needle")
 
 
 def main(arguments: Sequence[str] | None = None, *, may_launch: bool = True) -> int:
+    """Run a command line and return its exit status. Unless `may_launch` is set, no other ranks are started."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A locale may lack the characters of samples and plots, and a scheduler's pipe would hold lines back for hours.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if arguments is None:
+        arguments = sys.argv[1:]
+    command, *rest = arguments or ["--help"]
     if command in ("version", "--version"):
         print(__version__)
     elif command in ("help", "-h", "--help"):
-        print(USAGE, "", *(f"  {name:8} {one.summary}" for name, one in COMMANDS.items()), sep="\n")
+        print(f"{USAGE}\n")
+        for name, declared in COMMANDS.items():
+            print(f"  {name:8} {declared.summary}")
         print("\n`llamafactory-sp COMMAND --help` lists its options.")
     elif command not in COMMANDS:
         print(
@@ -36,6 +41,7 @@ def main(arguments: Sequence[str] | None = None, *, may_launch: bool = True) -> 
 
 
 def _run(command: str, arguments: list[str], may_launch: bool) -> int:
+    # These import torch, which `--help` should not wait for.
     from llamafactory_sp.cli.outcome import run_and_report
     from llamafactory_sp.distributed.placement import become_rank, may_start_ranks
 
@@ -44,7 +50,8 @@ def _run(command: str, arguments: list[str], may_launch: bool) -> int:
         if command in _RUN_ON_RANKS and may_launch and may_start_ranks():
             from llamafactory_sp.cli.launch import launch
 
-            if (status := launch(command, arguments)) is not None:
+            status = launch(command, arguments)
+            if status is not None:
                 return status
         elif command in _RUN_ON_RANKS:
             become_rank()  # now, so that only one rank of a machine reports a mistake in the options

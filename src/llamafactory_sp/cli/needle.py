@@ -15,7 +15,6 @@ def main(arguments: list[str]) -> int:
     if not grid.depths:
         raise UserError("--depths is empty. Give percentages, such as 0,50,100.")
     haystack = Path(flags.haystack).expanduser() if flags.haystack else None
-    needle(
-        options, grid, haystack, Path(flags.json).expanduser() if flags.json else options.trainer.folder / "needle.json"
-    )
+    json_path = Path(flags.json).expanduser() if flags.json else options.trainer.folder / "needle.json"
+    needle(options, grid, haystack, json_path)
     return 0

@@ -1,4 +1,4 @@
-"""How a command ends: with one message and an exit status."""
+"""End a command with one message and an exit status, however many ranks it has."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch.distributed as dist
 
@@ -23,12 +23,21 @@ from llamafactory_sp.errors import MISTAKE, RankError, Stopped, UserError
 from llamafactory_sp.training.reporting.console import printable, set_up_logging
 
 REPORTS_VARIABLE = "LLAMAFACTORY_SP_REPORTS"
-"""Set by our launcher to a folder. Its ranks leave their last words there, for it to print after all else."""
+"""Our launcher sets this to a folder where its ranks leave their final messages, for it to print last."""
 LAUNCHER_VARIABLE = "LLAMAFACTORY_SP_LAUNCHER"
-"""Set by our launcher to its process id. If it is killed, its ranks end too, and free their GPUs."""
+"""Our launcher sets this to its process id. If it is killed, its ranks end too, and free their GPUs."""
+
+
+class ExitReport(NamedTuple):
+    """What a failing rank leaves for the launcher."""
+
+    time: float
+    status: int
+    message: str
 
 
 def run_and_report(work: Callable[[], int]) -> int:
+    """Call `work` and return its exit status. An error becomes one message, from one rank of each machine."""
     if LAUNCHER_VARIABLE in os.environ:
         end_with(int(os.environ[LAUNCHER_VARIABLE]))
     set_up_logging()
@@ -52,34 +61,40 @@ def run_and_report(work: Callable[[], int]) -> int:
     return status
 
 
-def first_report(folder: Path) -> tuple[float, int, str] | None:
-    """Its time, status and message."""
-    return min((tuple(json.loads(path.read_text())) for path in folder.glob("*.json")), default=None)
+def first_report(folder: Path) -> ExitReport | None:
+    """Return the earliest report, since later failures usually follow from it."""
+    reports = [ExitReport(*json.loads(path.read_text())) for path in folder.glob("*.json")]
+    return min(reports, default=None)
 
 
 def _end_together(status: int, message: str) -> int:
-    speaks = launched_local_rank() == 0
-    if speaks:
-        _say(status, message)
+    """End after an error that all ranks should have met."""
+    is_local_first = launched_local_rank() == 0
+    if is_local_first:
+        _report(status, message)
     # A launcher kills every rank once one exits, so none may leave before the message is out.
-    if not meet_other_ranks(timedelta(seconds=60)) and not speaks:
-        _say(status, message)
+    have_all_ended = meet_other_ranks(timedelta(seconds=60))
+    if not have_all_ended and not is_local_first:
+        _report(status, message)
     return status
 
 
 def _end_alone(status: int, message: str) -> NoReturn:
+    """End after an error on this rank alone, without waiting for the others."""
     if message:
-        _say(status, message)
+        _report(status, message)
     if not dist.is_initialized():
         raise SystemExit(status)
     exit_at_once(status)
 
 
-def _say(status: int, message: str) -> None:
-    if folder := os.environ.get(REPORTS_VARIABLE):
+def _report(status: int, message: str) -> None:
+    """Leave the message for our launcher, or print it if that is not possible."""
+    folder = os.environ.get(REPORTS_VARIABLE)
+    if folder:
         with suppress(OSError):  # the disk may be full
             draft = Path(folder, str(os.getpid()))
-            draft.write_text(json.dumps((time.time(), status, message)))
+            draft.write_text(json.dumps(ExitReport(time.time(), status, message)))
             draft.rename(draft.with_suffix(".json"))
             return
     print(message, file=sys.stderr, flush=True)

@@ -7,11 +7,10 @@ from types import SimpleNamespace
 import torch
 
 from llamafactory_sp.cli.flags import read_arguments
-from llamafactory_sp.config.options import Options
 from llamafactory_sp.distributed.gpus import gpu_problem
 from llamafactory_sp.distributed.placement import ranks_to_expect
 from llamafactory_sp.errors import UserError, nearest_hint
-from llamafactory_sp.tools.plan import Forecast, job_of
+from llamafactory_sp.tools.plan import Estimate, job_of
 from llamafactory_sp.training.estimate.hardware import CARDS, CPU, DEFAULT_CARD, Card, Cluster, card_here, card_named
 
 logger = logging.getLogger(__name__)
@@ -19,19 +18,21 @@ logger = logging.getLogger(__name__)
 
 def main(arguments: list[str]) -> int:
     flags, options = read_arguments("plan", arguments)
-    forecast = Forecast.of(job_of(options, _cluster(flags, options)))
-    print(*forecast.lines(), sep="\n")
+    cluster = _cluster(flags, options.parallel.sequence_parallel_size, use_cpu=options.trainer.use_cpu)
+    estimate = Estimate.of(job_of(options, cluster))
+    print(*estimate.lines(), sep="\n")
     if flags.json:
-        forecast.write_json(Path(flags.json).expanduser())
+        estimate.write_json(Path(flags.json).expanduser())
     return 0
 
 
-def _cluster(flags: SimpleNamespace, options: Options) -> Cluster:
-    gpus_here = 0 if options.trainer.use_cpu else torch.cuda.device_count()
-    ranks = flags.gpus or ranks_to_expect(gpus_here, options.parallel.sequence_parallel_size)
+def _cluster(flags: SimpleNamespace, group_size: int, *, use_cpu: bool) -> Cluster:
+    """Describe the cluster by the flags. What they leave out is taken from this machine."""
+    gpus_here = 0 if use_cpu else torch.cuda.device_count()
+    ranks = flags.gpus or ranks_to_expect(gpus_here, group_size)
     if flags.gpu:
         card = _card(flags.gpu, has_memory=bool(flags.gpu_memory))
-    elif options.trainer.use_cpu:
+    elif use_cpu:
         card = CPU
     elif gpus_here and not gpu_problem():
         card = card_here(torch.device("cuda", 0))
@@ -49,10 +50,11 @@ def _cluster(flags: SimpleNamespace, options: Options) -> Cluster:
 
 
 def _card(name: str, *, has_memory: bool) -> Card:
-    if card := card_named(name):
+    card = card_named(name)
+    if card:
         if card.name != name.lower() and not has_memory:
             logger.warning(
-                "--gpu %s is taken as %s, with %g GiB. For another size, give --gpu_memory.", name, *card[:2]
+                "--gpu %s is taken as %s, with %g GiB. For another size, give --gpu_memory.", name, card.name, card.gib
             )
         return card
     if not has_memory:

@@ -5,5 +5,6 @@ from llamafactory_sp.training.run import run
 
 
 def main(arguments: list[str]) -> int:
-    run(read_arguments("train", arguments)[1])
+    _, options = read_arguments("train", arguments)
+    run(options)
     return 0

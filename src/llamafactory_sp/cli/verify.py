@@ -1,4 +1,4 @@
-"""`llamafactory-sp verify`: one step of the user's own config, sharded and in stock transformers."""
+"""`llamafactory-sp verify` takes one step of the user's own config, sharded and in stock transformers."""
 
 from llamafactory_sp.cli.flags import read_arguments
 from llamafactory_sp.distributed.placement import launched_local_rank

@@ -1,1 +1,1 @@
-"""Options: declared once, read from files and flags, and validated."""
+"""The options: their declarations, how they are read from files and flags, and their checks."""

@@ -1,4 +1,4 @@
-"""Turning a command line of files, flags and overrides into one mapping."""
+"""Turn a command line of config files, flags and overrides into one mapping."""
 
 import re
 from collections import deque
@@ -17,8 +17,9 @@ _MAY_STAND_BARE = ("deepspeed", "fsdp", "fused_kernels")
 
 
 def read_command_line(arguments: Sequence[str], own_flags: Mapping[str, object] | None = None) -> dict[str, object]:
-    """Later files win over earlier ones, and flags and overrides win over all files, wherever they stand.
+    """Return the values by option name, not yet checked.
 
+    Later files win over earlier ones, and flags and overrides win over all files, wherever they stand.
     `own_flags` gives the flags of the command itself, with their types.
     """
     types = TYPES | dict(own_flags or {})
@@ -40,28 +41,46 @@ def read_command_line(arguments: Sequence[str], own_flags: Mapping[str, object] 
 
 
 def _current_names(values: dict[str, object]) -> dict[str, object]:
-    # So that an old name on the command line still beats the new one in a file.
-    return {name if RENAMED.get(name) in values else RENAMED.get(name, name): value for name, value in values.items()}
+    """Replace old option names, so that an old name on the command line still beats the new one in a file."""
+    renamed = {}
+    for name, value in values.items():
+        # If both names are given, both stay, and `read_options` checks that they agree.
+        if name in RENAMED and RENAMED[name] not in values:
+            name = RENAMED[name]
+        renamed[name] = value
+    return renamed
 
 
 def _read_flag(name: str, pending: deque[str], types: dict[str, object]) -> dict[str, object]:
-    if name not in types and name.startswith("no_") and types.get(name[3:]) in (bool, bool | None):
-        return {name[3:]: False}
+    """Take the flag's values, if it has any, from the front of `pending`. Return the option that it sets."""
+    if name not in types and name.startswith("no_"):
+        negated = name.removeprefix("no_")
+        if types.get(negated) in (bool, bool | None):
+            return {negated: False}
+
     accepted = kinds(types.get(name, bool | str))
-    has_value = bool(pending) and not pending[0].startswith("--")
-    if bool in accepted:
-        if has_value and (as_boolean(pending[0]) is not None or (str in accepted and _is_plain_word(pending[0]))):
-            return {name: pending.popleft()}
-        return {name: True}
-    if not has_value:
-        if name in _MAY_STAND_BARE:
+    if not pending or pending[0].startswith("--"):
+        if bool in accepted or name in _MAY_STAND_BARE:
             return {name: True}
         raise UserError(f"--{name} needs a value.")
+
+    if bool in accepted:
+        # What follows a switch may be its value, or else a config file or an override.
+        is_boolean = as_boolean(pending[0]) is not None
+        is_text = str in accepted and _is_plain_word(pending[0])
+        if is_boolean or is_text:
+            return {name: pending.popleft()}
+        return {name: True}
+
     values = [pending.popleft()]
-    while accepted.keys() & {list, tuple} and pending and _is_plain_word(pending[0]):
+    takes_list = list in accepted or tuple in accepted
+    while takes_list and pending and _is_plain_word(pending[0]):
         values.append(pending.popleft())
-    return {name: values if len(values) > 1 else None if values[0] == "null" else values[0]}
+    if len(values) > 1:
+        return {name: values}
+    return {name: None if values[0] == "null" else values[0]}
 
 
 def _is_plain_word(argument: str) -> bool:
+    """Return whether the argument is neither a flag, an override nor a config file."""
     return not (argument.startswith("--") or _OVERRIDE.match(argument) or argument.lower().endswith(_CONFIG_SUFFIXES))

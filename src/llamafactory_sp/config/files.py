@@ -1,7 +1,8 @@
-"""Reading YAML and JSON settings files."""
+"""Read YAML and JSON settings files, within limits on their size and depth."""
 
 import json
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +14,21 @@ from llamafactory_sp.errors import UserError
 MAX_CHARACTERS = 4 * 2**20
 MAX_DEPTH = 100
 MAX_YAML_VALUES = 100_000
-"""Counted with every alias expanded."""
+"""This limit also holds with every alias expanded."""
 
 
 class _Loader(yaml.SafeLoader):
-    """Counts values as they come, since parsing all of a large file would take minutes."""
+    """A YAML loader that stops at too many values, since parsing all of a large file would take minutes."""
 
     def __init__(self, text: str, where: str) -> None:
         super().__init__(text)
-        self._where, self._values = where, 0
+        self._where = where
+        self._values = 0
 
     def get_event(self) -> yaml.Event:
         event = super().get_event()
-        self._values += isinstance(event, yaml.NodeEvent)
+        if isinstance(event, yaml.NodeEvent):
+            self._values += 1
         if self._values > MAX_YAML_VALUES:
             raise UserError(
                 f"{self._where} holds more than the limit of {MAX_YAML_VALUES:,} values. Is it the right file?"
@@ -38,13 +41,18 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9.
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Top-level YAML scalars stay text, for the option's own type to read: `save_strategy: no` is not a boolean."""
+    """Read a YAML or JSON config.
+
+    Top-level YAML scalars stay text, for each option's own type to read: `save_strategy: no` is not a boolean.
+    """
     if path.suffix.lower() == ".json":
         return read_json_object(path)
     return parse_yaml(_read(path), str(path), is_config=True)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    """Read a file that holds one JSON object, and refuse a key that has two different values."""
+
     def without_conflicts(pairs: list[tuple[str, object]]) -> dict[str, object]:
         merged: dict[str, object] = {}
         for key, value in pairs:
@@ -80,7 +88,9 @@ def _read(path: Path) -> str:
 
 
 def explain_json_error(error: json.JSONDecodeError) -> str:
-    before, after = error.doc[max(error.pos - 80, 0) : error.pos].rstrip(), error.doc[error.pos : error.pos + 1]
+    """Say what is wrong at the error's position, with a remedy for the common mistakes."""
+    before = error.doc[max(error.pos - 80, 0) : error.pos].rstrip()
+    after = error.doc[error.pos : error.pos + 1]
     if before.endswith(",") and after in ("]", "}"):
         return f"a trailing comma before column {error.colno}; remove it"
     if after in ("/", "#"):
@@ -91,18 +101,24 @@ def explain_json_error(error: json.JSONDecodeError) -> str:
 
 
 def is_too_deep(value: object, levels: int = MAX_DEPTH) -> bool:
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    """Return whether lists and dicts are nested more than `levels` deep."""
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
     return any(levels == 1 or is_too_deep(child, levels - 1) for child in children)
 
 
 def parse_yaml(text: str, where: str, *, is_config: bool = False) -> Any:
+    """Parse YAML. `where` names the file or the option in errors, and `is_config` keeps top-level scalars as text."""
     try:
         loader = _Loader(text, where)
         root = loader.get_single_node()
         if root is None:
             return {}
         _check_limits(root, where)
-        return _config_from(root, loader, where) if is_config else loader.construct_document(root)
+        if is_config:
+            return _config_from(root, loader, where)
+        return loader.construct_document(root)
     except RecursionError:
         raise UserError(f"{where} is nested deeper than the limit of {MAX_DEPTH} levels.") from None
     except yaml.MarkedYAMLError as error:
@@ -115,14 +131,20 @@ def parse_yaml(text: str, where: str, *, is_config: bool = False) -> Any:
 
 
 def _check_limits(root: yaml.Node, where: str) -> None:
-    pending, count, characters = [(root, 1)], 1, 0
+    """Refuse a document that is too large or too deep once its aliases are expanded."""
+    pending = [(root, 1)]
+    count = 1
+    characters = 0
     while pending:
         node, depth = pending.pop()
         if isinstance(node, yaml.ScalarNode):
-            if (characters := characters + len(node.value)) > MAX_CHARACTERS:
+            characters += len(node.value)
+            if characters > MAX_CHARACTERS:
                 raise UserError(f"{where} expands past the limit of {MAX_CHARACTERS:,} characters. Use fewer aliases.")
             continue
-        children = node.value if isinstance(node, yaml.SequenceNode) else [part for pair in node.value for part in pair]
+        children = node.value
+        if isinstance(node, yaml.MappingNode):
+            children = list(chain.from_iterable(children))  # the keys and the values
         count += len(children)
         if depth > MAX_DEPTH:
             raise RecursionError
@@ -142,7 +164,8 @@ def _config_from(root: yaml.Node, loader: _Loader, where: str) -> dict[str, Any]
 
     written: dict[str, str] = {}
     for key, node in root.value:
-        name, value = str(key.value), repr(value_of(node))
+        name = str(key.value)
+        value = repr(value_of(node))
         if name != "<<" and written.setdefault(name, value) != value:
             raise UserError(f"{where}:{key.start_mark.line + 1}: {name} is set twice, to different values. Remove one.")
     loader.flatten_mapping(root)

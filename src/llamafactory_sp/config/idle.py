@@ -1,27 +1,31 @@
-"""The Trainer's options that would do nothing in a run. They are pointed out, since shared configs often hold them."""
+"""Point out options that would have no effect on a run, as shared configs often hold some."""
 
 from collections.abc import Iterator
 
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.config.trainer import PASSED_OVER, TrainerOptions
+from llamafactory_sp.config.trainer import IGNORED_FIELDS, TrainerOptions
 from llamafactory_sp.config.validation import other_hubs
 
 _HUB = ("hub_token", "hub_private_repo", "hub_model_id", "hub_strategy", "hub_always_push", "hub_revision")
 _TRACKIO = ("project", "trackio_space_id", "trackio_bucket_id", "trackio_static_space_id")
 _DDP = ("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers")
-_OF_EVALUATION = ("compute_accuracy", "eval_on_each_dataset")
+_EVALUATION = ("compute_accuracy", "eval_on_each_dataset")
 _SCHEDULES_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
 
 
 def idle_options(options: Options) -> Iterator[str]:
-    trainer, defaults = options.trainer, TrainerOptions()
-    for cause, names in _idle(trainer):
-        if changed := [name for name in names if getattr(trainer, name) != getattr(defaults, name)]:
+    """Yield one warning for each group of options that are set but would have no effect."""
+    trainer = options.trainer
+    defaults = TrainerOptions()
+    for cause, names in _idle_fields(trainer):
+        changed = [name for name in names if getattr(trainer, name) != getattr(defaults, name)]
+        if changed:
             yield f"Without effect {cause}: {', '.join(changed)}."
     if not trainer.evaluates and (options.data.val_size or options.data.eval_dataset):
         name = "val_size holds rows out" if options.data.val_size else "eval_dataset is read"
         yield f"{name}, but evaluation is off. Set do_eval: true, or remove it."
-    if asked := [name for name in _OF_EVALUATION if options.by_name()[name] and not trainer.evaluates]:
+    asked = [name for name in _EVALUATION if options.by_name()[name]]
+    if asked and not trainer.evaluates:
         yield f"Without effect, as evaluation is off: {', '.join(asked)}."
     if "loraplus_lr_embedding" in options.lora.changed() and not options.lora.loraplus_lr_ratio:
         yield "Without effect unless loraplus_lr_ratio is set: loraplus_lr_embedding."
@@ -29,10 +33,11 @@ def idle_options(options: Options) -> Iterator[str]:
         yield f"Without effect, as hub datasets always come from Hugging Face: {variable}."
 
 
-def _idle(trainer: TrainerOptions) -> Iterator[tuple[str, tuple[str, ...]]]:
-    for reason in dict.fromkeys(PASSED_OVER.values()):
-        yield f"as {reason}", tuple(name for name in PASSED_OVER if PASSED_OVER[name] == reason)
-    schedule, reporters = trainer.lr_scheduler_type, trainer.report_to or ()
+def _idle_fields(trainer: TrainerOptions) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Yield each cause, with the `TrainingArguments` fields that it leaves without effect."""
+    for reason in dict.fromkeys(IGNORED_FIELDS.values()):
+        yield f"as {reason}", tuple(name for name in IGNORED_FIELDS if IGNORED_FIELDS[name] == reason)
+    schedule = trainer.lr_scheduler_type
     if schedule in _SCHEDULES_WITHOUT_WARMUP:
         yield f"under lr_scheduler_type: {schedule}", ("warmup_steps",)
     if schedule in ("constant", "constant_with_warmup"):
@@ -50,6 +55,7 @@ def _idle(trainer: TrainerOptions) -> Iterator[tuple[str, tuple[str, ...]]]:
         )
     if not trainer.push_to_hub:
         yield "unless push_to_hub is set", _HUB
+    reporters = trainer.report_to or ()
     if not any(name in reporters for name in ("trackio", "all")):
         yield "unless report_to holds trackio", _TRACKIO
     if trainer.deepspeed or trainer.fsdp:

@@ -1,14 +1,14 @@
 """The largest values of the options that cost time, memory or processes. Real runs stay far below all of them."""
 
 MAX_INTEGER = 2**63 - 1
-"""For every whole number, as NumPy and torch hold them in 64 bits."""
+"""No whole number may be larger, as NumPy and torch hold them in 64 bits."""
 MAX_TOKENS = 2**24
-"""In a sample that we build to a given length. Elsewhere a huge `cutoff_len` only means that nothing is cut."""
+"""The longest sample that we build ourselves. Elsewhere a huge `cutoff_len` only means that nothing is cut."""
 MAX_PIXELS = 150_000_000
 MAX_GROUP_PACKS = 2**20
-"""What a group takes in one step: the batch size times the accumulation."""
+"""The most packs that a group takes in one step, which is the batch size times the accumulation."""
 MAX_LAUNCHED_RANKS = 256
-"""On one machine."""
+"""The most ranks that our launcher starts on one machine."""
 MAX_CARDS = 2**17
 
 CEILINGS = {

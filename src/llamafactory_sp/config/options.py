@@ -20,9 +20,12 @@ ToolFormat = Literal[
 
 @dataclass(frozen=True)
 class Section:
+    """A group of options. Each subclass's docstring is its heading in `--help` and in the reference page."""
+
     __pydantic_config__ = ConfigDict(use_attribute_docstrings=True)
 
     def changed(self) -> list[str]:
+        """Return the names of the options that differ from their defaults."""
         return [name for name, value in vars(self).items() if value != getattr(type(self), name)]
 
 
@@ -173,7 +176,10 @@ class LoraOptions(Section):
 
     @property
     def continued_adapter(self) -> str | None:
-        return self.adapter_name_or_path[-1] if self.adapter_name_or_path and not self.create_new_adapter else None
+        """The adapter that goes on training, if there is one."""
+        if self.create_new_adapter or not self.adapter_name_or_path:
+            return None
+        return self.adapter_name_or_path[-1]
 
     @property
     def adapters_to_merge(self) -> tuple[str, ...]:
@@ -326,6 +332,8 @@ class DataOptions(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """All options of a command, by section."""
+
     run: RunOptions
     parallel: ParallelOptions
     model: ModelOptions
@@ -340,11 +348,15 @@ class Options:
     """The names that the user set."""
 
     def by_name(self) -> dict[str, object]:
-        return {name: value for part in ("trainer", *SECTIONS) for name, value in vars(getattr(self, part)).items()}
+        """Return the values of all sections in one mapping."""
+        values: dict[str, object] = {}
+        for section in ("trainer", *SECTIONS):
+            values |= vars(getattr(self, section))
+        return values
 
     @property
     def loraplus_rates(self) -> tuple[float, float] | None:
-        """Of the second matrices, and of that on the embeddings."""
+        """LoRA+'s learning rates: that of the second matrices, and that of the second matrix on the embeddings."""
         if self.run.finetuning_type != "lora" or not self.lora.loraplus_lr_ratio:
             return None
         return self.lora.loraplus_lr_ratio * self.trainer.learning_rate, self.lora.loraplus_lr_embedding

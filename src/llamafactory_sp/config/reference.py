@@ -1,7 +1,8 @@
-"""The option reference, generated from the declarations."""
+"""Generate `--help` and the option reference from the declarations."""
 
 import textwrap
 from collections.abc import Container, Iterable, Iterator
+from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
@@ -10,30 +11,48 @@ from llamafactory_sp.config.options import SECTIONS, Section
 PASS_THROUGH = "The fields of transformers' `TrainingArguments` (`learning_rate`, `bf16`, `do_train`, ...) pass through"
 
 
-def entries(section: type[Section]) -> Iterator[tuple[str, str, str]]:
-    """Each option's name, default and meaning."""
-    for name, option in TypeAdapter(section).json_schema()["properties"].items():
-        choices = ", ".join(f"`{choice}`" for choice in option.get("anyOf", [option])[0].get("enum", ()))
-        default = ",".join(option["default"]) if isinstance(option["default"], list) else option["default"]
-        yield (
-            name,
-            "" if default is None else str(default).lower(),
-            option["description"] + (choices and f" One of {choices}."),
-        )
+class Entry(NamedTuple):
+    """An option or a flag, as the reference shows it."""
+
+    name: str
+    default: str
+    meaning: str
+
+
+def entries(section: type[Section]) -> Iterator[Entry]:
+    for name, schema in TypeAdapter(section).json_schema()["properties"].items():
+        meaning = schema["description"]
+        first_type = schema.get("anyOf", [schema])[0]
+        if "enum" in first_type:
+            choices = ", ".join(f"`{choice}`" for choice in first_type["enum"])
+            meaning += f" One of {choices}."
+        yield Entry(name, format_default(schema["default"]), meaning)
+
+
+def format_default(default: object) -> str:
+    """Write a default as it would be typed on the command line."""
+    if default is None:
+        return ""
+    if isinstance(default, list | tuple):
+        default = ",".join(map(str, default))
+    return str(default).lower()
 
 
 def help_text(names: Container[str]) -> str:
-    """`names` holds options, whole sections, and `trainer` for the Trainer's fields."""
+    """Return the help for `names`, which holds options, whole sections, and `trainer` for `TrainingArguments`."""
     blocks = []
-    for key, section in SECTIONS.items():
-        if shown := [entry for entry in entries(section) if key in names or entry[0] in names]:
+    for section_name, section in SECTIONS.items():
+        shown = [entry for entry in entries(section) if section_name in names or entry.name in names]
+        if shown:
             blocks.append(help_block(str(section.__doc__), shown))
-    return "\n\n".join([*blocks, *([f"{PASS_THROUGH}."] if "trainer" in names else [])])
+    if "trainer" in names:
+        blocks.append(f"{PASS_THROUGH}.")
+    return "\n\n".join(blocks)
 
 
-def help_block(title: str, shown: Iterable[tuple[str, str, str]]) -> str:
+def help_block(title: str, shown: Iterable[Entry]) -> str:
     lines = [f"{title}:"]
     for name, default, meaning in shown:
-        lines.append(f"  --{name}" + (f" (default: {default})" if default else ""))
+        lines.append(f"  --{name} (default: {default})" if default else f"  --{name}")
         lines += textwrap.wrap(meaning, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""The options of a run as a config file, which is saved beside the model and may be published with it."""
+"""Write the options of a run as a config file, which is saved beside the model and may be published with it."""
 
 import os
 import re
@@ -31,9 +31,10 @@ def resolved_yaml(options: Options) -> str:
     for part in (*SECTIONS, "trainer"):
         section = getattr(options, part)
         values = {field.name: getattr(section, field.name) for field in fields(section) if field.init}
+        is_from_folder = options.data.tokenized_path and part in ("data", "vision")
         for name in values.keys() - options.given:
             # The run did not go by these defaults, and stating them would overrule the next run's choice or folder.
-            if name in _CHOSEN_BY_THE_RUN or (options.data.tokenized_path and part in ("data", "vision")):
+            if name in _CHOSEN_BY_THE_RUN or is_from_folder:
                 del values[name]
         if isinstance(values.get("deepspeed"), str):
             values["deepspeed"] = read_json_object(Path(values["deepspeed"]).expanduser())
@@ -43,7 +44,7 @@ def resolved_yaml(options: Options) -> str:
 
 
 def _without_secrets(value: object) -> object:
-    """Also turns the value into the plain types of YAML."""
+    """Return the value in YAML's plain types, without keys and parts of URLs that look like secrets."""
     if isinstance(value, Mapping):
         return {name: _without_secrets(item) for name, item in value.items() if not _SECRET_NAME.fullmatch(str(name))}
     if isinstance(value, list | tuple):
@@ -55,4 +56,6 @@ def _without_secrets(value: object) -> object:
         for pattern in _SECRET_IN_TEXT:
             text = pattern.sub("", text)
         return text
-    return value if isinstance(value, bool | int | float | None) else str(value)
+    if isinstance(value, bool | int | float | None):
+        return value
+    return str(value)

@@ -1,4 +1,4 @@
-"""The options that belong to transformers' Trainer."""
+"""The options that come from transformers' `TrainingArguments`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,14 +15,15 @@ BOUNDS: dict[str, dict[str, Any]] = {
     "adam_beta1": {"ge": 0, "lt": 1}, "adam_beta2": {"ge": 0, "lt": 1}, "adam_epsilon": {"ge": 0},
     "dataloader_prefetch_factor": {"ge": 1},
 }
+"""The range of each field that has one, in the words of pydantic's `Field`."""
 # fmt: on
 
-PASSED_OVER = {
+IGNORED_FIELDS = {
     **dict.fromkeys(
         ("prediction_loss_only", "eval_do_concat_batches", "eval_use_gather_object", "eval_accumulation_steps"),
         "evaluation keeps no predictions",
     ),
-    # The Trainer's cast would also round RoPE's frequencies, which moves far positions.
+    # Casting the whole model would also round RoPE's frequencies, which moves far positions.
     **dict.fromkeys(("bf16_full_eval", "fp16_full_eval"), "bf16, fp16 and pure_bf16 set the type of evaluation too"),
     "remove_unused_columns": "rows are read by their format",
     "logging_nan_inf_filter": "a loss that is not finite stops the run",
@@ -35,7 +36,7 @@ PASSED_OVER = {
 
 @dataclass
 class TrainerOptions(TrainingArguments):
-    """As the user gave them. Read the fields alone: the inherited properties need a device."""
+    """The fields of `TrainingArguments` as the user gave them. Do not read inherited properties: they need a device."""
 
     logging_nan_inf_filter: bool = False  # a NaN must show
     log_on_each_node: bool = False
@@ -43,7 +44,7 @@ class TrainerOptions(TrainingArguments):
     ddp_find_unused_parameters: bool | None = False  # every rank runs every module
 
     def __post_init__(self) -> None:
-        """The base class would rewrite values and connect to the devices."""
+        """Do nothing, where the base class would rewrite values and connect to the devices."""
 
     @property
     def folder(self) -> Path:

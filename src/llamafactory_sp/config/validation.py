@@ -1,7 +1,7 @@
 """Checks that need the options and the environment alone: no model, no data and no devices."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing import get_all_start_methods
 from pathlib import Path
 
@@ -25,10 +25,13 @@ _CHECKPOINTING_KEYS = (
 
 
 def option_problems(options: Options) -> Iterator[str]:
+    """Yield a message for each way in which the options contradict each other or the environment."""
     values = options.by_name()
     for kind in ("image", "video"):
-        if getattr(options.vision, f"{kind}_min_pixels") > getattr(options.vision, f"{kind}_max_pixels"):
-            yield f"{kind}_min_pixels={values[f'{kind}_min_pixels']} must not exceed {kind}_max_pixels."
+        min_pixels = getattr(options.vision, f"{kind}_min_pixels")
+        max_pixels = getattr(options.vision, f"{kind}_max_pixels")
+        if min_pixels > max_pixels:
+            yield f"{kind}_min_pixels={min_pixels} must not exceed {kind}_max_pixels."
     if options.model.activation_budget_gib is not None and options.model.disable_gradient_checkpointing:
         yield "disable_gradient_checkpointing keeps every activation, whatever activation_budget_gib. Choose one."
     for name in ("adapter_name_or_path", "quantization_bit"):
@@ -57,22 +60,32 @@ def option_problems(options: Options) -> Iterator[str]:
 
 
 def metric_problems(options: Options, datasets: Iterable[str]) -> Iterator[str]:
-    """`datasets` are those that are evaluated on their own."""
+    """Check that `metric_for_best_model` is computed. `datasets` names those that are evaluated separately."""
+    asked = options.trainer.metric_for_best_model
+    if not asked:
+        return
     figures = ("loss", "accuracy") if options.run.compute_accuracy else ("loss",)
-    names = [f"eval_{prefix}{figure}" for prefix in ("", *(f"{one}_" for one in datasets)) for figure in figures]
-    if (asked := options.trainer.metric_for_best_model) and asked not in names and f"eval_{asked}" not in names:
-        other = ", or set compute_accuracy" if asked.endswith("accuracy") and "accuracy" not in figures else ""
-        yield f"metric_for_best_model={asked} is never computed. Use {' or '.join(names)}{other}."
+    computed = [f"eval_{figure}" for figure in figures]
+    for dataset in datasets:
+        computed += [f"eval_{dataset}_{figure}" for figure in figures]
+    if asked in computed or f"eval_{asked}" in computed:
+        return
+    remedy = f"Use {' or '.join(computed)}"
+    if asked.endswith("accuracy") and not options.run.compute_accuracy:
+        remedy += ", or set compute_accuracy"
+    yield f"metric_for_best_model={asked} is never computed. {remedy}."
 
 
 def _environment_problems(options: Options) -> Iterator[str]:
-    """LLaMA-Factory's switches."""
+    """Check the environment variables that switch LLaMA-Factory's backends and hubs."""
     for variable in ("USE_RAY", "USE_MCA", "USE_KT"):
         if as_boolean(os.environ.get(variable)):
             yield f"{variable} asks for a LLaMA-Factory backend that llamafactory-sp does not have. Unset it."
     names = (options.model.model_name_or_path, options.preference.ref_model, *options.lora.adapter_name_or_path)
     remote = [name for name in names if name and not Path(name).expanduser().exists()]
-    for variable in other_hubs() if remote else ():
+    if not remote:
+        return
+    for variable in other_hubs():
         yield (
             f"{variable} is set, but only the Hugging Face Hub is supported. "
             f"Download {remote[0]} yourself and give its folder, or unset {variable}."
@@ -80,11 +93,13 @@ def _environment_problems(options: Options) -> Iterator[str]:
 
 
 def other_hubs() -> list[str]:
+    """Return the environment variables that ask for a hub other than Hugging Face."""
     return [name for name in ("USE_MODELSCOPE_HUB", "USE_OPENMIND_HUB") if as_boolean(os.environ.get(name))]
 
 
 def _parallel_problems(parallel: ParallelOptions) -> Iterator[str]:
-    size, mode = parallel.sequence_parallel_size, parallel.sequence_parallel_mode
+    size = parallel.sequence_parallel_size
+    mode = parallel.sequence_parallel_mode
     if parallel.ulysses_size and mode != "hybrid":
         yield "ulysses_size needs sequence_parallel_mode: hybrid."
     elif parallel.ulysses_size and size % parallel.ulysses_size:
@@ -138,35 +153,42 @@ def _trainer_problems(trainer: TrainerOptions) -> Iterator[str]:
         yield "fsdp_config needs fsdp: true."
     if trainer.save_strategy == "best" and trainer.eval_strategy == "no":
         yield "save_strategy: best saves after an evaluation, so it needs eval_strategy: steps or epoch."
-    yield from _word_problems(trainer)
+    yield from _loosely_typed_problems(trainer)
 
 
-def _word_problems(trainer: TrainerOptions) -> Iterator[str]:
-    """Fields that are declared as any text or mapping, and fail only when they are used."""
-    levels, settings = ("passive", *get_log_levels_dict()), trainer.activation_checkpointing_kwargs
-    for name, words, choices in (
-        ("log_level", trainer.log_level, levels),
-        ("log_level_replica", trainer.log_level_replica, levels),
-        ("include_num_input_tokens_seen", trainer.include_num_input_tokens_seen, ("no", "all", "non_padding")),
-        ("dataloader_multiprocessing_context", trainer.dataloader_multiprocessing_context, get_all_start_methods()),
-        ("debug", trainer.debug.split() if isinstance(trainer.debug, str) else trainer.debug, ("underflow_overflow",)),
-        (
-            "activation_checkpointing_kwargs",
-            list(settings) if isinstance(settings, dict) else None,
-            _CHECKPOINTING_KEYS,
-        ),
-    ):
-        for word in words if isinstance(words, list) else [words]:
-            if isinstance(word, str) and word not in choices:
-                yield f"{name}: {word} is not available. Use {', '.join(choices)}.{nearest_hint(word, choices)}"
+def _loosely_typed_problems(trainer: TrainerOptions) -> Iterator[str]:
+    """Check the fields that are declared as any text or mapping, and would otherwise fail only when they are used."""
+    levels = ("passive", *get_log_levels_dict())
+    choices_by_field = {
+        "log_level": levels,
+        "log_level_replica": levels,
+        "include_num_input_tokens_seen": ("no", "all", "non_padding"),
+        "dataloader_multiprocessing_context": get_all_start_methods(),
+    }
+    for name, choices in choices_by_field.items():
+        yield from _choice_problems(name, [getattr(trainer, name)], choices)
+    debug = trainer.debug.split() if isinstance(trainer.debug, str) else trainer.debug
+    yield from _choice_problems("debug", debug, ("underflow_overflow",))
+
+    checkpointing = trainer.activation_checkpointing_kwargs
+    if not isinstance(checkpointing, dict):
+        checkpointing = {}
+    yield from _choice_problems("activation_checkpointing_kwargs", checkpointing, _CHECKPOINTING_KEYS)
     if not isinstance(trainer.lr_scheduler_kwargs, dict | None):
         yield f"lr_scheduler_kwargs must be a mapping, not {trainer.lr_scheduler_kwargs!r}."
-    layers = settings.get("every_n_layers", 1) if isinstance(settings, dict) else 1
+    layers = checkpointing.get("every_n_layers", 1)
     if not isinstance(layers, int) or layers < 1:
         yield f"every_n_layers={layers} in activation_checkpointing_kwargs must be a whole number, at least 1."
 
 
+def _choice_problems(name: str, words: Iterable[object], choices: Sequence[str]) -> Iterator[str]:
+    for word in words:
+        if isinstance(word, str) and word not in choices:
+            yield f"{name}: {word} is not available. Use {', '.join(choices)}.{nearest_hint(word, choices)}"
+
+
 def size_problems(size: int, world_size: int) -> Iterator[str]:
+    """Check that groups of `size` ranks can be formed from the launched ranks."""
     if world_size == 1 and size > 1:
         yield (
             f"sequence_parallel_size={size} needs {size} ranks, but only one was launched. Run: "
@@ -181,16 +203,18 @@ def size_problems(size: int, world_size: int) -> Iterator[str]:
 
 
 def launch_problems(options: Options, world_size: int) -> Iterator[str]:
-    """What stands in the way of training, though not of inspecting."""
-    trainer, data = options.trainer, options.data
+    """Yield the problems that stop `train`, but not a command that only looks at the config."""
+    trainer = options.trainer
+    data = options.data
     yield from size_problems(options.parallel.sequence_parallel_size, world_size)
     if not trainer.do_train and not trainer.evaluates:
         yield "Neither do_train nor do_eval is set, so there is nothing to do. Add do_train: true."
     if not trainer.output_dir:
         yield "output_dir is missing. Name a folder for the model and the logs."
+    has_no_steps = trainer.max_steps == 0 or (trainer.max_steps < 0 and not trainer.num_train_epochs)
     if trainer.do_train and data.streaming and trainer.max_steps < 0:
         yield "streaming needs max_steps, as a stream's length is not known. Set it in place of num_train_epochs."
-    elif trainer.do_train and (trainer.max_steps == 0 or (trainer.max_steps < 0 and not trainer.num_train_epochs)):
+    elif trainer.do_train and has_no_steps:
         yield "There is no step to train. Set num_train_epochs or max_steps above 0."
     if trainer.evaluates and not (data.eval_dataset or data.val_size or data.tokenized_path):
         yield "Evaluation is on, but has no data. Set eval_dataset or val_size."

@@ -1,1 +1,1 @@
-"""What the commands other than `train` do."""
+"""The work of every command other than `train` and `env`."""

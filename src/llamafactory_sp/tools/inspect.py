@@ -1,10 +1,10 @@
-"""What `train` would do with the data."""
+"""Show what `train` would do with the data, without loading weights."""
 
 import json
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.config.options import DataOptions, Options
+from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.config.validation import size_problems
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.sampler import StepSampler, training_sampler
@@ -25,9 +26,9 @@ from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.distributed.placement import ranks_to_expect
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, counted
-from llamafactory_sp.models.checks.support import check_model
+from llamafactory_sp.models.checks.support import Support, check_model
 from llamafactory_sp.models.cost import planner_for
-from llamafactory_sp.models.loading.description import describe_model
+from llamafactory_sp.models.loading.description import ModelDescription, describe_model
 from llamafactory_sp.training.reporting.console import printable, show_sample
 from llamafactory_sp.training.stages import STAGES
 
@@ -38,72 +39,82 @@ _MICRO_BATCHES_PLANNED = 200
 
 
 def inspect(options: Options, dump_path: Path | None) -> None:
+    """Print the report. If `dump_path` is given, also write every sample there."""
     stage = STAGES[options.run.stage]
-    config, tokenisation, vocabulary_size = describe_model(options, stage)
+    description = describe_model(options, stage)
+    config, tokenisation, vocabulary_size = description
+    support = None
+    refusal = None
     try:
-        support, refusal = check_model(config, options, vocabulary_size, takes_pairs=stage.takes_pairs), None
+        support = check_model(config, options, vocabulary_size, takes_pairs=stage.takes_pairs)
     except UserError as error:
-        support, refusal = None, error
-    size = options.parallel.sequence_parallel_size
-    ranks = ranks_to_expect(0 if options.trainer.use_cpu else torch.cuda.device_count(), size)
-    shares = support.shares_prefixes if support else options.parallel.share_prefixes
-    data = prepare_data(options, tokenisation._replace(can_share=not support or support.can_share), World())
-    train, buffer = data.train, None
-    whole = [dataset.in_file_order() for dataset in data.datasets]
+        refusal = error  # the data is worth showing even if the model cannot be trained
+    group_size = options.parallel.sequence_parallel_size
+    gpus = 0 if options.trainer.use_cpu else torch.cuda.device_count()
+    ranks = ranks_to_expect(gpus, group_size)
+    can_share = support is None or support.can_share
+    data = prepare_data(options, tokenisation._replace(can_share=can_share), World())
+
+    train = data.train
+    train_title = "Training"
+    datasets = [dataset.in_file_order() for dataset in data.datasets]
+    to_dump: list[Samples] = list(datasets)
     if isinstance(train, Stream):
         buffer = train.preview()
         print(*_describe_stream(train, buffer, tokenisation.tokenizer), "", sep="\n")
         train = buffer.packs
+        train_title = "Training: the first buffer"
+        to_dump.insert(0, buffer.samples)
     if dump_path:
-        _dump([buffer.samples, *whole] if buffer else whole, dump_path)
+        _dump(to_dump, dump_path)
 
-    for dataset, samples in zip(data.datasets, whole, strict=True):
-        lines = _describe_rows(dataset.report), _show(samples, range(len(samples.lengths)), tokenisation.tokenizer)
-        print(f"== Dataset {printable(dataset.name)} ==", *chain(*lines), "", sep="\n")
+    for dataset, samples in zip(data.datasets, datasets, strict=True):
+        print(f"== Dataset {printable(dataset.name)} ==", *_describe_rows(dataset.report), sep="\n")
+        print(*_show(samples, range(len(samples.lengths)), tokenisation.tokenizer), "", sep="\n")
     capacity = options.data.cutoff_len if stage.packs(options.data) else None
-    for title, packs in (("Training: the first buffer" if buffer else "Training", train), ("Evaluation", data.eval)):
+    for title, packs in ((train_title, train), ("Evaluation", data.eval)):
         if packs is not None:
             print(f"== {title} ==", *_describe_lengths(packs, capacity), "", sep="\n")
     if train is not None:
-        sampler = training_sampler(train.lengths, options.trainer, max(ranks // size, 1), shuffles=options.shuffles)
-        print("== Steps ==", *_describe_steps(sampler, options, size), sep="\n")
-        if support and sampler.steps_per_epoch:
-            planner = planner_for(config, options.parallel)
-            builder = ShardBuilder(planner=planner, vision=tokenisation.vision, shares_prefixes=shares)
-            print(*_describe_load(train, sampler, builder), sep="\n")
-        if shares and "group_by_prefix" not in stage.refused_options:
-            print(*_describe_grouping(train, options.data, tokenisation.vision), sep="\n")
+        for line in _describe_training(train, options, description, support, ranks):
+            print(line)
+
     for warning in (*tokenisation.notices, *data.warnings()):
         logger.warning("%s", warning)
-    for problem in (*size_problems(size, ranks), *([refusal] if refusal else [])):
+    for problem in size_problems(group_size, ranks):
         logger.warning("`train` would stop: %s", problem)
+    if refusal:
+        logger.warning("`train` would stop: %s", refusal)
 
 
 def _dump(datasets: Sequence[Samples], path: Path) -> None:
     try:
         with path.open("w", encoding="utf-8") as file:
             for samples in datasets:
-                for index in range(len(samples.lengths)):
-                    dataset, row = samples.origin(index)
-                    sample = samples[index]
-                    weight = {"weight": np.asarray(sample.weight).tolist()} if sample.is_weighted else {}
-                    for tokens in _dumped(sample):
-                        file.write(json.dumps({"dataset": dataset, "row": row, **tokens, **weight}) + "\n")
+                for record in _records(samples):
+                    file.write(json.dumps(record) + "\n")
     except OSError as error:
         raise UserError(f"--dump {path} cannot be written: {error.strerror}.") from None
 
 
-def _dumped(sample: Sample) -> Iterator[dict[str, list[int]]]:
-    """One line for a pair, and one for each path of a tree."""
+def _records(samples: Samples) -> Iterator[dict[str, object]]:
+    """Yield the lines of `--dump`: one for a plain sample or a pair, and one for each path of a tree."""
+    for index in range(len(samples.lengths)):
+        dataset, row = samples.origin(index)
+        sample = samples[index]
+        if sample.rejected_from:
+            lines = [_tokens(sample.sequence(0), "chosen_") | _tokens(sample.sequence(1), "rejected_")]
+        else:
+            lines = [_tokens(sequence) for sequence in sample.sequences()]
+        for tokens in lines:
+            record: dict[str, object] = {"dataset": dataset, "row": row, **tokens}
+            if sample.is_weighted:
+                record["weight"] = np.asarray(sample.weight).tolist()
+            yield record
 
-    def tokens(number: int, prefix: str = "") -> dict[str, list[int]]:
-        sequence = sample.sequence(number)
-        return {prefix + "input_ids": sequence.input_ids.tolist(), prefix + "labels": sequence.labels.tolist()}
 
-    if sample.rejected_from:
-        yield tokens(0, "chosen_") | tokens(1, "rejected_")
-    else:
-        yield from map(tokens, range(sample.sequence_count))
+def _tokens(sequence: Sample, prefix: str = "") -> dict[str, list[int]]:
+    return {f"{prefix}input_ids": sequence.input_ids.tolist(), f"{prefix}labels": sequence.labels.tolist()}
 
 
 def _describe_stream(stream: Stream, buffer: Buffer, tokenizer: PreTrainedTokenizerFast) -> Iterator[str]:
@@ -135,12 +146,14 @@ def _describe_lengths(packs: Packs, capacity: int | None) -> Iterator[str]:
     lengths = packs.samples.lengths
     median = int(np.median(lengths))
     yield f"{counted(len(lengths), 'sample')}, {lengths.sum():,} tokens; median {median:,}, longest {lengths.max():,}."
+    # The histogram has one bin for each power of two.
     counts = np.bincount(np.ceil(np.log2(lengths)).astype(int))
     for power in range(int(np.flatnonzero(counts)[0]), len(counts)):
         bar = "█" * math.ceil(40 * counts[power] / counts.max())
         yield f"  up to {2**power:>9,} {counts[power]:>10,} {bar}".rstrip()
     if capacity:
-        fill, longer = packs.lengths.clip(max=capacity).mean() / capacity, int((packs.lengths > capacity).sum())
+        fill = packs.lengths.clip(max=capacity).mean() / capacity
+        longer = int((packs.lengths > capacity).sum())
         yield f"{counted(len(packs), 'pack')} of up to {capacity:,} tokens, {fill:.1%} full."
         if longer:
             yield f"The limit is exceeded in {counted(longer, 'pack')}, the longest of {packs.lengths.max():,} tokens."
@@ -148,14 +161,36 @@ def _describe_lengths(packs: Packs, capacity: int | None) -> Iterator[str]:
         yield "Packing is off, so each sample is a pack of its own."
 
 
-def _describe_steps(sampler: StepSampler, options: Options, size: int) -> Iterator[str]:
-    ranks, trainer = sampler.groups * size, options.trainer
+def _describe_training(
+    train: Packs, options: Options, description: ModelDescription, support: Support | None, ranks: int
+) -> Iterator[str]:
+    """Describe the steps, each rank's load, and what sharing prefixes saves. `support` is None for a refused model."""
+    group_size = options.parallel.sequence_parallel_size
+    vision = description.tokenisation.vision
+    groups = max(ranks // group_size, 1)
+    sampler = training_sampler(train.lengths, options.trainer, groups, shuffles=options.shuffles)
+    yield "== Steps =="
+    yield from _describe_steps(sampler, options.trainer, group_size, is_streamed=options.data.streaming)
+
+    shares_prefixes = support.shares_prefixes if support else options.parallel.share_prefixes
+    if support and sampler.steps_per_epoch:
+        planner = planner_for(description.config, options.parallel)
+        builder = ShardBuilder(planner=planner, vision=vision, shares_prefixes=shares_prefixes)
+        yield from _describe_load(train, sampler, builder)
+    if shares_prefixes and "group_by_prefix" not in STAGES[options.run.stage].refused_options:
+        yield from _describe_grouping(train, options.data, vision)
+
+
+def _describe_steps(
+    sampler: StepSampler, trainer: TrainerOptions, group_size: int, *, is_streamed: bool
+) -> Iterator[str]:
+    ranks = sampler.groups * group_size
     total = sampler.total_steps(trainer)
     yield (
         f"On {counted(ranks, 'rank')}, packs a step: {sampler.packs_per_step} "
         f"(batch {sampler.batch_size} x accumulation {sampler.accumulation} x {counted(sampler.groups, 'group')})."
     )
-    if options.data.streaming:
+    if is_streamed:
         in_all = f"{total:,} in all" if trainer.max_steps > 0 else "and `train` needs max_steps"
         yield f"{len(sampler.lengths) / sampler.packs_per_step:,.1f} steps from this buffer, {in_all}."
     else:
@@ -165,27 +200,34 @@ def _describe_steps(sampler: StepSampler, options: Options, size: int) -> Iterat
 
 def _describe_load(packs: Packs, sampler: StepSampler, builder: ShardBuilder) -> Iterator[str]:
     planner = builder.planner
-    micro_batches = islice(filter(None, sampler.micro_batches(epoch=0, group=0)), _MICRO_BATCHES_PLANNED)
-    planned = [builder.plan([packs.samples[member] for member in packs.members(batch)]) for batch in micro_batches]
-    plans, trained = [one.plan for one in planned], sum(one.trained_tokens for one in planned)
-    computed = sum(one.computed_tokens for one in planned)
-    tokens = np.array([[plan.shard_length(rank) for rank in range(plan.size)] for plan in plans])
-    costs = np.array([planner.rank_costs(plan) for plan in plans]).sum(0)
-    split = sum(
-        length for plan in plans for length, owner in zip(plan.lengths, plan.owners, strict=True) if owner is None
-    )
+    micro_batches = (batch for batch in sampler.micro_batches(epoch=0, group=0) if batch)
+    plans = []
+    trained = 0
+    computed = 0
+    split = 0
+    for batch in islice(micro_batches, _MICRO_BATCHES_PLANNED):
+        planned = builder.plan([packs.samples[member] for member in packs.members(batch)])
+        plan = planned.plan
+        plans.append(plan)
+        trained += planned.trained_tokens
+        computed += planned.computed_tokens
+        split += sum(length for length, owner in zip(plan.lengths, plan.owners, strict=True) if owner is None)
+    costs = np.array([planner.rank_costs(plan) for plan in plans]).sum(0)  # [ranks]
+
     yield f"\n== Load over the first {len(plans)} micro-batches of a group =="
     yield f"{trained:,} tokens are trained, and {computed:,} computed ({trained / computed:.2f}x)."
     yield f"{split / computed:.0%} of those are split over the group; the others stay whole on one rank."
     yield "  rank  mean tokens  most tokens  work against the mean"
     for rank in range(planner.size):
-        held, share = tokens[:, rank], costs[rank] / costs.mean()
+        held = np.array([plan.shard_length(rank) for plan in plans])
+        share = costs[rank] / costs.mean()
         yield f"  {rank:>4}  {held.mean():>11,.0f}  {held.max():>11,}  {share:>21.1%}"
 
 
 def _describe_grouping(packs: Packs, options: DataOptions, vision: MediaProcessor | None) -> Iterator[str]:
     grouped = packs if options.group_by_prefix else Packs.grouped(packs.samples, options.cutoff_len, vision)
-    apart, together = packs.samples.lengths.sum(), grouped.lengths.sum()
+    apart = packs.samples.lengths.sum()
+    together = grouped.lengths.sum()
     verb = "saves" if options.group_by_prefix else "would save"
     yield "\n== Common starts =="
     yield (

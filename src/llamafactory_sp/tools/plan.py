@@ -67,7 +67,7 @@ def _workload(options: Options, support: Support) -> Workload:
 
 
 @dataclass(frozen=True)
-class Forecast:
+class Estimate:
     job: Job
     given: Choice
     longest: int
@@ -76,7 +76,7 @@ class Forecast:
     suggested: Choice | None
 
     @classmethod
-    def of(cls, job: Job) -> "Forecast":
+    def of(cls, job: Job) -> "Estimate":
         trainer = job.options.trainer
         steps = trainer.max_steps if trainer.max_steps > 0 else None
         steps_per_epoch = steps or 0

@@ -11,7 +11,7 @@ from transformers import TrainingArguments
 from transformers.trainer_pt_utils import AcceleratorConfig
 
 from llamafactory_sp.config.options import ModelOptions, Options
-from llamafactory_sp.config.trainer import PASSED_OVER, TrainerOptions
+from llamafactory_sp.config.trainer import IGNORED_FIELDS, TrainerOptions
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, first_line, refuse
 from llamafactory_sp.training.engines.engine import Engine
@@ -40,7 +40,7 @@ def training_arguments(options: Options, world: World, engine: Engine, is_folder
     if values["debug"] and (world.size > 1 or engine.shards_weights):
         logger.warning("debug is passed over, as it fails on the empty tensors that a rank may hold. Use one process.")
         values["debug"] = ""
-    values |= {name: getattr(TrainerOptions, name) for name in PASSED_OVER}
+    values |= {name: getattr(TrainerOptions, name) for name in IGNORED_FIELDS}
     if not trainer.dataloader_num_workers:
         values["dataloader_multiprocessing_context"] = None
     values["do_eval"] = trainer.evaluates
