@@ -1,4 +1,4 @@
-"""Rewrites the generated part of docs/models.md, from the families' specs and the results of `make models`."""
+"""Rewrite the generated part of docs/models.md, from the families' specs and the results of `make models`."""
 
 import json
 import re
@@ -11,7 +11,8 @@ from pathlib import Path
 from llamafactory_sp.families.family import FAMILIES, Family
 
 ROOT = Path(__file__).parent.parent
-PAGE, RESULTS = ROOT / "docs" / "models.md", ROOT / "tests" / "models" / "every_type" / "results.json"
+PAGE = ROOT / "docs" / "models.md"
+RESULTS = ROOT / "tests" / "models" / "every_type" / "results.json"
 MARK = "<!-- `make docs` generates the rest of this page. -->"
 _VERDICTS = {
     "exact": "exact",
@@ -24,19 +25,23 @@ _VERDICTS = {
 def markdown_page() -> str:
     recorded = json.loads(RESULTS.read_text())
     written = PAGE.read_text().partition(MARK)[0]
-    return "\n".join([written + MARK, "", *_tested(), "", *_swept(recorded["types"], recorded["transformers"]), ""])
+    return "\n".join(
+        [written + MARK, "", *_tested_families(), "", *_every_type(recorded["types"], recorded["transformers"]), ""]
+    )
 
 
-def _tested() -> Iterator[str]:
+def _tested_families() -> Iterator[str]:
     yield from ("## Tested families", "", "| `model_type` | Data | What is particular |", "|---|---|---|")
     specs: list[type[Family]] = [spec for spec in dict.fromkeys(FAMILIES.values()) if spec.is_tested]
     for spec in sorted(specs, key=lambda spec: (bool(spec.media), spec.model_types)):
-        data = ", ".join(["text", *(spec.media.kinds if spec.media else ())])
-        summary = (spec.__doc__ or sys.modules[spec.__module__].__doc__ or "").partition("\n")[0]
+        media_kinds = spec.media.kinds if spec.media else ()
+        data = ", ".join(["text", *media_kinds])
+        docstring = spec.__doc__ or sys.modules[spec.__module__].__doc__ or ""
+        summary = docstring.partition("\n")[0]
         yield f"| {_names(spec.model_types)} | {data} | {summary} |"
 
 
-def _swept(results: dict[str, dict[str, str]], version: str) -> Iterator[str]:
+def _every_type(results: dict[str, dict[str, str]], version: str) -> Iterator[str]:
     types: dict[str, list[str]] = {verdict: [] for verdict in _VERDICTS}
     for name, result in results.items():
         types[result["verdict"]].append(name)
@@ -65,9 +70,12 @@ def _swept(results: dict[str, dict[str, str]], version: str) -> Iterator[str]:
 
 
 def _by_cause(messages: dict[str, str]) -> Iterator[str]:
+    """Yield a table of model types, grouped by what their refusal says that the model has."""
     names = defaultdict(list)
     for name, message in messages.items():
-        names[re.split(r"[.(]|, and only", message.partition(" has ")[2])[0].strip()].append(name)
+        _, _, after_has = message.partition(" has ")
+        cause = re.split(r"[.(]|, and only", after_has)[0].strip()
+        names[cause].append(name)
     yield from ("| It has | `model_type` |", "|---|---|")
     yield from (f"| {cause} | {_names(names[cause])} |" for cause in sorted(names))
     yield ""
@@ -78,6 +86,7 @@ def _names(model_types: Iterable[str]) -> str:
 
 
 def _paragraph(text: str) -> list[str]:
+    """Return the text's wrapped lines, and a blank line after them."""
     return [*textwrap.wrap(text, 120, break_on_hyphens=False), ""]
 
 

@@ -1,6 +1,7 @@
-"""Prints docs/options.md, from the declarations."""
+"""Print docs/options.md, from the declarations."""
 
 import textwrap
+from collections.abc import Iterable
 
 from llamafactory_sp.config.options import SECTIONS
 from llamafactory_sp.config.reference import PASS_THROUGH, entries
@@ -15,9 +16,9 @@ def markdown_page() -> str:
         lines += [f"| `{name}` | {default} | {meaning} |" for name, default, meaning in entries(section)]
         lines.append("")
     lines += ["## Trainer", "", f"{PASS_THROUGH}. These are refused unless they hold their default:", ""]
-    lines += ["| Option | Reason |", "|---|---|", *(f"| `{name}` | {reason} |" for name, reason in BYPASSED.items())]
-    lines += ["", "These have no effect, and a warning says so:", "", "| Option | Reason |", "|---|---|"]
-    lines += [f"| `{name}` | {reason} |" for name, reason in IGNORED_FIELDS.items()]
+    lines += _reasons_table(BYPASSED)
+    lines += ["", "These have no effect, and a warning says so:", ""]
+    lines += _reasons_table(IGNORED_FIELDS)
     lines += ["", "## Old names", "", "| Old | Means |", "|---|---|"]
     lines += [f"| `{old}` | `{new}` |" for old, new in RENAMED.items() if new not in LACKING]
     lines += [
@@ -30,16 +31,26 @@ def markdown_page() -> str:
         "",
         "Each is refused by name unless it holds its default.",
         "",
-        *textwrap.wrap(", ".join(f"`{name}`" for name in sorted(LACKING)) + ".", 120),
+        *_names_paragraph(LACKING),
         "",
         "## LLaMA-Factory options without effect",
         "",
         "They change no result there either: they serve generation, speed, or a feature that is refused above.",
         "One warning names them, and the run goes on.",
         "",
-        *textwrap.wrap(", ".join(f"`{name}`" for name in sorted(WITHOUT_EFFECT)) + ".", 120),
+        *_names_paragraph(WITHOUT_EFFECT),
     ]
     return "\n".join(lines)
+
+
+def _reasons_table(reasons: dict[str, str]) -> list[str]:
+    rows = [f"| `{name}` | {reason} |" for name, reason in reasons.items()]
+    return ["| Option | Reason |", "|---|---|", *rows]
+
+
+def _names_paragraph(names: Iterable[str]) -> list[str]:
+    listed = ", ".join(f"`{name}`" for name in sorted(names))
+    return textwrap.wrap(f"{listed}.", 120)
 
 
 if __name__ == "__main__":

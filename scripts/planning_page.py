@@ -1,4 +1,4 @@
-"""Rewrites the generated part of docs/planning.md, from the code of `plan` and the configs of published models."""
+"""Rewrite the generated part of docs/planning.md, from the code of `plan` and the configs of published models."""
 
 import tempfile
 from collections.abc import Iterator
@@ -19,22 +19,24 @@ from llamafactory_sp.training.options import parse_options
 
 PAGE = Path(__file__).parent.parent / "docs" / "planning.md"
 MARK = "<!-- `make docs` generates the rest of this page. -->"
-K, M = 2**10, 2**20
+K = 2**10
+M = 2**20
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-_WIDE_EXPERTS = _EXPERTS | {"moe_intermediate_size": 1536}
+_LARGE_EXPERTS = _EXPERTS | {"moe_intermediate_size": 1536}
 MODELS = {
     "Qwen3-0.6B": ("qwen3", (28, 1024, 3072, 16, 8), {"vocab_size": 151936, "tie_word_embeddings": True}),
     "Qwen3-8B": ("qwen3", (36, 4096, 12288, 32, 8), {"vocab_size": 151936}),
     "Qwen3-30B-A3B": ("qwen3_moe", (48, 2048, 6144, 32, 4), {"vocab_size": 151936, **_EXPERTS}),
     "Qwen3-32B": ("qwen3", (64, 5120, 25600, 64, 8), {"vocab_size": 151936}),
-    "Qwen3-235B-A22B": ("qwen3_moe", (94, 4096, 12288, 64, 4), {"vocab_size": 151936, **_WIDE_EXPERTS}),
+    "Qwen3-235B-A22B": ("qwen3_moe", (94, 4096, 12288, 64, 4), {"vocab_size": 151936, **_LARGE_EXPERTS}),
     "Llama-3.1-70B": ("llama", (80, 8192, 28672, 64, 8), {"vocab_size": 128256}),
 }
 # TRL recomputes attention, as we do without its kept results.
 AS_IN_TRL = {"fsdp": True, "use_unsloth_gc": True, "keep_attention_results": False, "activation_budget_gib": 0}
 ON_THE_HOST = {"fsdp_config": {"cpu_offload": True}}
 _WORDS = {"flash_attn": "torch's flash kernel", "fsdp_config": "weights on the host", "tiled_mlp": "tiled MLPs"}
+# Each has the model, the tokens, the cards, further options, and the published step time and peak.
 PUBLISHED = (
     ("Qwen3-8B", M, 8, {}, "364 to 380 s", "56.2 GB"),
     ("Qwen3-8B", M, 8, {"flash_attn": "fa2"}, "606 s", ""),
@@ -45,7 +47,8 @@ PUBLISHED = (
     ("Qwen3-30B-A3B", M, 8, ON_THE_HOST, "483 s", "46.0 GB"),
     ("Qwen3-32B", M, 8, ON_THE_HOST | {"tiled_mlp": True}, "1,295 s", "60.8 GB"),
 )
-LENGTHS, TOKENS_A_STEP = (32 * K, 128 * K, M), 4 * M
+LENGTHS = (32 * K, 128 * K, M)
+TOKENS_A_STEP = 4 * M
 
 
 @cache
@@ -59,7 +62,7 @@ def _job(model: str, method: str) -> Job:
 
 
 def job(model: str, length: int, cards: int, method: str = "full") -> Job:
-    """All cards form one group, and a step is one sample."""
+    """Return a job in which all cards form one group, and a step is one sample."""
     base = _job(model, method).changed({"sequence_parallel_size": cards})
     return replace(base, workload=EqualSamples(length), cluster=replace(base.cluster, ranks=cards))
 
@@ -84,39 +87,50 @@ def _layouts() -> Iterator[str]:
     yield from ("### Lengths and layouts", "")
     yield _row("Model", "H100s", *map(_tokens, LENGTHS), "Longest sample")
     yield "|---" * (len(LENGTHS) + 3) + "|"
-    rows = [(model, "full", cards) for model in ("Qwen3-8B", "Qwen3-32B", "Llama-3.1-70B") for cards in (8, 64, 512)]
-    rows += [(model, "lora", 8) for model in ("Qwen3-8B", "Qwen3-32B", "Llama-3.1-70B")]
-    for model, method, cards in rows:
-        steps = ((job(model, length, cards, method), TOKENS_A_STEP // length) for length in LENGTHS)
-        cells = (_cell(fastest(one.changed({"gradient_accumulation_steps": samples}))) for one, samples in steps)
-        longest, _ = longest_reach(job(model, M, cards, method))
-        yield _row(model + ", LoRA" * (method == "lora"), cards, *cells, _tokens(longest))
+    models = ("Qwen3-8B", "Qwen3-32B", "Llama-3.1-70B")
+    for model in models:
+        for cards in (8, 64, 512):
+            yield _layout_row(model, "full", cards)
+    for model in models:
+        yield _layout_row(model, "lora", 8)
+
+
+def _layout_row(model: str, method: str, cards: int) -> str:
+    cells = []
+    for length in LENGTHS:
+        accumulation = {"gradient_accumulation_steps": TOKENS_A_STEP // length}
+        cells.append(_cell(fastest(job(model, length, cards, method).changed(accumulation))))
+    longest, _ = longest_reach(job(model, M, cards, method))
+    title = f"{model}, LoRA" if method == "lora" else model
+    return _row(title, cards, *cells, _tokens(longest))
 
 
 def _cell(choice: Choice | None) -> str:
     if not choice:
         return "does not fit"
-    memory, options = choice.memory, choice.memory.job.options
-    words = {
-        f"P = {options.parallel.sequence_parallel_size}": True,
-        "hybrid": options.parallel.sequence_parallel_mode == "hybrid",
-        memory.engine.name + " on the host" * memory.engine.steps_on_host: True,
-        "tiled": options.model.tiled_mlp,
-        "offloaded": options.model.use_unsloth_gc,
-        "no results kept": not options.parallel.keep_attention_results,
-    }
-    layout = ", ".join(word for word, applies in words.items() if applies)
-    return f"{layout}: {memory.peak.total / GIB:.0f} GiB, {choice.seconds:,.0f} s"
+    memory = choice.memory
+    options = memory.job.options
+    words = [f"P = {options.parallel.sequence_parallel_size}"]
+    if options.parallel.sequence_parallel_mode == "hybrid":
+        words.append("hybrid")
+    words.append(f"{memory.engine.name} on the host" if memory.engine.steps_on_host else memory.engine.name)
+    if options.model.tiled_mlp:
+        words.append("tiled")
+    if options.model.use_unsloth_gc:
+        words.append("offloaded")
+    if not options.parallel.keep_attention_results:
+        words.append("no results kept")
+    return f"{', '.join(words)}: {memory.peak.total / GIB:.0f} GiB, {choice.seconds:,.0f} s"
 
 
 def _tokens(count: int) -> str:
-    return (
-        f"{count // (M / 10) / 10 if count % M else count // M:g}M"
-        if count >= M
-        else f"{count // K}k"
-        if count
-        else "none"
-    )
+    """Write a length such as 128k or 1.5M, rounded down."""
+    if count == 0:
+        return "none"
+    if count < M:
+        return f"{count // K}k"
+    tenths = 10 * count // M
+    return f"{tenths / 10:g}M"
 
 
 def _row(*cells: object) -> str:

@@ -1,4 +1,4 @@
-"""Kills runs at random, and checks that each still ends with the weights and the losses of an unbroken one.
+"""Kill runs at random, and check that each still ends with the weights and the losses of an unbroken one.
 
     python -m scripts.soak [--kills 100] [--seed 0]
 
@@ -18,6 +18,7 @@ import time
 from collections import Counter
 from itertools import cycle
 from pathlib import Path
+from typing import NamedTuple
 
 # Ranks are forked from this process, and neither CUDA nor a pool of threads survives a fork.
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -33,18 +34,51 @@ from tests.support.models import save_tiny_model, token_rows
 from tests.support.ranks import free_port
 from tests.support.training import logged
 
-RANKS, STEPS, KILLS_A_RUN, TIMEOUT = 2, 8, 10, 600
+RANKS = 2
+STEPS = 8
+KILLS_A_RUN = 10
+TIMEOUT = 600
 ROWS = token_rows(*((6 + number, 5) for number in range(5)))
-COMMON = {"do_train": True, "template": "chatml", "sequence_parallel_size": RANKS, "per_device_train_batch_size": 1}
-COMMON |= {"max_steps": STEPS, "save_steps": 1, "save_total_limit": 1, "logging_steps": 3, "learning_rate": 0.01}
-COMMON |= {"disable_gradient_checkpointing": True, "cutoff_len": 128}
+COMMON = {
+    "do_train": True,
+    "template": "chatml",
+    "sequence_parallel_size": RANKS,
+    "per_device_train_batch_size": 1,
+    "max_steps": STEPS,
+    "save_steps": 1,
+    "save_total_limit": 1,
+    "logging_steps": 3,
+    "learning_rate": 0.01,
+    "disable_gradient_checkpointing": True,
+    "cutoff_len": 128,
+}
 METHODS = {"full": {"finetuning_type": "full", "bf16": True}, "lora": {"finetuning_type": "lora", "lora_dropout": 0.1}}
 
 
+class Outcome(NamedTuple):
+    """What a finished run leaves."""
+
+    weights: dict[str, torch.Tensor]
+    losses: list[float]
+    files: list[str]
+
+
+class Timing(NamedTuple):
+    """The seconds up to an unbroken run's first save, and from one save to the next."""
+
+    start: float
+    step: float
+
+
 class Launch:
+    """One start of a run, with a forked process for each rank."""
+
     def __init__(self, options, log):
-        self.folder, self._log, self._start = Path(options["output_dir"]), log, time.time()
-        context, port = multiprocessing.get_context("fork"), free_port()
+        self.folder = Path(options["output_dir"])
+        self._log = log
+        self._start = time.time()
+        context = multiprocessing.get_context("fork")
+        port = free_port()
         self.ranks = [context.Process(target=self._train, args=(options, rank, port)) for rank in range(RANKS)]
         for rank in self.ranks:
             rank.start()
@@ -72,7 +106,7 @@ class Launch:
         return (self.folder / f"checkpoint-{STEPS}" / RECORD).exists()
 
     def wait(self, condition=lambda: False):
-        """False if the run ends first, which it must do well."""
+        """Wait for the condition. Return False if the run succeeds first, and exit if it fails."""
         while not condition():
             statuses = [rank.exitcode for rank in self.ranks]
             if any(statuses) or self.age() > TIMEOUT:
@@ -83,11 +117,11 @@ class Launch:
             time.sleep(0.01)
         return True
 
-    def kill(self, victims, number):
-        """Like a launcher, which ends the other ranks a little later."""
+    def kill(self, victims, signal_number):
+        """Signal the victims, and then end the other ranks a little later, as a launcher does."""
         for rank in victims:
             if rank.is_alive():
-                os.kill(rank.pid, number)
+                os.kill(rank.pid, signal_number)
         victims[0].join(TIMEOUT)
         for rank in self.ranks:
             rank.join(0.5)
@@ -95,72 +129,97 @@ class Launch:
             rank.join()
 
 
-def unbroken(options, log):
-    """What it ends with, the seconds up to its first save, and those from one save to the next."""
+def run_unbroken(options, log):
+    """Run without a kill, and return the outcome and the timing."""
     launch = Launch(options, log)
     launch.wait(launch.is_saving)
     start = launch.age()
     launch.wait(launch.is_past_last_checkpoint)
     step = (launch.age() - start) / STEPS
     launch.wait()
-    return outcome(options), start, step
+    return read_outcome(options), Timing(start, step)
 
 
-def outcome(options):
+def read_outcome(options):
     folder = Path(options["output_dir"])
-    (weights,) = folder.glob("*.safetensors")
+    (weights_file,) = folder.glob("*.safetensors")
+    weights = {name: weight.clone() for name, weight in load_file(weights_file).items()}
     files = sorted(path.name for path in folder.iterdir() if not path.name.endswith("_results.json"))
-    return {name: one.clone() for name, one in load_file(weights).items()}, logged(options, "loss"), files
+    return Outcome(weights, logged(options, "loss"), files)
 
 
-def strike(launch, draws, start_seconds, step_seconds, *, is_last):
-    """Where the kill fell, or None if the run ended before it. A run's last is aimed at the final save."""
-    if is_last:
-        trigger, span = launch.is_past_last_checkpoint, step_seconds / 3
+def kill_at_random(launch, rng, timing, *, is_last):
+    """Kill one rank or all at a random moment. Say where the kill fell, or return None if the run ended before it."""
+    if is_last:  # aim at the final save
+        trigger = launch.is_past_last_checkpoint
+        longest_delay = timing.step / 3
     else:
-        trigger, span = draws.choice([(lambda: True, start_seconds), *[(launch.is_saving, 1.2 * step_seconds)] * 2])
-    delay, victims = draws.uniform(0, span), draws.choice([launch.ranks, *([rank] for rank in launch.ranks)])
-    number = signal.SIGTERM if draws.random() < 0.1 else signal.SIGKILL
+        while_starting = (lambda: True, timing.start)
+        after_a_save_begins = (launch.is_saving, 1.2 * timing.step)
+        trigger, longest_delay = rng.choice([while_starting, after_a_save_begins, after_a_save_begins])
+    delay = rng.uniform(0, longest_delay)
+    single_ranks = [[rank] for rank in launch.ranks]
+    victims = rng.choice([launch.ranks, *single_ranks])
+    kill_signal = signal.SIGTERM if rng.random() < 0.1 else signal.SIGKILL
+
     if not launch.wait(trigger):
         return None
     moment = launch.age() + delay
     if not launch.wait(lambda: launch.age() > moment):
         return None
-    place = "while saving a checkpoint" if launch.is_saving() else "while starting, resuming or training"
-    place = "after the last checkpoint" if launch.is_past_last_checkpoint() else place
-    launch.kill(victims, number)
-    return f"{number.name} {place}"
+    if launch.is_past_last_checkpoint():
+        phase = "after the last checkpoint"
+    elif launch.is_saving():
+        phase = "while saving a checkpoint"
+    else:
+        phase = "while starting, resuming or training"
+    launch.kill(victims, kill_signal)
+    return f"{kill_signal.name} {phase}"
+
+
+def run_with_kills(options, log, rng, timing, kills):
+    """Start a run again after each of up to `kills` kills, until it ends. Return where the kills fell."""
+    phases = []
+    for index in range(kills):
+        phase = kill_at_random(Launch(options, log), rng, timing, is_last=index == kills - 1)
+        if phase is None:
+            return phases
+        phases.append(phase)
+    Launch(options, log).wait()
+    return phases
 
 
 def soak(kills, seed, scratch):
     weights_out.PART_BYTES = range(1, 2**15)  # as for a large model, all ranks write weights
     model = save_tiny_model(scratch / "model", "llama", num_hidden_layers=1)
     common = COMMON | {"model_name_or_path": model, "output_dir": scratch / "out"}
-    draws, log, expected = random.Random(seed), scratch / "log", {}
-    places, engines, runs = Counter(), Counter(), 0
+    rng = random.Random(seed)
+    log = scratch / "log"
+    unbroken_runs = {}
+    kills_by_phase = Counter()
+    kills_by_engine = Counter()
+    runs = 0
     for engine, method in zip(cycle(ENGINES), cycle(METHODS)):
-        if places.total() >= kills:
+        if kills_by_phase.total() >= kills:
             break
         options = common | ENGINES[engine] | METHODS[method]
-        if (engine, method) not in expected:
-            expected[engine, method] = unbroken(options, log)
+        if (engine, method) not in unbroken_runs:
+            unbroken_runs[engine, method] = run_unbroken(options, log)
             shutil.rmtree(options["output_dir"])
-        (weights, losses, files), *seconds = expected[engine, method]
-        for left in reversed(range(min(KILLS_A_RUN, kills - places.total()))):
-            if not (place := strike(Launch(options, log), draws, *seconds, is_last=not left)):
-                break
-            places[place] += 1
-            engines[engine] += 1
-        else:
-            Launch(options, log).wait()
-        our_weights, *ours = outcome(options)
-        torch.testing.assert_close(our_weights, weights, rtol=0, atol=0)
-        assert ours == [losses, files], f"{ours} in place of {[losses, files]}"
+        expected, timing = unbroken_runs[engine, method]
+
+        for phase in run_with_kills(options, log, rng, timing, min(KILLS_A_RUN, kills - kills_by_phase.total())):
+            kills_by_phase[phase] += 1
+            kills_by_engine[engine] += 1
+        found = read_outcome(options)
+        torch.testing.assert_close(found.weights, expected.weights, rtol=0, atol=0)
+        assert found.losses == expected.losses, f"{found.losses} in place of {expected.losses}"
+        assert found.files == expected.files, f"{found.files} in place of {expected.files}"
         shutil.rmtree(options["output_dir"])
         runs += 1
-        print(f"{engine}, {method}: the same, bit for bit. {places.total()} kills so far.", flush=True)
+        print(f"{engine}, {method}: the same, bit for bit. {kills_by_phase.total()} kills so far.", flush=True)
     print(f"All {runs} runs ended like unbroken ones.")
-    for name, count in (*sorted(places.items()), *engines.items()):
+    for name, count in (*sorted(kills_by_phase.items()), *kills_by_engine.items()):
         print(f"{count:4} {name}")
 
 

@@ -1,4 +1,4 @@
-"""Whether a run fits its cards, how long it takes, and the fastest layout that fits. All of it is estimated."""
+"""Estimate whether a run fits its cards and how long it takes, and find the fastest layout that fits."""
 
 import json
 import logging
@@ -21,11 +21,12 @@ from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.models.loading.pretrained import load_config
 from llamafactory_sp.training.engines.choice import engine_problems
 from llamafactory_sp.training.estimate.engines import engine_model
+from llamafactory_sp.training.estimate.fitting import beyond_layouts
 from llamafactory_sp.training.estimate.hardware import GIB, Cluster
-from llamafactory_sp.training.estimate.job import WIDE, Changes, Job, as_yaml
+from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Changes, Job, as_yaml
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.estimate.savers import as_run, automatic_savers
-from llamafactory_sp.training.estimate.search import Choice, fastest, longest_reach, longest_sample, other_methods
+from llamafactory_sp.training.estimate.search import Choice, fastest, longest_reach, longest_sample
 from llamafactory_sp.training.estimate.speed import seconds_before_training, seconds_per_step
 from llamafactory_sp.training.estimate.workload import EqualSamples, PackedData, Workload
 from llamafactory_sp.training.stages import STAGES
@@ -34,10 +35,11 @@ logger = logging.getLogger(__name__)
 
 
 def job_of(options: Options, cluster: Cluster) -> Job:
-    """Without data, it reads the model's config alone."""
-    size, stage = options.parallel.sequence_parallel_size, STAGES[options.run.stage]
+    """Describe the run for the estimates. Without data, this reads only the model's config."""
+    size = options.parallel.sequence_parallel_size
+    stage = STAGES[options.run.stage]
     if cluster.ranks % size:
-        sizes = ", ".join(str(one) for one in range(1, cluster.ranks + 1) if cluster.ranks % one == 0)
+        sizes = ", ".join(str(divisor) for divisor in range(1, cluster.ranks + 1) if cluster.ranks % divisor == 0)
         raise UserError(
             f"sequence_parallel_size={size} does not divide {counted(cluster.ranks, 'card')}. "
             f"Change --gpus, or use one of {sizes}."
@@ -50,7 +52,9 @@ def job_of(options: Options, cluster: Cluster) -> Job:
 
 
 def _workload(options: Options, support: Support) -> Workload:
-    data, assumed = options.data, EqualSamples.under(options)
+    """Return the packs of the run's data if they can be read here, and otherwise samples of `cutoff_len`."""
+    data = options.data
+    assumed = EqualSamples.under(options)
     if data.streaming or not (data.dataset or data.tokenized_path):
         return assumed
     try:
@@ -68,9 +72,13 @@ def _workload(options: Options, support: Support) -> Workload:
 
 @dataclass(frozen=True)
 class Estimate:
+    """All that `plan` reports."""
+
     job: Job
     given: Choice
+    """The layout of the user's config."""
     longest: int
+    """The longest sample that fits with that layout."""
     steps: int | None
     steps_per_epoch: int
     suggested: Choice | None
@@ -89,15 +97,16 @@ class Estimate:
         return cls(job, given, longest_sample(job), steps, steps_per_epoch, fastest(job))
 
     def write_json(self, path: Path) -> None:
-        suggested, cluster = self.suggested, self.job.cluster
+        suggested = self.suggested
+        cluster = self.job.cluster
         figures = self._figures(self.given) | {
             "longest_sample": self.longest,
             "steps": self.steps,
             "gpus": cluster.ranks,
             "gpu": cluster.card.name,
             "gpu_memory_gib": cluster.card.gib,
-            "suggested": suggested and self._with_size(suggested.changes),
-            "suggested_estimate": suggested and self._figures(suggested),
+            "suggested": self._with_size(suggested.changes) if suggested else None,
+            "suggested_estimate": self._figures(suggested) if suggested else None,
         }
         try:
             path.write_text(json.dumps(figures, indent=2) + "\n")
@@ -105,11 +114,17 @@ class Estimate:
             raise UserError(f"--json {path} cannot be written: {error.strerror}.") from None
 
     def lines(self) -> Iterator[str]:
-        yield from ("== The run ==", *self._describe_job(), "")
-        yield from ("== As given (estimates) ==", *self._describe_savers(self.given), *self._describe_memory())
+        yield "== The run =="
+        yield from self._describe_job()
+        yield "\n== As given (estimates) =="
+        yield from self._describe_savers(self.given)
+        yield from self._describe_memory()
         yield from self._describe_time(self.given)
-        yield f"The longest sample that would fit: {f'{self.longest:,} tokens' if self.longest else 'none'}."
-        yield from ("", "== The fastest layout that fits (estimates) ==", *self._describe_suggestion(), "")
+        longest = f"{self.longest:,} tokens" if self.longest else "none"
+        yield f"The longest sample that would fit: {longest}."
+        yield "\n== The fastest layout that fits (estimates) =="
+        yield from self._describe_suggestion()
+        yield ""
         yield from self._caveats()
 
     def _figures(self, choice: Choice) -> dict[str, object]:
@@ -137,7 +152,10 @@ class Estimate:
         return {"sequence_parallel_size": self.job.options.parallel.sequence_parallel_size, **changes}
 
     def _describe_job(self) -> Iterator[str]:
-        job, options, cluster, weights = self.job, self.job.options, self.job.cluster, self.job.model.weights
+        job = self.job
+        options = job.options
+        cluster = job.cluster
+        weights = job.model.weights
         yield f"{options.model.model_name_or_path}: {weights.total:,} weights, {weights.trained:,} of them trained."
         yield (
             f"{cluster.ranks} x {cluster.card.name} with {cluster.card.gib:.3g} GiB, "
@@ -156,13 +174,15 @@ class Estimate:
             yield f"Assumed for each step: {samples} of {options.data.cutoff_len:,} tokens{halves}."
 
     def _describe_savers(self, choice: Choice) -> Iterator[str]:
-        if savers := self._savers(choice):
+        savers = self._savers(choice)
+        if savers:
             yield f"To save memory, `train` turns on {' and '.join(as_yaml(savers))}."
 
     def _describe_memory(self) -> Iterator[str]:
-        memory, cluster = self.given.memory, self.job.cluster
+        memory = self.given.memory
+        cluster = self.job.cluster
         yield f"  {'GiB on each card':16}  at the peak   at most"
-        for kind, at_peak, most in zip(memory.peak._fields, memory.peak, memory.most, strict=True):
+        for kind, at_peak, most in zip(memory.peak._fields, memory.peak, memory.largest_by_kind, strict=True):
             yield f"  {kind:16}  {at_peak / GIB:>11.2f}  {most / GIB:>8.2f}"
         yield f"  {'in all':16}  {memory.peak.total / GIB:>11.2f}  (in {memory.peak_moment})"
         yield (
@@ -171,11 +191,12 @@ class Estimate:
         )
 
     def _host(self, memory: Memory) -> str:
+        """Return a sentence about host memory to append to a line, or nothing if little is needed."""
         if memory.host < GIB and memory.fits_host:
             return ""
         needed = memory.host / GIB
         usable = self.job.cluster.usable_host_bytes / GIB
-        purpose = "Loading" if memory.host == memory.engine.loading() else "Offloading"
+        purpose = "Loading" if memory.host == memory.engine.loading_bytes() else "Offloading"
         return f" {purpose} needs {needed:,.0f} GiB on a machine, and can have {usable:,.0f}."
 
     def _describe_time(self, choice: Choice) -> Iterator[str]:
@@ -185,10 +206,10 @@ class Estimate:
         yield f"A step takes {choice.seconds:,.2f} seconds{in_all}."
 
     def _describe_suggestion(self) -> Iterator[str]:
-        if not (choice := self.suggested):
+        choice = self.suggested
+        if not choice:
             length, changes = longest_reach(self.job)
-            remedies = ["more cards", *(" with ".join(as_yaml(method)) for method in other_methods(self.job))]
-            yield f"None fits. Use {', or '.join(remedies)}."
+            yield f"None fits. Use {beyond_layouts(self.job)}."
             if length:
                 yield from ("Or shorten the samples, with:", "", *as_yaml({**changes, "cutoff_len": length}))
             return
@@ -204,7 +225,7 @@ class Estimate:
     def _caveats(self) -> Iterator[str]:
         job = self.job
         yield "Memory is counted tensor by tensor, and was checked on the CPU. Times come from data sheets."
-        if job.uses_gpu and job.types.compute == WIDE:
+        if job.uses_gpu and job.types.compute == FLOAT32_BYTES:
             yield "This run computes in float32, which is slow on GPUs. Consider bf16: true."
         if job.finds_budget:
             yield "From its third step the run also fills free memory, to recompute less."

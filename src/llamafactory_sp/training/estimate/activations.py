@@ -6,50 +6,56 @@ from typing import NamedTuple
 from llamafactory_sp.models.head import CHUNK_TOKENS, FUSED_CHUNK_TOKENS
 from llamafactory_sp.models.memory.activation_budget import Footprint
 from llamafactory_sp.models.memory.kept_products import Product
-from llamafactory_sp.training.estimate.job import WIDE, Job
+from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Job
+from llamafactory_sp.training.estimate.layers import Layer
 from llamafactory_sp.training.estimate.mixers import MixerBytes
 from llamafactory_sp.training.estimate.mlps import MlpBytes
-from llamafactory_sp.training.estimate.skeleton import Layer, Skeleton
+from llamafactory_sp.training.estimate.skeleton import Skeleton
 from llamafactory_sp.training.estimate.tensor_sizes import Moment, TensorSizes
 from llamafactory_sp.training.estimate.usage import Usage
 from llamafactory_sp.training.estimate.workload import Load
 
 _INDEX_BYTES = 64
-"""For each token of a shard: its id, its position, its target and the like."""
+"""The bytes for each token of a shard that hold its id, its position, its target and the like."""
 
 
 class LayerBytes(NamedTuple):
+    """The activations of one layer."""
+
     checkpoint: float
+    """What it keeps under activation checkpointing."""
     whole: float
     """All that it saves for the backward pass, with its input."""
     copies: float
     """The copies of weights that it saves beside that."""
     products: tuple[Product, ...]
-    """Those whose results the activation budget may keep."""
+    """The products whose results the activation budget may keep."""
     forward: Usage
     """The peak of its forward pass under a checkpoint."""
     backward: tuple[Moment, ...]
     """The moments at which the peak of its backward pass can lie."""
 
     def footprint(self, *, is_offloaded: bool) -> Footprint:
-        return Footprint(int(self.whole + self.copies), 0 if is_offloaded else int(self.checkpoint), self.products)
+        checkpoint_on_card = 0 if is_offloaded else int(self.checkpoint)
+        return Footprint(int(self.whole + self.copies), checkpoint_on_card, self.products)
 
 
 class Activations:
+    """The activations of one micro-batch on the fullest rank, in bytes."""
+
     def __init__(self, job: Job, load: Load) -> None:
         self._job = job
         self._load = load
         self._sizes = TensorSizes(job, load)
         self.mixers = MixerBytes(job, load, self._sizes)
         self._mlps = MlpBytes(job, load, self._sizes)
-        self.stream = self._sizes.hidden_state
+        self.hidden_state = self._sizes.hidden_state
 
     def positions(self) -> float:
         """Return the bytes of the rotary tables, and of the shard's own indices."""
-        kinds = {
-            (layer.attention.head_dim, layer.attention.window) for layer in self._job.model.layers if layer.attention
-        }
-        tables = sum(2 * width * self._sizes.stream for width, _ in kinds)
+        attentions = [layer.attention for layer in self._job.model.layers if layer.attention]
+        kinds = {(attention.head_dim, attention.window) for attention in attentions}
+        tables = sum(2 * head_dim * self._sizes.residual for head_dim, _ in kinds)  # cosines and sines
         return self._load.tokens * (tables + _INDEX_BYTES)
 
     def without_gradients(self, model: Skeleton) -> Usage:
@@ -58,75 +64,90 @@ class Activations:
         return Usage(activations=hidden_states + max(map(self._mlps.in_forward, set(model.layers))))
 
     def of_layer(self, layer: Layer) -> LayerBytes:
-        job, sizes, stream = self._job, self._sizes, self.stream
-        norm = self._load.tokens * sizes.norm(job.model.hidden, sizes.stream, is_trained=layer.trains_norms)
+        job = self._job
+        sizes = self._sizes
+        norm = self._saved_by_norm(is_trained=layer.trains_norms)
         # A stock norm saves a float32 copy of its input, which the checkpoint holds all the same.
-        own_input = 0 if job.is_fused or sizes.stream == WIDE else stream
+        own_input = 0 if job.is_fused or sizes.residual == FLOAT32_BYTES else self.hidden_state
         mixer_norms = max(layer.norms // 2, 1) if layer.mixer else 0
-        mixer = own_input + mixer_norms * norm + self.mixers.saved(layer)
-        before_mlp = mixer + (layer.norms - mixer_norms) * norm
-        copies = self._weight_copies(layer)
-
-        def moments() -> Iterator[Moment]:
-            """Each holds the gradient of the layer's output too."""
-            dequantised = Usage(weights=layer.weights.largest * sizes.compute * bool(job.model.quantised_bytes))
-            for moment in self._mlps.backward(layer):
-                yield moment.plus(dequantised, Usage(copies, activations=before_mlp + stream))
-            of_mlp = layer.weights.trained - layer.trained_in_mixer
-            in_norm = before_mlp + 2 * stream + sizes.norm_backward
-            yield Moment("second norm", Usage(activations=in_norm), of_mlp)
-            mixer_copies = layer.trained_in_mixer * sizes.compute * sizes.saves_weight_copies
-            for moment in self.mixers.backward(layer):
-                yield moment._replace(gradients=of_mlp).plus(Usage(mixer_copies, activations=mixer + stream))
+        up_to_mixer = own_input + mixer_norms * norm + self.mixers.saved(layer)
+        before_mlp = up_to_mixer + (layer.norms - mixer_norms) * norm
 
         results = self.mixers.attention_results(layer)
+        kept_results = results if job.options.parallel.keep_attention_results else 0
         return LayerBytes(
-            checkpoint=stream + results * job.options.parallel.keep_attention_results,
+            checkpoint=self.hidden_state + kept_results,
             whole=before_mlp + self._mlps.saved(layer),
-            copies=copies,
+            copies=self._weight_copies(layer),
             products=self._products(layer),
-            forward=Usage(activations=3 * stream + results + self._mlps.in_forward(layer)),
-            backward=tuple(moments()),
+            forward=Usage(activations=3 * self.hidden_state + results + self._mlps.in_forward(layer)),
+            backward=tuple(self._backward(layer, up_to_mixer, before_mlp)),
         )
 
     def of_head(self) -> tuple[Usage, Usage]:
-        """Return what is held while it sweeps over its chunks, and in the backward pass of the norm before it."""
-        job, model, sizes = self._job, self._job.model, self._sizes
-        values = model.vocabulary * model.hidden
-        is_trained = model.head.trained >= values
-        norm = self._load.tokens * sizes.norm(model.hidden, sizes.stream, is_trained=model.layers[-1].trains_norms)
+        """Return what is held while the head runs over its chunks, and in the backward pass of the norm before it."""
+        model = self._job.model
+        sizes = self._sizes
+        saved = self._saved_by_norm(is_trained=model.layers[-1].trains_norms) + self.hidden_state
         # The labelled tokens' hidden states, their gradient in float32, and any cast to the compute type.
-        inputs = self._load.labelled * model.hidden * (sizes.stream + WIDE + sizes.compute * sizes.casts_stream)
-        sweeping = Usage(
-            weights=values * sizes.compute * (is_trained and job.types.has_autocast_copies),
-            gradients=values * WIDE * is_trained,
-            activations=norm + self.stream,
-            head=inputs + self._logits(is_trained=is_trained) * model.vocabulary,
-        )
-        return sweeping, Usage(activations=norm + self.stream + sizes.norm_backward)
+        input_bytes = sizes.residual + FLOAT32_BYTES
+        if sizes.casts_residual:
+            input_bytes += sizes.compute
+        inputs = self._load.labelled * model.hidden * input_bytes
+        in_head = Usage(activations=saved, head=inputs + self._logits() * model.vocabulary)
+        if model.trains_head:
+            weight_copy = model.head_values * sizes.compute if self._job.types.has_autocast_copies else 0
+            in_head = in_head.plus(Usage(weights=weight_copy, gradients=model.head_values * FLOAT32_BYTES))
+        return in_head, Usage(activations=saved + sizes.norm_backward)
 
-    def _logits(self, *, is_trained: bool) -> float:
+    def _saved_by_norm(self, *, is_trained: bool) -> float:
+        sizes = self._sizes
+        return self._load.tokens * sizes.saved_by_norm(self._job.model.hidden, sizes.residual, is_trained=is_trained)
+
+    def _backward(self, layer: Layer, up_to_mixer: float, before_mlp: float) -> Iterator[Moment]:
+        """Yield the moments of a layer's backward pass, given the bytes saved up to its mixer's end and its MLP."""
+        sizes = self._sizes
+        grad_output = self.hidden_state
+        weights = self._weight_copies(layer)
+        if self._job.model.quantised_bytes:  # one matrix at a time is dequantised
+            weights += layer.weights.largest * sizes.compute
+        for moment in self._mlps.backward(layer):
+            yield moment.plus(Usage(weights=weights, activations=before_mlp + grad_output))
+
+        mlp_gradients = layer.weights.trained - layer.trained_in_mixer
+        in_norm = before_mlp + 2 * grad_output + sizes.norm_backward
+        yield Moment("second norm", Usage(activations=in_norm), mlp_gradients)
+
+        mixer_copies = layer.trained_in_mixer * sizes.compute if sizes.saves_weight_copies else 0
+        around_mixer = Usage(weights=mixer_copies, activations=up_to_mixer + grad_output)
+        for moment in self.mixers.backward(layer):
+            yield Moment(moment.name, moment.usage.plus(around_mixer), mlp_gradients)
+
+    def _logits(self) -> float:
         """Return the bytes for each entry of the vocabulary."""
-        job, size, labelled = self._job, self._sizes.compute, self._load.labelled
+        job = self._job
+        size = self._sizes.compute
+        labelled = self._load.labelled
         if not job.is_shardable:
-            return self._load.tokens * (size + 3 * WIDE)
+            return self._load.tokens * (size + 3 * FLOAT32_BYTES)
         if not job.model.has_plain_head:
-            return min(labelled, CHUNK_TOKENS) * 3 * WIDE
-        if size == WIDE:
+            return min(labelled, CHUNK_TOKENS) * 3 * FLOAT32_BYTES
+        if size == FLOAT32_BYTES:
             return min(labelled, CHUNK_TOKENS) * size
         chunk = min(labelled, FUSED_CHUNK_TOKENS if job.is_fused else CHUNK_TOKENS)
-        upcast_logits = 0 if job.is_fused else chunk * WIDE
+        upcast_logits = 0 if job.is_fused else chunk * FLOAT32_BYTES
         # Only the fused head on a GPU adds its product straight into the weight's gradient. The CPU upcasts it first.
-        has_product = is_trained and not (job.is_fused and job.uses_gpu)
-        product = job.model.hidden * (size + WIDE * (not job.uses_gpu)) * has_product
+        product = 0
+        if job.model.trains_head and not (job.is_fused and job.uses_gpu):
+            product = job.model.hidden * (size if job.uses_gpu else size + FLOAT32_BYTES)
         return chunk * size + max(upcast_logits, product)
 
     def _weight_copies(self, layer: Layer) -> float:
         """Stock products save autocast's copy of their weight, and PEFT adapts experts by a merged copy."""
-        copies = layer.weights.trained * self._sizes.saves_weight_copies
+        values = layer.weights.trained if self._sizes.saves_weight_copies else 0
         if layer.experts and layer.experts.is_adapted:
-            copies += layer.experts.weights.frozen
-        return copies * self._sizes.compute
+            values += layer.experts.weights.frozen
+        return values * self._sizes.compute
 
     def _products(self, layer: Layer) -> tuple[Product, ...]:
         job = self._job

@@ -1,4 +1,4 @@
-"""Fitting a run into its cards before the weights load: turning savers on, or refusing what cannot fit."""
+"""Fit a run into its cards before the weights load: turn savers on, or refuse what cannot fit."""
 
 import logging
 from collections.abc import Iterator
@@ -30,6 +30,8 @@ _STEPS_LOOKED_AHEAD = 10_000
 
 
 class Fitted(NamedTuple):
+    """A run's options and layout, with the savers that it needs."""
+
     options: Options
     layout: Layout
     job: Job | None
@@ -59,11 +61,13 @@ def fit_into_memory(options: Options, layout: Layout, data: PreparedData, resume
     if not savers:
         return Fitted(options, layout, job)
     options = with_changes(options, savers)
-    return Fitted(options, with_savers(layout, options), job and job.changed(savers))
+    if job:
+        job = job.changed(savers)
+    return Fitted(options, with_savers(layout, options), job)
 
 
 def job_of_run(options: Options, layout: Layout, data: PreparedData, cluster: Cluster) -> Job | None:
-    """Describe a run for the estimates, or return None if its model cannot be. No rank needs another for this."""
+    """Describe a run for the estimates, or return None if that fails. It makes no collective call."""
     workload = PackedData(data.train, layout.builder) if isinstance(data.train, Packs) else EqualSamples.under(options)
     if layout.description.tokenisation.vision is None:  # nothing will run the tower
         options = with_changes(options, {"freeze_vision_tower": True, "freeze_multi_modal_projector": True})
@@ -79,19 +83,28 @@ def job_of_run(options: Options, layout: Layout, data: PreparedData, cluster: Cl
 
 def suggestion(job: Job) -> Iterator[str]:
     """Yield lines that say how a job that does not fit could be run."""
-    if choice := fastest(job):
+    choice = fastest(job)
+    if choice:
         yield f"The fastest layout that should fit, at {choice.memory.peak.total / GIB:,.1f} GiB, has:"
         yield from (f"  {line}" for line in as_yaml(choice.changes))
         return
-    remedies = ["more cards", *(" with ".join(as_yaml(changes)) for changes in other_methods(job))]
-    yield f"No layout should fit on these cards. Use {', or '.join(remedies)}."
+    yield f"No layout should fit on these cards. Use {beyond_layouts(job)}."
     length, changes = longest_reach(job)
     if length:
         yield "Or shorten the samples, with:"
         yield from (f"  {line}" for line in as_yaml({**changes, "cutoff_len": length}))
 
 
+def beyond_layouts(job: Job) -> str:
+    """Name what would help a job for which no layout fits."""
+    remedies = ["more cards"]
+    for changes in other_methods(job):
+        remedies.append(" with ".join(as_yaml(changes)))
+    return ", or ".join(remedies)
+
+
 def _decide(job: Job, certain_load: Load) -> Changes:
+    """Return the savers to turn on. Refuse a run that is sure not to fit, and warn about one that may not."""
     savers = automatic_savers(job)
     memory = Memory(job.changed(savers))
     samples = "its longest packs" if isinstance(job.workload, PackedData) else "samples of cutoff_len"
@@ -103,7 +116,10 @@ def _decide(job: Job, certain_load: Load) -> Changes:
     if savers:
         logger.info(
             "Memory: turned on %s, which lowers the estimated peak for %s from %.1f to %.1f GiB and changes no result.",
-            *(" and ".join(as_yaml(savers)), samples, Memory(job).peak.total / GIB, memory.peak.total / GIB),
+            " and ".join(as_yaml(savers)),
+            samples,
+            Memory(job).peak.total / GIB,
+            memory.peak.total / GIB,
         )
     if excess:
         finding = f"This run may not fit: for {samples} it needs {excess}."

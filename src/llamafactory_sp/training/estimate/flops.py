@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from llamafactory_sp.training.estimate.skeleton import Layer, Skeleton
+from llamafactory_sp.training.estimate.layers import Layer
+from llamafactory_sp.training.estimate.skeleton import Skeleton
 from llamafactory_sp.training.estimate.tower import Tower
 from llamafactory_sp.training.estimate.workload import Load
 
@@ -10,9 +11,8 @@ from llamafactory_sp.training.estimate.workload import Load
 def model_flops(model: Skeleton, load: Load) -> float:
     """Return one rank's share of the forward and the backward pass. Padding and recomputation do not count."""
     flops = sum(count * _of_layer(layer, load) for layer, count in Counter(model.layers).items())
-    head = model.vocabulary * model.hidden
-    head_passes = 2 + (model.head.trained >= head)
-    flops += 2 * head * head_passes * load.labelled
+    head_passes = 3 if model.trains_head else 2
+    flops += 2 * model.head_values * head_passes * load.labelled
     if model.tower:
         flops += _of_tower(model.tower, load)
     return flops
@@ -20,12 +20,12 @@ def model_flops(model: Skeleton, load: Load) -> float:
 
 def _of_layer(layer: Layer, load: Load) -> float:
     # The backward pass takes one product for the input's gradient, and one more for that of a trained weight.
-    passes = 1 + layer.has_backward
+    passes = layer.passes
     multiplications: float = sum(projection.multiplications(passes) for projection in (*layer.mixer, *layer.mlp))
     if layer.experts:
         multiplications += layer.experts.multiplications(passes)
     # Both factors of these products need a gradient.
-    mixing_passes = 1 + 2 * layer.has_backward
+    mixing_passes = 3 if layer.has_backward else 1
     multiplications += mixing_passes * layer.state_multiplications
     flops = 2 * multiplications * load.real_tokens
     if layer.attention:
@@ -34,8 +34,9 @@ def _of_layer(layer: Layer, load: Load) -> float:
 
 
 def _of_tower(tower: Tower, load: Load) -> float:
-    trained_share = tower.layers.trained / max(tower.layers.total, 1)
-    flops = (1 + tower.is_trained + trained_share) * tower.layer_flops(load.images)
-    flops += (1 + 2 * tower.is_trained) * tower.attention_flops(load.images)
-    projector_passes = 1 + tower.is_trained + (tower.projector.trained > 0)
+    passes = 2 if tower.is_trained else 1
+    attention_passes = 3 if tower.is_trained else 1
+    projector_passes = passes + 1 if tower.projector.trained else passes
+    flops = (passes + tower.trained_share) * tower.layer_flops(load.images)
+    flops += attention_passes * tower.attention_flops(load.images)
     return flops + projector_passes * tower.projector_flops(load.images)

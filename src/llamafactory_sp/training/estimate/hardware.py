@@ -14,7 +14,7 @@ from llamafactory_sp.distributed.world import World
 
 GIB = 2**30
 USABLE_SHARE = 0.9
-"""Of a card's memory, for tensors. The rest is for CUDA's context, NCCL's buffers and fragmentation."""
+"""The share of a card that tensors can have. The rest is for CUDA's context, NCCL's buffers and fragmentation."""
 _LINK_EFFICIENCY = 0.7
 _MEMORY_EFFICIENCY = 0.8
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -25,15 +25,16 @@ class Card(NamedTuple):
     name: str
     gib: float
     tflops: float
-    """The data sheet's, for dense 16-bit products."""
+    """The data sheet's peak for dense 16-bit products."""
     float32_tflops: float
     memory_speed: float
-    """GB/s, by the data sheet."""
+    """The data sheet's memory bandwidth, in GB/s."""
     link: float
-    """GB/s to the other cards of a machine, in one direction."""
+    """The GB/s to the other cards of a machine, in one direction."""
     host_link: float
+    """The GB/s to the host, in one direction."""
     attention_share: float = 0.55
-    """Of `tflops`, for the best attention kernel that comes with torch."""
+    """The share of `tflops` that the best attention kernel of torch reaches."""
     flash2_share: float = 0.55
     """The same for FlashAttention 2, which predates Hopper."""
 
@@ -44,7 +45,7 @@ class Card(NamedTuple):
 
 
 CPU = Card("cpu", 0, 0.09, 0.09, 10, 2, 10)
-"""One core for each rank."""
+"""A rank on the CPU, with one core."""
 CARDS = {
     card.name: card
     for card in (
@@ -71,9 +72,11 @@ DEFAULT_CARD = CARDS["h100"]
 
 
 def card_named(name: str) -> Card | None:
-    """By our name, or one that holds it, such as `NVIDIA H100 80GB HBM3`."""
+    """Find a card by our name for it, or by a name that holds ours, such as `NVIDIA H100 80GB HBM3`."""
     given = name.lower().replace("-", " ").replace("_", " ").split()
-    words = {spelling for word in given for spelling in (word, f"rtx{word}", f"{word}b")}  # 4090 and 40g
+    words = set()
+    for word in given:
+        words |= {word, f"rtx{word}", f"{word}b"}  # so that 4090 finds rtx4090, and 40g finds 40gb
     found = [card for card in CARDS.values() if set(card.name.split("-")) <= words]
     return max(found, key=lambda card: len(card.name), default=None)
 
@@ -98,7 +101,7 @@ def host_bytes() -> int:
 
 
 def _memory_limit_files() -> Iterator[Path]:
-    """Yield those of this process's cgroup and of all above it, in both versions of cgroups."""
+    """Yield the memory limits' files of this process's cgroup and of all above it, in both versions of cgroups."""
     try:
         lines = _OWN_CGROUPS.read_text().splitlines()
     except OSError:
@@ -119,9 +122,9 @@ class Cluster:
     ranks: int
     ranks_per_machine: int = 8
     network: float = 400
-    """Gbit/s between machines, for each card."""
+    """The Gbit/s between machines, for each card."""
     host_gib: float = 2048
-    """Of each machine."""
+    """The host memory of each machine."""
 
     @classmethod
     def here(cls, world: World) -> Self:
@@ -134,7 +137,8 @@ class Cluster:
     def weakest(cls, views: Sequence[Self]) -> Self:
         """Join the ranks' views: the smallest card, in the machine with the least host memory for each rank."""
         card = min((view.card for view in views), key=lambda card: card.gib)
-        return replace(min(views, key=lambda view: view.host_gib / view.local_ranks), card=card)
+        machine = min(views, key=lambda view: view.host_gib / view.local_ranks)
+        return replace(machine, card=card)
 
     @property
     def local_ranks(self) -> int:
@@ -146,21 +150,27 @@ class Cluster:
 
     @property
     def usable_host_bytes(self) -> float:
-        """For each machine."""
+        """The host memory that tensors can have on each machine."""
         return USABLE_SHARE * self.host_gib * GIB
 
     def bandwidth(self, span: int, *, uses_all_ports: bool = False) -> float:
-        """Bytes a second among `span` consecutive ranks. Collectives spread over all of a machine's network ports."""
-        inside, between = self.card.link, self.network / 8 * (self.local_ranks if uses_all_ports else 1)
-        stays_inside = span == 1 or self.local_ranks % span == 0 or self.ranks == self.local_ranks
-        return _LINK_EFFICIENCY * 1e9 * (inside if stays_inside else min(inside, between))
+        """Return the bytes a second among `span` consecutive ranks.
+
+        Collectives spread over all of a machine's network ports, where a ring uses one.
+        """
+        gigabytes = self.card.link
+        stays_in_machine = self.local_ranks % span == 0 or self.ranks == self.local_ranks
+        if not stays_in_machine:
+            ports = self.local_ranks if uses_all_ports else 1
+            gigabytes = min(gigabytes, ports * self.network / 8)
+        return _LINK_EFFICIENCY * 1e9 * gigabytes
 
     @property
     def memory_bandwidth(self) -> float:
-        """Bytes a second within a card."""
+        """The bytes a second within a card."""
         return _MEMORY_EFFICIENCY * 1e9 * self.card.memory_speed
 
     @property
     def host_bandwidth(self) -> float:
-        """Cards usually share a PCIe switch in pairs."""
+        """The bytes a second between a card and the host. Cards usually share a PCIe switch in pairs."""
         return _LINK_EFFICIENCY * 1e9 * self.card.host_link / min(self.local_ranks, 2)

@@ -1,6 +1,7 @@
-"""What is estimated: options, a model, its data and a cluster."""
+"""A job is what gets estimated: the options, a model, its data and a cluster."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,20 +16,21 @@ from llamafactory_sp.models.loading.pretrained import load_config
 from llamafactory_sp.models.memory.tiled_mlp import GPU_TILE_TOKENS, TILE_TOKENS
 from llamafactory_sp.training.engines.deepspeed import read_deepspeed_config
 from llamafactory_sp.training.estimate.hardware import CPU, Card, Cluster
-from llamafactory_sp.training.estimate.skeleton import Attention, Skeleton, skeleton_of
+from llamafactory_sp.training.estimate.layers import Attention
+from llamafactory_sp.training.estimate.skeleton import Skeleton, skeleton_of
 from llamafactory_sp.training.estimate.workload import Batching, Load, Workload
 from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.setup.fast_path import can_find_budget
 from llamafactory_sp.training.stages import STAGES
 
-WIDE = 4
-_WIDEST_FLASH_HEAD = 256
+FLOAT32_BYTES = 4
+_MAX_FLASH_HEAD_DIM = 256
 Changes = Mapping[str, object]
 """Options by name, as a config would hold them."""
 
 
 def as_yaml(changes: Changes) -> list[str]:
-    """One line for each option."""
+    """Return the changes as the lines of a config."""
     return [f"{name}: {value if isinstance(value, str) else json.dumps(value)}" for name, value in changes.items()]
 
 
@@ -44,14 +46,20 @@ def with_changes(options: Options, changes: Changes) -> Options:
 
 
 class Types(NamedTuple):
-    """Bytes a value."""
+    """The bytes of one value, in each of a run's dtypes."""
 
     compute: int
     trained: int
+    """The bytes of a trained weight as it loads."""
     frozen: int
-    """These two are the weights as they load."""
+    """The bytes of a frozen weight as it loads."""
     has_autocast_copies: bool
-    """Whether weights reach the layers as they loaded, and each product narrows its inputs."""
+    """Whether weights reach the layers in float32, so that each product downcasts its inputs."""
+
+    @property
+    def gradient(self) -> int:
+        """The bytes of a weight's gradient as autograd gives it."""
+        return self.trained if self.has_autocast_copies else self.compute
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,28 +81,34 @@ class Job:
         reference = None
         if STAGES[options.run.stage].takes_pairs and options.preference.needs_reference:
             name = options.preference.ref_model
-            reference = _other_model(name, options) if name else model
+            reference = _reference_model(name, options) if name else model
         return cls(
             options=options, model=model, workload=workload, cluster=cluster, support=support, reference=reference
         )
 
     def changed(self, changes: Changes) -> Self:
+        """Return the job with other options. The model is not built again, so they must not change its weights."""
         return replace(self, options=with_changes(self.options, changes))
 
     def peak_flops(self, card: Card) -> float:
         """Return the data sheet's operations a second in the compute type."""
-        if self.types.compute != WIDE:
+        if self.types.compute != FLOAT32_BYTES:
             return 1e12 * card.tflops
-        return 1e12 * (card.tflops / 2 if self.options.trainer.tf32 else card.float32_tflops)
+        if self.options.trainer.tf32:
+            return 1e12 * card.tflops / 2
+        return 1e12 * card.float32_tflops
 
     @property
     def holds_reference(self) -> bool:
         """Whether a second model stays on the cards. Only a stream needs that, and LoRA is mostly its own reference."""
         options = self.options
-        is_second_model = bool(options.preference.ref_model) or options.run.finetuning_type != "lora"
-        shards_weights = options.trainer.fsdp or (self.deepspeed or {}).get("zero_optimization", {}).get("stage") == 3
-        is_second_model |= bool(options.lora.continued_adapter and shards_weights)
-        return self.reference is not None and options.data.streaming and is_second_model
+        if self.reference is None or not options.data.streaming:
+            return False
+        if options.preference.ref_model or options.run.finetuning_type != "lora":
+            return True
+        is_zero3 = self.deepspeed and self.deepspeed.get("zero_optimization", {}).get("stage") == 3
+        shards_weights = options.trainer.fsdp or is_zero3
+        return bool(options.lora.continued_adapter and shards_weights)
 
     @property
     def is_shardable(self) -> bool:
@@ -119,19 +133,24 @@ class Job:
 
     @cached_property
     def types(self) -> Types:
-        """As `assemble_model` chooses them."""
-        options, dtype = self.options, compute_dtype(self.options)
-        narrow, method = dtype.itemsize, options.run.finetuning_type
-        trained = narrow if options.run.pure_bf16 or self.deepspeed else WIDE
-        frozen = narrow if method == "lora" or (method == "freeze" and self.model.config.dtype == dtype) else trained
-        return Types(narrow, trained, frozen, has_autocast_copies=trained != narrow and not options.trainer.fsdp)
+        """The dtypes as `assemble_model` chooses them."""
+        options = self.options
+        dtype = compute_dtype(options)
+        compute = dtype.itemsize
+        trained = compute if options.run.pure_bf16 or self.deepspeed else FLOAT32_BYTES
+        method = options.run.finetuning_type
+        freezes_in_compute_dtype = method == "lora" or (method == "freeze" and self.model.config.dtype == dtype)
+        frozen = compute if freezes_in_compute_dtype else trained
+        return Types(compute, trained, frozen, has_autocast_copies=trained != compute and not options.trainer.fsdp)
 
     @cached_property
     def batching(self) -> Batching:
-        trainer, parallel = self.options.trainer, self.options.parallel
-        sizes = trainer.per_device_train_batch_size, trainer.gradient_accumulation_steps
-        groups = self.cluster.ranks // parallel.sequence_parallel_size
-        return Batching(planner_for(self.model.config, parallel), *sizes, groups)
+        return Batching(
+            planner=planner_for(self.model.config, self.options.parallel),
+            batch_size=self.options.trainer.per_device_train_batch_size,
+            accumulation=self.options.trainer.gradient_accumulation_steps,
+            groups=self.cluster.ranks // self.options.parallel.sequence_parallel_size,
+        )
 
     @property
     def packs_per_step(self) -> int:
@@ -151,18 +170,19 @@ class Job:
             return 0
         if not attention.window:
             return self.ring_size - 1
-        chunks_reached = -(-2 * attention.window // (self.ulysses_size * load.ring_tokens))
+        chunks_reached = math.ceil(2 * attention.window / (self.ulysses_size * load.ring_tokens))
         return min(self.ring_size - 1, 2 * chunks_reached)
 
     def repeats_kv_heads(self, attention: Attention) -> bool:
-        """Whether torch's memory-efficient kernel runs, which alone takes wide heads and float32 on a GPU."""
-        return self.uses_gpu and (attention.head_dim > _WIDEST_FLASH_HEAD or self.types.compute == WIDE)
+        """Whether torch's memory-efficient kernel runs, which alone takes large heads and float32 on a GPU."""
+        return self.uses_gpu and (attention.head_dim > _MAX_FLASH_HEAD_DIM or self.types.compute == FLOAT32_BYTES)
 
     def tiles(self, tokens: int) -> int:
         """Return in how many tiles an MLP takes a shard."""
         if not self.options.model.tiled_mlp:
             return 1
-        return max(-(-tokens // (GPU_TILE_TOKENS if self.uses_gpu else TILE_TOKENS)), 1)
+        tile_tokens = GPU_TILE_TOKENS if self.uses_gpu else TILE_TOKENS
+        return max(math.ceil(tokens / tile_tokens), 1)
 
     @property
     def uses_autocast(self) -> bool:
@@ -171,14 +191,16 @@ class Job:
 
     @property
     def checkpoints(self) -> bool:
+        """Whether activation checkpointing is on."""
         return (
             bool(self.options.trainer.activation_checkpointing) or not self.options.model.disable_gradient_checkpointing
         )
 
     @property
     def finds_budget(self) -> bool:
-        is_open = self.uses_gpu and self.is_shardable and self.options.model.activation_budget_gib is None
-        return is_open and self.checkpoints and can_find_budget(self.options, self.model.config)
+        """Whether the run measures its free memory, and takes that as its activation budget."""
+        is_left_to_run = self.uses_gpu and self.is_shardable and self.options.model.activation_budget_gib is None
+        return is_left_to_run and self.checkpoints and can_find_budget(self.options, self.model.config)
 
     @property
     def checkpointing_settings(self) -> Mapping[str, Any]:
@@ -190,7 +212,7 @@ class Job:
         return self.uses_gpu and bool(self.options.model.use_unsloth_gc or self.checkpointing_settings.get("offload"))
 
 
-def _other_model(name: str, options: Options) -> Skeleton:
+def _reference_model(name: str, options: Options) -> Skeleton:
     model = replace(options.model, model_name_or_path=name, model_revision="main")
     config = load_config(model, (), options.data.cutoff_len)
     return skeleton_of(config, replace(options, model=model, lora=LoraOptions()), is_frozen=True)

@@ -1,4 +1,4 @@
-"""A step's peak: the largest of the moments at which it can lie."""
+"""Estimate a step's peak memory, as the largest usage among the moments at which the peak can lie."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -6,10 +6,11 @@ from itertools import accumulate
 
 from llamafactory_sp.models.memory.activation_budget import Footprint, Keeping, choose_keeping
 from llamafactory_sp.training.estimate.activations import Activations, LayerBytes
-from llamafactory_sp.training.estimate.engines import Place, engine_model
+from llamafactory_sp.training.estimate.engines import engine_model
+from llamafactory_sp.training.estimate.engines.ddp import Position
 from llamafactory_sp.training.estimate.hardware import GIB
-from llamafactory_sp.training.estimate.job import WIDE, Job
-from llamafactory_sp.training.estimate.skeleton import Layer
+from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Job
+from llamafactory_sp.training.estimate.layers import Layer
 from llamafactory_sp.training.estimate.tower_bytes import TowerBytes
 from llamafactory_sp.training.estimate.usage import Usage
 from llamafactory_sp.training.estimate.weights import Weights
@@ -19,32 +20,40 @@ _NOTHING = Weights()
 
 
 class Memory:
-    """Of the fullest card. A budget that the run finds for itself takes only what is free, and so is left out."""
+    """The memory of the fullest card.
+
+    An activation budget that the run finds for itself takes only what is free, and so is left out.
+    """
 
     def __init__(self, job: Job, load: Load | None = None) -> None:
-        self.job, self.engine = job, engine_model(job)
+        self.job = job
+        self.engine = engine_model(job)
         load = load or job.workload.fullest(job.batching)
         self._activations = Activations(job, load)
         self._tower = TowerBytes(job, load)
-        self._kinds = set(job.model.layers)
-        of_kind = {layer: self._activations.of_layer(layer) for layer in self._kinds}
-        self._last_forward = of_kind[job.model.layers[-1]].forward
-        self._layers = [of_kind[layer] if layer.has_backward else None for layer in job.model.layers]
+        self._distinct_layers = set(job.model.layers)
+        bytes_of = {layer: self._activations.of_layer(layer) for layer in self._distinct_layers}
+        self._last_forward = bytes_of[job.model.layers[-1]].forward
+        self._layer_bytes = [bytes_of[layer] if layer.has_backward else None for layer in job.model.layers]
 
     @cached_property
     def moments(self) -> dict[str, Usage]:
-        resting = self.engine.resting()
+        """The usage at each moment, by a name that `plan` prints."""
+        persistent = self.engine.persistent()
         if not self.job.uses_gpu:
-            resting = resting.plus(self.engine.on_host())
-        moments = {"the start": self.engine.starting()}
-        if reference := self.job.reference:
-            weights = Usage(weights=self.engine.holding_frozen(reference.weights))
+            persistent = persistent.plus(self.engine.on_host())
+        moments = {"the start": self.engine.at_start()}
+        reference = self.job.reference
+        if reference:
+            weights = Usage(weights=self.engine.frozen_model_bytes(reference.weights))
             if self.job.holds_reference:
                 moments["the start"] = moments["the start"].plus(weights)
-                resting = resting.plus(weights)
-            elif self.job.options.preference.ref_model:  # it has left when the trained model loads
+                persistent = persistent.plus(weights)
+            elif self.job.options.preference.ref_model:  # it is freed before the trained model loads
                 moments["the reference model's pass"] = weights.plus(self._activations.without_gradients(reference))
-        return moments | {name: resting.plus(usage) for name, usage in self._moments()}
+        for name, usage in self._in_step():
+            moments[name] = persistent.plus(usage)
+        return moments
 
     @cached_property
     def peak_moment(self) -> str:
@@ -55,8 +64,8 @@ class Memory:
         return self.moments[self.peak_moment]
 
     @property
-    def most(self) -> Usage:
-        """Of each kind, at any moment."""
+    def largest_by_kind(self) -> Usage:
+        """The largest usage of each kind, at whichever moment that is."""
         return Usage._make(map(max, *self.moments.values()))
 
     @property
@@ -71,7 +80,7 @@ class Memory:
     @property
     def host(self) -> float:
         """The most bytes on one host: what is offloaded, or what loading the weights takes before that."""
-        return max(self.offloaded, self.engine.loading()) if self.job.uses_gpu else 0
+        return max(self.offloaded, self.engine.loading_bytes()) if self.job.uses_gpu else 0
 
     @property
     def fits_host(self) -> bool:
@@ -83,122 +92,162 @@ class Memory:
 
     @property
     def checkpointed(self) -> float:
-        return sum(layer.checkpoint for layer in self._layers if layer)
+        """The bytes of all layers' checkpoints."""
+        return sum(layer.checkpoint for layer in self._layer_bytes if layer)
 
     def keeping(self, budget: float) -> list[Keeping]:
         """Return what each layer keeps, as the run would choose it under this activation budget."""
         job = self.job
-        every = job.checkpointing_settings.get("every_n_layers", 1)
-        chosen = [Keeping()] * len(self._layers)
-        if budget > 0 and job.checkpoints and job.is_shardable:
-            is_offloaded = job.offloads_checkpoints
-            footprints = [one.footprint(is_offloaded=is_offloaded) if one else Footprint(0, 0) for one in self._layers]
+        if not job.checkpoints:
+            return [Keeping(is_whole=True)] * len(self._layer_bytes)
+        chosen = [Keeping()] * len(self._layer_bytes)
+        if budget > 0 and job.is_shardable:
+            footprints = [
+                layer.footprint(is_offloaded=job.offloads_checkpoints) if layer else Footprint(0, 0)
+                for layer in self._layer_bytes
+            ]
             chosen = choose_keeping(footprints, budget)
-        whole = Keeping(is_whole=True)
-        return [whole if not job.checkpoints or number % every else own for number, own in enumerate(chosen)]
+        every = job.checkpointing_settings.get("every_n_layers", 1)
+        return [kept if index % every == 0 else Keeping(is_whole=True) for index, kept in enumerate(chosen)]
 
-    def kept_multiplications(self, number: int, keeping: Keeping) -> float:
-        """Return the multiplications that a layer's kept products spare."""
-        layer = self._layers[number]
-        products = [layer.products[place] for place in keeping.products] if layer else []
+    def kept_multiplications(self, index: int, keeping: Keeping) -> float:
+        """Return the multiplications that a layer's kept products save in its recomputation."""
+        layer = self._layer_bytes[index]
+        if not layer:
+            return 0
+        products = [layer.products[product_index] for product_index in keeping.products]
         return sum(product.bytes * product.depth for product in products) / self.job.types.compute
 
-    def _moments(self) -> Iterator[tuple[str, Usage]]:
-        job, model, engine = self.job, self.job.model, self.engine
+    def _in_step(self) -> Iterator[tuple[str, Usage]]:
+        """Yield the moments of a step in their order, without the engine's persistent memory."""
+        job = self.job
         keeping = self.keeping((job.options.model.activation_budget_gib or 0) * GIB)
-        left = [self._left(layer, own) for layer, own in zip(self._layers, keeping, strict=True)]
-        # The buffers for the ring's keys stay from the first layer on, and those for their gradients come later.
-        key_buffers = Usage(ring=2 * job.types.compute * self._activations.mixers.ring_values(self._kinds))
-        stored_keys = self._activations.mixers.stored_keys(self._kinds)
-        always = key_buffers.plus(Usage(activations=self._activations.positions() + stored_keys + self._tower.left()))
-        before = list(accumulate(left, Usage.plus, initial=always))
-        if in_tower := self._tower.in_forward():
-            yield "the vision tower", engine.in_tower(_NOTHING).plus(Usage(activations=in_tower))
-        images = Usage(activations=self._tower.inputs())
-        yield "the last layer's forward pass", before[-2].plus(engine.ending_forward(), self._last_forward, images)
-        yield from self._in_head(before[-1], images)
+        stored_keys = self._activations.mixers.stored_keys(self._distinct_layers)
+        outside_layers = Usage(activations=self._activations.positions() + stored_keys + self._tower.saved())
+        saved = [self._saved(layer, kept) for layer, kept in zip(self._layer_bytes, keeping, strict=True)]
+        # saved_before[i] is all that is held when layer i starts. The last entry is for the head.
+        saved_before = list(accumulate(saved, Usage.plus, initial=self._key_buffers().plus(outside_layers)))
 
-        # A tied head's gradient waits for the embedding's.
-        size = job.types.trained if job.types.has_autocast_copies else job.types.compute
-        waiting = Usage(gradients=model.head.trained * size * model.is_tied)
-        done = _NOTHING if model.is_tied else model.head
+        in_tower = self._tower.in_forward()
+        if in_tower:
+            yield "the vision tower", self.engine.in_tower(_NOTHING).plus(Usage(activations=in_tower))
+        images = Usage(activations=self._tower.inputs())
+        in_last_layer = saved_before[-2].plus(self.engine.in_last_forward(), self._last_forward, images)
+        yield "the last layer's forward pass", in_last_layer
+        yield from self._in_head(saved_before[-1], images)
+        yield from self._in_backward(saved_before, keeping)
+
+    def _in_head(self, saved: Usage, images: Usage) -> Iterator[tuple[str, Usage]]:
+        model = self.job.model
+        engine = self.engine
+        in_head, in_norm = self._activations.of_head()
+        yield "the head", saved.plus(engine.in_head(), in_head, images)
+
+        position = Position(model.head, following=model.layers[-1].weights, done=_NOTHING)
+        computing = saved.plus(engine.while_computing(position))
+        gradient = engine.gradient_bytes(position, model.head.trained)
+        # The head forms its gradient in float32. If the engine wants 16 bits, both exist for a moment.
+        in_float32 = model.head.trained * FLOAT32_BYTES
+        while_downcasting = gradient + in_float32 if gradient < in_float32 else gradient
+        yield "the head's backward pass", computing.plus(Usage(gradients=while_downcasting))
+        yield "the last norm's backward pass", computing.plus(in_norm, Usage(gradients=gradient))
+        if not model.is_tied:
+            hidden_gradients = Usage(activations=2 * self._activations.hidden_state)
+            yield "reducing the head's gradient", saved.plus(engine.while_reducing(position), hidden_gradients)
+
+    def _in_backward(self, saved_before: list[Usage], keeping: list[Keeping]) -> Iterator[tuple[str, Usage]]:
+        """Yield the moments from the last layer's backward pass to the optimizer's step."""
+        job = self.job
+        model = job.model
+        engine = self.engine
+        tied_gradient = Usage()
+        done = model.head
+        if model.is_tied:  # the head's gradient waits for the embedding's
+            tied_gradient = Usage(gradients=model.head.trained * job.types.gradient)
+            done = _NOTHING
         previous = done
-        deciding = self._deciding_layers(keeping)
+        candidates = self._layers_that_can_peak(keeping)
         finished: set[Layer] = set()
-        for number, sizes in reversed(list(enumerate(model.layers))):
-            layer = self._layers[number]
-            if layer and number in deciding:
-                following = model.layers[number - 1].weights if number else model.embedding
-                place = Place(sizes.weights, following, done, previous)
+
+        for index in reversed(range(len(model.layers))):
+            layer = model.layers[index]
+            layer_bytes = self._layer_bytes[index]
+            if layer_bytes and index in candidates:
+                following = model.layers[index - 1].weights if index > 0 else model.embedding
+                position = Position(layer.weights, following, done, previous)
                 # Keys and values that a recomputation has stored keep the inputs of their norms alive.
                 stored_inputs = Usage(activations=self._activations.mixers.stored_keys(finished))
-                around = before[number].plus(waiting, stored_inputs, self._returning(number - 1, keeping))
-                for name, usage in self._in_layer(sizes, layer, place, finished):
-                    yield f"the backward pass of layer {number + 1}'s {name}", usage.plus(around)
-            if layer:
-                finished.add(sizes)
-            previous = sizes.weights
-            done = Weights(done.trained + sizes.weights.trained, done.frozen + sizes.weights.frozen, *sizes.weights[2:])
+                around = saved_before[index].plus(tied_gradient, stored_inputs, self._prefetched(index - 1, keeping))
+                for name, usage in self._in_layer(layer, layer_bytes, position, finished):
+                    yield f"the backward pass of layer {index + 1}'s {name}", usage.plus(around)
+            if layer_bytes:
+                finished.add(layer)
+            previous = layer.weights
+            done = previous._replace(trained=done.trained + previous.trained, frozen=done.frozen + previous.frozen)
 
-        ring = key_buffers.plus(self._gradient_buffers(finished))
+        ring = self._key_buffers().plus(self._gradient_buffers(finished))
         if model.embedding.trained:
-            place = Place(model.embedding, _NOTHING, done, previous)
-            own = Usage(gradients=model.embedding.trained * size, activations=self._activations.stream)
-            tower = Usage(activations=self._tower.left())
-            yield "the embedding's backward pass", engine.computing(place).plus(own, waiting, ring, tower)
-            yield "reducing the embedding's gradient", engine.reducing(place).plus(ring, tower)
-        if in_tower := self._tower.in_backward():
+            position = Position(model.embedding, _NOTHING, done, previous)
+            own = Usage(
+                gradients=model.embedding.trained * job.types.gradient, activations=self._activations.hidden_state
+            )
+            around = ring.plus(Usage(activations=self._tower.saved()))
+            yield "the embedding's backward pass", engine.while_computing(position).plus(own, tied_gradient, around)
+            yield "reducing the embedding's gradient", engine.while_reducing(position).plus(around)
+        in_tower = self._tower.in_backward()
+        if in_tower:
             yield "the vision tower's backward pass", engine.in_tower(done).plus(Usage(activations=in_tower), ring)
-        # DeepSpeed takes its step before the micro-batch's graph is freed.
-        yield "the optimizer's step", engine.stepping().plus(ring if job.deepspeed else Usage())
+        stepping = engine.while_stepping()
+        if job.deepspeed:  # it takes its step before the micro-batch's graph is freed
+            stepping = stepping.plus(ring)
+        yield "the optimizer's step", stepping
 
-    def _deciding_layers(self, keeping: list[Keeping]) -> set[int]:
+    def _in_layer(
+        self, layer: Layer, layer_bytes: LayerBytes, position: Position, finished: set[Layer]
+    ) -> Iterator[tuple[str, Usage]]:
+        """Yield the moments of a layer's backward pass. `finished` holds the layers whose backward pass has run."""
+        engine = self.engine
+        computing = engine.while_computing(position)
+        before_attention = self._gradient_buffers(finished)
+        from_attention = self._gradient_buffers(finished | {layer})
+        for moment in layer_bytes.backward:
+            buffers = from_attention if moment.name == "attention" else before_attention
+            gradients = Usage(gradients=engine.gradient_bytes(position, moment.gradients))
+            yield moment.name, computing.plus(moment.usage, buffers, gradients)
+        grad_input = Usage(activations=self._activations.hidden_state)
+        yield "gradients", engine.while_reducing(position).plus(from_attention, grad_input)
+
+    def _layers_that_can_peak(self, keeping: list[Keeping]) -> set[int]:
         """Among layers that are alike memory changes steadily, so only those at either end can hold the peak."""
         alike: dict[tuple[int, Keeping], list[int]] = {}
-        for number, (layer, own) in enumerate(zip(self._layers, keeping, strict=True)):
-            alike.setdefault((id(layer), own), []).append(number)
-        return {number for numbers in alike.values() for number in (*numbers[:2], *numbers[-2:])}
+        for index, (layer, kept) in enumerate(zip(self._layer_bytes, keeping, strict=True)):
+            alike.setdefault((id(layer), kept), []).append(index)
+        candidates: set[int] = set()
+        for indices in alike.values():
+            candidates.update(indices[:2], indices[-2:])
+        return candidates
 
-    def _left(self, layer: LayerBytes | None, keeping: Keeping) -> Usage:
+    def _saved(self, layer: LayerBytes | None, keeping: Keeping) -> Usage:
         """Return what stays on the card from a layer's forward pass until its backward pass."""
         if not layer:
             return Usage()
         if keeping.is_whole:
             return Usage(weights=layer.copies, activations=layer.whole)
-        products = sum(layer.products[number].bytes for number in keeping.products)
-        return Usage(activations=products + (0 if self.job.offloads_checkpoints else layer.checkpoint))
+        products = sum(layer.products[index].bytes for index in keeping.products)
+        checkpoint = 0 if self.job.offloads_checkpoints else layer.checkpoint
+        return Usage(activations=products + checkpoint)
 
-    def _returning(self, number: int, keeping: list[Keeping]) -> Usage:
-        """An offloaded checkpoint returns while the layer after it runs backward."""
-        layer = self._layers[number] if number >= 0 else None
-        is_offloaded = self.job.offloads_checkpoints and not keeping[number].is_whole
-        return Usage(activations=layer.checkpoint if layer and is_offloaded else 0)
+    def _prefetched(self, index: int, keeping: list[Keeping]) -> Usage:
+        """Return the layer's offloaded checkpoint, which comes back while the layer after it runs backward."""
+        layer = self._layer_bytes[index] if index >= 0 else None
+        if layer and self.job.offloads_checkpoints and not keeping[index].is_whole:
+            return Usage(activations=layer.checkpoint)
+        return Usage()
+
+    def _key_buffers(self) -> Usage:
+        """Return the ring's two buffers for keys and values, which stay from the first layer on."""
+        return Usage(ring=2 * self.job.types.compute * self._activations.mixers.ring_values(self._distinct_layers))
 
     def _gradient_buffers(self, layers: set[Layer]) -> Usage:
-        return Usage(ring=2 * WIDE * self._activations.mixers.ring_values(layers))
-
-    def _in_head(self, saved: Usage, images: Usage) -> Iterator[tuple[str, Usage]]:
-        model, engine = self.job.model, self.engine
-        sweeping, in_norm = self._activations.of_head()
-        yield "the head", saved.plus(engine.in_head(), sweeping, images)
-        place = Place(model.head, model.layers[-1].weights, _NOTHING)
-        gradient = engine.holding(place, model.head.trained)
-        downcasting = model.head.trained * WIDE * (gradient < model.head.trained * WIDE)
-        yield "the head's backward pass", saved.plus(engine.computing(place), Usage(gradients=gradient + downcasting))
-        yield "the last norm's backward pass", saved.plus(engine.computing(place), in_norm, Usage(gradients=gradient))
-        if not model.is_tied:
-            passing = Usage(activations=2 * self._activations.stream)
-            yield "reducing the head's gradient", saved.plus(engine.reducing(place), passing)
-
-    def _in_layer(
-        self, sizes: Layer, layer: LayerBytes, place: Place, finished: set[Layer]
-    ) -> Iterator[tuple[str, Usage]]:
-        """`finished` holds the kinds of layers whose backward pass has run."""
-        engine = self.engine
-        computing = engine.computing(place)
-        before_attention = self._gradient_buffers(finished)
-        from_attention = self._gradient_buffers(finished | {sizes})
-        for name, usage, gradients in layer.backward:
-            buffers = from_attention if name == "attention" else before_attention
-            yield name, computing.plus(usage, buffers, Usage(gradients=engine.holding(place, gradients)))
-        yield "gradients", engine.reducing(place).plus(from_attention, Usage(activations=self._activations.stream))
+        """Return the ring's two buffers for gradients, once these layers have run backward."""
+        return Usage(ring=2 * FLOAT32_BYTES * self._activations.mixers.ring_values(layers))

@@ -45,13 +45,15 @@ def automatic_savers(job: Job) -> Changes:
     if Memory(job).peak.total <= cluster.usable_bytes:
         return {}
     candidates = []
-    for savers in _mixtures(job):
+    for savers in _combinations(job):
         memory = Memory(job.changed(savers))
         # A full host ends a run without a message, so no saver may fill it.
         if "use_unsloth_gc" not in savers or memory.offloaded <= cluster.usable_host_bytes:
             candidates.append((savers, memory))
     lowest_peak = min(memory.peak.total for _, memory in candidates)
-    good_peak = cluster.usable_bytes if lowest_peak <= cluster.usable_bytes else _EQUAL_PEAKS * lowest_peak
+    good_peak = cluster.usable_bytes
+    if lowest_peak > good_peak:
+        good_peak = _EQUAL_PEAKS * lowest_peak
     best = [(savers, memory) for savers, memory in candidates if memory.peak.total <= good_peak]
     timed = [(savers, seconds_per_step(memory)) for savers, memory in best]
     good_time = _EQUAL_TIMES * min(seconds for _, seconds in timed)
@@ -64,11 +66,11 @@ def as_run(job: Job) -> Job:
 
 
 def can_fit(job: Job) -> bool:
-    """Whether the job fits as `train` would run it. This is quicker than to choose the savers."""
-    return any(Memory(job.changed(savers)).fits for savers in reversed(list(_mixtures(job))))
+    """Return whether the job fits as `train` would run it. This is quicker than choosing the savers."""
+    return any(Memory(job.changed(savers)).fits for savers in reversed(list(_combinations(job))))
 
 
-def _mixtures(job: Job) -> Iterator[Changes]:
+def _combinations(job: Job) -> Iterator[Changes]:
     """Yield every set of the open savers, the smaller ones first."""
     names = open_savers(job)
     for count in range(len(names) + 1):

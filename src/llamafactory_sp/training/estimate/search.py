@@ -1,4 +1,7 @@
-"""The layouts that could replace a job's own, and the longest sample that fits."""
+"""Search the layouts that could replace a job's own, and find the longest sample that fits.
+
+A layout is a set of changes to the options: a grouping of the ranks, an engine, and memory savers.
+"""
 
 import math
 from bisect import bisect_left
@@ -18,14 +21,15 @@ from llamafactory_sp.training.estimate.speed import seconds_per_step
 from llamafactory_sp.training.estimate.workload import EqualSamples
 
 _WORTH_A_CHANGE = 1.02
-"""Estimates do not tell apart what is closer than this."""
+"""Times that differ by less than this ratio count as equal."""
 _WORTH_ADVISING = 0.99
 """Advice must lower the estimated peak to this share of what it was."""
 _SAVERS_TIMED = 3
-_MOST_SIZES = 24
+_MAX_SIZES = 24
 _SIZES_WITHOUT_GAIN = 4
 """Larger groups only send more. The search ends once this many in a row are no faster than a smaller one."""
-_LENGTH_STEP, _MOST_LENGTH = 64, 2**30
+_LENGTH_STEP = 64
+_MAX_LENGTH = 2**30
 _ZERO2 = {"stage": 2, "reduce_bucket_size": "auto"}
 _ZERO3 = _ZERO2 | {"stage": 3, "stage3_prefetch_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"}
 _DEEPSPEED_RECIPE = ("optimizer", "scheduler", "gradient_clipping")
@@ -42,13 +46,18 @@ _ZEROS = (
 
 
 class Choice(NamedTuple):
+    """A layout, with its memory and the seconds of a step."""
+
     changes: Changes
     memory: Memory
     seconds: float
 
 
 def fastest(job: Job) -> Choice | None:
-    """Among those that fit, with the same packs in each step. Of near equals, the one that changes least."""
+    """Return the fastest layout that fits and trains on the same packs in each step, or None.
+
+    Among layouts that are about equally fast, the one with the fewest changes wins.
+    """
     own_size = job.options.parallel.sequence_parallel_size
     engines = list(_engines(job))
     savers = list(_savers(job))
@@ -58,8 +67,9 @@ def fastest(job: Job) -> Choice | None:
     for size, modes in groupby(_modes(job), key=lambda mode: mode["sequence_parallel_size"]):
         if sizes_without_gain >= _SIZES_WITHOUT_GAIN and size != own_size:
             continue
-        layouts = ({**mode, **engine} for mode, engine in product(modes, engines))
-        found = [choice for layout in layouts for choice in _fitting_choices(job, layout, savers)]
+        found: list[Choice] = []
+        for mode, engine in product(modes, engines):
+            found += _fitting_choices(job, {**mode, **engine}, savers)
         seconds = min((choice.seconds for choice in found), default=math.inf)
         if seconds < best_seconds:
             best_seconds = seconds
@@ -84,27 +94,30 @@ def _fitting_choices(job: Job, layout: Changes, savers: Sequence[Changes]) -> It
 
 
 def longest_sample(job: Job) -> int:
-    """With this layout and the savers that the run would turn on, or 0."""
+    """Return the longest sample that fits with the job's layout and the savers that the run would turn on, or 0."""
 
     def overflows(length: int) -> bool:
         return not can_fit(replace(job, workload=EqualSamples.under(job.options, length)))
 
-    return _LENGTH_STEP * bisect_left(range(_LENGTH_STEP, _MOST_LENGTH, _LENGTH_STEP), True, key=overflows)
+    lengths = range(_LENGTH_STEP, _MAX_LENGTH, _LENGTH_STEP)
+    fitting_count = bisect_left(lengths, True, key=overflows)
+    return fitting_count * _LENGTH_STEP
 
 
 def longest_reach(job: Job) -> tuple[int, Changes]:
-    """The longest sample that fits with any layout, and that layout."""
-    *_, grouping = _groupings(job, [1])
-    layouts = ({**grouping, **engine, **saving} for engine, saving in product(_engines(job), _savers(job)))
-    differences = (_differences(job, changes) for changes in layouts)
-    found = ((longest_sample(job.changed(changes)), changes) for changes in differences)
-    return max(found, key=lambda one: one[0])
+    """Return the longest sample that fits with any layout, and that layout."""
+    largest_groups = list(_groupings(job, [1]))[-1]
+    longest: dict[int, Changes] = {}
+    for changes in _layouts_with(job, largest_groups):
+        longest.setdefault(longest_sample(job.changed(changes)), changes)
+    length = max(longest)
+    return length, longest[length]
 
 
 def other_methods(job: Job) -> Iterator[Changes]:
     """Yield the first way of training fewer or smaller weights with which some layout fits, if there is one."""
     for changes, other in _lighter_methods(job):
-        if any(_can_fit_somehow(other, grouping) for grouping in reversed(list(_groupings(other, [1])))):
+        if _can_fit_somehow(other):
             yield changes
             return
 
@@ -127,14 +140,17 @@ def remedies(job: Job, *, for_activations: bool = True) -> Iterator[tuple[Change
 
 
 def _helps(before: Job, after: Job) -> bool:
+    """Return whether a change lowers the peak enough to be advised, without overfilling the host."""
     memory = Memory(after)
-    spares_host = memory.offloaded <= max(after.cluster.usable_host_bytes, Memory(before).offloaded)
-    return spares_host and memory.peak.total < _WORTH_ADVISING * Memory(before).peak.total
+    fits_host = memory.offloaded <= max(after.cluster.usable_host_bytes, Memory(before).offloaded)
+    return fits_host and memory.peak.total < _WORTH_ADVISING * Memory(before).peak.total
 
 
 def _lighter_methods(job: Job) -> Iterator[tuple[Changes, Job]]:
     """Yield LoRA and then QLoRA, as far as the job does not use them yet."""
-    methods: list[Changes] = [] if job.options.run.finetuning_type == "lora" else [{"finetuning_type": "lora"}]
+    methods: list[Changes] = []
+    if job.options.run.finetuning_type != "lora":
+        methods.append({"finetuning_type": "lora"})
     if not job.model.quantised_bytes:
         whole_weights = {"deepspeed": False, "fsdp": False} if engine_model(job).shards_weights else {}
         methods.append(_differences(job, {"finetuning_type": "lora", "quantization_bit": 4, **whole_weights}))
@@ -143,18 +159,30 @@ def _lighter_methods(job: Job) -> Iterator[tuple[Changes, Job]]:
         yield changes, replace(other, model=skeleton_of(job.model.config, other.options))
 
 
-def _can_fit_somehow(job: Job, grouping: Changes) -> bool:
-    layouts = ({**grouping, **engine, **saving} for engine, saving in product(_engines(job), _savers(job)))
-    return any(can_fit(job.changed(_differences(job, changes))) for changes in layouts)
+def _can_fit_somehow(job: Job) -> bool:
+    for grouping in reversed(list(_groupings(job, [1]))):  # the largest groups are the likeliest to fit
+        if any(can_fit(job.changed(changes)) for changes in _layouts_with(job, grouping)):
+            return True
+    return False
+
+
+def _layouts_with(job: Job, grouping: Changes) -> Iterator[Changes]:
+    """Yield the grouping with every engine and every set of savers."""
+    for engine, savers in product(_engines(job), _savers(job)):
+        yield _differences(job, {**grouping, **engine, **savers})
 
 
 def _for_activations(job: Job) -> Iterator[Changes]:
+    """Yield the changes that may lower the memory of activations, the cheapest first."""
     size = job.options.parallel.sequence_parallel_size
     if job.options.model.activation_budget_gib:
         yield {"activation_budget_gib": 0}
     yield {"disable_gradient_checkpointing": False}
     yield {"per_device_train_batch_size": 1, "gradient_accumulation_steps": job.packs_per_step // job.batching.groups}
-    yield from islice((one for one in _groupings(job, [1]) if one["sequence_parallel_size"] > size), 1)
+    for grouping in _groupings(job, [1]):
+        if grouping["sequence_parallel_size"] > size:
+            yield grouping
+            break
     yield {"tiled_mlp": job.can_tile}
     if job.uses_gpu and not job.offloads_checkpoints:
         yield {"use_unsloth_gc": True}
@@ -170,7 +198,7 @@ def _sizes(job: Job) -> list[int]:
     parallel = job.options.parallel
     step = parallel.ulysses_size or 1
     sizes = [size for size in range(step, ranks + 1, step) if ranks % size == 0]
-    if len(sizes) <= _MOST_SIZES:
+    if len(sizes) <= _MAX_SIZES:
         return sizes
     # Take the first size from each power of two on. Its neighbours have much the same memory and speed.
     spaced = {next(size for size in sizes if size >= 2**power) for power in range(ranks.bit_length())}
@@ -178,7 +206,7 @@ def _sizes(job: Job) -> list[int]:
 
 
 def _groupings(job: Job, batch_sizes: Sequence[int]) -> Iterator[dict[str, int]]:
-    """Those that keep the packs of a step, by rising size."""
+    """Yield the group sizes and batch sizes that keep the number of packs in a step, by rising group size."""
     for size, batch in product(_sizes(job), dict.fromkeys(batch_sizes)):
         accumulation, rest = divmod(job.packs_per_step, batch * job.cluster.ranks // size)
         if not rest:
@@ -190,6 +218,7 @@ def _groupings(job: Job, batch_sizes: Sequence[int]) -> Iterator[dict[str, int]]
 
 
 def _modes(job: Job) -> Iterator[Changes]:
+    """Yield each grouping with the job's own mode of attention, and with the hybrid mode."""
     for grouping in _groupings(job, [job.batching.batch_size, 1]):
         yield grouping
         if grouping["sequence_parallel_size"] > 1 and job.options.parallel.sequence_parallel_mode != "hybrid":
@@ -197,14 +226,17 @@ def _modes(job: Job) -> Iterator[Changes]:
 
 
 def _engines(job: Job) -> Iterator[Changes]:
-    """The job's own, and the others that `train` would accept here."""
+    """Yield the job's own engine, and then the others that `train` would accept here."""
     yield {}
-    none: Changes = {"deepspeed": False, "fsdp": False, "fsdp_config": None}
-    own, others = job.deepspeed or {}, []
-    if all(own.get(key, "auto") == "auto" for key in _DEEPSPEED_RECIPE):
-        others += [none, {**none, "fsdp": True}] if job.cluster.ranks > 1 else [none]
+    ddp: Changes = {"deepspeed": False, "fsdp": False, "fsdp_config": None}
+    deepspeed = job.deepspeed or {}
+    others = []
+    if all(deepspeed.get(key, "auto") == "auto" for key in _DEEPSPEED_RECIPE):
+        others.append(ddp)
+        if job.cluster.ranks > 1:
+            others.append({**ddp, "fsdp": True})
     if find_spec("deepspeed") and not job.options.trainer.optim.endswith(("layerwise", "lomo")):
-        others += [{**none, "deepspeed": own | {"zero_optimization": zero}} for zero in _ZEROS]
+        others += [{**ddp, "deepspeed": deepspeed | {"zero_optimization": zero}} for zero in _ZEROS]
     for changes in others:
         other = job.changed(changes)
         if not any(engine_problems(engine_model(other), job.model.config, other.options)):
@@ -220,21 +252,27 @@ def _savers(job: Job) -> Iterator[Changes]:
     if not (basis or names):
         return
     names.reverse()  # so that the slowest savers come last
-    for values in product(*([not SAVERS[name], SAVERS[name]] for name in names)):
+    off_and_on = [(not SAVERS[name], SAVERS[name]) for name in names]
+    for values in product(*off_and_on):
         yield {**basis, **dict(zip(names, values, strict=True))}
 
 
 def _all_savers(job: Job) -> Changes:
-    return {**_CHECKPOINTING, **{name: SAVERS[name] for name in usable_savers(job.changed(_CHECKPOINTING))}}
+    savers = {name: SAVERS[name] for name in usable_savers(job.changed(_CHECKPOINTING))}
+    return {**_CHECKPOINTING, **savers}
 
 
 def _differences(job: Job, changes: Changes) -> Changes:
+    """Return the changes that the job does not have yet, with any change to its DeepSpeed config that they need."""
     values = job.options.by_name()
-    found = {
-        name: value for name, value in changes.items() if value != values[name] and (value is not False or values[name])
-    }
-    if found.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
+    found = {}
+    for name, value in changes.items():
+        is_off_already = value is False and not values[name]
+        if value != values[name] and not is_off_already:
+            found[name] = value
+    if "per_device_train_batch_size" in found or "gradient_accumulation_steps" in found:
         config = job.changed(found).deepspeed or {}
-        if fixed := [key for key in _DEEPSPEED_BATCH if config.get(key, "auto") != "auto"]:
-            found["deepspeed"] = config | dict.fromkeys(fixed, "auto")
+        fixed_keys = [key for key in _DEEPSPEED_BATCH if config.get(key, "auto") != "auto"]
+        if fixed_keys:
+            found["deepspeed"] = config | dict.fromkeys(fixed_keys, "auto")
     return found

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llamafactory_sp.training.estimate.job import WIDE, Job
-from llamafactory_sp.training.estimate.skeleton import Projection
+from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Job
+from llamafactory_sp.training.estimate.layers import Projection
 from llamafactory_sp.training.estimate.usage import Usage
 from llamafactory_sp.training.estimate.workload import Load
 
@@ -22,36 +22,54 @@ class Moment(NamedTuple):
 
 
 class TensorSizes:
+    """Sizes in bytes that depend on the run's dtypes and on whether its layers are fused."""
+
     def __init__(self, job: Job, load: Load) -> None:
         self._job = job
         types = job.types
-        embedding = job.model.embedding
-        embedding_size = types.trained if embedding.trained >= embedding.frozen else types.frozen
         self.compute = types.compute
-        self.stream = embedding_size if types.has_autocast_copies else types.compute
-        """These two are the bytes of one value: in products, and in the residual stream."""
-        self.casts_stream = self.stream != self.compute
+        """The bytes of one value in a matrix product."""
+        self.residual = types.compute
+        """The bytes of one value in the residual stream. Under autocast it keeps the embedding's dtype."""
+        if types.has_autocast_copies:
+            embedding = job.model.embedding
+            self.residual = types.trained if embedding.trained >= embedding.frozen else types.frozen
+        self.casts_residual = self.residual != self.compute
         self.saves_weight_copies = types.has_autocast_copies and not job.is_fused
+
         values = load.tokens * job.model.hidden
-        self.hidden_state = values * self.stream
-        self.norm_backward = values * (2 * self.stream if job.is_fused else 4 * WIDE)
-        """These two are for all tokens. The second is what the backward pass of a norm allocates."""
+        self.hidden_state = values * self.residual
+        """The bytes of the residual stream for the whole shard."""
+        self.norm_backward = values * (2 * self.residual if job.is_fused else 4 * FLOAT32_BYTES)
+        """What the backward pass of a norm allocates for the whole shard."""
 
-    def norm(self, width: int, size: int, *, is_trained: bool) -> float:
-        """Return what a norm saves for each token. `size` is that of its input's values."""
-        return width * (size if self._job.is_fused else WIDE + size * is_trained)
+    def saved_by_norm(self, width: int, size: int, *, is_trained: bool) -> float:
+        """Return what a norm saves for each token. `size` is the bytes of one value of its input."""
+        if self._job.is_fused:
+            return width * size
+        # A stock norm saves its input in float32, and the normalised values too if its weight is trained.
+        return width * (FLOAT32_BYTES + size if is_trained else FLOAT32_BYTES)
 
-    def inputs(self, projections: Sequence[Projection], *, is_last_saved: bool = False) -> float:
+    def saved_inputs(self, projections: Sequence[Projection], *, is_last_saved: bool = False) -> float:
         """Return what projections save for each token. Under `is_last_saved` the last one's input is held anyway."""
-        saving = [projection for projection in projections if projection.needs_input]
-        own = sum(projection.inputs for projection in saving if self._has_own_copy(projection))
-        shared = {(one.inputs, one.is_last) for one in saving if not self._has_own_copy(one)}
-        values = own + sum(width for width, is_last in shared if not (is_last and is_last_saved))
-        values += sum(projection.rank for projection in saving)
-        masks = sum(projection.inputs for projection in saving if projection.has_dropout)
-        return values * self.compute + masks * (1 if self._job.uses_gpu else WIDE)
+        values = 0
+        mask_values = 0
+        shared_inputs = set()  # projections that take the same tensor save it once
+        for projection in projections:
+            if not projection.needs_input:
+                continue
+            values += projection.rank
+            if self._has_own_copy(projection):
+                values += projection.inputs
+            elif not (projection.is_last and is_last_saved):
+                shared_inputs.add((projection.inputs, projection.is_last))
+            if projection.has_dropout:
+                mask_values += projection.inputs
+        values += sum(width for width, _ in shared_inputs)
+        mask_bytes = 1 if self._job.uses_gpu else FLOAT32_BYTES
+        return values * self.compute + mask_values * mask_bytes
 
     def _has_own_copy(self, projection: Projection) -> bool:
         """Autocast casts the input anew for each stock product, and PEFT upcasts it for an adapter first."""
-        is_cast = projection.rank > 0 or (self.casts_stream and not projection.is_last)
+        is_cast = projection.rank > 0 or (self.casts_residual and not projection.is_last)
         return projection.has_dropout or (is_cast and self.saves_weight_copies)

@@ -15,7 +15,7 @@ _COLOURS = 3
 
 
 class Tower(NamedTuple):
-    """A feature is one vector of its output, and takes the place of one token. It is made of several patches."""
+    """A vision tower. A feature is one vector of its output: several patches that take the place of one token."""
 
     depth: int
     width: int
@@ -23,13 +23,13 @@ class Tower(NamedTuple):
     is_gated: bool
     has_rms_norms: bool
     rotates_in_float32: bool
-    has_float32_stream: bool
-    """Interpolated position embeddings make it so."""
+    has_float32_residual: bool
+    """Whether its residual stream is in float32, as interpolated position embeddings make it."""
     layers: Weights
-    """Those of all its layers together."""
+    """The weights of all its layers together."""
     projector: Weights
     outside_layers: int
-    """The values of all its other weights, with the projector's."""
+    """The number of all its other weights, including the projector's."""
     is_trained: bool
     """Whether a backward pass runs through its layers."""
     patches_per_feature: float
@@ -54,24 +54,32 @@ class Tower(NamedTuple):
         in_mlp = [module for name, module in first_layer if name.startswith(("mlp.", "feed_forward."))]
         mlp_linears = [module for module in in_mlp if isinstance(module, nn.Linear)]
         mlp_width = max((linear.out_features for linear in mlp_linears), default=0)
-        weights = {part: [one for name, one in model.named_parameters() if part_of(name) == part] for part in Part}
+        tower_weights = {weight for name, weight in model.named_parameters() if part_of(name) == Part.TOWER}
+        projector_weights = {weight for name, weight in model.named_parameters() if part_of(name) == Part.PROJECTOR}
+        outside_layers = (tower_weights | projector_weights) - set(layers.parameters())
+        up_projections = [linear for linear in mlp_linears if linear.weight.shape == (mlp_width, width)]
         return cls(
             depth=len(layers),
             width=width,
             mlp_width=mlp_width,
-            is_gated=sum(linear.weight.shape == (mlp_width, width) for linear in mlp_linears) > 1,
+            is_gated=len(up_projections) > 1,
             has_rms_norms=any("RMSNorm" in type(module).__name__ for module in layers.modules()),
             rotates_in_float32=isinstance(family_of(model.config), QwenTowerFamily),
-            has_float32_stream=hasattr(vision, "num_position_embeddings"),
+            has_float32_residual=hasattr(vision, "num_position_embeddings"),
             layers=Weights.of(layers.parameters()),
-            projector=Weights.of(weights[Part.PROJECTOR]),
-            outside_layers=Weights.of({*weights[Part.TOWER], *weights[Part.PROJECTOR]} - {*layers.parameters()}).total,
-            is_trained=any(weight.requires_grad for weight in weights[Part.TOWER]),
+            projector=Weights.of(projector_weights),
+            outside_layers=Weights.of(outside_layers).total,
+            is_trained=any(weight.requires_grad for weight in tower_weights),
             patches_per_feature=_patches_per_feature(model.config),
             values_per_patch=_COLOURS * _side(vision.patch_size) ** 2 * getattr(vision, "temporal_patch_size", 1),
             spans=tuple(_span(model.config, number) for number in range(len(layers))),
             images_at_once=media.pieces_at_once,
         )
+
+    @property
+    def trained_share(self) -> float:
+        """The share of its layers' weights that are trained."""
+        return self.layers.trained / max(self.layers.total, 1)
 
     @property
     def pools(self) -> bool:
@@ -94,13 +102,15 @@ class Tower(NamedTuple):
 
 
 def _patches_per_feature(config: PreTrainedConfig) -> float:
-    """Each family has its own name for the side of the square of patches that it merges."""
+    """Return the patches in a feature. They form a square, and each family has its own name for its side."""
     vision = config.vision_config
     for owner in (config, vision):
         for name in ("spatial_merge_size", "pooling_kernel_size", "scale_factor"):
-            if side := getattr(owner, name, None):
+            side = getattr(owner, name, None)
+            if side:
                 return side**2
-    if ratio := getattr(config, "downsample_ratio", None):
+    ratio = getattr(config, "downsample_ratio", None)
+    if ratio:
         return ratio**-2
     return _patches_per_tile(vision) / config.mm_tokens_per_image
 

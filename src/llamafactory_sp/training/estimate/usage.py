@@ -1,15 +1,17 @@
-"""Bytes on one card, by kind."""
+"""The memory in use on one card."""
 
 from typing import NamedTuple
 
 
 class Usage(NamedTuple):
+    """Bytes on one card, by what they hold."""
+
     weights: float = 0
-    """With their gathered and their 16-bit copies."""
+    """The weights, with their gathered and their 16-bit copies."""
     gradients: float = 0
-    """With the buffers that reduce them."""
+    """The gradients, with the buffers that reduce them."""
     optimizer: float = 0
-    """With any float32 master weights."""
+    """The optimizer's state, with any float32 master weights."""
     activations: float = 0
     head: float = 0
     ring: float = 0
@@ -18,6 +20,7 @@ class Usage(NamedTuple):
     """What a GPU's attention kernel allocates for itself."""
 
     def plus(self, *others: "Usage") -> "Usage":
+        """Add usages, field by field."""
         return Usage._make(map(sum, zip(self, *others, strict=True)))
 
     @property

@@ -18,7 +18,8 @@ from llamafactory_sp.sharding.plan import ShardingPlan
 from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.training.stages import STAGES
 
-_STEPS_SAMPLED, _MICRO_BATCHES_SAMPLED = 64, 24
+_STEPS_SAMPLED = 64
+_MICRO_BATCHES_SAMPLED = 24
 _ROUND_LENGTH = 1024
 
 
@@ -28,18 +29,20 @@ class Load:
 
     tokens: int
     ring_tokens: int
+    """How many of the rank's tokens belong to split samples."""
     labelled_share: float
     ranks: int
     starts: np.ndarray
     stops: np.ndarray
-    """The positions of each chain of the whole group."""
+    """The positions at which each chain of the whole group starts and stops."""
     images: tuple[int, ...] = ()
-    """The features of each image, or slice of a video, that its vision tower encodes."""
+    """The number of features in each image, or slice of a video, that its vision tower encodes."""
 
     @classmethod
     def of(cls, plan: ShardingPlan, labelled_share: float = 1.0) -> Self:
-        chains = [(one.position, one.position + one.length) for strand in plan.strands for one in strand.chains]
-        starts, stops = np.array(chains, float).reshape(-1, 2).T
+        chains = [chain for strand in plan.strands for chain in strand.chains]
+        starts = np.array([chain.position for chain in chains], float)
+        stops = np.array([chain.position + chain.length for chain in chains], float)
         tokens = max(plan.shard_length(owner or 0) for owner in {0, *plan.owners})  # other ranks hold no more
         return cls(tokens, plan.ring_length, labelled_share, plan.size, starts, stops)
 
@@ -51,7 +54,9 @@ class Load:
         if not builder.vision:
             return load
         media = [item for sample in samples for item in sample.media]
-        sizes = [builder.vision.tokens_per_slice(item) for item in media for _ in range(item.grid[0])]
+        sizes = []
+        for item in media:
+            sizes += [builder.vision.tokens_per_slice(item)] * item.grid[0]
         # They are dealt from the largest down, so the first rank gets about the most.
         return replace(load, images=tuple(sorted(sizes, reverse=True)[:: load.ranks]))
 
@@ -72,7 +77,7 @@ class Load:
 
     @property
     def real_tokens(self) -> float:
-        """The mean over the group's ranks, without padding."""
+        """The mean number of tokens on the group's ranks, without padding."""
         return float((self.stops - self.starts).sum()) / self.ranks
 
     @property
@@ -89,15 +94,19 @@ class Load:
         return len(self.starts) > 1 or self.tokens % _ROUND_LENGTH > 0
 
     def pairs(self, window: int | None) -> float:
-        """Of a query and a key that it sees, for each rank."""
+        """Return how many pairs of a query and a visible key each rank computes."""
 
         def before(position: np.ndarray) -> np.ndarray:
-            return (position**2 - (position - (window or np.inf)).clip(min=0) ** 2) / 2
+            """Count the pairs up to a position: a triangle, less the corner that lies beyond the window."""
+            beyond_window = (position - (window or np.inf)).clip(min=0)
+            return (position**2 - beyond_window**2) / 2
 
         return float((before(self.stops) - before(self.starts)).sum()) / self.ranks
 
 
 class Batching(NamedTuple):
+    """How packs are put into micro-batches and spread over ranks."""
+
     planner: Planner
     batch_size: int
     accumulation: int
@@ -105,31 +114,36 @@ class Batching(NamedTuple):
 
 
 class Workload(ABC):
+    """The micro-batches that a run would meet under a given batching."""
+
     @abstractmethod
     def fullest(self, batching: Batching) -> Load:
-        """Which decides the memory."""
+        """Return the micro-batch that decides the memory."""
 
     def typical(self, batching: Batching) -> Sequence[Load]:
-        """Whose mean decides the time."""
+        """Return the micro-batches whose mean decides the time."""
         return [self.fullest(batching)]
 
 
 @dataclass(frozen=True)
 class EqualSamples(Workload):
-    """Fully labelled, and one to a pack."""
+    """Samples of one length, fully labelled, and one to a pack."""
 
     length: int
     sequences: int = 1
-    """Either half of a pair may be so long, and at worst they share nothing."""
+    """This is 2 for pairs, since each half may have the full length, and at worst they share nothing."""
     _loads: dict[tuple[Planner, int], Load] = field(default_factory=dict, compare=False)
 
     @classmethod
     def under(cls, options: Options, length: int | None = None) -> Self:
-        return cls(length or options.data.cutoff_len, 1 + STAGES[options.run.stage].takes_pairs)
+        sequences = 2 if STAGES[options.run.stage].takes_pairs else 1
+        return cls(length or options.data.cutoff_len, sequences)
 
     def fullest(self, batching: Batching) -> Load:
-        if (key := batching[:2]) not in self._loads:
-            self._loads[key] = Load.of(batching.planner.plan([self.length] * self.sequences * batching.batch_size))
+        key = (batching.planner, batching.batch_size)
+        if key not in self._loads:
+            lengths = [self.length] * (self.sequences * batching.batch_size)
+            self._loads[key] = Load.of(batching.planner.plan(lengths))
         return self._loads[key]
 
 
@@ -149,13 +163,15 @@ class Observed(Workload):
 
 @dataclass(frozen=True)
 class PackedData(Workload):
+    """The packs of a real dataset."""
+
     packs: Packs
     builder: ShardBuilder
     _loads: dict[tuple[Planner, tuple[int, ...]], Load] = field(default_factory=dict, compare=False)
     _typical: dict[Batching, list[Load]] = field(default_factory=dict, compare=False)
 
     def fullest(self, batching: Batching) -> Load:
-        """The longest packs together, which some epoch may bring about."""
+        """Return the longest packs together, which some epoch may bring about."""
         return self._load(batching.planner, self._longest_first[: batching.batch_size].tolist())
 
     def typical(self, batching: Batching) -> Sequence[Load]:
@@ -178,7 +194,8 @@ class PackedData(Workload):
         return np.argsort(-self.packs.lengths, kind="stable")
 
     def _load(self, planner: Planner, packs: list[int]) -> Load:
-        if (key := (planner, tuple(packs))) not in self._loads:
+        key = (planner, tuple(packs))
+        if key not in self._loads:
             samples = [self.packs.samples[member] for member in self.packs.members(packs)]
             self._loads[key] = Load.of_samples(samples, replace(self.builder, planner=planner))
         return self._loads[key]

@@ -1,0 +1,125 @@
+"""What FSDP2 holds and sends."""
+
+from pathlib import Path
+
+from llamafactory_sp.config.files import read_json_object
+from llamafactory_sp.training.estimate.engines.ddp import EngineModel, Position, Traffic
+from llamafactory_sp.training.estimate.job import Job
+from llamafactory_sp.training.estimate.usage import Usage
+from llamafactory_sp.training.estimate.weights import Weights
+
+
+class FsdpModel(EngineModel):
+    name = "FSDP2"
+    shards_weights = True
+    shards_optimizer = True
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        given = job.options.trainer.fsdp_config or {}
+        if not isinstance(given, dict):
+            given = read_json_object(Path(given).expanduser())
+        config = {key.removeprefix("fsdp_"): value for key, value in given.items()}
+        self.steps_on_host = bool(config.get("cpu_offload")) or "offload" in str(job.options.trainer.fsdp)
+        self._reshards = str(config.get("reshard_after_forward")).lower() != "false"
+        self.loads_on_first_rank = str(config.get("cpu_ram_efficient_loading")).lower() != "false"
+
+    def loading_bytes(self) -> float:
+        if self.loads_on_first_rank:
+            return self._bytes_copied_on_loading()
+        return super().loading_bytes()
+
+    def at_start(self) -> Usage:
+        """The first rank holds the whole model on the host, and sends one tensor at a time."""
+        weights = self._loaded_bytes() / self._ranks + self._weights.largest * self._types.frozen
+        if not self._job.uses_gpu:
+            weights += self._loaded_bytes()
+        return Usage(weights=weights)
+
+    def persistent(self) -> Usage:
+        return Usage() if self.steps_on_host else self._shards()
+
+    def on_host(self) -> Usage:
+        if not self.steps_on_host:
+            return Usage()
+        return self._shards().plus(self._gradient_shards(self._weights))
+
+    def while_computing(self, position: Position) -> Usage:
+        """The next part is gathered meanwhile, and the previous part's gradients are still being reduced."""
+        in_flight = position.previous.trained * self._reduce_bytes if self._ranks > 1 else 0
+        gathered = self._gathered_values(position) * self._types.compute
+        return self._gradient_shards_on_card(position).plus(Usage(weights=gathered, gradients=in_flight))
+
+    def in_head(self) -> Usage:
+        """In the forward pass, the buffer that a part was gathered in stays until the next part's has arrived."""
+        model = self._job.model
+        if self._ranks == 1:
+            last_gathered = Weights()
+        elif model.is_tied:  # a tied head is there already
+            last_gathered = model.layers[-1].weights
+        else:
+            last_gathered = model.head
+        return self.while_computing(Position(model.head, following=last_gathered, done=Weights()))
+
+    def in_tower(self, done: Weights) -> Usage:
+        """The embedding's input needs no gradient, so it is reduced and freed only when the backward pass ends."""
+        model = self._job.model
+        layer = self._tower_layer()
+        if not done.total:
+            return self.while_computing(Position(layer, following=layer, done=done))
+        usage = self.while_computing(Position(layer, following=layer, done=done, previous=model.layers[0].weights))
+        embedding = model.embedding.trained * self._types.compute
+        return usage.plus(Usage(weights=0 if model.is_tied else embedding, gradients=embedding))
+
+    def gradient_bytes(self, position: Position, values: int) -> float:
+        return values * self._types.compute
+
+    def while_reducing(self, position: Position) -> Usage:
+        """The gradients are copied into one buffer, after the part's weights are freed. gloo copies that again."""
+        in_reduce_scatter = self._reduce_bytes / self._ranks
+        if not self._job.uses_gpu:
+            in_reduce_scatter += self._reduce_bytes
+        # Beside the buffer lie first the gradients themselves, and then what the reduce-scatter allocates.
+        bytes_per_value = self._reduce_bytes + max(self._types.compute, in_reduce_scatter)
+        reducing = Usage(
+            weights=position.following.total * self._types.compute,
+            gradients=position.current.trained * bytes_per_value,
+        )
+        return self._gradient_shards_on_card(position).plus(reducing)
+
+    def while_stepping(self) -> Usage:
+        if self.steps_on_host:
+            return Usage()
+        return Usage._make(whole / self._ranks for whole in super().while_stepping())
+
+    def traffic(self) -> Traffic:
+        gathers = 2 if self._reshards else 1
+        gathered = gathers * self._weights.total * self._types.compute
+        sent = self._remote_share * (gathered + self._weights.trained * self._reduce_bytes)
+        copied = 0.0
+        if self.steps_on_host:  # the weights arrive for both passes, and the gradients leave
+            copied = (2 * self._loaded_bytes() + self._weights.trained * self._types.trained) / self._ranks
+        return Traffic(overlapped=sent, host_each_pass=copied)
+
+    def _gathered_values(self, position: Position) -> int:
+        """Return the number of weights that are whole on a card, or on their way to it."""
+        if not self._reshards:
+            return self._weights.total - position.done.total
+        model = self._job.model
+        gathered = position.current.total + position.following.total
+        if model.is_tied and model.head not in (position.current, position.following):
+            gathered += model.head.total
+        if model.tower:  # these belong to the root module, which stays gathered
+            gathered += model.tower.outside_layers
+        return gathered
+
+    def _shards(self) -> Usage:
+        return Usage(weights=self._loaded_bytes() / self._ranks, optimizer=self._optimizer_state_bytes() / self._ranks)
+
+    def _gradient_shards(self, weights: Weights) -> Usage:
+        return Usage(gradients=weights.trained * self._types.trained / self._ranks)
+
+    def _gradient_shards_on_card(self, position: Position) -> Usage:
+        if self.steps_on_host:
+            return Usage()
+        return self._gradient_shards(self._with_gradients(position))

@@ -1,0 +1,168 @@
+"""The sizes of one decoder layer and of its parts."""
+
+from typing import NamedTuple
+
+from llamafactory_sp.attention.recurrent.selection import RecurrentSpec
+from llamafactory_sp.training.estimate.weights import Weights
+
+
+class Projection(NamedTuple):
+    """A linear layer, with its numbers of input and output features."""
+
+    inputs: int
+    outputs: int
+    is_trained: bool
+    rank: int
+    """The rank of its LoRA adapter, or 0."""
+    is_last: bool
+    """Whether it leads back to the residual stream."""
+    has_dropout: bool = False
+    """Whether dropout comes before its adapter."""
+
+    @property
+    def needs_input(self) -> bool:
+        """Whether the backward pass needs its input, for the gradient of its weight or of its adapter."""
+        return self.is_trained or self.rank > 0
+
+    def multiplications(self, passes: int) -> int:
+        """Return the multiplications for one token. A trained matrix takes one more pass, for its own gradient."""
+        weight_passes = passes + 1 if self.is_trained else passes
+        adapter_values = self.rank * (self.inputs + self.outputs)
+        return self.inputs * self.outputs * weight_passes + adapter_values * (passes + 1)
+
+
+class Attention(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    window: int | None
+    normed_width: int
+    """The width of the queries, keys or latents that go through a norm inside the attention."""
+    norms_values: bool
+    stores_kv: bool
+    """Whether it leaves its keys and values where later layers could reuse them, as Gemma 4 does."""
+    is_gated: bool
+    """Whether the queries' projection also gives a gate for the output."""
+    index_heads: int
+    """The heads of an indexer, which scores every pair of tokens to choose the keys."""
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def key_width(self) -> int:
+        return self.kv_heads * self.head_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.kv_heads * self.value_dim
+
+    @property
+    def output_width(self) -> int:
+        return self.heads * self.value_dim
+
+    @property
+    def flops_per_pair(self) -> int:
+        """The operations of a forward pass, for a query and a key that it sees."""
+        return 2 * (self.query_width + self.output_width)
+
+
+class Experts(NamedTuple):
+    """The routed experts of a layer. Each token goes to `top_k` of the `total`."""
+
+    total: int
+    top_k: int
+    width: int
+    first_width: int
+    """The width of the first product's result, which holds the gate too if there is one."""
+    matrices: int
+    """The number of values in both matrices of all experts."""
+    weights: Weights
+    has_biases: bool
+    is_adapted: bool
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether the backward pass forms the gradients of the whole matrices, which PEFT's adapters need too."""
+        return self.weights.trained > 0 or self.is_adapted
+
+    def multiplications(self, passes: int) -> float:
+        """Return the multiplications for one token. A trained matrix takes one more pass, for its own gradient."""
+        if self.has_gradients:
+            passes += 1
+        return passes * self.matrices * self.top_k / self.total
+
+
+class Layer(NamedTuple):
+    """A decoder layer. Its mixer is the part that mixes tokens: attention or a recurrence."""
+
+    weights: Weights
+    norms: int
+    trains_norms: bool
+    attention: Attention | None
+    recurrence: RecurrentSpec | None
+    mixer: tuple[Projection, ...]
+    """The projections of the attention or the recurrence."""
+    mlp: tuple[Projection, ...]
+    experts: Experts | None
+    has_fusable_mlp: bool
+    """Whether its MLP has the parts that the fused activation looks for, and nothing else."""
+    has_mlp_dropout: bool
+    """Whether its MLP has dropout, either the model's own or an adapter's."""
+    ends_in_norm: bool
+    """Whether a norm follows its MLP, so that a recomputation must run all of that."""
+    has_backward: bool
+    """Whether it or anything before it is trained."""
+
+    def frozen(self) -> "Layer":
+        """Return the layer as a reference model runs it: without adapters, and without a backward pass."""
+        mixer = tuple(projection._replace(is_trained=False, rank=0) for projection in self.mixer)
+        mlp = tuple(projection._replace(is_trained=False, rank=0) for projection in self.mlp)
+        experts = self.experts
+        if experts:
+            experts = experts._replace(weights=Weights(frozen=experts.matrices), is_adapted=False)
+        return self._replace(mixer=mixer, mlp=mlp, experts=experts, has_backward=False)
+
+    @property
+    def passes(self) -> int:
+        """The forward pass, and the backward pass if it has one."""
+        return 2 if self.has_backward else 1
+
+    @property
+    def trained_in_mixer(self) -> int:
+        return sum(projection.inputs * projection.outputs for projection in self.mixer if projection.is_trained)
+
+    @property
+    def has_gated_mlp(self) -> bool:
+        inner = sum(projection.inputs for projection in self.mlp if projection.is_last)
+        return sum(projection.outputs for projection in self.mlp if not projection.is_last) >= 2 * inner
+
+    def recomputed_products(self, *, with_mlp: bool = True) -> list[tuple[int, int]]:
+        """Return the output width and the inner dimension of each product that a recomputation reaches.
+
+        It stops before the layer's last projection, unless a norm follows that.
+        """
+        projections = [*self.mixer, *self.mlp]
+        if projections and not self.ends_in_norm and (self.mlp or not self.experts):
+            last = max((index for index, projection in enumerate(projections) if projection.is_last), default=-1)
+            del projections[last]
+        if not with_mlp:
+            projections = projections[: len(self.mixer)]
+        products = [(projection.outputs, projection.inputs) for projection in projections]
+        experts = self.experts
+        if with_mlp and experts:
+            hidden = experts.matrices // experts.total // (experts.first_width + experts.width)
+            products.append((experts.top_k * experts.first_width, hidden))
+            if self.mlp or self.ends_in_norm:
+                products.append((hidden, experts.top_k * experts.width))
+        return products
+
+    @property
+    def state_multiplications(self) -> int:
+        """A recurrence's multiplications for one token. It decays each state, reads it, adds to it and reads again."""
+        spec = self.recurrence
+        if not (spec and spec.rule):
+            return 0
+        return 4 * spec.heads * spec.key_width * spec.value_width
