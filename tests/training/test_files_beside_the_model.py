@@ -30,6 +30,7 @@ SECRET = "0pen5esame"
 TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
 KEPT = ("NOTICE", "LICENSE.txt", "USE_POLICY.md", "tokenizer.model", "modeling_own.py")
 LEFT = ("README.md", "params.json", "consolidated.pth", "eval_results.json", "rows.jsonl", ".env", "run.yaml")
+LEFT += ("eval_loss_by_position.json", "train.json", "credentials.json", "hf_token.txt", "notes.md", "zero_to_fp32.py")
 
 
 @pytest.fixture

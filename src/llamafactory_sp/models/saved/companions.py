@@ -16,17 +16,10 @@ VOCABULARY_FILES = ("*.model", "*.model.v*", "*.tiktoken", "vocab.json", "vocab.
 _TEMPLATE_FILES = ("tekken.json", "chat_template.json")
 """Whoever reads one of these prompts the model as the base was prompted."""
 _LEGAL_FILES = ("*LICEN[CS]E*", "*[Ll]icen[cs]e*", "NOTICE*", "Notice*", "COPYING*", "*POLICY*")
-_WANTED = (*_LEGAL_FILES, *VOCABULARY_FILES, "*.json", "*.txt", "*.md", "*.py")
-_STALE = (
-    # what we write ourselves, and older forms that would overrule it
-    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
-    *("special_tokens_map.json", "added_tokens.json", "adapter_config.json", "base_model_changes.json"),
-    # what describes the base's weights
-    *("README*", "*.index.json", "params.json", "*quant*.json"),
-    # the records of the run that made the base
-    *("trainer_state.json", "*_results.json", "*args.json", "*log*.txt", "llamafactory_sp.json", "zero_to_fp32.py"),
-    *(".*", "*/*"),
-)
+_SETTINGS_FILES = ("*processor_config.json", "audio_tokenizer_config.json", "configuration.json")
+_WANTED = (*_LEGAL_FILES, *VOCABULARY_FILES, *_TEMPLATE_FILES, *_SETTINGS_FILES, "*.py")
+"""Nothing else is copied. A local folder may also hold data, keys or an earlier run's results, and ours is shared."""
+_UNWANTED = ("zero_to_fp32.py", ".*", "*/*")
 _MAX_BYTES = 64 * 2**20
 """Twice the largest tokenizers. A larger file is someone's data."""
 
@@ -36,7 +29,7 @@ def read_companions(options: ModelOptions, tokenizer: PreTrainedTokenizerBase) -
     paths = [
         path
         for path in _folder_of(options).iterdir()
-        if _matches(path, _WANTED) and not _matches(path, _STALE) and path.is_file()
+        if _matches(path, _WANTED) and not _matches(path, _UNWANTED) and path.is_file()
     ]
     stale: list[str] = []
     if any(_matches(path, VOCABULARY_FILES + _TEMPLATE_FILES) for path in paths):
@@ -63,7 +56,7 @@ def _folder_of(options: ModelOptions) -> Path:
             revision=snapshot.name,
             cache_dir=options.cache_dir,
             allow_patterns=list(_WANTED),
-            ignore_patterns=list(_STALE),
+            ignore_patterns=list(_UNWANTED),
         )
     return snapshot
 
