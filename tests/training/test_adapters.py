@@ -23,6 +23,7 @@ from llamafactory_sp.models.adapters import load_adapter, merge_adapters
 from llamafactory_sp.models.lora_targets import choose_targets
 from llamafactory_sp.models.saved.merging import why_vllm_refuses
 from llamafactory_sp.models.tuning import add_adapter
+from llamafactory_sp.training.setup import assembly
 from tests.support.engines import ENGINES
 from tests.support.models import FAMILY_SETTINGS, VOCABULARY_SIZE, tiny_config, token_rows
 from tests.support.sweep import swept
@@ -233,6 +234,14 @@ def test_experts_that_train_in_full_get_no_adapter():
     assert {name.split(".layers.")[1] for name in adapted} == {"1.mlp.experts", "1.mlp.experts.base_layer"}
 
 
+@pytest.mark.parametrize("settings", [{}, swept({"quantization_bit": 4})], ids=str)
+def test_dropout_on_experts_is_refused_before_the_data_and_the_weights_are_read(tiny_model, run_options, settings):
+    options = run_options | settings | {"model_name_or_path": str(tiny_model("mixtral", weights=False))}
+    options |= {"finetuning_type": "lora", "lora_dropout": 0.05, "dataset": "absent.jsonl"}
+    with pytest.raises(llamafactory_sp.UserError, match=r"routed experts.*Remove lora_dropout"):
+        llamafactory_sp.train(options)
+
+
 @pytest.mark.parametrize("setting", [{"lora_dropout": 0.1}, {"use_dora": True}], ids=str)
 @pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
 def test_what_peft_cannot_do_on_experts_is_refused_with_targets_that_work(tiny_model, family, setting):
@@ -274,6 +283,7 @@ def test_a_checkpoint_from_when_all_meant_less_resumes(
     options |= {"max_steps": 3, "save_strategy": "steps", "save_steps": 1}
     with monkeypatch.context() as patch:
         patch.setattr(tuning, "choose_targets", as_it_once_was)
+        patch.setattr(assembly, "choose_targets", as_it_once_was)
         train(options, ROWS)
     checkpoint = Path(options["output_dir"], "checkpoint-1")
     resumed = options | {"output_dir": str(tmp_path / "next"), "resume_from_checkpoint": str(checkpoint)}

@@ -36,7 +36,7 @@ from llamafactory_sp.training.reporting.out_of_memory import advising_on_memory
 from llamafactory_sp.training.reporting.overview import show_overview
 from llamafactory_sp.training.reporting.summary import introduce
 from llamafactory_sp.training.results import conclude, evaluate_and_record, train_and_record
-from llamafactory_sp.training.setup.assembly import assemble_model, connect_model, rehearsed_writer
+from llamafactory_sp.training.setup.assembly import assemble_model, check_lora_targets, connect_model, rehearsed_writer
 from llamafactory_sp.training.setup.fitting import fit_arguments
 from llamafactory_sp.training.setup.layout import Layout, lay_out
 from llamafactory_sp.training.setup.rehearsal import check_module_names, check_schedule
@@ -80,6 +80,7 @@ def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> d
         resumed = checkpoint_to_resume(options, world)
         tokenisation = description.tokenisation._replace(day=first_day(resumed, world))
         layout = lay_out(description._replace(tokenisation=tokenisation), options, world)
+        check_lora_targets(with_targets_of(resumed, options, description.config), layout)
         data = prepare_data(options, tokenisation._replace(can_share=layout.support.can_share), world, in_memory)
         with world.together():
             _check_splits(data, options, layout)

@@ -70,7 +70,7 @@ def job_of_run(options: Options, layout: Layout, data: PreparedData, cluster: Cl
     try:
         with layout.engine.loading_whole(layout.arguments):
             return Job.of(options, layout.description.config, layout.support, workload, cluster)
-    except UserError:  # such as a lora_target that cannot work, which would otherwise show once the weights have loaded
+    except UserError:  # such as an additional_target that names nothing, which would otherwise show after loading
         raise
     except Exception as error:  # the code of an unknown model may raise anything
         logger.info("Memory cannot be estimated: %s", first_line(error))

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from transformers import set_seed
 
-from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.options import Options, VisionOptions
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import RankError, UserError
 from llamafactory_sp.models.anatomy import Model, token_layers, without_adapter
@@ -18,6 +18,7 @@ from llamafactory_sp.models.fused.liger import apply_liger
 from llamafactory_sp.models.fused.projection import reads_weights_of_parts
 from llamafactory_sp.models.fused.stock_experts import follow_autocast
 from llamafactory_sp.models.loading import add_stop_tokens, grow_vocabulary, load_weights, quantisation
+from llamafactory_sp.models.lora_targets import choose_targets
 from llamafactory_sp.models.saved.rehearsal import rehearse_saving
 from llamafactory_sp.models.saved.writer import ModelWriter
 from llamafactory_sp.models.tiled_mlp import mlps_of
@@ -28,6 +29,21 @@ from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.setup.layout import Layout
 
 logger = logging.getLogger(__name__)
+
+
+def check_lora_targets(options: Options, layout: Layout) -> None:
+    """Try `lora_target` on a model without weights, since tokenising and loading can take hours."""
+    if options.run.finetuning_type != "lora" or options.lora.continued_adapter:
+        return
+    with layout.world.together(), layout.engine.loading_whole(layout.arguments):
+        model = load_weights(layout.description.config, options.model, compute_dtype(options), on_meta=True)
+        choose_targets(model, options.lora, _vision_options(layout.description, options))
+
+
+def _vision_options(description: ModelDescription, options: Options) -> VisionOptions:
+    if description.tokenisation.vision is None:  # nothing will run the tower
+        return replace(options.vision, freeze_vision_tower=True, freeze_multi_modal_projector=True)
+    return options.vision
 
 
 def assemble_model(
@@ -59,9 +75,7 @@ def assemble_model(
         has_new_tokens = tokenisation.has_new_tokens or (first_version == 2 and options.model.resize_vocab)
     add_stop_tokens(base, tokenisation)
     set_seed(seed)  # and under every engine
-    vision = options.vision
-    if tokenisation.vision is None:  # nothing will run the tower
-        vision = replace(vision, freeze_vision_tower=True, freeze_multi_modal_projector=True)
+    vision = _vision_options(description, options)
     if method == "lora":
         with engine.changing(token_layers(base).parameters()):
             model = add_adapter(base, lora, vision, has_new_tokens=has_new_tokens, may_tie=not is_early)
