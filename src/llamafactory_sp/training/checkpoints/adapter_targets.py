@@ -18,6 +18,8 @@ def with_targets_of(checkpoint: Path | None, options: Options, config: PreTraine
     is_new_adapter = options.run.finetuning_type == "lora" and not lora.continued_adapter
     if not (checkpoint and is_new_adapter and lora.lora_target == ("all",)):
         return options
+    if not (checkpoint / ADAPTER_SAFE_WEIGHTS_NAME).is_file():  # of another finetuning_type, which is refused later
+        return options
     with safe_open(checkpoint / ADAPTER_SAFE_WEIGHTS_NAME, "pt") as file:
         names = file.keys()
     adapted_steps = {step for name in names if ".lora_" in name for step in name.split(".")}

@@ -17,7 +17,13 @@ from llamafactory_sp.models.fused.choice import Fused, fuse_layers
 from llamafactory_sp.models.fused.liger import apply_liger
 from llamafactory_sp.models.fused.projection import reads_weights_of_parts
 from llamafactory_sp.models.fused.stock_experts import follow_autocast
-from llamafactory_sp.models.loading import add_stop_tokens, grow_vocabulary, load_weights, quantisation
+from llamafactory_sp.models.loading import (
+    add_stop_tokens,
+    grow_vocabulary,
+    has_foreign_code,
+    load_weights,
+    quantisation,
+)
 from llamafactory_sp.models.lora_targets import choose_targets
 from llamafactory_sp.models.saved.rehearsal import rehearse_saving
 from llamafactory_sp.models.saved.writer import ModelWriter
@@ -35,6 +41,8 @@ def check_lora_targets(options: Options, layout: Layout) -> None:
     """Try `lora_target` on a model without weights, since tokenising and loading can take hours."""
     if options.run.finetuning_type != "lora" or options.lora.continued_adapter:
         return
+    if has_foreign_code(layout.description.config, options.model.trust_remote_code):
+        return  # such code may not work without its weights
     with layout.world.together(), layout.engine.loading_whole(layout.arguments):
         model = load_weights(layout.description.config, options.model, compute_dtype(options), on_meta=True)
         choose_targets(model, options.lora, _vision_options(layout.description, options))
