@@ -98,6 +98,19 @@ def test_weights_that_stay_in_their_mapped_file_do_not():
     assert Memory(job).host == 8 * 4 * job.model.weights.trained  # each rank's adapter, in float32
 
 
+def test_embeddings_count_as_trained_only_if_they_grow(tiny_model):
+    def model_with(folder, **settings):
+        options = {"model_name_or_path": str(folder), "finetuning_type": "lora", "max_steps": 1} | settings
+        return job_of(parse_options(options), Cluster(card=CARDS["h100"], ranks=1)).model
+
+    base = tiny_model(weights=False)
+    plain = model_with(base, resize_vocab=True, template="default")
+    grown = model_with(base, resize_vocab=True, template="llama3")  # its markup is new to the tokenizer
+    assert plain.embedding.trained == 0
+    assert grown.vocabulary > plain.vocabulary
+    assert grown.embedding.trained == grown.vocabulary * grown.hidden
+
+
 def test_a_reference_model_counts_where_it_stays_and_where_it_runs(tiny_model):
     def job_with(**settings):
         options = {"model_name_or_path": str(tiny_model(weights=False)), "stage": "dpo", "finetuning_type": "full"}

@@ -26,6 +26,7 @@ from llamafactory_sp.training.planning.job import WIDE, Changes, Job, as_yaml
 from llamafactory_sp.training.planning.memory import Memory
 from llamafactory_sp.training.planning.savers import as_run, automatic_savers
 from llamafactory_sp.training.planning.search import Choice, fastest, longest_reach, longest_sample, other_methods
+from llamafactory_sp.training.planning.skeleton import Vocabulary
 from llamafactory_sp.training.planning.speed import seconds_before_training, seconds_per_step
 from llamafactory_sp.training.planning.workload import EqualSamples, PackedData, Workload
 from llamafactory_sp.training.stages import STAGES
@@ -34,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 
 def job_of(options: Options, cluster: Cluster) -> Job:
-    """Without data, it reads the model's config alone."""
+    """Without data, it reads only the model's config, and its tokenizer if the vocabulary may grow."""
     size, stage = options.parallel.sequence_parallel_size, STAGES[options.run.stage]
     if cluster.ranks % size:
         sizes = ", ".join(str(one) for one in range(1, cluster.ranks + 1) if cluster.ranks % one == 0)
@@ -44,9 +45,19 @@ def job_of(options: Options, cluster: Cluster) -> Job:
         )
     config = load_config(options.model, options.lora.adapter_name_or_path, options.data.cutoff_len)
     support = check_model(config, options, config.get_text_config().vocab_size, takes_pairs=stage.takes_pairs)
-    job = Job.of(options, config, support, _workload(options, support), cluster)
+    job = Job.of(options, config, _vocabulary(options), support, _workload(options, support), cluster)
     refuse(engine_problems(engine_model(job), config, options))
     return job
+
+
+def _vocabulary(options: Options) -> Vocabulary:
+    if not options.model.may_grow_vocabulary:
+        return Vocabulary()
+    try:
+        return Vocabulary.of(describe_model(options, STAGES[options.run.stage]))
+    except UserError as error:
+        logger.warning("New tokens are assumed, as the tokenizer cannot be read here: %s", first_line(error))
+        return Vocabulary(has_new_tokens=True)
 
 
 def _workload(options: Options, support: Support) -> Workload:

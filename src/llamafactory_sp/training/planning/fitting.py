@@ -19,6 +19,7 @@ from llamafactory_sp.training.planning.job import Changes, Job, as_yaml, with_ch
 from llamafactory_sp.training.planning.memory import Memory
 from llamafactory_sp.training.planning.savers import automatic_savers
 from llamafactory_sp.training.planning.search import fastest, longest_reach, other_methods
+from llamafactory_sp.training.planning.skeleton import Vocabulary
 from llamafactory_sp.training.planning.workload import EqualSamples, Load, PackedData
 from llamafactory_sp.training.setup.layout import Layout, with_savers
 
@@ -69,7 +70,8 @@ def job_of_run(options: Options, layout: Layout, data: PreparedData, cluster: Cl
         options = with_changes(options, {"freeze_vision_tower": True, "freeze_multi_modal_projector": True})
     try:
         with layout.engine.loading_whole(layout.arguments):
-            return Job.of(options, layout.description.config, layout.support, workload, cluster)
+            vocabulary = Vocabulary.of(layout.description)
+            return Job.of(options, layout.description.config, vocabulary, layout.support, workload, cluster)
     except UserError:  # such as an additional_target that names nothing, which would otherwise show after loading
         raise
     except Exception as error:  # the code of an unknown model may raise anything

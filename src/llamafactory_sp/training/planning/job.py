@@ -15,7 +15,7 @@ from llamafactory_sp.models.support import Support
 from llamafactory_sp.models.tiled_mlp import GPU_TILE_TOKENS, TILE_TOKENS
 from llamafactory_sp.training.engines.deepspeed import read_deepspeed_config
 from llamafactory_sp.training.planning.hardware import CPU, Card, Cluster
-from llamafactory_sp.training.planning.skeleton import Attention, Skeleton, skeleton_of
+from llamafactory_sp.training.planning.skeleton import Attention, Skeleton, Vocabulary, skeleton_of
 from llamafactory_sp.training.planning.workload import Batching, Load, Workload
 from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.setup.fast_path import can_find_budget
@@ -66,10 +66,16 @@ class Job:
 
     @classmethod
     def of(
-        cls, options: Options, config: PreTrainedConfig, support: Support, workload: Workload, cluster: Cluster
+        cls,
+        options: Options,
+        config: PreTrainedConfig,
+        vocabulary: Vocabulary,
+        support: Support,
+        workload: Workload,
+        cluster: Cluster,
     ) -> Self:
         """Build the model without weights, to learn its sizes."""
-        model = skeleton_of(config, options)
+        model = skeleton_of(config, options, vocabulary)
         reference = None
         if STAGES[options.run.stage].takes_pairs and options.preference.needs_reference:
             name = options.preference.ref_model
@@ -193,4 +199,4 @@ class Job:
 def _other_model(name: str, options: Options) -> Skeleton:
     model = replace(options.model, model_name_or_path=name, model_revision="main")
     config = load_config(model, (), options.data.cutoff_len)
-    return skeleton_of(config, replace(options, model=model, lora=LoraOptions()), is_frozen=True)
+    return skeleton_of(config, replace(options, model=model, lora=LoraOptions()), Vocabulary(), is_frozen=True)

@@ -13,7 +13,7 @@ from llamafactory_sp.training.planning.engines import engine_model
 from llamafactory_sp.training.planning.job import Changes, Job
 from llamafactory_sp.training.planning.memory import Memory
 from llamafactory_sp.training.planning.savers import SAVERS, as_run, can_fit, open_savers, usable_savers
-from llamafactory_sp.training.planning.skeleton import skeleton_of
+from llamafactory_sp.training.planning.skeleton import Vocabulary, skeleton_of
 from llamafactory_sp.training.planning.speed import seconds_per_step
 from llamafactory_sp.training.planning.workload import EqualSamples
 
@@ -140,7 +140,8 @@ def _lighter_methods(job: Job) -> Iterator[tuple[Changes, Job]]:
         methods.append(_differences(job, {"finetuning_type": "lora", "quantization_bit": 4, **whole_weights}))
     for changes in methods:
         other = job.changed(changes)
-        yield changes, replace(other, model=skeleton_of(job.model.config, other.options))
+        vocabulary = Vocabulary(job.model.vocabulary, job.model.has_new_tokens)
+        yield changes, replace(other, model=skeleton_of(job.model.config, other.options, vocabulary))
 
 
 def _can_fit_somehow(job: Job, grouping: Changes) -> bool:

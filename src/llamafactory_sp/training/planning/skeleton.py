@@ -18,7 +18,8 @@ from llamafactory_sp.config.options import Options
 from llamafactory_sp.families import Family, decoder_of, recurrent_forward
 from llamafactory_sp.models.anatomy import decoder_layers, is_plain_head, token_layers
 from llamafactory_sp.models.dequantising import forget_quantisation, stored_quantisation
-from llamafactory_sp.models.loading import model_class
+from llamafactory_sp.models.description import ModelDescription
+from llamafactory_sp.models.loading import grow_vocabulary, model_class
 from llamafactory_sp.models.support import is_quantised
 from llamafactory_sp.models.tuning import add_adapter, choose_layers
 from llamafactory_sp.training.planning.tower import Tower
@@ -168,11 +169,25 @@ class Layer(NamedTuple):
         return 4 * spec.heads * spec.key_width * spec.value_width if spec and spec.rule else 0
 
 
+class Vocabulary(NamedTuple):
+    """What the tokenizer asks of the embeddings and the head."""
+
+    size: int = 0
+    """They grow to hold this many tokens."""
+    has_new_tokens: bool = False
+    """They are then trained in full, whatever the method."""
+
+    @classmethod
+    def of(cls, description: ModelDescription) -> "Vocabulary":
+        return cls(description.vocabulary_size, description.tokenisation.has_new_tokens)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Skeleton:
     config: PreTrainedConfig
     hidden: int
     vocabulary: int
+    has_new_tokens: bool
     layers: tuple[Layer, ...]
     embedding: Weights
     head: Weights
@@ -195,17 +210,20 @@ class Skeleton:
         return sum(one.inputs * one.outputs for layer in self.layers for one in (*layer.mixer, *layer.mlp))
 
 
-def skeleton_of(config: PreTrainedConfig, options: Options, *, is_frozen: bool = False) -> Skeleton:
+def skeleton_of(
+    config: PreTrainedConfig, options: Options, vocabulary: Vocabulary, *, is_frozen: bool = False
+) -> Skeleton:
     bare = copy.deepcopy(config)
     forget_quantisation(bare)
     with torch.device("meta"):
         model = model_class(bare).from_config(bare, trust_remote_code=options.model.trust_remote_code)
         model.tie_weights()
+        grow_vocabulary(model, vocabulary.size)
         shape = model.get_output_embeddings().weight.shape
         if is_frozen:
             model.requires_grad_(False)
         else:
-            _tune(model, options)
+            _tune(model, options, has_new_tokens=vocabulary.has_new_tokens)
     embedding, head = (set(one.parameters()) for one in token_layers(model))
     tower = Tower.of(model)
     layers = []
@@ -219,6 +237,7 @@ def skeleton_of(config: PreTrainedConfig, options: Options, *, is_frozen: bool =
         config=config,
         hidden=decoder_of(config).text.hidden_size,
         vocabulary=shape[0],
+        has_new_tokens=vocabulary.has_new_tokens,
         layers=tuple(layers),
         embedding=Weights.of(embedding),
         head=Weights.of(head),
@@ -233,9 +252,10 @@ def skeleton_of(config: PreTrainedConfig, options: Options, *, is_frozen: bool =
     )
 
 
-def _tune(model: PreTrainedModel, options: Options) -> None:
+def _tune(model: PreTrainedModel, options: Options, *, has_new_tokens: bool) -> None:
     """In place. Adapters that are merged change no size, and one that goes on needs only its settings."""
-    lora, method, has_new_tokens = options.lora, options.run.finetuning_type, options.model.adds_tokens
+    lora = options.lora
+    method = options.run.finetuning_type
     if method != "lora":
         choose_layers(model, options.freeze if method == "freeze" else None, options.vision)
         if has_new_tokens:
