@@ -269,6 +269,18 @@ def test_a_hub_dataset_streams_file_by_file(corpus, source, suffix):
         texts(first.source)
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_held_out_files_of_a_hub_dataset_never_train(corpus, source, streaming):
+    folder = corpus("a[1].jsonl holdout.jsonl Test.jsonl more/sums_held-out.jsonl")
+    assert texts(source("c", streaming, hf_hub_url=str(folder))) == ["a[1].jsonl"]
+
+
+def test_the_card_of_a_hub_dataset_is_overruled_only_for_plain_names(corpus, source):
+    folder = corpus("de/dev_tools.jsonl de/test.jsonl en/a.jsonl en/b.jsonl")
+    (folder / "README.md").write_text(CARD)
+    assert texts(source("c", hf_hub_url=str(folder), subset="de", split="train[:5]")) == ["de/dev_tools.jsonl"]
+
+
 def test_a_hub_dataset_of_documents(source, tmp_path):
     save(tmp_path / "c" / "a.txt", "one\ntwo")
     assert texts(source("c", hf_hub_url=str(tmp_path / "c"), sample_by="document")) == ["one\ntwo"]

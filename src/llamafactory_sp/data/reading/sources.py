@@ -1,10 +1,11 @@
 """Where a dataset's rows come from: files, the hub, or a Python object."""
 
+import glob
 import hashlib
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
 
@@ -25,12 +26,12 @@ from llamafactory_sp.data.reading.json_rows import read_json
 from llamafactory_sp.data.reading.lines import count_lines, read_document, read_lines
 from llamafactory_sp.data.reading.listing import data_files
 from llamafactory_sp.data.reading.row import Row, is_too_long, too_long
-from llamafactory_sp.data.reading.splits import Listing, without_evaluated
+from llamafactory_sp.data.reading.splits import Listing, of_hub, without_evaluated
 from llamafactory_sp.data.reading.suffixes import TABLE_FORMATS, format_of
 from llamafactory_sp.errors import UserError, first_line
 
 if TYPE_CHECKING:
-    from datasets import IterableDataset
+    from datasets import DatasetBuilder, IterableDataset
 
 _STREAMED_ROWS_AT_A_TIME = 64
 
@@ -160,13 +161,26 @@ def open_source(entry: DatasetEntry, cache_dir: str | None, *, streaming: bool =
 
     with _from_the_hub(entry):
         place = entry.hf_hub_url, entry.subset, entry.folder
-        # The loaders of other formats refuse that setting.
-        by_document = entry.sample_by == "document" and load_dataset_builder(*place, cache_dir=cache_dir).name == "text"
-        settings = {"sample_by": "document"} if by_document else {}
+        settings = _hub_settings(entry, load_dataset_builder(*place, cache_dir=cache_dir))
         dataset = load_dataset(*place, split=entry.split, cache_dir=cache_dir, streaming=streaming, **settings)
     if streaming:
         return HubStream(entry, dataset, range(dataset.num_shards))
     return MemorySource(entry, dataset, tuple(Path(file["filename"]) for file in dataset.cache_files))
+
+
+def _hub_settings(entry: DatasetEntry, builder: "DatasetBuilder") -> dict[str, object]:
+    """Return the arguments that `load_dataset` needs besides the dataset's name and split."""
+    settings: dict[str, object] = {}
+    if entry.sample_by == "document" and builder.name == "text":  # the loaders of other formats refuse that setting
+        settings["sample_by"] = "document"
+    split = entry.split.partition("[")[0]  # it may be sliced
+    urls = (builder.config.data_files or {}).get(split)  # offline, the library's cache lists no files
+    if split == "train" and urls:
+        kept = of_hub(replace(entry, split=split), urls)
+        if len(kept) < len(urls):
+            settings["data_files"] = {split: list(map(glob.escape, kept))}
+            settings["verification_mode"] = "no_checks"  # the card counts the rows of all files
+    return settings
 
 
 def without_evaluated_files(source: Source, evaluated: Iterable[DatasetEntry]) -> Source:

@@ -63,6 +63,30 @@ def of_files(entry: DatasetEntry, where: Path, files: list[Path]) -> Listing:
     return _without(entry, where, files, held_out)
 
 
+def of_hub(entry: DatasetEntry, urls: Sequence[str]) -> list[str]:
+    """Leave the held-out files out of those that `datasets` has put into a hub dataset's training split.
+
+    It knows fewer words for them than we do. Where it takes a file in spite of a word that it knows, the dataset's
+    card has asked for that, and is overruled only as in `of_folder`.
+    """
+    files = list(map(Path, urls))
+    names = _short_names(files, files)
+    held_out = []
+    for file, name in zip(files, names, strict=True):
+        is_named = _split_of(Path(name), "train") not in (None, "train")
+        if _is_plainly_held_out(file) or (is_named and not _has_hub_word(name)):
+            held_out.append(file)
+    kept = set(_without(entry, Path(entry.name), files, held_out).files)
+    return [url for url, file in zip(urls, files, strict=True) if file in kept]
+
+
+def _has_hub_word(name: str) -> bool:
+    from datasets.data_files import SPLIT_KEYWORDS
+
+    words = re.split(f"/|{_SEPARATOR}", name)
+    return any(word in keywords for word in words for split, keywords in SPLIT_KEYWORDS.items() if split != "train")
+
+
 def without_evaluated(entry: DatasetEntry, listing: Listing, evaluated: Sequence[Path]) -> Listing:
     """Leave out the files that `eval_dataset` names, whatever they are called, unless they are called train."""
     targets = {file.resolve() for file in evaluated if _split_of(Path(file.name), "train") != "train"}
