@@ -68,6 +68,17 @@ def test_tools_that_do_not_fit_lose_their_middle():
     )
 
 
+def test_a_short_question_outlasts_a_long_document_history_or_list_of_tools():
+    def texts(written, **options):
+        return Encoded(tokenizer_for("qwen"), [written], template="qwen", cutoff_len=300, **options).texts()
+
+    asked = "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\nYes."
+    pair = {"prompt": [U(LONG), A(LONG), U("Why?")], "chosen": "Yes.", "rejected": "No."}
+    assert asked in texts(row(S(LONG), U("Why?"), A("Yes.")))[0]
+    assert asked in texts(row(U("Why?"), A("Yes."), tools=TOOLS))[0]
+    assert asked in texts(pair, stage="dpo")[0]
+
+
 def test_a_sample_that_loses_its_first_turns_keeps_its_first_token():
     written = row(U("a"), A("b"), U("c" * 99), A("d"))
     encoded = Encoded(tokenizer_for("llama3"), [written], template="llama3", cutoff_len=40, mask_history=True)
@@ -78,3 +89,22 @@ def test_a_sample_that_loses_its_first_turns_keeps_its_first_token():
 def test_an_answer_that_is_cut_does_not_teach_the_model_to_stop():
     encoded = Encoded(tokenizer_for("chatml"), [row(U("a"), A("b" * 99))], template="chatml", cutoff_len=40)
     assert encoded.labelled() == [["b" * 21]]
+
+
+@pytest.mark.parametrize("name", [name for name, template in TEMPLATES.items() if template.defers_eos][:2])
+def test_a_deferred_end_token_is_not_learned_after_a_cut_answer(name):
+    tokenizer = tokenizer_for(name)
+    rows = [row(U("a"), A("b" * 999)), row(U("a" * 999), A("b")), row(U("a"), A("b"), U("c"), A("d" * 999))]
+    encoded = Encoded(tokenizer, rows, template=name, cutoff_len=200)
+    assert [labels.count(tokenizer.eos_token_id) for _, labels in encoded.samples] == [0, 1, 1]
+    assert [labels[-1] for _, labels in encoded.samples] == [-100, tokenizer.eos_token_id, -100]
+
+    history = row(U("a"), A("b" * 999), U("c"), A("d"), U("e"), A("f"))
+    ((_, labels),) = Encoded(tokenizer, [history], template=name, cutoff_len=200, mask_history=True).samples
+    assert labels[1:].count(tokenizer.eos_token_id) == 1
+
+
+def test_a_row_whose_trained_answers_are_all_cut_off_is_skipped():
+    written = row(U("a"), A("b" * 99, train=False), U("c"), A("d"))
+    (skip,) = Encoded(tokenizer_for("chatml"), [written], template="chatml", cutoff_len=40).report.skipped
+    assert "lies within cutoff_len=40" in skip.reason

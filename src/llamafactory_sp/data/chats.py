@@ -110,6 +110,8 @@ class ChatEncoder:
             sample = label_dialogue(first, options, outline)
         if sample.uncut_length > options.cutoff_len and options.overlong_samples != "truncate":
             return sample  # to be reported as overlong
+        if is_overlong and sample.labels.count(IGNORED) == len(sample.labels):
+            raise UnusableRow(f"none of the answers to be trained lies within cutoff_len={options.cutoff_len}")
         if self._lost_media(sample, dialogues, chat.media):
             raise UnusableRow(
                 f"cutting its {sample.uncut_length:,} tokens to cutoff_len={options.cutoff_len} would touch an image "

@@ -14,6 +14,9 @@ from llamafactory_sp.data.templates import thoughts
 from llamafactory_sp.data.templates.spelling import HOLE, HOLE_ID
 from llamafactory_sp.data.templates.text_encoder import Ids, listed
 
+_LEAST_KEPT = 128
+"""Texts keep this many tokens at the cost of long markup, and a run of markup is long if it has more."""
+
 
 def outline_of(conversation: Conversation, thought_markers: tuple[str, str]) -> Conversation:
     """Return the conversation with a hole in place of each text and thought."""
@@ -62,20 +65,26 @@ def markup_runs(ids: Ids, outline: Ids) -> list[range]:
 
 
 def shortened(ids: Ids, runs: Sequence[range], length: int) -> list[int]:
-    """Cut the ids to that length. The texts go first, from the end, as in LLaMA-Factory.
+    """Cut the ids to that length. The longest texts lose their ends first, so a question outlasts a long document.
 
-    If the markup alone is too long, its longest runs lose their middle, which is a list of tools or a standard system
-    text. The last run, which ends the turn and opens the next, goes last.
+    If the markup leaves the texts too little room, its longest runs lose their middle, which is a list of tools or a
+    standard system text. The last run, which ends the turn and opens the next, goes last.
     """
-    is_kept = np.ones(len(ids), bool)
     is_text = np.ones(len(ids), bool)
     for run in runs:
         is_text[run.start : run.stop] = False
-    excess = max(len(ids) - length, 0)
-    cut_text = np.flatnonzero(is_text)[::-1][:excess]
-    is_kept[cut_text] = False
-    excess -= len(cut_text)
+    text_places = np.flatnonzero(is_text)
+    room = length - (len(ids) - len(text_places))
+    spare_markup = sum(max(len(run) - _LEAST_KEPT, 0) for run in runs[:-1])
+    room = max(room, min(room + spare_markup, _LEAST_KEPT), 0)
 
+    # The tokens that are kept are those nearest to the start of their own text.
+    last_markup_place = np.maximum.accumulate(np.where(is_text, -1, np.arange(len(ids))))
+    depths = text_places - last_markup_place[text_places]
+    is_kept = np.ones(len(ids), bool)
+    is_kept[text_places[np.argsort(depths, kind="stable")[room:]]] = False
+
+    excess = max(int(is_kept.sum()) - length, 0)
     for run in [*sorted(runs[:-1], key=len, reverse=True), runs[-1]]:
         count = min(excess, len(run))
         first = run.start + (len(run) - count) // 2

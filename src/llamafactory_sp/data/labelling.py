@@ -28,16 +28,24 @@ def label_dialogue(dialogue: Dialogue, options: DataOptions, outline: Dialogue |
         target = listed(turn.target)
         input_ids += source + target
         labels += source if options.train_on_prompt and turn.may_train_source else [IGNORED] * len(source)
-        # Under mask_history LLaMA-Factory has it in place of every prompt but the last.
-        predicts_eos = place + 1 < len(kept) if options.mask_history else place and kept[place - 1].is_trained
-        if ending and source and predicts_eos:
+        if ending and source and _predicts_eos(kept, place, options):
             labels[-len(source)] = ending[0]
         labels += target if turn.is_trained else [IGNORED] * len(target)
-        if turn.end_label is not None and turn.is_trained:
+        if turn.end_label is not None and turn.is_trained and turn.is_finished:
             labels[-1] = turn.end_label
     trailer = listed(dialogue.trailer[: options.cutoff_len - len(input_ids) - len(ending)])
-    labels += (ending if kept[-1].is_trained else [IGNORED] * len(ending)) + [IGNORED] * len(trailer)
+    labels += ending if kept[-1].is_trained and kept[-1].is_finished else [IGNORED] * len(ending)
+    labels += [IGNORED] * len(trailer)
     return Labelled([*input_ids, *ending, *trailer], labels, dialogue.length)
+
+
+def _predicts_eos(turns: list[Turn], place: int, options: DataOptions) -> bool:
+    """Return whether a deferred EOS is the label of the first token of the turn at that place."""
+    if place and not turns[place - 1].is_finished:
+        return False
+    if options.mask_history:  # LLaMA-Factory then has it in place of every prompt but the last
+        return place + 1 < len(turns)
+    return place > 0 and turns[place - 1].is_trained
 
 
 def _fitted(dialogue: Dialogue, outline: Dialogue | None, budget: int, *, from_end: bool) -> list[Turn]:
@@ -81,7 +89,7 @@ def _cut_turn(turn: Turn, outline: Turn, budget: int, *, is_alone: bool, is_foll
     return turn._replace(
         source=shortened(turn.source, source_runs, source_length),
         target=shortened(turn.target, target_runs, target_length),
-        end_label=turn.end_label if target_length >= len(turn.target) else None,
+        is_finished=target_length >= len(turn.target),
     )
 
 

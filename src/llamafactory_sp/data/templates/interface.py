@@ -22,6 +22,8 @@ class Turn(NamedTuple):
     """How many of the source's last tokens may differ with the answer, as where only a thought is opened in them."""
     end_label: int | None = None
     """What the model should write to end the answer, if the template then stores another token."""
+    is_finished: bool = True
+    """False once a cut has taken some of the answer. The model must not learn to stop there."""
 
 
 class Dialogue(NamedTuple):
