@@ -170,8 +170,6 @@ def test_a_lone_answer_in_json_stays_text(encode):
         (row(U("a"), A("b"), output="x"), "output"),
         (row(U("a"), A("b"), instruction="x"), "instruction"),
         ({"prompt": [U("a")], "input": "x", "completion": [A("b")]}, "input"),
-        ({"instruction": "a", "output": "b", "context": "x"}, "context"),
-        ({"prompt": "a", "completion": "b", "text": "a b"}, "text"),
     ],
 )
 def test_what_others_would_train_on_is_named_when_it_is_left_out(encode, written, name):
@@ -179,6 +177,55 @@ def test_what_others_would_train_on_is_named_when_it_is_left_out(encode, written
     ((note, count),) = encoded.report.notes.items()
     assert (f"`{name}`" in note, count) == (True, 1)
     assert encoded.samples[0] == encoded.samples[1]
+
+
+def test_a_system_column_may_hold_typed_parts_as_json_text(encode):
+    parts = json.dumps([{"type": "text", "text": "Be kind."}])
+    assert encode(row(U("a"), A("b"), system=parts)).samples == encode(row(S("Be kind."), U("a"), A("b"))).samples
+
+
+@pytest.mark.parametrize(
+    ("written", "name", "remedy"),
+    [
+        ({"instruction": "a", "output": "b", "context": "A page."}, "context", "name it as `query`"),
+        ({"prompt": "Who?", "completion": "Ann", "text": "Ann wrote it."}, "text", "name it as `query`"),
+        (row(U("a"), A("b"), context={"sentences": [["A page."]]}), "context", "write it into the prompt"),
+        (row(U("a"), A("b"), Thinking="Add them."), "Thinking", "name it as `thought`"),
+        ({"input": [U("a")], "output": "b", "reasoning": "Add them."}, "reasoning", "name it as `thought`"),
+    ],
+)
+def test_a_thought_or_a_document_that_would_be_lost_stops_the_run(encode, written, name, remedy):
+    (fatal,) = encode(written).report.fatal
+    assert remedy in fatal.reason
+    assert f"ignored_columns: {name}" in fatal.reason
+    assert encode(written, ignored_columns=(name,)).report.samples == 1
+
+
+def test_such_a_column_is_harmless_if_it_repeats_the_row_or_is_a_setting(encode):
+    rows = [
+        row(U("A page.\nWho?"), A("<think>Read it.</think>Ann"), context="A page.", reasoning="Read it."),
+        row(U("a"), A("b"), reasoning="off", thinking={"type": "enabled", "budget_tokens": 9}, context=None),
+        {"prompt": "Who?", "completion": "Ann", "text": "Q: Who? A: Ann"},
+    ]
+    assert encode(*rows).report.samples == len(rows)
+    pair = {"prompt": "?", "chosen": "4", "rejected": "5", "reasoning": "The first is right."}
+    assert encode(pair, stage="dpo").report.samples == 1
+
+
+def test_an_entry_names_its_thought(prepare):
+    rows = [{"instruction": "?", "output": "4", "reasoning": "Add them."}]
+    for column, answer in (("reasoning", "<think>\nAdd them.\n</think>\n\n4"), (None, "4")):
+        assert prepare(rows, entry={"columns": {"thought": column}}).labelled() == [answer + "<|im_end|>\n"]
+
+
+def test_the_thought_fields_of_proxies_and_frameworks_are_read(encode):
+    details = [{"type": "reasoning.text", "text": "add"}, {"type": "reasoning.encrypted", "data": "b64"}]
+    fields = [{"reasoning_details": details}, {"reasoning_details": details, "reasoning": "add"}, {"thought": "add"}]
+    fields.append({"thinking_blocks": [{"type": "thinking", "thinking": "add", "signature": "b64"}]})
+    encoded = encode(*(row(U("?"), A("4", **one)) for one in fields))
+    assert encoded.samples == encode(row(U("?"), A("4", reasoning_content="add"))).samples * len(fields)
+    assert not encoded.report.notes
+    assert encode(row(U("?"), A("Look. ls", thought="Look."))).samples == encode(row(U("?"), A("Look. ls"))).samples
 
 
 @pytest.mark.parametrize("role", ["tool", "function", "ipython"])

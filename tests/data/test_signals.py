@@ -47,6 +47,8 @@ def test_every_flag_on_a_message_leaves_it_unlabelled():
         ({"input_ids": [11, 12, 13], "response_mask": [1]}, "1 values for 3"),
         ({"input_ids": [11, 12, 13], "loss_mask": [0, 0.5, 1]}, "list of 0 and 1"),
         ({"input_ids": [11, 12, 13], "seq_lengths": [1, 1]}, "does not add up"),
+        *(({"input_ids": [11, 12], name: [0, 1]}, f"ignored_columns: {name}") for name in ("mask", "label", "weights")),
+        ({"input_ids": [11, 12], "prompt_length": 1}, "ignored_columns: prompt_length"),
     ],
 )
 def test_a_signal_that_cannot_be_honoured_stops_the_run(written, reason):
@@ -63,10 +65,16 @@ def test_a_row_that_is_marked_as_bad_is_left_out_and_counted():
     assert len(encode(*bad, ignored_columns=("label", "kto_tag", "train", "weight")).samples) == len(bad)
 
 
+def test_other_names_for_a_row_s_signals():
+    marks = [{"training": False}, {"trainable": 0}, {"sample_weight": 0}, {"loss_weight": 0}]
+    assert encode(*(EXCHANGE | mark for mark in marks)).report.skipped_count == len(marks)
+
+
 def test_a_label_that_is_a_class_changes_nothing():
     rows = [{"instruction": "Mood?", "output": "Sad", "label": label} for label in (0, 1, "negative")]
     report = encode(*rows).report
     assert (report.samples, report.ambiguous_scores) == (3, [])
+    assert encode({"input_ids": [11, 12], "label": 0, "special_tokens_mask": [1, 0]}).report.samples == 1
     assert encode({"text": "Dull.", "label": False}, stage="pt", template=None).report.samples == 1
     assert encode({"prompt": "?", "chosen": "4", "rejected": "5", "label": False}, stage="dpo").report.samples == 1
 

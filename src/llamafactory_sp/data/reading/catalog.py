@@ -16,7 +16,7 @@ from llamafactory_sp.errors import UserError, nearest_hint
 
 logger = logging.getLogger(__name__)
 
-COLUMNS = ("prompt", "query", "response", "messages", "history", "system", "tools", "chosen", "rejected")
+COLUMNS = ("prompt", "query", "response", "messages", "history", "system", "tools", "thought", "chosen", "rejected")
 SIGNAL_COLUMNS = ("kto_tag", "weight")
 MEDIA_COLUMNS = ("images", "videos", "audios")
 TAGS = ("role_tag", "content_tag", "user_tag", "assistant_tag", "observation_tag", "function_tag", "system_tag")

@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any, TypeVar
 
@@ -14,6 +16,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "video", "video_url", "audio", "input_audio")
 _PART_KEYS = ("type", "text", "annotations", "cache_control", "_meta")
 _THOUGHT_PARTS = ("thinking", "reasoning")
+_SETTING = re.compile(r"[A-Za-z_]*")
 
 
 def is_missing(value: object) -> bool:
@@ -77,7 +80,18 @@ def without_thought_parts(content: object, what: str) -> tuple[object, str]:
         return content, ""
     thoughts = [part for part in content if isinstance(part, dict) and part.get("type") in _THOUGHT_PARTS]
     texts = (as_text(part.get(part["type"], part.get("text")), what) for part in thoughts)
-    return [part for part in content if part not in thoughts], "".join(texts)
+    return [part for part in content if part not in thoughts], "\n\n".join(filter(None, texts))
+
+
+def texts_in(value: object) -> Iterator[str]:
+    """Yield the texts of a cell, however deep they lie. A lone word, such as "on" or "high", is a setting."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from texts_in(item)
+    elif isinstance(value, str) and not _SETTING.fullmatch(value.strip()):
+        yield value.strip()
 
 
 def describe(value: object) -> str:

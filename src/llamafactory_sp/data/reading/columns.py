@@ -45,11 +45,17 @@ _OF_CONVERSATIONS: Candidates = {
     "thought": ("reasoning_content",),
     **_by_own_name("history", "tools", "functions", "audios", "chat_template_kwargs"),
 }
-_OF_ANY_ROW = _by_own_name("weight", "kto_tag", "label", "train", *SCORES, *TOKEN_MASKS)
+_OF_ANY_ROW: Candidates = {
+    "weight": ("weight", "sample_weight", "loss_weight"),
+    "train": ("train", "training", "trainable"),
+    **_by_own_name("kto_tag", "label", *SCORES, *TOKEN_MASKS),
+}
 _SETTLED_BY = {"tools": ("functions",), "kto_tag": ("label", "train"), "weight": SCORES}
 """An entry that names the first purpose, or sets it to null, has also decided about the others."""
-_MAYBE_TRAINED = ("thinking", "reasoning", "context")
-"""Some tools train on these columns, and in other datasets they are notes."""
+_MAYBE_TRAINED = {"thinking": "thought", "reasoning": "thought", "context": "query"}
+"""Some datasets hold notes in these columns, and others a text that must be trained for the purpose given here."""
+_ABOUT_LABELS = re.compile(r"(?!special_tokens|attention).*(masks?|labels?|label_ids|weights?)")
+_PROMPT_LENGTH = re.compile(r"(prompt|response|completion)_len(gth)?s?")
 _METADATA = re.compile(
     r"(.*[_ -])?(id|uid|uuid|idx|index|hash|url|name|type|date|time|timestamp|at)"
     r"|source|dataset|subset|split|category|domain|topic|tags?|level|difficulty|lang|language|licen[cs]e|model|meta(data)?"
@@ -61,8 +67,8 @@ class Keys(NamedTuple):
 
     used: dict[str, object]
     """By purpose."""
-    doubtful: list[object]
-    """Unused keys that look as if they should be trained on."""
+    doubtful: dict[object, str]
+    """Unused keys that look as if they should be trained on, each with the purpose that it may have."""
     unknown: list[object]
     """Unused keys whose names do not mark them as metadata."""
     may_be_agent_format: bool
@@ -89,19 +95,27 @@ class Columns:
             matches = [name if name in keys else by_loose_name.get(name.casefold()) for name in names]
             if present := [key for key in matches if key is not None]:
                 used[purpose] = present[0]
-        doubtful_names = list(_MAYBE_TRAINED)
+        maybe_trained = _MAYBE_TRAINED
         prompt_names = by_loose_name.keys() & self.candidates.get("prompt", ())
         if self.holds_chats and not self.is_declared and prompt_names == {"prompt", "text"}:
             used["prompt"] = by_loose_name["prompt"]  # the text is then often the whole exchange, written out
-            doubtful_names.append("text")
+            maybe_trained = maybe_trained | {"text": "query"}
         unused = [key for key in keys if key not in used.values()]
+        doubtful = {key: maybe_trained[_loosely(key)] for key in unused if _loosely(key) in maybe_trained}
         return Keys(
             used=used,
-            doubtful=[key for key in unused if self.holds_chats and _loosely(key) in doubtful_names],
+            # An entry that sets such a purpose to null has said that there is none.
+            doubtful={key: purpose for key, purpose in doubtful.items() if self.declared.get(purpose, True)},
             unknown=[key for key in unused if not _METADATA.fullmatch(_loosely(key))],
             may_be_agent_format="messages" in self.candidates and not ROW_KEYS.isdisjoint(keys),
             has_signals=not used.keys().isdisjoint(_OF_ANY_ROW) or bool(self.declared.get("weight")),
         )
+
+
+def may_choose_labels(key: object, cell: object) -> bool:
+    """Return whether a cell of a row of token ids looks as if it said which of them are labelled."""
+    pattern = _ABOUT_LABELS if isinstance(cell, list) else _PROMPT_LENGTH
+    return bool(pattern.fullmatch(_loosely(key)))
 
 
 def known_columns(entry: DatasetEntry) -> list[str]:

@@ -7,8 +7,16 @@ from llamafactory_sp.config.options import DataOptions
 from llamafactory_sp.data.conversation import Conversation, InvalidRow, Message, UnusableRow, with_users_joined
 from llamafactory_sp.data.reading import weights
 from llamafactory_sp.data.reading.catalog import DatasetEntry
-from llamafactory_sp.data.reading.cells import as_structure, as_text, describe, is_empty, is_missing, parsed_if_json
-from llamafactory_sp.data.reading.columns import SIDES, TOKEN_COLUMNS, TOKEN_MASKS, Columns, Keys
+from llamafactory_sp.data.reading.cells import (
+    as_structure,
+    as_text,
+    describe,
+    is_empty,
+    is_missing,
+    parsed_if_json,
+    texts_in,
+)
+from llamafactory_sp.data.reading.columns import SIDES, TOKEN_COLUMNS, TOKEN_MASKS, Columns, Keys, may_choose_labels
 from llamafactory_sp.data.reading.flags import with_flag
 from llamafactory_sp.data.reading.formats import as_openai_row
 from llamafactory_sp.data.reading.media_cells import column_media, rearranged, with_parts_as_tags
@@ -71,9 +79,7 @@ class Cells:
         structures = [cell for name in _EXCHANGE if isinstance(cell := cells.get(name), list | dict)]
         has_lists = any(reader.messages.are_messages([one] if isinstance(one, dict) else one) for one in structures)
         self._has_messages = has_lists or "messages" in cells or "prompt" not in reader.columns.candidates
-        # An object under such a name is a request's setting, as in "thinking": {"type": "enabled"}.
-        unused = (key for key in keys.doubtful if not is_empty(row[key]) and not isinstance(row[key], dict))
-        self.notes = {f"have a column `{key}`, which is not used" for key in unused}
+        self.notes: set[str] = set()
         self.media = column_media(cells)
         """Reading the conversation adds the media in its messages."""
 
@@ -96,7 +102,19 @@ class Cells:
         if "input_ids" not in cells:
             return None
         masks = {name: as_structure(cells[name], name) for name in TOKEN_MASKS if name in cells and cells[name] != ""}
+        if "labels" not in cells and not masks:
+            self._refuse_unread_labels()
         return TokenRow._make([*(as_structure(cells.get(name), name) for name in TOKEN_COLUMNS), masks])
+
+    def _refuse_unread_labels(self) -> None:
+        """Refuse to label every token beside a column such as `mask`, which tools use in opposite senses."""
+        for key in (*self._keys.unknown, self._keys.used.get("label")):
+            cell = parsed_if_json(self._row.get(key))
+            if not is_empty(cell) and may_choose_labels(key, cell):
+                raise InvalidRow(
+                    f"`{key}` may say which tokens are to be learned; give that as `labels`, or as a `loss_mask` that "
+                    f"is 1 for those tokens, or else set ignored_columns: {key}"
+                )
 
     def without_pair(self) -> Self:
         if self._cells.get("chosen") and not self._columns.is_declared:
@@ -118,7 +136,7 @@ class Cells:
         cells = self._cells
         if side and side not in cells:
             raise UnusableRow(f"the row is not a preference pair, which {self._stage} needs: {self._missing(side)}")
-        system = as_text(cells.get("system"), "the system text")
+        system = _system_column(cells.get("system"))
         messages = self._messages(side) if self._has_messages else self._alpaca_messages(side or "response")
         if messages[0].role == "system":
             if system not in ("", messages[0].text):
@@ -129,7 +147,7 @@ class Cells:
         if side is None and "thought" in cells:
             messages[-1] = _with_thought(messages[-1], as_text(cells["thought"], "the thought"))
         tools = as_tools(cells.get("tools") or (cells.get("functions") if self._has_messages else None))
-        return Conversation(
+        conversation = Conversation(
             messages,
             system,
             tools.schemas,
@@ -137,6 +155,22 @@ class Cells:
             thinks=any(message.thought or has_thought(message.text) for message in messages),
             template_kwargs=self._template_kwargs(),
         )
+        self._refuse_unread_texts(conversation, is_pair=side is not None)
+        return conversation
+
+    def _refuse_unread_texts(self, conversation: Conversation, *, is_pair: bool) -> None:
+        """Refuse a row whose thought or document may lie in an unused column, unless the conversation repeats it."""
+        for key, purpose in self._keys.doubtful.items():
+            if is_pair and purpose == "thought":  # it belongs to neither answer, and is the judge's
+                continue
+            if all(_is_repeated(text, conversation) for text in texts_in(parsed_if_json(self._row[key]))):
+                continue
+            remedy = f"name it as `{purpose}` under `columns` in dataset_info.json"
+            if purpose == "query" and (self._has_messages or "query" in self._cells):
+                remedy = "write it into the prompt"
+            raise InvalidRow(
+                f"the text in `{key}` would be left out; to train on it, {remedy}, or else set ignored_columns: {key}"
+            )
 
     def _template_kwargs(self) -> dict[str, object] | None:
         kwargs = as_structure(self._cells.get("chat_template_kwargs"), "chat_template_kwargs") or {}
@@ -275,6 +309,25 @@ class Cells:
             f"the row has no {wanted}, only {present or 'nothing'}; "
             "check stage, and `formatting` and `columns` in dataset_info.json"
         )
+
+
+def _is_repeated(text: str, conversation: Conversation) -> bool:
+    """Return whether the text is part of the conversation, or is its last exchange written out."""
+    if any(text in own for own in conversation.texts()):
+        return True
+    return all(message.text.strip() in text for message in conversation.messages[-2:])
+
+
+def _system_column(cell: object) -> str:
+    """Anthropic's is a list of typed parts, which CSV holds as JSON text."""
+    parts = parsed_if_json(cell)
+    if (
+        isinstance(parts, list)
+        and parts
+        and all(isinstance(part, dict) and part.get("type") == "text" for part in parts)
+    ):
+        cell = parts
+    return as_text(cell, "the system text")
 
 
 def _with_thought(answer: Message, thought: str) -> Message:

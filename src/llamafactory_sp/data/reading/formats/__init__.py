@@ -6,14 +6,16 @@ There is one way from OpenAI's messages to tokens, so a conversation gives the s
 from collections.abc import Mapping
 from typing import Any
 
+from llamafactory_sp.data.reading.cells import parsed_if_json
 from llamafactory_sp.data.reading.formats import anthropic, gemini, gemma, logs, responses
+from llamafactory_sp.data.reading.formats.thought_fields import with_usual_thought
 from llamafactory_sp.data.reading.formats.turn import Fields
 
 ROW_KEYS = frozenset({"request", "response", "choices", "contents", "input"})
 """A row in one of these formats has at least one of these keys."""
 _READ_KEYS = ROW_KEYS | {"output", "instructions", *gemini.SYSTEM_KEYS}
 _API_SETTINGS = frozenset({"text", "reasoning", "thinking"})
-"""In a request these are settings, and not the columns of the same names."""
+"""In a request these are objects with settings, and not the columns of the same names."""
 
 
 def as_openai_row(row: Mapping[str, Any], messages_key: str) -> Mapping[str, Any]:
@@ -31,7 +33,8 @@ def as_openai_row(row: Mapping[str, Any], messages_key: str) -> Mapping[str, Any
     else:
         return row
     columns[messages_key] = columns.pop("messages")
-    return {key: cell for key, cell in row.items() if key not in _READ_KEYS and key not in _API_SETTINGS} | columns
+    settings = {key for key in _API_SETTINGS if isinstance(parsed_if_json(row.get(key)), dict)}
+    return {key: cell for key, cell in row.items() if key not in _READ_KEYS and key not in settings} | columns
 
 
 def as_openai_messages(written: list[Fields]) -> list[Fields]:
@@ -39,7 +42,7 @@ def as_openai_messages(written: list[Fields]) -> list[Fields]:
     if all(map(_is_plain, written)):
         return written
     messages = []
-    for message in responses.read_items(written):
+    for message in map(with_usual_thought, responses.read_items(written)):
         if _is_exit(message):
             continue
         if gemini.is_message(message):
