@@ -64,19 +64,22 @@ def markup_runs(ids: Ids, outline: Ids) -> list[range]:
     return [*runs, range(stop, len(tokens))]
 
 
-def shortened(ids: Ids, runs: Sequence[range], length: int) -> list[int]:
+def shortened(ids: Ids, runs: Sequence[range], length: int, *, needs_text: bool = False) -> list[int]:
     """Cut the ids to that length. The longest texts lose their ends first, so a question outlasts a long document.
 
-    If the markup leaves the texts too little room, its longest runs lose their middle, which is a list of tools or a
-    standard system text. The last run, which ends the turn and opens the next, goes last.
+    If the markup alone is too long, its longest runs lose their middle, which is a list of tools or a standard system
+    text. The last run, which ends the turn and opens the next, goes last. The prompt of a sample's only answer
+    `needs_text`, and its long runs give way before its texts are gone.
     """
     is_text = np.ones(len(ids), bool)
     for run in runs:
         is_text[run.start : run.stop] = False
     text_places = np.flatnonzero(is_text)
     room = length - (len(ids) - len(text_places))
-    spare_markup = sum(max(len(run) - _LEAST_KEPT, 0) for run in runs[:-1])
-    room = max(room, min(room + spare_markup, _LEAST_KEPT), 0)
+    if needs_text and room < _LEAST_KEPT:
+        spare_markup = sum(max(len(run) - _LEAST_KEPT, 0) for run in runs[:-1])
+        room = min(room + spare_markup, _LEAST_KEPT)
+    room = max(room, 0)
 
     # The tokens that are kept are those nearest to the start of their own text.
     last_markup_place = np.maximum.accumulate(np.where(is_text, -1, np.arange(len(ids))))

@@ -87,7 +87,7 @@ def _cut_turn(turn: Turn, outline: Turn, budget: int, *, is_alone: bool, is_foll
         source_length = min(max(source_length, source_markup), budget - target_markup)
         target_length = min(max(target_length, target_markup), budget - source_length)
     return turn._replace(
-        source=shortened(turn.source, source_runs, source_length),
+        source=shortened(turn.source, source_runs, source_length, needs_text=is_alone),
         target=shortened(turn.target, target_runs, target_length),
         is_finished=target_length >= len(turn.target),
     )
@@ -117,7 +117,7 @@ def label_pair(chosen: Dialogue, rejected: Dialogue, cutoff_len: int, outline: D
         whole = markup_runs(sides[0].prompt, _Side.of(outline).prompt if outline else [])
         runs = [range(run.start, min(run.stop, shared)) for run in whole if run.start <= shared]
         length, room = _lengths(shared, runs, longer, cutoff_len)
-        prompt = shortened(prompt, runs, length)
+        prompt = shortened(prompt, runs, length, needs_text=True)
     rests = [(side.ids[shared:][:room].tolist(), side.labels[shared:][:room].tolist()) for side in sides]
     if not prompt or any(set(labels) <= {IGNORED} for _, labels in rests):
         raise UnusableRow("the prompt or one of the answers has no tokens")
