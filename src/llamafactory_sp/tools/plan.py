@@ -27,6 +27,7 @@ from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Changes, Job, a
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.estimate.savers import as_run, automatic_savers
 from llamafactory_sp.training.estimate.search import Choice, fastest, longest_reach, longest_sample
+from llamafactory_sp.training.estimate.skeleton import Vocabulary
 from llamafactory_sp.training.estimate.speed import seconds_before_training, seconds_per_step
 from llamafactory_sp.training.estimate.workload import EqualSamples, PackedData, Workload
 from llamafactory_sp.training.stages import STAGES
@@ -35,7 +36,10 @@ logger = logging.getLogger(__name__)
 
 
 def job_of(options: Options, cluster: Cluster) -> Job:
-    """Describe the run for the estimates. Without data, this reads only the model's config."""
+    """Describe the run for the estimates.
+
+    Without data, this reads only the model's config, and its tokenizer if the vocabulary may grow.
+    """
     size = options.parallel.sequence_parallel_size
     stage = STAGES[options.run.stage]
     if cluster.ranks % size:
@@ -46,9 +50,19 @@ def job_of(options: Options, cluster: Cluster) -> Job:
         )
     config = load_config(options.model, options.lora.adapter_name_or_path, options.data.cutoff_len)
     support = check_model(config, options, config.get_text_config().vocab_size, takes_pairs=stage.takes_pairs)
-    job = Job.of(options, config, support, _workload(options, support), cluster)
+    job = Job.of(options, config, _vocabulary(options), support, _workload(options, support), cluster)
     refuse(engine_problems(engine_model(job), config, options))
     return job
+
+
+def _vocabulary(options: Options) -> Vocabulary:
+    if not options.model.may_grow_vocabulary:
+        return Vocabulary()
+    try:
+        return Vocabulary.of(describe_model(options, STAGES[options.run.stage]))
+    except UserError as error:
+        logger.warning("New tokens are assumed, as the tokenizer cannot be read here: %s", first_line(error))
+        return Vocabulary(has_new_tokens=True)
 
 
 def _workload(options: Options, support: Support) -> Workload:

@@ -14,6 +14,9 @@ from llamafactory_sp.data.conversations.conversation import Conversation, Messag
 from llamafactory_sp.data.templates.spelling import HOLE, HOLE_ID
 from llamafactory_sp.data.templates.text_encoder import Ids, listed
 
+_LEAST_KEPT = 128
+"""Texts keep this many tokens at the cost of long markup, and a run of markup is long if it has more."""
+
 
 def outline_of(conversation: Conversation, thought_markers: tuple[str, str]) -> Conversation:
     """Return the conversation with a hole in place of each text and thought."""
@@ -61,21 +64,30 @@ def markup_runs(ids: Ids, outline: Ids) -> list[range]:
     return [*runs, range(stop, len(tokens))]
 
 
-def shortened(ids: Ids, runs: Sequence[range], length: int) -> list[int]:
-    """Cut the ids to that length. The texts go first, from the end, as in LLaMA-Factory.
+def shortened(ids: Ids, runs: Sequence[range], length: int, *, needs_text: bool = False) -> list[int]:
+    """Cut the ids to that length. The longest texts lose their ends first, so a question outlasts a long document.
 
     If the markup alone is too long, its longest runs lose their middle, which is a list of tools or a standard system
-    text. The last run, which ends the turn and opens the next, goes last.
+    text. The last run, which ends the turn and opens the next, goes last. The prompt of a sample's only answer
+    `needs_text`, and its long runs give way before its texts are gone.
     """
-    is_kept = np.ones(len(ids), bool)
     is_text = np.ones(len(ids), bool)
     for run in runs:
         is_text[run.start : run.stop] = False
-    excess = max(len(ids) - length, 0)
-    cut_text = np.flatnonzero(is_text)[::-1][:excess]
-    is_kept[cut_text] = False
-    excess -= len(cut_text)
+    text_places = np.flatnonzero(is_text)
+    room = length - (len(ids) - len(text_places))
+    if needs_text and room < _LEAST_KEPT:
+        spare_markup = sum(max(len(run) - _LEAST_KEPT, 0) for run in runs[:-1])
+        room = min(room + spare_markup, _LEAST_KEPT)
+    room = max(room, 0)
 
+    # The tokens that are kept are those nearest to the start of their own text.
+    last_markup_place = np.maximum.accumulate(np.where(is_text, -1, np.arange(len(ids))))
+    depths = text_places - last_markup_place[text_places]
+    is_kept = np.ones(len(ids), bool)
+    is_kept[text_places[np.argsort(depths, kind="stable")[room:]]] = False
+
+    excess = max(int(is_kept.sum()) - length, 0)
     for run in [*sorted(runs[:-1], key=len, reverse=True), runs[-1]]:
         count = min(excess, len(run))
         first = run.start + (len(run) - count) // 2

@@ -19,6 +19,7 @@ from llamafactory_sp.training.estimate.job import Changes, Job, as_yaml, with_ch
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.estimate.savers import automatic_savers
 from llamafactory_sp.training.estimate.search import fastest, longest_reach, other_methods
+from llamafactory_sp.training.estimate.skeleton import Vocabulary
 from llamafactory_sp.training.estimate.workload import EqualSamples, Load, PackedData
 from llamafactory_sp.training.setup.layout import Layout, with_savers
 
@@ -73,8 +74,9 @@ def job_of_run(options: Options, layout: Layout, data: PreparedData, cluster: Cl
         options = with_changes(options, {"freeze_vision_tower": True, "freeze_multi_modal_projector": True})
     try:
         with layout.engine.loading_whole(layout.arguments):
-            return Job.of(options, layout.description.config, layout.support, workload, cluster)
-    except UserError:  # such as a lora_target that cannot work, which would otherwise show once the weights have loaded
+            vocabulary = Vocabulary.of(layout.description)
+            return Job.of(options, layout.description.config, vocabulary, layout.support, workload, cluster)
+    except UserError:  # such as an additional_target that names nothing, which would otherwise show after loading
         raise
     except Exception as error:  # the code of an unknown model may raise anything
         logger.info("Memory cannot be estimated: %s", first_line(error))

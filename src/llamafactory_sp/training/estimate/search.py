@@ -16,7 +16,7 @@ from llamafactory_sp.training.estimate.engines import engine_model
 from llamafactory_sp.training.estimate.job import Changes, Job
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.estimate.savers import SAVERS, as_run, can_fit, open_savers, usable_savers
-from llamafactory_sp.training.estimate.skeleton import skeleton_of
+from llamafactory_sp.training.estimate.skeleton import Vocabulary, skeleton_of
 from llamafactory_sp.training.estimate.speed import seconds_per_step
 from llamafactory_sp.training.estimate.workload import EqualSamples
 
@@ -156,7 +156,8 @@ def _lighter_methods(job: Job) -> Iterator[tuple[Changes, Job]]:
         methods.append(_differences(job, {"finetuning_type": "lora", "quantization_bit": 4, **whole_weights}))
     for changes in methods:
         other = job.changed(changes)
-        yield changes, replace(other, model=skeleton_of(job.model.config, other.options))
+        vocabulary = Vocabulary(job.model.vocabulary, job.model.has_new_tokens)
+        yield changes, replace(other, model=skeleton_of(job.model.config, other.options, vocabulary))
 
 
 def _can_fit_somehow(job: Job) -> bool:

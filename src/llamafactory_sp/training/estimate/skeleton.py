@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from peft import PeftConfig, get_peft_model
@@ -13,12 +14,26 @@ from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.anatomy import decoder_layers, is_plain_head, token_layers
 from llamafactory_sp.models.checks.support import is_quantised
 from llamafactory_sp.models.loading.dequantising import forget_quantisation, stored_quantisation
-from llamafactory_sp.models.loading.pretrained import model_class
+from llamafactory_sp.models.loading.description import ModelDescription
+from llamafactory_sp.models.loading.pretrained import grow_vocabulary, model_class
 from llamafactory_sp.models.tuning.methods import add_adapter, choose_layers
 from llamafactory_sp.training.estimate.layer_sizes import describe_layer
 from llamafactory_sp.training.estimate.layers import Layer
 from llamafactory_sp.training.estimate.tower import Tower
 from llamafactory_sp.training.estimate.weights import Weights
+
+
+class Vocabulary(NamedTuple):
+    """What the tokenizer asks of the embeddings and the head."""
+
+    size: int = 0
+    """They grow to hold this many tokens."""
+    has_new_tokens: bool = False
+    """They are then trained in full, whatever the method."""
+
+    @classmethod
+    def of(cls, description: ModelDescription) -> "Vocabulary":
+        return cls(description.vocabulary_size, description.tokenisation.has_new_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +43,7 @@ class Skeleton:
     config: PreTrainedConfig
     hidden: int
     vocabulary: int
+    has_new_tokens: bool
     layers: tuple[Layer, ...]
     embedding: Weights
     head: Weights
@@ -62,18 +78,21 @@ class Skeleton:
         return self.head.trained >= self.head_values
 
 
-def skeleton_of(config: PreTrainedConfig, options: Options, *, is_frozen: bool = False) -> Skeleton:
+def skeleton_of(
+    config: PreTrainedConfig, options: Options, vocabulary: Vocabulary, *, is_frozen: bool = False
+) -> Skeleton:
     """Build the model on the meta device, tune it as the options say unless `is_frozen`, and read its sizes."""
     bare = copy.deepcopy(config)
     forget_quantisation(bare)
     with torch.device("meta"):
         model = model_class(bare).from_config(bare, trust_remote_code=options.model.trust_remote_code)
         model.tie_weights()
+        grow_vocabulary(model, vocabulary.size)
         shape = model.get_output_embeddings().weight.shape
         if is_frozen:
             model.requires_grad_(False)
         else:
-            _tune(model, options)
+            _tune(model, options, has_new_tokens=vocabulary.has_new_tokens)
     embedding_layer, head_layer = token_layers(model)
     embedding = set(embedding_layer.parameters())
     head = set(head_layer.parameters())
@@ -92,6 +111,7 @@ def skeleton_of(config: PreTrainedConfig, options: Options, *, is_frozen: bool =
         config=config,
         hidden=decoder_of(config).text.hidden_size,
         vocabulary=shape[0],
+        has_new_tokens=vocabulary.has_new_tokens,
         layers=tuple(layers),
         embedding=Weights.of(embedding),
         head=Weights.of(head),
@@ -106,11 +126,10 @@ def skeleton_of(config: PreTrainedConfig, options: Options, *, is_frozen: bool =
     )
 
 
-def _tune(model: PreTrainedModel, options: Options) -> None:
+def _tune(model: PreTrainedModel, options: Options, *, has_new_tokens: bool) -> None:
     """Choose the trained weights in place. Merged adapters change no size, and a continued one needs no weights."""
     lora = options.lora
     method = options.run.finetuning_type
-    has_new_tokens = options.model.adds_tokens
     if method != "lora":
         choose_layers(model, options.freeze if method == "freeze" else None, options.vision)
         if has_new_tokens:
