@@ -17,7 +17,7 @@ from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, first_line
 from llamafactory_sp.models.loading.dequantising import dequantised_format, stored_quantisation
 from llamafactory_sp.models.saving.merging import Merger, why_vllm_refuses
-from llamafactory_sp.models.saving.rehearsal import check_room
+from llamafactory_sp.models.saving.trial_save import check_room
 from llamafactory_sp.models.saving.writer import ModelWriter
 from llamafactory_sp.training.checkpoints.output_folder import MERGED, MERGED_DRAFT, shelve
 from llamafactory_sp.training.checkpoints.trainer import CheckpointingTrainer

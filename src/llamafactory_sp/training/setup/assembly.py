@@ -25,7 +25,7 @@ from llamafactory_sp.models.loading.pretrained import (
     quantisation,
 )
 from llamafactory_sp.models.memory.tiled_mlp import mlps_of
-from llamafactory_sp.models.saving.rehearsal import rehearse_saving
+from llamafactory_sp.models.saving.trial_save import try_saving
 from llamafactory_sp.models.saving.writer import ModelWriter
 from llamafactory_sp.models.tuning.lora_targets import choose_targets
 from llamafactory_sp.models.tuning.methods import add_adapter, choose_layers
@@ -105,7 +105,7 @@ def rehearsed_writer(model: Model, options: Options, layout: Layout) -> ModelWri
     if not (options.trainer.do_train and layout.arguments.should_save):
         return None
     writer = ModelWriter(model, layout.description.config, layout.description.tokenisation.to_save(), options)
-    rehearse_saving(writer, layout.arguments)
+    try_saving(writer, layout.arguments)
     return writer
 
 

@@ -20,7 +20,7 @@ from llamafactory_sp.models.saving.writer import ModelWriter
 _WEIGHTS = ("model*.safetensors", "adapter_model.safetensors")
 
 
-def rehearse_saving(writer: ModelWriter, arguments: TrainingArguments) -> None:
+def try_saving(writer: ModelWriter, arguments: TrainingArguments) -> None:
     """All of it but the weights' values."""
     base, folder = without_adapter(writer.model), Path(arguments.output_dir or "")
     with tempfile.TemporaryDirectory() as name:
@@ -30,7 +30,7 @@ def rehearse_saving(writer: ModelWriter, arguments: TrainingArguments) -> None:
             writer.write_processing(draft)
             pickle.dumps(arguments)
             if not getattr(base, "is_quantized", False):  # an adapter's base too, if `export` can take it
-                _rehearse_settings(writer, base.config, draft)
+                _try_settings(writer, base.config, draft)
         except Exception as error:  # each library and family has its own
             raise UserError(
                 f"The trained model could not be saved and loaded again: {' '.join(str(error).split())}\n"
@@ -40,7 +40,7 @@ def rehearse_saving(writer: ModelWriter, arguments: TrainingArguments) -> None:
     _check_folder(folder, names, sum(tensor.nbytes for tensor in (*state.values(), *writer.carried_over.values())))
 
 
-def _rehearse_settings(writer: ModelWriter, config: PreTrainedConfig, draft: Path) -> None:
+def _try_settings(writer: ModelWriter, config: PreTrainedConfig, draft: Path) -> None:
     writer.write_settings(draft, is_final=True)
     read = _rope(type(config).from_json_file(draft / CONFIG_NAME))
     if read | _rope(config) != read:
