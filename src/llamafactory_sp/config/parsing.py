@@ -19,13 +19,14 @@ from llamafactory_sp.errors import UserError, nearest_hint, refuse
 logger = logging.getLogger(__name__)
 
 _LISTED_PROBLEMS = 50
+_OPTION_CLASSES: dict[str, type] = {"trainer": TrainerOptions, **SECTIONS}
 
 
 def _option_types() -> dict[str, object]:
     types: dict[str, object] = {}
     for name, default in (LACKING | WITHOUT_EFFECT).items():
         types[name] = str if default is None else type(default)
-    for section in (TrainerOptions, *SECTIONS.values()):
+    for section in _OPTION_CLASSES.values():
         types |= {field.name: field.type for field in fields(section)}
     for name, bounds in BOUNDS.items():
         types[name] = Annotated[types[name], Field(**bounds)]
@@ -61,7 +62,7 @@ def read_options(raw: Mapping[str, object]) -> Options:
 
     _translate(values)
     sections: dict[str, Any] = {}
-    for name, section in {**SECTIONS, "trainer": TrainerOptions}.items():
+    for name, section in _OPTION_CLASSES.items():
         own_values = {field.name: values[field.name] for field in fields(section) if field.name in values}
         sections[name] = section(**own_values)
     return Options(**sections, given=frozenset(values))
