@@ -234,6 +234,12 @@ def test_a_resume_under_any_layout_ends_with_the_weights_of_an_unbroken_run(opti
     torch.testing.assert_close(one_group, unbroken, rtol=1e-5, atol=1e-6)
 
 
+def test_an_open_quote_in_a_streamed_csv_is_named(options, tmp_path):
+    (tmp_path / "open.csv").write_text('instruction,output\na,b\n"c,d\n')
+    with pytest.raises(llamafactory_sp.UserError, match=r"open.csv:3: invalid CSV"):
+        llamafactory_sp.train(options | {"dataset": "open.csv", "max_steps": 1})
+
+
 def test_changed_data_is_refused_and_ignore_data_skip_keeps_the_place(options, tmp_path):
     options |= SAVING | {"disable_shuffling": True, "per_device_train_batch_size": 3}
     llamafactory_sp.train(options | {"max_steps": 2})

@@ -35,8 +35,9 @@ def read_csv(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
 
 
 class _BadQuoting(UserError):
-    def __init__(self, place: str, cause: csv.Error) -> None:
-        super().__init__(f"{place}: invalid CSV: {cause}. Put the cell in double quotes, and double those inside it.")
+    def __init__(self, message: str, place: str = "") -> None:
+        """A stream's worker pickles its errors, and unpickling passes the message alone."""
+        super().__init__(message)
         self.place = place
 
 
@@ -81,7 +82,8 @@ def _records(path: Path, header: _Header, *, is_quoted: bool) -> Iterator[tuple[
             except csv.Error as error:
                 if room < 0 and header.line + reader.line_num < line:  # a single line, so no open quote is to blame
                     raise UserError(f"{path}:{line}: {TOO_LONG}.") from None
-                raise _BadQuoting(f"{path}:{line}", error) from None
+                remedy = "Put the cell in double quotes, and double those inside it."
+                raise _BadQuoting(f"{path}:{line}: invalid CSV: {error}. {remedy}", f"{path}:{line}") from None
             finally:
                 csv.field_size_limit(previous_limit)
             if cells is None:
