@@ -303,6 +303,20 @@ def test_tokenized_path_is_refused_if_the_model_would_now_give_other_tokens(
         assert Prepared(options).samples() == Prepared(options | {"tokenized_path": None}).samples() == written
 
 
+def test_tokenized_path_still_serves_the_model_that_was_trained_on_it(plain, tmp_path):
+    model = shutil.copytree(plain["model_name_or_path"], tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.chat_template = OWN_TEMPLATE
+    tokenizer.save_pretrained(model)
+    options = plain | {"model_name_or_path": model, "template": None, "default_system": "Be brief."}
+    options |= {"tokenized_path": tmp_path / "kept"}
+    written = Prepared(options)
+    assert "Be brief." in written.tokenizer.chat_template
+    written.tokenizer.save_pretrained(model)
+    assert Prepared(options).samples() == Prepared(options | {"tokenized_path": None}).samples() == written.samples()
+
+
 def test_a_stored_folder_of_format_1_opens(data_options):
     prepared = Prepared(data_options | {"template": "empty", "tokenized_path": Path(__file__).parent / "tokenized_v1"})
     assert (prepared.texts(), prepared.labelled(), prepared.texts("eval")) == (["ab", "cdef"], ["b", "ef"], ["gh"])

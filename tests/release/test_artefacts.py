@@ -192,6 +192,7 @@ def test_the_same_rows_write_the_same_tokenized_path():
     released["settings"] = later_options | released["settings"]
     ours = read("ours", RECORD)
     released.setdefault("tokenizer_digests", ours["tokenizer_digests"])
+    released.setdefault("saved_digests", ours["saved_digests"])
     assert ours == released
     for split in ("train", "eval"):
         assert arrow_content(f"ours/{split}.arrow") == arrow_content(f"tokenized/{split}.arrow")

@@ -55,6 +55,8 @@ def save_tokenized(folder: Path, splits: Mapping[str, Samples], options: Options
             **({"eval_datasets": list(apart)} if apart else {}),
             "settings": _settings(options, tokenisation),
             "tokenizer_digests": _tokenizer_digests(options, tokenisation),
+            # A model that trains on these tokens is saved with this template, which holds the run's defaults.
+            "saved_digests": {"chat template": _digest(tokenisation.tokenizer.chat_template)},
         }
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
@@ -76,11 +78,12 @@ def load_tokenized(folder: Path, options: Options, tokenisation: Tokenisation) -
         and (name in options.given or name not in _COMPARED_IF_GIVEN + FAMILY_OPTIONS)
     )
     stored_digests = manifest.get("tokenizer_digests", {})  # early folders have none
+    saved_digests = manifest.get("saved_digests", {})
     refuse(
         f"tokenized_path {folder} was written with another {name} than {options.model.model_name_or_path} now has. "
         "Restore it, or choose a new folder."
         for name, digest in _tokenizer_digests(options, tokenisation).items()
-        if stored_digests.get(name, digest) != digest
+        if digest not in (stored_digests.get(name, digest), saved_digests.get(name))
     )
     return {
         split: [
@@ -154,7 +157,11 @@ def _tokenizer_digests(options: Options, tokenisation: Tokenisation) -> dict[str
         source = str(tokenisation.own_chat_template)
         parts["chat template"] = tokenisation.own_chat_template
         parts["start or end token"] = {name: token for name, token in end_tokens.items() if name in source}
-    return {name: xxhash.xxh3_64_hexdigest(json.dumps(part, sort_keys=True).encode()) for name, part in parts.items()}
+    return {name: _digest(part) for name, part in parts.items()}
+
+
+def _digest(part: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(part, sort_keys=True).encode())
 
 
 def _has_weights(samples: Samples) -> bool:
