@@ -9,8 +9,7 @@ from llamafactory_sp.attention.kernels.interface import HeadShape, HeadSpec
 from llamafactory_sp.attention.kernels.selection import PLAIN
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.families import decoder_of
-from llamafactory_sp.training.options import parse_options
-from llamafactory_sp.training.setup.attention import attention_settings, describe_attention
+from llamafactory_sp.library.kernels import choose_attention, describe_attention
 from tests.support import kernel_doubles
 
 SLIDING = HeadShape(2, 2, 256, 256)
@@ -31,11 +30,10 @@ def gemma4():
 
 
 @pytest.fixture
-def settings_on_an_h100(card, monkeypatch, run_options):
+def settings_on_an_h100(card, monkeypatch):
     card(kernel_doubles.H100)
     monkeypatch.setattr(CpuFlashKernel, "fits", lambda *_: False)
-    options = parse_options(run_options | {"bf16": True, "dataset": "unused"})
-    return lambda config: attention_settings(config, options, (), World())
+    return lambda config: choose_attention(config, torch.bfloat16, World())
 
 
 def test_a_family_lists_the_heads_of_each_layer(gemma4):

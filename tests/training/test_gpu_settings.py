@@ -13,7 +13,7 @@ from llamafactory_sp.devices.offload import HostStore
 from llamafactory_sp.distributed import joining, mesh
 from llamafactory_sp.distributed.joining import join_world
 from llamafactory_sp.training.reporting import overview
-from llamafactory_sp.training.setup import fast_path
+from llamafactory_sp.training.setup import recomputation
 from tests.support import kernel_doubles
 from tests.support.engines import ENGINES
 from tests.support.kernel_doubles import H100, PACKAGES
@@ -47,7 +47,7 @@ def as_on_gpus(monkeypatch, module, chooser):
 def test_offloading_takes_checkpoints_and_attention_results(step, monkeypatch, tmp_path, settings):
     stash = HostStore.stash
     monkeypatch.setattr(HostStore, "stash", lambda *args: (tmp_path / str(args[1].shape[-1])).touch() or stash(*args))
-    as_on_gpus(monkeypatch, fast_path, "_offloads")
+    as_on_gpus(monkeypatch, recomputation, "_offloads")
     step(**settings)
     assert all((tmp_path / str(width)).exists() for width in (32, 8, 4))  # hidden states, heads, their log-sum-exp
 

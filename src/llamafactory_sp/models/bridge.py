@@ -1,21 +1,24 @@
-"""Connecting one model instance to our attention and our loss. Other models in the process are left alone."""
+"""Connecting one model instance to our attention and our loss. Other models in the process are left alone.
 
+A connected model takes one more argument: `model(input_ids=, shard_task=)` returns the loss of a shard's labelled
+tokens. A call without `shard_task` goes to the model's ordinary `forward`.
+"""
+
+import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
-from transformers.utils import ModelOutput
+from transformers import PreTrainedModel
 
-from llamafactory_sp.attention.kernels.interface import Qkv, Softmax
 from llamafactory_sp.attention.micro_batch import MicroBatchAttention
 from llamafactory_sp.attention.transport import all_to_all
 from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.devices.phases import phase
-from llamafactory_sp.families import decoder_of, family_of, recurrent_forward
+from llamafactory_sp.families import decoder_of, family_of
 from llamafactory_sp.models.anatomy import (
     Model,
     decoder_layers,
@@ -24,9 +27,9 @@ from llamafactory_sp.models.anatomy import (
     whole_body,
     without_adapter,
 )
+from llamafactory_sp.models.forward.attention import AttentionSwitch
 from llamafactory_sp.models.forward.balancing_loss import balancing_loss
-from llamafactory_sp.models.forward.masks import StockMask
-from llamafactory_sp.models.forward.reach import Reach, Unshardable
+from llamafactory_sp.models.forward.reach import Reach
 from llamafactory_sp.models.forward.rope import stretched_by_sample
 from llamafactory_sp.models.forward.vision import media_features, placing_features
 from llamafactory_sp.models.head import (
@@ -38,14 +41,15 @@ from llamafactory_sp.models.head import (
     token_losses_through,
 )
 from llamafactory_sp.models.memory.tiled_mlp import MlpTiling
-from llamafactory_sp.sharding.mask import Mask
 
-ATTENTION_NAME = "llamafactory_sp"
 CROSS_ENTROPY = LossRule()
 
 
 class ShardTask:
-    """What one forward pass computes. A plain class, so that FSDP2 hands it on as it is."""
+    """What one forward pass on a shard computes: the summed loss, or with `per_token` the loss of each target.
+
+    It is no dataclass, because FSDP2 copies those and casts their floats.
+    """
 
     def __init__(
         self,
@@ -55,146 +59,159 @@ class ShardTask:
         per_token: bool = False,
         scores: TokenScores | None = None,
     ) -> None:
-        self.shard, self.attention, self.per_token, self.scores = shard, attention, per_token, scores
+        self.shard = shard
+        self.attention = attention
+        self.per_token = per_token
+        self.scores = scores
 
 
 def connect(
     model: Model, rule: LossRule = CROSS_ENTROPY, *, aux_loss_coef: float = 0.0, tiles_mlp: bool = False
 ) -> None:
-    """Afterwards `model(input_ids=, shard_task=)` gives the loss of the shard's labelled tokens."""
-    model, decoder = without_adapter(model), decoder_of(model.config)
-    AttentionInterface.register(ATTENTION_NAME, _attend)
-    AttentionMaskInterface.register(ATTENTION_NAME, StockMask)
-    model.set_attn_implementation(_for_text_alone(model.config, model.config.get_text_config()))
-    decoder.adapt(decoder_layers(model))
-    # These replace `forward` rather than wrap the module, so that the hooks of ZeRO-3 and FSDP2 still surround them.
-    for module in model.modules():
-        if forward := recurrent_forward(module):
-            module.forward = MethodType(forward, module)
-            module.register_forward_pre_hook(partial(_check_still_ours, forward))
-    tiling = MlpTiling(model) if tiles_mlp else None
-    model.forward = partial(_shard_loss, model, whole_body(model), Reach(model), aux_loss_coef, tiling)
-    head = model.get_output_embeddings()
-    head.forward = partial(_head_loss, head, head.forward, rule.for_decoder(decoder))
+    """Let the model run on a shard, with our attention and our head."""
+    model = without_adapter(model)
+    _extend_forward(model, _ShardPass(model, rule, aux_loss_coef, tiles_mlp))
 
 
 def connect_one_sample_at_a_time(model: Model, rule: LossRule = CROSS_ENTROPY) -> None:
-    """The same promise for a model that keeps its own attention and head, on one rank."""
+    """Let a model that must keep its own attention and head run on the shard of a group of one rank."""
     model = without_adapter(model)
-    model.forward = partial(_stock_loss, model.forward, rule)
+    _extend_forward(model, partial(_loss_by_stock_forward, model.forward, rule))
 
 
-def _for_text_alone(config: PreTrainedConfig, text: PreTrainedConfig) -> str | dict:
-    """Our attention's name, nested as deep as the text's config is. The towers keep their own."""
-    parts = {name: part for name in config.sub_configs if (part := getattr(config, name))}
-    nested = {name: _for_text_alone(part, text) for name, part in parts.items()}
-    if config is text:
-        return nested | {"": ATTENTION_NAME} if nested else ATTENTION_NAME
-    return nested
+def _extend_forward(module: nn.Module, on_shard: Callable[[Tensor, ShardTask], Tensor]) -> None:
+    forward = partial(_dispatch, module.forward, on_shard)
+    # `generate` reads from the signature which arguments it may pass.
+    vars(forward)["__signature__"] = inspect.signature(module.forward)
+    module.forward = forward
 
 
-def _check_still_ours(forward: Callable[..., Tensor], module: nn.Module, inputs: object) -> None:
-    """The stock forward would take the same arguments, and be wrong without a word."""
-    assert getattr(module.forward, "__func__", None) is forward, "the forward was replaced"
+def _dispatch(
+    ordinary: Callable[..., object], on_shard: Callable[[Tensor, ShardTask], Tensor], /, *args: Any, **kwargs: Any
+) -> object:
+    if "shard_task" not in kwargs:
+        return ordinary(*args, **kwargs)
+    return on_shard(kwargs["input_ids"], kwargs["shard_task"])
 
 
-def _shard_loss(
-    model: PreTrainedModel,
-    body: nn.Module,
-    reach: Reach,
-    aux_loss_coef: float,
-    tiling: MlpTiling | None,
-    input_ids: Tensor,
-    shard_task: ShardTask,
-    **unused: object,
-) -> Tensor:
-    shard = shard_task.shard
-    attention = shard_task.attention
-    group = attention.group
-    text = model.config.get_text_config()
-    with _without_autocast_cache(input_ids.device), phase("vision tower") if shard.media else nullcontext():
-        features = media_features(model, shard, group, attention.settings)
-    extras: dict[str, object] = {}
-    if hasattr(text, "output_router_logits"):
-        extras["output_router_logits"] = bool(aux_loss_coef)
-    if tiling:
-        tiling.prepare(shard.largest.tokens, input_ids.device)
-    if family_of(model.config).is_tested and is_transformers_code(model):
-        # Without a mask, transformers looks for packed samples in the positions, and makes the host wait for that.
-        extras["attention_mask"] = torch.ones_like(input_ids, dtype=torch.bool)
-    extras |= {"shard_attention": attention, "shard_positions": shard.position_ids}
-    with (
-        _without_autocast_cache(input_ids.device),
-        stretched_by_sample(model, shard.spans),
-        placing_features(model, shard, features) as image_flags,
-    ):
-        outputs = body(input_ids=input_ids, position_ids=shard.position_ids, use_cache=False, **extras, **image_flags)
-    reach.check(attention.callers)
-    attention.finish_forward()
-    with phase("head"):
-        hidden = outputs.last_hidden_state.squeeze(0).index_select(0, shard.labelled)
-        if shard.head_route:
-            sent, received = shard.head_route
-            hidden = all_to_all(hidden, sent, received, group.process_group)
-        loss = model.get_output_embeddings()(hidden, shard_task)
-    if aux_loss_coef:
-        loss = loss + aux_loss_coef * balancing_loss(outputs.router_logits, text.num_experts_per_tok, shard, group)
-    return loss
+class _ShardPass:
+    """One model's forward pass on a shard, from the token ids to the loss."""
+
+    def __init__(self, model: PreTrainedModel, rule: LossRule, aux_loss_coef: float, tiles_mlp: bool) -> None:
+        decoder = decoder_of(model.config)
+        self._model = model
+        self._body = whole_body(model)
+        self._rule = rule.for_decoder(decoder)
+        self._aux_loss_coef = aux_loss_coef
+        self._switch = AttentionSwitch(model)
+        decoder.adapt(decoder_layers(model))
+        self._tiling = MlpTiling(model) if tiles_mlp else None
+        self._reach = Reach(model)
+        self._head: nn.Module | None = None
+        self._connected_head()
+
+    def __call__(self, input_ids: Tensor, task: ShardTask) -> Tensor:
+        shard = task.shard
+        group = task.attention.group
+        outputs = self._run_body(input_ids, task)
+        with phase("head"):
+            hidden = outputs.last_hidden_state.squeeze(0).index_select(0, shard.labelled)  # [labelled tokens, D]
+            if shard.head_route:
+                sent, received = shard.head_route
+                hidden = all_to_all(hidden, sent, received, group.process_group)
+            loss = self._connected_head()(hidden, task)
+        if self._aux_loss_coef:
+            top_k = self._model.config.get_text_config().num_experts_per_tok
+            loss = loss + self._aux_loss_coef * balancing_loss(outputs.router_logits, top_k, shard, group)
+        return loss
+
+    def _run_body(self, input_ids: Tensor, task: ShardTask) -> Any:
+        """Return the outputs of everything before the head, for this rank's tokens."""
+        model = self._model
+        shard = task.shard
+        attention = task.attention
+        tower_phase = phase("vision tower") if shard.media else nullcontext()
+        with _without_autocast_cache(input_ids.device), tower_phase:
+            features = media_features(model, shard, attention.group, attention.settings)
+        if self._tiling:
+            self._tiling.prepare(shard.largest.tokens, input_ids.device)
+
+        arguments: dict[str, object] = {
+            "input_ids": input_ids,
+            "position_ids": shard.position_ids,
+            "use_cache": False,
+            # transformers passes arguments that it does not know down to each layer.
+            "shard_attention": attention,
+            "shard_positions": shard.position_ids,
+        }
+        if hasattr(model.config.get_text_config(), "output_router_logits"):
+            arguments["output_router_logits"] = bool(self._aux_loss_coef)
+        if family_of(model.config).is_tested and is_transformers_code(model):
+            # Without a mask, transformers looks for packed samples in the positions, and makes the host wait for that.
+            arguments["attention_mask"] = torch.ones_like(input_ids, dtype=torch.bool)
+        with (
+            self._switch.on(),
+            _without_autocast_cache(input_ids.device),
+            stretched_by_sample(model, shard.spans),
+            placing_features(model, shard, features) as image_flags,
+        ):
+            outputs = self._body(**arguments, **image_flags)
+        self._reach.check(attention.callers)
+        attention.finish_forward()
+        return outputs
+
+    def _connected_head(self) -> nn.Module:
+        """Return the head, which takes a task as its second argument. PEFT or a resized vocabulary may replace it."""
+        head = self._model.get_output_embeddings()
+        if head is not self._head:
+            # The loss is computed inside the head's `forward`, where ZeRO-3 and FSDP2 have gathered its weight.
+            head.forward = partial(_head_forward, head, head.forward, self._rule)
+            self._head = head
+        return head
 
 
 def _without_autocast_cache(device: torch.device) -> torch.autocast:
-    """Autocast would hold its 16-bit copy of every trained weight until the forward pass ends."""
+    """Turn off autocast's cache, which would hold a 16-bit copy of every trained weight until the pass ends."""
     return torch.autocast(device.type, enabled=torch.is_autocast_enabled(device.type), cache_enabled=False)
 
 
-def _head_loss(
-    head: nn.Module, to_logits: Callable[[Tensor], Tensor], rule: LossRule, hidden: Tensor, task: ShardTask
+def _head_forward(
+    head: nn.Module,
+    to_logits: Callable[..., Tensor],
+    rule: LossRule,
+    hidden: Tensor,
+    task: ShardTask | None = None,
+    **kwargs: object,
 ) -> Tensor:
-    targets, counts = task.shard.targets, task.shard.target_weights
+    """Return the task's loss, or without a task the logits."""
+    if task is None:
+        return to_logits(hidden, **kwargs)
+    shard = task.shard
     if is_plain_head(head):
-        arguments = hidden, head.weight, head.bias, targets, rule
-        return token_losses(*arguments, task.scores) if task.per_token else summed_loss(*arguments, counts, task.scores)
-    losses = token_losses_through(to_logits, hidden, targets, rule, task.shard.largest.targets, task.scores)
-    return losses if task.per_token else (losses * counts).sum()
+        if task.per_token:
+            return token_losses(hidden, head.weight, head.bias, shard.targets, rule, task.scores)
+        return summed_loss(hidden, head.weight, head.bias, shard.targets, rule, shard.target_weights, task.scores)
+    losses = token_losses_through(to_logits, hidden, shard.targets, rule, shard.largest.targets, task.scores)
+    if task.per_token:
+        return losses
+    return (losses * shard.target_weights).sum()
 
 
-def _stock_loss(
-    forward: Callable[..., ModelOutput], rule: LossRule, input_ids: Tensor, shard_task: ShardTask, **unused: object
-) -> Tensor:
-    shard = shard_task.shard
-    samples, parts = shard.plan.whole_ranges(0), []
-    for number in range(max(shard.largest.samples, 1)):  # as often as any rank
+def _loss_by_stock_forward(forward: Callable[..., Any], rule: LossRule, input_ids: Tensor, task: ShardTask) -> Tensor:
+    """Run the model's own forward on each sample of the shard in turn."""
+    shard = task.shard
+    samples = shard.plan.whole_ranges(0)
+    losses_by_sample = []
+    # ZeRO-3 and FSDP2 need every rank to call the model equally often. A spare call runs one token, with no label.
+    for number in range(max(shard.largest.samples, 1)):
         tokens = samples[number] if number < len(samples) else range(0)
-        inside = (shard.labelled >= tokens.start) & (shard.labelled < tokens.stop)
+        sample_ids = input_ids[:, tokens.start : max(tokens.stop, 1)]
         with _without_autocast_cache(input_ids.device):
-            logits = forward(input_ids=input_ids[:, tokens.start : tokens.stop or 1], use_cache=False)["logits"][0]
-        logits = logits[shard.labelled[inside] - tokens.start]
-        parts.append(plain_losses(logits, shard.targets[inside], rule, shard_task.scores))
-    return torch.cat(parts) if shard_task.per_token else torch.cat(parts).sum()
-
-
-def _attend(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: StockMask | Tensor | None,
-    *,
-    shard_attention: MicroBatchAttention,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    sliding_window: int | None = None,
-    s_aux: Tensor | None = None,
-    query_scales: Tensor | None = None,
-    **unused: object,
-) -> tuple[Tensor, None]:
-    if isinstance(attention_mask, Tensor):
-        raise Unshardable("a mask that it builds itself")
-    mask = Mask(sliding_window) if attention_mask is None else attention_mask.meaning
-    if attention_mask is not None and not shard_attention.plan.longest_image and attention_mask.has_blocks:
-        raise Unshardable("a mask with blocks of two-way attention that are not images")
-    if query_scales is not None:
-        query = (query * query_scales[..., None]).to(query.dtype)
-    inputs = Qkv(*(one.squeeze(0).transpose(0, 1) for one in (query, key, value)))  # [1, H, T/P, D] -> [T/P, H, D]
-    softmax = Softmax(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap)
-    return shard_attention(module, inputs, softmax, mask, s_aux)[None], None
+            logits = forward(input_ids=sample_ids, use_cache=False)["logits"][0]
+        is_in_sample = (shard.labelled >= tokens.start) & (shard.labelled < tokens.stop)
+        logits = logits[shard.labelled[is_in_sample] - tokens.start]
+        losses_by_sample.append(plain_losses(logits, shard.targets[is_in_sample], rule, task.scores))
+    losses = torch.cat(losses_by_sample)
+    if task.per_token:
+        return losses
+    return losses.sum()

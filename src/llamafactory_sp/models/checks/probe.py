@@ -50,7 +50,7 @@ def obstacle(config: PreTrainedConfig, trust_remote_code: bool) -> str | None:
     random, is_foreign = np.random.default_rng(0), has_foreign_code(config, trust_remote_code)
     samples = [random.integers(1, _VOCABULARY, length) for length in _LENGTHS]
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(0)
+        torch.random.default_generator.manual_seed(0)  # the GPUs' generators are not forked
         # Some configs tie other sizes to their width. Foreign code may treat any layer in its own way, and not say so.
         for keeps_width in (False, True):
             try:

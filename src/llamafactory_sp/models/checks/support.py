@@ -21,7 +21,7 @@ from llamafactory_sp.models.tuning.adapters import check_adapter
 
 logger = logging.getLogger(__name__)
 
-_ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop")
+ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop")
 _TWO_WAY = "two-way attention"
 _FEATURE_OF_SETTING = {
     "add_cross_attention": "cross-attention",
@@ -44,6 +44,30 @@ class Support(NamedTuple):
     """The weight of the experts' balancing loss."""
 
 
+class Architecture(NamedTuple):
+    """What a model's config and code tell about sharding it."""
+
+    obstacles: str
+    """The features that cannot be sharded exactly, in words. It is empty if there are none."""
+    is_tested: bool
+    is_foreign: bool
+    """Whether it brings code of its own."""
+
+
+def examine_architecture(config: PreTrainedConfig, name: str, *, trust_remote_code: bool) -> Architecture:
+    """Look for what cannot be sharded: in the config and, unless we test the family, by probing a small model."""
+    is_foreign = has_foreign_code(config, trust_remote_code)
+    is_decoder_known = decoder_of(config).is_tested and not is_foreign
+    is_tested = family_of(config).is_tested and is_decoder_known
+    obstacles = ", ".join(_inexact_features(config, is_decoder_known=is_decoder_known))
+    if not obstacles and not is_tested:
+        obstacles = obstacle(config, trust_remote_code) or ""
+        if not obstacles:
+            kind = "brings its own code" if is_foreign else "is of an untested family"
+            logger.warning("%s %s, and passed a structural check. Run `verify` on it once.", name, kind)
+    return Architecture(obstacles, is_tested, is_foreign)
+
+
 def check_model(
     config: PreTrainedConfig, options: Options, vocabulary_size: int, *, takes_pairs: bool = False
 ) -> Support:
@@ -56,15 +80,9 @@ def check_model(
         check_adapter(adapter)
     _note_adjustments(config, options)
 
-    is_foreign = has_foreign_code(config, options.model.trust_remote_code)
-    is_decoder_known = decoder_of(config).is_tested and not is_foreign
-    is_tested = family.is_tested and is_decoder_known
-    features = ", ".join(_inexact_features(config, is_decoder_known=is_decoder_known))
-    if not features and not is_tested:
-        features = obstacle(config, options.model.trust_remote_code) or ""
-        if not features:
-            kind = "brings its own code" if is_foreign else "is of an untested family"
-            logger.warning("%s %s, and passed a structural check. Run `verify` on it once.", name, kind)
+    features, is_tested, is_foreign = examine_architecture(
+        config, name, trust_remote_code=options.model.trust_remote_code
+    )
     # Stock attention gets no media. Some multimodal models cannot do without, or would then see their own labels.
     runs_alone = not family.media and not (family.is_multimodal and features.startswith((UNCHECKED, _TWO_WAY)))
     if features and (options.parallel.sequence_parallel_size > 1 or not runs_alone):
@@ -79,7 +97,7 @@ def check_model(
     refuse(_option_problems(config, options.model, coef, is_shardable=not features))
 
     wants_sharing, notice = options.parallel.share_prefixes, ""
-    if (cause := _sharing_obstacle(config, options, coef, is_shardable=not features)) and wants_sharing:
+    if (cause := sharing_obstacle(config, options.data.cutoff_len, coef, is_shardable=not features)) and wants_sharing:
         notice = f"{name} cannot share the starts of sequences, because of {cause}. Each sequence runs whole."
     expects_trees = takes_pairs or options.data.group_by_prefix or options.data.split_turns
     if notice and expects_trees:
@@ -97,12 +115,15 @@ def _remedy(config: PreTrainedConfig, *, is_foreign: bool, runs_alone: bool) -> 
     return remedy
 
 
-def _sharing_obstacle(config: PreTrainedConfig, options: Options, coef: float, *, is_shardable: bool) -> str | None:
+def sharing_obstacle(
+    config: PreTrainedConfig, longest_sample: int, coef: float = 0.0, *, is_shardable: bool = True
+) -> str | None:
+    """Return what keeps sequences from sharing their starts, if anything does. `coef` weighs the balancing loss."""
     obstacles = {
         "its own attention": not is_shardable,
         "its recurrent layers": family_of(config).has_recurrent_layers,
         "rotary positions that depend on a sequence's length": (
-            (stretching_starts_at(config) or math.inf) < options.data.cutoff_len
+            (stretching_starts_at(config) or math.inf) < longest_sample
         ),
         "the experts' balancing loss": coef,
     }
@@ -128,7 +149,7 @@ def _note_adjustments(config: PreTrainedConfig, options: Options) -> None:
             "cutoff_len=%d exceeds the %d positions that %s was trained on. Consider rope_scaling or rope_theta.",
             *(cutoff_len, length, options.model.model_name_or_path),
         )
-    for setting in _ATTENTION_DROPOUT:
+    for setting in ATTENTION_DROPOUT:
         if getattr(text, setting, 0):
             logger.warning("Attention dropout (%s=%g) is set to 0.", setting, getattr(text, setting))
             setattr(text, setting, 0.0)

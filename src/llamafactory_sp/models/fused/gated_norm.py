@@ -46,6 +46,9 @@ def fused_gated_norm_forward(norm: nn.Module) -> Callable[[Tensor, Tensor], Tens
 
 def _forward(norm: nn.Module, form: GatedNormForm, hidden_states: Tensor, gate: Tensor) -> Tensor:
     """Only the output projection reads the result, so it gets the type that the projection multiplies in."""
+    if hidden_states.ndim > 2:  # in an ordinary forward pass
+        rows = _forward(norm, form, hidden_states.flatten(0, -2), gate.flatten(0, -2))
+        return rows.view(hidden_states.shape)
     return _GatedNorm.apply(hidden_states, gate, norm.weight, form, matmul_dtype(gate.device, hidden_states.dtype))
 
 

@@ -54,10 +54,17 @@ def _linear_forward(layer: nn.Linear, input: Tensor) -> Tensor:
     return keepable(multiply, layer.in_features, placeholder)
 
 
-def _lora_forward(layer: lora.Linear, x: Tensor) -> Tensor:
+def _uses_its_one_adapter(layer: lora.Linear) -> bool:
+    """Return whether the layer is still as it was when it was fused. A program may switch, merge or add adapters."""
+    if layer.disable_adapters or layer.merged or not _has_plain_adapter(layer):
+        return False
+    return list(layer.lora_A) == list(layer.active_adapters)
+
+
+def _lora_forward(layer: lora.Linear, x: Tensor, **kwargs: object) -> Tensor:
     base = cast(nn.Linear, layer.base_layer)
-    if layer.disable_adapters or layer.merged:
-        return type(layer).forward(layer, x)
+    if kwargs or not _uses_its_one_adapter(layer):
+        return type(layer).forward(layer, x, **kwargs)
     (name,) = layer.lora_A
     lora_a = cast(nn.Linear, layer.lora_A[name]).weight
     lora_b = cast(nn.Linear, layer.lora_B[name]).weight
@@ -82,10 +89,10 @@ def _lora_forward(layer: lora.Linear, x: Tensor) -> Tensor:
     return keepable(multiply, base.in_features, placeholder)
 
 
-def _quantised_lora_forward(layer: lora.Linear, x: Tensor) -> Tensor:
+def _quantised_lora_forward(layer: lora.Linear, x: Tensor, **kwargs: object) -> Tensor:
     """A quantised product cannot add into another, so the sum stays a pass of its own."""
-    if layer.disable_adapters or layer.merged:
-        return type(layer).forward(layer, x)
+    if kwargs or not _uses_its_one_adapter(layer):
+        return type(layer).forward(layer, x, **kwargs)
     (name,) = layer.lora_A
     lora_a = cast(nn.Linear, layer.lora_A[name])
     dropped = layer.lora_dropout[name](x.to(matmul_dtype(x.device, lora_a.weight.dtype)))

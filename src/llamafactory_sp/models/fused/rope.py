@@ -41,10 +41,19 @@ def _replacement_for(stock: Callable[..., Tensor]) -> Callable[..., object] | No
     cos, sin = torch.randn(2, 1, 3, 8)
     expected = torch.cat([_rotate(_by_token(heads), cos[0], sin[0], heads.dtype) for heads in (query, key)], 1)
     if is_same(lambda: _by_token(torch.cat(tuple(stock(query, key, cos, sin)), 1)), expected):
-        return _apply_to_both
+        return partial(_for_one_row, _apply_to_both, stock)
     if is_same(lambda: stock(query.transpose(1, 2), cos, sin, unsqueeze_dim=2)[0], expected[:, :4]):
-        return _apply_to_one
+        return partial(_for_one_row, _apply_to_one, stock)
     return None
+
+
+def _for_one_row(
+    ours: Callable[..., object], stock: Callable[..., object], heads: Tensor, *args: object, **kwargs: object
+) -> object:
+    """Rotate a batch of one row, such as a shard, with our code. An ordinary forward pass may bring more rows."""
+    if len(heads) == 1:
+        return ours(heads, *args, **kwargs)
+    return stock(heads, *args, **kwargs)
 
 
 def _apply_to_both(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

@@ -58,7 +58,9 @@ class Recomputation:
         if self.budget and self.budget.bytes and not layers:
             logger.warning("activation_budget_gib has no effect, as this model checkpoints its layers in its own way.")
         for module in modules:
-            if checkpoint := getattr(module, "_gradient_checkpointing_func", None):
+            checkpoint = getattr(module, "_gradient_checkpointing_func", None)
+            is_connected = isinstance(checkpoint, partial) and checkpoint.func == self._run
+            if checkpoint and not is_connected:
                 number = layers.index(module) if module in layers else None
                 vars(module)["_gradient_checkpointing_func"] = partial(self._run, number, checkpoint)
 

@@ -20,7 +20,7 @@ from llamafactory_sp.training.estimate.layers import Attention
 from llamafactory_sp.training.estimate.skeleton import Skeleton, Vocabulary, skeleton_of
 from llamafactory_sp.training.estimate.workload import Batching, Load, Workload
 from llamafactory_sp.training.setup.arguments import compute_dtype
-from llamafactory_sp.training.setup.fast_path import can_find_budget
+from llamafactory_sp.training.setup.recomputation import can_find_budget
 from llamafactory_sp.training.stages import STAGES
 
 FLOAT32_BYTES = 4

@@ -11,8 +11,8 @@ from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.errors import counted
+from llamafactory_sp.library.kernels import describe_attention
 from llamafactory_sp.training.setup.arguments import compute_dtype
-from llamafactory_sp.training.setup.attention import describe_attention
 from llamafactory_sp.training.setup.layout import Layout
 
 logger = logging.getLogger(__name__)

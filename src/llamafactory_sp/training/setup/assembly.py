@@ -11,11 +11,9 @@ from llamafactory_sp.config.options import Options, VisionOptions
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import RankError, UserError
 from llamafactory_sp.models.anatomy import Model, token_layers, without_adapter
-from llamafactory_sp.models.bridge import connect, connect_one_sample_at_a_time
-from llamafactory_sp.models.fused.choice import Fused, fuse_layers
+from llamafactory_sp.models.fused.choice import Fused
 from llamafactory_sp.models.fused.liger import apply_liger
 from llamafactory_sp.models.fused.projection import reads_weights_of_parts
-from llamafactory_sp.models.fused.stock_experts import follow_autocast
 from llamafactory_sp.models.loading.description import ModelDescription
 from llamafactory_sp.models.loading.pretrained import (
     add_stop_tokens,
@@ -115,17 +113,12 @@ def connect_model(model: Model, layout: Layout) -> Sequence[str]:
     # Liger also replaces transformers' classes, which would change a model that loads after a frozen reference.
     if layout.arguments.use_liger_kernel and any(weight.requires_grad for weight in model.parameters()):
         apply_liger(model)
-    in_use = fuse_layers(model, layout.fused) if layout.support.is_shardable else []
-    follow_autocast(model)
-    if not layout.support.is_shardable:
-        connect_one_sample_at_a_time(model, layout.loss_rule)
-        return in_use
-    rule = replace(layout.loss_rule, is_fused=Fused.HEAD in in_use)
-    connect(model, rule, aux_loss_coef=layout.support.aux_loss_coef, tiles_mlp=layout.tiles_mlp)
+    in_use = layout.prepare_model(model)
+    # ZeRO-3 must gather a module as a whole if it runs in tiles, or if fused code reads its children's weights.
     if layout.tiles_mlp:
         layout.engine.gather_once_a_pass(mlps_of(model))
     if Fused.PROJECTION in in_use and layout.engine.gathers_by_module:
-        adapted = list(filter(reads_weights_of_parts, model.get_decoder().modules()))
+        adapted = [layer for layer in model.get_decoder().modules() if reads_weights_of_parts(layer)]
         layout.engine.gather_once_a_pass(adapted)
         for layer in adapted:
             reduce_after_last_call(layer)

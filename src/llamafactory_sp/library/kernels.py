@@ -1,9 +1,10 @@
-"""From the options to the attention kernels of a run. All ranks call these together."""
+"""Choosing a model's attention kernels and fused work, by trying them on the device. All ranks do it together."""
 
 from dataclasses import replace
 
 import torch
 from transformers import PreTrainedConfig
+from transformers.integrations.sonicmoe import is_sonicmoe_loadable
 
 from llamafactory_sp.attention.kernels.interface import HeadShape, HeadSpec, Kernel
 from llamafactory_sp.attention.kernels.selection import choose_kernels, describe
@@ -11,27 +12,69 @@ from llamafactory_sp.attention.library_ring import load_zigzag_module
 from llamafactory_sp.attention.merge import fused_merge, plain_merge
 from llamafactory_sp.attention.micro_batch import AttentionSettings
 from llamafactory_sp.attention.recurrent.selection import choose_recurrent_kernels, describe_recurrent
-from llamafactory_sp.config.options import Options
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.families import Family, decoder_of, family_of
-from llamafactory_sp.models.fused.choice import Fused
-from llamafactory_sp.training.setup.arguments import compute_dtype
+from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused
+from llamafactory_sp.models.fused.expert_activation import Gate
+from llamafactory_sp.models.head import LossRule
+
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
-def head_spec(decoder: Family, dtype: torch.dtype, world: World) -> HeadSpec:
+def choose_fused_work(
+    config: PreTrainedConfig, dtype: torch.dtype, world: World, fused_kernels: str, label_smoothing: float
+) -> tuple[Fused, ...]:
+    """Return the fused work that the model could use and that passes the self-check."""
+    if fused_kernels == "false" or (fused_kernels == "auto" and not world.uses_gpu):
+        return ()
+    decoder = decoder_of(config)
+    text = decoder.text
+    has_experts = any(getattr(text, name, None) for name in _EXPERT_COUNTS)
+    is_wanted = {  # every model wants the rest
+        Fused.GATED_NORM: decoder.has_recurrent_layers,
+        Fused.SQUARED_RELU: getattr(text, "mlp_hidden_act", None) == "relu2",
+        Fused.EXPERTS: has_experts,
+        Fused.SONIC_MOE: has_experts and world.uses_gpu and dtype != torch.float32 and is_sonicmoe_loadable(),
+    }
+    activation = getattr(text, "hidden_activation", None) or getattr(text, "hidden_act", None)
+    is_gelu = "gelu" in str(activation)
+    if hasattr(text, "swiglu_limit"):
+        expert_gate = Gate.CLAMPED
+    elif is_gelu:
+        expert_gate = Gate.GELU
+    else:
+        expert_gate = Gate.SILU
+    sizes = Sizes(
+        heads=_first_layers_heads(decoder, dtype, world),
+        hidden=text.hidden_size,
+        vocabulary=text.vocab_size,
+        is_gelu=is_gelu,
+        rule=LossRule(smoothing=label_smoothing).for_decoder(decoder),
+        recurrence=decoder.recurrence,
+        expert_gate=expert_gate,
+    )
+    return choose_fused([work for work in Fused if is_wanted.get(work, True)], sizes, world)
+
+
+def _first_layers_heads(decoder: Family, dtype: torch.dtype, world: World) -> HeadSpec:
     """Return the first layer's heads, which stand for the model in the self-checks of other fast code."""
     return HeadSpec.of(decoder.head_shapes[0], world.device, dtype, has_softcap=bool(decoder.attention_softcap))
 
 
-def attention_settings(
-    config: PreTrainedConfig, options: Options, fused: tuple[Fused, ...], world: World
+def choose_attention(
+    config: PreTrainedConfig,
+    dtype: torch.dtype,
+    world: World,
+    fused: tuple[Fused, ...] = (),
+    *,
+    flash_attn: str = "auto",
+    ring_engine: str = "native",
 ) -> AttentionSettings:
-    """Choose and self-check the kernels for each shape of heads that the model has."""
+    """Choose and self-check the kernels for each shape of heads that the model has, and for its recurrent layers."""
     decoder = decoder_of(config)
-    dtype = compute_dtype(options)
-    uses_library = options.parallel.ring_engine == "ring-flash-attn"
-    preference = options.model.flash_attn
+    uses_library = ring_engine == "ring-flash-attn"
+    preference = flash_attn
     if uses_library and preference == "auto":
         preference = "fa2"
 
@@ -50,12 +93,13 @@ def attention_settings(
         merge=fused_merge if Fused.MERGE in fused else plain_merge,
         uses_library_ring=uses_library,
     )
-    if tower_shape := family_of(config).tower_heads:
+    tower_shape = family_of(config).tower_heads
+    if tower_shape:
         # A tower's many short sequences of changing lengths would each take a call and a plan of cuDNN's.
         (kernel,) = choose_kernels(preference, HeadSpec.of(tower_shape, world.device, dtype), world, only_varlen=True)
         settings = replace(settings, tower_kernel=kernel)
     if decoder.has_recurrent_layers:
-        recurrent = choose_recurrent_kernels(decoder.recurrence, head_spec(decoder, dtype, world), world)
+        recurrent = choose_recurrent_kernels(decoder.recurrence, _first_layers_heads(decoder, dtype, world), world)
         settings = replace(settings, recurrent=recurrent)
     return settings
 
