@@ -1,4 +1,4 @@
-"""A GRPO-style loop that teaches a model to answer right and briefly: torchrun --nproc_per_node 2 examples/grpo.py"""
+"""A GRPO-style loop that rewards short, right answers. Run: torchrun --nproc_per_node 2 examples/grpo.py"""
 
 import os
 

@@ -24,16 +24,19 @@ def test_the_example_makes_the_rewarded_answer_likelier_for_a_new_question():
     input_ids = torch.tensor([prompt + answer])
     labels = torch.tensor([[-100] * len(prompt) + answer])
 
+    @torch.no_grad()
+    def probability(model):
+        """Return that of the whole answer, by the ordinary forward."""
+        mean_loss = model(input_ids=input_ids, labels=labels).loss
+        return (-mean_loss * len(answer)).exp().item()
+
     def one_rank():
         model = example["main"](steps=2)
-        with torch.no_grad():  # by the stock forward
-            after = -model(input_ids=input_ids, labels=labels).loss.item()
-            with model.disable_adapter():
-                before = -model(input_ids=input_ids, labels=labels).loss.item()
-        return before, after
+        with model.disable_adapter():
+            before = probability(model)
+        return before, probability(model)
 
     by_rank = run_ranks(2, one_rank)
     assert by_rank[0] == by_rank[1]
     before, after = by_rank[0]
-    print(before, after)
-    assert after > before + 0.1
+    assert after > 1.2 * before

@@ -102,9 +102,11 @@ def uncompiled(monkeypatch):
     ("model_type", "size", "wrap"),
     [
         ("llama", 3, DistributedDataParallel),
-        ("gemma3_text", 2, with_fsdp),
-        ("qwen3_5_text", 2, with_fsdp),
-        ("nemotron_h", 2, DistributedDataParallel),
+        ("lfm2", 2, with_fsdp),
+        pytest.param("gemma3_text", 2, with_fsdp, marks=pytest.mark.sweep),
+        pytest.param("gpt_oss", 2, DistributedDataParallel, marks=pytest.mark.sweep),
+        pytest.param("qwen3_5_text", 2, with_fsdp, marks=pytest.mark.sweep),
+        pytest.param("nemotron_h", 2, DistributedDataParallel, marks=pytest.mark.sweep),
     ],
 )
 def test_values_and_gradients_are_those_of_one_device(model_type, size, wrap):
@@ -231,7 +233,7 @@ def test_text_on_a_vision_model(tiny_model):
     assert_values_close(values, stock_log_probs(stock, OTHER_SAMPLES))
 
 
-QUICK_FAMILIES = ("llama", "llama4_text", "qwen3_5_text", "granitemoehybrid")
+QUICK_FAMILIES = ("llama", "llama4_text", "granitemoehybrid")
 
 
 @pytest.mark.parametrize("fused_kernels", [False, True], ids=["plain", "fused"])
