@@ -104,6 +104,17 @@ def test_a_deferred_end_token_is_not_learned_after_a_cut_answer(name):
     assert labels[1:].count(tokenizer.eos_token_id) == 1
 
 
+@pytest.mark.parametrize("name", [name for name, template in TEMPLATES.items() if template.defers_eos][:2])
+def test_mask_history_labels_no_deferred_end_token_after_an_answer_that_is_flagged(name):
+    tokenizer = tokenizer_for(name)
+    rows = [row(U("a"), A("b", train=flag), U("c"), A("d"), U("e"), A("f"), U("g"), A("h")) for flag in (True, False)]
+    (ids, labels), (flagged_ids, flagged_labels) = Encoded(tokenizer, rows, template=name, mask_history=True).samples
+    end_of_first_answer = labels.index(tokenizer.eos_token_id, 1)
+    assert tokenizer.decode(ids[:end_of_first_answer]).endswith("b")
+    labels[end_of_first_answer] = -100
+    assert (flagged_ids, flagged_labels) == (ids, labels)
+
+
 def test_a_row_whose_trained_answers_are_all_cut_off_is_skipped():
     written = row(U("a"), A("b" * 99, train=False), U("c"), A("d"))
     (skip,) = Encoded(tokenizer_for("chatml"), [written], template="chatml", cutoff_len=40).report.skipped

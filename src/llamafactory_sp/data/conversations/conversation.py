@@ -37,6 +37,8 @@ class Message(NamedTuple):
     replies_to: int | None = None
     """For a tool's reply: its call's place among all calls of the conversation, if an id tells."""
     is_trained: bool = True
+    is_masked_history: bool = False
+    """Whether it is unlabelled only because a later answer is trained, and not by a flag of its own."""
 
 
 class Exchange(NamedTuple):
@@ -82,9 +84,12 @@ class Conversation(NamedTuple):
         return self._replace(system=system, messages=messages)
 
     def trained_from(self, first: int) -> "Conversation":
-        """With the messages before that one unlabelled."""
-        earlier = [message._replace(is_trained=False) for message in self.messages[:first]]
-        return self._replace(messages=earlier + self.messages[first:])
+        """Return the conversation with all messages before the index `first` unlabelled."""
+        history = [
+            message._replace(is_trained=False, is_masked_history=message.is_trained)
+            for message in self.messages[:first]
+        ]
+        return self._replace(messages=history + self.messages[first:])
 
 
 def exchanges(messages: Iterable[Message]) -> Iterator[Exchange]:

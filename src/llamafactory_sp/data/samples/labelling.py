@@ -41,11 +41,16 @@ def label_dialogue(dialogue: Dialogue, options: DataOptions, outline: Dialogue |
 
 def _predicts_eos(turns: list[Turn], place: int, options: DataOptions) -> bool:
     """Return whether a deferred EOS is the label of the first token of the turn at that place."""
-    if place and not turns[place - 1].is_finished:
+    # Under `mask_history`, LLaMA-Factory has it in place of every prompt but the last.
+    is_last = place + 1 == len(turns)
+    if place == 0:
+        return options.mask_history and not is_last
+    previous = turns[place - 1]
+    if not previous.is_finished:
         return False
-    if options.mask_history:  # LLaMA-Factory then has it in place of every prompt but the last
-        return place + 1 < len(turns)
-    return place > 0 and turns[place - 1].is_trained
+    if options.mask_history:
+        return previous.is_masked_history and not is_last
+    return previous.is_trained
 
 
 def _fitted(dialogue: Dialogue, outline: Dialogue | None, budget: int, *, from_end: bool) -> list[Turn]:

@@ -110,7 +110,13 @@ class DeclaredFormat:
         def dialogue(sides: list[tuple[str, ...]], written: list[Exchange], notes: set[str]) -> Dialogue:
             parts = map(ids_of_side.__getitem__, sides)
             turns = [
-                Turn(next(parts), next(parts), answer.is_trained, all(prompt.is_trained for prompt in prompts))
+                Turn(
+                    next(parts),
+                    next(parts),
+                    answer.is_trained,
+                    all(prompt.is_trained for prompt in prompts),
+                    is_masked_history=answer.is_masked_history,
+                )
                 for prompts, answer in written
             ]
             return Dialogue(turns, deferred_eos=self._deferred_eos, notes=notes, prefix_length=self._prefix_length)

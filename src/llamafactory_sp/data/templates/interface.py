@@ -24,6 +24,8 @@ class Turn(NamedTuple):
     """What the model should write to end the answer, if the template then stores another token."""
     is_finished: bool = True
     """False once a cut has taken some of the answer. The model must not learn to stop there."""
+    is_masked_history: bool = False
+    """Whether the answer is unlabelled only because a later one is trained, and not by a flag of its own."""
 
 
 class Dialogue(NamedTuple):

@@ -32,8 +32,7 @@ def one_call_each(messages: Sequence[Message], notes: set[str]) -> Iterator[Mess
             yield from (*later_calls, *prompts)
         if answer:
             yield answer._replace(calls=answer.calls[:1])
-            later_calls = [
-                Message("assistant", "", calls=(one,), is_trained=answer.is_trained) for one in answer.calls[1:]
-            ]
+            bare = answer._replace(text="", thought="", separator="")
+            later_calls = [bare._replace(calls=(call,)) for call in answer.calls[1:]]
             if later_calls:
                 notes.add("make several calls at once, which the template writes one after another")
