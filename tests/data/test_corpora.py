@@ -112,6 +112,10 @@ def test_compressed_files_may_be_joined_with_cat(source, tmp_path, name):
         ("train/test_cases.txt test/a.txt", "c", {}, "train/test_cases.txt", "test/a.txt"),
         ("test-0.txt test-1.txt", "c", {}, "test-0.txt test-1.txt", ""),
         ("trainset.txt testset.txt holdout.txt", "c", {}, "trainset.txt", "train: holdout.txt, testset.txt"),
+        ("a.txt mathTest.txt GSMDev.txt", "c", {}, "a.txt", "as held-out data: GSMDev.txt, mathTest.txt"),
+        ("trainData.txt testData.txt", "c", {}, "trainData.txt", "testData.txt"),
+        ("LatestNews.txt myTestament.txt", "c", {}, "LatestNews.txt myTestament.txt", ""),
+        ("trainSft.txt test.txt", "c", {"split": "trainSft"}, "trainSft.txt", "test.txt"),
         ("data/a.txt test/a.txt", "c", {}, "data/a.txt", "as held-out data: test/a.txt"),
         ("train.txt more.txt latest.txt", "c", {}, "latest.txt more.txt train.txt", ""),
         ("en/a.txt de/a.txt", "c", {"folder": "de"}, "de/a.txt", ""),
@@ -271,7 +275,7 @@ def test_a_hub_dataset_streams_file_by_file(corpus, source, suffix):
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_held_out_files_of_a_hub_dataset_never_train(corpus, source, streaming):
-    folder = corpus("a[1].jsonl holdout.jsonl Test.jsonl more/sums_held-out.jsonl")
+    folder = corpus("a[1].jsonl holdout.jsonl Test.jsonl mathTest.jsonl more/sums_held-out.jsonl")
     assert texts(source("c", streaming, hf_hub_url=str(folder))) == ["a[1].jsonl"]
 
 

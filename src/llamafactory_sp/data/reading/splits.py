@@ -22,6 +22,7 @@ Splits = dict[str, list[Path]]
 _CARD_WITH_CONFIGS = re.compile(rb"(?:\xef\xbb\xbf)?\s*---\s*\n(?:(?!---).*\n)*?configs:")
 _SEPARATOR = "[-._ 0-9]"
 _SHARD_NUMBER = re.compile(rf"(?:{_SEPARATOR}|(?<=\d-)of)+$")
+_CAMEL_CASE_BOUNDARY = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _MORE_TEST_WORDS = ("heldout", "held_out", "held-out", "holdout", "hold_out", "hold-out")
 _DATA_SUFFIXES = (*TABLE_FORMATS, ".txt")
 _LISTED_FILES = 5
@@ -185,8 +186,13 @@ def _split_of(path: Path, wanted: str) -> str | None:
     if _is_plainly_held_out(path):  # also in train/val.jsonl
         return words[_bare_name(path)]
     for name in path.parts:
-        if found := pattern.findall(name.lower()):
-            return wanted if wanted.lower() in found and wanted != "train" else words[found[-1]]
+        in_snake_case = _CAMEL_CASE_BOUNDARY.sub("_", name).lower()
+        found = pattern.findall(in_snake_case)
+        found_whole = pattern.findall(name.lower())  # the wanted split's own name may be in camel case
+        if wanted != "train" and wanted.lower() in found + found_whole:
+            return wanted
+        if found:
+            return words[found[-1]]
     return None
 
 
