@@ -305,6 +305,24 @@ def test_a_broken_call_is_judged_as_the_rejected_answer_and_never_trained_alone(
     assert "no valid JSON" in skip.reason
 
 
+def test_openai_preference_pairs_give_the_tokens_of_chosen_and_rejected(prepare):
+    plain = {"messages": ASKING, "tools": TOOLS, "chosen": [ANSWER], "rejected": [A("5 and 7.")]}
+    written = {
+        "input": {"messages": ASKING, "tools": TOOLS, "parallel_tool_calls": True},
+        "preferred_output": plain["chosen"],
+        "non_preferred_output": plain["rejected"],
+    }
+    as_text = {key: json.dumps(cell) for key, cell in written.items()}
+    expected = qwen(plain, stage="dpo").samples
+    assert len(expected) == 2
+    assert qwen(written, as_text, stage="dpo").samples == expected * 2
+
+    entry = {"formatting": "openai", "ranking": True}
+    assert prepare([written], entry=entry, stage="dpo").texts() == prepare([plain], stage="dpo").texts()
+    (skip,) = qwen(written).report.skipped
+    assert "set stage: dpo" in skip.reason
+
+
 def test_alpaca_cells_that_only_look_like_a_format_stay_text():
     dialogue = json.dumps([U("a"), A("b")])
     conversation, _ = read({"input": "Write a dialogue.", "output": dialogue})

@@ -122,7 +122,9 @@ def known_columns(entry: DatasetEntry) -> list[str]:
     """Return the names by which the header of a CSV file is recognised."""
     candidates = _candidates(entry, dict(entry.columns), holds_chats=True)
     known = [name for purpose, names in candidates.items() if purpose not in _OF_ANY_ROW for name in names]
-    return known + ["request", "contents"] * ("messages" in candidates)
+    if "messages" in candidates:
+        known += ["request", "contents", "preferred_output"]
+    return known
 
 
 def _candidates(entry: DatasetEntry, declared: dict[str, str | None], *, holds_chats: bool) -> Candidates:

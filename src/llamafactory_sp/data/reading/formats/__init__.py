@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from llamafactory_sp.data.reading.cells import parsed_if_json
-from llamafactory_sp.data.reading.formats import anthropic, gemini, gemma, logs, responses
+from llamafactory_sp.data.reading.formats import anthropic, gemini, gemma, logs, preferences, responses
 from llamafactory_sp.data.reading.formats.thought_fields import with_usual_thought
 from llamafactory_sp.data.reading.formats.turn import Fields
 
@@ -26,6 +26,8 @@ def as_openai_row(row: Mapping[str, Any], messages_key: str) -> Mapping[str, Any
         columns = logs.read_log(row)
     elif row.get("messages") or row.get("conversations"):
         return row
+    elif preferences.is_pair(row):
+        columns = preferences.read_pair(row)
     elif gemini.is_request(row):
         columns = {"messages": gemini.request_messages(row)}
     elif responses.is_exchange(row):
