@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import shutil
 from dataclasses import replace
 from importlib.util import find_spec
@@ -22,6 +23,7 @@ from llamafactory_sp.models.saved import companions
 from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.planning.savers import SAVERS
 from tests.support.models import token_rows
+from tests.support.ranks import run_ranks
 from tests.support.sweep import swept
 
 ROOT = Path(__file__).parents[2]
@@ -160,6 +162,20 @@ def test_the_saved_options_do_not_contradict_a_tokenized_path(tmp_path):
     again = read_back(parse_options({"tokenized_path": "tokens", "cutoff_len": 9}), tmp_path)
     assert again.data.cutoff_len == 9
     assert again.given.isdisjoint({"mask_history", "enable_thinking", "image_max_pixels"})
+
+
+@pytest.mark.sweep
+def test_a_key_in_the_deepspeed_config_reaches_comet_and_no_file(run_options):
+    deepspeed = {"zero_optimization": {"stage": 1}, "comet": {"api_key": SECRET}}
+    options = run_options | {"deepspeed": deepspeed, "save_strategy": "epoch"}
+
+    def train():
+        llamafactory_sp.train(options, train_dataset=ROWS)
+        return os.environ["COMET_API_KEY"]
+
+    assert run_ranks(1, train) == [SECRET]
+    files = [path for path in Path(options["output_dir"]).rglob("*") if path.is_file()]
+    assert [path.name for path in files if SECRET.encode() in path.read_bytes()] == []
 
 
 def test_the_saved_options_hold_no_secret(tmp_path):

@@ -74,6 +74,7 @@ class Zero(ZeroTraits):
         refuse(_problems(config, trainer, world))
         super().__init__(config)
         self._config, self._precisions = config, (trainer.bf16, trainer.fp16)
+        _move_secret_to_environment(config)
         self.arguments = {"deepspeed": config}
         # Where a key is missing, DeepSpeed's own default would win over the options.
         for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"):
@@ -208,6 +209,13 @@ class Zero3(Zero):
             set_z3_leaf_module(module, True)
             if any(weight.requires_grad for weight in module.parameters()):
                 module.register_forward_pre_hook(_with_gradient)
+
+
+def _move_secret_to_environment(config: dict[str, Any]) -> None:
+    """Hand Comet its key through the environment, because the config is saved with the model and its checkpoints."""
+    comet = config.get("comet")
+    if isinstance(comet, dict) and comet.get("api_key"):
+        os.environ["COMET_API_KEY"] = str(comet.pop("api_key"))
 
 
 def _offloads_optimizer(zero: dict[str, Any]) -> bool:
