@@ -1,4 +1,4 @@
-"""The error that users can fix, and the wording that its messages share."""
+"""The errors that users can fix, and the wording that their messages share."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -12,7 +12,7 @@ class UserError(Exception):
 
 
 class RankError(UserError):
-    """One that a single rank met in the middle of work, such as a full disk. The others cannot be told."""
+    """An error that one rank met in the middle of work, such as a full disk. The other ranks cannot be told."""
 
 
 class DataError(UserError):
@@ -23,26 +23,31 @@ class Stopped(SystemExit):
     """A signal asked the run to stop, and it has saved a checkpoint."""
 
     def __init__(self, signal: int, message: str) -> None:
-        super().__init__(128 + signal)
-        self.status, self.message = 128 + signal, message
+        self.status = 128 + signal  # as a shell reports a process that the signal killed
+        self.message = message
+        super().__init__(self.status)
 
 
 def refuse(problems: Iterable[str]) -> None:
     """Report every problem at once, so that users do not meet them one launch at a time."""
-    if message := "\n".join(problems):
+    message = "\n".join(problems)
+    if message:
         raise UserError(message)
 
 
 def nearest_hint(name: str, choices: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the closest choice; empty if none is close."""
+    """Return a sentence, with a leading space, that offers the closest choice. It is empty if none is close."""
     matches = get_close_matches(name, list(choices), n=1)
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, for quoting inside ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """Return the first line of a library's error, for quoting inside ours. Without a message, return its type."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    """Return a count with its noun, such as "1 row" or "2,000 rows"."""
+    ending = "" if count == 1 else "s"
+    return f"{count:,} {noun}{ending}"

@@ -1,4 +1,4 @@
-"""Compiling a small function once, for every count of tokens."""
+"""Compiles a small function once, so that it serves every count of tokens."""
 
 from collections.abc import Callable
 from functools import cache, wraps
@@ -10,12 +10,12 @@ from torch import Tensor
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_MOST_VARIANTS = 64
-"""Each width and type is one. Past its own limit of 8, which Gemma 4's norms exceed, torch would stop compiling."""
+_MAX_VARIANTS = 64
+"""Each width and dtype is one variant. Past its own limit of 8, which Gemma 4's norms exceed, torch would give up."""
 
 
 def compiled(function: Callable[P, R]) -> Callable[P, R]:
-    """For a function without gradients. Its tensors of two or more dimensions all have the tokens first.
+    """Compile a function that needs no gradients, and whose tensors of two or more dimensions have the tokens first.
 
     Nothing that the compiler would specialise on may vary, so it gets plain contiguous tensors in one mode.
     A tensor that the function writes into must be contiguous already.
@@ -23,21 +23,24 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def call(*args: P.args, **settings: P.kwargs) -> R:
-        plain = [arg.detach().contiguous() if isinstance(arg, Tensor) else arg for arg in args]
-        by_token = [arg for arg in plain if isinstance(arg, Tensor) and arg.ndim > 1]
-        for tensor in by_token:
+        arguments = [arg.detach().contiguous() if isinstance(arg, Tensor) else arg for arg in args]
+        token_tensors = [arg for arg in arguments if isinstance(arg, Tensor) and arg.ndim > 1]
+        for tensor in token_tensors:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        # The lengths 0 and 1 would each be compiled apart.
-        chosen: Callable[..., R] = function if len(by_token[0]) < 2 else _optimised(function)
-        no_autocast = torch.autocast(by_token[0].device.type, torch.bfloat16, enabled=False, cache_enabled=False)
+        num_tokens = len(token_tensors[0])
+        device = token_tensors[0].device
+        # The compiler would specialise on the lengths 0 and 1, so those run eagerly.
+        chosen: Callable[..., R] = function if num_tokens < 2 else _optimised(function)
+        no_autocast = torch.autocast(device.type, torch.bfloat16, enabled=False, cache_enabled=False)
         with torch.no_grad(), no_autocast:
-            return chosen(*plain, **settings)
+            return chosen(*arguments, **settings)
 
     return call
 
 
 @cache
 def _optimised(function: Callable[P, R]) -> Callable[P, R]:
-    """On first use, as importing the compiler takes seconds. Its pool of workers would be started by every rank."""
+    """Return the compiled function. It is made on first use, since importing the compiler takes seconds."""
+    # With more threads, every rank would start a pool of workers.
     optimised = torch.compile(function, dynamic=False, options={"compile_threads": 1})
-    return torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS)(optimised)
+    return torch._dynamo.config.patch(recompile_limit=_MAX_VARIANTS)(optimised)

@@ -1,4 +1,7 @@
-"""Trying fast code on the user's own device before the run relies on it."""
+"""Tries fast code on the user's own device before the run relies on it.
+
+A check compares a kernel or a compiled function with plain torch. If it fails on any rank, all ranks do without.
+"""
 
 import logging
 from collections import defaultdict
@@ -13,44 +16,53 @@ from llamafactory_sp.errors import first_line
 logger = logging.getLogger(__name__)
 
 Check = Callable[[], None]
-"""Raises if the code is unfit."""
+"""Raises if the code under test does not work here."""
 
 
 def passing(checks: Mapping[str, Check], world: World) -> list[str]:
-    """The names of the checks that pass on every rank. All ranks call this together."""
-    by_rank = world.gather({name: _failure(check, world.device) for name, check in checks.items()})
-    if world.uses_gpu:  # the run's own peak is what the log and the activation budget go by
+    """Run the checks, and return the names of those that pass on every rank. All ranks call this together."""
+    own_failures = {name: _failure(check, world.device) for name, check in checks.items()}
+    failures_by_rank = world.gather(own_failures)
+    if world.uses_gpu:  # the log and the activation budget go by the run's own peak, without the checks'
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(world.device)
-    passed: list[str] = []
-    failed: dict[str, list[str]] = defaultdict(list)
+
+    passed = []
+    names_by_failure: dict[str, list[str]] = defaultdict(list)  # a missing compiler fails many checks alike
     for name in checks:
-        failures = [f"rank {rank}: {of_rank[name]}" for rank, of_rank in enumerate(by_rank) if of_rank[name]]
-        (failed[failures[0]] if failures else passed).append(name)
-    for failure, names in failed.items():  # a missing compiler fails many alike
+        for rank, failures in enumerate(failures_by_rank):
+            if failures[name]:
+                names_by_failure[f"rank {rank}: {failures[name]}"].append(name)
+                break
+        else:
+            passed.append(name)
+    for failure, names in names_by_failure.items():
         logger.warning("The run goes on without %s, which failed the self-check on %s", ", ".join(names), failure)
     return passed
 
 
 def require_agreement(results: Sequence[Tensor], plain: Sequence[Tensor], dtype: torch.dtype) -> None:
-    """Within the rounding of `dtype`, or of TF32. The largest error shows one wrong token, and the norm many."""
+    """Raise unless each result equals that of plain torch, within the rounding of `dtype` or of TF32."""
     tolerance = max(3 * torch.finfo(dtype).eps, 2e-3)
     for result, expected in zip(results, plain, strict=True):
         if result.shape != expected.shape:
             raise ValueError(f"it gives the shape {tuple(result.shape)}, and plain torch {tuple(expected.shape)}")
-        for order in (2, torch.inf):
+        for order in (2, torch.inf):  # the 2-norm shows many slightly wrong tokens, and the maximum a single one
             error = (result.float() - expected.float()).norm(order) / expected.float().norm(order)
-            if not error <= tolerance:
+            if not error <= tolerance:  # so that NaN fails too
                 raise ValueError(f"it differs from plain torch by {error.item():.1%}")
 
 
 def require_agreement_with_gradients(ours: Tensor, plain: Tensor, inputs: Sequence[Tensor], dtype: torch.dtype) -> None:
-    grad = torch.randn_like(ours)
-    results, expected = ([output, *torch.autograd.grad(output, inputs, grad)] for output in (ours, plain))
-    require_agreement(results, expected, dtype)
+    """Raise unless two outputs agree, and so do the gradients that they give to `inputs`."""
+    grad_output = torch.randn_like(ours)
+    our_grads = torch.autograd.grad(ours, inputs, grad_output)
+    plain_grads = torch.autograd.grad(plain, inputs, grad_output)
+    require_agreement([ours, *our_grads], [plain, *plain_grads], dtype)
 
 
 def _failure(check: Check, device: torch.device) -> str | None:
+    """Return why the check fails, or None. It has a fixed seed, and leaves the run's random state as it was."""
     gpus = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(gpus), torch.enable_grad():
         torch.random.default_generator.manual_seed(0)

@@ -1,4 +1,7 @@
-"""What differs between models: one file a family. Every file here is found by itself."""
+"""What differs between models. Each family is a subclass of `Family` in a file of its own.
+
+Every file here is imported, and each subclass registers itself under its `model_types`. Start at family.py.
+"""
 
 import pkgutil
 from collections import ChainMap
@@ -16,21 +19,28 @@ for _module in pkgutil.iter_modules(__path__):
 TEXT_FAMILIES = [name for name, family in FAMILIES.items() if family.is_tested and not family.media]
 VISION_FAMILIES = [name for name, family in FAMILIES.items() if family.media]
 RECURRENT_FORWARDS = ChainMap(*(family.recurrent_forwards for family in FAMILIES.values()))
-"""Of all families, so that no config's way of naming its decoder can leave such a layer with its stock forward."""
+"""Our forwards for the recurrent layers of all families, so that none is missed however a config names its decoder."""
 
 
 def family_of(config: PreTrainedConfig) -> Family:
-    """Of the whole checkpoint, with any towers."""
-    return FAMILIES.get(config.model_type, Family)(config)
+    """Return the family of the whole checkpoint, with any towers."""
+    family_class = FAMILIES.get(config.model_type, Family)
+    return family_class(config)
 
 
 def decoder_of(config: PreTrainedConfig) -> Family:
-    """Of its language model, since a vision family may hold any. One that it brings along is named after it."""
-    name = config.get_text_config().model_type
-    return (FAMILIES.get(name) or FAMILIES.get(name.removesuffix("_text"), Family))(config)
+    """Return the family of the checkpoint's language model. A vision model may hold a decoder of any family."""
+    model_type = config.get_text_config().model_type
+    if model_type not in FAMILIES:
+        # A decoder that exists only inside a vision model is named after it, such as qwen2_vl_text.
+        model_type = model_type.removesuffix("_text")
+    family_class = FAMILIES.get(model_type, Family)
+    return family_class(config)
 
 
 def recurrent_forward(module: nn.Module) -> Callable[..., Tensor] | None:
-    """Ours, if the module is transformers' own. A repository's class of the same name may compute anything."""
-    kind = type(module)
-    return RECURRENT_FORWARDS.get(kind.__name__) if kind.__module__.startswith("transformers.") else None
+    """Return our forward for a recurrent layer, or None for any other module."""
+    module_class = type(module)
+    if not module_class.__module__.startswith("transformers."):
+        return None  # a model repository's class of the same name may compute anything
+    return RECURRENT_FORWARDS.get(module_class.__name__)

@@ -8,10 +8,12 @@ from transformers.activations import ACT2FN
 from llamafactory_sp.attention.recurrent.shard import ShardRecurrence
 
 
-def convolved(
+def convolve(
     parts: Sequence[Tensor], convolution: nn.Conv1d, activation: str | None, recurrence: ShardRecurrence
 ) -> list[Tensor]:
     """Convolve consecutive parts [T/P, C] of the channels. Kernels include SiLU, and other activations follow."""
     is_silu = activation in ("silu", "swish")
     outputs = recurrence.convolve(parts, convolution.weight.squeeze(1), convolution.bias, silu=is_silu)
-    return outputs if is_silu or activation is None else [ACT2FN[activation](output) for output in outputs]
+    if is_silu or activation is None:
+        return outputs
+    return [ACT2FN[activation](output) for output in outputs]

@@ -13,44 +13,54 @@ from llamafactory_sp.attention.recurrent.selection import RecurrentSpec
 from llamafactory_sp.data.media.processor import MediaProcessor, TowerInputs
 
 FAMILIES: dict[str, type["Family"]] = {}
-"""By the `model_type` in a config."""
+"""Every family, by the `model_type` in a config."""
 _TOWER_CONFIGS = ("vision_config", "audio_config")
 
 
 class Family:
+    """Answers questions about one model, from its config. A subclass overrides only what differs."""
+
     model_types: ClassVar[tuple[str, ...]] = ()
+    """The values of `model_type` in config.json that it serves."""
     is_tested = False
     """Whether our tests compare it with stock transformers. If not, each run probes it first."""
     has_learned_positions = False
+    """Whether its positions come from a table, and so end at the length that it was trained on."""
     mlp = "mlp"
-    """Its name in a layer."""
+    """The name of a layer's MLP."""
     recurrent_forwards: ClassVar[dict[str, Callable[..., Tensor]]] = {}
-    """By class name, for layers that mix tokens through a state. Each does that in a `ShardRecurrence`."""
+    """Our forward for each layer that mixes tokens through a state, by class name. Each uses a `ShardRecurrence`."""
     barred_from_lora: tuple[str, ...] = ()
     """Names of linear layers that cannot take an adapter of PEFT's."""
     keeps_logit_rule = False
-    """For a checkpoint with towers: whether it scales or caps its logits as its decoder would alone."""
+    """Whether a checkpoint with towers scales or caps its logits as its decoder would alone."""
     two_way_blocks_are_images = False
-    """For a decoder whose mask has blocks even without an image: whether nothing else ever lies in one."""
+    """Whether only images ever lie in the bidirectional blocks that a decoder's mask always provides for."""
     media: type[MediaProcessor] | None = None
+    """What turns its images and videos into tokens and pixels. Without it, the family trains on text alone."""
     towers: tuple[str, ...] = ("visual", "vision_model", "vision_tower")
+    """The names of the modules that encode images."""
     projectors: tuple[str, ...] = ("merger", "deepstack_merger_list", "connector", "multi_modal_projector")
-    """Names of the modules that `media` goes through. A projector may lie inside a tower."""
+    """The names of the modules between a tower and the decoder. A projector may lie inside a tower."""
 
     def __init_subclass__(cls) -> None:
-        FAMILIES.update(dict.fromkeys(vars(cls)["model_types"], cls))
+        for model_type in vars(cls)["model_types"]:  # its own, and never inherited ones
+            FAMILIES[model_type] = cls
 
     def __init__(self, config: PreTrainedConfig) -> None:
         text = config.get_text_config()
         self.text = text.per_layer_config[0] if text.is_heterogeneous else text
-        """For reading only. Where layers differ, the first one's."""
-        self._all_layers = text
+        """The language model's config. Where its layers differ, this is the first layer's, and is for reading only."""
+        self._text_of_all_layers = text
         self.vision: Any = getattr(config, "vision_config", None)
-        self.is_multimodal = text is not config or any(getattr(config, name, None) for name in _TOWER_CONFIGS)
-        self._has_logit_rule = text is config or FAMILIES.get(config.model_type, Family).keeps_logit_rule
+        """The vision tower's config, or None."""
+        wraps_decoder = text is not config
+        self.is_multimodal = wraps_decoder or any(getattr(config, name, None) for name in _TOWER_CONFIGS)
+        self._has_logit_rule = not wraps_decoder or FAMILIES.get(config.model_type, Family).keeps_logit_rule
 
     @property
     def layer_types(self) -> list[str]:
+        """The kind of each layer, such as "sliding_attention". It is empty if the config names none."""
         return self._setting("layer_types", "layers_block_type") or []
 
     @property
@@ -76,16 +86,19 @@ class Family:
     @property
     def head_shapes(self) -> list[HeadShape]:
         """The attention heads of each layer, by its number. A layer without attention has an entry too."""
-        if self._all_layers.is_heterogeneous:
-            return [type(self)(layer).head_shapes[0] for layer in self._all_layers.per_layer_config]
+        if self._text_of_all_layers.is_heterogeneous:
+            return [type(self)(layer).head_shapes[0] for layer in self._text_of_all_layers.per_layer_config]
         shape = HeadShape(self.text.num_attention_heads, self.num_kv_heads, self.head_dim, self.value_dim)
         return [shape] * (self._setting("num_hidden_layers") or 1)
 
     @property
     def logit_scale(self) -> float:
-        return (
-            (self._setting("logit_scale") or 1) / (self._setting("logits_scaling") or 1) if self._has_logit_rule else 1
-        )
+        """The factor by which the head's output is multiplied."""
+        if not self._has_logit_rule:
+            return 1
+        multiplier = self._setting("logit_scale") or 1
+        divisor = self._setting("logits_scaling") or 1
+        return multiplier / divisor
 
     @property
     def has_exact_sdpa(self) -> bool:
@@ -94,15 +107,16 @@ class Family:
 
     @property
     def has_balancing_loss(self) -> bool:
+        """Whether the model can add an auxiliary loss that balances its experts."""
         return hasattr(self.text, "router_aux_loss_coef") and getattr(self.text, "num_local_experts", None) != 0
 
     @property
     def has_recurrent_layers(self) -> bool:
-        return not {"linear_attention", "conv"}.isdisjoint(self.layer_types)
+        return any(kind in ("linear_attention", "conv") for kind in self.layer_types)
 
     @property
     def recurrence(self) -> RecurrentSpec | None:
-        """Which kernels such layers need."""
+        """The sizes of its recurrent layers, and which kernels they need."""
         return None
 
     @property
@@ -115,16 +129,22 @@ class Family:
         return body.get_image_features(**inputs, return_dict=True)
 
     def shrink(self) -> None:
-        """Fits the sizes that only this family has to a config that was made small."""
+        """Cut down the sizes that only this family has, in a config that was made small. It changes the config."""
 
     def layers(self, decoder: nn.Module) -> nn.ModuleList:
-        """Of the modules of the language model, the largest list that is as long as the config says."""
-        lists = (module for module in decoder.modules() if isinstance(module, nn.ModuleList))
-        depth = self._setting("num_hidden_layers")
-        return max(lists, key=lambda layers: (len(layers) == depth, len(list(layers.modules()))))
+        """Return the language model's layers: its largest list of modules that is as long as the config says."""
+        lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
+        num_layers = self._setting("num_hidden_layers")
+        candidates = [layers for layers in lists if len(layers) == num_layers] or lists
+        return max(candidates, key=lambda layers: len(list(layers.modules())))
 
     def adapt(self, layers: nn.ModuleList) -> None:
-        """Mends whatever in them would go by a token's place in the shard, and not by its position."""
+        """Change whatever in the layers would go by a token's index in the shard, and not by its position."""
 
     def _setting(self, *names: str) -> Any:
-        return next(filter(None, (getattr(self.text, name, None) for name in names)), None)
+        """Return the first of these settings that the config has, or None. A zero counts as missing."""
+        for name in names:
+            value = getattr(self.text, name, None)
+            if value:
+                return value
+        return None

@@ -18,10 +18,16 @@ from llamafactory_sp.data.media.processor import (
 )
 from llamafactory_sp.families.family import Family
 
-_CROPS = {"pan_and_scan_min_crop_size": 256, "pan_and_scan_max_num_crops": 4, "pan_and_scan_min_ratio_to_activate": 1.2}
+_CROP_SETTINGS = {
+    "pan_and_scan_min_crop_size": 256,
+    "pan_and_scan_max_num_crops": 4,
+    "pan_and_scan_min_ratio_to_activate": 1.2,
+}
 
 
 class Gemma3Media(MediaProcessor):
+    """An image's grid is (1, the number of its crops)."""
+
     own_options = ("image_do_pan_and_scan",)
     two_way_flags = "token_type_ids"
     pieces_at_once = 16  # the tower has 16 patches for each token
@@ -31,8 +37,9 @@ class Gemma3Media(MediaProcessor):
         return [self.processor.boi_token, self.processor.tokenizer.eoi_token]
 
     def measured(self, item: MediaItem, sizing: Sizing = BY_PROCESSOR) -> MediaItem:
-        crop = self.processor.image_processor.pan_and_scan_batched
-        crops = crop(shape_only(*item.size), **_CROPS) if sizing.image_do_pan_and_scan else ()
+        if not sizing.image_do_pan_and_scan:
+            return item._replace(grid=(1, 0))
+        crops = self.processor.image_processor.pan_and_scan_batched(shape_only(*item.size), **_CROP_SETTINGS)
         return item._replace(grid=(1, len(crops)))
 
     def tokens_per_slice(self, item: MediaItem) -> int:
@@ -43,14 +50,15 @@ class Gemma3Media(MediaProcessor):
         return Markup(self.processor.image_token, expanded, expanded)
 
     def pixels(self, pieces: Sequence[Piece]) -> Pixels:
-        pans = any(item.grid[1] for item, _ in pieces)
-        return self._pixels(images_of(pieces), pans)
+        has_crops = any(item.grid[1] for item, _ in pieces)
+        return self._pixels(images_of(pieces), has_crops)
 
     def dummy_pixels(self) -> Pixels:
-        return self._pixels([plain_image(8)], False)
+        return self._pixels([plain_image(8)], has_crops=False)
 
-    def _pixels(self, images: list[Image.Image], pans: bool) -> Pixels:
-        inputs = self.processor.image_processor(images, do_pan_and_scan=pans, **_CROPS, return_tensors="pt")
+    def _pixels(self, images: list[Image.Image], has_crops: bool) -> Pixels:
+        processor = self.processor.image_processor
+        inputs = processor(images, do_pan_and_scan=has_crops, **_CROP_SETTINGS, return_tensors="pt")
         return {"pixel_values": inputs["pixel_values"]}
 
 

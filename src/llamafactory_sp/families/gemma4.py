@@ -36,6 +36,8 @@ _INPUTS = ("pixel_values", "image_position_ids")
 
 
 class Gemma4Media(MediaProcessor):
+    """An image's grid is (1, rows, columns) of tokens."""
+
     two_way_flags = "mm_token_type_ids"
     host_inputs = ("image_position_ids",)
     pieces_at_once = 16  # the tower has 9 patches for each token
@@ -45,10 +47,14 @@ class Gemma4Media(MediaProcessor):
         return [self.processor.boi_token, self.processor.eoi_token]
 
     def measured(self, item: MediaItem, sizing: Sizing = BY_PROCESSOR) -> MediaItem:
-        processor, (width, height) = self.processor.image_processor, item.size
-        patch, pooled = processor.patch_size, processor.pooling_kernel_size
-        sides = get_aspect_ratio_preserving_size(height, width, patch, processor.max_soft_tokens * pooled**2, pooled)
-        return item._replace(grid=(1, *(side // (patch * pooled) for side in sides)))
+        processor = self.processor.image_processor
+        patch_size = processor.patch_size
+        pooling = processor.pooling_kernel_size
+        max_patches = processor.max_soft_tokens * pooling**2
+        width, height = item.size
+        height, width = get_aspect_ratio_preserving_size(height, width, patch_size, max_patches, pooling)
+        token_side = patch_size * pooling
+        return item._replace(grid=(1, height // token_side, width // token_side))
 
     def tokens_per_slice(self, item: MediaItem) -> int:
         return item.grid[1] * item.grid[2]
@@ -79,7 +85,8 @@ class Gemma4(Family):
     """Gemma 4 with its towers."""
 
     model_types = ("gemma4",)
-    is_tested = keeps_logit_rule = True
+    is_tested = True
+    keeps_logit_rule = True
     media = Gemma4Media
     projectors = ("embed_vision",)
 
@@ -95,30 +102,35 @@ class Gemma4(Family):
         pixels = torch.as_tensor(inputs["pixel_values"])
         positions = np.asarray(inputs["image_position_ids"])  # [images, patches, 2], and -1 for the padding at the end
         lengths = []
+        total_real_patches = 0
         for is_real in positions[..., 0] >= 0:
             real_patches = int(is_real.sum())
             assert is_real[:real_patches].all(), "there is padding among an image's patches"
             # The padding attends to itself, which keeps the tokens in one run. The pooler drops it.
             lengths += [real_patches, len(is_real) - real_patches]
+            total_real_patches += real_patches
+
         attention = TowerAttention(SeparateAttention(lengths, settings))
         uploaded = upload(torch.from_numpy(positions), pixels.device)
-        tokens = sum(lengths[::2]) // self.vision.pooling_kernel_size**2
-        with body.vision_tower.pooler.register_forward_hook(partial(_with_indices_for_mask, tokens)):
+        num_tokens = total_real_patches // self.vision.pooling_kernel_size**2
+        with body.vision_tower.pooler.register_forward_hook(partial(_with_indices_for_mask, num_tokens)):
             hidden = body.vision_tower(pixels, uploaded, tower_attention=attention).last_hidden_state
         # `get_image_features` would split these by image, for which it reads their counts back from the device.
-        return BaseModelOutputWithPooling(pooler_output=body.embed_vision(inputs_embeds=hidden).split(tokens))
+        return BaseModelOutputWithPooling(pooler_output=body.embed_vision(inputs_embeds=hidden).split(num_tokens))
 
 
 class Gemma4Unified(Family):
     """The Gemma 4 that has no tower, and embeds each patch by itself."""
 
     model_types = ("gemma4_unified",)
-    is_tested = keeps_logit_rule = True
+    is_tested = True
+    keeps_logit_rule = True
     media = Gemma4Media
-    towers, projectors = ("embed_vision",), ("multimodal_embedder",)
+    towers = ("embed_vision",)
+    projectors = ("multimodal_embedder",)
 
     def encode_images(self, body: Any, inputs: TowerInputs, settings: AttentionSettings) -> BaseModelOutputWithPooling:
-        """`get_image_features` would drop the padding by a mask, which waits for the device."""
+        """Encode without `get_image_features`, which drops the padding by a mask, and so waits for the device."""
         pixels = torch.as_tensor(inputs["pixel_values"])
         positions = torch.as_tensor(inputs["image_position_ids"])
         real_patches = torch.nonzero(positions[..., 0].flatten() >= 0)[:, 0]
@@ -128,8 +140,8 @@ class Gemma4Unified(Family):
 
 
 def _with_indices_for_mask(
-    tokens: int, pooler: nn.Module, inputs: object, pooled: tuple[Tensor, Tensor]
+    num_tokens: int, pooler: nn.Module, inputs: object, pooled: tuple[Tensor, Tensor]
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """The tower picks its real tokens by the pooler's mask. Unlike indices, a mask waits for the device."""
+    """Turn the pooler's mask of real tokens into indices. The tower indexes by it, and a mask waits for the device."""
     hidden, is_real = pooled
-    return hidden, torch.nonzero_static(is_real, size=tokens).unbind(1)
+    return hidden, torch.nonzero_static(is_real, size=num_tokens).unbind(1)

@@ -6,7 +6,8 @@ from llamafactory_sp.families.qwen_vl import QwenMedia
 
 class GlmMedia(QwenMedia):
     kinds = ("image",)
-    start, end = "<|begin_of_image|>", "<|end_of_image|>"
+    start_token = "<|begin_of_image|>"
+    end_token = "<|end_of_image|>"
 
 
 class Glm4v(QwenTowerFamily):

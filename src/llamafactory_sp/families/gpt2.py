@@ -5,7 +5,8 @@ from llamafactory_sp.families.family import Family
 
 class Gpt2(Family):
     model_types = ("gpt2",)
-    is_tested = has_learned_positions = True
+    is_tested = True
+    has_learned_positions = True
 
 
 class Gpt2Relatives(Family):

@@ -6,4 +6,4 @@ from llamafactory_sp.families.family import Family
 class GptOss(Family):
     model_types = ("gpt_oss",)
     is_tested = True
-    has_exact_sdpa = False
+    has_exact_sdpa = False  # SDPA drops the sinks

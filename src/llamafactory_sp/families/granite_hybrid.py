@@ -16,13 +16,19 @@ class GraniteHybrid(Family):
     @property
     def recurrence(self) -> RecurrentSpec:
         text = self.text
-        sizes = text.mamba_n_heads, text.mamba_n_groups, text.mamba_d_state, text.mamba_d_head
-        return RecurrentSpec(text.mamba_d_conv, Mixing.MAMBA2, *sizes)
+        return RecurrentSpec(
+            convolution_width=text.mamba_d_conv,
+            rule=Mixing.MAMBA2,
+            heads=text.mamba_n_heads,
+            groups=text.mamba_n_groups,
+            key_width=text.mamba_d_state,
+            value_width=text.mamba_d_head,
+        )
 
     def shrink(self) -> None:
-        """Its Mamba heads must fill a multiple of the hidden size."""
+        """Fit the Mamba heads to the new hidden size, a multiple of which they must fill exactly."""
         text = self.text
-        width = text.mamba_expand * text.hidden_size
-        text.mamba_d_head = gcd(width, text.mamba_d_head)
-        text.mamba_n_heads = width // text.mamba_d_head
+        inner_size = text.mamba_expand * text.hidden_size
+        text.mamba_d_head = gcd(inner_size, text.mamba_d_head)
+        text.mamba_n_heads = inner_size // text.mamba_d_head
         text.mamba_n_groups = gcd(text.mamba_n_heads, text.mamba_n_groups)

@@ -25,25 +25,32 @@ from llamafactory_sp.families.family import Family
 
 
 class IdeficsMedia(MediaProcessor):
+    """An image's grid is (1, rows, columns) of tiles, or (1, 0, 0) if it is not split."""
+
     @property
     def frame_tokens(self) -> list[str]:
         return [self.processor.fake_image_token]
 
     def measured(self, item: MediaItem, sizing: Sizing = BY_PROCESSOR) -> MediaItem:
-        processor, rows, columns = self.processor.image_processor, 0, 0
-        if processor.do_image_splitting:
-            image, tile = shape_only(*item.size), processor.max_image_size
-            resample = Image.Resampling.NEAREST  # with its own filter, it would warn of a fallback off the CPU
-            image = processor.resize(image, processor.size, resample) if processor.do_resize else image
-            image = processor.resize_for_vision_encoder(image, tile["longest_edge"], resample)
-            _, (rows,), (columns,) = processor.split_images(image, tile, resample)
+        processor = self.processor.image_processor
+        if not processor.do_image_splitting:
+            return item._replace(grid=(1, 0, 0))
+        image = shape_only(*item.size)
+        tile_size = processor.max_image_size
+        resample = Image.Resampling.NEAREST  # with its own filter, it would warn of a fallback off the CPU
+        if processor.do_resize:
+            image = processor.resize(image, processor.size, resample)
+        image = processor.resize_for_vision_encoder(image, tile_size["longest_edge"], resample)
+        _, (rows,), (columns,) = processor.split_images(image, tile_size, resample)
         return item._replace(grid=(1, rows, columns))
 
     def tokens_per_slice(self, item: MediaItem) -> int:
-        return (item.grid[1] * item.grid[2] + 1) * self.processor.image_seq_len
+        _, rows, columns = item.grid
+        return (rows * columns + 1) * self.processor.image_seq_len
 
     def markup(self, item: MediaItem) -> Markup:
-        expanded = self.processor.replace_image_token({"rows": [[item.grid[1]]], "cols": [[item.grid[2]]]}, 0)
+        _, rows, columns = item.grid
+        expanded = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
         return Markup(self.processor.image_token, expanded, expanded)
 
     def pixels(self, pieces: Sequence[Piece]) -> Pixels:
@@ -64,9 +71,9 @@ class Idefics3(Family):
     media = IdeficsMedia
 
     def encode_images(self, body: Any, inputs: TowerInputs, settings: AttentionSettings) -> BaseModelOutputWithPooling:
-        """`get_image_features` would search the tiles for padding on the device, and wait for the answer."""
+        """Encode without `get_image_features`, which would search the tiles for padding and wait for the device."""
         tiles = torch.as_tensor(inputs["pixel_values"]).to(body.dtype)
-        patches = [side // self.vision.patch_size for side in tiles.shape[2:]]
-        is_real = tiles.new_ones(len(tiles), *patches, dtype=torch.bool)
+        patches_per_side = [side // self.vision.patch_size for side in tiles.shape[2:]]
+        is_real = tiles.new_ones(len(tiles), *patches_per_side, dtype=torch.bool)
         hidden = body.vision_model(pixel_values=tiles, patch_attention_mask=is_real, return_dict=True).last_hidden_state
         return BaseModelOutputWithPooling(pooler_output=body.connector(hidden).unbind())

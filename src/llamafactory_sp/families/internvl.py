@@ -19,6 +19,8 @@ from llamafactory_sp.families.family import Family
 
 
 class InternVlMedia(MediaProcessor):
+    """An image's grid is (1, the number of its tiles)."""
+
     own_options = ("crop_to_patches",)
 
     @property
@@ -26,10 +28,13 @@ class InternVlMedia(MediaProcessor):
         return [self.processor.start_image_token, self.processor.end_image_token]
 
     def measured(self, item: MediaItem, sizing: Sizing = BY_PROCESSOR) -> MediaItem:
-        processor, (width, height), crops = self.processor.image_processor, item.size, sizing.crop_to_patches
+        processor = self.processor.image_processor
+        width, height = item.size
+        crops = sizing.crop_to_patches
         if crops is None:  # the model's processor always asks for tiles, and LLaMA-Factory leaves it to the config
             crops = processor.crop_to_patches or not sizing.as_upstream
-        return item._replace(grid=(1, processor.get_number_of_image_patches(height, width, {"crop_to_patches": crops})))
+        num_tiles = processor.get_number_of_image_patches(height, width, {"crop_to_patches": crops})
+        return item._replace(grid=(1, num_tiles))
 
     def tokens_per_slice(self, item: MediaItem) -> int:
         return item.grid[1] * self.processor.image_seq_length
@@ -39,10 +44,11 @@ class InternVlMedia(MediaProcessor):
         return Markup(self.processor.image_token, expanded, expanded)
 
     def pixels(self, pieces: Sequence[Piece]) -> Pixels:
-        return self._pixels(images_of(pieces), any(item.grid[1] > 1 for item, _ in pieces))
+        crops = any(item.grid[1] > 1 for item, _ in pieces)
+        return self._pixels(images_of(pieces), crops)
 
     def dummy_pixels(self) -> Pixels:
-        return self._pixels([plain_image(8)], False)
+        return self._pixels([plain_image(8)], crops=False)
 
     def _pixels(self, images: list[Image.Image], crops: bool) -> Pixels:
         inputs = self.processor.image_processor(images, crop_to_patches=crops, return_tensors="pt")

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from llamafactory_sp.attention.micro_batch import MicroBatchAttention
 from llamafactory_sp.attention.recurrent.mamba2 import MambaInputs
-from llamafactory_sp.families.convolution import convolved
+from llamafactory_sp.families.convolution import convolve
 
 if TYPE_CHECKING:
     from transformers.models.granitemoehybrid.modeling_granitemoehybrid import GraniteMoeHybridMambaLayer
@@ -21,17 +21,19 @@ def mamba2_forward(
     shard_attention: MicroBatchAttention,
     **unused: object,
 ) -> Tensor:
+    """Replace the layer's forward, for one shard: [1, T/P, hidden] -> [1, T/P, hidden]."""
     recurrence = shard_attention.recurrence(hidden_states.device)
     value_size = layer.intermediate_size
     key_size = (layer.conv_dim - value_size) // 2
     projected = layer.in_proj(hidden_states).squeeze(0)
     gate, *parts, step = projected.split([value_size, value_size, key_size, key_size, layer.num_heads], 1)
-    value, key, query = convolved(parts, layer.conv1d, layer.activation, recurrence)
+    value, key, query = convolve(parts, layer.conv1d, layer.activation, recurrence)
+    step_limits = layer.time_step_limit or (0.0,)
     inputs = MambaInputs(
         query=query.unflatten(1, (layer.n_groups, -1)),
         key=key.unflatten(1, (layer.n_groups, -1)),
         value=value.unflatten(1, (layer.num_heads, -1)),
-        step=functional.softplus(step.float() + layer.dt_bias).clamp(*layer.time_step_limit or (0.0,)),
+        step=functional.softplus(step.float() + layer.dt_bias).clamp(*step_limits),
         rate=-layer.A_log.float().exp()[None],
         skip=layer.D.float()[None],
     )

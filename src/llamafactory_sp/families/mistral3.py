@@ -29,7 +29,7 @@ from llamafactory_sp.families.towers import TowerAttention, connect_tower
 
 
 class PixtralMedia(MediaProcessor):
-    """A grid ends with the number of pixels that the sides are rounded up to."""
+    """An image's grid is (1, rows, columns, the multiple of pixels that its sides are rounded up to)."""
 
     pieces_at_once = 16  # they are padded to the largest, and the hidden states of all layers are kept
     host_inputs = ("image_sizes",)
@@ -40,21 +40,26 @@ class PixtralMedia(MediaProcessor):
 
     @property
     def _token_side(self) -> int:
+        """The side, in pixels, of the square that one token covers."""
         return self.processor.patch_size * self.processor.spatial_merge_size
 
     def measured(self, item: MediaItem, sizing: Sizing = BY_PROCESSOR) -> MediaItem:
-        processor, side, size = self.processor.image_processor, self._token_side, item.size
+        processor = self.processor.image_processor
+        token_side = self._token_side
         # LLaMA-Factory rounds up to a patch, and the projector then drops one that is left over.
-        step = get_size_dict(processor.patch_size)["height"] if sizing.as_upstream else side
-        longest = processor.size.longest_edge
+        rounding = get_size_dict(processor.patch_size)["height"] if sizing.as_upstream else token_side
+        max_side = processor.size.longest_edge
 
-        def grid(size: Sequence[int]) -> list[int]:
-            sides = get_resize_output_image_size(shape_only(*size)[0], longest, step, "channels_first")
-            return [length // side for length in sides]
+        def rows_and_columns(size: Sequence[int]) -> list[int]:
+            sides = get_resize_output_image_size(shape_only(*size)[0], max_side, rounding, "channels_first")
+            return [side // token_side for side in sides]
 
-        if math.prod(grid(size)) < 2:  # the model fails on an image of one token, and a sliver has none
-            size = [max(length * longest // max(*size, longest), 2 * side) for length in size]
-        return item._replace(size=size, grid=(1, *grid(size), step))
+        size = item.size
+        if math.prod(rows_and_columns(size)) < 2:  # the model fails on an image of one token, and a sliver has none
+            fitted_size = [side * max_side // max(*size, max_side) for side in size]
+            size = [max(side, 2 * token_side) for side in fitted_size]
+        rows, columns = rows_and_columns(size)
+        return item._replace(size=size, grid=(1, rows, columns, rounding))
 
     def tokens_per_slice(self, item: MediaItem) -> int:
         return item.grid[1] * item.grid[2]
@@ -65,8 +70,8 @@ class PixtralMedia(MediaProcessor):
         return Markup(self.processor.image_token, expanded, expanded)
 
     def pixels(self, pieces: Sequence[Piece]) -> Pixels:
-        step = pieces[0].item.grid[3]
-        return dict(self.processor.image_processor(images_of(pieces), patch_size=step, return_tensors="pt"))
+        rounding = pieces[0].item.grid[3]
+        return dict(self.processor.image_processor(images_of(pieces), patch_size=rounding, return_tensors="pt"))
 
     def dummy_pixels(self) -> Pixels:
         return dict(self.processor.image_processor(plain_image(2 * self._token_side), return_tensors="pt"))
@@ -79,14 +84,14 @@ class Mistral3(Family):
 
     @property
     def tower_heads(self) -> HeadShape:
-        count = self.vision.num_attention_heads
-        width = self.vision.hidden_size // count
-        return HeadShape(count, count, width, width)
+        num_heads = self.vision.num_attention_heads
+        head_dim = self.vision.hidden_size // num_heads
+        return HeadShape(num_heads, num_heads, head_dim, head_dim)
 
     def encode_images(self, body: Any, inputs: TowerInputs, settings: AttentionSettings) -> BaseModelOutputWithPooling:
         connect_tower(body.vision_tower)
         sizes = inputs["image_sizes"].tolist()
-        patch = body.vision_tower.patch_size
-        lengths = [(height // patch) * (width // patch) for height, width in sizes]
+        patch_size = body.vision_tower.patch_size
+        lengths = [(height // patch_size) * (width // patch_size) for height, width in sizes]
         attention = TowerAttention(SeparateAttention(lengths, settings))
         return body.get_image_features(inputs["pixel_values"], sizes, tower_attention=attention, return_dict=True)

@@ -14,11 +14,18 @@ class NemotronH(Family):
     @property
     def recurrence(self) -> RecurrentSpec:
         text = self.text
-        sizes = text.mamba_num_heads, text.n_groups, text.ssm_state_size, text.mamba_head_dim
-        return RecurrentSpec(text.conv_kernel, Mixing.MAMBA2, *sizes)
+        return RecurrentSpec(
+            convolution_width=text.conv_kernel,
+            rule=Mixing.MAMBA2,
+            heads=text.mamba_num_heads,
+            groups=text.n_groups,
+            key_width=text.ssm_state_size,
+            value_width=text.mamba_head_dim,
+        )
 
     def shrink(self) -> None:
         text = self.text
-        sharing, text.n_groups = text.mamba_num_heads // text.n_groups, min(text.n_groups, 2)
-        text.mamba_num_heads = text.n_groups * min(sharing, 4)
+        heads_per_group = text.mamba_num_heads // text.n_groups
+        text.n_groups = min(text.n_groups, 2)
+        text.mamba_num_heads = text.n_groups * min(heads_per_group, 4)
         text.moe_shared_expert_intermediate_size = text.moe_intermediate_size

@@ -27,34 +27,43 @@ from llamafactory_sp.data.media.processor import (
 )
 from llamafactory_sp.families.qwen_tower import QwenTowerFamily
 
-_SHORTEST_SIDE, _STEEPEST_RATIO, _CUT_RATIO = 28, 200, 180
+# An image with a smaller side or a larger aspect ratio is resized before the processor sees it.
+_MIN_SIDE = 28
+_MAX_ASPECT_RATIO = 200
+_REDUCED_ASPECT_RATIO = 180
 
 
 class QwenMedia(MediaProcessor):
+    """A grid is (slices in time, rows, columns) of patches. A slice holds a few frames, and an image is one slice."""
+
     kinds: ClassVar[tuple[str, ...]] = ("image", "video")
     host_inputs = ("image_grid_thw",)
-    start, end = "<|vision_start|>", "<|vision_end|>"
+    start_token = "<|vision_start|>"
+    end_token = "<|vision_end|>"
 
     @property
     def frame_tokens(self) -> list[str]:
-        return [self.start, self.end]
+        return [self.start_token, self.end_token]
 
     def measured(self, item: MediaItem, sizing: Sizing = BY_PROCESSOR) -> MediaItem:
-        width, height = (max(side, _SHORTEST_SIDE) for side in item.size)
-        width = height * _CUT_RATIO if width / height > _STEEPEST_RATIO else width
-        height = width * _CUT_RATIO if height / width > _STEEPEST_RATIO else height
+        width, height = _acceptable_size(item.size)
         processor = self.processor.image_processor if item.kind == "image" else self.processor.video_processor
-        patch, span = processor.patch_size, processor.temporal_patch_size
-        settings = {"size": processor.size, "resample": processor.resample, "factor": patch * processor.merge_size}
-        slices = max(-(-len(item.frames) // span), 1)
+        frames_per_slice = processor.temporal_patch_size
+        num_slices = max(-(-len(item.frames) // frames_per_slice), 1)
+        settings = {
+            "size": processor.size,
+            "resample": processor.resample,
+            "factor": processor.patch_size * processor.merge_size,
+            "temporal_factor": frames_per_slice,
+        }
         if item.kind == "image":
-            resized = processor.resize(shape_only(width, height), temporal_factor=span, **settings)
+            resized = processor.resize(shape_only(width, height), **settings)
         else:
-            frames = shape_only(width, height).expand(1, slices * span, -1, -1, -1)
-            resized = processor.resize(frames, temporal_factor=span, cap_pixels_per_frame=False, **settings)
-        return item._replace(
-            size=(width, height), grid=(slices, resized.shape[-2] // patch, resized.shape[-1] // patch)
-        )
+            frames = shape_only(width, height).expand(1, num_slices * frames_per_slice, -1, -1, -1)
+            resized = processor.resize(frames, cap_pixels_per_frame=False, **settings)
+        rows = resized.shape[-2] // processor.patch_size
+        columns = resized.shape[-1] // processor.patch_size
+        return item._replace(size=(width, height), grid=(num_slices, rows, columns))
 
     def tokens_per_slice(self, item: MediaItem) -> int:
         return item.grid[1] * item.grid[2] // self.processor.image_processor.merge_size**2
@@ -66,14 +75,15 @@ class QwenMedia(MediaProcessor):
             expanded = self.processor.replace_image_token({"image_grid_thw": grid}, 0)
         else:
             inputs = {"video_grid_thw": grid, "video_metadata": [_metadata(item)]}
-            token, expanded = self.processor.video_token, self.processor.replace_video_token(inputs, 0)
-        # From Qwen3-VL on, each slice of a video brings its own frame.
-        if self.start in expanded:
+            token = self.processor.video_token
+            expanded = self.processor.replace_video_token(inputs, 0)
+        # From Qwen3-VL on, each slice of a video brings its own start and end tokens.
+        if self.start_token in expanded:
             return Markup(self.unexpanded(item.kind), expanded, expanded)
-        return Markup(token, expanded, self.start + expanded + self.end)
+        return Markup(token, expanded, self.start_token + expanded + self.end_token)
 
     def unexpanded(self, kind: str) -> str:
-        return self.start + getattr(self.processor, f"{kind}_token") + self.end
+        return self.start_token + getattr(self.processor, f"{kind}_token") + self.end_token
 
     def pixels(self, pieces: Sequence[Piece]) -> Pixels:
         # The tower attends within each slice, so a video's slices can pass as images.
@@ -89,18 +99,26 @@ class QwenMedia(MediaProcessor):
         if not media:
             return np.arange(len(input_ids))[None].repeat(3, 0)
         ids = torch.tensor(input_ids, dtype=torch.long)[None]
-        return self._weightless_model.get_rope_index(ids, **self._geometry(input_ids, media))[0][:, 0].numpy()
+        positions = self._weightless_model.get_rope_index(ids, **self._geometry(input_ids, media))[0]  # [3, 1, T]
+        return positions[:, 0].numpy()
 
     def stock_inputs(self, input_ids: np.ndarray, media: Sequence[MediaItem]) -> dict[str, Tensor]:
         inputs = self._geometry(input_ids, media)
         for kind, name in (("image", "pixel_values"), ("video", "pixel_values_videos")):
-            if pieces := [Piece(item, at) for item in media if item.kind == kind for at in range(item.grid[0])]:
+            pieces = []
+            for item in media:
+                if item.kind == kind:
+                    pieces += [Piece(item, number) for number in range(item.grid[0])]
+            if pieces:
                 inputs[name] = self.pixels(pieces)["pixel_values"]
         return inputs
 
     def _geometry(self, input_ids: np.ndarray, media: Sequence[MediaItem]) -> dict[str, Tensor]:
-        kinds = (input_ids == self.config.image_token_id) + 2 * (input_ids == self.config.video_token_id)
-        geometry = {"mm_token_type_ids": torch.from_numpy(kinds)[None]}
+        """Return the stock model's arguments that say where a sample's media lie, and what their grids are."""
+        token_types = np.zeros(len(input_ids), np.int64)
+        token_types[input_ids == self.config.image_token_id] = 1
+        token_types[input_ids == self.config.video_token_id] = 2
+        geometry = {"mm_token_type_ids": torch.from_numpy(token_types)[None]}
         for kind in {item.kind for item in media}:
             geometry[f"{kind}_grid_thw"] = torch.tensor([item.grid for item in media if item.kind == kind])
         if "video_grid_thw" in geometry and hasattr(self.config.vision_config, "tokens_per_second"):
@@ -110,25 +128,31 @@ class QwenMedia(MediaProcessor):
 
     @cached_property
     def _weightless_model(self) -> Any:
-        """`get_rope_index` is a method of the model, but reads its config alone."""
+        """A model with no layers, for calling `get_rope_index`, which is its method but reads only its config."""
         model: Any = object.__new__(cast(type, MODEL_MAPPING[type(self.config)]))
         torch.nn.Module.__init__(model)
         model.config = self.config
         return model
 
     def _patches(self, pieces: Sequence[Piece]) -> Iterator[Tensor]:
-        for item, of_item in groupby(pieces, key=lambda piece: piece.item):
-            slices = [piece.slice for piece in of_item]
+        """Yield the patches of the pieces in order, decoding a video once for all its consecutive slices."""
+        for item, item_pieces in groupby(pieces, key=lambda piece: piece.item):
+            slices = [piece.slice for piece in item_pieces]
             if item.kind == "video":
                 yield self._video_patches(item, slices)
             else:
                 image = decode_image(item.sources[0], item.size)
-                yield from [self.processor.image_processor(image, return_tensors="pt")["pixel_values"]] * len(slices)
+                patches = self.processor.image_processor(image, return_tensors="pt")["pixel_values"]
+                yield from [patches] * len(slices)  # the same image may occur several times in a row
 
     def _video_patches(self, video: MediaItem, slices: list[int]) -> Tensor:
         processor = self.processor.video_processor
-        span, last = processor.temporal_patch_size, len(video.frames) - 1
-        numbers = [video.frames[min(at * span + offset, last)] for at in slices for offset in range(span)]
+        frames_per_slice = processor.temporal_patch_size
+        last = len(video.frames) - 1  # it is repeated to fill the last slice
+        numbers = []
+        for number in slices:
+            first = number * frames_per_slice
+            numbers += [video.frames[min(index, last)] for index in range(first, first + frames_per_slice)]
         frames = torch.stack([transforms.pil_to_tensor(frame) for frame in decode_frames(video, numbers)])
         # Resized here, since the processor would fit these few frames into the budget of the whole video.
         size = [side * processor.patch_size for side in video.grid[1:]]
@@ -141,6 +165,16 @@ class QwenVl(QwenTowerFamily):
     model_types = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
     is_tested = True
     media = QwenMedia
+
+
+def _acceptable_size(size: Sequence[int]) -> tuple[int, int]:
+    """Return the width and height, brought within the limits on sides and aspect ratios."""
+    width, height = (max(side, _MIN_SIDE) for side in size)
+    if width / height > _MAX_ASPECT_RATIO:
+        width = height * _REDUCED_ASPECT_RATIO
+    if height / width > _MAX_ASPECT_RATIO:
+        height = width * _REDUCED_ASPECT_RATIO
+    return width, height
 
 
 def _metadata(video: MediaItem) -> VideoMetadata:

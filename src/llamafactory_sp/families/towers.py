@@ -1,4 +1,4 @@
-"""Running a vision tower's attention as one variable-length call a layer, with lengths that the host knows."""
+"""Runs a vision tower's attention as one variable-length call a layer, with lengths that the host knows."""
 
 import copy
 import logging
@@ -17,33 +17,37 @@ _ATTENTION_NAME = "llamafactory_sp_flash_for_towers"
 
 
 class TowerAttention:
-    """The `tower_attention` argument of a tower that `connect_tower` has changed."""
+    """The `tower_attention` argument of a tower that `connect_tower` has changed.
+
+    It gives every layer the `default` attention, except for those in `by_module`.
+    """
 
     def __init__(
-        self, usual: SeparateAttention, by_module: Mapping[nn.Module, SeparateAttention] | None = None
+        self, default: SeparateAttention, by_module: Mapping[nn.Module, SeparateAttention] | None = None
     ) -> None:
-        self._usual = usual
+        self._default = default
         self._by_module = by_module or {}
 
     def of(self, module: nn.Module) -> SeparateAttention:
-        return self._by_module.get(module, self._usual)
+        return self._by_module.get(module, self._default)
 
 
 def connect_tower(tower: PreTrainedModel) -> None:
     """Give the tower our attention, unless it has it already."""
-    shared = tower.config
-    if shared._attn_implementation == _ATTENTION_NAME:
+    shared_config = tower.config
+    if shared_config._attn_implementation == _ATTENTION_NAME:
         return
-    if dropout := getattr(shared, "attention_dropout", 0):
+    dropout = getattr(shared_config, "attention_dropout", 0)
+    if dropout:
         logger.warning("Attention dropout in the vision tower (attention_dropout=%g) is ignored.", dropout)
     AttentionInterface.register(_ATTENTION_NAME, _attend)
     # `set_attn_implementation` would look for a flash-attn package of that name. So would any model that is built from
     # this config later, which is why the tower gets a copy.
-    own = copy.copy(shared)
-    own._attn_implementation = _ATTENTION_NAME
+    own_config = copy.copy(shared_config)
+    own_config._attn_implementation = _ATTENTION_NAME
     for module in tower.modules():
-        if getattr(module, "config", None) is shared:
-            vars(module)["config"] = own
+        if getattr(module, "config", None) is shared_config:
+            vars(module)["config"] = own_config
 
 
 def _attend(
@@ -57,9 +61,12 @@ def _attend(
     scaling: float,
     **unused: object,
 ) -> tuple[Tensor, None]:
+    """Attend as transformers' `AttentionInterface` expects: [B, H, T, D] -> [B, T, H, D], and no weights."""
     assert attention_mask is None, "the tower built a mask"
-    inputs = Qkv(
-        *(tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
-    )  # [B, H, T, D] -> [BT, H, D]
+    inputs = Qkv(_tokens_first(query), _tokens_first(key), _tokens_first(value))
     output = tower_attention.of(module)(inputs, Softmax(scaling))
     return output.unflatten(0, (len(query), -1)), None
+
+
+def _tokens_first(tensor: Tensor) -> Tensor:
+    return tensor.transpose(1, 2).flatten(0, 1)  # [B, H, T, D] -> [B x T, H, D]
