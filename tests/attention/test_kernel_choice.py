@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from llamafactory_sp.attention import schedule
+from llamafactory_sp.attention.calls import MAX_COPIED_TOKENS
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.attention.kernels.cudnn import CudnnKernel
 from llamafactory_sp.attention.kernels.efficient import EfficientKernel
@@ -80,7 +80,7 @@ def test_a_preference_that_cannot_be_met_is_pointed_out(card, chosen, caplog, pr
     card(A100)
     assert chosen(preference) == "torch"
     (warning,) = caplog.messages
-    assert f"flash_attn={preference} is passed over, as {cause}" in warning
+    assert f"flash_attn={preference} is ignored, as {cause}" in warning
 
 
 def test_cudnn_is_left_out_if_torch_refuses_it(card, chosen, monkeypatch):
@@ -226,7 +226,7 @@ def test_no_call_outgrows_32_bit_offsets(lengths, window):
 @pytest.mark.parametrize("kernel", [CpuFlashKernel(), PLAIN], ids=["without a window", "with its own"])
 @pytest.mark.parametrize("window", [None, 5, 70])
 def test_blocks_that_are_cut_to_fit_give_the_textbook_result(monkeypatch, kernel, window):
-    monkeypatch.setattr(schedule, "MAX_ELEMENTS", (128 + 20) * 4 * 64)
+    monkeypatch.setattr("llamafactory_sp.attention.calls.MAX_ELEMENTS", (128 + 20) * 4 * 64)
     lengths, parents = [75, 30, 45, 9, 64], [None, 0, 0, 1, None]
     problem = random_problem(lengths)
     results = ring_in_process(problem, make_plan(lengths, 2, parents=parents), kernel, window=window)
@@ -239,7 +239,7 @@ def test_the_calls_for_a_trajectory_grow_with_the_ring_steps_and_not_with_its_tu
     for turns in (25, 200):
         lengths, parents = trajectory(turns)
         calls = calls_of(lengths, size, size // 2, [TORCH], window, parents)
-        assert len(calls) <= 3 * size + 10 + 2 * sum(lengths) / size / schedule.MOST_COPIED_TOKENS
+        assert len(calls) <= 3 * size + 10 + 2 * sum(lengths) / size / MAX_COPIED_TOKENS
 
 
 def test_a_kernel_with_a_window_of_its_own_takes_a_pack_in_one_call():

@@ -41,7 +41,7 @@ def test_each_copy_of_a_token_meets_what_it_may_see_once_and_nothing_else(forest
     images, is_image = random_images(forest[0])
     plan = planner.plan(*forest).with_images(is_image)
     in_images = images * mask.sees_whole_images, images * mask.window_spares_images
-    allowed, mask = allowed_pairs(forest[0], mask.window, forest[1], mask.period, *in_images), plan.simplest(mask)
+    allowed, mask = allowed_pairs(forest[0], mask.window, forest[1], mask.period, *in_images), plan.simplify_mask(mask)
     tokens = [shard.tolist() for shard in plan.token_indices()]
     for rank in range(plan.size):
         met = [[] for _ in tokens[rank]]

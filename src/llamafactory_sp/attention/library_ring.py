@@ -1,4 +1,4 @@
-"""`ring_engine: ring-flash-attn`: split samples go through that library's zigzag ring, and whole ones stay local."""
+"""The backend of `ring_engine: ring-flash-attn`, which sends the split samples through that library's zigzag ring."""
 
 import importlib
 import importlib.util
@@ -28,28 +28,31 @@ def load_zigzag_module() -> ModuleType:
 
 
 class LibraryRing:
-    """For plain causal attention over split samples, in 16 bits: the library's float32 gradients are wrong."""
+    """A `Backend` for plain causal attention over split samples, in 16 bits. Its float32 gradients are wrong."""
 
     def __init__(self, plan: ShardingPlan, group: dist.ProcessGroup | None, device: torch.device) -> None:
-        self._library, self._group = load_zigzag_module(), group
+        self._library = load_zigzag_module()
+        self._group = group
         split = Varlen(plan.split_ranges, device)
         early = Varlen([tokens[: len(tokens) // 2] for tokens in plan.split_ranges], device)
         late = Varlen([tokens[len(tokens) // 2 :] for tokens in plan.split_ranges], device)
-        self._layout = split.cu_seqlens, split.max_seqlen, early.index, late.index
+        self._layout = (split.cu_seqlens, split.max_seqlen, early.index, late.index)
+        """The arguments that tell the library where each sample, and each of its two chunks, lies in the shard."""
 
     def forward(self, inputs: Qkv, softmax: Softmax) -> AttentionResult:
+        tensors = [tensor.contiguous() for tensor in inputs]
         output, lse = self._library.zigzag_ring_flash_attn_varlen_forward(
-            self._group, *(tensor.contiguous() for tensor in inputs), *self._layout, softmax_scale=softmax.scale
+            self._group, *tensors, *self._layout, softmax_scale=softmax.scale
         )
-        return AttentionResult(output, lse.T)
+        return AttentionResult(output, lse.T)  # the library's lse is [H, T/P]
 
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, softmax: Softmax) -> Qkv:
-        return Qkv(
-            *self._library.zigzag_ring_flash_attn_varlen_backward(
-                self._group,
-                *(tensor.contiguous() for tensor in (dout, *inputs, merged.output, merged.lse.T)),
-                *self._layout,
-                softmax_scale=softmax.scale,
-                deterministic=torch.are_deterministic_algorithms_enabled(),
-            )
+        tensors = [tensor.contiguous() for tensor in (dout, *inputs, merged.output, merged.lse.T)]
+        grads = self._library.zigzag_ring_flash_attn_varlen_backward(
+            self._group,
+            *tensors,
+            *self._layout,
+            softmax_scale=softmax.scale,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
         )
+        return Qkv(*grads)

@@ -1,4 +1,9 @@
-"""Differentiable attention for one micro-batch, with results kept across activation checkpointing."""
+"""Differentiable attention for one micro-batch. This is what a model's attention layers call.
+
+A backend computes the result outside autograd, and `AttachBackward` then connects it to the inputs. Because those are
+two steps, activation checkpointing can keep a result from the forward pass and attach it again in the recomputation,
+which then repeats neither the kernels nor the ring.
+"""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -8,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llamafactory_sp.attention.backend import Backend, SplitAndWhole
 from llamafactory_sp.attention.exchange import HeadExchange
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.attention.kernels.interface import (
@@ -24,7 +30,7 @@ from llamafactory_sp.attention.library_ring import LibraryRing
 from llamafactory_sp.attention.merge import Merge, plain_merge
 from llamafactory_sp.attention.recurrent.shard import RecurrentKernels, ShardRecurrence
 from llamafactory_sp.attention.relay import RingBuffers
-from llamafactory_sp.attention.ring import Backend, NativeRing, SplitAndWhole
+from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.attention.transport import DistributedTransport, all_to_all
 from llamafactory_sp.attention.ulysses import Ulysses
@@ -36,14 +42,17 @@ from llamafactory_sp.sharding.plan import ShardingPlan
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSettings:
+    """The kernels and the ring that a run has chosen. They are the same for all its micro-batches."""
+
     kernels: tuple[Kernel, ...] = (CpuFlashKernel(),)
-    """For a layer whose heads the config did not foretell."""
+    """The kernels for a layer whose shape of heads is not in `kernels_by_shape`."""
     kernels_by_shape: Mapping[HeadShape, tuple[Kernel, ...]] = field(default_factory=dict)
-    """Those that passed the self-check with each shape of heads."""
+    """The kernels that passed the self-check, for each shape of heads that the model's config names."""
     tower_kernel: Kernel | None = None
-    """For a vision tower that takes our attention."""
+    """The kernel for a vision tower that takes our attention."""
     merge: Merge = plain_merge
     uses_library_ring: bool = False
+    """Whether ring-flash-attn runs the ring wherever it can."""
     recurrent: RecurrentKernels = field(default_factory=RecurrentKernels)
 
     def kernels_for(self, heads: HeadSpec) -> list[Kernel]:
@@ -62,61 +71,83 @@ class AttentionSettings:
 
 
 class MicroBatchAttention:
-    """Travels with the batch to every layer. A plain class, because FSDP2 copies dataclasses and casts their floats."""
+    """The attention of one rank for one micro-batch. It travels with the batch to every layer.
+
+    It is a plain class, because FSDP2 copies the dataclasses among a layer's arguments and casts their floats.
+    """
 
     def __init__(self, plan: ShardingPlan, group: CpGroup, settings: AttentionSettings) -> None:
-        self.plan, self.group, self.settings = plan, group, settings
+        self.plan = plan
+        self.group = group
+        self.settings = settings
         self.stash: Callable[[Tensor], Handle] | None = None
-        """While set, it holds each result until the layer's recomputation, which then repeats no kernel and no ring."""
+        """While this is set, each result is handed to it, to be kept for the layer's recomputation."""
         self.result_bytes = 0
+        """The size of all results so far that a backward pass will need."""
         self.callers: set[Hashable] = set()
+        """The layers that have called, which shows whether any has bypassed us."""
         self._backends: dict[Hashable, Backend] = {}
         self._ring_buffers = RingBuffers()
         self._recurrence: ShardRecurrence | None = None
-        self._kept: dict[Hashable, list[Handle] | None] = {}
-        self._recomputing = False
+        self._kept_results: dict[Hashable, list[Handle] | None] = {}
+        self._is_recomputing = False
 
     def __call__(
         self, layer: Hashable, inputs: Qkv, softmax: Softmax, mask: Mask = CAUSAL, sinks: Tensor | None = None
     ) -> Tensor:
-        """Attention within each sample, for this rank's tokens: [T/P, H, D] and [T/P, K, D] -> [T/P, H, D]."""
+        """Attend within each sample, for this rank's tokens: [T/P, H, D] and [T/P, K, D] -> [T/P, H, D].
+
+        `layer` identifies the caller. `sinks` [H] holds the learned scores of attention sinks, if it has any.
+        """
         self.callers.add(layer)
         inputs = in_compute_type(inputs)
         device = inputs.query.device
         heads = HeadSpec.of(inputs.head_shape, device, inputs.query.dtype, has_softcap=bool(softmax.softcap))
-        backend = self._backend(heads, self.plan.simplest(mask))
-        result = self._recall(layer)
+        backend = self._backend(heads, self.plan.simplify_mask(mask))
+
+        result = self._take_kept_result(layer)
         if result is None:
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 result = backend.forward(inputs, softmax)
-                result = result if sinks is None else _with_sinks(result, sinks)
+                if sinks is not None:
+                    result = _with_sinks(result, sinks)
             if any(tensor.requires_grad for tensor in inputs):
-                self._keep(layer, result)
+                self._keep_result(layer, result)
         return AttachBackward.apply(*inputs, sinks, result, backend, softmax)
 
     def finish_forward(self) -> None:
-        """Calls from here on are recomputation."""
-        self._recomputing, self.stash = True, None
+        """Mark the end of the forward pass. Every later call is a recomputation."""
+        self._is_recomputing = True
+        self.stash = None
 
     def recurrence(self, device: torch.device) -> ShardRecurrence:
-        """For layers that mix tokens through a state or a convolution."""
+        """Return what takes the place of attention in layers that mix tokens through a state or a convolution."""
         if self._recurrence is None:
             exchange = partial(all_to_all, group=self.group.process_group)
             self._recurrence = ShardRecurrence(self.plan, self.group.rank, exchange, self.settings.recurrent, device)
         return self._recurrence
 
-    def _keep(self, layer: Hashable, result: AttentionResult) -> None:
-        self.result_bytes += sum(tensor.nbytes for tensor in result)
-        if self.stash:
+    def _keep_result(self, layer: Hashable, result: AttentionResult) -> None:
+        self.result_bytes += result.output.nbytes + result.lse.nbytes
+        if not self.stash:
+            return
+        if layer in self._kept_results:
             # A layer that attends twice could not tell its results apart, so it computes them again.
-            self._kept[layer] = None if layer in self._kept else list(map(self.stash, result))
+            self._kept_results[layer] = None
+        else:
+            self._kept_results[layer] = [self.stash(result.output), self.stash(result.lse)]
 
-    def _recall(self, layer: Hashable) -> AttentionResult | None:
-        if not self._recomputing or not (handles := self._kept.pop(layer, None)):
+    def _take_kept_result(self, layer: Hashable) -> AttentionResult | None:
+        if not self._is_recomputing:
             return None
-        return AttentionResult(*(handle() for handle in handles))
+        handles = self._kept_results.pop(layer, None)
+        if not handles:
+            return None
+        fetch_output, fetch_lse = handles
+        return AttentionResult(fetch_output(), fetch_lse())
 
     def _backend(self, heads: HeadSpec, mask: Mask) -> Backend:
+        """Return the backend for these heads and this mask. The first layer that has them builds it."""
         if (heads, mask) not in self._backends:
             self._backends[heads, mask] = _build_backend(
                 self.plan, self.group, self.settings, heads, mask, self._ring_buffers
@@ -125,7 +156,10 @@ class MicroBatchAttention:
 
 
 def in_compute_type(inputs: Qkv) -> Qkv:
-    """Under autocast the rotary embedding leaves queries and keys in float32, which no fast GPU kernel takes."""
+    """Return contiguous inputs, all in the dtype of the model's matrix products.
+
+    Under autocast the rotary embedding leaves queries and keys in float32, which no fast GPU kernel takes.
+    """
     dtype = matmul_dtype(inputs.query.device, inputs.value.dtype)
     return Qkv(*(tensor.to(dtype).contiguous() for tensor in inputs))
 
@@ -133,35 +167,57 @@ def in_compute_type(inputs: Qkv) -> Qkv:
 def _build_backend(
     plan: ShardingPlan, group: CpGroup, settings: AttentionSettings, heads: HeadSpec, mask: Mask, buffers: RingBuffers
 ) -> Backend:
+    """Put together the backend of one kind of layer, from our ring, the library's ring and Ulysses."""
     kernels = settings.kernels_for(heads)
 
-    def native(plan: ShardingPlan, rank: int) -> Backend:
-        schedule = Schedule(plan, rank, heads, kernels, mask)
+    def native_ring(ring_plan: ShardingPlan, ring_rank: int) -> Backend:
+        schedule = Schedule(ring_plan, ring_rank, heads, kernels, mask)
         return NativeRing(schedule, DistributedTransport(group.ring_group), settings.merge, buffers)
 
-    pooled = group.ulysses_size
-    is_plain = mask == CAUSAL and not heads.has_softcap and not plan.has_split_trees
-    suits_library = heads.head_dim == heads.value_dim and any(kernel.serves_library_ring for kernel in kernels)
-    use_library = settings.uses_library_ring and is_plain and suits_library
-    if not plan.ring_length or (pooled == 1 and not use_library):
-        return native(plan, group.rank)
-    ring = plan.joined(pooled)
-    is_ours = not use_library or ring.size == 1
-    split = native(ring, group.rank // pooled) if is_ours else LibraryRing(ring, group.ring_group, heads.device)
-    if pooled > 1:
-        split = Ulysses(HeadExchange(plan, pooled, group.ulysses_group, heads.device), split)
-    whole = plan.alone(group.rank)
-    return SplitAndWhole(split, native(whole, 0), plan.ring_length) if whole.lengths else split
+    uses_ulysses = group.ulysses_size > 1
+    uses_library = settings.uses_library_ring and _library_can_compute(plan, heads, mask, kernels)
+    if not plan.ring_length or not (uses_ulysses or uses_library):
+        return native_ring(plan, group.rank)
+
+    # Ulysses and the library take only the split samples, so the whole ones get a backend of their own.
+    split_plan = plan.split_part(group.ulysses_size)
+    split: Backend
+    if uses_library and split_plan.size > 1:
+        split = LibraryRing(split_plan, group.ring_group, heads.device)
+    else:
+        split = native_ring(split_plan, group.rank // group.ulysses_size)
+    if uses_ulysses:
+        split = Ulysses(HeadExchange(plan, group.ulysses_size, group.ulysses_group, heads.device), split)
+
+    whole_plan = plan.whole_part(group.rank)
+    if not whole_plan.strands:
+        return split
+    return SplitAndWhole(split, native_ring(whole_plan, 0), plan.ring_length)
+
+
+def _library_can_compute(plan: ShardingPlan, heads: HeadSpec, mask: Mask, kernels: list[Kernel]) -> bool:
+    """Return whether ring-flash-attn can serve a layer. It does only plain causal attention, on its own kernel."""
+    is_plain_causal = mask == CAUSAL and not heads.has_softcap and not plan.has_split_trees
+    has_its_kernel = any(kernel.serves_library_ring for kernel in kernels)
+    return is_plain_causal and has_its_kernel and heads.head_dim == heads.value_dim
 
 
 def _with_sinks(result: AttentionResult, sinks: Tensor) -> AttentionResult:
-    """A sink is one more key for every token, with a learned score and a value of zero."""
+    """Merge the sinks into a result. A sink is one more key for every token, with a learned score and a zero value."""
     lse = torch.logaddexp(result.lse, sinks.to(result.lse.dtype))
-    return AttentionResult(result.output.mul_((result.lse - lse).exp()[..., None]), lse)
+    weight_of_real_keys = (result.lse - lse).exp()  # [T/P, H]
+    return AttentionResult(result.output.mul_(weight_of_real_keys[..., None]), lse)
+
+
+def _sinks_gradient(sinks: Tensor, dout: Tensor, merged: AttentionResult) -> Tensor:
+    """Return this shard's share of the sinks' gradient [H]. A sink's weight only shrinks the output."""
+    sink_weights = (sinks - merged.lse).exp()  # [T/P, H]
+    grad_along_output = (dout * merged.output).sum(-1, dtype=merged.lse.dtype)
+    return -(sink_weights * grad_along_output).sum(0)
 
 
 class AttachBackward(torch.autograd.Function):
-    """Connects a result, fresh or kept, to its inputs."""
+    """Connects a finished result, fresh or kept, to its inputs, so that their gradients come from the backend."""
 
     @staticmethod
     def forward(
@@ -176,18 +232,18 @@ class AttachBackward(torch.autograd.Function):
     ) -> Tensor:
         # An alias takes on the graph, so that the kept tensor does not hold the graph alive.
         output = result.output.detach()
-        ctx.save_for_backward(query, key, value, output, result.lse, None if sinks is None else sinks.clone())
-        ctx.backend, ctx.softmax = backend, softmax
+        saved_sinks = None if sinks is None else sinks.clone()
+        ctx.save_for_backward(query, key, value, output, result.lse, saved_sinks)
+        ctx.backend = backend
+        ctx.softmax = softmax
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, lse, sinks = ctx.saved_tensors
+        merged = AttentionResult(output, lse)
         with torch.autocast(query.device.type, enabled=False):
-            inputs, merged = Qkv(query, key, value), AttentionResult(output, lse)
-            grads = ctx.backend.backward(dout.contiguous(), inputs, merged, ctx.softmax)
-            grad_sinks = None
-            if sinks is not None:
-                grad_sinks = -((sinks - lse).exp() * (dout * output).sum(-1, dtype=lse.dtype)).sum(0)
-        return *grads, grad_sinks, None, None, None
+            grads = ctx.backend.backward(dout.contiguous(), Qkv(query, key, value), merged, ctx.softmax)
+            grad_sinks = None if sinks is None else _sinks_gradient(sinks, dout, merged)
+        return grads.query, grads.key, grads.value, grad_sinks, None, None, None

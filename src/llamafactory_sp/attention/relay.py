@@ -1,4 +1,4 @@
-"""Passing keys and values, or their gradients, round the ring in two buffers that take turns."""
+"""Passes keys and values, or their gradients, round the ring in two buffers that take turns."""
 
 import torch
 from torch import Tensor
@@ -26,7 +26,10 @@ class RingBuffers:
 
 
 class Relay:
-    """One buffer holds a shard's keys and values while the other receives the next shard's."""
+    """One buffer holds a shard's keys and values while the other receives the next shard's.
+
+    Keys [ring_length, K, D] and values lie one after the other in a flat buffer, so a hop is a single transfer.
+    """
 
     def __init__(self, transport: Transport, buffers: tuple[Tensor, Tensor], key_shape: torch.Size) -> None:
         self._transport = transport
@@ -40,10 +43,12 @@ class Relay:
             self._wait()
             self._wait = None
             self._held, self._incoming = self._incoming, self._held
-        split = self._key_shape.numel()
-        return self._held[:split].view(self._key_shape), self._held[split:].view(*self._key_shape[:-1], -1)
+        key_elements = self._key_shape.numel()
+        key = self._held[:key_elements].view(self._key_shape)
+        value = self._held[key_elements:].view(*self._key_shape[:-1], -1)  # its head_dim may differ from the keys'
+        return key, value
 
     def send(self, hop: int) -> None:
-        """Start passing on what is held. It may be read meanwhile, but not written."""
+        """Start passing what is held to the rank `hop` ahead. It may be read meanwhile, but not written."""
         assert self._wait is None, "the last hop has not been received"
         self._wait = self._transport.shift(self._held, self._incoming, hop)

@@ -1,32 +1,47 @@
-"""Ring attention: queries stay where they are, while keys and values visit every rank of the group."""
+"""Ring attention: queries stay where they are, while keys and values visit every rank of the group.
+
+In the forward pass, a rank first attends to its own keys. At each later step it attends to the keys that have just
+arrived from the rank behind it, while it already passes them on to the rank ahead. Each step gives an output over
+some of the keys, and its log-sum-exp, from which merge.py forms the exact output over all of them.
+
+    step               0     1     2     3
+    rank 1 has keys    1     0     3     2
+
+In the backward pass the keys go round once more. The queries' gradient adds up where it is. The keys' gradient follows
+the keys one step behind, each rank adds its share, and one more hop takes it home.
+
+Every tensor here is local. Queries are [T/P, H, D] and keys [T/P, K, D], of which only the first `ring_length` travel.
+Large results go straight into a total without a name of their own, since a name would keep them alive for longer.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from llamafactory_sp.attention.block_batch import Varlen
+from llamafactory_sp.attention.calls import Call, join_results
 from llamafactory_sp.attention.kernels.interface import AttentionResult, Qkv, Softmax, accumulator_dtype
 from llamafactory_sp.attention.merge import Merge, Tensors, plain_merge
 from llamafactory_sp.attention.relay import Relay, RingBuffers
 from llamafactory_sp.attention.running_total import MAX_ROUNDINGS, RunningTotal
-from llamafactory_sp.attention.schedule import Call, Schedule, join_results
+from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.attention.transport import Transport
 
 
-class Backend(Protocol):
-    """Context-parallel attention for one shard. All ranks of the group call it together."""
+class _KvGradients(NamedTuple):
+    """What one call adds to the gradients of some keys and their values."""
 
-    def forward(self, inputs: Qkv, softmax: Softmax) -> AttentionResult: ...
-
-    def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, softmax: Softmax) -> Qkv: ...
+    tokens: Varlen
+    grads: Tensors
 
 
 @dataclass(frozen=True)
 class NativeRing:
+    """Our own ring, as a `Backend`. If no sample is split, it has no remote steps and sends nothing."""
+
     schedule: Schedule
     transport: Transport
     merge: Merge = plain_merge
@@ -34,112 +49,97 @@ class NativeRing:
 
     def forward(self, inputs: Qkv, softmax: Softmax) -> AttentionResult:
         schedule = self.schedule
-        visitors = self._circulate(inputs)  # the first is on its way while we work on our own keys
+        remote_shards = self._circulate_keys(inputs)  # the first is on its way while we work on our own keys
+
+        # The diagonal gives every query a first result. All other calls merge into it.
         total = RunningTotal(
             join_results(schedule.diagonal, lambda call: call.forward(inputs, softmax), len(inputs.query)),
             self.merge.add_results,
         )
-        for calls, shard in chain([(schedule.local, inputs)], zip(schedule.remote, visitors, strict=True)):
+        for call in schedule.local:
+            total.add(call.blocks.queries, call.forward(inputs, softmax))
+
+        for calls, shard in zip(schedule.remote, remote_shards, strict=True):
             for call in calls:
                 total.add(call.blocks.queries, call.forward(shard, softmax))
+
         output, lse = total.finish()
         return AttentionResult(output.to(inputs.query.dtype), lse)
 
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, softmax: Softmax) -> Qkv:
-        """The gradient of a shard's keys and values follows them round the ring, and ends at their owner."""
-
-        def key_gradients(call: Call, shard: Qkv) -> _KeyGradients:
-            """Return the call's gradients of keys and values, after adding that of its queries to their total."""
-            grads = call.backward(dout, shard, merged, softmax)
-            query_total.add(call.blocks.queries, [grads.query])
-            return _KeyGradients(call.blocks.keys, (grads.key, grads.value))
-
         schedule = self.schedule
-        visitors = self._circulate(inputs)
-        own_grads = join_results(
+        remote_shards = self._circulate_keys(inputs)
+
+        # The diagonal gives every query, key and value a first gradient. The queries' moves into a running total.
+        own_kv_grads = join_results(
             schedule.diagonal, lambda call: call.backward(dout, inputs, merged, softmax), len(dout)
         )
-        query_total = RunningTotal([own_grads.pop(0)], self.merge.add_gradients)
-        if schedule.most_key_sums > MAX_ROUNDINGS:
-            own_grads = [grad.to(accumulator_dtype(grad.dtype)) for grad in own_grads]
+        query_total = RunningTotal([own_kv_grads.pop(0)], self.merge.add_gradients)
+
+        def run_backward(call: Call, shard: Qkv) -> _KvGradients:
+            """Add the gradient of the call's queries to their total, and return those of its keys and values."""
+            grads = call.backward(dout, shard, merged, softmax)
+            query_total.add(call.blocks.queries, [grads.query])
+            return _KvGradients(call.blocks.keys, (grads.key, grads.value))
+
+        if schedule.max_key_additions > MAX_ROUNDINGS:
+            own_kv_grads = [grad.to(accumulator_dtype(grad.dtype)) for grad in own_kv_grads]
         for call in schedule.local:
-            _add_and_release(own_grads, [key_gradients(call, inputs)])
+            _add_and_release(own_kv_grads, [run_backward(call, inputs)])
 
         if schedule.remote:
-            relay = self._relay("gradients", inputs, accumulator_dtype(inputs.key.dtype))
-            for grad in relay.receive():
-                grad.zero_()
-            for calls, shard, hop in zip(schedule.remote, visitors, schedule.hops[1:], strict=True):
+            # This relay carries the gradient of the visiting keys, summed over the ranks that they have been to.
+            grad_relay = self._relay("gradients", inputs, accumulator_dtype(inputs.key.dtype))
+            for buffer in grad_relay.receive():
+                buffer.zero_()
+            for calls, shard, next_hop in zip(schedule.remote, remote_shards, schedule.hops[1:], strict=True):
                 # The kernels run before the earlier ranks' sum is awaited, so they hide its transfer.
-                parts = [key_gradients(call, shard) for call in calls]
-                _add_and_release(relay.receive(), parts)
-                relay.send(hop)
+                parts = [run_backward(call, shard) for call in calls]
+                _add_and_release(grad_relay.receive(), parts)
+                grad_relay.send(next_hop)
+
         (grad_query,) = query_total.finish()  # while the last hop is under way
         if schedule.remote:
-            for grad, arrived in zip(own_grads, relay.receive(), strict=True):
-                grad[: len(arrived)].add_(arrived)
-        return Qkv(*(grad.to(inputs.query.dtype) for grad in (grad_query, *own_grads)))
+            for own_grad, others_grad in zip(own_kv_grads, grad_relay.receive(), strict=True):
+                own_grad[: schedule.ring_length].add_(others_grad)
 
-    def _circulate(self, inputs: Qkv) -> Iterator[Qkv]:
-        """Return our queries with the keys and values of an earlier rank, once for each remote step.
+        grad_key, grad_value = own_kv_grads
+        dtype = inputs.query.dtype
+        return Qkv(grad_query.to(dtype), grad_key.to(dtype), grad_value.to(dtype))
 
-        The first transfer starts with this call, and each later one before its predecessor is handed out.
+    def _circulate_keys(self, inputs: Qkv) -> Iterator[Qkv]:
+        """Return an iterator that gives, for each remote step, our queries with another rank's keys and values.
+
+        It is no generator itself, so that the first transfer starts with this call.
         """
-        hops = self.schedule.hops[:-1]
+        hops = self.schedule.hops[:-1]  # the keys need not come home
         if not hops:
             return iter(())
         relay = self._relay("keys", inputs, inputs.key.dtype)
-        for buffer, own in zip(relay.receive(), (inputs.key, inputs.value), strict=True):
-            buffer.copy_(own[: len(buffer)])
+        key_buffer, value_buffer = relay.receive()
+        key_buffer.copy_(inputs.key[: self.schedule.ring_length])
+        value_buffer.copy_(inputs.value[: self.schedule.ring_length])
         relay.send(hops[0])
 
-        def visitors() -> Iterator[Qkv]:
-            for hop in hops[1:]:
-                visitor = relay.receive()
-                relay.send(hop)
-                yield Qkv(inputs.query, *visitor)
-            yield Qkv(inputs.query, *relay.receive())
+        def arrivals() -> Iterator[Qkv]:
+            for next_hop in hops[1:]:
+                key, value = relay.receive()
+                relay.send(next_hop)  # so the next transfer runs while the caller computes on these
+                yield Qkv(inputs.query, key, value)
+            key, value = relay.receive()
+            yield Qkv(inputs.query, key, value)
 
-        return visitors()
+        return arrivals()
 
     def _relay(self, purpose: str, inputs: Qkv, dtype: torch.dtype) -> Relay:
+        """Return a relay with room for the keys and values that travel, in `dtype`."""
         key = inputs.key[: self.schedule.ring_length]
         value = inputs.value[: self.schedule.ring_length]
         buffers = self.buffers.pair(purpose, key.numel() + value.numel(), dtype, key.device)
         return Relay(self.transport, buffers, key.shape)
 
 
-@dataclass(frozen=True)
-class SplitAndWhole:
-    """One backend for the split samples' tokens, and another for the whole samples that follow them."""
-
-    split: Backend
-    whole: Backend
-    ring_length: int
-
-    def forward(self, inputs: Qkv, softmax: Softmax) -> AttentionResult:
-        parts = [
-            backend.forward(Qkv(*(tensor[tokens] for tensor in inputs)), softmax) for backend, tokens in self._parts()
-        ]
-        return AttentionResult(*map(torch.cat, zip(*parts, strict=True)))
-
-    def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, softmax: Softmax) -> Qkv:
-        parts = []
-        for backend, tokens in self._parts():
-            taken = Qkv(*(tensor[tokens] for tensor in inputs)), AttentionResult(*(tensor[tokens] for tensor in merged))
-            parts.append(backend.backward(dout[tokens], *taken, softmax))
-        return Qkv(*map(torch.cat, zip(*parts, strict=True)))
-
-    def _parts(self) -> list[tuple[Backend, slice]]:
-        return [(self.split, slice(self.ring_length)), (self.whole, slice(self.ring_length, None))]
-
-
-class _KeyGradients(NamedTuple):
-    tokens: Varlen
-    grads: Tensors
-
-
-def _add_and_release(totals: Tensors, parts: list[_KeyGradients]) -> None:
+def _add_and_release(totals: Tensors, parts: list[_KvGradients]) -> None:
     """Add the parts to the totals and empty the list, so that none of them lives through the next ring step."""
     while parts:
         tokens, grads = parts.pop(0)

@@ -1,4 +1,8 @@
-"""Adding up what many kernel calls give for a shard's tokens, in few passes over memory."""
+"""Adds up what many kernel calls give for a shard's tokens, in few passes over memory.
+
+Adding each ring step's result at once would read and write a float32 total at every step. Here the results are held
+back, and one pass adds several of them. In a ring of up to eight ranks, the total may never need float32 at all.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -10,8 +14,9 @@ from llamafactory_sp.attention.kernels.interface import accumulator_dtype
 from llamafactory_sp.attention.merge import MAX_PARTS, Tensors
 
 MAX_HELD_BYTES = 2**30
-# Rounding a total to 16 bits this often adds little to the kernels' own rounding, and spares a float32 copy of it.
+"""Once the parts that are held back take this much memory, they are added."""
 MAX_ROUNDINGS = 2
+"""Rounding a total to 16 bits this often adds little to the kernels' own rounding, and spares a float32 copy of it."""
 
 
 class RunningTotal:
@@ -21,14 +26,14 @@ class RunningTotal:
     """
 
     def __init__(self, first: Tensors, add_parts: Callable[[Tensors, Sequence[Tensors]], None]) -> None:
-        """`first` covers all tokens, is contiguous, and is written into."""
+        """Start from `first`, which covers all local tokens, is contiguous, and is written into."""
         self._total = list(first)
         self._add_parts = add_parts
         self._held: dict[Varlen, list[Tensors]] = defaultdict(list)
         self._held_bytes = 0
 
     def add(self, tokens: Varlen, part: Tensors) -> None:
-        """No token may occur twice in `tokens`."""
+        """Add a part for some tokens, now or later. No token may occur twice in `tokens`."""
         if len(self._held[tokens]) == MAX_PARTS:
             self._upcast()
             self._add_held(tokens)

@@ -1,4 +1,16 @@
-"""Cutting what some queries may see of some keys into blocks that fused kernels can compute."""
+"""Cuts the visible part of an attention matrix into blocks that fused kernels can compute.
+
+A fused kernel takes no arbitrary mask. It computes a full rectangle or a causal triangle, and some kernels also take a
+sliding window. Every mask that we support is a union of those. Here is a window of 6, for the queries at the positions
+6 to 8 (rows) against the keys at 1 to 8 (columns):
+
+    r r r f f c . .      c: a causal block
+    . r r f f c c .      f: a full block
+    . . r f f c c c      r: the far edge of the window, which is a causal block once its tokens are reversed
+
+Two kinds of index occur. *Tokens* are local: they index one rank's shard. *Positions* are global: they count along a
+sample. A `Chunk` ties the two together.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,150 +22,192 @@ from llamafactory_sp.sharding.mask import Mask
 
 @dataclass(frozen=True)
 class Block:
-    """Tokens of one shard's queries against tokens of one shard's keys."""
+    """Some queries of one shard against some keys of one shard. A range with the step -1 takes its tokens reversed."""
 
     queries: range
     keys: range
     causal: bool
     """A causal block is square, so it does not matter which corner a kernel aligns its mask with."""
     window: int | None = None
-    """In a block of tokens against themselves: each sees itself and the `window` - 1 tokens before it."""
+    """Only a block of tokens against themselves has one. Each token sees itself and the `window` - 1 before it."""
 
-    def cut(self, queries: int, keys: int) -> list["Block"]:
-        """The same work, starting with a block of that many first queries and keys. Square, if this one is causal."""
-        top, bottom = self.queries[:queries], self.queries[queries:]
-        left, right = self.keys[:keys], self.keys[keys:]
+    def cut(self, num_queries: int, num_keys: int) -> list["Block"]:
+        """Return blocks that do the same work, starting with the corner of that many first queries and keys.
+
+        If this block is causal, the corner must be square.
+        """
+        top = self.queries[:num_queries]
+        bottom = self.queries[num_queries:]
+        left = self.keys[:num_keys]
+        right = self.keys[num_keys:]
         if not self.causal:
-            beside = [Block(top, right, False), Block(bottom, self.keys, False)]
+            rest = [Block(top, right, causal=False), Block(bottom, self.keys, causal=False)]
         elif self.window:
-            beside = [
-                *_edge_blocks(Chunk(bottom, queries), Chunk(left, 0), self.window),
-                Block(bottom, right, True, self.window),
-            ]
+            rest = list(_window_blocks(Chunk(bottom, num_queries), Chunk(left, 0), self.window))
+            rest.append(Block(bottom, right, causal=True, window=self.window))
         else:
-            beside = [Block(bottom, left, False), Block(bottom, right, True)]
-        return [
-            Block(top, left, self.causal, self.window),
-            *(block for block in beside if block.queries and block.keys),
-        ]
+            rest = [Block(bottom, left, causal=False), Block(bottom, right, causal=True)]
+        corner = Block(top, left, self.causal, self.window)
+        return [corner, *_non_empty(rest)]
 
     def without_window(self) -> Iterator["Block"]:
-        """The same work, for a kernel that has no window."""
+        """Return full and causal blocks that do the same work, for a kernel that has no window."""
         assert self.window
-        return _edge_blocks(Chunk(self.queries, 0), Chunk(self.keys, 0), self.window)
+        return _window_blocks(Chunk(self.queries, 0), Chunk(self.keys, 0), self.window)
 
 
 class Chunk(NamedTuple):
-    """Tokens of a shard that hold consecutive positions of a sample."""
+    """Consecutive tokens of a shard that hold consecutive positions of a sample."""
 
     tokens: range
     position: int
+    """The position of the first token."""
 
     @property
     def end(self) -> int:
+        """The position after the last token."""
         return self.position + len(self.tokens)
 
     def tokens_at(self, start: int, stop: int) -> range:
+        """Return the tokens between two positions, neither of which lies before the chunk."""
         return self.tokens[start - self.position : stop - self.position]
 
     def before(self, position: int) -> "Chunk":
+        """Return the part of the chunk that lies before a position. It may be empty."""
         return Chunk(self.tokens[: max(position - self.position, 0)], self.position)
 
     def inside(self, positions: range) -> range:
-        return self.tokens[max(positions.start - self.position, 0) : max(positions.stop - self.position, 0)]
+        """Return the tokens that lie at any of these positions, which may reach beyond the chunk."""
+        start = max(positions.start - self.position, 0)
+        stop = max(positions.stop - self.position, 0)
+        return self.tokens[start:stop]
 
 
 class Stair(NamedTuple):
-    """Queries that see the first `seen` of some keys."""
+    """One step of a staircase: queries that all see the first `seen` of some keys."""
 
     queries: range
     seen: int
 
 
 def consecutive(lengths: Iterable[int], start: int = 0) -> list[range]:
-    return [range(*ends) for ends in pairwise(accumulate(lengths, initial=start))]
+    """Return ranges of these lengths, laid end to end from `start`."""
+    bounds = accumulate(lengths, initial=start)
+    return [range(first, stop) for first, stop in pairwise(bounds)]
 
 
-def stair_blocks(stairs: Sequence[Stair], keys: range, taken: int = 0) -> Iterator[Block]:
-    """For stairs that adjoin and never descend, beyond the first `taken` keys.
+def stair_blocks(stairs: Sequence[Stair], keys: range, covered: int = 0) -> Iterator[Block]:
+    """Cover a staircase with full blocks, leaving out the first `covered` keys.
+
+    The stairs' queries must adjoin, and each stair must see at least as many keys as the one before.
 
     A block for each stair would copy the keys once for each. Here the largest block goes first, and then the same is
-    done on both sides of it. Blocks at one depth share no query or key, so n stairs need about log2(n) calls.
+    done on both sides of it. Blocks at one depth share no query or key, so n stairs need about log2(n) kernel calls.
     """
-    if not (stairs := [stair for stair in stairs if stair.seen > taken]):
+    stairs = [stair for stair in stairs if stair.seen > covered]
+    if not stairs:
         return
-    stop = stairs[-1].queries.stop
-    areas = [(stop - queries.start) * (seen - taken) for queries, seen in stairs]
-    queries, seen = stairs[largest := areas.index(max(areas))]
-    yield Block(range(queries.start, stop), keys[taken:seen], causal=False)
-    yield from stair_blocks(stairs[:largest], keys, taken)
+    query_stop = stairs[-1].queries.stop
+    areas = [(query_stop - queries.start) * (seen - covered) for queries, seen in stairs]
+    largest = areas.index(max(areas))
+    queries, seen = stairs[largest]
+    yield Block(range(queries.start, query_stop), keys[covered:seen], causal=False)
+    yield from stair_blocks(stairs[:largest], keys, covered)
     yield from stair_blocks(stairs[largest:], keys, seen)
 
 
-def local_blocks(queries: Chunk, keys: Chunk, mask: Mask) -> Iterator[Block]:
-    """Under a window or a period. Two chunks are the same, or have no position in common."""
+def local_attention_blocks(queries: Chunk, keys: Chunk, mask: Mask) -> Iterator[Block]:
+    """Yield the blocks of a mask that has a window or a period. The chunks are the same, or share no position."""
     if mask.period:
         yield from _period_blocks(queries, keys, mask.period)
     elif queries == keys:
-        yield Block(queries.tokens, keys.tokens, True, mask.window)
+        yield Block(queries.tokens, keys.tokens, causal=True, window=mask.window)
     else:
         assert mask.window
-        yield from _edge_blocks(queries, keys, mask.window)
+        yield from _window_blocks(queries, keys, mask.window)
 
 
-def ahead_blocks(queries: Chunk, keys: Chunk, images: Iterable[range]) -> Iterator[Block]:
-    """What queries see of later keys in their image. Within one chunk, that is a causal block with tokens reversed."""
-    for positions in images if queries.position <= keys.position else ():
-        ours, theirs = queries.inside(positions), keys.inside(positions)
-        if queries == keys:
-            ours, theirs = ours[:-1][::-1], theirs[1:][::-1]
-        if ours and theirs:
-            yield Block(ours, theirs, causal=queries == keys)
-
-
-def behind_blocks(queries: Chunk, keys: Chunk, images: Iterable[range], window: int) -> Iterator[Block]:
-    """What queries see of their image beyond the window. That is causal, once the keys are moved on by the window."""
-    moved = Chunk(keys.tokens, keys.position + window)
+def image_ahead_blocks(queries: Chunk, keys: Chunk, images: Iterable[range]) -> Iterator[Block]:
+    """Yield what the queries see of later keys in their own image. `images` holds positions."""
+    if queries.position > keys.position:
+        return
+    is_same_chunk = queries == keys
     for image in images:
-        start, stop = max(queries.position, image.start + window), min(queries.end, image.stop)
-        level = range(max(start, moved.position), min(stop, moved.end))  # where both have tokens
-        before = moved.inside(range(image.start + window, start))
+        image_queries = queries.inside(image)
+        image_keys = keys.inside(image)
+        if is_same_chunk:
+            # The triangle above the diagonal is a causal block once its tokens are reversed.
+            image_queries = image_queries[:-1][::-1]
+            image_keys = image_keys[1:][::-1]
+        if image_queries and image_keys:
+            yield Block(image_queries, image_keys, causal=is_same_chunk)
+
+
+def image_behind_blocks(queries: Chunk, keys: Chunk, images: Iterable[range], window: int) -> Iterator[Block]:
+    """Yield what the queries see of earlier keys in their own image, beyond the window. `images` holds positions."""
+    # A key lies beyond the window if its position plus the window is at most the query's. So shifting the keys by the
+    # window turns this into plain causal attention.
+    shifted_keys = Chunk(keys.tokens, keys.position + window)
+    for image in images:
+        start = max(queries.position, image.start + window)
+        stop = min(queries.end, image.stop)
+        diagonal = range(max(start, shifted_keys.position), min(stop, shifted_keys.end))
+        keys_before_queries = shifted_keys.inside(range(image.start + window, start))
+        keys_on_diagonal = shifted_keys.inside(diagonal)
+        queries_after_diagonal = queries.inside(range(max(start, diagonal.stop), stop))
         blocks = [
-            Block(queries.inside(range(start, stop)), before, causal=False),
-            Block(queries.inside(level), moved.inside(level), causal=True),
-            Block(queries.inside(range(max(start, level.stop), stop)), moved.inside(level), causal=False),
+            Block(queries.inside(range(start, stop)), keys_before_queries, causal=False),
+            Block(queries.inside(diagonal), keys_on_diagonal, causal=True),
+            Block(queries_after_diagonal, keys_on_diagonal, causal=False),
         ]
-        yield from (block for block in blocks if block.queries and block.keys)
+        yield from _non_empty(blocks)
 
 
 def _period_blocks(queries: Chunk, keys: Chunk, period: int) -> Iterator[Block]:
+    """Yield one block for each period of chunked attention that holds some of the queries and some of the keys."""
     if keys.position > queries.position:
         return
-    for start in range(queries.position - queries.position % period, min(queries.end, keys.end), period):
+    first_period = queries.position - queries.position % period
+    for start in range(first_period, min(queries.end, keys.end), period):
         positions = range(start, start + period)
-        if seen := keys.inside(positions):
-            yield Block(queries.inside(positions), seen, causal=queries == keys)
+        visible_keys = keys.inside(positions)
+        if visible_keys:
+            yield Block(queries.inside(positions), visible_keys, causal=queries == keys)
 
 
-def _edge_blocks(queries: Chunk, keys: Chunk, window: int) -> Iterator[Block]:
-    """Full and causal blocks alone. The far edge of a window is a causal block with its tokens reversed."""
-    first, last = max(queries.position, keys.position), min(queries.end, keys.end + window - 1)
-    if first >= last or not keys.tokens:
+def _window_blocks(queries: Chunk, keys: Chunk, window: int) -> Iterator[Block]:
+    """Cover a sliding window with full and causal blocks alone, as in the module's picture."""
+    # The positions of the queries that see any of these keys.
+    first = max(queries.position, keys.position)
+    end = min(queries.end, keys.end + window - 1)
+    if first >= end or not keys.tokens:
         return
-    far_edge_moves_from = keys.position + window
-    cuts = sorted({first, last, *(cut for cut in (far_edge_moves_from, keys.end) if first < cut < last)})
-    for top, bottom in pairwise(cuts):
-        has_far_edge, has_diagonal = top >= far_edge_moves_from, top < keys.end
-        # Strips are low enough for the two triangles not to overlap.
-        height = max(window - 1, 1) if has_far_edge and has_diagonal else bottom - top
-        for start in range(top, bottom, height):
-            stop = min(start + height, bottom)
-            tokens = queries.tokens_at(start, stop)
-            left = stop - window + 1 if has_far_edge else keys.position
-            right = start if has_diagonal else keys.end
+
+    # A row changes its shape at two positions: where the window loses the first key, and where the keys end.
+    far_edge_start = keys.position + window
+    cuts = {first, end}
+    cuts.update(cut for cut in (far_edge_start, keys.end) if first < cut < end)
+
+    for top, bottom in pairwise(sorted(cuts)):
+        has_far_edge = top >= far_edge_start
+        has_diagonal = top < keys.end
+        strip_height = bottom - top
+        if has_far_edge and has_diagonal:
+            strip_height = max(window - 1, 1)  # in a taller strip, the two triangles would overlap
+        for start in range(top, bottom, strip_height):
+            stop = min(start + strip_height, bottom)
+            strip = queries.tokens_at(start, stop)
+            # Every query of the strip sees the keys between these two positions.
+            full_start = stop - window + 1 if has_far_edge else keys.position
+            full_stop = start if has_diagonal else keys.end
             if has_diagonal:
-                yield Block(tokens, keys.tokens_at(start, stop), causal=True)
-            if left < right:
-                yield Block(tokens, keys.tokens_at(left, right), causal=False)
+                yield Block(strip, keys.tokens_at(start, stop), causal=True)
+            if full_start < full_stop:
+                yield Block(strip, keys.tokens_at(full_start, full_stop), causal=False)
             if has_far_edge and window > 1:
-                yield Block(tokens[::-1], keys.tokens_at(start - window + 1, left)[::-1], causal=True)
+                far_keys = keys.tokens_at(start - window + 1, full_start)
+                yield Block(strip[::-1], far_keys[::-1], causal=True)
+
+
+def _non_empty(blocks: Iterable[Block]) -> list[Block]:
+    return [block for block in blocks if block.queries and block.keys]

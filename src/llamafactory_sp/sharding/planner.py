@@ -1,4 +1,11 @@
-"""Choosing a plan for a forest: what is shared, what stays whole on a rank, and how a split tree is zigzagged."""
+"""Chooses the sharding plan of a micro-batch.
+
+The aim is that the slowest rank finishes as early as it can. For ordinary samples the only question is which of them
+stay whole, and placing.py answers it. For trees there are two candidates: an *unshared* plan, in which every path is a
+sample of its own, and a *shared* plan, which computes common starts once (see sharing.py). The cheaper one wins.
+
+Costs are in units of one token's pass through a layer without attention.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,20 +20,29 @@ from llamafactory_sp.sharding.plan import Chain, ShardingPlan, Strand
 from llamafactory_sp.sharding.sharing import BRANCH_COST, Subforest
 from llamafactory_sp.sharding.zigzag import chunk_length
 
+_STRAND_PADDING_COST = 2
+"""One more strand can pad each of a rank's two chunks by a token."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Planner:
+    """Makes the plans of one group, for one model."""
+
     size: int
+    """The number of ranks, P."""
     crossover: float
     """The sample length at which attention costs as much as the rest of a layer."""
     split_all: bool = False
+    """Whether to split even the samples that could stay whole."""
     shares_all: bool = False
-    """Even starts that are too short to pay."""
+    """Whether to share even the starts that are too short to repay a fork."""
 
     def cost(self, length: int) -> float:
+        """Return the cost of a sequence's first `length` tokens."""
         return length + length * length / self.crossover
 
     def rank_costs(self, plan: ShardingPlan) -> list[float]:
+        """Return what each rank's shard costs under a plan, with its padding."""
         costs = np.zeros(self.size)
         for chains, owner in plan.strands:
             if owner is None:
@@ -36,80 +52,132 @@ class Planner:
         return costs.tolist()
 
     def plan(self, lengths: Sequence[int], parents: Parents = ()) -> ShardingPlan:
-        """Of a forest's segments. A pure function, so the ranks of a group arrive at one plan without talking."""
+        """Assign the segments of a forest to ranks. It is deterministic, so every rank computes the same plan."""
         forest = Forest(lengths, parents)
         leaves = sorted(set(range(len(lengths))).difference(forest.parents))
-        # Sharing has to spare the slowest rank more than the merging that it adds. Bounds settle most cases.
-        cost_apart, kept = sum(self.cost(forest.ends[leaf]) for leaf in leaves), 1 - BRANCH_COST
-        cost_shared = sum(self.cost(end) - self.cost(end - own) for end, own in zip(forest.ends, lengths, strict=True))
-        if cost_shared >= kept * cost_apart and not self.shares_all:
-            return self._apart(forest, leaves)
-        shared = self._shared(forest, leaves, COST_TOLERANCE * cost_shared / self.size)
-        if self.shares_all or (highest := max(self.rank_costs(shared))) < kept * cost_apart / self.size:
-            return shared
-        apart = self._apart(forest, leaves)
-        return shared if highest < kept * max(self.rank_costs(apart)) else apart
-
-    def _apart(self, forest: Forest, leaves: list[int]) -> ShardingPlan:
-        chains = [Chain(tuple(forest.tokens[one] for one in forest.path(leaf)), forest.ends[leaf]) for leaf in leaves]
-        owners = self._owners([Work(chain.length, self.cost(chain.length)) for chain in chains])
-        return ShardingPlan(
-            self.size, tuple(Strand((chain,), owner) for chain, owner in zip(chains, owners, strict=True))
+        unshared_cost = sum(self.cost(forest.ends[leaf]) for leaf in leaves)
+        shared_cost = sum(
+            self.cost(end) - self.cost(end - length) for end, length in zip(forest.ends, lengths, strict=True)
         )
 
-    def _shared(self, forest: Forest, leaves: list[int], slack: float) -> ShardingPlan:
-        """`slack` is the cost by which ranks may differ."""
-        whole = Subforest(forest, leaves, shares_all=self.shares_all)
-        subtrees, leaves_of = whole.subtrees_to_place(self.size, self.cost), defaultdict[int | None, list[int]](list)
-        for top, owner in zip(subtrees, self._owners(list(subtrees.values())), strict=True):
-            leaves_of[owner] += whole.leaves_under(top)
+        # Sharing has to save the slowest rank more than the merging that it adds. The totals settle most cases, so
+        # that only one of the two plans is made.
+        break_even = 1 - BRANCH_COST
+        if shared_cost >= break_even * unshared_cost and not self.shares_all:
+            return self._unshared_plan(forest, leaves)
+
+        shared = self._shared_plan(forest, leaves, slack=COST_TOLERANCE * shared_cost / self.size)
+        if self.shares_all:
+            return shared
+        slowest_shared = max(self.rank_costs(shared))
+        if slowest_shared < break_even * unshared_cost / self.size:  # it beats even a perfectly balanced unshared plan
+            return shared
+
+        unshared = self._unshared_plan(forest, leaves)
+        if slowest_shared < break_even * max(self.rank_costs(unshared)):
+            return shared
+        return unshared
+
+    def _unshared_plan(self, forest: Forest, leaves: list[int]) -> ShardingPlan:
+        """Return the plan in which the path to each leaf is a sample of its own."""
+        chains = []
+        for leaf in leaves:
+            runs = tuple(forest.tokens[segment] for segment in forest.path(leaf))
+            chains.append(Chain(runs, forest.ends[leaf]))
+        owners = self._owners([Work(chain.length, self.cost(chain.length)) for chain in chains])
+        strands = tuple(Strand((chain,), owner) for chain, owner in zip(chains, owners, strict=True))
+        return ShardingPlan(self.size, strands)
+
+    def _shared_plan(self, forest: Forest, leaves: list[int], slack: float) -> ShardingPlan:
+        """Return the plan that computes common starts once. `slack` is the cost by which ranks may differ."""
+        all_trees = Subforest(forest, leaves, shares_all=self.shares_all)
+        subtrees = all_trees.subtrees_to_place(self.size, self.cost)
+        owners = self._owners(list(subtrees.values()))
+        leaves_by_owner: dict[int | None, list[int]] = defaultdict(list)
+        for top, owner in zip(subtrees, owners, strict=True):
+            leaves_by_owner[owner] += all_trees.leaves_under(top)
+
         strands = []
-        for owner, its_leaves in leaves_of.items():
-            chains = Subforest(forest, its_leaves, shares_all=self.shares_all).chains()
-            groups = self._pooled(chains, slack) if owner is None else ([chain] for chain in chains)
-            strands += [Strand(tuple(group), owner) for group in groups]
+        for owner, owned_leaves in leaves_by_owner.items():
+            # Subtrees that have come to the same owner share their starts again.
+            chains = Subforest(forest, owned_leaves, shares_all=self.shares_all).chains()
+            if owner is None:
+                strands += [Strand(tuple(group), None) for group in self._group_for_zigzag(chains, slack)]
+            else:
+                strands += [Strand((chain,), owner) for chain in chains]
         return ShardingPlan(self.size, tuple(strands))
 
     def _owners(self, samples: list[Work]) -> Owners:
-        if self.size == 1 or self.split_all:
-            return [0 if self.size == 1 else None] * len(samples)
+        if self.size == 1:
+            return [0] * len(samples)
+        if self.split_all:
+            return [None] * len(samples)
         return place(samples, self.size)
 
-    def _pooled(self, chains: list[Chain], slack: float) -> Iterator[list[Chain]]:
-        """Short branches are zigzagged together. Apart, each would be padded, and leave slivers on every rank.
+    def _group_for_zigzag(self, chains: list[Chain], slack: float) -> Iterator[list[Chain]]:
+        """Yield the groups of consecutive chains that are each zigzagged as one strand.
 
-        A chain that others attend to much stays alone, so that its keys lie on all ranks and all ring steps are busy.
+        Short branches go together, since alone each would be padded, and leave slivers on every rank. A chain that
+        others attend to much stays alone, so that its keys lie on all ranks and all ring steps are busy.
         """
-        attended, line = [0.0] * len(chains), list[int]()
+        cuts = {len(chains)}
+        incoming_costs = self._incoming_attention_costs(chains)
         for number, chain in enumerate(chains):
-            line[chain.depth :] = [number]
-            for ancestor, child in pairwise(line):
-                attended[ancestor] += 2 * chain.length * (chains[child].position - chains[ancestor].position)
-        cuts = {number for number, chain in enumerate(chains) if not chain.depth} | {len(chains)}
-        cuts |= {cut for at, pairs in enumerate(attended) if pairs / self.crossover > slack for cut in (at, at + 1)}
+            if chain.depth == 0:  # a new tree begins
+                cuts.add(number)
+            if incoming_costs[number] > slack:
+                cuts.update((number, number + 1))
         for start, stop in pairwise(sorted(cuts)):
-            yield from self._evened(chains[start:stop], slack)
+            yield from self._halve_until_even(chains[start:stop], slack)
 
-    def _evened(self, chains: list[Chain], slack: float) -> Iterator[list[Chain]]:
-        """Zigzag evens out a cost that rises steadily along the tokens. Chains whose cost does not are halved."""
-        # One more strand can pad each of a rank's two chunks by a token.
-        if len(chains) == 1 or (costs := self._zigzag_costs(chains)).max() - costs.mean() <= max(slack / 2, 2):
+    def _incoming_attention_costs(self, chains: list[Chain]) -> list[float]:
+        """Return, for each chain, what its descendants' attention to it costs."""
+        pair_counts = [0.0] * len(chains)
+        lineage: list[int] = []  # from a root down to the latest chain
+        for number, chain in enumerate(chains):
+            del lineage[chain.depth :]
+            lineage.append(number)
+            for ancestor, child in pairwise(lineage):
+                visible_keys = chains[child].position - chains[ancestor].position
+                pair_counts[ancestor] += chain.length * visible_keys
+        # In `cost`, a triangle of n x n / 2 pairs costs n x n / crossover.
+        return [2 * pairs / self.crossover for pairs in pair_counts]
+
+    def _halve_until_even(self, chains: list[Chain], slack: float) -> Iterator[list[Chain]]:
+        """Yield the chains as one group if zigzag loads the ranks evenly with them, and otherwise try each half.
+
+        Zigzag evens out a cost that rises steadily along the tokens. Across several chains it may not.
+        """
+        if len(chains) == 1 or self._is_even_in_zigzag(chains, slack):
             yield chains
             return
         ends = np.cumsum([chain.length for chain in chains])
-        middle = 1 + int(abs(ends[:-1] - ends[-1] / 2).argmin())
-        yield from self._evened(chains[:middle], slack)
-        yield from self._evened(chains[middle:], slack)
+        distances_to_middle = abs(ends[:-1] - ends[-1] / 2)
+        middle = 1 + int(distances_to_middle.argmin())
+        yield from self._halve_until_even(chains[:middle], slack)
+        yield from self._halve_until_even(chains[middle:], slack)
+
+    def _is_even_in_zigzag(self, chains: list[Chain], slack: float) -> bool:
+        costs = self._zigzag_costs(chains)
+        return costs.max() - costs.mean() <= max(slack / 2, _STRAND_PADDING_COST)
 
     def _chain_cost(self, chain: Chain) -> float:
         return self.cost(chain.position + chain.length) - self.cost(chain.position)
 
     def _zigzag_costs(self, chains: Sequence[Chain]) -> np.ndarray:
-        """Each rank's, padding included."""
-        starts = np.cumsum([0, *(chain.length for chain in chains)])
-        edges = np.arange(2 * self.size + 1) * chunk_length(int(starts[-1]), self.size)
-        inside = starts[:-1].searchsorted(edges, side="right") - 1
-        into, position = edges - starts[inside], np.array([chain.position for chain in chains])[inside]
-        before = np.cumsum([0, *map(self._chain_cost, chains)])[inside]
-        chunks = np.diff(before + into + into * (2 * position + into) / self.crossover)
-        return chunks[: self.size] + chunks[: self.size - 1 : -1]
+        """Return each rank's cost, with padding, if these chains are zigzagged as one strand."""
+        chain_starts = np.cumsum([0, *(chain.length for chain in chains)])
+        chain_positions = np.array([chain.position for chain in chains])
+        costs_before_chains = np.cumsum([0, *map(self._chain_cost, chains)])
+
+        # Find the chain in which each of the chunks' 2P + 1 edges lies, and from that the cost of all before the edge.
+        edges = np.arange(2 * self.size + 1) * chunk_length(int(chain_starts[-1]), self.size)
+        chain_at_edge = chain_starts[:-1].searchsorted(edges, side="right") - 1
+        offsets = edges - chain_starts[chain_at_edge]
+        attention_costs = offsets * (2 * chain_positions[chain_at_edge] + offsets) / self.crossover
+        costs_before_edges = costs_before_chains[chain_at_edge] + offsets + attention_costs
+
+        chunk_costs = np.diff(costs_before_edges)  # [2P]
+        early_costs = chunk_costs[: self.size]
+        late_costs = chunk_costs[self.size :][::-1]
+        return early_costs + late_costs

@@ -1,4 +1,11 @@
-"""Zigzag order: of 2P chunks, rank r holds chunks r and 2P-1-r, so that causal attention costs every rank the same."""
+"""Zigzag order, which makes causal attention cost every rank the same.
+
+A late token attends to more keys than an early one. So a sample is cut into 2P chunks for P ranks, and each rank holds
+one early chunk and one late chunk. With P = 4:
+
+    chunk   0  1  2  3  4  5  6  7
+    rank    0  1  2  3  3  2  1  0
+"""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -7,7 +14,7 @@ T = TypeVar("T")
 
 
 def chunk_length(length: int, size: int) -> int:
-    """The length of one chunk, once `length` is padded to a multiple of 2 x `size`."""
+    """Return the length of one chunk, once `length` is padded to a multiple of 2 x `size`."""
     return -(-length // (2 * size))
 
 
@@ -20,13 +27,14 @@ def zigzag_split(values: Sequence[T], size: int, pad_value: T) -> list[list[T]]:
     if size < 1:
         raise ValueError(f"size must be at least 1, not {size}.")
     chunk = chunk_length(len(values), size)
-    padded = [values[i] if i < len(values) else pad_value for i in range(2 * size * chunk)]
+    padded = [values[index] for index in range(len(values))]
+    padded += [pad_value] * (2 * size * chunk - len(values))
     chunks = [padded[number * chunk : (number + 1) * chunk] for number in range(2 * size)]
     return [chunks[rank] + chunks[-1 - rank] for rank in range(size)]
 
 
 def zigzag_merge(shards: Sequence[Sequence[T]], length: int) -> list[T]:
-    """The inverse of `zigzag_split`: the `length` original values in their order, without the padding.
+    """Undo `zigzag_split`: return the `length` original values in their order, without the padding.
 
     >>> zigzag_merge([[1, 2, 7, 0], [3, 4, 5, 6]], 7)
     [1, 2, 3, 4, 5, 6, 7]

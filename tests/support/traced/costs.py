@@ -122,7 +122,7 @@ def triton_arithmetic(name, arguments, values_of):
         lengths = (values_of(arguments[bounds]).diff().tolist() for bounds in ("cu_seqlens_q", "cu_seqlens_k"))
         blocks = zip(*lengths, strict=True)
         pairs = sum(_pairs(*block, arguments["ahead"] == 0, arguments["behind"] + 1) for block in blocks)
-        return kind, 2 * products * pairs * arguments["num_heads"] * arguments["width"]
+        return kind, 2 * products * pairs * arguments["num_heads"] * arguments["head_dim"]
     return "memory", 0
 
 

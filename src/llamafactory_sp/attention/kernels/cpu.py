@@ -18,28 +18,31 @@ class CpuFlashKernel(Kernel):
 
     @pads_forward
     def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:
-        results = [
-            torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        results = []
+        for queries, keys in blocks.slices():
+            result = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 *_block_inputs(inputs, queries, keys), is_causal=blocks.causal, scale=softmax.scale
             )
-            for queries, keys in blocks.slices()
-        ]
-        return AttentionResult(*map(_join, zip(*results, strict=True)))
+            results.append(result)
+        outputs, lses = zip(*results, strict=True)
+        return AttentionResult(_join(outputs), _join(lses))
 
     @pads_backward
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, blocks: BlockBatch, softmax: Softmax) -> Qkv:
-        results = [
-            torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        grads = []
+        for queries, keys in blocks.slices():
+            block_grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 _heads_first(dout[queries]),
                 *_block_inputs(inputs, queries, keys),
-                *(_heads_first(tensor[queries]) for tensor in merged),
+                _heads_first(merged.output[queries]),
+                _heads_first(merged.lse[queries]),
                 dropout_p=0.0,
                 is_causal=blocks.causal,
                 scale=softmax.scale,
             )
-            for queries, keys in blocks.slices()
-        ]
-        return Qkv(*map(_join, zip(*results, strict=True)))
+            grads.append(block_grads)
+        query_grads, key_grads, value_grads = zip(*grads, strict=True)
+        return Qkv(_join(query_grads), _join(key_grads), _join(value_grads))
 
 
 def _block_inputs(inputs: Qkv, queries: slice, keys: slice) -> Qkv:

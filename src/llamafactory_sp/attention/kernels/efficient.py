@@ -1,4 +1,4 @@
-"""Torch's memory-efficient attention. It is slower than flash attention, but takes heads of any width, and float32."""
+"""Torch's memory-efficient attention. It is slower than flash attention, but takes any head_dim, and float32."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from llamafactory_sp.attention.block_batch import BlockBatch
 from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpec, Kernel, Qkv, Softmax
 
-_OLDEST_CARDS = {torch.bfloat16: (8, 0), torch.float16: (7, 0), torch.float32: (7, 0)}
+_MIN_CAPABILITY = {torch.bfloat16: (8, 0), torch.float16: (7, 0), torch.float32: (7, 0)}
 _NO_MASK = 0
 _CAUSAL_MASK = 1
 _LSE_ALIGNMENT = 32  # the log-sum-exp is [blocks, H, longest block], and its rows are padded to a multiple of this
@@ -17,9 +17,9 @@ class EfficientKernel(Kernel):
     max_grid_per_token = 2  # the backward pass takes a float32 workspace of the longest block's size for each block
 
     def fits(self, heads: HeadSpec) -> bool:
-        if heads.dtype not in _OLDEST_CARDS or heads.has_softcap:
+        if heads.dtype not in _MIN_CAPABILITY or heads.has_softcap:
             return False
-        return heads.are_aligned and heads.capability >= _OLDEST_CARDS[heads.dtype]
+        return heads.are_aligned and heads.capability >= _MIN_CAPABILITY[heads.dtype]
 
     def padded_dims(self, key_dim: int, value_dim: int) -> tuple[int, int]:
         return key_dim, value_dim
@@ -34,7 +34,7 @@ class EfficientKernel(Kernel):
             compute_log_sumexp=True,
             scale=softmax.scale,
         )
-        block, offset = blocks.queries.places
+        block, offset = blocks.queries.blocks_and_offsets
         return AttentionResult(output[0], padded_lse[block, :, offset])
 
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, blocks: BlockBatch, softmax: Softmax) -> Qkv:
@@ -63,12 +63,13 @@ def _batched(inputs: Qkv) -> Qkv:
     return Qkv(*(_repeated(tensor, num_heads)[None] for tensor in inputs))
 
 
-def _repeated(heads: Tensor, count: int) -> Tensor:
-    repeats = count // heads.shape[1]
+def _repeated(heads: Tensor, num_heads: int) -> Tensor:
+    repeats = num_heads // heads.shape[1]
     return heads[:, :, None].expand(-1, -1, repeats, -1).flatten(1, 2).contiguous()  # [T, K, D] -> [T, H, D]
 
 
 def _sum_repeats(grad: Tensor, num_kv_heads: int) -> Tensor:
+    """Return the gradient of the KV heads, from that of their copies."""
     if grad.shape[1] == num_kv_heads:
         return grad
     return grad.unflatten(1, (num_kv_heads, -1)).sum(2)  # [T, H, D] -> [T, K, D]
@@ -78,7 +79,7 @@ def _padded_lse(lse: Tensor, blocks: BlockBatch) -> Tensor:
     """Lay the log-sum-exp out as the forward pass does. Infinity gives the rows of padding no weight."""
     row_length = -(-blocks.queries.max_seqlen // _LSE_ALIGNMENT) * _LSE_ALIGNMENT
     padded = lse.new_full((len(blocks), lse.shape[1], row_length), torch.inf)
-    block, offset = blocks.queries.places
+    block, offset = blocks.queries.blocks_and_offsets
     padded[block, :, offset] = lse
     return padded
 

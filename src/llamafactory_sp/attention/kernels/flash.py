@@ -12,10 +12,13 @@ from llamafactory_sp.attention.block_batch import BlockBatch
 from llamafactory_sp.attention.kernels.interface import LATENT_DIMS, AttentionResult, HeadSpec, Kernel, Qkv, Softmax
 from llamafactory_sp.attention.kernels.padding import pads_backward, pads_forward
 
-Settings = dict[str, Tensor | float | None]
+Arguments = dict[str, Tensor | float | None]
+"""Keyword arguments of a library's function."""
 
 
 class _FlashKernel(Kernel):
+    """What the four share. Each gives and takes its log-sum-exp as [H, T], which is the transpose of ours."""
+
     has_window = True
 
     def fits(self, heads: HeadSpec) -> bool:
@@ -31,53 +34,76 @@ class TorchFlashKernel(_FlashKernel):
     @pads_forward
     def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:
         output, lse, *_ = torch.ops.aten._flash_attention_forward(
-            *inputs, *_lengths(blocks).values(), 0.0, blocks.causal, False, scale=softmax.scale, **_window(blocks, None)
+            *inputs,
+            *_lengths(blocks).values(),
+            0.0,  # dropout_p
+            blocks.causal,
+            False,  # return_debug_mask
+            scale=softmax.scale,
+            **_window(blocks, no_window=None),
         )
         return AttentionResult(output, lse.T)
 
     @pads_backward
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, blocks: BlockBatch, softmax: Softmax) -> Qkv:
         # The generator state matters to dropout alone, but the operator wants the tensors.
-        generator_state = dout.new_empty(2, dtype=torch.uint64), dout.new_empty((), dtype=torch.uint64)
+        rng_state = dout.new_empty(2, dtype=torch.uint64)
+        unused = dout.new_empty((), dtype=torch.uint64)
         grads = torch.ops.aten._flash_attention_backward(
-            *(dout, *inputs, *_heads_first(merged), *_lengths(blocks).values(), 0.0, blocks.causal, *generator_state),
+            dout,
+            *inputs,
+            merged.output,
+            _heads_first(merged.lse),
+            *_lengths(blocks).values(),
+            0.0,  # dropout_p
+            blocks.causal,
+            rng_state,
+            unused,
             scale=softmax.scale,
-            **_window(blocks, None),
+            **_window(blocks, no_window=None),
         )
         return Qkv(*grads)
 
 
 class FlashAttention2Kernel(_FlashKernel):
     name = "FlashAttention 2"
-    option, package = "fa2", "flash-attn"
+    option = "fa2"
+    package = "flash-attn"
     serves_library_ring = True
 
     @pads_forward
     def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:
-        output, lse, *_ = import_module("flash_attn.flash_attn_interface")._flash_attn_varlen_forward(
-            *inputs, causal=blocks.causal, dropout_p=0.0, **_settings(blocks, softmax)
+        library = import_module("flash_attn.flash_attn_interface")
+        output, lse, *_ = library._flash_attn_varlen_forward(
+            *inputs, causal=blocks.causal, dropout_p=0.0, **_common_arguments(blocks, softmax)
         )
         return AttentionResult(output, lse.T)
 
     @pads_backward
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, blocks: BlockBatch, softmax: Softmax) -> Qkv:
+        library = import_module("flash_attn.flash_attn_interface")
         grads = Qkv(*map(torch.empty_like, inputs))
-        import_module("flash_attn.flash_attn_interface")._flash_attn_varlen_backward(
-            *(dout, *inputs, *_heads_first(merged), *grads),
+        library._flash_attn_varlen_backward(
+            dout,
+            *inputs,
+            merged.output,
+            _heads_first(merged.lse),
+            *grads,
             causal=blocks.causal,
             dropout_p=0.0,
             alibi_slopes=None,
             deterministic=torch.are_deterministic_algorithms_enabled(),
-            **_settings(blocks, softmax),
+            **_common_arguments(blocks, softmax),
         )
         return grads
 
 
 class FlashAttention3Kernel(_FlashKernel):
-    """Through its torch operators, whose arguments have stayed as they are while its Python functions changed."""
+    """Calls the package's torch operators, whose arguments have stayed as they are while its functions changed."""
 
     name = "FlashAttention 3"
-    option, package = "fa3", "flash-attn-3"
+    option = "fa3"
+    package = "flash-attn-3"
     takes_latent_dims = True
 
     def fits(self, heads: HeadSpec) -> bool:
@@ -85,9 +111,9 @@ class FlashAttention3Kernel(_FlashKernel):
 
     @pads_forward
     def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:
-        import_module("flash_attn_3._C")
+        import_module("flash_attn_3._C")  # which registers the operators
         output, lse, *_ = torch.ops.flash_attn_3.fwd(
-            *inputs, is_causal=blocks.causal, num_splits=1, **_settings(blocks, softmax)
+            *inputs, is_causal=blocks.causal, num_splits=1, **_common_arguments(blocks, softmax)
         )
         return AttentionResult(output, lse.T)
 
@@ -95,49 +121,61 @@ class FlashAttention3Kernel(_FlashKernel):
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, blocks: BlockBatch, softmax: Softmax) -> Qkv:
         grads = Qkv(*map(torch.empty_like, inputs))
         torch.ops.flash_attn_3.bwd(
-            *(dout, *inputs, *_heads_first(merged), *grads),
+            dout,
+            *inputs,
+            merged.output,
+            _heads_first(merged.lse),
+            *grads,
             is_causal=blocks.causal,
             deterministic=torch.are_deterministic_algorithms_enabled(),
-            **_settings(blocks, softmax),
+            **_common_arguments(blocks, softmax),
         )
         return grads
 
 
 class FlashAttention4Kernel(_FlashKernel):
     name = "FlashAttention 4"
-    option, package = "fa4", "flash-attn-4"
+    option = "fa4"
+    package = "flash-attn-4"
     takes_latent_dims = True
 
     def fits(self, heads: HeadSpec) -> bool:
+        if not super().fits(heads):
+            return False
         generation = heads.capability[0]
-        widths = self.padded_dims(heads.head_dim, heads.value_dim)
-        has_blackwell_width = heads.max_dim <= 128 or widths in ((256, 256), LATENT_DIMS)
-        return super().fits(heads) and (generation == 9 or (generation in (10, 11) and has_blackwell_width))
+        if generation in (10, 11):  # Blackwell
+            dims = self.padded_dims(heads.head_dim, heads.value_dim)
+            return heads.max_dim <= 128 or dims in ((256, 256), LATENT_DIMS)
+        return generation == 9  # Hopper
 
     @pads_forward
     def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:
-        output, lse, *_ = import_module("flash_attn.cute.interface")._flash_attn_fwd(
-            *inputs, causal=blocks.causal, return_lse=True, **_settings(blocks, softmax, no_window=None)
+        library = import_module("flash_attn.cute.interface")
+        output, lse, *_ = library._flash_attn_fwd(
+            *inputs, causal=blocks.causal, return_lse=True, **_common_arguments(blocks, softmax, no_window=None)
         )
         return AttentionResult(output, lse.T)
 
     @pads_backward
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, blocks: BlockBatch, softmax: Softmax) -> Qkv:
-        output, lse = _heads_first(merged)
-        grads = import_module("flash_attn.cute.interface")._flash_attn_bwd(
-            *(*inputs, output, dout, lse),
+        library = import_module("flash_attn.cute.interface")
+        grads = library._flash_attn_bwd(
+            *inputs,
+            merged.output,
+            dout,
+            _heads_first(merged.lse),
             causal=blocks.causal,
             deterministic=torch.are_deterministic_algorithms_enabled(),
-            **_settings(blocks, softmax, no_window=None),
+            **_common_arguments(blocks, softmax, no_window=None),
         )
         return Qkv(*grads)
 
 
-def _heads_first(merged: AttentionResult) -> tuple[Tensor, Tensor]:
-    return merged.output, merged.lse.T.contiguous()  # [T, H] -> [H, T]
+def _heads_first(lse: Tensor) -> Tensor:
+    return lse.T.contiguous()  # [T, H] -> [H, T]
 
 
-def _lengths(blocks: BlockBatch) -> Settings:
+def _lengths(blocks: BlockBatch) -> Arguments:
     return {
         "cu_seqlens_q": blocks.queries.cu_seqlens,
         "cu_seqlens_k": blocks.keys.cu_seqlens,
@@ -146,12 +184,14 @@ def _lengths(blocks: BlockBatch) -> Settings:
     }
 
 
-def _window(blocks: BlockBatch, no_window: int | None) -> Settings:
-    left, right = (blocks.window - 1, 0) if blocks.window else (no_window, no_window)
-    return {"window_size_left": left, "window_size_right": right}
+def _window(blocks: BlockBatch, no_window: int | None) -> Arguments:
+    """Return the window's arguments. `no_window` is the value by which the library means that there is none."""
+    if not blocks.window:
+        return {"window_size_left": no_window, "window_size_right": no_window}
+    return {"window_size_left": blocks.window - 1, "window_size_right": 0}
 
 
-def _settings(blocks: BlockBatch, softmax: Softmax, no_window: int | None = -1) -> Settings:
-    """What the three packages name alike."""
-    scores: Settings = {"softmax_scale": softmax.scale, "softcap": softmax.softcap or 0.0}
+def _common_arguments(blocks: BlockBatch, softmax: Softmax, no_window: int | None = -1) -> Arguments:
+    """Return the arguments that FlashAttention 2, 3 and 4 name alike."""
+    scores: Arguments = {"softmax_scale": softmax.scale, "softcap": softmax.softcap or 0.0}
     return _lengths(blocks) | _window(blocks, no_window) | scores

@@ -1,4 +1,8 @@
-"""What every kernel takes and returns. T counts tokens, H query heads and K KV heads (GQA), and D is head_dim."""
+"""What every kernel takes and returns.
+
+In shapes, T counts the tokens at hand, which are a shard's or one call's and never a whole split sample's. H counts
+query heads, K counts KV heads (GQA), and D is head_dim.
+"""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -24,23 +28,25 @@ class Qkv(NamedTuple):
 
 
 class AttentionResult(NamedTuple):
+    """Attention over some keys, with what it takes to merge that with attention over others."""
+
     output: Tensor  # [T, H, D]
-    lse: Tensor  # [T, H], the log-sum-exp of each token's scores, in float32 or wider
+    lse: Tensor  # [T, H], the log-sum-exp of each token's scores, in at least float32
 
 
 class Softmax(NamedTuple):
-    """From a query's product with a key to their score."""
+    """Says how a query's product with a key becomes their score: it is scaled, and may then be capped by a tanh."""
 
     scale: float
     softcap: float | None = None
 
 
 LATENT_DIMS = (192, 128)
-"""The widths of DeepSeek's keys and values, for which the newer kernels have code of their own."""
+"""The head_dim of DeepSeek's keys and of its values, for which the newer kernels have code of their own."""
 
 
 class HeadShape(NamedTuple):
-    """The heads of one attention layer. Queries are as wide as keys, and the output as wide as values."""
+    """The heads of one attention layer. Queries have the dimension of the keys, and the output that of the values."""
 
     num_heads: int
     num_kv_heads: int
@@ -53,7 +59,7 @@ class HeadShape(NamedTuple):
 
 
 class HeadSpec(NamedTuple):
-    """What decides whether a kernel can serve a layer."""
+    """A layer's heads, with all else that decides whether a kernel can serve the layer."""
 
     device: torch.device
     dtype: torch.dtype
@@ -62,7 +68,7 @@ class HeadSpec(NamedTuple):
     head_dim: int
     has_softcap: bool = False
     other_value_dim: int | None = None
-    """The width of the values, where it is not `head_dim`."""
+    """The dimension of the values, where it is not `head_dim`."""
 
     @classmethod
     def of(cls, shape: HeadShape, device: torch.device, dtype: torch.dtype, *, has_softcap: bool = False) -> "HeadSpec":
@@ -83,10 +89,14 @@ class HeadSpec(NamedTuple):
 
     @property
     def capability(self) -> tuple[int, int]:
-        return torch.cuda.get_device_capability(self.device) if self.device.type == "cuda" else (0, 0)
+        """The GPU's compute capability, such as (9, 0) for an H100. It is (0, 0) on any other device."""
+        if self.device.type != "cuda":
+            return (0, 0)
+        return torch.cuda.get_device_capability(self.device)
 
     @property
     def are_aligned(self) -> bool:
+        """Whether the heads' dimensions are multiples of 8, as every fused CUDA kernel requires."""
         return self.head_dim % 8 == 0 and self.value_dim % 8 == 0
 
     @property
@@ -95,52 +105,67 @@ class HeadSpec(NamedTuple):
 
 
 class Kernel(ABC):
-    """Tensors arrive as the tokens that `blocks.queries` and `blocks.keys` took from their shards."""
+    """Computes attention for a batch of blocks.
+
+    Its tensors hold only the tokens that `blocks.queries` and `blocks.keys` took from their shards, end to end.
+    """
 
     name: str
+    """What the log calls it."""
     option: str | None = None
     """The value of `flash_attn` that asks for it."""
     package: str | None = None
-    """What must be installed besides torch."""
+    """The package that must be installed besides torch."""
     has_window = False
+    """Whether it takes blocks with a sliding window."""
     is_varlen = True
-    """Whether it takes any blocks, several in a call."""
+    """Whether it takes blocks of every size, and several in a call."""
     min_length = 1
+    """The fewest queries and keys of a block that it takes."""
     max_grid_per_token = 16
     """A call's grid is its longest block times its count of blocks. This bounds that, for each token of the call."""
     takes_latent_dims = False
+    """Whether it takes keys and values of `LATENT_DIMS` without padding."""
     serves_library_ring = False
     """Whether ring-flash-attn calls this kernel too."""
 
     @abstractmethod
-    def fits(self, heads: HeadSpec) -> bool: ...
+    def fits(self, heads: HeadSpec) -> bool:
+        """Return whether it supports this device, dtype and shape of heads."""
 
     def check_version(self) -> None:  # noqa: B027 (most have nothing to check)
-        """Raises if the library has faults that the self-check's small blocks would not show."""
+        """Raise if the library has faults that the self-check's small blocks would not show."""
 
     def padded_dims(self, key_dim: int, value_dim: int) -> tuple[int, int]:
-        """Return the widths at which it computes keys and values of these widths."""
+        """Return the dimensions to which keys and values must be padded for this kernel."""
         if self.takes_latent_dims and (key_dim, value_dim) == LATENT_DIMS:
             return LATENT_DIMS
-        widest = max(key_dim, value_dim)
-        return widest, widest
+        max_dim = max(key_dim, value_dim)
+        return max_dim, max_dim
 
     def corner_of(self, block: Block, repeats: int = 1) -> tuple[int, int] | None:
         """Return how many of the first queries and keys it takes, if any. A layer runs the block `repeats` times."""
         return len(block.queries), len(block.keys)
 
     @abstractmethod
-    def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult: ...
+    def forward(self, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:
+        """Return the result of each block's queries over that block's keys."""
 
     @abstractmethod
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, blocks: BlockBatch, softmax: Softmax) -> Qkv:
-        """These blocks' share of the gradients. `dout` is the output's, and `merged` the result over all keys."""
+        """Return these blocks' share of the gradients.
+
+        `merged` is the queries' result over all keys, not only those of these blocks. `dout` is its output's gradient.
+        """
 
 
 def matmul_dtype(device: torch.device, otherwise: torch.dtype) -> torch.dtype:
-    """Autocast's, while it is on."""
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else otherwise
+    """Return the dtype of matrix products: autocast's while that is on, and else `otherwise`."""
+    if torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return otherwise
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which to add up values of `dtype`: float32, or float64 for float64."""
     return torch.promote_types(dtype, torch.float32)

@@ -1,4 +1,7 @@
-"""Padding for kernels that need keys and values of one width. It lasts for one call, so no transfer carries it."""
+"""Pads keys or values with zeros, for kernels that need both to have the same head_dim.
+
+The padding lasts for one call, so no transfer carries it.
+"""
 
 from collections.abc import Callable
 from functools import wraps
@@ -16,7 +19,7 @@ Backward = Callable[[K, Tensor, Qkv, AttentionResult, BlockBatch, Softmax], Qkv]
 
 
 def pads_forward(forward: Forward[K]) -> Forward[K]:
-    """Decorate a kernel's `forward`, so that it only meets the widths that `Kernel.padded_dims` gives."""
+    """Decorate a kernel's `forward`, so that it only meets the dimensions that `Kernel.padded_dims` gives."""
 
     @wraps(forward)
     def call(kernel: K, inputs: Qkv, blocks: BlockBatch, softmax: Softmax) -> AttentionResult:
@@ -47,10 +50,10 @@ def _padded_inputs(kernel: Kernel, inputs: Qkv) -> Qkv:
     return Qkv(_padded(inputs.query, key_dim), _padded(inputs.key, key_dim), _padded(inputs.value, value_dim))
 
 
-def _padded(heads: Tensor, width: int) -> Tensor:
-    if heads.shape[-1] == width:
+def _padded(heads: Tensor, dim: int) -> Tensor:
+    if heads.shape[-1] == dim:
         return heads
-    return functional.pad(heads, (0, width - heads.shape[-1]))
+    return functional.pad(heads, (0, dim - heads.shape[-1]))
 
 
 def _trimmed(heads: Tensor, like: Tensor) -> Tensor:

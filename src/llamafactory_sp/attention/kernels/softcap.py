@@ -12,10 +12,12 @@ from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpe
 from llamafactory_sp.attention.kernels.padding import pads_backward, pads_forward
 
 PROGRAMS = "llamafactory_sp.attention.kernels.softcap_programs"  # imported on first use, as it needs Triton
-_UNLIMITED = 2**30
+_UNLIMITED = 2**30  # a distance that hides no key, and still cannot overflow 32 bits
 
 
 class Tiling(NamedTuple):
+    """How a program is launched: the queries and keys of a tile, and Triton's `num_warps` and `num_stages`."""
+
     queries: int
     keys: int
     warps: int
@@ -23,15 +25,17 @@ class Tiling(NamedTuple):
 
 
 class Tilings(NamedTuple):
+    """The tiling of each of the three programs."""
+
     forward: Tiling
     query_gradient: Tiling
     key_gradients: Tiling
 
 
-def tilings_for(capability: tuple[int, int], width: int) -> Tilings:
+def tilings_for(capability: tuple[int, int], head_dim: int) -> Tilings:
     """Return tiles that fit the card's shared memory and registers. They were compiled for each card, but not timed."""
     generation = capability[0]
-    if width <= 128:
+    if head_dim <= 128:
         if generation in (9, 10):
             return Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2), Tiling(32, 128, 8, 2))
         return Tilings(Tiling(128, 32, 8, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 8, 2))
@@ -58,7 +62,7 @@ class SoftcapKernel(Kernel):
         tiling = _tilings(inputs).forward
         grid = (_tile_count(blocks.queries.max_seqlen, tiling.queries), query.shape[1], len(blocks))
         import_module(PROGRAMS).softcap_attention_forward[grid](
-            query, key, value, output, lse, **_settings(inputs, blocks, softmax, tiling)
+            query, key, value, output, lse, **_common_arguments(inputs, blocks, softmax, tiling)
         )
         return AttentionResult(output, lse)
 
@@ -81,8 +85,9 @@ class SoftcapKernel(Kernel):
             dout,
             expected_grad,
             grads.query,
-            **_settings(inputs, blocks, softmax, tiling),
+            **_common_arguments(inputs, blocks, softmax, tiling),
         )
+
         tiling = tilings.key_gradients
         grid = (_tile_count(blocks.keys.max_seqlen, tiling.keys), key.shape[1], len(blocks))
         programs.softcap_attention_key_gradients[grid](
@@ -94,7 +99,7 @@ class SoftcapKernel(Kernel):
             expected_grad,
             grads.key,
             grads.value,
-            **_settings(inputs, blocks, softmax, tiling),
+            **_common_arguments(inputs, blocks, softmax, tiling),
         )
         return grads
 
@@ -108,10 +113,11 @@ def _tile_count(tokens: int, tile: int) -> int:
     return -(-tokens // tile)
 
 
-def _settings(inputs: Qkv, blocks: BlockBatch, softmax: Softmax, tiling: Tiling) -> dict[str, object]:
+def _common_arguments(inputs: Qkv, blocks: BlockBatch, softmax: Softmax, tiling: Tiling) -> dict[str, object]:
     """Return the arguments that all three programs share. A query sees the keys from `behind` it to `ahead` of it."""
     assert softmax.softcap
     shape = inputs.head_shape
+    next_power_of_two = 1 << (shape.key_dim - 1).bit_length()
     return {
         "cu_seqlens_q": blocks.queries.cu_seqlens,
         "cu_seqlens_k": blocks.keys.cu_seqlens,
@@ -121,8 +127,8 @@ def _settings(inputs: Qkv, blocks: BlockBatch, softmax: Softmax, tiling: Tiling)
         "softcap": float(softmax.softcap),
         "num_heads": shape.num_heads,
         "num_kv_heads": shape.num_kv_heads,
-        "width": shape.key_dim,
-        "tile_width": max(1 << (shape.key_dim - 1).bit_length(), 16),
+        "head_dim": shape.key_dim,
+        "tile_dim": max(next_power_of_two, 16),  # as Triton's products require
         "tile_queries": tiling.queries,
         "tile_keys": tiling.keys,
         "num_warps": tiling.warps,

@@ -18,29 +18,33 @@ class ConvolutionInputs(NamedTuple):
 
 
 ConvolutionKernel = Callable[[ConvolutionInputs, Runs, bool], Tensor]
-"""Gives a new, contiguous [T, C]. The last argument says whether SiLU follows."""
+"""Returns a new, contiguous [T, C]. The last argument says whether SiLU follows."""
 
 
 def plain_convolution(inputs: ConvolutionInputs, runs: Runs, silu: bool) -> Tensor:
-    """A sum of shifted tokens needs no transposed copy, and has none of conv1d's 32-bit indices."""
+    """Convolve as a sum of shifted tokens, which needs no transposed copy, and none of conv1d's 32-bit indices."""
     tokens, filters, bias, halo = inputs
-    *earlier, own = filters.to(accumulator_dtype(tokens.dtype)).T.contiguous()
-    reach = len(earlier)
-    places = runs.spaced(reach)
+    *earlier_taps, own_tap = filters.to(accumulator_dtype(tokens.dtype)).T.contiguous()
+    reach = len(earlier_taps)
+
+    # A gap before each run holds its halo, so that no shift reaches into the run before.
+    spacing = runs.spaced(reach)
     spaced = tokens.new_zeros((len(tokens) + reach * len(runs.lengths), tokens.shape[1]))
-    spaced[reach:].index_put_((places.tokens,), tokens)
+    spaced[reach:].index_put_((spacing.tokens,), tokens)
     if halo is not None:
-        spaced.index_put_((places.gaps,), halo)
-    total = spaced[reach:] * own
-    for shift, tap in enumerate(earlier):
+        spaced.index_put_((spacing.gaps,), halo)
+
+    total = spaced[reach:] * own_tap
+    for shift, tap in enumerate(earlier_taps):
         total.addcmul_(spaced[shift : shift + len(total)], tap)
     if bias is not None:
         total.add_(bias)
-    output = total.to(tokens.dtype).index_select(0, places.tokens)
+    output = total.to(tokens.dtype).index_select(0, spacing.tokens)
     return functional.silu(output) if silu else output
 
 
 def fla_convolution(inputs: ConvolutionInputs, runs: Runs, silu: bool) -> Tensor:
+    """Convolve with the kernel of flash-linear-attention."""
     from fla.modules.causal_conv1d import causal_conv1d
 
     # Its state holds W tokens for each channel, of which the oldest is never read.

@@ -1,6 +1,10 @@
 """Kernels of the gated delta rule. With unit queries and keys, each token does this to a head's state:
 
-S = decay S;  S += write k (v - k S);  output = q S / sqrt(K)
+    S = decay * S
+    S = S + write * outer(k, v - k @ S)
+    output = q @ S / sqrt(K)
+
+The literature calls `write` beta, and the logarithm of `decay` g.
 """
 
 from collections.abc import Callable
@@ -23,19 +27,21 @@ class DeltaInputs(NamedTuple):
     key: Tensor  # [T, G, K]
     value: Tensor  # [T, H, V]
     write: Tensor  # [T, H]
-    log_decay: Tensor  # [T, H], in float32 or wider
+    log_decay: Tensor  # [T, H], in at least float32
 
 
 DeltaKernel = Callable[[DeltaInputs, Runs, Tensor | None], tuple[Tensor, ...]]
-"""Gives the output [T, H, V]. If it is given each run's first state [runs, H, K, V], then their last states too."""
+"""Returns the output [T, H, V]. Given each run's first state [runs, H, K, V], it returns their last states too."""
 
 
 def plain_delta_rule(inputs: DeltaInputs, runs: Runs, initial: Tensor | None) -> tuple[Tensor, ...]:
+    """Run the delta rule in plain torch."""
     tensors = inputs if initial is None else (*inputs, initial)
     return in_bounded_memory(partial(_by_tiles, runs.tiles), tensors, inputs.key, inputs.value)
 
 
 def fla_delta_rule(inputs: DeltaInputs, runs: Runs, initial: Tensor | None) -> tuple[Tensor, ...]:
+    """Run the delta rule with the kernel of flash-linear-attention."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     query, key, value, write, log_decay = (tensor[None] for tensor in inputs)
@@ -52,29 +58,56 @@ def fla_delta_rule(inputs: DeltaInputs, runs: Runs, initial: Tensor | None) -> t
         cu_seqlens_cpu=runs.host_offsets,
         chunk_indices=runs.fla_tiles,
     )
-    return (output.squeeze(0),) if initial is None else (output.squeeze(0), final)
+    output = output.squeeze(0)
+    return (output,) if initial is None else (output, final)
 
 
-def _by_tiles(tiles: Tiles, *tensors: Tensor) -> tuple[Tensor, ...]:
-    dtype, initial = tensors[2].dtype, tensors[5] if len(tensors) > 5 else None
-    query, key, value, write, log_decay = (tiles.cut(one).to(accumulator_dtype(dtype)) for one in tensors[:5])
-    width, sharing = key.shape[-1], value.shape[2] // key.shape[2]
-    decay, between = Decay.of(log_decay), decay_between(log_decay)
-    query, key = (_unit(one).repeat_interleave(sharing, 2) for one in (query, key))
-    query, key, value, write, since_start, until_end = (
-        one.transpose(1, 2) for one in (query, key, value, write[..., None], *decay)
-    )  # [tiles, H, L, ...]
-    # What a token writes depends on what the tile's earlier ones wrote. Solved, it is `own - erased S`.
+def _by_tiles(
+    tiles: Tiles,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    write: Tensor,
+    log_decay: Tensor,
+    initial: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """Compute all tiles side by side with matrix products, and chain only their states."""
+    dtype = value.dtype
+    query, key, value, write, log_decay = (
+        tiles.cut(tensor).to(accumulator_dtype(dtype)) for tensor in (query, key, value, write, log_decay)
+    )
+    key_dim = key.shape[-1]
+    heads_per_group = value.shape[2] // key.shape[2]
+    decay = Decay.of(log_decay)
+    between = decay_between(log_decay)  # [tiles, H, L, L]
+
+    # From here on, the heads come before the tokens: [tiles, H, L, ...].
+    query = _normalized(query).repeat_interleave(heads_per_group, 2).transpose(1, 2)
+    key = _normalized(key).repeat_interleave(heads_per_group, 2).transpose(1, 2)
+    value = value.transpose(1, 2)
+    write = write[..., None].transpose(1, 2)
+    since_start = decay.since_start.transpose(1, 2)
+    until_end = decay.until_end.transpose(1, 2)
+
+    # What a token writes depends on what the tile's earlier tokens wrote, which is a triangular system. Its solution
+    # is `written - erased @ S`, where S is the state before the tile.
     system = key @ key.mT * (between * write)
     solve = partial(torch.linalg.solve_triangular, system, upper=False, unitriangular=True)
-    own, erased = solve(value * write), solve(key * (write * since_start))
-    lasting = (key * until_end).mT
-    identity = torch.eye(width, dtype=key.dtype, device=key.device)
-    before, final = states_around(Summary(decay.whole * identity - lasting @ erased, lasting @ own), tiles, initial)
-    output = (query @ before * since_start + (query @ key.mT * between) @ (own - erased @ before)) * width**-0.5
+    written = solve(value * write)  # [tiles, H, L, V]
+    erased = solve(key * (write * since_start))  # [tiles, H, L, K]
+
+    decayed_keys = (key * until_end).mT  # [tiles, H, K, L]
+    identity = torch.eye(key_dim, dtype=key.dtype, device=key.device)
+    summary = Summary(transition=decay.whole * identity - decayed_keys @ erased, offset=decayed_keys @ written)
+    before, final = states_around(summary, tiles, initial)
+    del summary
+
+    # A token reads the state before its tile, and what the tile's tokens up to itself wrote.
+    output = query @ before * since_start + (query @ key.mT * between) @ (written - erased @ before)
+    output = output * key_dim**-0.5
     output = tiles.join(output.transpose(1, 2)).to(dtype)
     return (output,) if initial is None else (output, final)
 
 
-def _unit(heads: Tensor) -> Tensor:
+def _normalized(heads: Tensor) -> Tensor:
     return heads * (heads.square().sum(-1, keepdim=True) + _NORM_EPSILON).rsqrt()

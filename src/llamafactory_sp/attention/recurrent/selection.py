@@ -1,4 +1,4 @@
-"""Choosing a run's recurrent kernels: on a GPU the libraries', if they are installed and pass the self-check."""
+"""Chooses a run's recurrent kernels: on a GPU the libraries', if they are installed and pass the self-check."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -22,32 +22,35 @@ from llamafactory_sp.distributed.world import World
 logger = logging.getLogger(__name__)
 
 _CHECKED_LENGTHS = (8236, 1, 77)
-"""One run ends inside a tile of every kernel, and the others start there.
+"""The lengths of the self-check's runs. The first ends inside a tile of every kernel, where the others start.
 
 The libraries tune their kernels at the first call and keep the result for all lengths, so one run must be long.
 """
 
 
 class Mixing(StrEnum):
+    """An operation that mixes tokens. Its value is what the log calls it."""
+
     CONVOLUTION = "the short convolution"
     DELTA_RULE = "the gated delta rule"
     MAMBA2 = "Mamba-2's scan"
 
 
 class RecurrentSpec(NamedTuple):
-    """A model's recurrent layers. The self-check runs at these sizes."""
+    """The sizes of a model's recurrent layers. The self-check runs at these sizes."""
 
     convolution_width: int
     rule: Mixing | None = None
-    """What follows the convolution."""
+    """The recurrence that follows the convolution, if there is one."""
     heads: int = 1
     groups: int = 1
     key_width: int = 64
     value_width: int = 64
 
     @property
-    def works(self) -> list[Mixing]:
-        return [Mixing.CONVOLUTION, *filter(None, [self.rule])]
+    def operations(self) -> list[Mixing]:
+        """The operations that need a kernel."""
+        return [Mixing.CONVOLUTION, self.rule] if self.rule else [Mixing.CONVOLUTION]
 
 
 class _Library(NamedTuple):
@@ -64,37 +67,46 @@ _FASTEST_FIRST: dict[Mixing, dict[_Kernel, _Library]] = {
     Mixing.MAMBA2: {mamba_ssm_mamba2: _MAMBA_SSM, fla_mamba2: _FLA},
 }
 _FIELDS = {Mixing.CONVOLUTION: "convolution", Mixing.DELTA_RULE: "delta_rule", Mixing.MAMBA2: "mamba2"}
+"""The field of `RecurrentKernels` for each operation."""
 
 
 def choose_recurrent_kernels(spec: RecurrentSpec | None, heads: HeadSpec, world: World) -> RecurrentKernels:
-    """`heads` tells the device and the type. All ranks call this together."""
-    if spec is None or heads.capability == (0, 0):
+    """Return the fastest usable kernels for the device and dtype of `heads`. All ranks call this together."""
+    if spec is None or heads.capability == (0, 0):  # the libraries need a GPU
         return RecurrentKernels()
     # In float32 the libraries multiply in TF32, which is not exact.
     is_16_bit = heads.dtype in (torch.float16, torch.bfloat16)
-    chosen = {work: _first_usable(work, spec, heads, world) if is_16_bit else None for work in spec.works}
-    slow = [work for work, kernel in chosen.items() if kernel is None]
-    if slow:
+    chosen = {}
+    slow_operations = []
+    for operation in spec.operations:
+        kernel = _first_usable(operation, spec, heads, world) if is_16_bit else None
+        if kernel is None:
+            slow_operations.append(operation)
+        else:
+            chosen[_FIELDS[operation]] = kernel
+    if slow_operations:
         remedy = _remedy(is_16_bit, world)
-        logger.warning("Plain torch runs %s, which is slow on a GPU. %s", " and ".join(slow), remedy)
-    return RecurrentKernels(**{_FIELDS[work]: kernel for work, kernel in chosen.items() if kernel})
+        logger.warning("Plain torch runs %s, which is slow on a GPU. %s", " and ".join(slow_operations), remedy)
+    return RecurrentKernels(**chosen)
 
 
 def describe_recurrent(kernels: RecurrentKernels, spec: RecurrentSpec) -> str:
-    def describe(work: Mixing) -> str:
-        library = _FASTEST_FIRST[work].get(getattr(kernels, _FIELDS[work]))
-        return f"{work} by {library.name if library else 'plain torch'}"
+    """Return a phrase for the log that says which library runs each operation."""
+    phrases = []
+    for operation in spec.operations:
+        kernel = getattr(kernels, _FIELDS[operation])
+        library = _FASTEST_FIRST[operation].get(kernel)
+        name = library.name if library else "plain torch"
+        phrases.append(f"{operation} by {name}")
+    return ", ".join(phrases)
 
-    return ", ".join(map(describe, spec.works))
 
-
-def _first_usable(work: Mixing, spec: RecurrentSpec, heads: HeadSpec, world: World) -> _Kernel | None:
-    check = {Mixing.CONVOLUTION: _check_convolution, Mixing.DELTA_RULE: _check_delta, Mixing.MAMBA2: _check_mamba2}[
-        work
-    ]
-    for kernel, library in _FASTEST_FIRST[work].items():
-        name = f"{library.name}'s kernel for {work}"
-        if _is_installed(library, world) and passing({name: partial(check, kernel, spec, heads)}, world):
+def _first_usable(operation: Mixing, spec: RecurrentSpec, heads: HeadSpec, world: World) -> _Kernel | None:
+    checks = {Mixing.CONVOLUTION: _check_convolution, Mixing.DELTA_RULE: _check_delta, Mixing.MAMBA2: _check_mamba2}
+    for kernel, library in _FASTEST_FIRST[operation].items():
+        name = f"{library.name}'s kernel for {operation}"
+        check = partial(checks[operation], kernel, spec, heads)
+        if _is_installed(library, world) and passing({name: check}, world):
             return kernel
     return None
 
@@ -108,58 +120,74 @@ def _remedy(is_16_bit: bool, world: World) -> str:
 
 
 def _is_installed(library: _Library, world: World) -> bool:
-    """On every rank."""
-    return all(world.gather(any(metadata.distributions(name=library.package))))
+    """Return whether every rank has the library."""
+    is_installed_here = any(metadata.distributions(name=library.package))
+    return all(world.gather(is_installed_here))
 
 
 def _check_convolution(kernel: _Kernel, spec: RecurrentSpec, heads: HeadSpec) -> None:
-    """With all that the kernel can take, and with none of it, at the widths of the values and of the keys."""
+    """Check it on the values' channels with a bias, a halo and SiLU, and on the keys' channels with none of them."""
     random = partial(torch.randn, device=heads.device, dtype=heads.dtype)
     runs = Runs(_CHECKED_LENGTHS, heads.device)
-    for channels, has_all in ((spec.heads * spec.value_width, True), (spec.groups * spec.key_width, False)):
+    value_channels = spec.heads * spec.value_width
+    key_channels = spec.groups * spec.key_width
+    for channels, has_extras in ((value_channels, True), (key_channels, False)):
         inputs = ConvolutionInputs(
-            tokens=random(sum(runs.lengths), 2 * channels)[:, channels:],  # as a part of a projection lies
+            tokens=random(sum(runs.lengths), 2 * channels)[:, channels:],  # strided, as a part of a projection is
             filters=random(channels, spec.convolution_width),
-            bias=random(channels) if has_all else None,
-            halo=random(len(runs.lengths), spec.convolution_width - 1, channels) if has_all else None,
+            bias=random(channels) if has_extras else None,
+            halo=random(len(runs.lengths), spec.convolution_width - 1, channels) if has_extras else None,
         )
-        calls = (partial(one, inputs, runs, has_all) for one in (kernel, plain_convolution))
-        _compare(
-            *calls, inputs=[tensor for tensor in inputs if tensor is not None and tensor.numel()], dtype=heads.dtype
-        )
+        leaves = [tensor for tensor in inputs if tensor is not None and tensor.numel()]
+        _compare(kernel, plain_convolution, (inputs, runs, has_extras), leaves, heads.dtype)
 
 
 def _check_delta(kernel: _Kernel, spec: RecurrentSpec, heads: HeadSpec) -> None:
-    """As whole samples call it, and as chunks do: with wider values, and states that go in and out."""
+    """Check it as whole samples call it, and as chunks do: with K more value columns, and states in and out."""
     runs = Runs(_CHECKED_LENGTHS, heads.device)
-    for added in (0, spec.key_width):
-        query, key, value, gate = _random_inputs(spec._replace(value_width=spec.value_width + added), heads)
-        inputs = DeltaInputs(query, key, value, torch.rand_like(gate, dtype=heads.dtype), -gate)
-        initial = gate.new_empty((len(runs.lengths), spec.heads, added, value.shape[2])).normal_() if added else None
-        calls = (partial(one, inputs, runs, initial) for one in (kernel, plain_delta_rule))
-        _compare(*calls, inputs=inputs, dtype=heads.dtype)
+    for as_chunks in (False, True):
+        value_dim = spec.value_width + spec.key_width if as_chunks else spec.value_width
+        query, key, value, gate = _random_inputs(spec._replace(value_width=value_dim), heads)
+        inputs = DeltaInputs(query, key, value, write=torch.rand_like(gate, dtype=heads.dtype), log_decay=-gate)
+        initial = None
+        if as_chunks:
+            initial = gate.new_empty((len(runs.lengths), spec.heads, spec.key_width, value_dim)).normal_()
+        _compare(kernel, plain_delta_rule, (inputs, runs, initial), inputs, heads.dtype)
 
 
 def _check_mamba2(kernel: _Kernel, spec: RecurrentSpec, heads: HeadSpec) -> None:
     query, key, value, step = _random_inputs(spec, heads)
-    inputs = MambaInputs(query, key, value, step, -0.5 - torch.rand_like(step[:1]), torch.randn_like(step[:1]))
+    rate = -0.5 - torch.rand_like(step[:1])
+    skip = torch.randn_like(step[:1])
+    inputs = MambaInputs(query, key, value, step, rate, skip)
     runs = Runs(_CHECKED_LENGTHS, heads.device)
-    _compare(*(partial(one, inputs, runs) for one in (kernel, plain_mamba2)), inputs=inputs, dtype=heads.dtype)
+    _compare(kernel, plain_mamba2, (inputs, runs), inputs, heads.dtype)
 
 
 def _random_inputs(spec: RecurrentSpec, heads: HeadSpec) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Queries, keys, values, and gates so small that a state outlasts a tile."""
-    tokens, random = sum(_CHECKED_LENGTHS), partial(torch.randn, device=heads.device, dtype=heads.dtype)
-    query, key = (random(tokens, spec.groups, spec.key_width) for _ in range(2))
-    gate = 0.02 * torch.rand(tokens, spec.heads, device=heads.device)
-    return query, key, random(tokens, spec.heads, spec.value_width), gate
+    """Return queries, keys, values, and gates so small that a state outlasts a tile."""
+    num_tokens = sum(_CHECKED_LENGTHS)
+    random = partial(torch.randn, device=heads.device, dtype=heads.dtype)
+    query = random(num_tokens, spec.groups, spec.key_width)
+    key = random(num_tokens, spec.groups, spec.key_width)
+    gate = 0.02 * torch.rand(num_tokens, spec.heads, device=heads.device)
+    value = random(num_tokens, spec.heads, spec.value_width)
+    return query, key, value, gate
 
 
-def _compare(*calls: Callable[[], Tensor | tuple[Tensor, ...]], inputs: Sequence[Tensor], dtype: torch.dtype) -> None:
-    """The results of a library and of plain torch, and their gradients."""
-    for tensor in inputs:
+def _compare(
+    kernel: _Kernel, plain_kernel: _Kernel, arguments: Sequence[object], leaves: Sequence[Tensor], dtype: torch.dtype
+) -> None:
+    """Raise unless two kernels agree in their results, and in the gradients of the `leaves` among their arguments."""
+    for tensor in leaves:
         tensor.requires_grad_()
-    outputs = [result if isinstance(result := call(), tuple) else (result,) for call in calls]
-    grads = [torch.randn_like(output) for output in outputs[0]]
-    ours, plain = ([*results, *torch.autograd.grad(results, inputs, grads)] for results in outputs)
-    require_agreement(ours, plain, dtype)
+    outputs = _as_tuple(kernel(*arguments))
+    plain_outputs = _as_tuple(plain_kernel(*arguments))
+    grad_outputs = [torch.randn_like(output) for output in outputs]
+    grads = torch.autograd.grad(outputs, leaves, grad_outputs)
+    plain_grads = torch.autograd.grad(plain_outputs, leaves, grad_outputs)
+    require_agreement([*outputs, *grads], [*plain_outputs, *plain_grads], dtype)
+
+
+def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
