@@ -13,10 +13,7 @@ from pathlib import Path
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 import llamafactory_sp
-from llamafactory_sp.training.engines.deepspeed import Zero
-from llamafactory_sp.training.engines.engine import Engine
-from llamafactory_sp.training.engines.fsdp import Fsdp
-from llamafactory_sp.training.trainer import ShardTrainer
+from llamafactory_sp.training.checkpoints.saving import Checkpointer
 from tests.support.engines import ENGINES
 from tests.support.models import save_tiny_model, token_rows
 from tests.support.ranks import run_ranks
@@ -26,8 +23,8 @@ SHAPE |= {"num_attention_heads": 6, "num_key_value_heads": 2, "initializer_range
 OPTIONS = {"do_train": True, "finetuning_type": "full", "template": "chatml", "per_device_train_batch_size": 1}
 OPTIONS |= {"max_steps": 1, "save_steps": 1, "disable_gradient_checkpointing": True}
 WATCHED = {
-    "saving": [(ShardTrainer, "_save_checkpoint")],
-    "resuming": [(ShardTrainer, "_load_from_checkpoint"), *((kind, "load_state") for kind in (Engine, Zero, Fsdp))],
+    "saving": [(Checkpointer, "save")],
+    "resuming": [(Checkpointer, "resume")],
 }
 M_MMAP_THRESHOLD = -3
 

@@ -10,14 +10,13 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from transformers import Trainer
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.distributed import cores, joining
 from llamafactory_sp.distributed.network import follow_nccl_interface
-from llamafactory_sp.training import run
-from llamafactory_sp.training.checkpoints import trainer as checkpointing
+from llamafactory_sp.training import building
+from llamafactory_sp.training.setup import wrapping
 from tests.support.commands import finish, started
 from tests.support.engines import ENGINES
 from tests.support.models import token_rows
@@ -204,12 +203,11 @@ def test_the_ranks_of_each_machine_share_its_cores(big_machine, monkeypatch, var
 )
 def test_only_an_optimizer_on_the_host_takes_the_cores(run_options, monkeypatch, engine, takes_cores):
     calls = []
-    build_trainer = run.build_trainer
 
-    def build_as_on_gpus(*arguments):
-        trainer = build_trainer(*arguments)
-        trainer.layout = replace(trainer.layout, world=replace(trainer.layout.world, uses_gpu=True))
-        return trainer
+    def prepare_as_on_gpus(model, tokenizer, layout, *arguments):
+        layout.engine.prepare_for_training = stop_before_wrapping
+        layout = replace(layout, world=replace(layout.world, uses_gpu=True))
+        return wrapping.prepare_for_training(model, tokenizer, layout, *arguments)
 
     def stop_before_wrapping(*arguments):
         raise llamafactory_sp.UserError("far enough")
@@ -219,9 +217,8 @@ def test_only_an_optimizer_on_the_host_takes_the_cores(run_options, monkeypatch,
             llamafactory_sp.train(run_options | engine, train_dataset=token_rows((9, 9)))
         return len(calls)
 
-    monkeypatch.setattr(run, "build_trainer", build_as_on_gpus)
-    monkeypatch.setattr(Trainer, "_prepare_for_training", stop_before_wrapping)
-    monkeypatch.setattr(checkpointing, "take_share_of_cores", calls.append)
+    monkeypatch.setattr(building, "prepare_for_training", prepare_as_on_gpus)
+    monkeypatch.setattr(wrapping, "take_share_of_cores", calls.append)
     assert run_ranks(1, one_rank) == [takes_cores]
 
 

@@ -9,7 +9,7 @@ from llamafactory_sp.cli.main import main
 from llamafactory_sp.models.forward import masks
 from llamafactory_sp.sharding.mask import CAUSAL
 from llamafactory_sp.training.engines import deepspeed
-from llamafactory_sp.training.trainer import ShardTrainer
+from llamafactory_sp.training.loop import Loop
 from tests.support.data import chat, json_lines
 from tests.support.engines import ENGINES
 from tests.support.models import byte_tokenizer
@@ -128,8 +128,12 @@ def skip_a_ring_step(monkeypatch):
 
 
 def misjudge_the_loss_scale(monkeypatch):
-    compute = ShardTrainer.compute_loss
-    monkeypatch.setattr(ShardTrainer, "compute_loss", lambda *args, **settings: compute(*args, **settings) / 2)
+    compute = Loop.compute_loss
+
+    def halved(*args):
+        return compute(*args) / 2
+
+    monkeypatch.setattr(Loop, "compute_loss", halved)
 
 
 @pytest.mark.parametrize("bf16", [swept(False), True])

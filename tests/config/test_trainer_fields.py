@@ -18,7 +18,7 @@ import llamafactory_sp
 from llamafactory_sp.config.trainer import IGNORED_FIELDS
 from llamafactory_sp.config.upstream import RENAMED
 from llamafactory_sp.training.options import parse_options
-from llamafactory_sp.training.setup import assembly, rehearsal
+from llamafactory_sp.training.setup import assembly, check_arguments
 from tests.support.engines import ENGINES
 from tests.support.models import token_rows
 from tests.support.ranks import run_ranks
@@ -114,7 +114,7 @@ def refusal(run_options, monkeypatch):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(name)
     monkeypatch.setattr(assembly, "load_weights", None)
-    monkeypatch.setattr(rehearsal, "get_token", lambda: None)
+    monkeypatch.setattr(check_arguments, "get_token", lambda: None)
 
     def refuse(settings):
         options = run_options | {"overwrite_output_dir": True} | settings
@@ -174,7 +174,7 @@ def test_a_hub_that_turns_the_token_down_is_found_out_first(refusal, monkeypatch
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(rehearsal, "create_repo", HfApi().create_repo)
+        monkeypatch.setattr(check_arguments, "create_repo", HfApi().create_repo)
         message = refusal({"push_to_hub": True, "hub_token": "made-up"})
         server.shutdown()
     assert re.match("push_to_hub cannot be used: .*401", message)

@@ -7,7 +7,7 @@ import pytest
 
 import llamafactory_sp
 from llamafactory_sp.data.stream.position import Cursor
-from llamafactory_sp.training.checkpoints.upgrade import _move
+from llamafactory_sp.training.checkpoints.formats.changed_rows import _move
 from tests.release.stored import assert_has_resumed, config, put_checkpoint_in_place, read, train
 from tests.support.sweep import swept
 from tests.support.training import logged

@@ -28,7 +28,7 @@ def before_call(patch, owner, name, action, when):
 
 
 def at_step(step, rank=1):
-    return lambda trainer, *rest: trainer.state.global_step == step - 1 and this_rank() == rank
+    return lambda loop, *rest: loop.state.global_step == step - 1 and this_rank() == rank
 
 
 def die():

@@ -12,8 +12,8 @@ import llamafactory_sp
 from llamafactory_sp.tools.plan import job_of
 from llamafactory_sp.training.estimate.hardware import CPU, Cluster
 from llamafactory_sp.training.estimate.memory import Memory
+from llamafactory_sp.training.loop import Loop
 from llamafactory_sp.training.options import parse_options
-from llamafactory_sp.training.trainer import ShardTrainer
 from tests.support.models import token_rows
 from tests.support.ranks import TIMEOUT, run_ranks
 
@@ -54,15 +54,15 @@ def _one_rank(options, rows, read):
     with open(os.devnull, "w") as sink:  # noqa: PTH123
         for stream in (1, 2):
             os.dup2(sink.fileno(), stream)
-    profiler, train = torch.autograd.profiler.profile(profile_memory=True), ShardTrainer.train
+    profiler, train = torch.autograd.profiler.profile(profile_memory=True), Loop.train
 
-    def profiled(trainer, **settings):
-        if trainer.layout.world.size == 1:  # its weights still lie in the mapped file, which the allocator cannot see
-            for weight in trainer.model.parameters():
+    def profiled(loop, packs):
+        if loop.layout.world.size == 1:  # its weights still lie in the mapped file, which the allocator cannot see
+            for weight in loop.prepared.model.parameters():
                 weight.data = weight.data.clone()
         with profiler:
-            return train(trainer, **settings)
+            return train(loop, packs)
 
-    ShardTrainer.train = profiled
+    Loop.train = profiled
     llamafactory_sp.train(options, train_dataset=rows)
     return read(profiler.kineto_results.experimental_event_tree())

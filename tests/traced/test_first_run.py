@@ -4,7 +4,6 @@ import io
 import json
 import logging
 import re
-from ast import literal_eval
 from contextlib import redirect_stdout
 
 import pytest
@@ -23,12 +22,12 @@ def train_on(card, changes_to_card, options, rows, ranks):
     import torch
 
     import llamafactory_sp
+    from llamafactory_sp.training.checkpoints.saving import Checkpointer
     from llamafactory_sp.training.estimate import fitting
-    from llamafactory_sp.training.trainer import ShardTrainer
 
     vars(torch.cuda.get_device_properties(0)).update(changes_to_card)
     fitting.FAR_OVER = 1.1
-    ShardTrainer.save_model = lambda *_: None
+    Checkpointer.save_model = lambda *_, **__: None
     if ranks > 1:
         join_ranks(ranks)
     log = io.StringIO()
@@ -80,9 +79,12 @@ def test_what_cannot_fit_is_refused_with_a_layout_that_does(tmp_path):
 def test_the_log_and_the_summary_of_a_first_run(tmp_path):
     tokens = 8192
     run = run_with(tmp_path, {"finetuning_type": "full"}, [tokens] * 4)
-    printed = [literal_eval(line) for line in run.log.splitlines() if line.startswith("{'loss'")]
+    printed = [line for line in run.log.splitlines() if line.startswith("step ")]
     written = [json.loads(line) for line in (tmp_path / "out/trainer_log.jsonl").read_text().splitlines()][:4]
-    assert all({"mfu", "peak_memory_mib"} <= line.keys() for line in printed + written)
+    assert all({"mfu", "peak_memory_mib"} <= line.keys() for line in written)
+    assert len(printed) == 4
+    for shown, line in zip(printed, written, strict=True):
+        assert f"mfu {line['mfu']:5.1%}  peak {line['peak_memory_mib'] / 1024:5.1f} GiB" in shown
 
     # The usual formula: 6 operations for each weight and token, and 12 for each pair in each layer's width.
     weights = 2 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288) + 151936 * 4096
@@ -101,6 +103,6 @@ def test_the_log_and_the_summary_of_a_first_run(tmp_path):
 @pytest.mark.sweep
 def test_a_card_of_unknown_speed_gets_no_utilisation(tmp_path):
     run = run_with(tmp_path, {}, [1024] * 4, name="NVIDIA Z9")
-    assert "tokens_per_second" in run.log
+    assert "tokens/s" in run.log
     assert "mfu" not in run.log
     assert "Time a step" not in run.log

@@ -22,8 +22,9 @@ from llamafactory_sp.training import run
 from llamafactory_sp.training.checkpoints import weights_out
 from llamafactory_sp.training.checkpoints.lock import holding_folder
 from llamafactory_sp.training.checkpoints.output_folder import hide_from_hub
+from llamafactory_sp.training.checkpoints.saving import Checkpointer
 from llamafactory_sp.training.checkpoints.writing import WriteFailure, writing_together
-from llamafactory_sp.training.trainer import ShardTrainer
+from llamafactory_sp.training.loop import Loop
 from tests.support.engines import AT_SCALE, ENGINES, ROOT
 from tests.support.failures import at_step, before_call, checkpoints, die
 from tests.support.models import token_rows
@@ -51,7 +52,7 @@ def saved_weights(folder):
 
 
 def forbid_starting_again(monkeypatch):
-    before_call(monkeypatch, ShardTrainer, "compute_loss", die, at_step(1, rank=0))
+    before_call(monkeypatch, Loop, "compute_loss", die, at_step(1, rank=0))
 
 
 def test_a_damaged_checkpoint_is_refused_by_name_and_otherwise_passed_over(options, caplog):
@@ -199,7 +200,7 @@ def test_a_full_disk_on_one_rank_gives_all_the_same_line(options, monkeypatch, e
         def fill_disk():
             resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
 
-        before_call(monkeypatch, ShardTrainer, "compute_loss", fill_disk, at_step(3, rank))
+        before_call(monkeypatch, Loop, "compute_loss", fill_disk, at_step(3, rank))
         with pytest.raises(llamafactory_sp.UserError) as failure:
             train(options | ENGINES[engine])
         return str(failure.value)
@@ -259,15 +260,17 @@ def test_float32_master_weights_and_moments_survive_a_conversion(options, engine
     from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
     def state_at_the_end(ranks):
-        def read(trainer, *args):
+        def read(checkpointer, *args, **settings):
+            prepared = checkpointer._prepared
             if engine == "zero2":  # which links weights to their moments before the second group has any
-                trainer.model_wrapped.optimizer._hp_optimizer_states_linked = False
-                trainer.model_wrapped.optimizer._lazy_init_hp_params_optimizer_state()
-            for name, weight in trainer.model.named_parameters():
+                prepared.wrapped.optimizer._hp_optimizer_states_linked = False
+                prepared.wrapped.optimizer._lazy_init_hp_params_optimizer_state()
+            for name, weight in prepared.model.named_parameters():
                 moments = (safe_get_full_optimizer_state(weight, key) for key in ("exp_avg", "exp_avg_sq"))
                 state[name] = safe_get_full_fp32_param(weight), *moments
 
-        state, ShardTrainer.save_state = {}, read
+        state = {}
+        Checkpointer.save_model = read
         train(options | ENGINES[engine], bf16=True, max_steps=2, sequence_parallel_size=ranks)
         return state
 
@@ -363,7 +366,7 @@ def test_a_stop_in_the_best_step_does_not_lose_it(choosing, tmp_path, monkeypatc
     best = losses.index(max(losses)) + 1
     assert best < len(losses) == 4
     stop, is_best = lambda: signal.raise_signal(signal.SIGTERM), lambda one, *_: one.state.global_step == best - 1
-    before_call(monkeypatch, ShardTrainer, "compute_loss", stop, is_best)
+    before_call(monkeypatch, Loop, "compute_loss", stop, is_best)
     with pytest.raises(Stopped):
         choose()
     assert choose()["eval_loss"] == max(losses)

@@ -14,7 +14,7 @@ from transformers import get_linear_schedule_with_warmup
 import llamafactory_sp
 from llamafactory_sp.models import bridge
 from llamafactory_sp.models.memory import tiled_mlp
-from llamafactory_sp.training import run
+from llamafactory_sp.training import building, run
 from llamafactory_sp.training.engines import deepspeed
 from tests.support.engines import AT_SCALE, EACH_ENGINE, ENGINES
 from tests.support.models import token_rows
@@ -103,21 +103,21 @@ def test_zero3_trains_a_tiled_mlp_that_only_frozen_weights_precede(one_step, mon
 @pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
 def test_no_rank_but_the_first_ever_holds_the_whole_model(one_step, monkeypatch, engine):
     seen = {}
-    assemble, train = run.assemble_model, run.train_and_record
+    assemble, train = building.assemble_model, run.train_and_record
 
     def spy_on_loading(*args, **settings):
         model = assemble(*args, **settings)
         seen["loaded"] = sum(weight.numel() for weight in model.parameters() if not weight.is_meta)
         return model
 
-    def spy_on_training(trainer, *args):
-        metrics = train(trainer, *args)
-        weight = trainer.model.model.layers[0].mlp.up_proj.weight
+    def spy_on_training(loop, *args):
+        metrics = train(loop, *args)
+        weight = loop.prepared.model.model.layers[0].mlp.up_proj.weight
         seen["held"] = (weight.to_local() if isinstance(weight, DTensor) else weight.ds_tensor).numel()
-        seen["rotary"] = trainer.model.model.rotary_emb.inv_freq.dtype
+        seen["rotary"] = loop.prepared.model.model.rotary_emb.inv_freq.dtype
         return metrics
 
-    monkeypatch.setattr(run, "assemble_model", spy_on_loading)
+    monkeypatch.setattr(building, "assemble_model", spy_on_loading)
     monkeypatch.setattr(run, "train_and_record", spy_on_training)
     options = one_step | ENGINES[engine] | {"bf16": True}
     _, second = run_ranks(2, lambda: llamafactory_sp.train(options, train_dataset=ROWS) and seen)
@@ -207,12 +207,12 @@ def test_a_checkpoint_whose_optimizer_was_swapped_resumes_with_the_swap(run_opti
     ids=["by default", "turned off"],
 )
 def test_zero2_overlaps_its_reductions(run_options, monkeypatch, zero, expected):
-    monkeypatch.setattr(run, "train_and_record", lambda trainer, *_: trainer.train() and {"trainer": trainer})
+    monkeypatch.setattr(run, "train_and_record", lambda loop, *_: {"engine": loop.prepared.wrapped})
     monkeypatch.setattr(run, "conclude", lambda *_, **__: None)
     options = run_options | {"deepspeed": {"zero_optimization": zero}}
 
     def one_rank():
-        return llamafactory_sp.train(options, train_dataset=ROWS[:1])["trainer"].model_wrapped.optimizer.overlap_comm
+        return llamafactory_sp.train(options, train_dataset=ROWS[:1])["engine"].optimizer.overlap_comm
 
     assert run_ranks(1, one_rank) == [expected]
 

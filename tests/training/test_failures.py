@@ -17,10 +17,10 @@ import llamafactory_sp
 from llamafactory_sp.data.batching.loader import ShardDataset
 from llamafactory_sp.errors import RankError, Stopped
 from llamafactory_sp.training import run
-from llamafactory_sp.training.checkpoints import identity, resuming, saving
+from llamafactory_sp.training.checkpoints import identity, resuming, sealing
+from llamafactory_sp.training.loop import Loop
 from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.setup.layout import Layout
-from llamafactory_sp.training.trainer import ShardTrainer
 from tests.support.engines import ENGINES
 from tests.support.failures import at_step, before_call, checkpoints, die
 from tests.support.models import token_rows
@@ -50,13 +50,13 @@ def uninterrupted(options, tmp_path):
 
 
 MOMENTS = {
-    "in a step": (ShardTrainer, "compute_loss", at_step(4)),
+    "in a step": (Loop, "compute_loss", at_step(4)),
     "between a save's files": (
         torch,
         "save",
         lambda content, path, *rest: "checkpoint-4" in str(path) and "optim" in str(path),
     ),
-    "before sealing": (saving, "seal", lambda path, record: path.name == "checkpoint-4"),
+    "before sealing": (sealing, "seal", lambda path, record: path.name == "checkpoint-4"),
     "while rotating": (shutil, "rmtree", lambda path, *rest: ".deleting" in str(path) and Path(path).exists()),
 }
 
@@ -76,7 +76,7 @@ def test_the_same_command_after_a_kill_gives_the_uninterrupted_curve(options, tm
         before_call(patch, owner, name, die, when)
         with pytest.raises(RankDied):
             train_on_ranks(2, options, train_dataset=ROWS)
-    before_call(monkeypatch, ShardTrainer, "compute_loss", die, at_step(1))  # it must not start again
+    before_call(monkeypatch, Loop, "compute_loss", die, at_step(1))  # it must not start again
     train_on_ranks(2, options, train_dataset=ROWS)
     monkeypatch.undo()
     assert logged(options, "loss") == pytest.approx(uninterrupted(options, tmp_path), rel=1e-6)
@@ -86,7 +86,7 @@ def test_the_same_command_after_a_kill_gives_the_uninterrupted_curve(options, tm
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_to_one_rank_saves_on_all(options, tmp_path, monkeypatch, number):
     def one_rank():
-        before_call(monkeypatch, ShardTrainer, "compute_loss", lambda: os.kill(os.getpid(), number), at_step(3))
+        before_call(monkeypatch, Loop, "compute_loss", lambda: os.kill(os.getpid(), number), at_step(3))
         with pytest.raises(Stopped) as stop:
             llamafactory_sp.train(options, train_dataset=ROWS)
         return stop.value.code
@@ -99,8 +99,8 @@ def test_a_signal_to_one_rank_saves_on_all(options, tmp_path, monkeypatch, numbe
 
 def test_a_rank_that_is_stuck_ends_once_another_has_failed(options, monkeypatch):
     def one_rank():
-        before_call(monkeypatch, ShardTrainer, "compute_loss", lambda: time.sleep(100), at_step(2, rank=0))
-        before_call(monkeypatch, ShardTrainer, "compute_loss", lambda: 1 / 0, at_step(2, rank=1))
+        before_call(monkeypatch, Loop, "compute_loss", lambda: time.sleep(100), at_step(2, rank=0))
+        before_call(monkeypatch, Loop, "compute_loss", lambda: 1 / 0, at_step(2, rank=1))
         with pytest.raises(ZeroDivisionError):
             llamafactory_sp.train(options, train_dataset=ROWS)
 
@@ -114,7 +114,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(options, tmp_path, monkeypatc
         def fill_disk():
             resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
 
-        before_call(monkeypatch, ShardTrainer, "compute_loss", fill_disk, at_step(3, rank=0))
+        before_call(monkeypatch, Loop, "compute_loss", fill_disk, at_step(3, rank=0))
         with pytest.raises(
             llamafactory_sp.UserError, match=r"checkpoint-4 .* disk is full.* resumes from checkpoint-2"
         ):
@@ -302,11 +302,11 @@ def test_weights_missing_on_one_machine_do_not_hang_zero3(options, tiny_model):
     ],
 )
 def test_the_way_on_fits_the_options(settings, advice):
-    assert resuming.how_to_go_on(parse_options(settings), "checkpoint-2").startswith(advice)
+    assert resuming.resume_hint(parse_options(settings), "checkpoint-2").startswith(advice)
 
 
 def test_running_out_of_memory_gives_the_tokens_and_the_remedies_in_order(run_options, monkeypatch):
-    before_call(monkeypatch, ShardTrainer, "compute_loss", lambda: torch.empty(2**50), lambda *_: True)
+    before_call(monkeypatch, Loop, "compute_loss", lambda: torch.empty(2**50), lambda *_: True)
     options = run_options | {"per_device_train_batch_size": 2, "cutoff_len": 512}
     with pytest.raises(RankError) as failure:
         llamafactory_sp.train(options, train_dataset=token_rows((500, 5), (300, 5)))

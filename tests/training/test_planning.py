@@ -274,8 +274,8 @@ def test_a_resume_on_a_smaller_card_takes_savers_on_all_ranks_and_ends_the_same(
 
     def one_rank(settings):
         layouts = []
-        build_trainer = run.build_trainer
-        run.build_trainer = lambda *arguments: layouts.append(arguments[2]) or build_trainer(*arguments)
+        build_loop = run.build_loop
+        run.build_loop = lambda *arguments, **named: layouts.append(arguments[2]) or build_loop(*arguments, **named)
         llamafactory_sp.train(options | settings, train_dataset=rows)
         return layouts[0].tiles_mlp, layouts[0].recomputation.keeps_attention
 

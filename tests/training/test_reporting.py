@@ -17,9 +17,10 @@ from llamafactory_sp.config.options import SECTIONS
 from llamafactory_sp.config.reference import entries
 from llamafactory_sp.data.batching.shards import ShardBuilder
 from llamafactory_sp.devices.phases import PREFIX
+from llamafactory_sp.training.checkpoints.saving import Checkpointer
+from llamafactory_sp.training.loop import Loop
 from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.reporting import throughput
-from llamafactory_sp.training.trainer import ShardTrainer
 from tests.support.commands import run_command
 from tests.support.data import chat, json_lines
 from tests.support.engines import ENGINES
@@ -82,7 +83,9 @@ def test_the_block_counts_quantised_weights_whole(run_options, caplog):
 
 
 OUR_LINES = (
-    r"Tokenising .*|First sample, .*|<\|im_start\|>.*|.*<\|im_end\|>|⟧|This run:|  [A-Z][\w ]+: .*\.|\{'.*\}"
+    r"Tokenising .*|First sample, .*|<\|im_start\|>.*|.*<\|im_end\|>|⟧|This run:|  [A-Z][\w ]+: .*\."
+    r"|step 1/1  .*|(Reading the config|Checking the model|Preparing the data|Loading the weights|Setting up).*"
+    r"|Starting step 1 of 1.|Saving the model."
     r"|Peak memory .*|(Training|Held-out) loss: .*|The model and the logs are in .*|Resuming from .*"
     r"|There are new tokens.*|vLLM cannot load this adapter.*|The merged model is in .*"
 )
@@ -105,7 +108,7 @@ def healthy(run_options, tmp_path):
 
 def assert_all_is_ours(output):
     assert [line for line in output.splitlines() if not re.fullmatch(OUR_LINES, line)] == []
-    assert (output.count("This run:"), output.count("{'loss'")) == (1, 1)
+    assert (output.count("This run:"), output.count(" tokens/s ")) == (1, 1)
 
 
 @pytest.mark.filterwarnings("default")
@@ -200,8 +203,8 @@ def test_loading_counts_in_the_speed_but_evaluation_and_saving_do_not(run_option
 
     monkeypatch.setattr(throughput, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     monkeypatch.setattr(ShardBuilder, "build", taking(4, ShardBuilder.build))
-    monkeypatch.setattr(ShardTrainer, "compute_loss", taking(1, ShardTrainer.compute_loss))
-    monkeypatch.setattr(ShardTrainer, "save_model", taking(100, ShardTrainer.save_model))
+    monkeypatch.setattr(Loop, "compute_loss", taking(1, Loop.compute_loss))
+    monkeypatch.setattr(Checkpointer, "save", taking(100, Checkpointer.save))
     options = run_options | {"max_steps": 4, "eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True}
     options |= {"save_strategy": "steps", "save_steps": 3}
     llamafactory_sp.train(options, train_dataset=token_rows(*[(30, 5)] * 4), eval_dataset=HELD_OUT)

@@ -368,7 +368,7 @@ def test_an_image_that_fails_to_decode_saves_first(options, tiny_model, tmp_path
     ],
 )
 def test_what_cannot_work_is_refused_before_weights_load(options, tmp_path, monkeypatch, settings, message):
-    monkeypatch.setattr(run, "build_trainer", None)
+    monkeypatch.setattr(run, "build_loop", None)
     (tmp_path / "dataset_info.json").write_text(json.dumps({"drawn": {"file_name": "a.jsonl", "num_samples": 3}}))
     (tmp_path / "unanswered.jsonl").write_text(json_lines([chat("?")] * 9))
     write(tmp_path / "empty.jsonl", [])

@@ -1,1 +1,1 @@
-"""The run: the Trainer, its arguments, its logs and its output folder."""
+"""A training run: its setup, its loop, its checkpoints and its reports."""

@@ -16,14 +16,8 @@ logger = logging.getLogger(__name__)
 
 def parse_options(raw: Mapping[str, object]) -> Options:
     options = _with_implied(read_options(raw))
-    stage, method = STAGES[options.run.stage], options.run.finetuning_type
-    refuse([*stage.problems(options), *option_problems(options)])
-    # LLaMA-Factory configs often keep the settings of another method, so these are pointed out and not refused.
-    idle = {name: f"finetuning_type: {method}" for name in ("lora", "freeze") if name != method}
-    idle |= {name: f"stage: {stage.name}" for other in STAGES.values() for name in other.own_sections}
-    for name, cause in idle.items():
-        if name not in stage.own_sections and (changed := getattr(options, name).changed()):
-            logger.warning("Without effect under %s: %s.", cause, ", ".join(changed))
+    refuse([*STAGES[options.run.stage].problems(options), *option_problems(options)])
+    _warn_of_unused_sections(options)
     if "buffer_size" in options.data.changed() and not options.data.streaming:
         logger.warning("Without effect unless streaming is set: buffer_size.")
     for notice in idle_options(options):
@@ -31,8 +25,24 @@ def parse_options(raw: Mapping[str, object]) -> Options:
     return options
 
 
+def _warn_of_unused_sections(options: Options) -> None:
+    """LLaMA-Factory configs often keep the settings of another method, so these are pointed out and not refused."""
+    stage = STAGES[options.run.stage]
+    method = options.run.finetuning_type
+    causes = {section: f"finetuning_type: {method}" for section in ("lora", "freeze") if section != method}
+    for other in STAGES.values():
+        for section in other.own_sections:
+            if section not in stage.own_sections:
+                causes[section] = f"stage: {stage.name}"
+    for section, cause in causes.items():
+        if changed := getattr(options, section).changed():
+            logger.warning("Without effect under %s: %s.", cause, ", ".join(changed))
+
+
 def _with_implied(options: Options) -> Options:
-    trainer, data = replace(options.trainer), options.data
+    """Return the options with the defaults that follow from other options."""
+    trainer = replace(options.trainer)
+    data = options.data
     if "per_device_eval_batch_size" not in options.given:  # transformers' 8 long samples would not fit
         trainer.per_device_eval_batch_size = trainer.per_device_train_batch_size
     is_held_out = (data.val_size or data.eval_dataset) and not data.tokenized_path  # which may have been saved without

@@ -1,113 +1,120 @@
-"""Running the trainer, and writing down what came of it."""
+"""Running the loop, and writing down what came of it."""
 
+import json
 import logging
-from contextlib import nullcontext
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
-
-from transformers import TrainerCallback
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.prepare import PreparedData
-from llamafactory_sp.training.checkpoints.best import BestCheckpoint
-from llamafactory_sp.training.checkpoints.early_stopping import EarlyStopping
+from llamafactory_sp.training.checkpoints.best import choose_best_again
 from llamafactory_sp.training.checkpoints.merged import save_merged_model
 from llamafactory_sp.training.checkpoints.output_folder import claim_folder, hide_from_hub, shelving_stale_weights
-from llamafactory_sp.training.checkpoints.record import Record, RunIdentity, read_record
-from llamafactory_sp.training.checkpoints.resuming import how_to_go_on
-from llamafactory_sp.training.checkpoints.saving import Checkpointer
-from llamafactory_sp.training.checkpoints.stopping import StopOnSignal
+from llamafactory_sp.training.checkpoints.record import STATE_FILE
 from llamafactory_sp.training.engines.span import check_span
+from llamafactory_sp.training.loop import Loop
 from llamafactory_sp.training.reporting.comparable import comparable_log
 from llamafactory_sp.training.reporting.comparison import compare_with_estimate
 from llamafactory_sp.training.reporting.plots import save_plots
 from llamafactory_sp.training.reporting.positions import write_positions
-from llamafactory_sp.training.reporting.stream_log import StreamLog
 from llamafactory_sp.training.reporting.summary import sum_up
 from llamafactory_sp.training.stages import STAGES
-from llamafactory_sp.training.trainer import ShardTrainer
 
 logger = logging.getLogger(__name__)
 
 
-class _PointOfNoReturn(TrainerCallback):
-    """An earlier run's files stay as they are until the model is wrapped, and the optimizer made and loaded."""
-
-    def __init__(self, trainer: ShardTrainer, folder: Path, resumed: Path | None) -> None:
-        self._trainer, self._folder, self._resumed = trainer, folder, resumed
-
-    def on_train_begin(self, *args: object, **_: object) -> None:
-        layout = self._trainer.layout
-        with layout.world.together():
-            check_span(self._trainer.model_wrapped, layout.engine, layout.world)
-        with layout.world.together():
-            if layout.arguments.should_save:
-                claim_folder(self._folder, self._resumed)
-                if layout.arguments.push_to_hub:
-                    hide_from_hub(self._folder)
-
-
-def train_and_record(
-    trainer: ShardTrainer, options: Options, run: RunIdentity, resumed: Path | None
-) -> dict[str, float]:
-    layout, folder, way_on = trainer.layout, options.trainer.folder, partial(how_to_go_on, options)
-
-    def record() -> Record:
-        return Record(run, trainer.losses.unlogged, trainer.stream.progress if trainer.stream else None)
-
-    trainer.checkpointer = Checkpointer(layout, record, options.trainer.save_total_limit, way_on)
-    trainer.model_options = options.model
-    trainer.callback_handler.callbacks.insert(0, _PointOfNoReturn(trainer, folder, resumed))
-    trainer.add_callback(stop := StopOnSignal(layout.world, way_on))
-    if options.trainer.evaluates:
-        trainer.add_callback(BestCheckpoint(trainer.eval_dataset, options, resumed, layout.world))
-    if patience := options.run.early_stopping_steps:
-        trainer.add_callback(EarlyStopping(patience))
-    if trainer.stream and layout.world.rank == 0:
-        trainer.add_callback(StreamLog(trainer.stream, folder))
-    if resumed:
-        logger.info("Resuming from %s.", resumed)
-        trainer.losses.unlogged = read_record(resumed).unlogged_steps
-    holds_base = run.finetuning_type == "lora" and folder.resolve() == Path(options.model.model_name_or_path).resolve()
-    with trainer.checkpointer.explaining_write_failures(folder), stop.listening():
-        with trainer.checkpointer.saving_when_data_fails(trainer.save_checkpoint, lambda: trainer.state.global_step):
-            metrics = trainer.train(resume_from_checkpoint=str(resumed) if resumed else None).metrics
-        with shelving_stale_weights(folder) if trainer.args.should_save and not holds_base else nullcontext():
-            trainer.save_model()
-        trainer.save_state()
-        if trainer.throughput.steps:
-            trainer.save_metrics("train", metrics)
-        else:
-            logger.info("That checkpoint is at the last step, so nothing was left to train.")
+def train_and_record(loop: Loop, data: PreparedData, options: Options) -> dict[str, float]:
+    """Train, save the final model and the results, and return those. All ranks call this together."""
+    assert data.train is not None
+    folder = options.trainer.folder
+    world = loop.layout.world
+    with loop.checkpointer.explaining_write_failures():
+        _claim_output(loop, folder)
+        if options.trainer.evaluates:
+            choose_best_again(loop.state, loop.evaluator.packs, loop.checkpointer.resumed, options, loop.layout)
+        with loop.signals.listening():  # until the end, so that a signal cannot cut the final save short
+            metrics = loop.train(data.train)
+            _save_final_model(loop, options)
+            if world.rank == 0:
+                loop.state.save_to_json(str(folder / STATE_FILE))
+            if loop.reporter.throughput.steps == 0:
+                logger.info("That checkpoint is at the last step, so nothing was left to train.")
+            elif world.rank == 0:
+                _write_results("train", metrics, folder)
     return metrics
 
 
-def evaluate_and_record(trainer: ShardTrainer) -> dict[str, float]:
-    state, step = trainer.state, _step_of_weights(trainer)
-    if done := [entry for entry in comparable_log(state) if "eval_loss" in entry and entry["step"] == step]:
+def _claim_output(loop: Loop, folder: Path) -> None:
+    """This is the point of no return. Until the model is wrapped and restored, an earlier run's files stay in place."""
+    layout = loop.layout
+    with layout.world.together():
+        check_span(loop.prepared.wrapped, layout.engine, layout.world)
+    with layout.world.together():
+        if layout.arguments.should_save:
+            claim_folder(folder, loop.checkpointer.resumed)
+            if layout.arguments.push_to_hub:
+                hide_from_hub(folder)
+
+
+def _save_final_model(loop: Loop, options: Options) -> None:
+    folder = options.trainer.folder
+    is_base_folder = folder.resolve() == Path(options.model.model_name_or_path).resolve()
+    holds_frozen_base = is_base_folder and options.run.finetuning_type == "lora"
+    hub = loop.checkpointer.hub
+    if hub:
+        hub.wait()
+    logger.info("Saving the model.")
+    with ExitStack() as stack:
+        if loop.layout.arguments.should_save and not holds_frozen_base:
+            stack.enter_context(shelving_stale_weights(folder))
+        loop.checkpointer.save_model(folder, is_final=True)
+    if hub:
+        hub.push_final_model()
+
+
+def evaluate_and_record(loop: Loop, folder: Path) -> dict[str, float]:
+    """Return and write the evaluation of the final weights. It runs only if training has not run it already."""
+    step = _step_of_weights(loop)
+    done = [entry for entry in comparable_log(loop.state) if "eval_loss" in entry and entry["step"] == step]
+    if done:
         metrics = {name: value for name, value in done[-1].items() if name != "step"}
-        if trainer.args.should_save:
-            write_positions(state, step, Path(trainer.args.output_dir or ""))
+        if loop.layout.arguments.should_save:
+            write_positions(loop.state, step, folder)
     else:
-        metrics = trainer.evaluate()
-    trainer.save_metrics("eval", metrics)
+        metrics = loop.evaluate()
+    if loop.layout.world.rank == 0:
+        _write_results("eval", metrics, folder)
     return metrics
 
 
-def conclude(trainer: ShardTrainer, data: PreparedData, options: Options) -> None:
-    """All ranks call this together."""
-    folder, peaks = options.trainer.folder, trainer.throughput.peaks()
-    compare_with_estimate(trainer.throughput, trainer.layout.world)
+def conclude(loop: Loop, data: PreparedData, options: Options) -> None:
+    """Save the merged model and the plots, and sum the run up. All ranks call this together."""
+    folder = options.trainer.folder
+    peaks = loop.reporter.throughput.peaks()
+    compare_with_estimate(loop.reporter.throughput, loop.layout.world)
     if options.trainer.do_train:
-        save_merged_model(trainer, options)
-    if trainer.layout.world.rank == 0:
-        charted, step = STAGES[options.run.stage].charted, _step_of_weights(trainer)
-        plots = save_plots(trainer.state, step, charted, folder) if options.run.plot_loss else []
-        sum_up(trainer.state, step, peaks, plots, data, folder)
-        logger.info("The %s in %s.", "model and the logs are" if options.trainer.do_train else "results are", folder)
+        save_merged_model(loop.prepared, options, loop.layout)
+    if loop.layout.world.rank > 0:
+        return
+    step = _step_of_weights(loop)
+    plots = []
+    if options.run.plot_loss:
+        plots = save_plots(loop.state, step, STAGES[options.run.stage].charted, folder)
+    sum_up(loop.state, step, peaks, plots, data, folder)
+    logger.info("The %s in %s.", "model and the logs are" if options.trainer.do_train else "results are", folder)
 
 
-def _step_of_weights(trainer: ShardTrainer) -> int:
-    """After training. The best step of all may be one that was not saved."""
-    best = trainer.state.best_model_checkpoint
-    return int(best.rpartition("-")[2]) if best and trainer.args.load_best_model_at_end else trainer.state.global_step
+def _write_results(split: str, metrics: dict[str, float], folder: Path) -> None:
+    """Write the split's own file, and add its figures to all_results.json."""
+    combined_path = folder / "all_results.json"
+    earlier = json.loads(combined_path.read_text()) if combined_path.exists() else {}
+    (folder / f"{split}_results.json").write_text(json.dumps(metrics, indent=4, sort_keys=True))
+    combined_path.write_text(json.dumps(earlier | metrics, indent=4, sort_keys=True))
+
+
+def _step_of_weights(loop: Loop) -> int:
+    """Return the step that the final weights come from. The best step of all may be one that was not saved."""
+    best = loop.state.best_model_checkpoint
+    if best and loop.layout.arguments.load_best_model_at_end:
+        return int(best.rpartition("-")[2])
+    return loop.state.global_step

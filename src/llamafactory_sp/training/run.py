@@ -1,13 +1,14 @@
 """One run, from the options to the saved model. What can be told without the weights is refused before they load."""
 
+import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from transformers import PrinterCallback
+from transformers import TrainerCallback
 
 from llamafactory_sp.config.files import read_config
 from llamafactory_sp.config.options import Options
@@ -22,28 +23,28 @@ from llamafactory_sp.distributed.mesh import timeout_of_new_groups
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.models.loading.description import describe_model
-from llamafactory_sp.training.checkpoints.adapter_targets import with_targets_of
+from llamafactory_sp.training.building import build_loop
 from llamafactory_sp.training.checkpoints.base import identify_base
+from llamafactory_sp.training.checkpoints.formats.changed_rows import upgraded_record
+from llamafactory_sp.training.checkpoints.formats.trained_weights import with_targets_of
 from llamafactory_sp.training.checkpoints.identity import check_resumable, first_day, identify, stream_start
 from llamafactory_sp.training.checkpoints.lock import holding_folder
-from llamafactory_sp.training.checkpoints.record import RunIdentity, read_record
+from llamafactory_sp.training.checkpoints.record import RunIdentity
 from llamafactory_sp.training.checkpoints.resuming import checkpoint_to_resume
-from llamafactory_sp.training.checkpoints.upgrade import upgraded_record
 from llamafactory_sp.training.engines.choice import engines_reset_afterwards
 from llamafactory_sp.training.estimate.fitting import fit_into_memory
 from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.reporting.console import rank_log, set_up_logging
 from llamafactory_sp.training.reporting.noise import quiet_libraries
 from llamafactory_sp.training.reporting.out_of_memory import advising_on_memory
-from llamafactory_sp.training.reporting.overview import show_overview
 from llamafactory_sp.training.reporting.summary import introduce
 from llamafactory_sp.training.results import conclude, evaluate_and_record, train_and_record
-from llamafactory_sp.training.setup.assembly import assemble_model, check_lora_targets, connect_model, rehearsed_writer
-from llamafactory_sp.training.setup.fitting import fit_arguments
+from llamafactory_sp.training.setup.assembly import check_lora_targets
+from llamafactory_sp.training.setup.check_arguments import check_schedule
 from llamafactory_sp.training.setup.layout import Layout, lay_out
-from llamafactory_sp.training.setup.rehearsal import check_module_names, check_schedule
 from llamafactory_sp.training.stages import STAGES
-from llamafactory_sp.training.trainer import ShardTrainer
+
+logger = logging.getLogger(__name__)
 
 
 def train(
@@ -51,11 +52,13 @@ def train(
     *,
     train_dataset: Indexable | None = None,
     eval_dataset: Indexable | None = None,
+    callbacks: Sequence[TrainerCallback] = (),
 ) -> dict[str, float]:
     """Train and evaluate as `llamafactory-sp train` does, and return the metrics of all_results.json.
 
     `options` is a mapping, or the path of a config file. The datasets take the place of the `dataset` and
     `eval_dataset` options: each is a `datasets.Dataset` or any indexable of conversations or of rows with `input_ids`.
+    `callbacks` get transformers' usual events, and can stop, save or evaluate through `control`, from any one rank.
     Under a launcher, every rank calls this with the same arguments. Mistakes raise `UserError` on all of them.
     """
     set_up_logging()
@@ -66,23 +69,34 @@ def train(
             continue
         if raw.get(option):
             raise UserError(f"Both the option {option} and the argument {split}_dataset are given. Choose one.")
-        if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or isinstance(dataset, str | Mapping):
+        is_indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        if not is_indexable or isinstance(dataset, str | Mapping):
             raise UserError(f"{split}_dataset must be a sequence of rows, not a {type(dataset).__name__}.")
-        raw[option], in_memory[split] = f"{split}_dataset", dataset
-    return run(parse_options(raw), in_memory)
+        raw[option] = f"{split}_dataset"
+        in_memory[split] = dataset
+    _check_callbacks(callbacks)
+    return run(parse_options(raw), in_memory, callbacks)
 
 
-def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> dict[str, float]:
-    stage, folder = STAGES[options.run.stage], options.trainer.folder
+def run(
+    options: Options, in_memory: Mapping[str, Indexable] | None = None, callbacks: Sequence[TrainerCallback] = ()
+) -> dict[str, float]:
+    stage = STAGES[options.run.stage]
+    folder = options.trainer.folder
     with job(options) as world, ExitStack() as stack:
+        logger.info("Reading the config and the tokenizer of %s.", options.model.model_name_or_path)
         with world.together():
             description = describe_model(options, stage)
             stage.check(options, description)
         stack.enter_context(holding_folder(folder, world))
         resumed = checkpoint_to_resume(options, world)
         tokenisation = description.tokenisation._replace(day=first_day(resumed, world))
+
+        logger.info("Checking the model, the options and the kernels.")
         layout = lay_out(description._replace(tokenisation=tokenisation), options, world)
         check_lora_targets(with_targets_of(resumed, options, description.config), layout)
+
+        logger.info("Preparing the data.")
         data = prepare_data(options, tokenisation._replace(can_share=layout.support.can_share), world, in_memory)
         with world.together():
             _check_splits(data, options, layout)
@@ -96,18 +110,21 @@ def run(options: Options, in_memory: Mapping[str, Indexable] | None = None) -> d
             identity = identity._replace(weights=identify_base(options, resumed, identity.base, world))
 
         with advising_on_memory(options, layout, data, []):
-            trainer = build_trainer(data, options, layout, resumed)
-        trainer.throughput.job = estimated_job
-        with advising_on_memory(options, layout, data, trainer.shards_in_work):
-            metrics = train_and_record(trainer, options, identity, resumed) if identity else {}
+            loop = build_loop(data, options, layout, resumed, identity=identity, callbacks=callbacks)
+        loop.reporter.throughput.job = estimated_job
+        metrics: dict[str, float] = {}
+        with advising_on_memory(options, layout, data, loop.feeder.shards_in_work):
+            if options.trainer.do_train:
+                metrics |= train_and_record(loop, data, options)
             if options.trainer.evaluates:
-                metrics |= evaluate_and_record(trainer)
-        conclude(trainer, data, options)
+                metrics |= evaluate_and_record(loop, folder)
+        conclude(loop, data, options)
         return metrics
 
 
 @contextmanager
 def job(options: Options) -> Iterator[World]:
+    """Join the launched ranks, and set the process up for a run until the block ends."""
     trainer = options.trainer
     timeout = timedelta(seconds=trainer.ddp_timeout)
     world = join_world(use_cpu=trainer.use_cpu, timeout=timeout, carries_host_tensors=bool(trainer.fsdp))
@@ -123,29 +140,20 @@ def job(options: Options) -> Iterator[World]:
         yield world
 
 
-def build_trainer(data: PreparedData, options: Options, layout: Layout, resumed: Path | None) -> ShardTrainer:
-    objective = STAGES[options.run.stage].objective(options, layout, data, resumed)
-    with layout.world.together():
-        first_version = read_record(resumed).first_version if resumed else None
-        model = assemble_model(layout.description, options, layout.engine, layout.world, first_version=first_version)
-        fused = connect_model(model, layout)
-        fit_arguments(layout.arguments, model, layout.support)
-        check_module_names(layout.arguments, model)
-        writer = rehearsed_writer(model, options, layout)
-    show_overview(model, fused, data, options, layout)
-    layout.engine.take_over(model)
-    trainer = ShardTrainer(model, data, layout, objective, options)
-    trainer.writer = writer
-    if layout.world.rank > 0 and not options.trainer.log_on_each_node:
-        trainer.remove_callback(PrinterCallback)  # a scheduler's log would hold each line once for each machine
-    return trainer
+def _check_callbacks(callbacks: object) -> None:
+    if not isinstance(callbacks, list | tuple):
+        raise UserError(f"callbacks must be a list of TrainerCallbacks, not a {type(callbacks).__name__}.")
+    for callback in callbacks:
+        kind = callback if isinstance(callback, type) else type(callback)
+        if not issubclass(kind, TrainerCallback):
+            raise UserError(f"callbacks holds a {kind.__name__}. Derive it from transformers.TrainerCallback.")
 
 
 @contextmanager
 def _training_data_in_place(
     data: PreparedData, options: Options, layout: Layout, resumed: Path | None, in_memory: Mapping[str, Indexable]
 ) -> Iterator[RunIdentity | None]:
-    """Gives what a checkpoint records of this run, or None if it only evaluates. A stream is read meanwhile."""
+    """Yield what a checkpoint records of this run, or None if it only evaluates. A stream is read meanwhile."""
     if not (data.train and options.trainer.do_train):
         yield None
         return

@@ -65,7 +65,7 @@ def _train(card, options, rows, ranks, saves, self_checks=True):
 
 @contextmanager
 def steps_of_trainer(card, *, saves=False):
-    """Enters the card, and fills a list with the start and the steps of any transformers Trainer that runs in here."""
+    """Enters the card, and fills a list with the start and the steps of any loop in here that calls callbacks."""
     from transformers.trainer_callback import CallbackHandler
 
     call_event = CallbackHandler.call_event

@@ -38,12 +38,8 @@ class ShardDataset(Dataset[Shard | UserError]):
     builder: ShardBuilder
     rank: int
 
-    def __len__(self) -> int:
-        """The Trainer logs it, and takes a TypeError to mean that it is not known."""
-        return len(self.packs)  # type: ignore[arg-type]
-
     def __getitem__(self, batch: list[int] | MicroBatch | UserError) -> Shard | UserError:
-        """An error is raised later, on every rank at once."""
+        """Return the shard, or the error that stopped it. That is raised later, on every rank at once."""
         if isinstance(batch, UserError):
             return batch
         if isinstance(batch, list):
@@ -58,10 +54,11 @@ class ShardDataset(Dataset[Shard | UserError]):
 
 
 class ShardLoader(DataLoader[Shard | UserError]):
-    """Every rank of a group draws the same micro-batches, so accelerate must not deal them out again."""
+    """Every rank of a group draws the same micro-batches, so accelerate must never prepare this loader."""
 
     def __init__(self, dataset: ShardDataset, order: "Order", args: TrainingArguments) -> None:
-        self.order, workers = order, args.dataloader_num_workers
+        self.order = order
+        workers = args.dataloader_num_workers
         super().__init__(
             dataset,
             batch_size=None,
@@ -83,13 +80,16 @@ class ShardLoader(DataLoader[Shard | UserError]):
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    def set_epoch(self, epoch: int) -> None:
+    def read_epoch(self, epoch: int, skipped: int = 0) -> Iterator[Shard | UserError]:
+        """Return an epoch's micro-batches, without the first `skipped` of them."""
         self.order.epoch = epoch
+        self.order.skipped = skipped
+        return iter(self)
 
 
 @cache
 def _exit_flag() -> c_byte:
-    """Raised as this rank exits, when multiprocessing sends its workers SIGTERM and waits for them."""
+    """Return a flag that is set as this rank exits. multiprocessing then sends its workers SIGTERM, and waits."""
     flag = multiprocessing.RawValue(c_byte, False)
     atexit.register(setattr, flag, "value", True)
     return flag
@@ -97,9 +97,14 @@ def _exit_flag() -> c_byte:
 
 def _start_worker(is_exiting: c_byte, worker: int) -> None:
     end_with_parent()
+
+    def leave_if_rank_is_exiting(number: int, frame: object) -> None:
+        if is_exiting.value:
+            os._exit(0)
+
     # Launchers signal a rank's workers too, and the rank needs them to finish its step and save.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: is_exiting.value and os._exit(0))
+    signal.signal(signal.SIGTERM, leave_if_rank_is_exiting)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
 
 
@@ -111,12 +116,11 @@ class Order:
     length: int
     epoch: int = 0
     skipped: int = 0
-    """Micro-batches to pass over, once."""
+    """The number of micro-batches to leave out at the start."""
 
     def __len__(self) -> int:
         return self.length
 
     def __iter__(self) -> Iterator[list[int] | MicroBatch | UserError]:
         # A generator, because a DataLoader with workers makes one iterator that it never starts.
-        skipped, self.skipped = self.skipped, 0
-        yield from islice(self.of_epoch(self.epoch), skipped, None)
+        yield from islice(self.of_epoch(self.epoch), self.skipped, None)

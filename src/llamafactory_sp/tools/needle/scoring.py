@@ -18,9 +18,10 @@ from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.tools.needle.haystacks import Grid, Haystacks
 from llamafactory_sp.tools.needle.report import Results, Trial, check_writable
+from llamafactory_sp.training.building import build_loop
 from llamafactory_sp.training.estimate.hardware import GIB, Cluster
 from llamafactory_sp.training.reporting.out_of_memory import advising_on_memory
-from llamafactory_sp.training.run import build_trainer, job
+from llamafactory_sp.training.run import job
 from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.setup.layout import lay_out
 from llamafactory_sp.training.stages import STAGES
@@ -57,9 +58,9 @@ def _score(options: Options, grid: Grid, haystack: Path | None, world: World) ->
     layout = lay_out(description, options, world)
     data = PreparedData(None, Packs.one_sample_each(haystacks), [])
     with advising_on_memory(options, layout, data, []):
-        trainer = build_trainer(data, options, layout, None)
-    with advising_on_memory(options, layout, data, trainer.shards_in_work):
-        totals_by_dataset = trainer.score()
+        loop = build_loop(data, options, layout)
+    with advising_on_memory(options, layout, data, loop.feeder.shards_in_work):
+        totals_by_dataset = loop.evaluator.totals_by_dataset()
 
     trials = []
     for index in range(len(haystacks.lengths)):

@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from transformers import PrinterCallback
 
 from llamafactory_sp.config.options import LoraOptions, Options
 from llamafactory_sp.data.batching.packing import Packs
@@ -28,9 +27,10 @@ from llamafactory_sp.tools.verify.one_step import LEARNING_RATE, options_for_one
 from llamafactory_sp.tools.verify.samples import Chosen, choose
 from llamafactory_sp.tools.verify.stock import stock_step
 from llamafactory_sp.tools.verify.tiny import make_tiny
+from llamafactory_sp.training.building import build_loop
 from llamafactory_sp.training.engines.choice import engines_reset_afterwards
 from llamafactory_sp.training.engines.ddp import Ddp
-from llamafactory_sp.training.run import build_trainer, job
+from llamafactory_sp.training.run import job
 from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.setup.assembly import assemble_model
 from llamafactory_sp.training.setup.layout import Layout, lay_out
@@ -83,13 +83,13 @@ def _sharded_step(options: Options, chosen: Chosen, layout: Layout) -> tuple[flo
     # These samples are too short for sharing to pay, and say nothing of what it would spare on the whole data.
     planner = replace(layout.builder.planner, shares_all=True)
     layout = replace(layout, builder=replace(layout.builder, planner=planner, counts_missed=False))
-    trainer = build_trainer(PreparedData(Packs.one_sample_each(chosen), None, []), options, layout, None)
-    trainer.remove_callback(PrinterCallback)
-    disable_dropout(trainer.model)
-    trainer.processing_class = None  # its token ids do not fit a tiny model
-    trainer.train()
-    trainer.save_model(str(options.trainer.folder))  # as for a checkpoint, since the final save rounds the weights
-    return trainer.losses.drain()["loss"], layout.support.aux_loss_coef
+    packs = Packs.one_sample_each(chosen)
+    # The tokenizer's ids do not fit a tiny model.
+    loop = build_loop(PreparedData(packs, None, []), options, layout, with_tokenizer=False)
+    disable_dropout(loop.prepared.model)
+    loop.train(packs)
+    loop.checkpointer.save_model(options.trainer.folder, is_final=False)  # a final save would round the weights
+    return loop.reporter.losses.drain()["loss"], layout.support.aux_loss_coef
 
 
 def _compare_with_stock(

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME, cached_file
@@ -14,6 +15,7 @@ from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, first_line
 from llamafactory_sp.models.loading.weight_files import weight_files
 from llamafactory_sp.training.checkpoints.checksums import Block, blocks_of, combine, hash_blocks
+from llamafactory_sp.training.checkpoints.formats.records import compare_base_by_name
 from llamafactory_sp.training.checkpoints.identity import cannot_resume
 from llamafactory_sp.training.checkpoints.record import StartingWeights, read_record
 from llamafactory_sp.training.stages import STAGES
@@ -21,7 +23,8 @@ from llamafactory_sp.training.stages.reference import reference_options
 
 logger = logging.getLogger(__name__)
 
-_BYTES_WORTH_A_LINE = 2**30
+_ANNOUNCED_BYTES = 2**30
+"""Hashing more than this takes long enough to be worth a line in the log."""
 _LONGEST_HEADER = 10**8  # the limit of safetensors itself
 
 
@@ -30,28 +33,24 @@ def identify_base(options: Options, resumed: Path | None, base: str, world: Worl
 
     All ranks call this together.
     """
-    ours = {
+    current = {
         option: StartingWeights(name, _checksum(name, find_files, world))
         for option, name, find_files in _starting_points(options)
     }
     if resumed is None:
-        return ours
+        return current
     saved = read_record(resumed).run
     if saved.weights is None:
-        if saved.base not in ("", base):
-            logger.warning(
-                "%s was trained on %s, and is too old to know those weights. Make sure that %s is the same.",
-                *(resumed, saved.base, base),
-            )
-        return ours
+        compare_base_by_name(resumed, saved.base, base)
+        return current
     for option in _replaced_by_checkpoint(options, resumed):
-        ours.pop(option, None)
+        current.pop(option, None)
         if option in saved.weights:
-            ours[option] = saved.weights[option]
+            current[option] = saved.weights[option]
     with world.together():
-        if problems := list(_differences(saved.weights, ours)):
+        if problems := list(_differences(saved.weights, current)):
             raise cannot_resume(resumed, problems)
-    return ours
+    return current
 
 
 def _starting_points(options: Options) -> Iterator[tuple[str, str, Callable[[], list[Path]]]]:
@@ -87,10 +86,10 @@ def _replaced_by_checkpoint(options: Options, resumed: Path) -> Iterator[str]:
         yield "model_name_or_path"
 
 
-def _differences(saved: dict[str, StartingWeights], ours: dict[str, StartingWeights]) -> Iterator[str]:
-    for option in saved | ours:
+def _differences(saved: dict[str, StartingWeights], current: dict[str, StartingWeights]) -> Iterator[str]:
+    for option in saved | current:
         before = saved.get(option)
-        now = ours.get(option)
+        now = current.get(option)
         if before is None:
             yield f"It was trained without the weights that {option} now names. Remove them."
         elif now is None:
@@ -107,11 +106,12 @@ def _checksum(name: str, find_files: Callable[[], list[Path]], world: World) -> 
     blocks: list[Block] = []
     if world.rank == 0:
         with suppress(OSError, ValueError, KeyError, UserError):  # loading them explains what is wrong
-            blocks = [block for path in find_files() for block in _weight_blocks(path)]
+            blocks = list(chain.from_iterable(map(_weight_blocks, find_files())))
     blocks = world.broadcast(blocks)
     if not blocks:
         return ""
-    if (size := sum(block.size for block in blocks)) > _BYTES_WORTH_A_LINE:
+    size = sum(block.size for block in blocks)
+    if size > _ANNOUNCED_BYTES:
         logger.info("Taking the checksum of %s, %.1f GiB.", name, size / 2**30)
 
     # Under FSDP2 only the first machine needs the files, and the hub's cache may be local to each.
@@ -121,8 +121,9 @@ def _checksum(name: str, find_files: Callable[[], list[Path]], world: World) -> 
     share = 0
     with world.together():
         if world.rank in readers:
+            own_blocks = blocks[readers.index(world.rank) :: len(readers)]
             try:
-                share = sum(hash_blocks(blocks[readers.index(world.rank) :: len(readers)]))
+                share = sum(hash_blocks(own_blocks))
             except OSError as error:
                 raise UserError(f"The weights of {name} could not be read: {first_line(error)}") from None
     return combine(world.gather(share))
@@ -133,17 +134,19 @@ def _sizes(paths: list[Path]) -> list[int]:
 
 
 def _weight_blocks(path: Path) -> list[Block]:
-    """Those of a safetensors file follow its tensors, so a copy in more or fewer files has the same checksum."""
+    """Cut a file into blocks. In safetensors they follow the tensors, so the number of files does not matter."""
     if path.suffix != ".safetensors":
         return blocks_of(path, 0, path.stat().st_size)
     with path.open("rb") as file:
         header_size = int.from_bytes(file.read(8), "little")
         tensors = json.loads(file.read(min(header_size, _LONGEST_HEADER)))
     tensors.pop("__metadata__", None)
+    data_start = 8 + header_size
     file_size = path.stat().st_size
     blocks = []
     for name, tensor in tensors.items():
-        start, stop = (8 + header_size + offset for offset in tensor["data_offsets"])
+        start = data_start + tensor["data_offsets"][0]
+        stop = data_start + tensor["data_offsets"][1]
         if stop > file_size:
             raise ValueError(f"{path} is cut short")
         blocks += blocks_of(path, start, stop, f"{name} {tensor['dtype']} {tensor['shape']}")

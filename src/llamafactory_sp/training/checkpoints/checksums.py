@@ -15,7 +15,7 @@ _BLOCK_BYTES = 2**26
 """Stored checksums depend on this size, so it must never change."""
 _READ_BYTES = 2**21
 _THREADS = 16
-_RANK_IN_NAME = re.compile(r"(?:pp_rank_|rng_state_|/__)(\d+)")  # DeepSpeed's, the Trainer's and FSDP2's files
+_RANK_IN_NAME = re.compile(r"(?:pp_rank_|rng_state_|/__)(\d+)")  # DeepSpeed's, our own and FSDP2's files
 _PART_IN_NAME = re.compile(r"model-(\d+)-of-")
 
 
@@ -57,7 +57,9 @@ def _hash_block(block: Block) -> int:
 
 def file_checksums(folder: Path, sizes: dict[str, int]) -> dict[str, str]:
     """Return the checksums of a folder's files, which are given by name with their sizes."""
-    blocks = [block for name, size in sizes.items() for block in blocks_of(folder / name, 0, size)]
+    blocks = []
+    for name, size in sizes.items():
+        blocks += blocks_of(folder / name, 0, size)
     hashes: dict[Path, list[int]] = {folder / name: [] for name in sizes}
     for block, value in zip(blocks, hash_blocks(blocks), strict=True):
         hashes[block.path].append(value)

@@ -15,6 +15,7 @@ from llamafactory_sp.data.stream.opening import FINGERPRINT_PREFIX
 from llamafactory_sp.data.stream.steps import Start
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
+from llamafactory_sp.training.checkpoints.formats.records import explain_other_encoding
 from llamafactory_sp.training.checkpoints.record import Record, RunIdentity, read_record
 from llamafactory_sp.training.engines.deepspeed import read_deepspeed_config
 from llamafactory_sp.training.setup.layout import Layout
@@ -22,32 +23,29 @@ from llamafactory_sp.training.setup.layout import Layout
 logger = logging.getLogger(__name__)
 
 # The keys under `settings`: what the optimizer's state holds, and what decides which weights are trained.
+# fmt: off
 _SETTINGS = (
-    *("optim", "optim_args", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
-    *("freeze_vision_tower", "freeze_multi_modal_projector", "freeze_language_model"),
-    *("freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules"),
-    *("create_new_adapter", "lora_rank", "lora_alpha", "lora_target", "additional_target", "use_rslora", "use_dora"),
-    *("quantization_bit", "quantization_type", "double_quantization", "lr_scheduler_type"),
-    *("rope_scaling", "rope_theta", "loraplus_lr_ratio", "loraplus_lr_embedding"),
+    "optim", "optim_args", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon",
+    "freeze_vision_tower", "freeze_multi_modal_projector", "freeze_language_model",
+    "freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules",
+    "create_new_adapter", "lora_rank", "lora_alpha", "lora_target", "additional_target", "use_rslora", "use_dora",
+    "quantization_bit", "quantization_type", "double_quantization", "lr_scheduler_type",
+    "rope_scaling", "rope_theta", "loraplus_lr_ratio", "loraplus_lr_embedding",
 )
-_SETTINGS_ADDED_LATER = ("rope_theta", "loraplus_lr_ratio")
+# fmt: on
 # These keep a state of their own. The others follow from the step, so a run may change between them.
 _SCHEDULES_BY_METRIC = ("reduce_lr_on_plateau", "greedy")
-_ENCODED_ANEW = (
-    "thoughts and loss flags are read, more orders of roles train, named templates give LLaMA-Factory's tokens, "
-    "cut prompts keep their header, media placeholders are unlabelled, pre-training texts start with BOS, "
-    "templates print the run's first day, test files are left out of folders, and no held-out row also trains"
-)
 
 
 def first_day(resumed: Path | None, world: World) -> date:
-    """The same on all ranks, which call this together."""
+    """Return the day on which the run began, which templates may print. All ranks call this together."""
     with world.together():
         stored = read_record(resumed).run.first_day if resumed else ""
     return world.broadcast(date.fromisoformat(stored) if stored else date.today())
 
 
 def identify(packs: Packs | Stream, options: Options, layout: Layout) -> RunIdentity:
+    """Return what a checkpoint records of this run. All ranks call this together."""
     sampler = layout.sampler(packs, "train")
     base = (options.model.model_name_or_path, *options.lora.adapter_name_or_path)
     return RunIdentity(
@@ -66,40 +64,57 @@ def identify(packs: Packs | Stream, options: Options, layout: Layout) -> RunIden
 
 
 def _order(sampler: StepSampler, options: Options) -> str:
-    order, data = "the files" if sampler.seed is None else f"seed {sampler.seed}", options.data
+    """Describe what decides the order of the packs. Checkpoints store these words, so they must not change."""
+    data = options.data
+    order = "the files" if sampler.seed is None else f"seed {sampler.seed}"
     if not data.streaming:
-        return order + (" with dataloader_drop_last" if sampler.drop_last else "")
-    order += " with group_by_prefix" if data.group_by_prefix else ""
-    chances = f", interleave_probs={list(data.interleave_probs)} and seed {order_seed(options.trainer)}"
-    settings = f"buffer_size={data.buffer_size}, cutoff_len={data.cutoff_len}, mix_strategy={data.mix_strategy}"
-    return f"{order} under streaming, with {settings}{chances if data.interleave_probs else ''}"
+        if sampler.drop_last:
+            order += " with dataloader_drop_last"
+        return order
+    if data.group_by_prefix:
+        order += " with group_by_prefix"
+    order += f" under streaming, with buffer_size={data.buffer_size}, cutoff_len={data.cutoff_len}"
+    order += f", mix_strategy={data.mix_strategy}"
+    if data.interleave_probs:
+        order += f", interleave_probs={list(data.interleave_probs)} and seed {order_seed(options.trainer)}"
+    return order
 
 
 def _settings(options: Options) -> dict[str, str]:
-    values, scaling = options.by_name(), options.model.rope_scaling
+    values = options.by_name()
+    scaling = options.model.rope_scaling
     if isinstance(scaling, dict):
         values["rope_scaling"] = json.dumps(scaling, sort_keys=True)
-    if scaling and not (isinstance(scaling, dict) and "factor" in scaling):
+    has_own_factor = isinstance(scaling, dict) and "factor" in scaling
+    if scaling and not has_own_factor:
         values["rope_scaling"] = f"{values['rope_scaling']} to cutoff_len={options.data.cutoff_len}"
     if _as_text(values["lr_scheduler_type"]) not in _SCHEDULES_BY_METRIC:
         values["lr_scheduler_type"] = "one that follows the step"
     if not options.loraplus_rates:
         values |= {"loraplus_lr_ratio": None, "loraplus_lr_embedding": None}
-    own_optimizer = (read_deepspeed_config(options.trainer.deepspeed) or {}).get("optimizer")
-    of_deepspeed = {"DeepSpeed optimizer": _as_text(own_optimizer and json.dumps(own_optimizer, sort_keys=True))}
-    return {name: _as_text(values[name]) for name in _SETTINGS} | of_deepspeed
+    settings = {name: _as_text(values[name]) for name in _SETTINGS}
+
+    deepspeed_config = read_deepspeed_config(options.trainer.deepspeed) or {}
+    optimizer = deepspeed_config.get("optimizer")
+    settings["DeepSpeed optimizer"] = "unset" if optimizer is None else json.dumps(optimizer, sort_keys=True)
+    return settings
 
 
 def _as_text(value: object) -> str:
     if isinstance(value, tuple):
-        value = ",".join(sorted(value)) or None
-    return "unset" if value is None else str(getattr(value, "value", value))
+        return ",".join(sorted(value)) or "unset"
+    if value is None:
+        return "unset"
+    return str(getattr(value, "value", value))  # an enum gives its value
 
 
 def check_resumable(
     checkpoint: Path, saved: RunIdentity, run: RunIdentity, layout: Layout, *, ignore_data: bool
 ) -> None:
-    problems = [*_state_differences(saved, run), *(() if ignore_data else _data_differences(saved, run))]
+    """Refuse a checkpoint that this run cannot continue exactly, and list every reason."""
+    problems = list(_state_differences(saved, run))
+    if not ignore_data:
+        problems += _data_differences(saved, run)
     if saved.world_size != run.world_size and saved.engine == run.engine and layout.world.rank == 0:
         is_shared = not layout.arguments.save_on_each_node
         if problem := layout.engine.resizing_problem(checkpoint, is_folder_shared=is_shared):
@@ -117,7 +132,7 @@ def cannot_resume(checkpoint: Path, problems: list[str]) -> UserError:
 
 
 def stream_start(checkpoint: Path, saved: Record, run: RunIdentity, *, ignore_data: bool) -> Start:
-    """Even under `ignore_data_skip`, a stream keeps its place for as long as that means the same rows."""
+    """Return where a stream goes on. Even under `ignore_data_skip` it keeps its place, if that means the same rows."""
     if saved.run.data != run.data:
         logger.warning("The stream starts from its beginning, as %s was trained on other data.", checkpoint)
         return Start()
@@ -128,7 +143,7 @@ def _state_differences(saved: RunIdentity, run: RunIdentity) -> Iterator[str]:
     for name in ("stage", "finetuning_type", "engine"):
         if getattr(saved, name) != getattr(run, name):
             yield f"Its {name} is {getattr(saved, name)}, and this run's is {getattr(run, name)}."
-    for name, value in (dict.fromkeys(_SETTINGS_ADDED_LATER, "unset") | saved.settings).items():
+    for name, value in saved.settings.items():
         if run.settings.get(name, value) != value:
             yield f"Its {name} is {value}, and this run's is {run.settings[name]}."
     if not saved.has_optimizer:
@@ -139,24 +154,26 @@ def _data_differences(saved: RunIdentity, run: RunIdentity) -> Iterator[str]:
     effect = "starts the epoch again"
     if run.data.startswith(FINGERPRINT_PREFIX):
         effect = "keeps the stream's place" if saved.data == run.data else "starts the stream from its beginning"
-    anyway = f"Or set ignore_data_skip: true, which {effect}."
+    alternative = f"Or set ignore_data_skip: true, which {effect}."
     if saved.packs_per_step != run.packs_per_step:
         yield (
             f"It took {saved.packs_per_step} packs a step, and this run takes {run.packs_per_step} (batch x "
-            f"accumulation x ranks / sequence_parallel_size). Adjust gradient_accumulation_steps. {anyway}"
+            f"accumulation x ranks / sequence_parallel_size). Adjust gradient_accumulation_steps. {alternative}"
         )
-    if saved.data != run.data and not saved.first_day:
+    other_encoding = explain_other_encoding(saved.first_day)
+    if saved.data != run.data and other_encoding:
         yield (
-            "The training data has changed, perhaps only because this release encodes it differently: "
-            f"{_ENCODED_ANEW}. To go on with the new samples, set ignore_data_skip: true, which {effect}."
+            f"The training data has changed, {other_encoding}. "
+            f"To go on with the new samples, set ignore_data_skip: true, which {effect}."
         )
     elif saved.data != run.data:
-        yield f"The training data has changed. Restore the files and the data options. {anyway}"
+        yield f"The training data has changed. Restore the files and the data options. {alternative}"
     if saved.order != run.order:
-        yield f"Its packs came in the order of {saved.order}, and now of {run.order}. Restore that. {anyway}"
+        yield f"Its packs came in the order of {saved.order}, and now of {run.order}. Restore that. {alternative}"
 
 
 def start_from(checkpoint: Path) -> str:
+    """Return the advice for a checkpoint that cannot be resumed."""
     option = "adapter_name_or_path" if (checkpoint / "adapter_config.json").exists() else "model_name_or_path"
     return (
         f"To start a new run from its weights, set {option}: {checkpoint} and another output_dir. "

@@ -1,7 +1,5 @@
 """One job at a time in an output folder."""
 
-import errno
-import fcntl
 import logging
 import os
 import socket
@@ -9,7 +7,8 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+
+from filelock import FileLock, Timeout
 
 from llamafactory_sp.data.storage.folders import writing_to
 from llamafactory_sp.distributed.world import World
@@ -18,56 +17,52 @@ from llamafactory_sp.errors import UserError
 logger = logging.getLogger(__name__)
 
 LOCK = "_llamafactory_sp.lock"
-"""push_to_hub passes over such names. A process that reads its own lock file loses the lock."""
+_HOLDER = "_llamafactory_sp.job"
+"""It names the job that has the lock. push_to_hub ignores both files, as their names start with an underscore."""
 
 
 @contextmanager
 def holding_folder(folder: Path, world: World) -> Iterator[None]:
-    """All ranks enter together. The system drops the lock when its process ends, in whatever way."""
+    """Refuse a folder that another job is using. All ranks enter together.
+
+    The system drops the lock when its process ends, in whatever way.
+    """
     job = world.broadcast(f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}")
     with ExitStack() as stack:
-        # The other machines then find the first rank's lock, or else have a folder of their own.
-        for takes_it in (world.rank == 0, world.rank > 0 and world.local_rank == 0):
-            with world.together():
-                if takes_it:
-                    with writing_to(folder, "output_dir"):
-                        _take(folder / LOCK, job, stack)
+        with world.together():
+            if world.rank == 0:
+                _take(folder, job, stack)
+        # The other machines now find the first rank's lock, or else have a folder of their own.
+        with world.together():
+            if world.rank > 0 and world.local_rank == 0:
+                _take(folder, job, stack)
         yield
 
 
-def _take(path: Path, job: str, stack: ExitStack) -> None:
-    file = stack.enter_context(path.open("a+b", buffering=0))
-    try:
-        # Not flock, which the loaders' forked workers would inherit, and hold on to after a kill.
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EAGAIN):
-            logger.warning(
-                "%s cannot be locked (%s), so a second job there would not be noticed.", path, error.strerror
-            )
-        elif (holder := path.read_text()) != job:
-            name = holder.partition("\n")[0] or "one that is just starting"
-            raise UserError(
-                f"Another job ({name}) is running in output_dir {path.parent}. Choose another, or stop that job."
-            ) from None
-        else:
+def _take(folder: Path, job: str, stack: ExitStack) -> None:
+    lock = FileLock(folder / LOCK, blocking=False, fallback_to_soft=False)  # a soft lock could outlive a kill
+    with writing_to(folder, "output_dir"):
+        try:
+            stack.enter_context(lock)
+        except Timeout:
+            _refuse_unless_ours(folder, job)
             return
-    if not _is_at(file, path):  # the job before has just removed it
-        _take(path, job, stack)
-        return
-    stack.callback(_remove, path)
-    file.truncate(0)
-    file.write(job.encode())
-    os.fsync(file.fileno())  # or the job's other machines might read nothing, and take it for another's
+        except OSError as error:
+            logger.warning("%s cannot be locked (%s), so a second job there would not be noticed.", folder, error)
+        stack.callback(_remove_files, folder)
+        (folder / _HOLDER).write_text(job)
 
 
-def _is_at(file: BinaryIO, path: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(file.fileno()), path.stat())
-    except FileNotFoundError:
-        return False
+def _refuse_unless_ours(folder: Path, job: str) -> None:
+    holder = ""
+    with suppress(FileNotFoundError):
+        holder = (folder / _HOLDER).read_text()
+    if holder != job:
+        name = holder.partition("\n")[0] or "one that is just starting"
+        raise UserError(f"Another job ({name}) is running in output_dir {folder}. Choose another, or stop that job.")
 
 
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()
+def _remove_files(folder: Path) -> None:
+    for name in (_HOLDER, LOCK):
+        with suppress(OSError):
+            (folder / name).unlink()

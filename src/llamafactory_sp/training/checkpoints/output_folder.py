@@ -22,29 +22,33 @@ MERGED_DRAFT = f"_{MERGED}"  # push_to_hub ignores such names
 _MODEL_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "config.json")
 _ADAPTER_FILES = ("adapter_model.*", "adapter_config.json", BASE_CHANGES)
 _UNFINISHED_WEIGHTS = ".tmp" + "[0-9A-Za-z]" * 6  # what a kill leaves of a file of safetensors
+_UNFINISHED_FOLDERS = (".deleting-checkpoint-*", CONVERTED, MERGED_DRAFT)
 _RESULTS = (LOG_FILE, POSITIONS_FILE, "*_results.json", "trainer_state.json", "training_*.png")
 
 
 def claim_folder(folder: Path, resumed: Path | None) -> None:
     """Move the checkpoints that are not part of this run's past aside, where no resume or rotation finds them."""
-    for path in (*folder.glob(".deleting-checkpoint-*"), *folder.glob(CONVERTED), *folder.glob(MERGED_DRAFT)):
+    for path in _matching(folder, _UNFINISHED_FOLDERS):
         shutil.rmtree(path)
     for path in filter(Path.is_file, folder.glob(_UNFINISHED_WEIGHTS)):
         path.unlink()
     for path in filter(was_cut_short, checkpoint_folders(folder).values()):
         delete_checkpoint(path)
     checkpoints = checkpoint_folders(folder)
-    own = [step for step, path in checkpoints.items() if resumed and path.samefile(resumed)]
-    if others := [path for step, path in checkpoints.items() if step > max(own, default=-1)]:
+    resumed_step = -1  # unless the run resumes from this very folder
+    for step, path in checkpoints.items():
+        if resumed and path.samefile(resumed):
+            resumed_step = step
+    others = [path for step, path in checkpoints.items() if step > resumed_step]
+    if others:
         logger.warning("Moved %d checkpoints of an earlier run to %s.", len(others), shelve(folder, others))
-    if not own:
-        for pattern in _RESULTS:
-            for path in folder.glob(pattern):
-                path.unlink(missing_ok=True)
+    if resumed_step < 0:
+        for path in _matching(folder, _RESULTS):
+            path.unlink(missing_ok=True)
 
 
 def hide_from_hub(folder: Path) -> None:
-    """`push_to_hub` uploads the whole folder, but for what its .gitignore names.
+    """Write a .gitignore, as `push_to_hub` uploads all of the folder that it does not name.
 
     Earlier runs' weights must stay at home, and so must the list of skipped rows, which can quote the data.
     """
@@ -56,22 +60,34 @@ def hide_from_hub(folder: Path) -> None:
 
 @contextmanager
 def shelving_stale_weights(folder: Path) -> Iterator[None]:
-    """An earlier run's files that the save leaves in place, such as an adapter, would be loaded with the new ones."""
+    """Move aside an earlier run's weights that the save in the block leaves in place, such as an adapter.
 
-    def stamps() -> set[tuple[Path, int]]:
-        patterns = _MODEL_FILES + _ADAPTER_FILES + VOCABULARY_FILES
-        return {(path, path.stat().st_mtime_ns) for pattern in patterns for path in folder.glob(pattern)}
+    They would be loaded with the new ones.
+    """
 
-    before = stamps()
+    def modification_times() -> dict[Path, int]:
+        paths = _matching(folder, _MODEL_FILES + _ADAPTER_FILES + VOCABULARY_FILES)
+        return {path: path.stat().st_mtime_ns for path in paths}
+
+    before = modification_times()
     yield
-    stale = [path for path, _ in before & stamps()]
+    stale = [path for path, time in modification_times().items() if before.get(path) == time]
     if any(path.name != "config.json" for path in stale):  # on its own, that may be the user's
         logger.warning("Moved the weights of an earlier run to %s.", shelve(folder, stale))
 
 
 def shelve(folder: Path, paths: Sequence[Path]) -> Path:
-    shelf = next(path for number in count(1) if not (path := folder / f"previous-run-{number}").exists())
+    """Move the paths into a new `previous-run-N` in the folder, and return that."""
+    candidates = (folder / f"previous-run-{number}" for number in count(1))
+    shelf = next(path for path in candidates if not path.exists())
     shelf.mkdir()
     for path in paths:
         path.rename(shelf / path.name)
     return shelf
+
+
+def _matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    paths: list[Path] = []
+    for pattern in patterns:
+        paths += folder.glob(pattern)
+    return paths

@@ -6,22 +6,25 @@ import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.data.stream.position import Progress
 from llamafactory_sp.errors import UserError
+from llamafactory_sp.training.checkpoints.formats.records import with_todays_keys
 
 RECORD = "llamafactory_sp.json"
 UNFINISHED = "UNFINISHED"
-"""Written first, which tells a save that was cut short from another tool's checkpoint."""
+"""This file is written first. It tells a save that was cut short from another tool's checkpoint."""
+# These files have the names and the content that transformers gives them.
+STATE_FILE = "trainer_state.json"
+ARGUMENTS_FILE = "training_args.bin"
+SCHEDULER_FILE = "scheduler.pt"
+SCALER_FILE = "scaler.pt"
 FORMAT_VERSION = 3
-"""Version 1 lists no files, and FSDP2 wrote it in accelerate's layout. Version 2 has no checksums."""
-# From the keys under `run` to the fields of RunIdentity.
-_KEYS = {key: key for key in ("stage", "finetuning_type", "engine", "world_size")} | {"rows_per_step": "packs_per_step"}
-_KEYS |= {key: key for key in ("data", "order", "has_optimizer", "settings", "base", "first_day")}
+"""`formats/` reads the earlier versions."""
 
 
 class StartingWeights(NamedTuple):
@@ -45,11 +48,11 @@ class RunIdentity(NamedTuple):
     settings: dict[str, str]
     """Options that the saved weights and optimizer state depend on, or would overrule."""
     base: str
-    """The names of what the run started from. Version 1 has it under LoRA alone."""
+    """The names of what the run started from."""
     first_day: str = ""
-    """The date that templates print. Checkpoints from before thoughts and loss flags were read have none."""
+    """The date that templates print, if the checkpoint has one."""
     weights: dict[str, StartingWeights] | None = None
-    """What the run started from, by option. Versions 1 and 2 have only `base`."""
+    """What the run started from, by option, if the checkpoint knows it."""
 
 
 class Record(NamedTuple):
@@ -57,19 +60,27 @@ class Record(NamedTuple):
     unlogged_steps: list[dict[str, float]]
     stream: Progress | None = None
     files: dict[str, int] | None = None
-    """Their sizes in bytes, by their paths in the checkpoint."""
+    """The files' sizes in bytes, by their paths in the checkpoint."""
     checksums: dict[str, str] | None = None
-    """By the same paths."""
+    """The files' checksums, by the same paths."""
     version: int = FORMAT_VERSION
     """The format version of this checkpoint."""
     first_version: int = FORMAT_VERSION
     """The format version of the run's first checkpoint. A run keeps the trained weights that it began with."""
 
+    def continuing(self, earlier: "Record") -> "Record":
+        """Return this record for a run that resumes from `earlier`."""
+        return self._replace(first_version=earlier.first_version)
+
 
 def checkpoint_folders(folder: Path) -> dict[int, Path]:
-    """Complete or not, by step, oldest first."""
-    found = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.glob("checkpoint-*") if path.is_dir())
-    return dict(sorted((int(match[1]), folder / match[0]) for match in found if match))
+    """Return the checkpoints by step, oldest first, whether they are complete or not."""
+    by_step = {}
+    for path in folder.glob("checkpoint-*"):
+        match = re.fullmatch(r"checkpoint-(\d+)", path.name)
+        if match and path.is_dir():
+            by_step[int(match[1])] = path
+    return dict(sorted(by_step.items()))
 
 
 def is_complete(checkpoint: Path) -> bool:
@@ -77,26 +88,48 @@ def is_complete(checkpoint: Path) -> bool:
 
 
 def was_cut_short(checkpoint: Path) -> bool:
-    return not is_complete(checkpoint) and ((checkpoint / UNFINISHED).exists() or not any(checkpoint.iterdir()))
+    if is_complete(checkpoint):
+        return False
+    is_empty = not any(checkpoint.iterdir())
+    return is_empty or (checkpoint / UNFINISHED).exists()
 
 
 def read_record(checkpoint: Path) -> Record:
     content = read_json_object(checkpoint / RECORD)
-    version = content.get("format_version", 0)
-    if version not in range(1, FORMAT_VERSION + 1):
+    if content.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise UserError(f"{checkpoint} comes from a newer llamafactory-sp. Upgrade to resume from it.")
-    stored = {"base": content["run"]["frozen_base"]} | content["run"]
-    run = RunIdentity(**{field: stored[key] for key, field in _KEYS.items() if key in stored})
-    if "weights" in stored:
-        run = run._replace(weights={option: StartingWeights(**one) for option, one in stored["weights"].items()})
-    stream = TypeAdapter(Progress).validate_python(content["stream"]) if "stream" in content else None
-    first_version = content.get("first_version", 1 if content.get("is_early") else version)
+    content = with_todays_keys(content)
+    stream = None
+    if "stream" in content:
+        stream = TypeAdapter(Progress).validate_python(content["stream"])
     return Record(
-        run, content["unlogged_steps"], stream, content.get("files"), content.get("checksums"), version, first_version
+        run=_run_from_json(content["run"]),
+        unlogged_steps=content["unlogged_steps"],
+        stream=stream,
+        files=content["files"],
+        checksums=content["checksums"],
+        version=content["format_version"],
+        first_version=content["first_version"],
     )
 
 
+def _run_from_json(stored: dict[str, Any]) -> RunIdentity:
+    values = stored | {"packs_per_step": stored["rows_per_step"]}
+    if stored["weights"] is not None:
+        values["weights"] = {option: StartingWeights(**fields) for option, fields in stored["weights"].items()}
+    return RunIdentity(**{field: values[field] for field in RunIdentity._fields})
+
+
+def _run_as_json(run: RunIdentity) -> dict[str, Any]:
+    stored = run._asdict()
+    stored["rows_per_step"] = stored.pop("packs_per_step")
+    stored["frozen_base"] = run.base if run.finetuning_type == "lora" else ""
+    stored["weights"] = {option: weights._asdict() for option, weights in (run.weights or {}).items()}
+    return stored
+
+
 def unseal(checkpoint: Path) -> None:
+    """Mark a folder as being written, and take away any record that it has."""
     checkpoint.mkdir(parents=True, exist_ok=True)
     if is_complete(checkpoint):
         (checkpoint / RECORD).rename(checkpoint / UNFINISHED)
@@ -104,24 +137,31 @@ def unseal(checkpoint: Path) -> None:
 
 
 def flush(checkpoint: Path) -> dict[str, int]:
-    """So that a power cut cannot leave a record without its files. Gives their sizes."""
-    sizes = {path: _flush(path) for path in sorted(checkpoint.rglob("*")) if path.name != UNFINISHED}
-    return {str(path.relative_to(checkpoint)): size for path, size in sizes.items() if path.is_file()}
+    """Put the files on the disk, so that a power cut cannot leave a record without them. Return their sizes."""
+    sizes = {}
+    for path in sorted(checkpoint.rglob("*")):
+        if path.name == UNFINISHED:
+            continue
+        size = _flush(path)
+        if path.is_file():
+            sizes[str(path.relative_to(checkpoint))] = size
+    return sizes
 
 
 def seal(checkpoint: Path, record: Record) -> None:
-    """The marker becomes the record in one rename."""
-    marker = checkpoint / UNFINISHED
-    run = {key: getattr(record.run, field) for key, field in _KEYS.items()}
-    run["frozen_base"] = record.run.base if record.run.finetuning_type == "lora" else ""  # as in version 1
-    run["weights"] = {option: one._asdict() for option, one in (record.run.weights or {}).items()}
-    content = {"format_version": FORMAT_VERSION, "run": run, "unlogged_steps": record.unlogged_steps}
+    """Write the record into the marker, which then becomes the record in one rename."""
+    content: dict[str, object] = {
+        "format_version": FORMAT_VERSION,
+        "first_version": record.first_version,
+        "run": _run_as_json(record.run),
+        "unlogged_steps": record.unlogged_steps,
+        "files": record.files,
+        "checksums": record.checksums,
+    }
     if record.stream:
         content["stream"] = record.stream
-    content["first_version"] = record.first_version
-    marker.write_text(
-        json.dumps(content | {"files": record.files, "checksums": record.checksums}, indent=2, default=vars)
-    )
+    marker = checkpoint / UNFINISHED
+    marker.write_text(json.dumps(content, indent=2, default=vars))
     _flush(marker)
     marker.rename(checkpoint / RECORD)
     _flush(checkpoint)
@@ -129,16 +169,17 @@ def seal(checkpoint: Path, record: Record) -> None:
 
 
 def delete_checkpoint(checkpoint: Path) -> None:
-    """Renamed first, so that a kill cannot leave half of it looking like a checkpoint."""
-    doomed = checkpoint.with_name(f".deleting-{checkpoint.name}")
-    shutil.rmtree(doomed, ignore_errors=True)
+    """Rename the folder first, so that a kill cannot leave half of it looking like a checkpoint."""
+    renamed = checkpoint.with_name(f".deleting-{checkpoint.name}")
+    shutil.rmtree(renamed, ignore_errors=True)
     with suppress(OSError):
-        checkpoint.rename(doomed)
+        checkpoint.rename(renamed)
     # On a disk too full for a new name, it goes under its old one.
-    shutil.rmtree(checkpoint if checkpoint.exists() else doomed, ignore_errors=True)
+    shutil.rmtree(checkpoint if checkpoint.exists() else renamed, ignore_errors=True)
 
 
 def _flush(path: Path) -> int:
+    """Put a file or a folder on the disk, and return its size."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -8,7 +8,10 @@ from llamafactory_sp.training.reporting.comparable import comparable_log
 
 
 def follow_schedule(scheduler: LRScheduler | AcceleratedScheduler) -> None:
-    """The saved optimizer holds the next rate of the old schedule, which ended at 0 if that run was shorter."""
+    """Set the learning rate again from this run's schedule.
+
+    The saved optimizer holds the next rate of the old schedule, which ended at 0 if that run was shorter.
+    """
     bare = scheduler.scheduler if isinstance(scheduler, AcceleratedScheduler) else scheduler
     if isinstance(bare, LambdaLR):
         bare.last_epoch -= 1
@@ -23,7 +26,9 @@ def metric_name(args: TrainingArguments) -> str:
 
 
 def is_evaluation_owed(args: TrainingArguments, state: TrainerState) -> bool:
-    flow, control = DefaultFlowCallback(), TrainerControl()
+    """Return whether the schedule has an evaluation at the state's step, and the log does not."""
+    flow = DefaultFlowCallback()
+    control = TrainerControl()
     flow.on_step_end(args, state, control)
     if control.should_training_stop or float(state.epoch or 0).is_integer():
         flow.on_epoch_end(args, state, control)

@@ -21,8 +21,10 @@ from llamafactory_sp.training.setup.layout import Layout
 
 
 def load_saved_weights(model: Model, checkpoint: Path, layout: Layout, options: ModelOptions) -> None:
-    """All ranks call this together. The first reads the files, and deals out a tensor at a time."""
-    world, engine, weights = layout.world, layout.engine, layout.engine.weights_to_save(model)
+    """Read the files on the first rank, and deal them out a tensor at a time. All ranks call this together."""
+    world = layout.world
+    engine = layout.engine
+    weights = engine.weights_to_save(model)
     stored: State = {}
     with world.together():
         if world.rank == 0:
@@ -36,16 +38,20 @@ def load_saved_weights(model: Model, checkpoint: Path, layout: Layout, options: 
 
 
 def _read_model(model: PreTrainedModel, checkpoint: Path, layout: Layout, options: ModelOptions) -> State:
-    """Through transformers, which saves some families under other names and in other shapes than it holds them."""
+    """Read through transformers, which saves some families under other names and in other shapes than it holds them."""
     options = replace(options, model_name_or_path=str(checkpoint), train_from_scratch=False)
     options = replace(options, rope_scaling=None, rope_theta=None)  # its config has them
-    dtype = max((weight.dtype for weight in model.parameters() if weight.requires_grad), key=lambda one: one.itemsize)
+    trained_dtypes = [weight.dtype for weight in model.parameters() if weight.requires_grad]
+    dtype = max(trained_dtypes, key=lambda dtype: dtype.itemsize)
     with layout.engine.loading_whole(layout.arguments), torch.random.fork_rng([]):
         return load_weights(load_config(options, (), 0), options, dtype).state_dict()
 
 
 def _read_adapter(model: PeftModel, weights: State, checkpoint: Path) -> State:
-    """PEFT renames what it saves. Given numbers in place of the weights, it tells which became which."""
+    """Return the adapter's tensors under the model's names.
+
+    PEFT renames what it saves. Given numbers in place of the weights, it tells which name became which.
+    """
     names = list(weights)
     stored = stack_weights(load_file(checkpoint / ADAPTER_SAFE_WEIGHTS_NAME))
     numbers = {name: torch.tensor(number) for number, name in enumerate(names)}
@@ -54,7 +60,11 @@ def _read_adapter(model: PeftModel, weights: State, checkpoint: Path) -> State:
 
 
 def _check_fit(stored: State, weights: State, checkpoint: Path, engine: Engine) -> None:
-    fitting = {id(weights[name]) for name, one in stored.items() if one.shape == engine.whole_shape(weights[name])}
+    # By identity, since a tied weight is stored under only one of its names.
+    fitting = set()
+    for name, tensor in stored.items():
+        if tensor.shape == engine.whole_shape(weights[name]):
+            fitting.add(id(weights[name]))
     for name, weight in weights.items():
         if isinstance(weight, nn.Parameter) and id(weight) not in fitting:
             raise UserError(

@@ -27,12 +27,14 @@ PART_BYTES = range(2**24, 2**32)
 ONE_FILE_BYTES = 50 * 10**9
 """Up to this size a final model is one file, as transformers makes it."""
 
-_LAYER = re.compile(r".*?\.\d+\.|[^.]*(\.[^.]*)?")  # or else the first two steps of a name
+_LAYER = re.compile(r".*?\.\d+\.|[^.]*(\.[^.]*)?")  # or else the first two parts of a name
 
 
 def save_weights(model: Model, writer: ModelWriter | None, folder: Path, layout: Layout, *, is_final: bool) -> None:
-    """All ranks call this together. Those that save have a writer."""
-    world, engine, weights = layout.world, layout.engine, layout.engine.weights_to_save(model)
+    """Write the model or its adapter. All ranks call this together, and those that save have a writer."""
+    world = layout.world
+    engine = layout.engine
+    weights = engine.weights_to_save(model)
     if isinstance(model, PeftModel):
         whole = _gather(weights, engine, keeps=writer is not None)
         with writing_together(folder, world):
@@ -41,11 +43,12 @@ def save_weights(model: Model, writer: ModelWriter | None, folder: Path, layout:
         return
     for name in model._keys_to_ignore_on_save or ():
         weights.pop(name, None)
-    size = sum(_whole_bytes(weight, engine) for weight in {id(one): one for one in weights.values()}.values())
+    size = sum(_whole_bytes(weight, engine) for weight in _without_ties(weights))
     if is_final and size <= ONE_FILE_BYTES:
         parts = [weights]
     else:
-        part_bytes = min(max(math.ceil(size / world.size), PART_BYTES.start), PART_BYTES.stop)
+        share_of_rank = math.ceil(size / world.size)
+        part_bytes = min(max(share_of_rank, PART_BYTES.start), PART_BYTES.stop)
         parts = split_by_layers(weights, engine, part_bytes)
     write_parts(model, parts, writer, folder, layout, is_final=is_final)
 
@@ -73,21 +76,27 @@ def write_parts(
                 (folder / SAFE_WEIGHTS_INDEX_NAME).unlink(missing_ok=True)  # or it would vouch for unfinished files
             folder.mkdir(parents=True, exist_ok=True)
     # The ranks write side by side, a file each at a time. Without a shared folder, each machine's first writes all.
-    num_writers = 1 if layout.arguments.save_on_each_node else world.size
-    place = world.local_rank if layout.arguments.save_on_each_node else world.rank
-    written: dict[str, dict[str, int]] = {}
+    if layout.arguments.save_on_each_node:
+        num_writers = 1
+        own_turn = world.local_rank
+    else:
+        num_writers = world.size
+        own_turn = world.rank
+    own_files: dict[str, dict[str, int]] = {}
     for first in range(0, len(parts), num_writers):
-        mine: State = {}
-        for offset, part in enumerate(parts[first : first + num_writers]):
-            mine |= _gather(part, layout.engine, keeps=offset == place)
+        own_part: State = {}
+        for turn, part in enumerate(parts[first : first + num_writers]):
+            own_part |= _gather(part, layout.engine, keeps=turn == own_turn)
         with guard(folder, world):
-            if mine:
-                mine = form.of(model, convert(mine), is_final=is_final)
+            if own_part:
+                own_part = form.of(model, convert(own_part), is_final=is_final)
                 if writer and first == 0:
-                    mine |= writer.carried_over
-                file = f"model-{first + place + 1:05d}-of-{len(parts):05d}.safetensors"
-                written[file] = _write(mine, folder / (file if len(parts) > 1 else SAFE_WEIGHTS_NAME))
-    written = {file: sizes for theirs in world.gather(written) for file, sizes in theirs.items()}
+                    own_part |= writer.carried_over
+                name = _file_name(first + own_turn, len(parts))
+                own_files[name] = _write(own_part, folder / name)
+    written: dict[str, dict[str, int]] = {}
+    for of_rank in world.gather(own_files):
+        written |= of_rank
     with guard(folder, world):
         if writer:  # last, so that a failed save leaves no earlier weights under the new config
             writer.write_settings(folder, is_final=is_final)
@@ -101,19 +110,32 @@ def split_by_layers(weights: State, engine: Engine, part_bytes: int) -> list[Sta
     Layers stay whole, since saving may join their tensors, and tied weights stay together.
     """
     layers: dict[str, State] = defaultdict(dict)
-    homes: dict[int, str] = {}
+    layer_of_weight: dict[int, str] = {}
     sizes: Counter[str] = Counter()
     for name, weight in weights.items():
-        if id(weight) not in homes:
-            homes[id(weight)] = next(_LAYER.finditer(name))[0]
-            sizes[homes[id(weight)]] += _whole_bytes(weight, engine)
-        layers[homes[id(weight)]][name] = weight
+        if id(weight) not in layer_of_weight:
+            layer_name = next(_LAYER.finditer(name))[0]
+            layer_of_weight[id(weight)] = layer_name
+            sizes[layer_name] += _whole_bytes(weight, engine)
+        layers[layer_of_weight[id(weight)]][name] = weight
+
+    # Laid end to end, each layer goes to the part in which its middle lies.
     parts: dict[int, State] = defaultdict(dict)
     start = 0
-    for home, layer in layers.items():
-        parts[(start + sizes[home] // 2) // part_bytes] |= layer
-        start += sizes[home]
+    for layer_name, layer in layers.items():
+        middle = start + sizes[layer_name] // 2
+        parts[middle // part_bytes] |= layer
+        start += sizes[layer_name]
     return list(parts.values())
+
+
+def _file_name(index: int, count: int) -> str:
+    return f"model-{index + 1:05d}-of-{count:05d}.safetensors" if count > 1 else SAFE_WEIGHTS_NAME
+
+
+def _without_ties(weights: State) -> list[Tensor]:
+    by_identity = {id(weight): weight for weight in weights.values()}
+    return list(by_identity.values())
 
 
 def _whole_bytes(weight: Tensor, engine: Engine) -> int:
@@ -121,13 +143,15 @@ def _whole_bytes(weight: Tensor, engine: Engine) -> int:
 
 
 def _gather(weights: State, engine: Engine, *, keeps: bool) -> State:
-    """All ranks call this together, and those that keep the weights get them in host memory, still tied."""
+    """Return whole copies in host memory, still tied, on a rank that `keeps` them. All ranks call this together."""
     copies = {}
-    for key, weight in {id(weight): weight for weight in weights.values()}.items():
+    for weight in _without_ties(weights):
         with engine.gathered(weight) as whole:
             if keeps:
-                copies[key] = whole.detach().to("cpu", copy=True)
-    return {name: copies[id(weight)] for name, weight in weights.items() if keeps}
+                copies[id(weight)] = whole.detach().to("cpu", copy=True)
+    if not keeps:
+        return {}
+    return {name: copies[id(weight)] for name, weight in weights.items()}
 
 
 def _write(weights: State, path: Path) -> dict[str, int]:
@@ -136,8 +160,11 @@ def _write(weights: State, path: Path) -> dict[str, int]:
 
 
 def _write_index(written: dict[str, dict[str, int]], folder: Path) -> None:
-    index = {
-        "metadata": {"total_size": sum(sum(sizes.values()) for sizes in written.values())},
-        "weight_map": {name: file for file, sizes in written.items() for name in sizes},
-    }
+    """`written` holds the size of each tensor, by file."""
+    total_size = 0
+    weight_map: dict[str, str] = {}
+    for file, sizes in written.items():
+        total_size += sum(sizes.values())
+        weight_map |= dict.fromkeys(sizes, file)
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")

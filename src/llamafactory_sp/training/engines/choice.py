@@ -36,17 +36,22 @@ def choose_engine(trainer: TrainerOptions, model: ModelOptions, world: World) ->
         return Fsdp(trainer, may_checkpoint=not model.disable_gradient_checkpointing)
     if config := read_deepspeed_config(trainer.deepspeed):
         stage = config["zero_optimization"]["stage"]
-        if stage == 3 or trainer.do_train:
-            return (Zero3 if stage == 3 else Zero)(config, trainer, world)
+        if stage == 3:
+            return Zero3(config, trainer, world)
+        if trainer.do_train:
+            return Zero(config, trainer, world)
         logger.info("ZeRO-%d shards nothing that evaluation uses, so DeepSpeed is not started.", stage)
     return Ddp()
 
 
 def engine_problems(engine: Engine, config: PreTrainedConfig, options: Options) -> Iterator[str]:
-    run, lora, is_narrow = options.run, options.lora, options.trainer.bf16 or options.trainer.fp16
+    """Yield each option that cannot work under this engine."""
+    run = options.run
+    lora = options.lora
+    is_16_bit = options.trainer.bf16 or options.trainer.fp16
     if engine.keeps_master_weights and run.pure_bf16:
         yield f"{engine.name} keeps float32 master weights, which pure_bf16 rules out. Use bf16."
-    if engine.keeps_master_weights and run.save_dtype == "float32" and is_narrow:
+    if engine.keeps_master_weights and run.save_dtype == "float32" and is_16_bit:
         yield f"{engine.name} gathers 16-bit weights for saving, which save_dtype: float32 would only widen. Remove it."
     yield from optimizer_problems(engine, options.trainer)
     yield from loraplus_problems(engine, options)
@@ -60,7 +65,7 @@ def engine_problems(engine: Engine, config: PreTrainedConfig, options: Options) 
 
 @contextmanager
 def engines_reset_afterwards() -> Iterator[None]:
-    """The engines leave their choice in the environment, where it would change the next run of this process."""
+    """Restore the environment, in which the engines leave settings that would change this process's next run."""
     before = {name: value for name, value in os.environ.items() if name.startswith(_ENGINE_VARIABLES)}
     try:
         yield

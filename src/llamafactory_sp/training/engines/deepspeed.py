@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,17 +15,20 @@ from accelerate import PartialState
 from accelerate.state import AcceleratorState
 from peft import PeftModel
 from torch import Tensor, nn
-from transformers import Trainer, TrainingArguments
+from torch.optim import Optimizer
+from transformers import TrainingArguments
 from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, first_line, refuse
-from llamafactory_sp.training.engines import zero_checkpoints
+from llamafactory_sp.models.anatomy import Model
+from llamafactory_sp.training.engines import zero_checkpoints, zero_prepared
 from llamafactory_sp.training.engines.alignment import align_experts
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.engines.optimizers import is_plain_adamw
+from llamafactory_sp.training.engines.prepared import PreparedModel
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
@@ -45,7 +48,8 @@ def read_deepspeed_config(given: dict[str, Any] | str | None) -> dict[str, Any] 
     for block in ("zero_optimization", "bf16", "fp16", "optimizer", "scheduler", "data_types"):
         if not isinstance(config.get(block, {}), dict):
             raise UserError(f"{block} in the DeepSpeed config must be an object, not {config[block]!r}.")
-    if (stage := config.setdefault("zero_optimization", {}).setdefault("stage", 0)) not in range(4):
+    stage = config.setdefault("zero_optimization", {}).setdefault("stage", 0)
+    if stage not in range(4):
         raise UserError(f"zero_optimization.stage={stage!r} in the DeepSpeed config must be 0, 1, 2 or 3.")
     if stage == 2:
         # Otherwise the backward pass waits for each reduction. DeepSpeed turns this on only for ZeRO-3.
@@ -57,11 +61,13 @@ class ZeroTraits(Engine):
     """What a config says of ZeRO, without starting it."""
 
     keeps_master_weights = True
-    way_to_any_optimizer = f' To accept that, write "{_ANY_OPTIMIZER}": true in the DeepSpeed config.'
+    state_holds_weights = True
+    any_optimizer_hint = f' To accept that, write "{_ANY_OPTIMIZER}": true in the DeepSpeed config.'
 
     def __init__(self, config: dict[str, Any]) -> None:
         stage = config["zero_optimization"]["stage"]
-        self.name, self.shards_optimizer = f"ZeRO-{stage}", stage > 0
+        self.name = f"ZeRO-{stage}"
+        self.shards_optimizer = stage > 0
         self.own_optimizer = config.get("optimizer", {}).get("type")
         self.sets_learning_rate = "optimizer" in config or "scheduler" in config
         self.accepts_any_optimizer = bool(config.get(_ANY_OPTIMIZER))
@@ -70,11 +76,13 @@ class ZeroTraits(Engine):
 
 class Zero(ZeroTraits):
     def __init__(self, config: dict[str, Any], trainer: TrainerOptions, world: World) -> None:
-        """Also connects DeepSpeed to the ranks."""
+        """Fit the config to the options, and connect DeepSpeed to the ranks."""
         refuse(_problems(config, trainer, world))
         super().__init__(config)
-        self._config, self._precisions = config, (trainer.bf16, trainer.fp16)
         _move_secret_to_environment(config)
+        self._config = config
+        self._uses_bf16 = trainer.bf16
+        self._uses_fp16 = trainer.fp16
         self.arguments = {"deepspeed": config}
         # Where a key is missing, DeepSpeed's own default would win over the options.
         for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"):
@@ -89,7 +97,8 @@ class Zero(ZeroTraits):
             _avoid_compiling(config)
             _connect_on_cpu()
             given = trainer.accelerator_config or {}
-            given = read_json_object(Path(given)) if isinstance(given, str) else given
+            if isinstance(given, str):
+                given = read_json_object(Path(given))
             self.arguments["accelerator_config"] = given | {"use_configured_state": True}
 
     def check_arguments(self, arguments: TrainingArguments) -> None:
@@ -99,18 +108,25 @@ class Zero(ZeroTraits):
                 "\n".join(["The DeepSpeed config contradicts the options:", *lines, 'Write "auto" for these.'])
             )
 
-    def finish_wrapping(self, model: nn.Module) -> None:
+    def prepare_for_training(
+        self, model: Model, arguments: TrainingArguments, new_optimizer: Callable[[], Optimizer], total_steps: int
+    ) -> PreparedModel:
+        prepared = zero_prepared.prepare_for_training(model, arguments, new_optimizer, total_steps)
         align_experts(model)
+        return prepared
 
-    def save_state(self, trainer: Trainer, checkpoint: Path, world: World) -> None:
-        zero_checkpoints.save(trainer.model_wrapped, checkpoint, has_adapter=isinstance(trainer.model, PeftModel))
+    def prepare_for_evaluation(self, model: Model, arguments: TrainingArguments) -> PreparedModel:
+        return zero_prepared.prepare_for_evaluation(model, arguments)
+
+    def save_state(self, prepared: PreparedModel, checkpoint: Path, world: World) -> None:
+        zero_checkpoints.save(prepared.wrapped, checkpoint, has_adapter=isinstance(prepared.model, PeftModel))
 
     def prepare_to_load(self, arguments: TrainingArguments, checkpoint: Path, world: World) -> None:
         """Go on with the class of optimizer that wrote the checkpoint, since no other reads its state."""
         is_zero1_in_bf16 = self.name == "ZeRO-1" and arguments.bf16
         if not (is_zero1_in_bf16 or self._forbids_cpu_adam):
             return
-        saved = world.broadcast(None if world.rank else zero_checkpoints.saved_config(checkpoint))
+        saved = world.broadcast(zero_checkpoints.saved_config(checkpoint) if world.rank == 0 else None)
         config = arguments.hf_deepspeed_config.config
         if is_zero1_in_bf16:
             _keep_accumulation_type(config, saved)
@@ -122,10 +138,10 @@ class Zero(ZeroTraits):
             )
             config[_FORCES_CPU_ADAM] = True
 
-    def load_state(self, trainer: Trainer, checkpoint: Path, world: World) -> None:
-        scratch = Path(trainer.args.output_dir or "", zero_checkpoints.CONVERTED)
-        has_adapter = isinstance(trainer.model, PeftModel)
-        zero_checkpoints.load(trainer.model_wrapped, checkpoint, scratch, world, has_adapter=has_adapter)
+    def load_state(self, prepared: PreparedModel, checkpoint: Path, world: World) -> None:
+        scratch = Path(prepared.arguments.output_dir or "", zero_checkpoints.CONVERTED)
+        has_adapter = isinstance(prepared.model, PeftModel)
+        zero_checkpoints.load(prepared.wrapped, checkpoint, scratch, world, has_adapter=has_adapter)
 
     def resizing_problem(self, checkpoint: Path, *, is_folder_shared: bool) -> str:
         return zero_checkpoints.conversion_problem(checkpoint, is_folder_shared=is_folder_shared)
@@ -139,16 +155,21 @@ class Zero(ZeroTraits):
             logger.warning("ZeRO-0 can accumulate gradients only in bfloat16. For float32, remove deepspeed.")
 
     def make_loadable_alone(self, checkpoint: Path, world_size: int) -> None:
-        """A rank reads only its own shard, but insists on seeing all of them, and the file that names them."""
+        """Add empty files for the other machines' shards. A rank reads only its own, but insists on seeing all."""
         for shards in checkpoint.glob("global_step*"):
             (checkpoint / "latest").write_text(shards.name)
-            for own in list(shards.glob("*zero_pp_rank_*_optim_states.pt"))[:1]:
-                for rank in range(world_size):
-                    (shards / re.sub(r"pp_rank_\d+", f"pp_rank_{rank}", own.name)).touch()
+            own = next(shards.glob("*zero_pp_rank_*_optim_states.pt"), None)
+            if own is None:
+                continue
+            for rank in range(world_size):
+                (shards / re.sub(r"pp_rank_\d+", f"pp_rank_{rank}", own.name)).touch()
 
 
 class Zero3(Zero):
-    shards_weights = gathers_by_module = replays_call_order = loads_collectively = True
+    shards_weights = True
+    gathers_by_module = True
+    replays_call_order = True
+    loads_collectively = True
 
     @contextmanager
     def loading_whole(self, arguments: TrainingArguments) -> Iterator[None]:
@@ -170,8 +191,8 @@ class Zero3(Zero):
         return getattr(weight, "ds_shape", weight.shape)
 
     @contextmanager
-    def between_passes(self, trainer: Trainer) -> Iterator[None]:
-        optimizer = cast("DeepSpeedEngine", trainer.model_wrapped).optimizer
+    def between_passes(self, prepared: PreparedModel) -> Iterator[None]:
+        optimizer = cast("DeepSpeedEngine", prepared.wrapped).optimizer
         optimizer.checkpoint_event_prologue()
         yield
         optimizer.checkpoint_event_epilogue()
@@ -190,14 +211,17 @@ class Zero3(Zero):
             super().assign(weight, value, world)
 
     def shard_frozen(self, model: nn.Module, world: World) -> nn.Module:
-        """It was cut up as it loaded. An engine without an optimizer gathers it, and offloads it if the policy is."""
+        """Start an engine without an optimizer, which gathers the weights that were sharded as they loaded."""
         import deepspeed
 
-        config = {name: self._config[name] for name in ("bf16", "fp16", "zero_optimization")}
-        config = {name: {key: one for key, one in block.items() if one != "auto"} for name, block in config.items()}
+        config: dict[str, Any] = {"train_micro_batch_size_per_gpu": 1}
+        for block in ("bf16", "fp16", "zero_optimization"):
+            config[block] = {key: value for key, value in self._config[block].items() if value != "auto"}
         config["zero_optimization"].pop("offload_optimizer", None)
-        config["bf16"]["enabled"], config["fp16"]["enabled"] = self._precisions
-        return deepspeed.initialize(model=model, config=config | {"train_micro_batch_size_per_gpu": 1})[0]
+        config["bf16"]["enabled"] = self._uses_bf16
+        config["fp16"]["enabled"] = self._uses_fp16
+        engine, *_ = deepspeed.initialize(model=model, config=config)
+        return engine
 
     def release(self, frozen: nn.Module) -> None:
         cast("DeepSpeedEngine", frozen).destroy()
@@ -225,7 +249,7 @@ def _offloads_optimizer(zero: dict[str, Any]) -> bool:
 
 
 def _can_use_cpu_adam(config: dict[str, Any], trainer: TrainerOptions) -> bool:
-    """Whether accelerate can swap in DeepSpeed's faster Adam and leave the result as it is."""
+    """Return whether accelerate can swap in DeepSpeed's faster Adam and leave the result as it is."""
     is_seen_by_accelerate = "offload_optimizer" in config["zero_optimization"]
     return is_seen_by_accelerate and is_plain_adamw(trainer)
 
@@ -245,7 +269,7 @@ def _keep_accumulation_type(config: dict[str, Any], saved: dict[str, Any]) -> No
 
 
 def _with_gradient(module: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
-    """ZeRO-3 reduces such a module's gradients once its input has one, or else before they have been computed."""
+    """Make the input need a gradient. Otherwise ZeRO-3 reduces the module's gradients before they are computed."""
     (hidden,) = inputs
     return (hidden if hidden.requires_grad else hidden.detach().requires_grad_(),)
 
@@ -256,7 +280,8 @@ def _problems(config: dict[str, object], trainer: TrainerOptions, world: World) 
     for key in _OWN_PARALLELISM:
         if config.get(key, 1) != 1:
             yield f"{key} in the DeepSpeed config would lay the ranks out a second time. Remove it."
-    batch, accumulation = trainer.per_device_train_batch_size, trainer.gradient_accumulation_steps
+    batch = trainer.per_device_train_batch_size
+    accumulation = trainer.gradient_accumulation_steps
     arithmetic = f"batch {batch} x accumulation {accumulation} x {world.size} ranks"
     arithmetic += " (DeepSpeed counts every rank, whatever sequence_parallel_size)"
     for key, value, source in (

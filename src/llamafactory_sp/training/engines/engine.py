@@ -1,6 +1,6 @@
 """What the rest of a run may ask of an engine. The defaults are those of one that shards nothing."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -8,69 +8,102 @@ import torch
 import torch.distributed as dist
 from peft import PeftModel
 from torch import Tensor, nn
-from transformers import Trainer, TrainingArguments
-from transformers.trainer import OPTIMIZER_NAME
+from torch.optim import Optimizer
+from transformers import TrainingArguments
 
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.models.anatomy import Model
+from llamafactory_sp.training.engines.prepared import PreparedModel, make_accelerator, make_scheduler
+
+_OPTIMIZER_FILE = "optimizer.pt"
 
 
 class Engine:
     name: str
-    """Checkpoints store it."""
+    """Checkpoints store it, so it must not change."""
     arguments: dict[str, object] | None = None
-    """For `TrainingArguments`."""
+    """What the engine adds to `TrainingArguments`."""
     shards_weights = False
+    shards_optimizer = False
     gathers_by_module = False
     """Whether a weight is whole only while its own module runs."""
     replays_call_order = False
     """Whether it prefetches by a record of the modules' calls, which a change in them voids."""
     keeps_master_weights = False
-    shards_optimizer = accepts_any_optimizer = False
-    way_to_any_optimizer = ""
-    """A sentence for the refusal of one that sharding changes."""
+    """Whether it keeps a float32 copy of the trained weights beside the model's 16-bit ones."""
+    accepts_any_optimizer = False
+    """Whether the user has accepted optimizers whose result depends on the sharding."""
+    any_optimizer_hint = ""
+    """A sentence that tells the user how to accept them."""
     own_optimizer: str | None = None
-    """Its name, if the engine's config chooses one in place of `optim`."""
+    """The optimizer that the engine's config chooses in place of `optim`, if any."""
     sets_learning_rate = False
     """Whether its config brings an optimizer or a schedule."""
     offloads_optimizer = False
     """Whether the optimizer takes its step on the host."""
     loads_collectively = False
+    """Whether the ranks wait for each other while the weights load."""
     loads_on_first_rank = False
+    """Whether the first rank alone reads the weights, and deals them out."""
     needs_shared_folder = False
+    state_holds_weights = False
+    """Whether `load_state` restores the weights too."""
+
+    # Before the model is wrapped.
 
     def check_arguments(self, arguments: TrainingArguments) -> None:
-        """Refuses what the Trainer would refuse only after the weights have loaded."""
-
-    def loading_whole(self, arguments: TrainingArguments) -> AbstractContextManager[None]:
-        """For a second model, which the engine does not shard."""
-        return nullcontext()
-
-    def shard_frozen(self, model: nn.Module, world: World) -> nn.Module:
-        """For a second model that is only evaluated, and was loaded like the first. Gives what to call."""
-        return model.to(world.device)
-
-    def release(self, frozen: nn.Module) -> None:
-        """Lets go of what `shard_frozen` gave."""
+        """Refuse what the engine's library would refuse only after the weights have loaded."""
 
     def add_gradients_in(self, dtype: torch.dtype) -> None:
-        """Under `bf16`, over micro-batches and ranks. Gradients of float32 weights need no telling."""
+        """Choose the type in which gradients add up over micro-batches and ranks. It matters only under `bf16`."""
 
     def changing(self, weights: Iterable[Tensor]) -> AbstractContextManager[None]:
-        """For reading or changing these weights of a model that has just been loaded."""
+        """Make these weights of a newly loaded model whole, so that they can be read or changed."""
         return nullcontext()
 
     def gather_once_a_pass(self, modules: Iterable[nn.Module]) -> None:
-        """For modules that run a tile at a time."""
+        """Keep these modules' weights whole while they run a tile at a time."""
 
     def take_over(self, model: Model) -> None:
-        """All ranks call this together, before the model is wrapped."""
+        """Make the model ready for wrapping. All ranks call this together."""
 
-    def adapt(self, trainer: Trainer) -> None:
-        """Once the trainer has its accelerator."""
+    # Wrapping. All ranks call these together.
 
-    def finish_wrapping(self, model: nn.Module) -> None:
-        """Called once the engine has wrapped the model for training."""
+    def prepare_for_training(
+        self, model: Model, arguments: TrainingArguments, new_optimizer: Callable[[], Optimizer], total_steps: int
+    ) -> PreparedModel:
+        accelerator = make_accelerator(arguments)
+        _move_to_device(model, arguments.device)
+        wrapped, optimizer = accelerator.prepare(model, new_optimizer())
+        return PreparedModel(
+            model=model,
+            wrapped=wrapped,
+            accelerator=accelerator,
+            arguments=arguments,
+            optimizer=optimizer,
+            scheduler=make_scheduler(optimizer, arguments, total_steps),
+        )
+
+    def prepare_for_evaluation(self, model: Model, arguments: TrainingArguments) -> PreparedModel:
+        accelerator = make_accelerator(arguments)
+        _move_to_device(model, arguments.device)
+        wrapped = accelerator.prepare_model(model, evaluation_mode=True)
+        return PreparedModel(model=model, wrapped=wrapped, accelerator=accelerator, arguments=arguments)
+
+    # A second model.
+
+    def loading_whole(self, arguments: TrainingArguments) -> AbstractContextManager[None]:
+        """Surround the loading of a second model that the engine must not shard."""
+        return nullcontext()
+
+    def shard_frozen(self, model: nn.Module, world: World) -> nn.Module:
+        """Shard a second model that is only evaluated and was loaded like the first. Return the module to call."""
+        return model.to(world.device)
+
+    def release(self, frozen: nn.Module) -> None:
+        """Free what `shard_frozen` returned."""
+
+    # Reading and writing the weights.
 
     def local_part(self, weight: Tensor) -> Tensor:
         return weight
@@ -78,57 +111,61 @@ class Engine:
     def whole_shape(self, weight: Tensor) -> torch.Size:
         return weight.shape
 
-    def between_passes(self, trainer: Trainer) -> AbstractContextManager[None]:
-        """Around the use of `gathered` and `assign`."""
-        return nullcontext()
-
     def weights_to_save(self, model: nn.Module) -> dict[str, Tensor]:
-        """The model's own tensors, less the frozen base of an adapter."""
+        """Return the model's own tensors, without the frozen base of an adapter."""
         weights = model.state_dict(keep_vars=True)
         if not isinstance(model, PeftModel):
             return weights
         buffers = dict(model.named_buffers(remove_duplicate=False))
         return {name: weight for name, weight in weights.items() if weight.requires_grad or name in buffers}
 
+    def between_passes(self, prepared: PreparedModel) -> AbstractContextManager[None]:
+        """Surround any use of `gathered` and `assign`."""
+        return nullcontext()
+
     def gathered(self, weight: Tensor) -> AbstractContextManager[Tensor]:
-        """All ranks enter together, and see the whole of it."""
+        """Give every rank the whole weight. All ranks enter together."""
         return nullcontext(weight)
 
     def assign(self, weight: Tensor, value: Tensor | None, world: World) -> None:
-        """All ranks call this together, and the first has the whole value."""
+        """Set a weight to the whole value that the first rank has. All ranks call this together."""
         weight.detach().copy_(from_first_rank(value, weight.shape, weight.dtype, world))
 
-    def save_state(self, trainer: Trainer, checkpoint: Path, world: World) -> None:
-        """The optimizer's state, and whatever else `load_state` reads. A failed write leaves no rank waiting."""
-        if trainer.args.should_save and trainer.optimizer:
-            torch.save(trainer.optimizer.state_dict(), checkpoint / OPTIMIZER_NAME)
+    # Checkpoints.
+
+    def save_state(self, prepared: PreparedModel, checkpoint: Path, world: World) -> None:
+        """Write the optimizer's state, and whatever else `load_state` reads. A failed write leaves no rank waiting."""
+        if prepared.arguments.should_save:
+            torch.save(prepared.optimizer.state_dict(), checkpoint / _OPTIMIZER_FILE)
 
     def prepare_to_load(self, arguments: TrainingArguments, checkpoint: Path, world: World) -> None:
-        """Before the model is wrapped."""
+        """Fit the engine's settings to a checkpoint. Called before the model is wrapped."""
 
-    def load_state(self, trainer: Trainer, checkpoint: Path, world: World) -> None:
-        """Once the model is wrapped."""
-        assert trainer.optimizer
+    def load_state(self, prepared: PreparedModel, checkpoint: Path, world: World) -> None:
         # Straight onto the device, or each rank would hold a copy in host memory.
         device = world.device if world.size > 1 else "cpu"
-        trainer.optimizer.load_state_dict(torch.load(checkpoint / OPTIMIZER_NAME, device, weights_only=True))
-
-    def load_unconverted_weights(self, trainer: Trainer, checkpoint: Path) -> bool:
-        """If the checkpoint holds them in the engine's format alone. Says whether it did."""
-        return False
+        prepared.optimizer.load_state_dict(torch.load(checkpoint / _OPTIMIZER_FILE, device, weights_only=True))
 
     def resizing_problem(self, checkpoint: Path, *, is_folder_shared: bool) -> str:
-        """Why it cannot be resumed on another number of ranks, or nothing."""
+        """Return why a checkpoint cannot be resumed on another number of ranks, or nothing."""
         return ""
 
     def make_loadable_alone(self, checkpoint: Path, world_size: int) -> None:
-        """For one machine's part of a checkpoint, where they share no folder."""
+        """Complete one machine's part of a checkpoint, where the machines share no folder."""
 
 
 def from_first_rank(value: Tensor | None, shape: torch.Size, dtype: torch.dtype, world: World) -> Tensor:
+    """Return the first rank's value on this rank's device. All ranks call this together."""
     whole = torch.empty(shape, dtype=dtype, device=world.device)
     if value is not None:
         whole.copy_(value.detach())
     if world.size > 1:
         dist.broadcast(whole, 0)
     return whole
+
+
+def _move_to_device(model: Model, device: torch.device) -> None:
+    """A model that bitsandbytes has quantised was placed as it loaded, and cannot move."""
+    is_quantised = getattr(model, "quantization_method", None) == "bitsandbytes"
+    if not is_quantised and getattr(model, "hf_device_map", None) is None:
+        model.to(device)

@@ -1,15 +1,18 @@
-"""FSDP2, through the Trainer's own options."""
+"""FSDP2, set up through accelerate from the `fsdp` and `fsdp_config` options."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
 import torch
-from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch import Tensor, nn
+from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import Trainer
+from torch.optim import Optimizer
+from transformers import TrainingArguments
 
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.config.trainer import TrainerOptions
@@ -19,17 +22,22 @@ from llamafactory_sp.models.anatomy import Model
 from llamafactory_sp.training.engines import fsdp_checkpoints
 from llamafactory_sp.training.engines.engine import Engine, from_first_rank
 from llamafactory_sp.training.engines.fsdp_frozen import shard_frozen
+from llamafactory_sp.training.engines.prepared import PreparedModel, make_accelerator, make_scheduler
 from llamafactory_sp.training.engines.ties import keep_ties
 
 
 class Fsdp(Engine):
     name = "FSDP2"
-    shards_weights = shards_optimizer = needs_shared_folder = True
+    shards_weights = True
+    shards_optimizer = True
+    needs_shared_folder = True
+    state_holds_weights = True
     _gradient_dtype: torch.dtype | None = None
 
     def __init__(self, trainer: TrainerOptions, *, may_checkpoint: bool) -> None:
         given = trainer.fsdp_config or {}
-        given = given if isinstance(given, dict) else read_json_object(Path(given).expanduser())
+        if not isinstance(given, dict):
+            given = read_json_object(Path(given).expanduser())
         config = {key.removeprefix("fsdp_"): value for key, value in given.items()}
         if str(config.get("version", 2)) != "2" or config.get("xla"):
             raise UserError("Only FSDP2 is supported. Remove `version` and `xla` from fsdp_config.")
@@ -41,38 +49,59 @@ class Fsdp(Engine):
         self.offloads_optimizer = bool(config.get("cpu_offload")) or "offload" in str(trainer.fsdp)
         self.arguments = {"fsdp_config": config | {"cpu_ram_efficient_loading": self.loads_on_first_rank}}
 
-    def adapt(self, trainer: Trainer) -> None:
-        accelerator, arguments = trainer.accelerator, trainer.args
-        # Otherwise every rank would hold whole gradients during accumulation.
-        accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True
-        if accelerator.distributed_type == DistributedType.MULTI_CPU:
-            # accelerate picks FSDP for accelerators only, and would run DDP without a word.
-            plugin = FullyShardedDataParallelPlugin(**arguments.fsdp_plugin_args)
-            if arguments.mixed_precision != "no":
-                plugin.set_mixed_precision(arguments.mixed_precision)
-            accelerator.state.fsdp_plugin = plugin
-            accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-            trainer.is_fsdp_enabled = True
-        if self._gradient_dtype:  # accelerate has no key for it, and would reduce in bfloat16
-            plugin = accelerator.state.fsdp_plugin
-            plugin.mixed_precision_policy = replace(plugin.mixed_precision_policy, reduce_dtype=self._gradient_dtype)
-
     def add_gradients_in(self, dtype: torch.dtype) -> None:
         self._gradient_dtype = dtype
 
     def take_over(self, model: Model) -> None:
         keep_ties(model)
 
-    def local_part(self, weight: Tensor) -> Tensor:
-        return weight.to_local() if isinstance(weight, DTensor) else weight
+    def prepare_for_training(
+        self, model: Model, arguments: TrainingArguments, new_optimizer: Callable[[], Optimizer], total_steps: int
+    ) -> PreparedModel:
+        accelerator = self._accelerator(arguments)
+        wrapped, optimizer = accelerator.prepare(model, new_optimizer())
+        register_fsdp_forward_method(wrapped, "generate")  # for callbacks that sample from the model
+        return PreparedModel(
+            model=wrapped,
+            wrapped=wrapped,
+            accelerator=accelerator,
+            arguments=arguments,
+            optimizer=optimizer,
+            scheduler=make_scheduler(optimizer, arguments, total_steps),
+            reduces_each_micro_batch=True,  # or every rank would hold whole gradients during accumulation
+        )
+
+    def prepare_for_evaluation(self, model: Model, arguments: TrainingArguments) -> PreparedModel:
+        accelerator = self._accelerator(arguments)
+        wrapped = accelerator.prepare(model)
+        return PreparedModel(model=wrapped, wrapped=wrapped, accelerator=accelerator, arguments=arguments)
+
+    def _accelerator(self, arguments: TrainingArguments) -> Accelerator:
+        accelerator = make_accelerator(arguments)
+        if accelerator.distributed_type == DistributedType.MULTI_CPU:
+            # accelerate picks FSDP for accelerators only, and would run DDP without a word.
+            plugin = FullyShardedDataParallelPlugin(**arguments.fsdp_plugin_args)
+            if arguments.mixed_precision != "no":
+                plugin.set_mixed_precision(arguments.mixed_precision)
+            accelerator.state.fsdp_plugin = plugin
+            accelerator.state.distributed_type = DistributedType.FSDP
+            PartialState().distributed_type = DistributedType.FSDP
+        if self._gradient_dtype:  # accelerate has no key for it, and would reduce in bfloat16
+            plugin = accelerator.state.fsdp_plugin
+            plugin.mixed_precision_policy = replace(plugin.mixed_precision_policy, reduce_dtype=self._gradient_dtype)
+        return accelerator
 
     def shard_frozen(self, model: nn.Module, world: World) -> nn.Module:
         return shard_frozen(model, world, offloads=self.offloads_optimizer)
 
+    def local_part(self, weight: Tensor) -> Tensor:
+        return weight.to_local() if isinstance(weight, DTensor) else weight
+
     def gathered(self, weight: Tensor) -> AbstractContextManager[Tensor]:
-        if isinstance(weight, DTensor):  # an offloaded one is gathered on the device too
-            weight = cast(DTensor, weight.detach().to(weight.device_mesh.device_type)).full_tensor()
-        return nullcontext(weight)
+        if not isinstance(weight, DTensor):
+            return nullcontext(weight)
+        on_device = weight.detach().to(weight.device_mesh.device_type)  # an offloaded weight is gathered there too
+        return nullcontext(cast(DTensor, on_device).full_tensor())
 
     def assign(self, weight: Tensor, value: Tensor | None, world: World) -> None:
         whole = from_first_rank(value, weight.shape, weight.dtype, world)
@@ -80,11 +109,8 @@ class Fsdp(Engine):
             whole = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
         self.local_part(weight.detach()).copy_(self.local_part(whole))
 
-    def save_state(self, trainer: Trainer, checkpoint: Path, world: World) -> None:
-        fsdp_checkpoints.save(trainer, self.weights_to_save(trainer.model_wrapped), checkpoint, world)
+    def save_state(self, prepared: PreparedModel, checkpoint: Path, world: World) -> None:
+        fsdp_checkpoints.save(prepared, self.weights_to_save(prepared.wrapped), checkpoint, world)
 
-    def load_state(self, trainer: Trainer, checkpoint: Path, world: World) -> None:
-        fsdp_checkpoints.load(trainer, self.weights_to_save(trainer.model_wrapped), checkpoint, world)
-
-    def load_unconverted_weights(self, trainer: Trainer, checkpoint: Path) -> bool:
-        return fsdp_checkpoints.load_version_1_shards(trainer, checkpoint)
+    def load_state(self, prepared: PreparedModel, checkpoint: Path, world: World) -> None:
+        fsdp_checkpoints.load(prepared, self.weights_to_save(prepared.wrapped), checkpoint, world)

@@ -20,14 +20,14 @@ def loraplus_problems(engine: Engine, options: Options) -> Iterator[str]:
 
 
 def split_by_rate(optimizer: Optimizer, model: nn.Module, engine: Engine, rates: tuple[float, float]) -> None:
-    """Before its first step. The first group keeps `learning_rate`, which is the one that is logged."""
-    of_second, of_embedding = rates
+    """Split a new optimizer's groups by learning rate. The first keeps `learning_rate`, which is the one logged."""
+    rate_of_b, rate_of_embedding = rates
     rate_of = {}
     for name, weight in model.named_parameters():
         if "lora_embedding_B" in name:
-            rate_of[weight] = of_embedding
+            rate_of[weight] = rate_of_embedding
         elif "lora_B" in name or len(engine.whole_shape(weight)) == 1:
-            rate_of[weight] = of_second
+            rate_of[weight] = rate_of_b
     groups = list(optimizer.param_groups)
     optimizer.param_groups.clear()
     for group in groups:

@@ -1,7 +1,7 @@
 """Letting a module that ZeRO-3 gathers as a whole run more than once in a pass, as in a model that loops its layers.
 
 ZeRO-3 reduces such a module's gradients after the backward pass of each call, and fails when it meets a weight twice.
-It passes over a weight whose gradient is marked as unfinished.
+It ignores a weight whose gradient is marked as unfinished.
 """
 
 import torch

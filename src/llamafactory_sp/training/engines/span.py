@@ -13,16 +13,18 @@ _REMEDY = "Launch with `llamafactory-sp train` or torchrun, and unset any ACCELE
 
 
 def check_accelerate(arguments: TrainingArguments, world: World) -> None:
-    """Before the weights load."""
-    seen = arguments.process_index, arguments.world_size, arguments.device.type
+    """Refuse a job whose ranks accelerate sees in another way than we do. Called before the weights load."""
+    seen = (arguments.process_index, arguments.world_size, arguments.device.type)
     if seen != (world.rank, world.size, world.device.type):
         raise UserError(
-            f"The job has {world.size} ranks on {world.device.type}, but accelerate sees {seen[1]} on {seen[2]}, "
+            f"The job has {world.size} ranks on {world.device.type}, "
+            f"but accelerate sees {arguments.world_size} on {arguments.device.type}, "
             f"so they would not train together. {_REMEDY}"
         )
 
 
 def check_span(wrapped: nn.Module, engine: Engine, world: World) -> None:
+    """Refuse a model that is not under the chosen engine on all ranks."""
     name, ranks = _span(wrapped)
     if (name, ranks) != (engine.name, world.size):
         raise UserError(
@@ -32,12 +34,16 @@ def check_span(wrapped: nn.Module, engine: Engine, world: World) -> None:
 
 
 def _span(model: nn.Module) -> tuple[str, int]:
-    """Asks the model itself, since the engine knows only what it intended."""
+    """Return the engine's name and its number of ranks. It asks the model, as the engine knows only its intent."""
     if isinstance(model, DistributedDataParallel):
         return "DDP", model.process_group.size()
-    if callable(stage := getattr(type(model), "zero_optimization_stage", None)):
-        return f"ZeRO-{int(stage(model))}", vars(model)["seq_data_parallel_group"].size()
+    zero_stage = getattr(type(model), "zero_optimization_stage", None)
+    if callable(zero_stage):
+        return f"ZeRO-{int(zero_stage(model))}", vars(model)["seq_data_parallel_group"].size()
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    if sharded := [weight.device_mesh.size() for weight in trained if isinstance(weight, DTensor)]:
-        return "FSDP2", min(sharded) if len(sharded) == len(trained) else 1
-    return "DDP", 1
+    mesh_sizes = [weight.device_mesh.size() for weight in trained if isinstance(weight, DTensor)]
+    if not mesh_sizes:
+        return "DDP", 1
+    if len(mesh_sizes) < len(trained):  # each rank would train the other weights alone
+        return "FSDP2", 1
+    return "FSDP2", min(mesh_sizes)

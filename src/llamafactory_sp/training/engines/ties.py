@@ -9,22 +9,31 @@ from llamafactory_sp.models.anatomy import Model, without_adapter
 
 
 def keep_ties(model: Model) -> None:
-    """accelerate calls `tie_weights`, which goes by the config: it knows no adapter, nor what the checkpoint held."""
-    base = without_adapter(model)
-    embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
+    """Replace the model's `tie_weights`, which accelerate calls, by one that restores the ties as they are now.
+
+    The stock method goes by the config. It knows no adapter, nor what the checkpoint held.
+    """
     first_names: dict[nn.Parameter, str] = {}
-    ties = {}
+    ties = {}  # from a weight's later names to its first
     for name, weight in model.named_parameters(remove_duplicate=False):
-        if (first := first_names.setdefault(weight, name)) != name:
-            ties[name] = first
-    # Unless these two are tied they are sharded apart, and the frozen originals inside an adapter cannot span both.
-    in_head = {name for name in ties if _owner(model, name) in head.modules()}
-    kept = [ties if embedding.weight is head.weight else {name: ties[name] for name in ties.keys() - in_head}]
-    dist.broadcast_object_list(kept)  # the first rank may be alone in having seen the weights
-    for name in ties.keys() - kept[0].keys():
+        first_name = first_names.setdefault(weight, name)
+        if first_name != name:
+            ties[name] = first_name
+
+    base = without_adapter(model)
+    head = base.get_output_embeddings()
+    kept = ties
+    if base.get_input_embeddings().weight is not head.weight:
+        # The two are then sharded apart, and the frozen originals inside an adapter cannot span both.
+        kept = {name: first for name, first in ties.items() if _owner(model, name) not in head.modules()}
+    message = [kept]
+    dist.broadcast_object_list(message)  # the first rank may be alone in having seen the weights
+    kept = message[0]
+
+    for name in ties.keys() - kept.keys():
         weight = model.get_parameter(name)
         _put(model, name, nn.Parameter(weight.detach().clone(), weight.requires_grad))
-    vars(model)["tie_weights"] = partial(_tie, model, kept[0])
+    vars(model)["tie_weights"] = partial(_tie, model, kept)
 
 
 def _tie(model: Model, ties: dict[str, str]) -> None:

@@ -23,12 +23,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 CONVERTED = ".universal-checkpoint"
-"""In the output folder, for as long as it takes to load."""
+"""A folder in the output folder, which holds a converted checkpoint for as long as it takes to load."""
 _ADAM_STATE = {"exp_avg", "exp_avg_sq"}
 
 
 def save(engine: "DeepSpeedEngine", checkpoint: Path, *, has_adapter: bool) -> None:
-    """A failed write is raised at the end, since the other ranks wait for this one at DeepSpeed's barriers."""
+    """Write the engine's state. A failure is raised at the end, as the other ranks wait at DeepSpeed's barriers."""
     failures: list[Exception] = []
 
     def held_back(write: Callable[..., None], *args: object, **settings: object) -> None:
@@ -37,7 +37,8 @@ def save(engine: "DeepSpeedEngine", checkpoint: Path, *, has_adapter: bool) -> N
         except (OSError, RuntimeError) as error:
             failures.append(error)
 
-    writer, is_whole = engine.checkpoint_engine, not engine.zero_optimization_partition_weights()
+    writer = engine.checkpoint_engine
+    is_whole = not engine.zero_optimization_partition_weights()
     with (
         _replacing(writer, "save", partial(held_back, writer.save)),
         _replacing(engine, "_copy_recovery_script", partial(held_back, engine._copy_recovery_script)),
@@ -54,8 +55,9 @@ def save(engine: "DeepSpeedEngine", checkpoint: Path, *, has_adapter: bool) -> N
 
 
 def load(engine: "DeepSpeedEngine", checkpoint: Path, scratch: Path, world: World, *, has_adapter: bool) -> None:
-    """`scratch` is for the conversion, if the checkpoint was cut up for another number of ranks."""
-    optimizer, clipping = engine.optimizer, engine.gradient_clipping()
+    """Load the engine's state. A checkpoint of another number of ranks is first converted in `scratch`."""
+    optimizer = engine.optimizer
+    clipping = engine.gradient_clipping()
     if len(_shards(checkpoint)) in (0, world.size):
         reader = engine.checkpoint_engine
         with _replacing(reader, "load", partial(_mapping_weights, reader.load)):
@@ -69,18 +71,23 @@ def load(engine: "DeepSpeedEngine", checkpoint: Path, scratch: Path, world: Worl
 
 
 def conversion_problem(checkpoint: Path, *, is_folder_shared: bool) -> str:
-    """Why it cannot be resumed on another number of ranks, or nothing."""
-    if not (shards := _shards(checkpoint)):
+    """Return why a checkpoint cannot be resumed on another number of ranks, or nothing."""
+    shards = _shards(checkpoint)
+    if not shards:
         return ""
     if not is_folder_shared or not all(path.stat().st_size for path in shards):
         return "Converting it takes an output_dir that all machines share, with every rank's file."
     saved = _mapped(shards[0])["optimizer_state_dict"]
     inner = saved.get("base_optimizer_state", saved.get("optimizer_state_dict"))
     states = inner["state"].values() if isinstance(inner, dict) else ()
-    is_plain = (all(type(state.get(key)) is torch.Tensor for key in _ADAM_STATE) for state in states)
-    if not states or not all(is_plain) or any(state.keys() - _ADAM_STATE - {"step"} for state in states):
+    if not states or not all(map(_is_adam_state, states)):
         return "DeepSpeed converts the state of Adam and AdamW alone."
     return ""
+
+
+def _is_adam_state(state: dict[str, object]) -> bool:
+    has_plain_moments = all(type(state.get(key)) is torch.Tensor for key in _ADAM_STATE)
+    return has_plain_moments and state.keys() <= _ADAM_STATE | {"step"}
 
 
 def saved_config(checkpoint: Path) -> dict[str, Any]:
@@ -100,7 +107,7 @@ def _shards(checkpoint: Path) -> list[Path]:
 
 
 def _mapping_weights(stock: Callable[..., object], path: str, map_location: object = None) -> object:
-    """Below stage 3 one file holds the whole model, and every rank would read it into its memory, twice."""
+    """Map the model's file. Below stage 3 it holds the whole model, and every rank would read it into memory twice."""
     return _mapped(path) if path.endswith("model_states.pt") else stock(path, map_location=map_location)
 
 
@@ -131,7 +138,8 @@ def _convert(shards: Path, scratch: Path, tag: str) -> None:
             _replacing(ds_to_universal, "ProcessPoolExecutor", WorkerPool),
         ):
             # It reads its output's path as a regular expression, which a "+" in a run's name would break.
-            (link := Path(plain, "link")).symlink_to(scratch.resolve())
+            link = Path(plain, "link")
+            link.symlink_to(scratch.resolve())
             settings = {"num_extract_workers": 4, "num_merge_workers": 2, "keep_temp_folder": False}
             settings |= {"strict": True, "inject_missing_state": True}
             ds_to_universal.main(Namespace(input_folder=str(shards), output_folder=str(link / tag), **settings))

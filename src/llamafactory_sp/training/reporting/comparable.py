@@ -9,13 +9,13 @@ _STATE_KEY = "ComparableEvaluations"
 
 class Comparable(TypedDict):
     identity: str
-    """Of the evaluation set, and of the settings of the loss."""
+    """It identifies the evaluation set and the settings of the loss. It is empty until a run has set it."""
     first_entry: int
     """The index in `log_history` from which evaluations had that identity."""
 
 
 def comparable(state: TrainerState) -> Comparable:
-    """Return the note that the Trainer's state carries through checkpoints. Those before version 3 have no identity."""
+    """Return the note that the run's state carries through checkpoints."""
     return cast(dict, state.stateful_callbacks).setdefault(_STATE_KEY, Comparable(identity="", first_entry=0))
 
 

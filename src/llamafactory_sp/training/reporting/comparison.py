@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def compare_with_estimate(meter: ThroughputMeter, world: World) -> None:
-    """All ranks call this together. The first speaks, and its group is dealt the longest packs of each step."""
+    """Log the first rank's figures, as its group is dealt the longest packs of each step. All ranks call this."""
     peak_mib = max(world.gather(meter.first_peak_mib))
     if world.rank > 0 or not meter.job or meter.steps < STEPS_WITHOUT_BUDGET:
         return
@@ -29,15 +29,21 @@ def compare_with_estimate(meter: ThroughputMeter, world: World) -> None:
 
 def _compare(meter: ThroughputMeter, job: Job, peak_mib: int) -> None:
     fullest = max(meter.first_loads, key=lambda load: load.tokens)
-    later_loads = [load for step in meter.last_steps for load in step.loads]
+    later_loads = []
+    for step in meter.last_steps:
+        later_loads += step.loads
     memory = Memory(replace(job, workload=Observed(fullest, later_loads)))
     logger.info(
         "Peak in the first %d steps: %.1f GiB. The estimate of `plan` for them: %.1f GiB.",
-        *(STEPS_WITHOUT_BUDGET, peak_mib * 2**20 / GIB, memory.peak.total / GIB),
+        STEPS_WITHOUT_BUDGET,
+        peak_mib * 2**20 / GIB,
+        memory.peak.total / GIB,
     )
     if meter.last_steps and job.cluster.card.is_known:
         seconds = fmean(step.seconds for step in meter.last_steps)
         logger.info(
             "Time a step in the last %s: %.2f s. The estimate of `plan` for them: %.2f s.",
-            *(counted(len(meter.last_steps), "step"), seconds, seconds_per_step(memory)),
+            counted(len(meter.last_steps), "step"),
+            seconds,
+            seconds_per_step(memory),
         )

@@ -29,6 +29,7 @@ _SHOWN_RUNS = 16
 
 
 def printable(text: str) -> str:
+    """Escape the characters that would control a terminal."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
@@ -36,7 +37,9 @@ class _Handler(logging.Handler):
     """The terminal hears the first rank. The others write to their own logs, if they have any."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        line = ("Warning: " if record.levelno == logging.WARNING else "") + printable(record.getMessage())
+        line = printable(record.getMessage())
+        if record.levelno == logging.WARNING:
+            line = f"Warning: {line}"
         if is_first_rank():
             tqdm.write(line, file=sys.stderr)
         elif isinstance(sys.stderr, _Copying):
@@ -56,8 +59,11 @@ def set_up_logging() -> None:
 
 
 class _Copying:
+    """A stream that also writes to a file."""
+
     def __init__(self, stream: TextIO, file: TextIO) -> None:
-        self._stream, self.file = stream, file
+        self._stream = stream
+        self.file = file
 
     def write(self, text: str) -> int:
         if not text.startswith("\r"):  # a progress bar drawing itself again
@@ -75,9 +81,11 @@ def rank_log(folder: str | None, world: World) -> Iterator[None]:
     if folder is None:
         yield
         return
-    with world.together(), writing_to(path := Path(folder).expanduser(), "log_dir"):
+    path = Path(folder).expanduser()
+    with world.together(), writing_to(path, "log_dir"):
         file = (path / f"rank-{world.rank}.log").open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
-    stdout, stderr = (cast(TextIO, _Copying(stream, file)) for stream in (sys.stdout, sys.stderr))
+    stdout = cast(TextIO, _Copying(sys.stdout, file))
+    stderr = cast(TextIO, _Copying(sys.stderr, file))
     with file, redirect_stdout(stdout), redirect_stderr(stderr):
         print(f"Rank {world.rank} of {world.size}: process {os.getpid()} on {socket.gethostname()}.", file=file)
         try:
@@ -88,26 +96,36 @@ def rank_log(folder: str | None, world: World) -> Iterator[None]:
 
 
 def show_sample(sample: Sample, tokenizer: PreTrainedTokenizerFast) -> str:
-    """The labelled part stands between ⟦ and ⟧, and is green on a terminal."""
+    """Return the sample's text. The labelled part stands between ⟦ and ⟧, and is green on a terminal."""
     if sample.rejected_from:
         chosen, rejected = (show_sample(half, tokenizer) for half in sample.sequences())
         return f"[chosen]\n{chosen}\n[rejected]\n{rejected}"
     if sample.tree:
         count = sample.sequence_count
-        first, last = (show_sample(sample.sequence(number), tokenizer) for number in (0, count - 1))
+        first = show_sample(sample.sequence(0), tokenizer)
+        last = show_sample(sample.sequence(count - 1), tokenizer)
         return f"[answer 1 of {count}]\n{first}\n[answer {count} of {count}]\n{last}"
-    coloured = "NO_COLOR" not in os.environ and (sys.stdout.isatty() or "FORCE_COLOR" in os.environ)
-    opening, closing = ("\x1b[32m⟦", "⟧\x1b[0m") if coloured else ("⟦", "⟧")
+
     runs = []
-    for is_labelled, pairs in groupby(
-        zip(sample.input_ids, sample.labels, strict=True), key=lambda pair: pair[1] != IGNORED
-    ):
-        text = str(tokenizer.decode([int(token) for token, _ in pairs], clean_up_tokenization_spaces=False))
-        text = _REPEATED_TOKEN.sub(lambda run: f"{run[1]} x {len(run[0]) // len(run[1])} ", text)
-        if len(text) > _SHOWN_CHARACTERS:
-            half = _SHOWN_CHARACTERS // 2
-            text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
-        runs.append(opening + printable(text) + closing if is_labelled else printable(text))
+    tokens_and_labels = zip(sample.input_ids, sample.labels, strict=True)
+    for is_labelled, pairs in groupby(tokens_and_labels, key=lambda pair: pair[1] != IGNORED):
+        tokens = [int(token) for token, _ in pairs]
+        text = printable(_shortened(str(tokenizer.decode(tokens, clean_up_tokenization_spaces=False))))
+        runs.append(_marked(text) if is_labelled else text)
     if len(runs) > _SHOWN_RUNS:
-        runs[_SHOWN_RUNS // 2 : -_SHOWN_RUNS // 2] = ["\n[... more turns ...]\n"]
+        half = _SHOWN_RUNS // 2
+        runs[half:-half] = ["\n[... more turns ...]\n"]
     return "".join(runs)
+
+
+def _shortened(text: str) -> str:
+    text = _REPEATED_TOKEN.sub(lambda run: f"{run[1]} x {len(run[0]) // len(run[1])} ", text)
+    if len(text) <= _SHOWN_CHARACTERS:
+        return text
+    half = _SHOWN_CHARACTERS // 2
+    return f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
+
+
+def _marked(text: str) -> str:
+    has_colour = "NO_COLOR" not in os.environ and (sys.stdout.isatty() or "FORCE_COLOR" in os.environ)
+    return f"\x1b[32m⟦{text}⟧\x1b[0m" if has_colour else f"⟦{text}⟧"

@@ -1,41 +1,38 @@
 """trainer_log.jsonl, in LLaMA-Factory's format."""
 
 import json
-import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerState
+
+from llamafactory_sp.training.reporting.progress import Clock
 
 LOG_FILE = "trainer_log.jsonl"
+_WRITTEN_AS_THEY_ARE = ("epoch", "tokens_per_second", "mfu", "peak_memory_mib", "trained_tokens", "computed_tokens")
 
 
-class LogFile(TrainerCallback):
+class LogFile:
     def __init__(self, folder: Path, charted: Mapping[str, str]) -> None:
-        self._path, self._start, self._first_step = folder / LOG_FILE, time.monotonic(), 0
-        self._names = {"loss": "loss", "eval_loss": "eval_loss", **charted, "learning_rate": "lr"}
-        self._names |= {name: name for name in ("epoch", "tokens_per_second", "mfu", "peak_memory_mib")}
-        self._names |= {name: name for name in ("trained_tokens", "computed_tokens")}
+        """`charted` holds the stage's own figures, with their keys in the file."""
+        self._path = folder / LOG_FILE
+        self._keys = {"loss": "loss", "eval_loss": "eval_loss", **charted, "learning_rate": "lr"}
+        self._keys |= {name: name for name in _WRITTEN_AS_THEY_ARE}
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
-    ) -> None:
-        self._start, self._first_step = time.monotonic(), state.global_step
-        if args.should_save and self._path.exists():
-            # Steps after the checkpoint are about to be taken again.
+    def forget_after(self, step: int) -> None:
+        """Drop the lines of later steps, which a resumed run is about to take again."""
+        if self._path.exists():
             lines = self._path.read_text().splitlines(keepends=True)
-            self._path.write_text("".join(line for line in lines if _was_logged_by(line, state.global_step)))
+            self._path.write_text("".join(line for line in lines if _was_logged_by(line, step)))
 
-    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **extra: Any) -> None:
-        if not args.should_save:
-            return
-        step, total, elapsed = state.global_step, state.max_steps, time.monotonic() - self._start
-        logs, line = extra["logs"], dict[str, object](current_steps=step, total_steps=total)
-        line |= {written: logs[name] for name, written in self._names.items() if logs.get(name) is not None}
-        line["percentage"] = round(100 * step / total, 2) if total else 100
-        line["elapsed_time"] = _clock(elapsed)
-        line["remaining_time"] = _clock(elapsed / taken * (total - step) if (taken := step - self._first_step) else 0)
+    def append(self, entry: Mapping[str, float], state: TrainerState, clock: Clock) -> None:
+        line: dict[str, object] = {"current_steps": state.global_step, "total_steps": state.max_steps}
+        for name, key in self._keys.items():
+            if name in entry:
+                line[key] = entry[name]
+        line["percentage"] = round(100 * state.global_step / state.max_steps, 2) if state.max_steps else 100
+        line["elapsed_time"] = clock.elapsed()
+        line["remaining_time"] = clock.remaining()
         with self._path.open("a") as file:
             file.write(json.dumps(line) + "\n")
 
@@ -45,8 +42,3 @@ def _was_logged_by(line: str, step: int) -> bool:
         return step > 0 and json.loads(line)["current_steps"] <= step
     except ValueError:  # cut short by a kill
         return False
-
-
-def _clock(seconds: float) -> str:
-    minutes, second = divmod(int(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02d}:{second:02d}"

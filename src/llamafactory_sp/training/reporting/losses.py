@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.reading.report import LISTED_PROBLEMS
@@ -14,39 +14,60 @@ from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 
 
-class LossTracker(TrainerCallback):
-    def __init__(self, world: World, packs: Packs | Stream) -> None:
-        self._world, self._packs = world, packs
-        self._micro_batches: list[tuple[dict[str, Tensor], Sequence[int]]] = []
+class _MicroBatch(NamedTuple):
+    shares: dict[str, Tensor]
+    members: Sequence[int]
+
+
+class LossTracker:
+    def __init__(self, world: World, packs: Packs | Stream | None) -> None:
+        self._world = world
+        self._packs = packs
+        self._micro_batches: list[_MicroBatch] = []
         self.unlogged: list[dict[str, float]] = []
         """The steps since the last log line. Checkpoints store them, so that resuming changes no logged mean."""
+        self.total_loss = 0.0
+        """The sum over the steps that this process has taken."""
 
     def add(self, shares: dict[str, Tensor], members: Sequence[int]) -> None:
-        """`shares` holds this rank's part of each of the step's figures."""
-        self._micro_batches.append(({name: share.detach() for name, share in shares.items()}, members))
+        """Note a micro-batch's part of each of the step's figures on this rank. They stay on the device."""
+        detached = {name: share.detach() for name, share in shares.items()}
+        self._micro_batches.append(_MicroBatch(detached, members))
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        micro_batches, self._micro_batches = self._micro_batches, []
-        names = list(micro_batches[0][0])
-        # One copy from the device serves the whole step.
-        by_name = [torch.stack([shares[name] for shares, _ in micro_batches]).double() for name in names]
-        totals = self._world.sum(*torch.stack(by_name).sum(dim=1).tolist())
-        self.unlogged.append(dict(zip(names, totals, strict=True)))
-        if not math.isfinite(loss := self.unlogged[-1]["loss"]):
-            mine = [i for shares, members in micro_batches if not shares["loss"].isfinite() for i in members]
+    def finish_step(self, step: int) -> None:
+        """Add the step's figures up over all ranks, which call this together."""
+        micro_batches = self._micro_batches
+        self._micro_batches = []
+        names = list(micro_batches[0].shares)
+        rows = [torch.stack([batch.shares[name] for batch in micro_batches]).double() for name in names]
+        own_sums = torch.stack(rows).sum(dim=1).tolist()  # one copy from the device serves the whole step
+        figures = dict(zip(names, self._world.sum(*own_sums), strict=True))
+        self.unlogged.append(figures)
+        self.total_loss += figures["loss"]
+        if not math.isfinite(figures["loss"]):
             raise UserError(
-                f"The loss is {loss} at step {state.global_step}, on {self._describe(mine)}. "
+                f"The loss is {figures['loss']} at step {step}, on {self._describe_failed(micro_batches)}. "
                 "The damaged weights were not saved. Check those rows, or lower learning_rate."
             )
 
-    def _describe(self, members: Sequence[int]) -> str:
-        """Where these samples come from, and those that the other ranks name."""
-        by_rank = self._world.gather({member: self._packs.origin(member) for member in members})
-        origins = {member: origin for of_rank in by_rank for member, origin in of_rank.items()}
-        places = [f"{name} row {row}" for _, (name, row) in sorted(origins.items())]
-        more = len(places) - LISTED_PROBLEMS
-        return ", ".join(places[:LISTED_PROBLEMS]) + (f" and {more} more" if more > 0 else "")
-
     def drain(self) -> dict[str, float]:
-        steps, self.unlogged = self.unlogged, []
+        """Return the means of the unlogged steps, and forget those steps."""
+        steps = self.unlogged
+        self.unlogged = []
         return {name: sum(step[name] for step in steps) / len(steps) for name in steps[0]}
+
+    def _describe_failed(self, micro_batches: list[_MicroBatch]) -> str:
+        """Name the rows of the micro-batches whose loss is not finite, on any rank."""
+        assert self._packs is not None
+        own_origins: dict[int, tuple[str, int]] = {}
+        for batch in micro_batches:
+            if not batch.shares["loss"].isfinite():
+                own_origins |= {member: self._packs.origin(member) for member in batch.members}
+        origins: dict[int, tuple[str, int]] = {}
+        for of_rank in self._world.gather(own_origins):
+            origins |= of_rank
+        places = [f"{dataset} row {row}" for _, (dataset, row) in sorted(origins.items())]
+        description = ", ".join(places[:LISTED_PROBLEMS])
+        if len(places) > LISTED_PROBLEMS:
+            description += f" and {len(places) - LISTED_PROBLEMS} more"
+        return description

@@ -12,7 +12,7 @@ _LOGGED = {
     "transformers.training_args": "prefer `fsdp_config",  # our checkpointing keeps the attention results
     "transformers.trainer_utils": "The tokenizer has new PAD/BOS/EOS tokens",  # the template's, as asked for
     "transformers.modeling_utils": "will be initialized from a multivariate normal",  # new tokens' embeddings
-    "accelerate.accelerator": "Gradient accumulation steps mismatch",  # the Trainer tells accelerate 1 on purpose
+    "accelerate.accelerator": "Gradient accumulation steps mismatch",  # the loop tells accelerate 1 on purpose
     # A list that the user never wrote, and what DeepSpeed says when accelerate imports it in any run on the CPU.
     "DeepSpeed": "keep_in_fp32_modules|Setting accelerator to CPU",
 }
@@ -25,13 +25,14 @@ _WARNED = (
 
 @contextmanager
 def quiet_libraries(*, shows_bars: bool) -> Iterator[None]:
-    def passing_bar(make: Callable[..., object], args: tuple[object, ...], settings: dict[str, object]) -> object:
-        """transformers' bars for loading and saving show on a terminal alone, and leave no line behind."""
+    def transient_bar(make: Callable[..., object], args: tuple[object, ...], settings: dict[str, object]) -> object:
+        """Make one of transformers' bars, such that it shows on a terminal alone and leaves no line behind."""
         is_hidden = settings.get("disable") or not shows_bars
         return make(*args, **settings | {"leave": False, "disable": True if is_hidden else None})
 
     with warnings.catch_warnings(), ExitStack() as stack:
-        stack.callback(set_tqdm_hook, set_tqdm_hook(passing_bar))
+        previous_hook = set_tqdm_hook(transient_bar)
+        stack.callback(set_tqdm_hook, previous_hook)
         for pattern in _WARNED:
             warnings.filterwarnings("ignore", pattern)
         for logger in map(logging.getLogger, _LOGGED):

@@ -19,7 +19,7 @@ from llamafactory_sp.training.setup.layout import Layout
 
 @contextmanager
 def advising_on_memory(options: Options, layout: Layout, data: PreparedData, shards: list[Shard]) -> Iterator[None]:
-    """`shards` holds those in work when the error comes."""
+    """Turn running out of memory in the block into a list of remedies. `shards` holds those in work at that time."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

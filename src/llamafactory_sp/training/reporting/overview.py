@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def show_overview(model: nn.Module, fused: Sequence[str], data: PreparedData, options: Options, layout: Layout) -> None:
-    """All ranks call this together."""
+    """Log the block. All ranks call this together."""
     lines = [
         f"Ranks: {_ranks(layout)}",
         f"Groups: {_groups(layout)}",
@@ -28,8 +28,9 @@ def show_overview(model: nn.Module, fused: Sequence[str], data: PreparedData, op
         f"Fused: {', '.join(fused) or 'nothing'}",
         f"Parameters: {_parameters(model, options)}",
         *_data(data),
-        *(_steps(data.train, layout) if data.train and options.trainer.do_train else ()),
     ]
+    if data.train and options.trainer.do_train:
+        lines += _steps(data.train, layout)
     logger.info("This run:\n%s", "\n".join(f"  {line}." for line in lines))
 
 
@@ -41,10 +42,16 @@ def _ranks(layout: Layout) -> str:
 
 
 def _groups(layout: Layout) -> str:
-    size, heads = layout.group.size, layout.group.ulysses_size
+    size = layout.group.size
+    ulysses_size = layout.group.ulysses_size
     if size == 1:
         return "none, as sequence_parallel_size is 1"
-    mode = {1: "a zigzag ring", size: "Ulysses"}.get(heads, f"Ulysses over {heads} in a ring of {size // heads}")
+    if ulysses_size == 1:
+        mode = "a zigzag ring"
+    elif ulysses_size == size:
+        mode = "Ulysses"
+    else:
+        mode = f"Ulysses over {ulysses_size} in a ring of {size // ulysses_size}"
     return f"{layout.group.dp_size} of {size} ranks, with {mode}"
 
 
@@ -56,17 +63,25 @@ def _parameters(model: nn.Module, options: Options) -> str:
     return f"{trained:,} of {total:,} are trained ({trained / total:.2%}, {options.run.finetuning_type})"
 
 
+def count_outside_embeddings(model: nn.Module) -> int:
+    """Return the number of parameters that transformers bases `total_flos` on."""
+    embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    return sum(_size(weight) for weight in model.parameters() if id(weight) not in embeddings)
+
+
 def _size(weight: nn.Parameter) -> int:
-    """ZeRO-3 leaves an empty tensor in a weight's place, and a 4-bit one holds two numbers to the byte."""
-    if unpacked := getattr(getattr(weight, "quant_state", None), "shape", None):
-        return int(unpacked.numel())
+    """Return the number of values. ZeRO-3 leaves an empty tensor in a weight's place, and 4 bits pack two to a byte."""
+    quantisation = getattr(weight, "quant_state", None)
+    if unpacked_shape := getattr(quantisation, "shape", None):
+        return int(unpacked_shape.numel())
     return getattr(weight, "ds_numel", weight.numel())
 
 
 def _data(data: PreparedData) -> Iterator[str]:
     for purpose, packs in (("Training", data.train), ("Evaluation", data.eval)):
         if isinstance(packs, Packs):
-            samples, tokens = counted(len(packs.samples.lengths), "sample"), packs.samples.lengths.sum()
+            samples = counted(len(packs.samples.lengths), "sample")
+            tokens = packs.samples.lengths.sum()
             yield f"{purpose} data: {samples} in {counted(len(packs), 'pack')}, {tokens:,} tokens"
         elif packs:
             yield f"{purpose} data: a stream"
@@ -77,7 +92,8 @@ def _steps(packs: Packs | Stream, layout: Layout) -> Iterator[str]:
     if isinstance(packs, Stream):
         tokens = f"{packs.next_step_tokens():,} tokens in the first"
     else:
-        tokens = f"{packs.samples.lengths.sum() * min(sampler.packs_per_step / len(packs), 1):,.0f} tokens on average"
+        share_of_epoch = min(sampler.packs_per_step / len(packs), 1)
+        tokens = f"{packs.samples.lengths.sum() * share_of_epoch:,.0f} tokens on average"
     factors = f"batch {sampler.batch_size} x accumulation {sampler.accumulation} x {counted(sampler.groups, 'group')}"
     yield f"A step: {counted(sampler.packs_per_step, 'pack')} ({factors}), {tokens}"
     epoch = "" if isinstance(packs, Stream) else f", {sampler.steps_per_epoch:,} to an epoch"

@@ -19,10 +19,10 @@ class Bucket(TypedDict):
 
 
 def by_step(state: TrainerState) -> dict[str, list[Bucket]]:
-    """Of every evaluation so far. The Trainer's state carries them through checkpoints."""
+    """Return the buckets of every evaluation so far. The run's state carries them through checkpoints."""
     return cast(dict, state.stateful_callbacks).setdefault(_STATE_KEY, {})
 
 
 def write_positions(state: TrainerState, step: int, folder: Path) -> None:
-    if str(step) in by_step(state):  # which the checkpoints of earlier releases lack
+    if str(step) in by_step(state):  # a resumed state may lack them
         (folder / POSITIONS_FILE).write_text(json.dumps(by_step(state)[str(step)], indent=2) + "\n")

@@ -2,14 +2,10 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from torch.profiler import ProfilerActivity, profile
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from llamafactory_sp.devices.phases import phase
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import first_line
 from llamafactory_sp.training.reporting.throughput import WARM_UP_STEPS
@@ -19,45 +15,31 @@ logger = logging.getLogger(__name__)
 PROFILE_FOLDER = "profile"
 
 
-class StepProfiler(TrainerCallback):
-    """It traces the steps after the warm-up, or the last ones of a shorter run."""
+class StepProfiler:
+    """Traces the steps after the warm-up, or the last ones of a shorter run. The first machine stands for all."""
 
-    def __init__(
-        self, trainer: Trainer, world: World, folder: Path, steps: int, on_written: Callable[[], None]
-    ) -> None:
-        self._trainer = trainer
+    def __init__(self, world: World, folder: Path, count: int | None, on_written: Callable[[], None]) -> None:
         self._world = world
         self._folder = folder / PROFILE_FOLDER
-        self._count = steps
+        self._count = count
         self._on_written = on_written
         self._steps = range(0)
         self._profiler: profile | None = None
-        self._open_phase = ExitStack()
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
-    ) -> None:
-        last = min(state.global_step + WARM_UP_STEPS + self._count, state.max_steps)
-        first = max(last - self._count, state.global_step) + 1
+    def begin(self, steps_done: int, total_steps: int) -> None:
+        """Choose the steps to trace."""
+        is_first_machine = self._world.rank == self._world.local_rank
+        if not self._count or not is_first_machine:
+            return
+        last = min(steps_done + WARM_UP_STEPS + self._count, total_steps)
+        first = max(last - self._count, steps_done) + 1
         self._steps = range(first, last + 1)
-        accelerator = self._trainer.accelerator
-        vars(accelerator)["backward"] = phase("backward")(accelerator.backward)
-        if self._trainer.is_deepspeed_enabled:  # which takes its step at the end of accelerate's `backward`
-            engine: Any = self._trainer.model_wrapped
-            vars(engine)["step"] = phase("optimizer step")(engine.step)
-        self._start_if_next(state)
+        self._start_if_next(steps_done)
 
-    def on_pre_optimizer_step(self, *args: object, **_: object) -> None:
-        if not self._trainer.is_deepspeed_enabled:
-            self._open_phase.enter_context(phase("optimizer step"))
-
-    def on_optimizer_step(self, *args: object, **_: object) -> None:
-        self._open_phase.close()
-
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        if state.global_step == self._steps.stop - 1:
+    def finish_step(self, step: int) -> None:
+        if step == self._steps.stop - 1:
             self.finish()
-        self._start_if_next(state)
+        self._start_if_next(step)
 
     def finish(self) -> None:
         """Write what has been traced, if anything. A run that stops early or fails calls this too."""
@@ -65,7 +47,6 @@ class StepProfiler(TrainerCallback):
             return
         profiler = self._profiler
         self._profiler = None
-        self._open_phase.close()
         path = self._folder / f"from-step-{self._steps.start}-rank-{self._world.rank}.json.gz"
         try:
             profiler.stop()
@@ -77,10 +58,12 @@ class StepProfiler(TrainerCallback):
             logger.info("Profile: %s", path)
         self._on_written()
 
-    def _start_if_next(self, state: TrainerState) -> None:
-        """It starts before the step's data is loaded. The ranks of the first machine stand for all."""
-        is_first_machine = self._world.rank == self._world.local_rank
-        if is_first_machine and self._steps and state.global_step + 1 == self._steps.start:
-            devices = [ProfilerActivity.CUDA] if self._world.uses_gpu else []
-            self._profiler = profile(activities=[ProfilerActivity.CPU, *devices])
-            self._profiler.start()
+    def _start_if_next(self, steps_done: int) -> None:
+        """Start before the first traced step loads its data."""
+        if not self._steps or steps_done + 1 != self._steps.start:
+            return
+        activities = [ProfilerActivity.CPU]
+        if self._world.uses_gpu:
+            activities.append(ProfilerActivity.CUDA)
+        self._profiler = profile(activities=activities)
+        self._profiler.start()

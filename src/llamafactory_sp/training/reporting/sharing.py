@@ -14,11 +14,14 @@ _MISSED_SHARE_WORTH_NOTICE = 0.1
 class SharingMeter:
     def __init__(self, world: World, notice: str) -> None:
         """`notice` is given once, at the first step in which a model that cannot share would have gained much."""
-        self._world, self._notice = world, notice
-        self._trained = self._computed = 0
+        self._world = world
+        self._notice = notice
+        self._trained = 0
+        self._computed = 0
 
     def count(self, shards: Sequence[Shard]) -> None:
-        trained, missed = sum(shard.trained_tokens for shard in shards), sum(shard.missed_tokens for shard in shards)
+        trained = sum(shard.trained_tokens for shard in shards)
+        missed = sum(shard.missed_tokens for shard in shards)
         self._trained += trained
         self._computed += sum(int(shard.is_real.sum()) for shard in shards)
         if self._notice and missed > _MISSED_SHARE_WORTH_NOTICE * trained:
@@ -26,7 +29,8 @@ class SharingMeter:
             self._notice = ""
 
     def read(self) -> dict[str, float]:
-        """The whole job's, since the last reading. All ranks call it together."""
+        """Return the whole job's counts since the last reading. All ranks call this together."""
         trained, computed = self._world.sum(self._trained, self._computed)
-        self._trained = self._computed = 0
+        self._trained = 0
+        self._computed = 0
         return {"trained_tokens": int(trained), "computed_tokens": int(computed)}

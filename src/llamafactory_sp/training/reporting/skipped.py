@@ -14,16 +14,19 @@ SKIPPED_FILE = "skipped_samples.jsonl"
 
 
 def list_skipped(data: PreparedData, folder: Path) -> None:
-    """As a run starts. A resumed stream keeps the lines of the buffers that it will not read again."""
-    path, draft = folder / SKIPPED_FILE, folder / f".{SKIPPED_FILE}"
+    """Write the file anew as a run starts. A resumed stream keeps the lines of the buffers that it has passed."""
+    path = folder / SKIPPED_FILE
+    draft = folder / f".{SKIPPED_FILE}"
     with writing_to(folder, "output_dir"):
         with draft.open("w") as file:
-            file.writelines(_line(name, skip) for name, report in data.whole_reports() for skip in report.skipped)
-            if isinstance(stream := data.train, Stream):
-                if stream.progress and path.exists():
-                    file.writelines(_lines_before(path, stream.progress.place.buffer))
-                file.writelines(_new_lines(stream))
-        if not draft.replace(path).stat().st_size:
+            for dataset, report in data.whole_reports():
+                file.writelines(_line(dataset, skip) for skip in report.skipped)
+            if isinstance(data.train, Stream):
+                if data.train.progress and path.exists():
+                    file.writelines(_lines_before(path, data.train.progress.place.buffer))
+                file.writelines(_new_lines(data.train))
+        draft.replace(path)
+        if path.stat().st_size == 0:
             path.unlink()
 
 
@@ -34,7 +37,7 @@ def add_skipped(stream: Stream, folder: Path) -> None:
 
 
 def _new_lines(stream: Stream) -> list[str]:
-    return [_line(one.dataset, one.skip, buffer=one.buffer) for one in stream.take_skipped()]
+    return [_line(row.dataset, row.skip, buffer=row.buffer) for row in stream.take_skipped()]
 
 
 def _lines_before(path: Path, buffer: int) -> Iterator[str]:

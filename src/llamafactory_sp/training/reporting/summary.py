@@ -17,11 +17,15 @@ logger = logging.getLogger(__name__)
 
 
 def introduce(data: PreparedData, tokenisation: Tokenisation, folder: Path) -> None:
+    """List the skipped rows, give the warnings about the data, and show the first sample."""
     list_skipped(data, folder)
     for warning in (*tokenisation.notices, *data.warnings()):
         logger.warning("%s", warning)
-    for first in (data.train, data.eval):
-        if first and (sample := first.samples[0] if isinstance(first, Packs) else first.first_sample()):
+    for packs in (data.train, data.eval):
+        if not packs:
+            continue
+        sample = packs.samples[0] if isinstance(packs, Packs) else packs.first_sample()
+        if sample:
             shown = show_sample(sample, tokenisation.tokenizer)
             print(f"First sample, with its labelled part between ⟦ and ⟧:\n{shown}", flush=True)
             break
@@ -30,7 +34,7 @@ def introduce(data: PreparedData, tokenisation: Tokenisation, folder: Path) -> N
 def sum_up(
     state: TrainerState, step: int, peaks: list[int], plots: list[Path], data: PreparedData, folder: Path
 ) -> None:
-    """`step` is that of the saved weights."""
+    """Log the outcome of a run. `step` is that of the saved weights."""
     history = state.log_history
     logger.info("Peak memory of each rank, in MiB: %s.", ", ".join(map(str, peaks)))
     if losses := list(series(history, "loss").values()):

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from transformers import TrainerCallback
 
 from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.distributed.world import World
@@ -29,7 +28,7 @@ class TimedStep(NamedTuple):
     seconds: float
 
 
-class ThroughputMeter(TrainerCallback):
+class ThroughputMeter:
     """All time counts, loading the data too, except for evaluation and saving."""
 
     def __init__(self, world: World) -> None:
@@ -38,10 +37,11 @@ class ThroughputMeter(TrainerCallback):
         """The estimate's description of this run. Operations are counted only if there is one."""
         self.steps = 0
         self.first_loads: list[Load] = []
+        """The micro-batches of the steps without an automatic budget."""
         self.first_peak_mib = 0
-        """These two are for the steps without an automatic budget."""
+        """The peak of those steps."""
         self.last_steps: deque[TimedStep] = deque(maxlen=_STEPS_REMEMBERED)
-        """The latest ones after the warm-up."""
+        """The latest steps after the warm-up."""
         self._loads: list[Load] = []
         self._tokens = 0
         self._flops = 0.0
@@ -55,13 +55,11 @@ class ThroughputMeter(TrainerCallback):
             self._loads = [Load.of_shard(shard) for shard in shards]
             self._flops += sum(model_flops(self.job.model, load) for load in self._loads)
 
-    def restart_clock(self, *args: object, **_: object) -> None:
+    def restart_clock(self) -> None:
         """Leave out the time since the last step ended."""
         self._clock_start = time.perf_counter()
 
-    on_train_begin = on_evaluate = on_save = restart_clock
-
-    def on_step_end(self, *args: object, **_: object) -> None:
+    def finish_step(self) -> None:
         if self._world.uses_gpu:
             torch.cuda.synchronize()
         seconds = time.perf_counter() - self._clock_start
@@ -89,11 +87,13 @@ class ThroughputMeter(TrainerCallback):
         return self._world.gather(self._peak_mib())
 
     def _utilisation(self) -> dict[str, float]:
-        """It is left out unless every rank knows its model and the speed of its card."""
+        """Return the MFU, or nothing unless every rank knows its model and the speed of its card."""
         card = card_here(self._world.device)
         speed = self.job.peak_flops(card) if self.job and card.is_known else 0
-        flops, total_speed, unknown = self._world.sum(self._flops, speed, speed == 0)
-        return {} if unknown else {"mfu": round(flops / self._seconds / total_speed, 4)}
+        flops, total_speed, ranks_without_speed = self._world.sum(self._flops, speed, speed == 0)
+        if ranks_without_speed:
+            return {}
+        return {"mfu": round(flops / self._seconds / total_speed, 4)}
 
     def _peak_mib(self) -> int:
         if self._world.uses_gpu:

@@ -16,29 +16,30 @@ from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, first_line, refuse
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.engines.span import check_accelerate
-from llamafactory_sp.training.setup.rehearsal import rehearse
+from llamafactory_sp.training.setup.check_arguments import check_arguments
 
 logger = logging.getLogger(__name__)
 
 
 class _Unsaved(str):
-    """A secret that pickles as empty text. The Trainer saves its arguments beside the model, and uploads them."""
+    """A secret that pickles as empty text. The arguments are saved beside the model, and uploaded with it."""
 
     def __reduce__(self) -> tuple[type[str], tuple[()]]:
         return str, ()
 
 
 def training_arguments(options: Options, world: World, engine: Engine, is_folder_shared: bool) -> TrainingArguments:
+    """Return the arguments that the engine, the loop and the callbacks read, once they have passed a trial."""
     trainer = options.trainer
     refuse(_device_problems(trainer, world))
     values: dict[str, Any] = vars(trainer) | {"deepspeed": None} | (engine.arguments or {})
     # Without use_cpu, launched CPU ranks would train as unrelated processes.
     values["use_cpu"] = not world.uses_gpu
     if not world.uses_gpu and values["tf32"]:
-        logger.warning("tf32 is passed over on the CPU.")
+        logger.warning("tf32 is ignored on the CPU.")
         values["tf32"] = None
     if values["debug"] and (world.size > 1 or engine.shards_weights):
-        logger.warning("debug is passed over, as it fails on the empty tensors that a rank may hold. Use one process.")
+        logger.warning("debug is ignored, as it fails on the empty tensors that a rank may hold. Use one process.")
         values["debug"] = ""
     values |= {name: getattr(TrainerOptions, name) for name in IGNORED_FIELDS}
     if not trainer.dataloader_num_workers:
@@ -46,7 +47,6 @@ def training_arguments(options: Options, world: World, engine: Engine, is_folder
     values["do_eval"] = trainer.evaluates
     values["ddp_backend"] = None  # the ranks are connected already
     values["save_on_each_node"] = not is_folder_shared
-    values["save_total_limit"] = None  # the Trainer would delete old checkpoints before the new one is complete
     if trainer.hub_token:
         values["hub_token"] = _Unsaved(trainer.hub_token)
     values |= _checkpointing(trainer, options.model) | _liger(options.model, world)
@@ -59,7 +59,7 @@ def training_arguments(options: Options, world: World, engine: Engine, is_folder
         raise UserError(str(error).strip()) from None
     check_accelerate(arguments, world)
     engine.check_arguments(arguments)
-    rehearse(trainer, arguments, world.rank)
+    check_arguments(trainer, arguments, world.rank)
     return arguments
 
 
@@ -87,7 +87,8 @@ def _device_problems(trainer: TrainerOptions, world: World) -> Iterator[str]:
         yield f"accelerate was launched with mixed precision {launched}, but the options were not. Set bf16 or fp16."
     if trainer.fp16 and not world.uses_gpu:
         yield "fp16 needs a GPU. Use bf16, which works on the CPU too."
-    if world.uses_gpu and not torch.distributed.is_initialized() and (gpus := torch.cuda.device_count()) > 1:
+    gpus = torch.cuda.device_count() if world.uses_gpu else 0
+    if gpus > 1 and not torch.distributed.is_initialized():
         yield (
             f"One process sees {gpus} GPUs. Launch it with torchrun --nproc_per_node {gpus}, "
             "or choose one GPU with CUDA_VISIBLE_DEVICES."
@@ -115,7 +116,7 @@ def _liger(model: ModelOptions, world: World) -> dict[str, object]:
     if not model.enable_liger_kernel:
         return {}
     if not world.uses_gpu:
-        logger.warning("enable_liger_kernel is passed over on the CPU.")
+        logger.warning("enable_liger_kernel is ignored on the CPU.")
         return {}
     if find_spec("liger_kernel") is None:
         raise UserError("enable_liger_kernel needs the liger-kernel package. Install it, or remove the option.")

@@ -1,13 +1,14 @@
-"""Building the model that the trainer gets: weights, adapter and our attention."""
+"""Building the model that the loop gets: its weights, its adapter and our attention."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
-from transformers import set_seed
+from transformers import PreTrainedConfig, PreTrainedModel, set_seed
 
-from llamafactory_sp.config.options import Options, VisionOptions
+from llamafactory_sp.config.options import ModelOptions, Options, VisionOptions
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import RankError, UserError
 from llamafactory_sp.models.anatomy import Model, token_layers, without_adapter
@@ -52,54 +53,93 @@ def _vision_options(description: ModelDescription, options: Options) -> VisionOp
     return options.vision
 
 
+class TokenLayerRule:
+    """Decides whether the embeddings and the head are trained beside what the options name."""
+
+    may_tie = True
+    """Whether an adapter's copies of the two stay tied, if the base's are."""
+
+    def trains_token_layers(self, options: Options, *, has_new_tokens: bool, has_grown: bool) -> bool:
+        return has_new_tokens
+
+
 def assemble_model(
-    description: ModelDescription, options: Options, engine: Engine, world: World, *, first_version: int | None = None
+    description: ModelDescription,
+    options: Options,
+    engine: Engine,
+    world: World,
+    *,
+    token_layer_rule: TokenLayerRule | None = None,
 ) -> Model:
-    """A resumed run gives the format of its first checkpoint, as it must train the weights that it began with."""
-    is_early = first_version == 1
-    config, tokenisation, vocabulary_size = description
-    seed, narrow, method = options.trainer.seed, compute_dtype(options), options.run.finetuning_type
-    trained = narrow if options.run.pure_bf16 or engine.keeps_master_weights else torch.float32
-    # Frozen weights are held narrow, unless that would round weights which are saved again.
-    stored = narrow if method == "lora" or (method == "freeze" and config.dtype == narrow) else trained
+    """Load the weights, and choose or add the ones to train."""
+    rule = token_layer_rule or TokenLayerRule()
+    tokenisation = description.tokenisation
+    method = options.run.finetuning_type
+    trained_dtype = torch.float32
+    if options.run.pure_bf16 or engine.keeps_master_weights:
+        trained_dtype = compute_dtype(options)
     if options.run.gradient_dtype != "float32" and not (options.trainer.bf16 and engine.shards_optimizer):
         logger.warning("gradient_dtype has no effect without bf16, or without ZeRO 1 to 3 or FSDP2.")
 
-    set_seed(seed)  # new weights must be the same on every rank
-    placement, on_meta = quantisation(options.lora, narrow, world.device), engine.loads_on_first_rank and world.rank > 0
+    set_seed(options.trainer.seed)  # new weights must be the same on every rank
+    base = load_under_engine(
+        description.config,
+        options.model,
+        _loaded_dtype(description.config, options, trained_dtype),
+        engine,
+        world,
+        **quantisation(options.lora, compute_dtype(options), world.device),
+    )
+    has_grown = grow_vocabulary(base, description.vocabulary_size)
+    trains_token_layers = rule.trains_token_layers(
+        options, has_new_tokens=tokenisation.has_new_tokens, has_grown=has_grown
+    )
+    add_stop_tokens(base, tokenisation)
+
+    set_seed(options.trainer.seed)  # and the same under every engine, whatever its loading drew
+    vision = _vision_options(description, options)
+    if method == "lora":
+        with engine.changing(token_layers(base).parameters()):
+            model = add_adapter(base, options.lora, vision, has_new_tokens=trains_token_layers, may_tie=rule.may_tie)
+    else:
+        model = choose_layers(base, options.freeze if method == "freeze" else None, vision)
+        if trains_token_layers and not all(weight.requires_grad for weight in token_layers(base).parameters()):
+            logger.info("There are new tokens, so the embeddings and the head are trained.")
+            token_layers(base).requires_grad_()
+
+    trained_weights = [weight for weight in model.parameters() if weight.requires_grad]
+    if not trained_weights:
+        raise UserError(f"finetuning_type={method} leaves no weight to train with these options.")
+    for weight in trained_weights:
+        if weight.dtype != trained_dtype:
+            weight.data = weight.data.to(trained_dtype)
+    return model
+
+
+def load_under_engine(
+    config: PreTrainedConfig, options: ModelOptions, dtype: torch.dtype, engine: Engine, world: World, **placement: Any
+) -> PreTrainedModel:
+    """Load the weights on the ranks that the engine wants them on."""
+    on_meta = engine.loads_on_first_rank and world.rank > 0
     try:
-        base = load_weights(config, options.model, stored, on_meta=on_meta, **placement)
+        return load_weights(config, options, dtype, on_meta=on_meta, **placement)
     except UserError as error:
         if engine.loads_collectively:  # the ranks that can load them are waiting for this one
             raise RankError(str(error)) from None
         raise
-    has_grown, lora = grow_vocabulary(base, vocabulary_size), options.lora
-    if is_early:
-        is_open = method == "lora" and not lora.additional_target and not lora.continued_adapter
-        has_new_tokens = is_open and (has_grown or options.model.may_grow_vocabulary)
-    else:
-        has_new_tokens = tokenisation.has_new_tokens or (first_version == 2 and options.model.resize_vocab)
-    add_stop_tokens(base, tokenisation)
-    set_seed(seed)  # and under every engine
-    vision = _vision_options(description, options)
-    if method == "lora":
-        with engine.changing(token_layers(base).parameters()):
-            model = add_adapter(base, lora, vision, has_new_tokens=has_new_tokens, may_tie=not is_early)
-    else:
-        model = choose_layers(base, options.freeze if method == "freeze" else None, vision)
-        if has_new_tokens and not all(weight.requires_grad for weight in token_layers(base).parameters()):
-            logger.info("There are new tokens, so the embeddings and the head are trained.")
-            token_layers(base).requires_grad_()
-    if not (weights := [weight for weight in model.parameters() if weight.requires_grad]):
-        raise UserError(f"finetuning_type={method} leaves no weight to train with these options.")
-    for weight in weights:
-        if weight.dtype != trained:
-            weight.data = weight.data.to(trained)
-    return model
 
 
-def rehearsed_writer(model: Model, options: Options, layout: Layout) -> ModelWriter | None:
-    """For the ranks that save."""
+def _loaded_dtype(config: PreTrainedConfig, options: Options, trained_dtype: torch.dtype) -> torch.dtype:
+    """Frozen weights are held in the compute type, unless that would round weights which are saved again."""
+    dtype = compute_dtype(options)
+    method = options.run.finetuning_type
+    if method == "lora" or (method == "freeze" and config.dtype == dtype):
+        return dtype
+    return trained_dtype
+
+
+def tested_writer(model: Model, options: Options, layout: Layout) -> ModelWriter | None:
+    """Return a writer that has passed a trial save, or None on a rank that does not save."""
     if not (options.trainer.do_train and layout.arguments.should_save):
         return None
     writer = ModelWriter(model, layout.description.config, layout.description.tokenisation.to_save(), options)

@@ -7,9 +7,8 @@ from typing import ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
-from transformers import Trainer
 
 from llamafactory_sp.config.options import Options, PreferenceOptions
 from llamafactory_sp.data.batching.shards import Shard
@@ -23,7 +22,7 @@ from llamafactory_sp.models.anatomy import Model, adapter_off, disable_dropout
 from llamafactory_sp.models.loading.description import ModelDescription
 from llamafactory_sp.training.setup.layout import Layout
 from llamafactory_sp.training.stages.reference import Reference, answer_log_probs, check_reference
-from llamafactory_sp.training.stages.stage import Forward, Objective, Stage
+from llamafactory_sp.training.stages.stage import Forward, Objective, Stage, StoredReference
 
 
 class Dpo(Stage):
@@ -56,8 +55,10 @@ class Dpo(Stage):
     def check(self, options: Options, description: ModelDescription) -> None:
         check_reference(options, description)
 
-    def objective(self, options: Options, layout: Layout, data: PreparedData, resumed: Path | None) -> Objective:
-        reference = Reference(data, options, layout, resumed) if options.preference.needs_reference else None
+    def objective(
+        self, options: Options, layout: Layout, data: PreparedData, stored: StoredReference | None
+    ) -> Objective:
+        reference = Reference(data, options, layout, stored) if options.preference.needs_reference else None
         return Preferences(options.preference, layout.group, reference)
 
     def stock_count(self, sample: Sample) -> int:
@@ -67,21 +68,28 @@ class Dpo(Stage):
         def log_probs() -> Tensor:
             return -torch.stack([loss_of(half) for half in sample.sequences()])[None]
 
-        with torch.no_grad(), nullcontext() if options.lora.continued_adapter else adapter_off(model):
-            reference = log_probs() if options.preference.needs_reference else 0
+        reference: Tensor | int = 0
+        if options.preference.needs_reference:
+            with torch.no_grad(), nullcontext() if options.lora.continued_adapter else adapter_off(model):
+                reference = log_probs()
         lengths = torch.tensor([[half.labelled_count for half in sample.sequences()]], device=model.device)
         return float(sample.weight) * judge_pairs(log_probs(), reference, lengths, options.preference)["loss"].sum()
 
 
 class Preferences(Objective):
     def __init__(self, options: PreferenceOptions, group: CpGroup, reference: Reference | None) -> None:
-        self._options, self._group, self._reference = options, group, reference
-        self.callbacks = [reference] if reference else []
+        self._options = options
+        self._group = group
+        self._reference = reference
 
-    def connect(self, trainer: Trainer) -> None:
-        disable_dropout(trainer.model_wrapped)
+    def connect(self, model: Model) -> None:
+        disable_dropout(model)
         if self._reference:
-            self._reference.connect(trainer)
+            self._reference.connect(model)
+
+    def prepare(self, wrapped: nn.Module) -> None:
+        if self._reference:
+            self._reference.compute_missing(wrapped)
 
     def save(self, checkpoint: Path) -> None:
         if self._reference:
@@ -91,25 +99,29 @@ class Preferences(Objective):
         return len(shard.members) if self._group.rank == 0 else 0
 
     def scored_labels(self, shard: Shard) -> np.ndarray:
-        """Those of the chosen answers."""
+        """Return the labels of the chosen answers, which are the even sequences."""
         return np.flatnonzero(shard.label_sequences.numpy() % 2 == 0)
 
     def sums(self, shard: Shard, forward: Forward) -> dict[str, Tensor]:
         reference = self._reference(shard, forward) if self._reference else 0
         summed = answer_log_probs(shard, forward, self._group)
         figures = judge_pairs(summed, reference, shard.labelled_counts.view(-1, 2), self._options)
-        figures["loss"] = losses = figures["loss"] * shard.pair_weights
+        losses = figures["loss"] * shard.pair_weights
+        figures["loss"] = losses
         # Every rank of the group has the same figures, but its own part of the gradient.
         sums = {name: values.detach().sum() / self._group.size for name, values in figures.items()}
-        return sums | {"loss": (sums["loss"] + (losses - losses.detach()).sum()).float()}
+        zero_with_gradient = (losses - losses.detach()).sum()
+        sums["loss"] = (sums["loss"] + zero_with_gradient).float()
+        return sums
 
 
 def judge_pairs(
     summed: Tensor, reference: Tensor | int, lengths: Tensor, options: PreferenceOptions
 ) -> dict[str, Tensor]:
-    """From the answers' summed log-probabilities and lengths, [pairs, 2], to each pair's loss and logged figures."""
+    """Return each pair's loss and figures, from its answers' summed log-probabilities and lengths, [pairs, 2]."""
     divisor = 1 if options.pref_loss in ("sigmoid", "hinge", "nca_pair") else lengths
-    log_probs, gains = summed / divisor, (summed - reference) / divisor
+    log_probs = summed / divisor
+    gains = (summed - reference) / divisor
     chosen, rejected = (options.pref_beta * gains).unbind(1)
     return {
         "loss": _pair_losses(gains[:, 0], gains[:, 1], options) - options.pref_ftx * summed[:, 0] / lengths[:, 0],
@@ -123,8 +135,9 @@ def judge_pairs(
 
 
 def _pair_losses(chosen: Tensor, rejected: Tensor, options: PreferenceOptions) -> Tensor:
-    """From each answer's log-probability, less the reference's where the loss uses one."""
-    beta, margin = options.pref_beta, chosen - rejected
+    """Return each pair's loss, from its answers' log-probabilities less the reference's, if the loss uses one."""
+    beta = options.pref_beta
+    margin = chosen - rejected
     match options.pref_loss:
         case "hinge":
             return (1 - beta * margin).relu()

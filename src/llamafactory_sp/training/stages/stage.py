@@ -1,13 +1,12 @@
 """What the rest of a run may ask of a stage. The defaults are those of next-token prediction."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
-from transformers import Trainer, TrainerCallback
+from torch import Tensor, nn
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.batching.shards import Shard
@@ -22,55 +21,65 @@ Forward = Callable[..., Tensor]
 """Runs the model on the shard, giving its labels' summed loss, or each target's with `per_token=True`."""
 
 
+class StoredReference(NamedTuple):
+    """What a resumed run knows of its reference model."""
+
+    log_probs: dict[str, Tensor]
+    """Each split's values, under a key that identifies its samples."""
+    includes_adapter: bool
+
+
 class Objective:
     """Turns a shard into this rank's sums, which add up over the ranks of a step."""
 
-    callbacks: Sequence[TrainerCallback] = ()
+    def connect(self, model: Model) -> None:
+        """Take note of the model. Called once it has loaded, and before a checkpoint replaces its weights."""
 
-    def connect(self, trainer: Trainer) -> None:
-        """Once the model has loaded."""
+    def prepare(self, wrapped: nn.Module) -> None:
+        """Compute what the steps will need. All ranks call this together, before the first step."""
 
     def save(self, checkpoint: Path) -> None:
-        """What a resumed run will need."""
+        """Write what a resumed run will need."""
 
     def count(self, shard: Shard) -> int:
-        """This rank's part of the number that the step's sums are divided by."""
+        """Return this rank's part of the number that the step's sums are divided by."""
         return len(shard.label_targets)
 
     def scored_labels(self, shard: Shard) -> np.ndarray:
-        """The indices of those that count towards the accuracy and the loss by position."""
+        """Return the indices of the labels that count towards the accuracy and the loss by position."""
         return np.arange(len(shard.label_targets))
 
     def sums(self, shard: Shard, forward: Forward) -> dict[str, Tensor]:
-        """`loss`, which is differentiated, and any other figures for the log."""
+        """Return `loss`, which is differentiated, and any other figures for the log."""
         return {"loss": forward()}
 
 
 class Stage(DataStage):
     refused_options: tuple[str, ...] = ()
     own_sections: tuple[str, ...] = ()
-    """Of `Options`. Under another stage they are pointed out as having no effect."""
+    """The sections of `Options` that only this stage reads. Under another, a warning names what they set."""
     charted: ClassVar[Mapping[str, str]] = {}
     """Figures of the objective to plot, with their names in trainer_log.jsonl."""
 
     def problems(self, options: Options) -> Iterator[str]:
         values = options.by_name()
-        return (
-            f"{name} has no meaning under stage: {self.name}. Remove it."
-            for name in self.refused_options
-            if values[name]
-        )
+        for name in self.refused_options:
+            if values[name]:
+                yield f"{name} has no meaning under stage: {self.name}. Remove it."
 
     def check(self, options: Options, description: ModelDescription) -> None:
-        """Refuses what can be told before the data is read."""
+        """Refuse what can be told before the data is read."""
 
-    def objective(self, options: Options, layout: Layout, data: PreparedData, resumed: Path | None) -> Objective:
-        """All ranks call this together, before the model loads."""
+    def objective(
+        self, options: Options, layout: Layout, data: PreparedData, stored: StoredReference | None
+    ) -> Objective:
+        """Return what is minimised. All ranks call this together, before the model loads. A new run has no `stored`."""
         return Objective()
 
     def stock_count(self, sample: Sample) -> int:
+        """Return what one whole sample adds to the objective's count, for `verify`."""
         return sample.labelled_count
 
     def stock_loss(self, options: Options, model: Model, sample: Sample, loss_of: Callable[[Sample], Tensor]) -> Tensor:
-        """These two state the objective for one whole sample, for `verify`. `loss_of` sums a sequence's losses."""
+        """Return what one whole sample adds to the summed loss, for `verify`. `loss_of` sums a sequence's losses."""
         return torch.stack([loss_of(sequence) for sequence in sample.sequences()]).sum()

@@ -24,7 +24,7 @@ class DelicateRows:
         self._encoder = tokenisation.encoder
         self._holds_chats = tokenisation.stage.takes_chats
         self._reader = RowReader(entry, options, tokenisation.stage.name, holds_chats=self._holds_chats)
-        self._all_are = options.split_turns or self._encoder.splits_special_tokens
+        self._all_are_delicate = options.split_turns or self._encoder.splits_special_tokens
         # A bare path was read with all of its columns.
         declared = [name for name in _READ_IF_DECLARED if entry.formatting is None or entry.columns.get(name)]
         self._read_before = {*_ALWAYS_READ, *declared}
@@ -32,7 +32,7 @@ class DelicateRows:
     def includes(self, row: Row) -> bool:
         if isinstance(row.value, str) and not self._holds_chats:
             return False
-        if self._all_are or not isinstance(row.value, Mapping):
+        if self._all_are_delicate or not isinstance(row.value, Mapping):
             return True
         keys = self._reader.columns.find(tuple(row.value))
         cells = {purpose: row.value[key] for purpose, key in keys.used.items() if not is_empty(row.value[key])}
@@ -64,7 +64,8 @@ class DelicateRows:
             if not isinstance(message, dict) or role not in ("system", "user", "assistant") or role == last_role:
                 return False
             content = reader.content_of(message)
-            has_more = sum(value is not None for value in message.values()) > 2  # than a role and a content
+            filled = [value for value in message.values() if value is not None]
+            has_more = len(filled) > 2  # than a role and a content
             if has_more or not isinstance(content, str) or not self._is_plain_text(content):
                 return False
             last_role = role

@@ -12,12 +12,9 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from transformers.trainer import TRAINER_STATE_NAME
-
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.batching.packing import Packs
-from llamafactory_sp.data.delicate_rows import DelicateRows
 from llamafactory_sp.data.prepare import PreparedData, open_sources
 from llamafactory_sp.data.reading.parts import rows_of
 from llamafactory_sp.data.reading.row import Row
@@ -26,7 +23,8 @@ from llamafactory_sp.data.stream.buffers import Buffers
 from llamafactory_sp.data.stream.opening import stream_fingerprint
 from llamafactory_sp.data.stream.position import Cursor, Progress
 from llamafactory_sp.data.stream.steps import digest_of
-from llamafactory_sp.training.checkpoints.record import Record, RunIdentity, read_record
+from llamafactory_sp.training.checkpoints.formats.delicate_rows import DelicateRows
+from llamafactory_sp.training.checkpoints.record import STATE_FILE, Record, RunIdentity, read_record
 from llamafactory_sp.training.setup.layout import Layout
 
 logger = logging.getLogger(__name__)
@@ -67,11 +65,11 @@ class _Upgrade:
         self._has_other_end = not self._tokenisation.stage.takes_chats and options.data.template is not None
 
     def of_packs(self, record: Record, run: RunIdentity, data: PreparedData) -> Record:
-        """The number of delicate rows bounds by how much an epoch can have grown or shrunk."""
+        """Accept another digest if the delicate rows could have made an epoch grow or shrink as much as it has."""
         if record.run.data == run.data or self._options.trainer.ignore_data_skip:
             return record
         assert isinstance(data.train, Packs)
-        state = read_json_object(self._checkpoint / TRAINER_STATE_NAME)
+        state = read_json_object(self._checkpoint / STATE_FILE)
         steps_before = round(state["global_step"] / state["epoch"])
         steps_now = self._layout.sampler(data.train, "train").steps_per_epoch
         # The last step of an epoch may be short, so one pack can add or remove it.
@@ -87,7 +85,9 @@ class _Upgrade:
         logger.warning(
             f"{_FINDING} The run goes on from its step with the new samples, and an epoch has %d steps where it had "
             f"%d. If their number has changed, this epoch repeats some samples and misses others. {_CAVEAT}",
-            *(self._checkpoint, steps_now, steps_before),
+            self._checkpoint,
+            steps_now,
+            steps_before,
         )
         return record._replace(run=record.run._replace(data=run.data))
 
@@ -99,12 +99,15 @@ class _Upgrade:
             rows: Iterator[Row] = filter(delicate.includes, rows_of(source, data))
             if isinstance(source, FileSource):
                 rows = chain(FileSource(source.entry, list(source.left_out)).rows(), rows)
-            while packs > 0 and (row := next(rows, None)):
+            while packs > 0:
+                row = next(rows, None)
+                if row is None:
+                    break
                 packs -= math.ceil((row.size + 1) / data.cutoff_len)  # a token has at least one character
         return packs <= 0
 
     def of_stream(self, record: Record, run: RunIdentity) -> Record:
-        """A stream is known by its files' names, and by the samples of the buffer that the checkpoint stands in."""
+        """Accept another stream if held-out files or delicate rows in the checkpoint's buffer can explain it."""
         assert record.stream
         progress = deepcopy(record.stream)
         sources = open_sources("train", self._options, self._in_memory)
@@ -116,7 +119,9 @@ class _Upgrade:
                 return record
             earlier_buffers = Buffers(earlier, self._tokenisation, self._options)
             for dataset, cursor in enumerate(progress.place.cursors):
-                _move(cursor, _locations(earlier_buffers, dataset, cursor), _locations(buffers, dataset, cursor))
+                files_before = _locations(earlier_buffers, dataset, cursor)
+                files_now = _locations(buffers, dataset, cursor)
+                _move(cursor, files_before, files_now)
 
         buffer = next(buffers.read(progress.place))
         if not has_lost_files:
@@ -129,7 +134,8 @@ class _Upgrade:
         logger.warning(
             f"{_FINDING} The stream goes on in the same file with the new samples, so it may repeat some and miss "
             f"others in this %s. {_CAVEAT}",
-            *(self._checkpoint, "pass" if has_lost_files else "buffer"),
+            self._checkpoint,
+            "pass" if has_lost_files else "buffer",
         )
         progress = replace(progress, digest=digest_of(buffer))
         return record._replace(run=record.run._replace(data=run.data), stream=progress)

@@ -12,29 +12,38 @@ from accelerate import FullyShardedDataParallelPlugin
 from huggingface_hub import create_repo, get_token
 from pydantic import ValidationError
 from torch import nn
-from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers import TrainingArguments
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
 from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.errors import UserError, first_line, nearest_hint, refuse
-from llamafactory_sp.training.engines.zero_rehearsal import length_problems, try_config
+from llamafactory_sp.training.engines.prepared import make_scheduler
+from llamafactory_sp.training.engines.zero_dry_run import length_problems, try_config
+from llamafactory_sp.training.setup.optimizer import optimizer_class_and_settings
 
 logger = logging.getLogger(__name__)
 
 _FSDP_KEYS = (
-    *("version", "cpu_offload", "cpu_ram_efficient_loading", "reshard_after_forward", "state_dict_type"),
-    *("auto_wrap_policy", "min_num_params", "transformer_layer_cls_to_wrap"),
+    "version",
+    "cpu_offload",
+    "cpu_ram_efficient_loading",
+    "reshard_after_forward",
+    "state_dict_type",
+    "auto_wrap_policy",
+    "min_num_params",
+    "transformer_layer_cls_to_wrap",
 )
 _SOME_LENGTH = 1_000_000
 _WIDTH = 64  # bitsandbytes keeps the state of a smaller weight in 32 bits
 
 
-def rehearse(trainer: TrainerOptions, arguments: TrainingArguments, rank: int) -> None:
+def check_arguments(trainer: TrainerOptions, arguments: TrainingArguments, rank: int) -> None:
     for name in arguments.report_to or ():
         _check_reporter(name)
     if arguments.fsdp_plugin_args:
         _check_fsdp(arguments)
-    if config := _deepspeed_config(arguments):
+    config = _deepspeed_config(arguments)
+    if config:
         with _refusing("deepspeed", "Check the DeepSpeed config."):
             try_config(config)
     if arguments.do_train:
@@ -46,26 +55,31 @@ def rehearse(trainer: TrainerOptions, arguments: TrainingArguments, rank: int) -
 
 
 def check_schedule(arguments: TrainingArguments, steps: int | None) -> None:
-    """`steps` is None until the data has been counted."""
-    if "scheduler" in (config := _deepspeed_config(arguments)):
-        refuse(length_problems(config, steps, max(arguments.get_warmup_steps(steps), 1)) if steps else ())
+    """Refuse a schedule that fails at this length. `steps` is None until the data has been counted."""
+    config = _deepspeed_config(arguments)
+    if "scheduler" in config:
+        if steps:
+            refuse(length_problems(config, steps, max(arguments.get_warmup_steps(steps), 1)))
         return
     steps = steps or _SOME_LENGTH
-    kind, warmup = arguments.lr_scheduler_type, arguments.get_warmup_steps(steps)
+    warmup = arguments.get_warmup_steps(steps)
     optimizer = torch.optim.SGD([torch.zeros(1)], arguments.learning_rate)
-    with _refusing(f"lr_scheduler_type={_text(kind)}", "Check lr_scheduler_kwargs and warmup_steps."):
-        schedule = get_scheduler(kind, optimizer, warmup, steps, arguments.lr_scheduler_kwargs)  # type: ignore[arg-type]
+    with _refusing(
+        f"lr_scheduler_type={_text(arguments.lr_scheduler_type)}", "Check lr_scheduler_kwargs and warmup_steps."
+    ):
+        schedule = make_scheduler(optimizer, arguments, steps)
         for factor in getattr(schedule, "lr_lambdas", ()):
             for step in (min(warmup, steps), steps - 1, steps):
                 float(factor(step))
 
 
 def check_module_names(arguments: TrainingArguments, model: nn.Module) -> None:
-    """The only checks that need the model."""
+    """Refuse names of modules that the model lacks. These are the only checks that need it."""
     if arguments.do_train and arguments.optim_target_modules:
         with _refusing(f"optim={_text(arguments.optim)}", "Check optim_target_modules."):
-            Trainer.get_optimizer_cls_and_kwargs(arguments, model)  # type: ignore[arg-type]
-    if "transformer_cls_names_to_wrap" in (settings := arguments.fsdp_plugin_args or {}):
+            optimizer_class_and_settings(arguments, model)
+    settings = arguments.fsdp_plugin_args or {}
+    if "transformer_cls_names_to_wrap" in settings:
         with _refusing("fsdp_config", "Remove transformer_layer_cls_to_wrap, and the model's own layers are taken."):
             FullyShardedDataParallelPlugin(**settings).set_auto_wrap_policy(model)
 
@@ -73,13 +87,16 @@ def check_module_names(arguments: TrainingArguments, model: nn.Module) -> None:
 def _check_fsdp(arguments: TrainingArguments) -> None:
     with _refusing("fsdp_config", "Check state_dict_type and its other keys."):
         FullyShardedDataParallelPlugin(**arguments.fsdp_plugin_args)
-    if unread := [key for key in arguments.fsdp_config or () if key not in _FSDP_KEYS and not key.startswith("xla")]:
+    unread = [key for key in arguments.fsdp_config or () if key not in _FSDP_KEYS and not key.startswith("xla")]
+    if unread:
         logger.warning("Without effect in fsdp_config: %s.%s", ", ".join(unread), nearest_hint(unread[0], _FSDP_KEYS))
 
 
 def _check_optimizer(arguments: TrainingArguments) -> None:
-    name, model = _text(arguments.optim), nn.Sequential(nn.Linear(_WIDTH, _WIDTH, device=arguments.device))
-    pairs = [pair for pair in (arguments.optim_args or "").replace(" ", "").split(",") if arguments.optim_args]
+    """Take a step with the optimizer on a small model."""
+    name = _text(arguments.optim)
+    model = nn.Sequential(nn.Linear(_WIDTH, _WIDTH, device=arguments.device))
+    pairs = arguments.optim_args.replace(" ", "").split(",") if arguments.optim_args else []
     if any(pair.count("=") != 1 for pair in pairs):
         raise UserError(f"optim_args={arguments.optim_args} must have the form name=value,name=value.")
     with _refusing(f"optim={name}", "Check it with optim_args and the adam_ options, or choose another."):
@@ -89,12 +106,15 @@ def _check_optimizer(arguments: TrainingArguments) -> None:
         optimizer = kind(settings.pop("params", model.parameters()), **settings)  # type: ignore[arg-type]
         if arguments.fsdp and optimizer.state:
             raise ValueError("it makes its state before FSDP2 has sharded the weights")
-        if callable(start_training := getattr(optimizer, "train", None)):  # as schedule-free ones need
+        start_training = getattr(optimizer, "train", None)
+        if callable(start_training):  # as schedule-free optimizers need
             start_training()
         for weight in model.parameters():
             weight.grad = torch.ones_like(weight)
         optimizer.step()
-    if unread := [key for key, _, _ in (pair.partition("=") for pair in pairs) if not _is_read(key, arguments, model)]:
+    keys = [pair.partition("=")[0] for pair in pairs]
+    unread = [key for key in keys if not _is_read(key, arguments, model)]
+    if unread:
         remedy = "Set the weight_decay option instead." if "weight_decay" in unread else "Remove it."
         raise UserError(f"optim_args holds {', '.join(unread)}, which optim={name} would ignore. {remedy}")
 
@@ -104,16 +124,18 @@ def _optimizer_for(
 ) -> tuple[type[torch.optim.Optimizer], dict[str, object]]:
     arguments = copy.copy(arguments)
     arguments.optim_args = ",".join(pairs)
-    arguments.optim_target_modules = arguments.optim_target_modules and "all-linear"
-    return Trainer.get_optimizer_cls_and_kwargs(arguments, model)  # type: ignore[arg-type]
+    if arguments.optim_target_modules:
+        arguments.optim_target_modules = "all-linear"  # the small model has none of the real names
+    return optimizer_class_and_settings(arguments, model)
 
 
 def _is_read(key: str, arguments: TrainingArguments, model: nn.Module) -> bool:
-    """Each optimizer picks out the keys that it knows. Nonsense under such a key must show."""
+    """Return whether the optimizer reads a key. If it does, nonsense under that key fails or changes its settings."""
     if key == "weight_decay":
         return False  # each group of weights has its own, which wins
     try:
-        plain, changed = (repr(_optimizer_for(arguments, pairs, model)) for pairs in ([], [f"{key}=?"]))
+        plain = repr(_optimizer_for(arguments, [], model))
+        changed = repr(_optimizer_for(arguments, [f"{key}=?"], model))
     except (ValueError, AttributeError):
         return True
     return plain != changed
@@ -128,7 +150,8 @@ def _check_reporter(name: str) -> None:
 
 
 def _check_hub(trainer: TrainerOptions) -> None:
-    if not (token := trainer.hub_token or get_token()):
+    token = trainer.hub_token or get_token()
+    if not token:
         raise UserError("push_to_hub needs a token. Run `hf auth login`, or set HF_TOKEN.")
     with _refusing("push_to_hub", "Check hub_model_id and the token, or remove the option."):
         name = trainer.hub_model_id or trainer.folder.absolute().name
@@ -136,7 +159,7 @@ def _check_hub(trainer: TrainerOptions) -> None:
 
 
 def _deepspeed_config(arguments: TrainingArguments) -> dict[str, Any]:
-    """With the options filled in."""
+    """Return the config with the options filled in. It is empty without DeepSpeed."""
     return arguments.hf_deepspeed_config.config if arguments.deepspeed else {}
 
 
@@ -146,12 +169,15 @@ def _text(choice: object) -> str:
 
 @contextmanager
 def _refusing(option: str, remedy: str) -> Iterator[None]:
-    """Each library has errors of its own kinds. Its warnings come again with the real thing."""
+    """Turn any library's error into a refusal of the option. Its warnings are dropped, as the run repeats them."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     except ValidationError as error:
-        faults = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}".removeprefix(": ") for one in error.errors())
+        faults = []
+        for fault in error.errors():
+            place = ".".join(map(str, fault["loc"]))
+            faults.append(f"{place}: {fault['msg']}" if place else fault["msg"])
         raise UserError(f"{option} cannot be used: {'; '.join(faults)}. {remedy}") from None
     except Exception as error:
         raise UserError(f"{option} cannot be used: {first_line(error).rstrip('.')}. {remedy}") from None
