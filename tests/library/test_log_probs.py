@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM
@@ -287,3 +288,35 @@ def test_a_fused_layer_follows_a_switch_of_adapters(uncompiled):
         each.add_adapter("other", LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
         each.set_adapter("other")
     assert_values_close(sp.log_probs(model, SAMPLES), stock_log_probs(stock, SAMPLES))
+
+
+@pytest.mark.parametrize("kind", ["reentrant", "torch's wrapper"])
+def test_other_kinds_of_activation_checkpointing(uncompiled, kind):
+    stock = tiny("lfm2")
+    model = sp.parallelize(copy.deepcopy(stock), fused_kernels=True)
+    if kind == "reentrant":
+        model.activation_checkpointing_enable({"use_reentrant": True})
+    else:
+        layers = list(model.get_decoder().layers)
+        apply_activation_checkpointing(model, check_fn=lambda module: module in layers)
+    loss_on(sp.log_probs(model, OTHER_SAMPLES)).backward()
+    ours = {name: weight.grad for name, weight in zip(dict(stock.named_parameters()), model.parameters(), strict=True)}
+    assert_stock_gradients(ours, stock, lambda stock: loss_on(stock_log_probs(stock, OTHER_SAMPLES)))
+
+
+@pytest.mark.sweep
+def test_hybrid_mode_on_a_model_that_fsdp2_has_sharded_already(uncompiled):
+    model = tiny()
+
+    def one_rank():
+        sp.parallelize(with_fsdp(model), sequence_parallel_mode="hybrid", ulysses_size=2, fused_kernels=True)
+        loss_on(sp.log_probs(model, SAMPLES)).backward()
+        return gradients(model)
+
+    assert_stock_gradients(on_ranks(4, one_rank)[0], model, lambda stock: loss_on(stock_log_probs(stock, SAMPLES)))
+
+
+@pytest.mark.sweep
+def test_an_untested_family_that_passes_the_probe():
+    stock = tiny("cohere")
+    assert_values_close(sp.log_probs(sp.parallelize(copy.deepcopy(stock)), SAMPLES), stock_log_probs(stock, SAMPLES))

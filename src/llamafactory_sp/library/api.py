@@ -1,7 +1,7 @@
 """`parallelize` and `log_probs`: sequence parallelism for a program with a training loop of its own."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
@@ -164,5 +164,8 @@ def _parallel_for_this_call(model: PreTrainedModel) -> SequenceParallel:
 @contextmanager
 def _as_outside_a_pass(device: torch.device) -> Iterator[None]:
     """Suspend the caller's inference mode and autocast. The self-checks take gradients, in types of their own."""
-    with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+    with ExitStack() as modes:
+        if torch.is_inference_mode_enabled():  # leaving it also resets autograd's other settings
+            modes.enter_context(torch.inference_mode(False))
+        modes.enter_context(torch.autocast(device.type, enabled=False))
         yield
