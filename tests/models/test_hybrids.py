@@ -18,7 +18,6 @@ from llamafactory_sp.models.checks.support import check_model
 from llamafactory_sp.models.memory import tiled_mlp
 from llamafactory_sp.models.tuning.methods import add_adapter
 from llamafactory_sp.training.options import parse_options
-from llamafactory_sp.training.setup import attention
 from tests.support import recurrent_doubles
 from tests.support.engines import AT_SCALE, ENGINES
 from tests.support.models import tiny_config, token_rows, with_lasting_states
@@ -139,7 +138,7 @@ def test_a_bf16_run_reaches_the_libraries(step_of, monkeypatch, model_type, engi
     options = step_of(model_type) | ENGINES[engine] | {"bf16": True, "learning_rate": 1e-3, "use_cpu": True}
     stock = load_stock(options["model_name_or_path"])
     recurrent_doubles.install(monkeypatch, *recurrent_doubles.PACKAGES)
-    monkeypatch.setattr(attention, "choose_recurrent_kernels", choose)
+    monkeypatch.setattr("llamafactory_sp.library.kernels.choose_recurrent_kernels", choose)
     rule = ["delta rule"] if "qwen" in model_type else [] if "lfm2" in model_type else ["mamba2"]
     assert run_training(2, train) == [{"convolution", *rule}] * 2
     assert logged(options, "loss") == pytest.approx([stock_loss(stock, ROWS).item()], rel=5e-3)
