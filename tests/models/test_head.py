@@ -8,8 +8,8 @@ from llamafactory_sp.models import head
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_TOKENS", 8)
-    monkeypatch.setattr(head, "FUSED_CHUNK_TOKENS", 32)
+    monkeypatch.setattr(head.losses, "CHUNK_TOKENS", 8)
+    monkeypatch.setattr(head.losses, "FUSED_CHUNK_TOKENS", 32)
     with torch.compiler.set_stance("force_eager"):  # whole models test the compiled form
         yield
 

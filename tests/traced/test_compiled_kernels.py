@@ -24,7 +24,7 @@ RUNS = {
 LENGTHS = [16384, 511, 20001, 65536]
 # A function is one kernel that reads its inputs once, as the traced card counts it, unless it is listed here.
 KERNELS = {"models.fused.rope._rotate_each": 2}  # one for the queries, and one for the keys
-READS = {"models.head._score_in_place": 2}  # for a row's sum, and then for its gradient
+READS = {"models.head.cross_entropy._score_in_place": 2}  # for a row's sum, and then for its gradient
 CACHED_ROW_BYTES = 64 * 2**10
 """A row of this size is still in the cache when its kernel comes back to it."""
 

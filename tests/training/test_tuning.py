@@ -65,7 +65,7 @@ def test_a_new_adapter_is_the_same_under_every_layout_and_engine(run_options):
     ids=str,
 )
 def test_adapter_kinds_give_the_stock_step(lora_step, tmp_path, monkeypatch, settings, engine):
-    monkeypatch.setattr(head, "CHUNK_TOKENS", 8)
+    monkeypatch.setattr(head.losses, "CHUNK_TOKENS", 8)
     adapter = save_adapter(lora_step["model_name_or_path"], tmp_path / "adapter", **settings)
     options = lora_step | ENGINES[engine] | {"adapter_name_or_path": str(adapter)}
     train_on_ranks(2, options, train_dataset=ROWS)

@@ -15,25 +15,26 @@ Model = PreTrainedModel | PeftModel
 
 
 def without_adapter(model: Model) -> PreTrainedModel:
-    """The adapter's layers stay inside it."""
+    """Return the transformers model inside PEFT's wrapper. The adapter's layers stay in it."""
     return cast(PreTrainedModel, model.get_base_model()) if isinstance(model, PeftModel) else model
 
 
 @contextmanager
 def adapter_off(model: nn.Module | None) -> Iterator[None]:
+    """Run the base model alone inside this block. A model without an adapter is left as it is."""
     if not isinstance(model, PeftModel):
         yield
         return
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     with model.disable_adapter():
-        # PEFT has frozen them, and FSDP2 settles the type of all gradients by what is trained in its first pass.
+        # PEFT has frozen them, and FSDP2 chooses the dtype of all gradients by what trains in its first pass.
         for weight in trained:
             weight.requires_grad_()
         yield
 
 
 def is_plain_head(head: nn.Module) -> TypeGuard[nn.Linear]:
-    """Whether it is only a product with its weight. FSDP2 gives it a subclass, so its type cannot say."""
+    """Return whether the head is only a linear layer. FSDP2 gives it a subclass, so its type cannot tell."""
     return type(head).forward is nn.Linear.forward
 
 
@@ -44,24 +45,32 @@ def is_transformers_code(module: nn.Module) -> bool:
 
 
 def with_head_exposed(model: PreTrainedModel) -> PreTrainedModel:
-    """Some multimodal models hold a whole language model, and do not hand its head on."""
-    if model.get_output_embeddings() is None and isinstance(inner := model.get_decoder(), PreTrainedModel):
-        vars(model)["get_output_embeddings"] = partial(type(inner).get_output_embeddings, inner)
+    """Make `get_output_embeddings` work on a multimodal model that holds a whole language model and hides its head."""
+    if model.get_output_embeddings() is not None:
+        return model
+    decoder = model.get_decoder()
+    if isinstance(decoder, PreTrainedModel):
+        vars(model)["get_output_embeddings"] = partial(type(decoder).get_output_embeddings, decoder)
     return model
 
 
 def language_body(model: PreTrainedModel) -> nn.Module:
-    """The language model without its head."""
-    body, head = model.get_decoder(), model.get_output_embeddings()
-    holders = [child for child in body.children() if isinstance(child, PreTrainedModel)]
-    if body is head:  # some call their head the decoder
+    """Return the language model without its head."""
+    decoder = model.get_decoder()
+    head = model.get_output_embeddings()
+    if decoder is head:  # some models call their head the decoder
         return model.base_model
-    return holders[0] if head in body.children() and len(holders) == 1 else body
+    inner_models = [child for child in decoder.children() if isinstance(child, PreTrainedModel)]
+    if head in decoder.children() and len(inner_models) == 1:
+        return inner_models[0]
+    return decoder
 
 
 def whole_body(model: PreTrainedModel) -> nn.Module:
-    """What turns tokens into the head's input: the language model's body, with the towers if they lie beside it."""
-    return language_body(model) if model.get_output_embeddings() in model.base_model.modules() else model.base_model
+    """Return what turns tokens into the head's input: the language model's body, with any towers beside it."""
+    if model.get_output_embeddings() in model.base_model.modules():
+        return language_body(model)
+    return model.base_model
 
 
 def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
@@ -69,7 +78,7 @@ def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
 
 
 def token_layers(model: PreTrainedModel) -> nn.ModuleList:
-    """The embeddings and the head."""
+    """Return the input embeddings and the head."""
     return nn.ModuleList([model.get_input_embeddings(), model.get_output_embeddings()])
 
 

@@ -2,7 +2,8 @@
 
 from enum import Enum, auto
 
-from transformers import PreTrainedModel
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from llamafactory_sp.config.options import VisionOptions
 from llamafactory_sp.families import family_of
@@ -10,42 +11,57 @@ from llamafactory_sp.models.anatomy import language_body
 
 
 class Part(Enum):
+    """A part of a model that can be frozen on its own."""
+
     LANGUAGE = auto()
     TOWER = auto()
     PROJECTOR = auto()
     IDLE = auto()
-    """For media that we do not train on."""
+    """This serves media that we do not train on, and is always frozen."""
 
     def is_frozen(self, options: VisionOptions) -> bool:
-        return {
-            Part.LANGUAGE: options.freeze_language_model,
-            Part.TOWER: options.freeze_vision_tower,
-            Part.PROJECTOR: options.freeze_multi_modal_projector,
-        }.get(self, True)
+        if self is Part.LANGUAGE:
+            return options.freeze_language_model
+        if self is Part.TOWER:
+            return options.freeze_vision_tower
+        if self is Part.PROJECTOR:
+            return options.freeze_multi_modal_projector
+        return True
 
 
 class Parts:
-    """The language model is found by its place, since towers go by any name."""
+    """Tells which part of a model a name belongs to. The language model is found by place, as towers have any name."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._family = family_of(model.config)
-        self._language: tuple[str, ...] = ("",)
-        self._inner_towers: tuple[str, ...] = ()
-        if self._family.is_multimodal:
-            names, body = {module: f"{name}." for name, module in model.named_modules()}, language_body(model)
-            tops = (body, model.get_input_embeddings(), model.get_output_embeddings())
-            self._language = tuple(names[top].removeprefix(".") for top in tops)
-            towers = [getattr(model.config, name) for name in model.config.sub_configs]
-            kinds = {type(one) for one in towers if one} - {type(model.config.get_text_config())}
-            self._inner_towers = tuple(
-                names[module] for module in body.modules() if type(getattr(module, "config", None)) in kinds
-            )
+        self._language_prefixes: tuple[str, ...] = ("",)
+        self._inner_tower_prefixes: tuple[str, ...] = ()
+        if not self._family.is_multimodal:
+            return
+        prefixes = {module: f"{name}." for name, module in model.named_modules()}
+        body = language_body(model)
+        language_modules = (body, model.get_input_embeddings(), model.get_output_embeddings())
+        self._language_prefixes = tuple(prefixes[module].removeprefix(".") for module in language_modules)
+        self._inner_tower_prefixes = tuple(prefixes[tower] for tower in _towers_inside(body, model.config))
 
     def of(self, name: str) -> Part:
-        """Of a module's or a parameter's name."""
-        if f"{name}.".startswith(self._language) and not f"{name}.".startswith(self._inner_towers):
+        """Return the part that holds the module or the parameter of this name."""
+        path = f"{name}."
+        if path.startswith(self._language_prefixes) and not path.startswith(self._inner_tower_prefixes):
             return Part.LANGUAGE
-        steps = set(name.split(".")) if self._family.media else set()
-        if steps.intersection(self._family.projectors):
+        if not self._family.media:
+            return Part.IDLE
+        components = set(name.split("."))
+        if components.intersection(self._family.projectors):
             return Part.PROJECTOR
-        return Part.TOWER if steps.intersection(self._family.towers) else Part.IDLE
+        if components.intersection(self._family.towers):
+            return Part.TOWER
+        return Part.IDLE
+
+
+def _towers_inside(body: nn.Module, config: PreTrainedConfig) -> list[nn.Module]:
+    """Return the modules within the language model that were built from a tower's config."""
+    sub_configs = [getattr(config, name) for name in config.sub_configs]
+    tower_types = {type(sub_config) for sub_config in sub_configs if sub_config}
+    tower_types.discard(type(config.get_text_config()))
+    return [module for module in body.modules() if type(getattr(module, "config", None)) in tower_types]

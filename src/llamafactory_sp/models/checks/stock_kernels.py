@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest.mock import patch
 
 from transformers.integrations import hub_kernels
+
+from llamafactory_sp.models.internals import patched
 
 
 @contextmanager
@@ -13,5 +14,5 @@ def stock_without_libraries() -> Iterator[None]:
 
     transformers uses them for all CUDA tensors once they are installed. It has no switch but its check for an export.
     """
-    with patch.object(hub_kernels, "is_torchdynamo_exporting", lambda: True):
+    with patched(hub_kernels, "is_torchdynamo_exporting", lambda: True):
         yield

@@ -2,6 +2,7 @@
 
 from collections.abc import Set
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from llamafactory_sp.errors import UserError
@@ -12,7 +13,10 @@ _TOKEN_BY_TOKEN = ("mlp", "moe")
 
 
 class Unshardable(UserError):
-    """Every rank meets it at the same place of its first forward pass, unless the probe has met it before."""
+    """The model has a feature that cannot be sharded exactly.
+
+    Every rank raises this at the same place in its first forward pass, unless the probe has found the feature before.
+    """
 
     def __init__(self, feature: str) -> None:
         super().__init__(
@@ -23,18 +27,23 @@ class Unshardable(UserError):
 
 
 class Reach:
-    """A layer with attention of its own would see its rank's tokens alone, across samples, and raise nothing."""
+    """Checks that every attention layer calls our attention.
+
+    A layer with attention of its own would see only its rank's tokens, across samples, and would raise nothing.
+    """
 
     def __init__(self, model: PreTrainedModel) -> None:
-        kinds = dict(enumerate(decoder_of(model.config).layer_types))
-        self._layers = {
-            number: set(layer.modules())
-            for number, layer in enumerate(decoder_layers(model))
-            if kinds.get(number) not in _TOKEN_BY_TOKEN and not any(map(recurrent_forward, layer.modules()))
-        }
+        layer_types = dict(enumerate(decoder_of(model.config).layer_types))
+        self._modules_by_layer: dict[int, set[nn.Module]] = {}
+        for number, layer in enumerate(decoder_layers(model)):
+            is_recurrent = any(recurrent_forward(module) for module in layer.modules())
+            if layer_types.get(number) not in _TOKEN_BY_TOKEN and not is_recurrent:
+                self._modules_by_layer[number] = set(layer.modules())
 
     def check(self, callers: Set[object]) -> None:
-        """Those are the modules that called our attention in a forward pass."""
-        if missing := [number for number, modules in self._layers.items() if modules.isdisjoint(callers)]:
-            where = "" if len(missing) == len(self._layers) else f" in layer {missing[0]}"
-            raise Unshardable(f"attention of its own{where}, outside transformers' attention interface")
+        """Raise unless each attention layer has a module among `callers`, which called us in a forward pass."""
+        missing = [number for number, modules in self._modules_by_layer.items() if modules.isdisjoint(callers)]
+        if not missing:
+            return
+        where = "" if len(missing) == len(self._modules_by_layer) else f" in layer {missing[0]}"
+        raise Unshardable(f"attention of its own{where}, outside transformers' attention interface")

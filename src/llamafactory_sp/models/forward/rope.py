@@ -11,26 +11,33 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 
 def stretching_starts_at(config: PreTrainedConfig) -> int | None:
-    """The length past which the frequencies depend on the sample, if they ever do."""
+    """Return the length past which the rotary frequencies depend on the sample's length, or None if they never do."""
     text = config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
-    starts = [
-        settings["original_max_position_embeddings"]
-        if settings["rope_type"] == "longrope"
-        else text.max_position_embeddings
-        for settings in (rope, *rope.values())
-        if isinstance(settings, dict) and settings.get("rope_type") in ("dynamic", "longrope")
-    ]
+    starts = []
+    for settings in (rope, *rope.values()):  # a config has one set of settings, or one for each layer type
+        if not isinstance(settings, dict):
+            continue
+        if settings.get("rope_type") == "longrope":
+            starts.append(settings["original_max_position_embeddings"])
+        elif settings.get("rope_type") == "dynamic":
+            starts.append(text.max_position_embeddings)
     return min(starts, default=None)
 
 
 @contextmanager
 def stretched_by_sample(model: PreTrainedModel, spans: np.ndarray) -> Iterator[None]:
-    """Stock modules go by the largest position of their input, and remember earlier inputs too."""
-    start = stretching_starts_at(model.config) or 0
-    modules = [module for module in model.get_decoder().modules() if hasattr(module, "rope_type")] if start else []
+    """Inside this block, give each token the frequencies for its own sample, whose length is in `spans` [T/P].
+
+    The stock modules go by the largest position of their whole input, and remember earlier inputs too.
+    """
+    start = stretching_starts_at(model.config)
+    if not start:
+        yield
+        return
+    modules = [module for module in model.get_decoder().modules() if hasattr(module, "rope_type")]
     for module in modules:
-        module.forward = partial(_by_span, module, np.maximum(spans, start))
+        module.forward = partial(_tables_by_span, module, np.maximum(spans, start))
     try:
         yield
     finally:
@@ -38,16 +45,19 @@ def stretched_by_sample(model: PreTrainedModel, spans: np.ndarray) -> Iterator[N
             del module.forward
 
 
-def _by_span(
-    module: nn.Module, spans: np.ndarray, x: Tensor, position_ids: Tensor, *args: object, **settings: object
+def _tables_by_span(
+    module: nn.Module, spans: np.ndarray, x: Tensor, position_ids: Tensor, *args: object, **kwargs: object
 ) -> tuple[Tensor, ...]:
-    tokens = [np.flatnonzero(spans == span) for span in np.unique(spans)]
-    parts = []
-    for of_span in tokens:
-        last = torch.full_like(position_ids[..., :1], int(spans[of_span[0]]) - 1)
-        fresh = type(module)(module.config).to(x.device)
-        parts.append(
-            [table[:, :-1] for table in fresh(x, torch.cat([position_ids[..., of_span], last], -1), *args, **settings)]
-        )
-    order = np.concatenate(tokens).argsort()
-    return tuple(torch.cat(tables, 1)[:, order] for tables in zip(*parts, strict=True))  # cos and sin, [1, T/P, D]
+    """Return cos and sin, each [1, T/P, D], from one call of the stock module for each length of sample."""
+    tokens_by_span = []
+    tables_by_span = []
+    for span in np.unique(spans):
+        tokens = np.flatnonzero(spans == span)
+        # This rank may not hold the sample's last position, from which the module takes the length. So we append it.
+        last_position = torch.full_like(position_ids[..., :1], int(span) - 1)
+        fresh_module = type(module)(module.config).to(x.device)
+        tables = fresh_module(x, torch.cat([position_ids[..., tokens], last_position], -1), *args, **kwargs)
+        tokens_by_span.append(tokens)
+        tables_by_span.append([table[:, :-1] for table in tables])
+    shard_order = np.concatenate(tokens_by_span).argsort()
+    return tuple(torch.cat(pieces, 1)[:, shard_order] for pieces in zip(*tables_by_span, strict=True))

@@ -30,12 +30,15 @@ def media_features(model: PreTrainedModel, shard: Shard, group: CpGroup, setting
     is_trained = torch.is_grad_enabled() and any(
         weight.requires_grad for name, weight in model.named_parameters() if part_of(name) != Part.LANGUAGE
     )
-    calls = max(shard.largest.tower_calls, is_trained)
+    calls = shard.largest.tower_calls
+    if is_trained:  # even without an image, as every trained weight needs a gradient
+        calls = max(calls, 1)
     if not calls:
         return []
     with torch.set_grad_enabled(is_trained):
+        dummies = [route.dummy] * (calls - len(route.batches))  # all ranks call the tower equally often
         by_call = []
-        for inputs in (*route.batches, *[route.dummy] * (calls - len(route.batches))):
+        for inputs in (*route.batches, *dummies):
             levels = _levels(family_of(model.config).encode_images(model.base_model, inputs, settings))
             by_call.append(torch.cat(levels, dim=-1))  # they travel side by side
         features = torch.cat(by_call)[route.outgoing]
@@ -81,15 +84,19 @@ def _levels(encoded: BaseModelOutputWithPooling) -> list[Tensor]:
 
 
 def _with_deep_features(
-    is_image: Tensor, deeper: list[Tensor], body: nn.Module, inputs: tuple[object, ...], named: dict[str, object]
+    is_image: Tensor, deeper: list[Tensor], body: nn.Module, inputs: tuple[object, ...], kwargs: dict[str, object]
 ) -> tuple[tuple[object, ...], dict[str, object]]:
+    """Add the deeper features to the language model's arguments. This is a forward pre-hook."""
     features = {"visual_pos_masks": is_image, "deepstack_visual_embeds": deeper}
-    assert features.keys() <= named.keys(), "the language model takes its deep features under other names"
-    return inputs, named | features
+    assert features.keys() <= kwargs.keys(), "the language model takes its deep features under other names"
+    return inputs, kwargs | features
 
 
 def _two_way_flags(model: PreTrainedModel, shard: Shard, is_image: Tensor) -> dict[str, Tensor]:
-    """From these the model tells which layers attend both ways. Where each image lies, attention reads in the plan."""
+    """Return the argument from which the model tells which layers attend both ways, if it needs one.
+
+    Our attention does not read it, but finds each image's place in the plan.
+    """
     media = family_of(model.config).media
     if not (media and media.two_way_flags and shard.plan.longest_image):
         return {}

@@ -15,13 +15,17 @@ from llamafactory_sp.devices.self_check import require_agreement_with_gradients
 from llamafactory_sp.models.fused.matching import Context, is_same, stand_in
 from llamafactory_sp.models.fused.shared_input import shared_input
 
-_GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
-# The names of an MLP's projections: the gate's, the other half's if that is apart, and the last. LFM2 numbers them.
+_GELU_SCALE = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715
+# The names that an MLP's gate, up and down projections may have. Some join the first two, and LFM2 numbers them.
 _LAYOUTS = (("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 
 def fused_mlp_forward(mlp: nn.Module) -> Callable[[Tensor], Tensor] | None:
-    """None unless the module is down(activation(gate(x)) x up(x)), with SiLU or the tanh form of GELU."""
+    """Return a `forward` for an MLP that computes down(activation(gate(x)) x up(x)), or None for any other module.
+
+    The activation must be SiLU or the tanh form of GELU.
+    """
     parts = dict(mlp.named_children())
     activation = parts.pop("act_fn", None) or parts.pop("activation_fn", None)
     if activation is not None and any(True for _ in activation.parameters()):
@@ -48,10 +52,14 @@ def _forward(
     x: Tensor,
 ) -> Tensor:
     x = shared_input(x.to(matmul_dtype(x.device, x.dtype)))  # cast once, where each projection would keep a copy
-    *firsts, last = map(mlp.get_submodule, layout)
-    projected = [projection(x) for projection in firsts]
-    gate, up = projected if len(projected) == 2 else projected[0].chunk(2, -1)
-    return last(activate(gate, up, is_gelu))
+    projections = [mlp.get_submodule(name) for name in layout]
+    if len(projections) == 3:
+        gate = projections[0](x)
+        up = projections[1](x)
+    else:
+        gate, up = projections[0](x).chunk(2, -1)
+    down_projection = projections[-1]
+    return down_projection(activate(gate, up, is_gelu))
 
 
 class _Activation(torch.autograd.Function):
@@ -67,33 +75,41 @@ class _Activation(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        grads = _fused_gradients(grad.reshape(-1, 1), gate.reshape(-1, 1), up.reshape(-1, 1), ctx.is_gelu)
-        return *(one.view(gate.shape) for one in grads), None
+        grad_gate, grad_up = _fused_gradients(grad.reshape(-1, 1), gate.reshape(-1, 1), up.reshape(-1, 1), ctx.is_gelu)
+        return grad_gate.view(gate.shape), grad_up.view(gate.shape), None
 
 
 def sigmoid_and_slope(gate: Tensor, is_gelu: bool) -> tuple[Tensor, Tensor | float]:
-    """Both activations are x sigmoid(f(x)). Return the sigmoid, and the slope of f."""
+    """Return sigmoid(f(gate)) and the slope of f. Both SiLU and GELU have the form x sigmoid(f(x))."""
     if not is_gelu:
         return gate.sigmoid(), 1.0
-    return (_GELU_SCALE * (gate + _GELU_CUBIC * gate**3)).sigmoid(), _GELU_SCALE * (1 + 3 * _GELU_CUBIC * gate**2)
+    sigmoid = (_GELU_SCALE * (gate + _GELU_CUBIC * gate**3)).sigmoid()
+    slope = _GELU_SCALE * (1 + 3 * _GELU_CUBIC * gate**2)
+    return sigmoid, slope
 
 
 def _activate(gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:
-    wide = gate.to(accumulator_dtype(gate.dtype))
-    return (wide * sigmoid_and_slope(wide, is_gelu)[0] * up).to(gate.dtype)
+    upcast = gate.to(accumulator_dtype(gate.dtype))
+    sigmoid, _ = sigmoid_and_slope(upcast, is_gelu)
+    return (upcast * sigmoid * up).to(gate.dtype)
 
 
 def _gradients(grad: Tensor, gate: Tensor, up: Tensor, is_gelu: bool) -> tuple[Tensor, Tensor]:
-    wide = gate.to(accumulator_dtype(gate.dtype))
-    share, slope = sigmoid_and_slope(wide, is_gelu)
-    return (share * (1 + wide * (1 - share) * slope) * up * grad).to(gate.dtype), (wide * share * grad).to(up.dtype)
+    upcast = gate.to(accumulator_dtype(gate.dtype))
+    sigmoid, slope = sigmoid_and_slope(upcast, is_gelu)
+    grad_gate = (sigmoid * (1 + upcast * (1 - sigmoid) * slope) * up * grad).to(gate.dtype)
+    grad_up = (upcast * sigmoid * grad).to(up.dtype)
+    return grad_gate, grad_up
 
 
-_fused_activate, _fused_gradients = compiled(_activate), compiled(_gradients)
+_fused_activate = compiled(_activate)
+_fused_gradients = compiled(_gradients)
 
 
 def check_activation(hidden: Tensor, is_gelu: bool) -> None:
-    inputs = gate, up = [torch.randn_like(hidden, requires_grad=True) for _ in range(2)]
+    """Raise if the fused activation or its gradients differ from plain torch."""
+    gate = torch.randn_like(hidden, requires_grad=True)
+    up = torch.randn_like(hidden, requires_grad=True)
     ours = _Activation.apply(gate, up, is_gelu)
-    plain = (functional.gelu(gate.float(), approximate="tanh") if is_gelu else functional.silu(gate.float())) * up
-    require_agreement_with_gradients(ours, plain, inputs, hidden.dtype)
+    activation = partial(functional.gelu, approximate="tanh") if is_gelu else functional.silu
+    require_agreement_with_gradients(ours, activation(gate.float()) * up, [gate, up], hidden.dtype)

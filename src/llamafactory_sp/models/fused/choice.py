@@ -30,6 +30,8 @@ from llamafactory_sp.models.head import FUSED_CHUNK_TOKENS, LossRule, check_fuse
 
 
 class Fused(StrEnum):
+    """The kinds of work that have a fused form. The values are their names in the log."""
+
     HEAD = "head"
     NORM = "norms"
     GATED_NORM = "gated norms"
@@ -43,7 +45,7 @@ class Fused(StrEnum):
 
 
 class Sizes(NamedTuple):
-    """The self-check runs at the model's own sizes. The first step compiles any other widths and types it has."""
+    """The model's own sizes, at which the self-check runs. The first step compiles any other widths and dtypes."""
 
     heads: HeadSpec
     hidden: int
@@ -55,7 +57,7 @@ class Sizes(NamedTuple):
 
 
 def choose_fused(wanted: Iterable[Fused], sizes: Sizes, world: World) -> tuple[Fused, ...]:
-    """Those that pass the self-check. All ranks call this together."""
+    """Return the wanted kinds of work that pass the self-check. All ranks call this together."""
     heads = sizes.heads
     tokens = FUSED_CHUNK_TOKENS if world.uses_gpu else 24  # a GPU's code is tuned for the first count that it meets
 
@@ -75,13 +77,14 @@ def choose_fused(wanted: Iterable[Fused], sizes: Sizes, world: World) -> tuple[F
         Fused.SONIC_MOE: lambda: check_sonic_moe(hidden()),
     }
     by_name = {f"the fused {work}": work for work in wanted}
-    return tuple(by_name[name] for name in passing({name: checks[work] for name, work in by_name.items()}, world))
+    named_checks = {name: checks[work] for name, work in by_name.items()}
+    return tuple(by_name[name] for name in passing(named_checks, world))
 
 
 def fuse_layers(model: PreTrainedModel, chosen: Collection[Fused]) -> list[Fused]:
-    """Return the chosen work that found a use.
+    """Give the model's modules our fused `forward`s, and return the chosen kinds of work that found a use.
 
-    A module keeps its own code if its results differ from ours, and also a `forward` that it has been given already.
+    A module keeps its own code if its results differ from ours. It also keeps a `forward` that it was given before.
     """
     # Remote code may take a known name.
     is_known = decoder_of(model.config).is_tested and is_transformers_code(model)
@@ -92,14 +95,17 @@ def fuse_layers(model: PreTrainedModel, chosen: Collection[Fused]) -> list[Fused
         torch.random.default_generator.manual_seed(0)
         for name, module in model.get_decoder().named_modules():
             for work, find in _finders(name, is_known=is_known):
-                if work in chosen and "forward" not in vars(module) and (forward := find(module)):
+                if work not in chosen or "forward" in vars(module):
+                    continue
+                forward = find(module)
+                if forward:
                     vars(module)["forward"] = forward
                     found.add(work)
     return [work for work in chosen if work in found]
 
 
 def _finders(name: str, *, is_known: bool) -> Iterator[tuple[Fused, Callable[..., object]]]:
-    """Each gives a `forward` for the module of this name, or None. The first that gives one wins."""
+    """Yield functions that each return a `forward` for the module of this name, or None. The first to fit wins."""
     # Only in a family that we test do we know what reads a norm's result, and how RoPE is called.
     yield Fused.NORM, partial(fused_norm_forward, feeds_projections=is_known and name.endswith(".input_layernorm"))
     yield Fused.ACTIVATION, fused_mlp_forward

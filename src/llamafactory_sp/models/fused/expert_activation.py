@@ -27,7 +27,7 @@ class Gate(Enum):
     SILU = auto()
     GELU = auto()
     CLAMPED = auto()
-    """gpt-oss's: gate and up alternate along a row, both are clamped, and up is raised by 1."""
+    """This is gpt-oss's form: gate and up alternate along a row, both are clamped, and up is raised by 1."""
 
     def fused(self) -> Activation:
         return partial(_WeightedActivation.apply, self)
@@ -37,7 +37,9 @@ class Gate(Enum):
         gate, up = _gate_and_up(rows, self)
         if self is Gate.CLAMPED:
             return functional.silu(_SHARPNESS * gate.clamp(max=_LIMIT)) / _SHARPNESS * (up.clamp(-_LIMIT, _LIMIT) + 1)
-        return (functional.gelu(gate, approximate="tanh") if self is Gate.GELU else functional.silu(gate)) * up
+        if self is Gate.GELU:
+            return functional.gelu(gate, approximate="tanh") * up
+        return functional.silu(gate) * up
 
 
 def gate_of(stock: Callable[[Tensor], Tensor]) -> Gate | None:
@@ -71,8 +73,10 @@ class _WeightedActivation(torch.autograd.Function):
 
 
 def _gate_and_up(rows: Tensor, form: Gate) -> tuple[Tensor, ...]:
-    wide = rows.to(accumulator_dtype(rows.dtype))
-    return wide.unflatten(-1, (-1, 2)).unbind(-1) if form is Gate.CLAMPED else wide.chunk(2, -1)
+    upcast = rows.to(accumulator_dtype(rows.dtype))
+    if form is Gate.CLAMPED:
+        return upcast.unflatten(-1, (-1, 2)).unbind(-1)
+    return upcast.chunk(2, -1)
 
 
 def _factors(gate: Tensor, up: Tensor, form: Gate) -> tuple[Tensor, Tensor, Tensor]:
@@ -93,7 +97,10 @@ def _activate_rows(rows: Tensor, weights: Tensor, form: Gate) -> Tensor:
 
 
 def _row_gradients(grad: Tensor, rows: Tensor, weights: Tensor, form: Gate) -> tuple[Tensor, Tensor]:
-    """Both results run over the whole row, so that they compile to one kernel. A `cat` of the halves would make two."""
+    """Return the gradients of the rows and of their routing weights.
+
+    Both run over the whole row, so that they compile to one kernel. A `cat` of the halves would make two.
+    """
     pair_dim = -1 if form is Gate.CLAMPED else -2  # along which a gate and its up lie
     gate, up = (half.unsqueeze(pair_dim) for half in _gate_and_up(rows, form))
     grad = grad.to(gate.dtype).unsqueeze(pair_dim)

@@ -62,11 +62,11 @@ class Routing(NamedTuple):
         return cls(order, places.view(picks.shape), experts, ends)
 
     def spread(self, tokens: Tensor) -> Tensor:
-        """[T, width] -> [T x k, width]"""
+        """Copy each token to its rows: [T, width] -> [T x k, width]."""
         return tokens.index_select(0, self.order // self.places.shape[1])
 
     def add_up(self, rows: Tensor) -> Tensor:
-        """[T x k, width] -> [T, width]"""
+        """Add up each token's rows: [T x k, width] -> [T, width]."""
         return _add_up_rows(self.places, rows)
 
 
@@ -85,12 +85,15 @@ def _forward(
     second = experts.down_proj
     biases = None
     if experts.has_bias:
-        biases = (experts.gate_up_proj_bias if experts.has_gate else experts.up_proj_bias, experts.down_proj_bias)
+        first_bias = experts.gate_up_proj_bias if experts.has_gate else experts.up_proj_bias
+        biases = (first_bias, experts.down_proj_bias)
     matrices = Matrices(first, second, experts.is_transposed)
     return run_experts(hidden_states, top_k_index, top_k_weights, matrices, activate, biases)
 
 
 class Matrices(NamedTuple):
+    """The stacked weights of the experts' two products."""
+
     first: Tensor
     second: Tensor
     is_transposed: bool
@@ -107,8 +110,8 @@ def run_experts(
 ) -> Tensor:
     """Return each token's weighted sum over its experts.
 
-    The routing weights go onto the narrow activations. So their gradient needs no result of the second product, and
-    a recomputation stops before that.
+    The routing weights multiply the activations between the two products. So their gradient needs no result of the
+    second product, and a recomputation stops before that.
     """
     x = hidden.to(matmul_dtype(hidden.device, matrices.first.dtype))
     # Kept rows lie in the order of the forward pass, so its picks are kept with them.
@@ -117,16 +120,18 @@ def run_experts(
     if biases:
         rows = rows + biases[0].index_select(0, routing.experts).to(x.dtype)
     activations = activate(rows, weights.reshape(-1, 1).index_select(0, routing.order))
-    added = None
+    output_bias = None
     if biases:
         weight_by_expert = weights.new_zeros(len(x), len(biases[1])).scatter_add(1, picks, weights)
-        added = weight_by_expert.to(x.dtype) @ biases[1].to(x.dtype)
+        output_bias = weight_by_expert.to(x.dtype) @ biases[1].to(x.dtype)
     output = _grouped_product(activations, matrices.second, routing, matrices.is_transposed, is_first=False)
-    return (output if added is None else output + added).to(hidden.dtype)
+    if output_bias is None:
+        return output.to(hidden.dtype)
+    return (output + output_bias).to(hidden.dtype)
 
 
 def _grouped_product(x: Tensor, weight: Tensor, routing: Routing, is_transposed: bool, *, is_first: bool) -> Tensor:
-    """The first product takes tokens and gives rows. The second takes rows and gives tokens."""
+    """Multiply each row by its expert's matrix. The first product takes tokens, and the second returns tokens."""
 
     def multiply() -> Tensor:
         matrices = weight.to(x.dtype) if is_transposed else weight.to(x.dtype).mT
@@ -151,7 +156,8 @@ class _GroupedProduct(torch.autograd.Function):
         ctx.is_first = is_first
         places = Routing(*routing).places
         length = places.numel() if is_first else len(places)
-        return placeholder_for((length, weight.shape[2 if is_transposed else 1]), x)
+        width = weight.shape[2] if is_transposed else weight.shape[1]
+        return placeholder_for((length, width), x)
 
     @staticmethod
     @once_differentiable
@@ -159,7 +165,8 @@ class _GroupedProduct(torch.autograd.Function):
         x, weight, *indices = ctx.saved_tensors
         routing = Routing(*indices)
         grad_rows = grad.contiguous() if ctx.is_first else routing.spread(grad)
-        grad_x = grad_weight = None
+        grad_x = None
+        grad_weight = None
         if ctx.needs_input_grad[0]:
             matrices = weight.to(grad.dtype).mT if ctx.is_transposed else weight.to(grad.dtype)
             grad_x = functional.grouped_mm(grad_rows, matrices, offs=routing.ends)
@@ -168,9 +175,12 @@ class _GroupedProduct(torch.autograd.Function):
                 grad_x = routing.add_up(grad_x)
         if ctx.needs_input_grad[1]:
             rows = routing.spread(x) if ctx.is_first else x
-            left, right = (rows, grad_rows) if ctx.is_transposed else (grad_rows, rows)
-            grad_weight = functional.grouped_mm(left.T, right, offs=routing.ends)
-        return grad_x, grad_weight, None, None, *[None] * len(routing)
+            if ctx.is_transposed:
+                grad_weight = functional.grouped_mm(rows.T, grad_rows, offs=routing.ends)
+            else:
+                grad_weight = functional.grouped_mm(grad_rows.T, rows, offs=routing.ends)
+        grad_routing = [None] * len(routing)
+        return grad_x, grad_weight, None, None, *grad_routing
 
 
 @compiled
@@ -183,6 +193,8 @@ def _add_up_rows(places: Tensor, rows: Tensor) -> Tensor:
 
 
 def check_experts(hidden: Tensor, form: Gate) -> None:
+    """Raise if the fused experts or their gradients differ from plain torch."""
+
     def forward(tokens: Tensor, picks: Tensor, weights: Tensor, first: Tensor, second: Tensor) -> Tensor:
         return run_experts(tokens, picks, weights, Matrices(first, second, is_transposed=False), form.fused())
 

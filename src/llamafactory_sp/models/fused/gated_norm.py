@@ -75,9 +75,9 @@ class _GatedNorm(torch.autograd.Function):
 
 
 def _by_group(tensor: Tensor, form: GatedNormForm) -> Tensor:
-    """[..., channels] -> [..., groups, group width], in float32 or wider."""
-    wide = tensor.to(accumulator_dtype(tensor.dtype))
-    return wide.unflatten(-1, (-1, form.group_width or tensor.shape[-1]))
+    """Upcast to at least float32, and reshape: [..., channels] -> [..., groups, group width]."""
+    upcast = tensor.to(accumulator_dtype(tensor.dtype))
+    return upcast.unflatten(-1, (-1, form.group_width or tensor.shape[-1]))
 
 
 def _inverse_rms(groups: Tensor, form: GatedNormForm) -> Tensor:

@@ -12,13 +12,16 @@ _LOSSES = ("cross_entropy", "fused_linear_cross_entropy")
 
 
 def apply_liger(model: PreTrainedModel) -> None:
-    """Liger finds modules by their place, so it also patches PEFT's wrappers. We undo that, and keep the experts."""
-    spared = {
+    """Apply Liger's kernels, but not to PEFT's wrappers or to the experts.
+
+    Liger finds modules by their place and would patch those too, so we restore their attributes afterwards.
+    """
+    originals = {
         module: dict(vars(module))
         for module in model.modules()
         if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) or is_stock_experts(module)
     }
     apply_liger_kernel(model, dict.fromkeys(_LOSSES, False))
-    for module, attributes in spared.items():
+    for module, attributes in originals.items():
         vars(module).clear()
         vars(module).update(attributes)

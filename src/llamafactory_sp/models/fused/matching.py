@@ -8,19 +8,26 @@ import torch
 from torch import Tensor, nn
 
 Context = Any
-"""Of an autograd function. Torch's own type lacks its saved tensors, and what we note on it."""
+"""The `ctx` of an autograd function. Torch's own type lacks the saved tensors and the attributes that we add."""
 
 
 def stand_in(module: nn.Module, **parts: nn.Module | nn.Parameter) -> Callable[..., Tensor]:
-    """The module's own forward with small parts in place of its own, which may be sharded, quantised or absent."""
+    """Return the module's own `forward` on a copy that has only these small parts.
+
+    The real parts may be sharded, quantised or on the meta device.
+    """
     twin = copy.copy(module)
-    twin._parameters, twin._modules, twin._buffers, twin.training = {}, {}, {}, True
+    twin._parameters = {}
+    twin._modules = {}
+    twin._buffers = {}
+    twin.training = True
     for name, part in parts.items():
         setattr(twin, name, part)
     return type(module).forward.__get__(twin)
 
 
 def is_same(stock: Callable[[], Tensor], expected: Tensor) -> bool:
+    """Return whether calling `stock` succeeds and gives `expected`."""
     try:
         torch.testing.assert_close(stock(), expected, rtol=1e-5, atol=1e-5)
     except Exception:  # code that needs other parts or arguments may raise anything

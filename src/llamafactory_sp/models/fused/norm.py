@@ -1,4 +1,4 @@
-"""RMS norm."""
+"""The RMS norm as one fused function, which saves only its input for the backward pass."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,16 +23,19 @@ class NormForm(NamedTuple):
     offset: float
     """Added to the weight. Gemma's is 1."""
     keeps_type: bool
-    """Whether the result has the input's type even if the weight's is wider."""
+    """Whether the result has the input's type even if the weight's has more bits."""
 
 
 def fused_norm_forward(norm: nn.Module, *, feeds_projections: bool) -> Callable[[Tensor], Tensor] | None:
-    """None unless the module computes what we do. Projections would each narrow the result, so we do that once."""
+    """Return a `forward` for the module, or None unless the module computes what we do.
+
+    With `feeds_projections` the result is downcast once, where each projection would do that on its own.
+    """
     epsilon = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
     if not type(norm).__name__.endswith("RMSNorm") or not isinstance(epsilon, float):
         return None
-    # Small inputs, so that the place of epsilon shows.
-    weight, hidden = torch.randn(24), torch.randn(2, 3, 24) * epsilon**0.5
+    weight = torch.randn(24)
+    hidden = torch.randn(2, 3, 24) * epsilon**0.5  # so small that the place of epsilon shows
     stock = stand_in(norm, weight=nn.Parameter(weight))
     if not hasattr(norm, "weight"):  # as for Gemma 4's values
         weight = torch.ones(24)
@@ -80,27 +83,33 @@ class _Norm(torch.autograd.Function):
 
 
 def _normalise(hidden: Tensor, weight: Tensor, epsilon: float, offset: float, dtype: torch.dtype) -> Tensor:
-    wide = hidden.to(accumulator_dtype(hidden.dtype))
-    return (wide * (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt() * (weight.to(wide) + offset)).to(dtype)
+    upcast = hidden.to(accumulator_dtype(hidden.dtype))
+    inverse_rms = (upcast.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return (upcast * inverse_rms * (weight.to(upcast) + offset)).to(dtype)
 
 
 def _gradients(
     grad: Tensor, hidden: Tensor, weight: Tensor, epsilon: float, offset: float, is_trained: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The input's, and each token's term of the weight's."""
-    wide = hidden.to(accumulator_dtype(hidden.dtype))
-    factor = (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
-    unit, grad_unit = wide * factor, grad * (weight.to(wide) + offset)
-    grad_hidden = factor * (grad_unit - unit * (grad_unit * unit).mean(-1, keepdim=True))
-    return grad_hidden.to(hidden.dtype), (grad * unit).to(weight.dtype) if is_trained else None
+    """Return the gradient of the input, and each token's term of the weight's gradient if the weight is trained."""
+    upcast = hidden.to(accumulator_dtype(hidden.dtype))
+    inverse_rms = (upcast.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    normalised = upcast * inverse_rms
+    grad_normalised = grad * (weight.to(upcast) + offset)
+    grad_hidden = inverse_rms * (grad_normalised - normalised * (grad_normalised * normalised).mean(-1, keepdim=True))
+    if not is_trained:
+        return grad_hidden.to(hidden.dtype), None
+    return grad_hidden.to(hidden.dtype), (grad * normalised).to(weight.dtype)
 
 
-_fused_normalise, _fused_gradients = compiled(_normalise), compiled(_gradients)
+_fused_normalise = compiled(_normalise)
+_fused_gradients = compiled(_gradients)
 
 
 def check_norm(hidden: Tensor) -> None:
+    """Raise if the fused norm or its gradients differ from plain torch."""
     weight = torch.randn_like(hidden[0])
-    inputs = hidden.requires_grad_(), weight.requires_grad_()
+    inputs = [hidden.requires_grad_(), weight.requires_grad_()]
     ours = _Norm.apply(*inputs, NormForm(1e-6, 0.0, keeps_type=True), hidden.dtype)
     plain = functional.rms_norm(hidden.float(), weight.shape, weight.float(), 1e-6)
     require_agreement_with_gradients(ours, plain, inputs, hidden.dtype)

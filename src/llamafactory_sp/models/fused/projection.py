@@ -1,6 +1,6 @@
 """A linear layer, with or without a LoRA adapter, as one autograd function.
 
-Sums are formed inside the products, so no pass over the wide tensors only casts, scales or adds. The weights are cast
+Sums are formed inside the products, so no pass over the large tensors only casts, scales or adds. The weights are cast
 for each product and are not held in 16 bits. The activation budget can keep the result.
 """
 
@@ -130,23 +130,26 @@ class _Projection(torch.autograd.Function):
         wants_x, wants_weight, wants_bias, wants_dropped, wants_a, wants_b, *_ = ctx.needs_input_grad
         grad = _rows(grad_output)
         input_shape = (*grad_output.shape[:-1], weight.shape[1])
-        of_x = ctx.gradient_sum or GradientSum()
-        grad_dropped = grad_a = grad_b = None
+        grad_x_sum = ctx.gradient_sum or GradientSum()
+        grad_dropped = None
+        grad_a = None
+        grad_b = None
 
         if lora_a is not None:
             grad_low_rank = _scaled_product(grad, lora_b.to(grad.dtype), ctx.scale)
             if wants_a:
-                grad_a = _weight_gradient(grad_low_rank, _rows(x if dropped is None else dropped), lora_a.dtype)
+                adapter_input = x if dropped is None else dropped
+                grad_a = _weight_gradient(grad_low_rank, _rows(adapter_input), lora_a.dtype)
             if wants_b:
                 grad_b = _weight_gradient(grad, low_rank, lora_b.dtype)
             if wants_dropped:
                 grad_dropped = (grad_low_rank @ lora_a.to(grad.dtype)).view(input_shape)
             elif wants_x:  # first, so that the large product hides the reading of this one
-                of_x.add_product(grad_low_rank, lora_a.to(grad.dtype))
+                grad_x_sum.add_product(grad_low_rank, lora_a.to(grad.dtype))
         if wants_x:
-            of_x.add_product(grad, weight.to(grad.dtype))
+            grad_x_sum.add_product(grad, weight.to(grad.dtype))
 
-        grad_x = of_x.take(input_shape) if ctx.gradient_sum is None else None
+        grad_x = grad_x_sum.take(input_shape) if ctx.gradient_sum is None else None
         grad_weight = _weight_gradient(grad, _rows(x), weight.dtype) if wants_weight else None
         grad_bias = grad.sum(0) if wants_bias else None
         return grad_x, grad_weight, grad_bias, grad_dropped, grad_a, grad_b, None, None, None
@@ -161,8 +164,8 @@ def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
 
 
 def _weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """On a GPU a 16-bit product can write float32, which spares autograd a cast."""
-    if grad.is_cuda and grad.dtype != dtype == torch.float32:
+    """Return `grad.T @ x`. On a GPU a 16-bit product can write float32, which spares autograd a cast."""
+    if grad.is_cuda and dtype == torch.float32 and grad.dtype != dtype:
         return torch.mm(grad.T, x, out_dtype=dtype)
     return grad.T @ x
 

@@ -1,4 +1,4 @@
-"""Rotating queries and keys by their positions. R is the width that turns: a head's first R values."""
+"""Rotating queries and keys by their positions. Only the first R values of each head are rotated."""
 
 import inspect
 from collections.abc import Callable
@@ -13,25 +13,26 @@ from llamafactory_sp.attention.kernels.interface import HeadSpec, accumulator_dt
 from llamafactory_sp.devices.compiling import compiled
 from llamafactory_sp.devices.self_check import require_agreement_with_gradients
 from llamafactory_sp.models.fused.matching import Context, is_same
+from llamafactory_sp.models.internals import global_used_by, with_global_replaced
 
 _STOCK_NAME = "apply_rotary_pos_emb"
 
 
 def fused_attention_forward(attention: nn.Module) -> MethodType | None:
-    """For the attention of a family that we test. None unless it rotates as we do.
+    """Return a `forward` for the attention of a family that we test, or None unless it rotates as we do.
 
-    It calls a function of its file, so it gets a copy of its own code in which that name means ours.
+    The stock code calls a function of its own file, so the module gets a copy of that code which calls ours.
     """
     forward = inspect.unwrap(type(attention).forward)  # the wrappers only accept old names of arguments
-    if not isinstance(forward, FunctionType) or _STOCK_NAME not in forward.__code__.co_names:
+    if not isinstance(forward, FunctionType):
         return None
-    ours = _replacement_for(forward.__globals__[_STOCK_NAME])
+    stock = global_used_by(forward, _STOCK_NAME)
+    if stock is None:
+        return None
+    ours = _replacement_for(stock)
     if ours is None:
         return None
-    names = forward.__globals__ | {_STOCK_NAME: ours}
-    own = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
-    own.__kwdefaults__ = forward.__kwdefaults__
-    return MethodType(own, attention)
+    return MethodType(with_global_replaced(forward, _STOCK_NAME, ours), attention)
 
 
 def _replacement_for(stock: Callable[..., Tensor]) -> Callable[..., object] | None:
@@ -89,17 +90,23 @@ class _Rotation(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
+        # The gradient is the transposed rotation, which swaps the halves of sin and negates them.
         transposed = -sin.roll(sin.shape[-1] // 2, -1)
         return None, None, None, *_rotate_each(cos, transposed, ctx.dtype, *grads)
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rotate heads [T, H, D] by tables [T, R]."""
     half = cos.shape[-1] // 2
-    wide = heads.to(accumulator_dtype(heads.dtype))
-    first, second, rest = wide[..., :half], wide[..., half : 2 * half], wide[..., 2 * half :]
-    cos, sin = cos[:, None], sin[:, None]
-    turned = first * cos[..., :half] - second * sin[..., :half], second * cos[..., half:] + first * sin[..., half:]
-    return torch.cat([part.to(dtype) for part in (*turned, rest)], -1)
+    upcast = heads.to(accumulator_dtype(heads.dtype))
+    first = upcast[..., :half]
+    second = upcast[..., half : 2 * half]
+    unrotated = upcast[..., 2 * half :]
+    cos = cos[:, None]
+    sin = sin[:, None]
+    rotated_first = first * cos[..., :half] - second * sin[..., :half]
+    rotated_second = second * cos[..., half:] + first * sin[..., half:]
+    return torch.cat([part.to(dtype) for part in (rotated_first, rotated_second, unrotated)], -1)
 
 
 @compiled
@@ -108,10 +115,12 @@ def _rotate_each(cos: Tensor, sin: Tensor, dtype: torch.dtype, *tensors: Tensor)
 
 
 def check_rope(heads: HeadSpec, tokens: int) -> None:
+    """Raise if the fused rotation or its gradients differ from plain torch."""
     random = partial(torch.randn, device=heads.device, dtype=heads.dtype)
-    inputs = [
-        random(tokens, count, heads.head_dim, requires_grad=True) for count in (heads.num_heads, heads.num_kv_heads)
-    ]
-    cos, sin = random(tokens, heads.head_dim), random(tokens, heads.head_dim)
+    query = random(tokens, heads.num_heads, heads.head_dim, requires_grad=True)
+    key = random(tokens, heads.num_kv_heads, heads.head_dim, requires_grad=True)
+    cos = random(tokens, heads.head_dim)
+    sin = random(tokens, heads.head_dim)
+    inputs = [query, key]
     ours = torch.cat(_Rotation.apply(cos, sin, heads.dtype, *inputs), 1)
     require_agreement_with_gradients(ours, _rotate(torch.cat(inputs, 1), cos, sin, heads.dtype), inputs, heads.dtype)

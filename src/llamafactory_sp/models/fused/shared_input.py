@@ -23,7 +23,7 @@ class GradientSum:
             self._total.addmm_(left, right)
 
     def take(self, shape: tuple[int, ...]) -> Tensor | None:
-        """Return the sum, if anything was added, and let go of it."""
+        """Return the sum, if anything was added, and release it."""
         total = self._total
         self._total = None
         return None if total is None else total.view(shape)
@@ -51,8 +51,8 @@ class _SharedInput(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Context, of_other_code: Tensor | None) -> Tensor | None:
+    def backward(ctx: Context, grad_from_other_code: Tensor | None) -> Tensor | None:
         total = ctx.shared_gradient.take(ctx.shape)
         if total is None:
-            return of_other_code
-        return total if of_other_code is None else total.add_(of_other_code)
+            return grad_from_other_code
+        return total if grad_from_other_code is None else total.add_(grad_from_other_code)

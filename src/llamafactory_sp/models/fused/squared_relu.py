@@ -43,6 +43,7 @@ def _squared_relu_gradient(grad: Tensor, hidden: Tensor) -> Tensor:
 
 
 def check_squared_relu(hidden: Tensor) -> None:
+    """Raise if the fused activation or its gradient differs from transformers' own."""
     hidden.requires_grad_()
     plain = ReLUSquaredActivation()(hidden.float())
     require_agreement_with_gradients(_SquaredRelu.apply(hidden), plain, [hidden], hidden.dtype)

@@ -22,7 +22,7 @@ _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_pro
 
 
 def follow_autocast(model: nn.Module) -> None:
-    """Mend the experts that no fused code has taken. A grouped product ignores autocast, and is slow in float32."""
+    """Cast the weights of unfused experts. A grouped product ignores autocast, and is slow in float32."""
     for module in model.modules():
         if is_stock_experts(module) and "forward" not in vars(module):
             module.forward = partial(_in_compute_type, type(module).forward, module)
@@ -38,6 +38,8 @@ def sonic_moe_forward(experts: nn.Module) -> ExpertsForward | None:
 
 
 def check_sonic_moe(hidden: Tensor) -> None:
+    """Raise if the SonicMoE kernels or their gradients differ from plain torch."""
+
     def forward(tokens: Tensor, picks: Tensor, weights: Tensor, first: Tensor, second: Tensor) -> Tensor:
         experts = SimpleNamespace(
             gate_up_proj=first,

@@ -17,6 +17,7 @@ SPARE_SHARE_OF_CARD = 0.1
 """The automatic budget leaves this free, for fragmentation and for what the libraries allocate later."""
 # With its gradients and the ring's buffers, a layer's backward pass holds up to this many times what the layer saves.
 _TEMPORARIES_PER_LAYER = 3
+# A shard is measured again if its length lies outside the measured ones by more than this factor.
 _MEASURED_AGAIN_BEYOND = 1.25
 
 
@@ -24,10 +25,11 @@ class Footprint(NamedTuple):
     """The bytes that a layer leaves for the backward pass."""
 
     whole: int
-    """If it keeps all of its activations."""
+    """The bytes if the layer keeps all of its activations."""
     checkpointed: int
+    """The bytes if it keeps only its checkpoint."""
     products: tuple[Product, ...] = ()
-    """Those that its recomputation would compute, in their order."""
+    """The products that its recomputation would compute, in their order."""
 
 
 class Keeping(NamedTuple):
@@ -50,17 +52,17 @@ def choose_keeping(footprints: list[Footprint], budget: float, whole_layers: int
     spare = budget - sum(layer.checkpointed for layer in checkpointed)
     spare -= sum(layer.whole for layer in footprints[len(checkpointed) :])
 
-    candidates = [
-        (product.depth, layer_number, number, product.bytes)
-        for layer_number, layer in enumerate(checkpointed)
-        for number, product in enumerate(layer.products)
-    ]
+    candidates = []
+    for layer_number, layer in enumerate(checkpointed):
+        for number, product in enumerate(layer.products):
+            candidates.append((product.depth, layer_number, number, product.bytes))
     chosen: list[set[int]] = [set() for _ in checkpointed]
     for _, layer_number, number, size in sorted(candidates, reverse=True):
         if size <= spare:
             chosen[layer_number].add(number)
             spare -= size
-    return [Keeping(products=frozenset(numbers)) for numbers in chosen] + [Keeping(is_whole=True)] * whole_layers
+    keeping = [Keeping(products=frozenset(numbers)) for numbers in chosen]
+    return keeping + [Keeping(is_whole=True)] * whole_layers
 
 
 def count_whole_layers(footprints: list[Footprint], budget: float) -> int:
@@ -68,8 +70,8 @@ def count_whole_layers(footprints: list[Footprint], budget: float) -> int:
     with_products = [layer.checkpointed + sum(product.bytes for product in layer.products) for layer in footprints]
     total = sum(with_products)
     count = 0
-    for from_end, (layer, before) in enumerate(zip(footprints[::-1], with_products[::-1], strict=True), 1):
-        total += layer.whole - before
+    for from_end in range(1, len(footprints) + 1):
+        total += footprints[-from_end].whole - with_products[-from_end]
         if total <= budget:
             count = from_end
     return count
@@ -93,7 +95,7 @@ class ActivationBudget:
         self._measured: dict[int, list[Footprint]] = {}
         self._longest = 0
         self._steps = 0
-        # Of the step that the automatic budget is found in.
+        # These describe the step in which the automatic budget is found.
         self._observed_tokens = 0
         self._observed_checkpoints = 0
 
@@ -104,11 +106,12 @@ class ActivationBudget:
             self._observed_tokens = max(self._observed_tokens, tokens)
         if not self.bytes or not self._measured:
             return None
-        deciding = self._longest if self._holds_steady else tokens
-        whole_layers = count_whole_layers(*self._estimate_with_budget(deciding))
+        deciding_tokens = self._longest if self._holds_steady else tokens
+        whole_layers = count_whole_layers(*self._estimate_with_budget(deciding_tokens))
         return choose_keeping(*self._estimate_with_budget(tokens), whole_layers)
 
     def wants_measuring(self, tokens: int) -> bool:
+        """Return whether no shard of about this length has been measured yet."""
         if not self._measured:
             return True
         least = min(self._measured) / _MEASURED_AGAIN_BEYOND
@@ -117,17 +120,22 @@ class ActivationBudget:
 
     def record(self, tokens: int, footprints: list[Footprint]) -> None:
         """Note the footprints of this rank's shard. All ranks call this together."""
-        most_tokens, of_fullest = max(self._world.gather((tokens, footprints)))
-        self._measured[most_tokens] = of_fullest
+        most_tokens, footprints_of_longest = max(self._world.gather((tokens, footprints)))
+        self._measured[most_tokens] = footprints_of_longest
 
     def note_checkpoints(self, held: int) -> None:
+        """Note how many bytes the checkpoints of a forward pass held."""
         self._observed_checkpoints = max(self._observed_checkpoints, held)
 
     def finish_step(self, *, was_skipped: bool) -> None:
-        """All ranks call this together. The first steps keep nothing, and so show what the run needs in any case."""
+        """Set the automatic budget once enough steps have been observed. All ranks call this together.
+
+        The first steps keep nothing, and so show what the run needs in any case.
+        """
         if self.bytes is not None:
             return
-        self._steps += not any(self._world.gather(was_skipped))  # after an fp16 overflow, there may be no state yet
+        if not any(self._world.gather(was_skipped)):  # after an fp16 overflow, there may be no optimizer state yet
+            self._steps += 1
         if self._steps < _STEPS_OBSERVED:
             self._observed_tokens = 0
             self._observed_checkpoints = 0
@@ -136,7 +144,10 @@ class ActivationBudget:
         logger.info("Activation budget: %.1f GiB for each rank.", self.bytes / 2**30)
 
     def _estimate_with_budget(self, tokens: int) -> tuple[list[Footprint], float]:
-        """A shard that is longer than the observed ones has larger temporaries, for which the budget makes room."""
+        """Return the footprints at this length, and the bytes that they may take.
+
+        A shard that is longer than the observed ones has larger temporaries, for which the budget makes room.
+        """
         footprints = self._estimate(tokens)
         budget = float(self.bytes or 0)
         if 0 < self._observed_tokens < tokens:
@@ -145,15 +156,23 @@ class ActivationBudget:
         return footprints, budget
 
     def _estimate(self, tokens: int) -> list[Footprint]:
-        """Bytes are a fixed part plus a part for each token, so beyond what was measured this errs high."""
-        counts = sorted(self._measured)
-        beyond = max(tokens / counts[-1], 1)
+        """Return each layer's footprint at this length, interpolated between the measured lengths.
+
+        A footprint is a fixed part plus a part for each token. Past the longest measurement we scale both, and so err
+        on the high side.
+        """
+        lengths = sorted(self._measured)
+        longest = lengths[-1]
+        growth = max(tokens / longest, 1)
+        by_length = [self._measured[length] for length in lengths]
         footprints = []
-        for measurements in zip(*(self._measured[count] for count in counts), strict=True):
-            whole = np.interp(tokens, counts, [one.whole for one in measurements]) * beyond
-            checkpointed = np.interp(tokens, counts, [one.checkpointed for one in measurements]) * beyond
-            products = [one._replace(bytes=one.bytes * tokens // counts[-1]) for one in measurements[-1].products]
-            footprints.append(Footprint(int(whole), int(checkpointed), tuple(products)))
+        for layer_by_length in zip(*by_length, strict=True):
+            whole = np.interp(tokens, lengths, [layer.whole for layer in layer_by_length]) * growth
+            checkpointed = np.interp(tokens, lengths, [layer.checkpointed for layer in layer_by_length]) * growth
+            products = tuple(
+                product._replace(bytes=product.bytes * tokens // longest) for product in layer_by_length[-1].products
+            )
+            footprints.append(Footprint(int(whole), int(checkpointed), products))
         return footprints
 
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from llamafactory_sp.models.internals import write_count
+
 
 class Product(NamedTuple):
     """What keeping one product's result costs, and what it saves."""
@@ -22,7 +24,7 @@ class LayerProducts:
 
     def __init__(self, wanted: Container[int]) -> None:
         self.computed: list[Product] = []
-        """Those that the forward pass has finished."""
+        """The products that the forward pass has finished."""
         self.is_recomputing = False
         self._wanted = wanted
         self._kept: dict[int, tuple[Tensor, int]] = {}
@@ -40,9 +42,14 @@ class LayerProducts:
 
     def recall(self) -> Tensor | None:
         """Return the next product's result if it was kept, unless the layer has since written to it."""
-        result, version = self._kept.pop(self._next_number, (None, 0))
+        kept = self._kept.pop(self._next_number, None)
         self._next_number += 1
-        return result if result is not None and _version_of(result) == version else None
+        if kept is None:
+            return None
+        result, writes_when_kept = kept
+        if write_count(result) != writes_when_kept:
+            return None
+        return result
 
     def offer(self, result: Tensor, depth: float) -> None:
         """Note a product that has just been computed, and keep its result if it is wanted."""
@@ -51,7 +58,7 @@ class LayerProducts:
         number = len(self.computed)
         self.computed.append(Product(result.nbytes, depth))
         if number in self._wanted:
-            self._kept[number] = (result.detach(), _version_of(result))
+            self._kept[number] = (result.detach(), write_count(result))
 
 
 # The model's own code stands between the layer and its products, so they cannot be handed this as an argument.
@@ -99,11 +106,6 @@ def _in_layer(layer: LayerProducts | None) -> Iterator[None]:
 
 @contextmanager
 def keeping_nothing() -> Iterator[None]:
-    """The products in here are neither counted nor kept."""
+    """Neither count nor keep the products that are computed inside this block."""
     with _in_layer(None):
         yield
-
-
-def _version_of(tensor: Tensor) -> int:
-    """Torch raises this number whenever the tensor is written to. It has no public name."""
-    return tensor._version

@@ -17,6 +17,7 @@ from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.devices.offload import Handle, HostStore
 from llamafactory_sp.devices.phases import phase
 from llamafactory_sp.models.anatomy import decoder_layers, is_transformers_code
+from llamafactory_sp.models.internals import current_saved_tensors_hooks, viewed_tensor
 from llamafactory_sp.models.memory.activation_budget import ActivationBudget, Footprint, Keeping
 from llamafactory_sp.models.memory.kept_products import LayerProducts, Product
 
@@ -25,7 +26,9 @@ logger = logging.getLogger(__name__)
 R = TypeVar("R")
 
 
-class _Pass(NamedTuple):
+class _ForwardPass(NamedTuple):
+    """What the layers of the running forward pass need to know, and what they report."""
+
     attention: MicroBatchAttention
     keeping: list[Keeping]
     is_measured: bool
@@ -33,6 +36,8 @@ class _Pass(NamedTuple):
 
 
 class Recomputation:
+    """Stands where transformers checkpoints a layer, and decides what that layer keeps for the backward pass."""
+
     def __init__(
         self,
         *,
@@ -46,15 +51,16 @@ class Recomputation:
         self.budget = budget
         self._may_keep_products = may_keep_products
         self._layer_count = 0
-        self._pass: _Pass | None = None
+        self._pass: _ForwardPass | None = None
 
     def connect(self, model: PreTrainedModel) -> None:
-        """Call this once checkpointing is on. transformers then runs each layer through a function that we surround."""
+        """Wrap the function that transformers runs each layer through. Call this once checkpointing is on."""
         modules = [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
         layers = [layer for layer in decoder_layers(model) if layer in modules] if self.budget else []
         self._layer_count = len(layers)
         # A repository's own kernels may write into a product's result without torch noticing.
-        self._may_keep_products &= all(is_transformers_code(layer) for layer in layers)
+        if not all(is_transformers_code(layer) for layer in layers):
+            self._may_keep_products = False
         if self.budget and self.budget.bytes and not layers:
             logger.warning("activation_budget_gib has no effect, as this model checkpoints its layers in its own way.")
         for module in modules:
@@ -66,7 +72,7 @@ class Recomputation:
 
     @contextmanager
     def forward_pass(self, shard: Shard, attention: MicroBatchAttention) -> Iterator[None]:
-        """All ranks enter this together."""
+        """Choose what each layer keeps in one forward pass, and measure it. All ranks enter this together."""
         if not torch.is_grad_enabled():
             yield
             return
@@ -76,7 +82,7 @@ class Recomputation:
         keeping = budget.keeping(shard.largest.tokens) if budget else None
         is_measured = budget is not None and budget.wants_measuring(shard.largest.tokens)
         footprints = [Footprint(0, 0)] * self._layer_count
-        self._pass = _Pass(attention, keeping or [Keeping()] * self._layer_count, is_measured, footprints)
+        self._pass = _ForwardPass(attention, keeping or [Keeping()] * self._layer_count, is_measured, footprints)
         try:
             yield
         finally:
@@ -87,22 +93,28 @@ class Recomputation:
                 budget.record(shard.input_ids.shape[1], footprints)
 
     def _run(
-        self, number: int | None, checkpoint: Callable[..., R], forward: Callable[..., R], *inputs: object, **kw: object
+        self,
+        number: int | None,
+        checkpoint: Callable[..., R],
+        forward: Callable[..., R],
+        *inputs: object,
+        **kwargs: object,
     ) -> R:
         """Run one layer. `number` counts the layers that the budget covers."""
-        this = self._pass
-        if this is None:
-            return checkpoint(forward, *inputs, **kw)
-        attention = this.attention
+        current = self._pass
+        if current is None:
+            return checkpoint(forward, *inputs, **kwargs)
+        attention = current.attention
         results_before = attention.result_bytes
-        keeping = Keeping() if number is None else this.keeping[number]
-        call = _LayerCall(forward, LayerProducts(keeping.products), is_measured=this.is_measured and number is not None)
+        keeping = Keeping() if number is None else current.keeping[number]
+        is_measured = current.is_measured and number is not None
+        call = _LayerCall(forward, LayerProducts(keeping.products), is_measured=is_measured)
         if keeping.is_whole:
-            output = call(*inputs, **kw)
+            output = call(*inputs, **kwargs)
         else:
-            attention.stash = (self.host.stash if self.host else _on_device) if self.keeps_attention else None
+            attention.stash = self._attention_stash()
             with self.host.layer() if self.host else nullcontext():
-                output = checkpoint(call, *inputs, **kw)
+                output = checkpoint(call, *inputs, **kwargs)
             attention.stash = None
 
         hidden = output[0] if isinstance(output, tuple) else output
@@ -114,13 +126,23 @@ class Recomputation:
             if self.keeps_attention:
                 checkpointed += attention.result_bytes - results_before
             products = call.recomputed_products if self._may_keep_products else ()
-            footprint = Footprint(call.saved_bytes, 0 if self.host else checkpointed, products)
-            this.footprints[number] = _added(this.footprints[number], footprint)
+            if self.host:  # the checkpoint takes no memory on the device
+                checkpointed = 0
+            footprint = Footprint(call.saved_bytes, checkpointed, products)
+            current.footprints[number] = _added(current.footprints[number], footprint)
         return output
+
+    def _attention_stash(self) -> Callable[[Tensor], Handle] | None:
+        """Return the function that keeps attention's results for the recomputation, or None if they are not kept."""
+        if not self.keeps_attention:
+            return None
+        if self.host:
+            return self.host.stash
+        return _on_device
 
 
 def _added(earlier: Footprint, later: Footprint) -> Footprint:
-    """A model may run a layer twice. Such a layer keeps no products, as each call would keep its own."""
+    """Add up the footprints of a layer that runs twice. It keeps no products, as each call would keep its own."""
     if earlier == Footprint(0, 0):
         return later
     return Footprint(earlier.whole + later.whole, earlier.checkpointed + later.checkpointed)
@@ -138,40 +160,46 @@ class _LayerCall(Generic[R]):
         self._products = products
         self._is_measured = is_measured
         self.saved_bytes = 0
-        """What it saves for the backward pass, even if a checkpoint drops that."""
+        """The bytes that the layer saves for the backward pass, even if a checkpoint drops them."""
         self.recomputed_products: tuple[Product, ...] = ()
-        """Those before the last tensor that it saves, which is where a recomputation stops."""
+        """The products before the last tensor that the layer saves, which is where a recomputation stops."""
 
-    def __call__(self, *inputs: object, **named: object) -> R:
+    def __call__(self, *inputs: object, **kwargs: object) -> R:
         surroundings: AbstractContextManager[object] = nullcontext()
         if self._products.is_recomputing:
             surroundings = phase("recomputation")
         elif self._is_measured:
             surroundings = self._measuring()
         with surroundings, self._products.running():
-            return self._forward(*inputs, **named)
+            return self._forward(*inputs, **kwargs)
 
     def _measuring(self) -> saved_tensors_hooks:
-        # Only the innermost hooks are called, so ours hands each tensor on.
-        pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(False) or (_without_graph, lambda kept: kept)
+        """Return hooks that count the bytes which the layer saves for the backward pass."""
+        # Torch calls only the innermost hooks, so ours passes each tensor on to those around it.
+        pack, unpack = current_saved_tensors_hooks() or (_without_graph, lambda kept: kept)
         seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
         def count(tensor: Tensor) -> object:
             self.recomputed_products = tuple(self._products.computed)
-            if not _is_weight(tensor) and (storage := tensor.untyped_storage()) not in seen:
-                seen.add(storage)
-                self.saved_bytes += storage.nbytes()
+            if not _is_weight(tensor):
+                storage = tensor.untyped_storage()
+                if storage not in seen:
+                    seen.add(storage)
+                    self.saved_bytes += storage.nbytes()
             return pack(tensor)
 
         return saved_tensors_hooks(count, unpack)
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    """A view of a weight costs nothing, unless it holds on to the copy that ZeRO-3 gathered."""
-    base = tensor._base
+    """Return whether saving the tensor takes no memory of its own.
+
+    That holds for a weight and for its views, unless a view keeps alive the copy that ZeRO-3 gathered.
+    """
+    base = viewed_tensor(tensor)
     return isinstance(tensor, nn.Parameter) or (isinstance(base, nn.Parameter) and not hasattr(base, "ds_id"))
 
 
 def _without_graph(tensor: Tensor) -> Tensor:
-    """A result that kept its graph would never be freed. ZeRO-3 needs its weights as they are, to refill them."""
+    """Detach a saved tensor, which its own graph would keep alive. Weights stay as they are, for ZeRO-3 to refill."""
     return tensor if isinstance(tensor, nn.Parameter) else tensor.detach()

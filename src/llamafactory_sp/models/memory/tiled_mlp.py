@@ -1,5 +1,6 @@
-"""Running each MLP a tile of tokens at a time, so that its wide activations never exist for a whole shard."""
+"""Running each MLP a tile of tokens at a time, so that its large activations never exist for a whole shard."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -22,14 +23,16 @@ GPU_TILE_TOKENS = 8192
 
 
 def mlps_of(model: PreTrainedModel) -> list[nn.Module]:
-    name, layers = decoder_of(model.config).mlp, decoder_layers(model)
+    """Return the MLP of each decoder layer."""
+    name = decoder_of(model.config).mlp
+    layers = decoder_layers(model)
     if not all(hasattr(layer, name) for layer in layers):
         raise UserError(f"tiled_mlp finds no `{name}` in the layers of {model.config.model_type}. Remove it.")
     return [layer.get_submodule(name) for layer in layers]
 
 
 class MlpTiling:
-    """An MLP is called with its input alone, so the count of tiles waits here for the next forward pass."""
+    """Makes a model's MLPs run in tiles. An MLP gets only its input, so the number of tiles is kept here."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._count = 1
@@ -38,15 +41,19 @@ class MlpTiling:
             mlp.forward = partial(self._in_tiles, mlp.forward)
 
     def prepare(self, most_tokens: int, device: torch.device) -> None:
-        """Go by the largest shard of any rank, so that all of them call the MLP's parts equally often."""
+        """Set the number of tiles for the next forward pass.
+
+        `most_tokens` is the largest shard of any rank, so that all ranks call the MLP's parts equally often.
+        """
         tile_tokens = GPU_TILE_TOKENS if device.type == "cuda" else TILE_TOKENS
-        self._count = -(-most_tokens // tile_tokens)
-        # From then on a single tile is a checkpoint too. Otherwise a short shard would hold more for each token than
-        # the activation budget has measured on long ones.
-        self._has_tiled |= self._count > 1
+        self._count = math.ceil(most_tokens / tile_tokens)
+        # Once a shard has been tiled, even a single tile is checkpointed. Otherwise a short shard would hold more for
+        # each token than the activation budget has measured on long ones.
+        if self._count > 1:
+            self._has_tiled = True
 
     def _in_tiles(self, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor | tuple[Tensor, None]:
-        is_repeat = is_recomputing()
+        is_repeat = is_recomputing()  # `keeping_nothing` hides this
         with keeping_nothing():
             if not self._has_tiled:
                 return forward(hidden)
@@ -58,8 +65,10 @@ class MlpTiling:
                 outputs = _recompute(forward, tiles)
             else:
                 outputs = [checkpoint(forward, tile, use_reentrant=False) for tile in tiles]
-        if isinstance(outputs[0], tuple):  # with router scores, which the layer drops. Llama 4's tokens come flat.
-            return torch.cat([output[0].view(1, -1, hidden.shape[2]) for output in outputs], dim=1)[:, :length], None
+        if isinstance(outputs[0], tuple):
+            # The second value holds router scores, which the layer drops. Llama 4's tokens have no batch dimension.
+            batched = [output[0].view(1, -1, hidden.shape[2]) for output in outputs]
+            return torch.cat(batched, dim=1)[:, :length], None
         return torch.cat(outputs, dim=1)[:, :length]
 
 
