@@ -18,7 +18,8 @@ from llamafactory_sp.cli.main import main
 from llamafactory_sp.config.files import read_config
 from llamafactory_sp.config.options import ModelOptions
 from llamafactory_sp.config.resolved import RESOLVED_CONFIG, resolved_yaml
-from llamafactory_sp.models.loading.pretrained import load_config, load_processor, load_tokenizer
+from llamafactory_sp.models.loading.pretrained import load_config
+from llamafactory_sp.models.loading.tokenizer import load_processor, load_tokenizer
 from llamafactory_sp.models.saving import companions
 from llamafactory_sp.training.estimate.savers import SAVERS
 from llamafactory_sp.training.options import parse_options

@@ -12,7 +12,15 @@ from llamafactory_sp.data.templates.setup import Tokenisation, set_up_tokenisati
 from llamafactory_sp.data.templates.text_encoder import TextEncoder
 from llamafactory_sp.errors import refuse
 from llamafactory_sp.models.checks.support import is_quantised
-from llamafactory_sp.models.loading import pretrained as loading
+from llamafactory_sp.models.loading.pretrained import load_config, load_weights
+from llamafactory_sp.models.loading.tokenizer import (
+    add_stop_tokens,
+    grow_vocabulary,
+    load_processor,
+    load_tokenizer,
+    media_of,
+    needed_vocabulary,
+)
 from llamafactory_sp.models.saving.writer import ModelWriter
 from llamafactory_sp.models.tuning.adapters import check_adapter, merge_adapters, read_base_changes
 from llamafactory_sp.training.stages import STAGES
@@ -22,14 +30,14 @@ logger = logging.getLogger(__name__)
 
 def export(options: Options) -> None:
     adapters = options.lora.adapter_name_or_path
-    config = loading.load_config(options.model, adapters, options.data.cutoff_len)
+    config = load_config(options.model, adapters, options.data.cutoff_len)
     refuse(_problems(config, options.export.export_dir, options.lora))
     for adapter in adapters:
         check_adapter(adapter)
-    tokenizer = loading.load_tokenizer(options.model, adapters)
+    tokenizer = load_tokenizer(options.model, adapters)
     base_changes = read_base_changes(adapters)
-    processor = loading.load_processor(config, tokenizer, options.model)
-    vision = loading.media_of(config, processor)
+    processor = load_processor(config, tokenizer, options.model)
+    vision = media_of(config, processor)
     stage = STAGES[options.run.stage]
     tokenisation = Tokenisation(tokenizer, TextEncoder(tokenizer, False), stage, vision)
     if options.data.template and base_changes:
@@ -38,14 +46,14 @@ def export(options: Options) -> None:
         tokenisation = set_up_tokenisation(tokenizer, vision, stage, options.data, options.model)
 
     if options.export.export_device == "auto":
-        model = loading.load_weights(config, options.model, options.run.save_dtype, device_map="auto")
+        model = load_weights(config, options.model, options.run.save_dtype, device_map="auto")
     else:
-        model = loading.load_weights(config, options.model, "auto")
-    loading.grow_vocabulary(model, loading.needed_vocabulary(config, tokenizer, options.model, adapters))
+        model = load_weights(config, options.model, "auto")
+    grow_vocabulary(model, needed_vocabulary(config, tokenizer, options.model, adapters))
     model = merge_adapters(model, adapters)
     if "eos_token_id" in base_changes:
         model.generation_config.eos_token_id = base_changes["eos_token_id"]
-    loading.add_stop_tokens(model, tokenisation)
+    add_stop_tokens(model, tokenisation)
 
     folder = Path(options.export.export_dir or "").expanduser().resolve()
     with atomic_folder(folder, "Choose another export_dir.") as draft:

@@ -32,10 +32,15 @@ from llamafactory_sp.sharding.planner import Planner
 
 UNCHECKED = "an architecture that could not be checked"
 
-_LENGTHS, _WINDOW, _VOCABULARY, _MOST_WEIGHTS = (37, 12), 8, 128, 300_000_000
+_LENGTHS = (37, 12)
+_WINDOW = 8
+_VOCABULARY = 128
+_MAX_WEIGHTS = 300_000_000
 
 
 class _Unshuffling(MicroBatchAttention):
+    """Puts the shuffled tokens in order for attention, and shuffles the result again."""
+
     order: Tensor
 
     def __call__(
@@ -46,8 +51,9 @@ class _Unshuffling(MicroBatchAttention):
 
 
 def obstacle(config: PreTrainedConfig, trust_remote_code: bool) -> str | None:
-    """What keeps this architecture from being sharded exactly, if anything does."""
-    random, is_foreign = np.random.default_rng(0), has_foreign_code(config, trust_remote_code)
+    """Return what keeps this architecture from being sharded exactly, or None if the check finds nothing."""
+    is_foreign = has_foreign_code(config, trust_remote_code)
+    random = np.random.default_rng(0)
     samples = [random.integers(1, _VOCABULARY, length) for length in _LENGTHS]
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.random.default_generator.manual_seed(0)  # the GPUs' generators are not forked
@@ -62,10 +68,11 @@ def obstacle(config: PreTrainedConfig, trust_remote_code: bool) -> str | None:
                 cause = first_line(error)
         else:
             return f"{UNCHECKED} ({cause})"
-        # Of a decoder that we test, only the surroundings are in doubt, and its recurrent layers need the order.
+        # If we test the decoder, only its wrapper is in doubt. The tokens then stay in order, as recurrent layers need.
         is_known = decoder_of(config).is_tested and not is_foreign
+        order = torch.arange(sum(_LENGTHS)) if is_known else torch.randperm(sum(_LENGTHS))
         try:
-            losses = _shuffled_losses(model, samples, (torch.arange if is_known else torch.randperm)(sum(_LENGTHS)))
+            losses = _shuffled_losses(model, samples, order)
         except Unshardable as error:
             return error.feature
         except Exception:
@@ -76,34 +83,40 @@ def obstacle(config: PreTrainedConfig, trust_remote_code: bool) -> str | None:
 
 
 def _small_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+    """Build the model in float32, with eager attention and random weights."""
     narrow_windows(config, _WINDOW)
     settings = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
     with init_empty_weights(include_buffers=False):
         model = with_head_exposed(model_class(config).from_config(config, **settings).eval())
     parts = Parts(model)
-    weights = {name: (one.shape, parts.of(name) == Part.LANGUAGE) for name, one in model.named_parameters()}
-    if sum(shape.numel() for shape, is_used in weights.values() if is_used) > _MOST_WEIGHTS:
+    shapes = {name: weight.shape for name, weight in model.named_parameters()}
+    language_names = {name for name in shapes if parts.of(name) == Part.LANGUAGE}
+    if sum(shapes[name].numel() for name in language_names) > _MAX_WEIGHTS:
         raise ValueError("it cannot be made small")
-    # Text never reaches a tower, so its weights take no memory.
-    values = {
-        name: _random(shape) if is_used else torch.zeros(()).expand(shape) for name, (shape, is_used) in weights.items()
-    }
-    model.load_state_dict(values, strict=False, assign=True)
+    state = {}
+    for name, shape in shapes.items():
+        if name in language_names:
+            state[name] = _random(shape)
+        else:  # text never reaches a tower, so its weights need no memory
+            state[name] = torch.zeros(()).expand(shape)
+    model.load_state_dict(state, strict=False, assign=True)
     return model
 
 
 def _random(shape: torch.Size) -> Tensor:
-    """Large enough for every part to matter, even one that a new model starts at zero."""
-    return torch.randn(shape) * max(shape[-2:]) ** -0.5 if len(shape) > 1 else 0.5 + 0.2 * torch.randn(shape)
+    """Return weights that are large enough for every part to matter, even one that a new model starts at zero."""
+    if len(shape) > 1:
+        return torch.randn(shape) * max(shape[-2:]) ** -0.5
+    return 0.5 + 0.2 * torch.randn(shape)
 
 
 def _stock_losses(model: PreTrainedModel, ids: Tensor) -> Tensor:
-    return functional.cross_entropy(
-        model(input_ids=ids[None], use_cache=False).logits[0, :-1], ids[1:], reduction="none"
-    )
+    logits = model(input_ids=ids[None], use_cache=False).logits[0]
+    return functional.cross_entropy(logits[:-1], ids[1:], reduction="none")
 
 
 def _shuffled_losses(model: PreTrainedModel, samples: list[np.ndarray], order: Tensor) -> Tensor:
+    """Return each token's loss from our forward pass, with the packed samples' tokens laid out in `order`."""
     connect(model)
     builder = ShardBuilder(planner=Planner(size=1, crossover=1), shares_prefixes=False)
     shard = builder.build([Sample(ids, ids) for ids in samples], 0)

@@ -1,4 +1,4 @@
-"""A small model of the same architecture: a few narrow layers of each kind."""
+"""Making a small model of the same architecture, with a few small layers of each kind."""
 
 import copy
 import math
@@ -8,50 +8,66 @@ from transformers import PreTrainedConfig
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.loading.dequantising import forget_quantisation
 
+_MLP_WIDTHS = (
+    "intermediate_size",
+    "intermediate_size_mlp",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+    "shared_intermediate_size",
+    "ffn_dim",
+    "ffn_hidden_size",
+    "n_inner",
+)
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_k")
 _AT_MOST = {
-    **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 128),
-    **dict.fromkeys(("shared_intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "word_embed_proj_dim"), 128),
-    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 8),
-    **{"num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "q_lora_rank": 64, "kv_lora_rank": 64},
-    **{"intermediate_size_mlp": 128, "top_k_experts": 2, "moe_k": 2, "hidden_size_per_layer_input": 32},
+    **dict.fromkeys(_MLP_WIDTHS, 128),
+    **dict.fromkeys(_EXPERT_COUNTS, 8),
+    **dict.fromkeys(_EXPERTS_PER_TOKEN, 2),
+    "n_group": 2,
+    "topk_group": 1,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 64,
+    "word_embed_proj_dim": 128,
+    "hidden_size_per_layer_input": 32,
 }
 _NOT_BY_LAYER = ("architectures", "moe_layers")
+"""These lists may have as many entries as the model has layers, but only by chance."""
 
 
 def shrunk(
     config: PreTrainedConfig, vocabulary_size: int, *, keeps_depth: bool = False, keeps_width: bool = False
 ) -> PreTrainedConfig:
-    """Heads keep their width, and with it their rotary settings."""
+    """Return a small copy of the config. Attention heads keep their size, and with it their rotary settings."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
-    by_layer, text.per_layer_config = text.to_dict().get("per_layer_config"), None
+    overrides_by_layer = text.to_dict().get("per_layer_config")
+    text.per_layer_config = None
     if not keeps_depth:
         _shrink_depth(text)
     if not keeps_width:
         _shrink_width(text)
-    for name, most in _AT_MOST.items():
-        if isinstance(size := getattr(text, name, None), int):
-            setattr(text, name, min(size, most))
-        elif isinstance(size, list):
-            setattr(text, name, [min(one, most) for one in size])
+    _cap_sizes(text)
     decoder_of(config).shrink()
-    for part in (config, text):
-        for name in ("pad_token_id", "bos_token_id", "eos_token_id", "vocab_size", "vocab_size_per_layer_input"):
-            if getattr(part, name, None) is not None:
-                setattr(part, name, vocabulary_size if name.startswith("vocab") else 0)
+    _shrink_vocabulary(config, vocabulary_size)
+    _shrink_vocabulary(text, vocabulary_size)
     forget_quantisation(config)
     text.initializer_range = text.hidden_size**-0.5  # large enough for attention to matter
     for name in ("vision_config", "audio_config"):
-        if (tower := getattr(config, name, None)) and not keeps_width:
+        tower = getattr(config, name, None)
+        if tower and not keeps_width:
             _shrink_tower(tower, text.hidden_size)
-    if by_layer is not None:
-        kept = {number: own for number, own in by_layer.items() if int(number) < text.num_hidden_layers}
-        text.per_layer_config = {number: _fitted(own, text) for number, own in kept.items()}
+    if overrides_by_layer is not None:
+        text.per_layer_config = {
+            number: _fitted(overrides, text)
+            for number, overrides in overrides_by_layer.items()
+            if int(number) < text.num_hidden_layers
+        }
     return config
 
 
 def narrow_windows(config: PreTrainedConfig, window: int) -> None:
-    """So that short samples reach past them."""
+    """Shorten the model's sliding windows and attention chunks, so that short samples reach past them."""
     text = config.get_text_config()
     for name in ("sliding_window", "attention_chunk_size", "floor_scale"):
         if name not in (text.per_layer_attributes or ()) and getattr(text, name, None):
@@ -59,8 +75,10 @@ def narrow_windows(config: PreTrainedConfig, window: int) -> None:
 
 
 def _fitted(own: dict[str, int], text: PreTrainedConfig) -> dict[str, int]:
-    """One layer's own settings."""
-    fitted = {name: min(value, _AT_MOST[name]) if name in _AT_MOST else value for name, value in own.items()}
+    """Return one layer's own settings, cut down to fit the shrunk config."""
+    fitted = dict(own)
+    for name in own.keys() & _AT_MOST.keys():
+        fitted[name] = min(own[name], _AT_MOST[name])
     if "num_key_value_heads" in own:
         fitted["num_key_value_heads"] = math.gcd(own["num_key_value_heads"], text.num_key_value_heads)
     if "num_attention_heads" in own:
@@ -69,43 +87,74 @@ def _fitted(own: dict[str, int], text: PreTrainedConfig) -> dict[str, int]:
 
 
 def _shrink_depth(text: PreTrainedConfig) -> None:
+    """Keep the fewest layers that show every kind. They are the first ones, as many rules go by a layer's number."""
     depth = text.num_hidden_layers
-    per_layer = {
+    lists_by_layer = {
         name: value
         for name, value in vars(text).items()
         if isinstance(value, list) and len(value) == depth and "token" not in name and name not in _NOT_BY_LAYER
     }
-    # The first layers are kept, as many rules go by a layer's number.
-    firsts = [value.index(kind) + 1 for value in per_layer.values() for kind in value]
-    firsts += [2, getattr(text, "first_k_dense_replace", 0) + 1, getattr(text, "decoder_sparse_step", 1)]
-    kept = min(max(firsts), depth)
-    if getattr(text, "num_kv_shared_layers", 0):  # the same kinds again, which reuse those layers' keys
+    needed_depths = [2, getattr(text, "first_k_dense_replace", 0) + 1, getattr(text, "decoder_sparse_step", 1)]
+    for kinds in lists_by_layer.values():
+        needed_depths += [kinds.index(kind) + 1 for kind in kinds]
+    kept = min(max(needed_depths), depth)
+    if getattr(text, "num_kv_shared_layers", 0):  # the same kinds follow again, and reuse those layers' keys
         text.num_kv_shared_layers = kept if 2 * kept <= depth else 0
         kept += text.num_kv_shared_layers
     text.num_hidden_layers = kept
-    for name, value in per_layer.items():
-        setattr(text, name, value[:kept])
+    for name, kinds in lists_by_layer.items():
+        setattr(text, name, kinds[:kept])
 
 
 def _shrink_width(text: PreTrainedConfig) -> None:
-    if not (heads := getattr(text, "num_attention_heads", None)):
+    """Keep at most two key heads, with at most four query heads for each."""
+    num_heads = getattr(text, "num_attention_heads", None)
+    if not num_heads:
         return
-    width, num_kv_heads = text.hidden_size // heads, getattr(text, "num_key_value_heads", None)
-    text.num_attention_heads = min(num_kv_heads or heads, 2) * min(heads // (num_kv_heads or heads), 4)
-    if num_kv_heads:
+    width_per_head = text.hidden_size // num_heads
+    is_regular = text.hidden_size % num_heads == 0 and width_per_head % 8 == 0
+    stated_kv_heads = getattr(text, "num_key_value_heads", None)
+    num_kv_heads = stated_kv_heads or num_heads
+    text.num_attention_heads = min(num_kv_heads, 2) * min(num_heads // num_kv_heads, 4)
+    if stated_kv_heads:
         text.num_key_value_heads = min(num_kv_heads, 2)
-    text.hidden_size = text.num_attention_heads * width if text.hidden_size % heads == width % 8 == 0 else 128
-    if key_heads := getattr(text, "linear_num_key_heads", None):
-        text.linear_num_key_heads = min(key_heads, 2)
-        text.linear_num_value_heads = text.linear_num_value_heads // key_heads * text.linear_num_key_heads
+    text.hidden_size = text.num_attention_heads * width_per_head if is_regular else 128
+
+    linear_key_heads = getattr(text, "linear_num_key_heads", None)
+    if linear_key_heads:
+        value_heads_per_key_head = text.linear_num_value_heads // linear_key_heads
+        text.linear_num_key_heads = min(linear_key_heads, 2)
+        text.linear_num_value_heads = value_heads_per_key_head * text.linear_num_key_heads
 
 
-def _shrink_tower(vision: PreTrainedConfig, text_width: int) -> None:
-    settings = {"depth": 2, "num_hidden_layers": 2, "fullatt_block_indexes": [1], "deepstack_visual_indexes": [0]}
-    settings |= {
+def _cap_sizes(text: PreTrainedConfig) -> None:
+    for name, limit in _AT_MOST.items():
+        value = getattr(text, name, None)
+        if isinstance(value, int):
+            setattr(text, name, min(value, limit))
+        elif isinstance(value, list):
+            setattr(text, name, [min(size, limit) for size in value])
+
+
+def _shrink_vocabulary(config: PreTrainedConfig, size: int) -> None:
+    for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
+        if getattr(config, name, None) is not None:
+            setattr(config, name, 0)
+    for name in ("vocab_size", "vocab_size_per_layer_input"):
+        if getattr(config, name, None) is not None:
+            setattr(config, name, size)
+
+
+def _shrink_tower(tower: PreTrainedConfig, text_width: int) -> None:
+    output_width_name = "hidden_size" if hasattr(tower, "embed_dim") else "out_hidden_size"
+    settings = {
+        "depth": 2,
+        "num_hidden_layers": 2,
+        "fullatt_block_indexes": [1],
+        "deepstack_visual_indexes": [0],
         "intermediate_size": 128,
-        "hidden_size" if hasattr(vision, "embed_dim") else "out_hidden_size": text_width,
+        output_width_name: text_width,
     }
     for name, value in settings.items():
-        if type(getattr(vision, name, None)) is type(value):
-            setattr(vision, name, value)
+        if type(getattr(tower, name, None)) is type(value):  # each family has only some of them
+            setattr(tower, name, value)

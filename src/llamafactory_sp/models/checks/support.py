@@ -9,7 +9,7 @@ from typing import NamedTuple
 from transformers import PreTrainedConfig
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-from llamafactory_sp.config.options import LoraOptions, ModelOptions, Options
+from llamafactory_sp.config.options import LoraOptions, ModelOptions, Options, VisionOptions
 from llamafactory_sp.data.media.processor import FAMILY_OPTIONS
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.families import decoder_of, family_of
@@ -30,16 +30,18 @@ _FEATURE_OF_SETTING = {
 
 
 class Support(NamedTuple):
+    """How a run can train a model."""
+
     is_shardable: bool
-    """If not, it runs on its stock attention, one sample at a time."""
+    """Whether it can use our attention. If not, it runs on its stock attention, one sample at a time."""
     is_tested: bool
     """Whether our tests run this very code."""
     can_share: bool
     """Whether sequences could continue one copy of the start that they have in common."""
     shares_prefixes: bool
-    """Whether they do."""
+    """Whether they can, and the options ask for it."""
     sharing_notice: str
-    """Why they cannot, if that is still to be said once the data shows that it matters."""
+    """A warning that they cannot, to be logged later if the data turns out to have common starts."""
     aux_loss_coef: float
     """The weight of the experts' balancing loss."""
 
@@ -71,39 +73,66 @@ def examine_architecture(config: PreTrainedConfig, name: str, *, trust_remote_co
 def check_model(
     config: PreTrainedConfig, options: Options, vocabulary_size: int, *, takes_pairs: bool = False
 ) -> Support:
-    """Also sets the config's attention dropout to 0."""
-    name, family = f"{options.model.model_name_or_path} ({config.model_type})", family_of(config)
+    """Refuse a model that cannot be trained exactly with these options, and otherwise return how it can be trained.
+
+    This also sets the config's attention dropout to 0.
+    """
+    name = f"{options.model.model_name_or_path} ({config.model_type})"
     if config.is_encoder_decoder:
         raise UserError(f"{name} has an encoder, and only decoder-only models can be trained. Choose one of those.")
     refuse([*_size_problems(config, options, vocabulary_size), *_quantisation_problems(config, options)])
     for adapter in options.lora.adapter_name_or_path:
         check_adapter(adapter)
-    _note_adjustments(config, options)
+    _warn_of_long_samples(config, options.model, options.data.cutoff_len)
+    _disable_attention_dropout(config)
+    _warn_of_idle_vision_options(config, options.vision)
 
-    features, is_tested, is_foreign = examine_architecture(
-        config, name, trust_remote_code=options.model.trust_remote_code
-    )
-    # Stock attention gets no media. Some multimodal models cannot do without, or would then see their own labels.
-    runs_alone = not family.media and not (family.is_multimodal and features.startswith((UNCHECKED, _TWO_WAY)))
-    if features and (options.parallel.sequence_parallel_size > 1 or not runs_alone):
-        remedy = _remedy(config, is_foreign=is_foreign, runs_alone=runs_alone)
-        raise UserError(f"{name} cannot be sharded exactly: it has {features}. {remedy}")
-    if features:
-        logger.warning("%s has %s, so it runs on its own attention, one sample at a time.", name, features)
-    text, coef = config.get_text_config(), options.model.moe_aux_loss_coef
-    if coef is None:
-        is_asked_for = getattr(text, "output_router_logits", False) and not takes_pairs
-        coef = text.router_aux_loss_coef if is_asked_for and decoder_of(config).has_balancing_loss else 0.0
-    refuse(_option_problems(config, options.model, coef, is_shardable=not features))
+    architecture = examine_architecture(config, name, trust_remote_code=options.model.trust_remote_code)
+    is_shardable = not architecture.obstacles
+    if not is_shardable:
+        _check_stock_attention(config, name, architecture, options.parallel.sequence_parallel_size)
+    coef = _aux_loss_coef(config, options.model, takes_pairs=takes_pairs)
+    refuse(_option_problems(config, options.model, coef, is_shardable=is_shardable))
 
-    wants_sharing, notice = options.parallel.share_prefixes, ""
-    if (cause := sharing_obstacle(config, options.data.cutoff_len, coef, is_shardable=not features)) and wants_sharing:
+    cause = sharing_obstacle(config, options.data.cutoff_len, coef, is_shardable=is_shardable)
+    notice = ""
+    if cause and options.parallel.share_prefixes:
         notice = f"{name} cannot share the starts of sequences, because of {cause}. Each sequence runs whole."
     expects_trees = takes_pairs or options.data.group_by_prefix or options.data.split_turns
     if notice and expects_trees:
         logger.warning("%s", notice)
-    shares = wants_sharing and not cause
-    return Support(not features, is_tested, not cause, shares, "" if expects_trees else notice, coef)
+        notice = ""
+    return Support(
+        is_shardable=is_shardable,
+        is_tested=architecture.is_tested,
+        can_share=not cause,
+        shares_prefixes=options.parallel.share_prefixes and not cause,
+        sharing_notice=notice,
+        aux_loss_coef=coef,
+    )
+
+
+def _check_stock_attention(config: PreTrainedConfig, name: str, architecture: Architecture, group_size: int) -> None:
+    """Let a model that cannot be sharded run on its own attention with a warning, or else refuse it."""
+    family = family_of(config)
+    obstacles = architecture.obstacles
+    # Stock attention gets no media. Some multimodal models cannot do without, or would then see their own labels.
+    needs_media = family.is_multimodal and obstacles.startswith((UNCHECKED, _TWO_WAY))
+    runs_alone = not family.media and not needs_media
+    if group_size > 1 or not runs_alone:
+        remedy = _remedy(config, is_foreign=architecture.is_foreign, runs_alone=runs_alone)
+        raise UserError(f"{name} cannot be sharded exactly: it has {obstacles}. {remedy}")
+    logger.warning("%s has %s, so it runs on its own attention, one sample at a time.", name, obstacles)
+
+
+def _aux_loss_coef(config: PreTrainedConfig, model: ModelOptions, *, takes_pairs: bool) -> float:
+    """Return the weight of the balancing loss: the option's, or else the config's if the config asks for that loss."""
+    if model.moe_aux_loss_coef is not None:
+        return model.moe_aux_loss_coef
+    text = config.get_text_config()
+    if getattr(text, "output_router_logits", False) and not takes_pairs and decoder_of(config).has_balancing_loss:
+        return text.router_aux_loss_coef
+    return 0.0
 
 
 def _remedy(config: PreTrainedConfig, *, is_foreign: bool, runs_alone: bool) -> str:
@@ -131,34 +160,48 @@ def sharing_obstacle(
 
 
 def _inexact_features(config: PreTrainedConfig, *, is_decoder_known: bool) -> Iterator[str]:
+    """Yield the features that the config states and that cannot be sharded exactly."""
     family = family_of(config)
     text = family.text
-    yield from (feature for setting, feature in _FEATURE_OF_SETTING.items() if getattr(text, setting, None))
+    for setting, feature in _FEATURE_OF_SETTING.items():
+        if getattr(text, setting, None):
+            yield feature
     if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         yield _TWO_WAY
     if not is_decoder_known:
         others = set(family.layer_types) - {"full_attention", "sliding_attention", "chunked_attention", "attention"}
-        yield from (f"{kind} layers" for kind in sorted(others))
+        for kind in sorted(others):
+            yield f"{kind} layers"
 
 
-def _note_adjustments(config: PreTrainedConfig, options: Options) -> None:
-    text, cutoff_len = config.get_text_config(), options.data.cutoff_len
-    length = getattr(text, "max_position_embeddings", None) or cutoff_len
+def _warn_of_long_samples(config: PreTrainedConfig, model: ModelOptions, cutoff_len: int) -> None:
+    length = getattr(config.get_text_config(), "max_position_embeddings", None) or cutoff_len
     if cutoff_len > length and stretching_starts_at(config) != length:  # dynamic RoPE reaches any length
         logger.warning(
             "cutoff_len=%d exceeds the %d positions that %s was trained on. Consider rope_scaling or rope_theta.",
-            *(cutoff_len, length, options.model.model_name_or_path),
+            cutoff_len,
+            length,
+            model.model_name_or_path,
         )
+
+
+def _disable_attention_dropout(config: PreTrainedConfig) -> None:
+    text = config.get_text_config()
     for setting in ATTENTION_DROPOUT:
         if getattr(text, setting, 0):
             logger.warning("Attention dropout (%s=%g) is set to 0.", setting, getattr(text, setting))
             setattr(text, setting, 0.0)
-    idle = [name for name in options.vision.changed() if name != "freeze_language_model"]
-    if idle and not family_of(config).media:
-        logger.warning("Without effect, as the model trains on text only: %s.", ", ".join(idle))
-    elif media := family_of(config).media:
-        for name in (name for name in idle if name in FAMILY_OPTIONS and name not in media.own_options):
-            logger.warning("%s is without effect on %s.", name, config.model_type)
+
+
+def _warn_of_idle_vision_options(config: PreTrainedConfig, vision: VisionOptions) -> None:
+    changed = [name for name in vision.changed() if name != "freeze_language_model"]
+    media = family_of(config).media
+    if media:
+        for name in changed:
+            if name in FAMILY_OPTIONS and name not in media.own_options:
+                logger.warning("%s is without effect on %s.", name, config.model_type)
+    elif changed:
+        logger.warning("Without effect, as the model trains on text only: %s.", ", ".join(changed))
 
 
 def _option_problems(
@@ -173,12 +216,14 @@ def _option_problems(
         "activation_budget_gib": model.activation_budget_gib,
         "fused_kernels": model.fused_kernels == "true",
     }
-    for name in (name for name, value in asked.items() if value and not is_shardable):
-        yield f"{name} needs our attention, which {config.model_type} cannot use. Remove it."
+    for name, value in asked.items():
+        if value and not is_shardable:
+            yield f"{name} needs our attention, which {config.model_type} cannot use. Remove it."
 
 
 def _size_problems(config: PreTrainedConfig, options: Options, vocabulary_size: int) -> Iterator[str]:
-    model, text = options.model, config.get_text_config()
+    model = options.model
+    text = config.get_text_config()
     if decoder_of(config).has_learned_positions and options.data.cutoff_len > text.max_position_embeddings:
         yield (
             f"cutoff_len={options.data.cutoff_len} is past the {text.max_position_embeddings} learned positions of "
@@ -193,14 +238,15 @@ def _size_problems(config: PreTrainedConfig, options: Options, vocabulary_size: 
 
 
 def is_quantised(config: PreTrainedConfig, lora: LoraOptions) -> bool:
-    """Once it is loaded."""
+    """Return whether the model's weights will be quantised once it is loaded."""
     return bool(lora.quantization_bit or (stored_quantisation(config) and not dequantised_format(config)))
 
 
 def _quantisation_problems(config: PreTrainedConfig, options: Options) -> Iterator[str]:
     if not is_quantised(config, options.lora):
         return
-    name, stored = options.model.model_name_or_path, {} if dequantised_format(config) else stored_quantisation(config)
+    name = options.model.model_name_or_path
+    stored = {} if dequantised_format(config) else stored_quantisation(config)
     if stored and (stored.get("quant_method") != "bitsandbytes" or options.run.finetuning_type != "lora"):
         yield (
             f"{name} holds weights quantised by {stored.get('quant_method')}. Only FP8 and MXFP4 weights can be "

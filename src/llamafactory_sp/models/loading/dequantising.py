@@ -17,17 +17,25 @@ from llamafactory_sp.errors import UserError
 
 _FORMATS = {"fp8": "FP8", "fbgemm_fp8": "FP8", "float-quantized": "FP8", "mxfp4": "MXFP4"}
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_OF_ACTIVATIONS = (
-    *(".activation_scale", "_activation_scale", ".input_scale", "_input_scale", ".input_scale_ub"),
-    *(".k_scale", ".v_scale"),
+_ACTIVATION_SCALES = (
+    ".activation_scale",
+    "_activation_scale",
+    ".input_scale",
+    "_input_scale",
+    ".input_scale_ub",
+    ".k_scale",
+    ".v_scale",
 )
 _MATRIX_NAME = re.compile(r"(weight|weight_packed|_proj|_blocks)$")
 
 
 def stored_quantisation(config: PreTrainedConfig) -> dict:
-    """Empty for plain weights."""
-    holders = (config, config.get_text_config())
-    return next(filter(None, (vars(holder).get("quantization_config") for holder in holders)), {})
+    """Return the quantisation settings that the config states. They are empty for plain weights."""
+    for holder in (config, config.get_text_config()):
+        settings = vars(holder).get("quantization_config")
+        if settings:
+            return settings
+    return {}
 
 
 def forget_quantisation(config: PreTrainedConfig) -> None:
@@ -71,19 +79,21 @@ def _is_mxfp4(name: str, tensor: Tensor) -> bool:
 
 
 def dequantised(stored: Mapping[str, Tensor], config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:
-    """The tensors that a bfloat16 checkpoint would hold, on the device that the stored ones are on."""
-    scales = {name: _scale_name(name, stored) for name in stored}
-    used = set(scales.values())
-    block = _block(stored_quantisation(config))
+    """Yield the tensors that a bfloat16 checkpoint would hold, on the device that the stored ones are on."""
+    scale_names = {name: _scale_name(name, stored) for name in stored}
+    used = set(scale_names.values())
+    block = _block_size(stored_quantisation(config))
     for name, tensor in stored.items():
-        if name in used or name.endswith(_OF_ACTIVATIONS):
+        if name in used or name.endswith(_ACTIVATION_SCALES):
             continue
-        if (scale := scales[name]) is None:
+        scale_name = scale_names[name]
+        if scale_name is None:
             yield name, tensor
             continue
         # A rank's one thread would take an hour for a large model, while the others wait in a collective.
         device = "cuda" if torch.cuda.is_initialized() and not tensor.is_meta else tensor.device
-        values, factors = tensor.to(device), stored[scale].to(device)
+        values = tensor.to(device)
+        factors = stored[scale_name].to(device)
         if tensor.dtype in _FP8:
             yield name, _scaled(name, values, factors, block).to(tensor.device)
         else:
@@ -91,28 +101,38 @@ def dequantised(stored: Mapping[str, Tensor], config: PreTrainedConfig) -> Itera
 
 
 def _scale_name(name: str, stored: Mapping[str, Tensor]) -> str | None:
+    """Return the name of the tensor that holds this one's scales, or None if this one is not quantised."""
     if stored[name].dtype in _FP8:
-        names = [f"{name}_scale_inv", f"{name}_scale", f"{name}_weight_scale"]  # all are multiplied by
+        # The weight is multiplied by any of these, even by the one that is called inverse.
+        candidates = [f"{name}_scale_inv", f"{name}_scale", f"{name}_weight_scale"]
     elif _is_mxfp4(name, stored[name]):
-        names = [name.removesuffix("blocks") + "scales"]
+        candidates = [name.removesuffix("blocks") + "scales"]
     else:
         return None
-    if (found := next((one for one in names if one in stored), None)) is None:
-        raise UserError(
-            f"The checkpoint holds the quantised {name}, but no {names[0]}. Use a 16-bit copy of the model."
-        )
-    return found
+    for candidate in candidates:
+        if candidate in stored:
+            return candidate
+    raise UserError(
+        f"The checkpoint holds the quantised {name}, but no {candidates[0]}. Use a 16-bit copy of the model."
+    )
 
 
-def _block(settings: dict) -> list[int] | None:
-    groups = (group.get("weights") or {} for group in settings.get("config_groups", {}).values())
-    sizes = (settings.get("weight_block_size"), *(weights.get("block_structure") for weights in groups))
-    return next(filter(None, sizes), None)
+def _block_size(settings: dict) -> list[int] | None:
+    """Return the rows and columns of the blocks that share a scale, if the settings state them."""
+    if settings.get("weight_block_size"):
+        return settings["weight_block_size"]
+    for group in settings.get("config_groups", {}).values():
+        weight_settings = group.get("weights") or {}
+        if weight_settings.get("block_structure"):
+            return weight_settings["block_structure"]
+    return None
 
 
 def _scaled(name: str, weight: Tensor, scale: Tensor, block: list[int] | None) -> Tensor:
-    """A scale serves a whole matrix, a row of it, or a block."""
-    scale = (scale.float() - 127).exp2() if scale.dtype == torch.uint8 else scale.float()  # bytes are exponents
+    """Return an FP8 weight times its scales, in bfloat16. A scale serves the whole matrix, a row or a block."""
+    if scale.dtype == torch.uint8:  # each byte is an exponent
+        scale = (scale.float() - 127).exp2()
+    scale = scale.float()
     if scale.dim() == weight.dim() + 2:
         scale = scale.squeeze((-3, -1))  # ModelOpt's [blocks, 1, blocks, 1]
     scale = scale.reshape(scale.shape + (1,) * (weight.dim() - scale.dim()))
@@ -123,7 +143,8 @@ def _scaled(name: str, weight: Tensor, scale: Tensor, block: list[int] | None) -
             continue
         side = block[axis] if block else length // count
         # Blocks may overhang the matrix, so a size that no config states is certain only if it is a power of two.
-        if not (block or side.bit_count() == 1) or count != math.ceil(length / side):
+        is_certain = bool(block) or side.bit_count() == 1
+        if not is_certain or count != math.ceil(length / side):
             raise UserError(
                 f"The scales of {name} do not fit its shape {list(weight.shape)} in blocks of "
                 f"{block or 'a known size'}. Use a 16-bit copy of the model."

@@ -39,7 +39,7 @@ def weight_files(options: ModelOptions, *, downloads: bool = False) -> list[Path
         if index := find(f"{name}.index.json"):
             parts = json.loads(index.read_bytes())["weight_map"].values()
             return fetch(sorted(set(parts)))
-    raise failures[0]  # which tells a missing file from a failed download
+    raise failures[0]  # its message tells a missing file from a failed download
 
 
 def stored_tensors(options: ModelOptions, device: str) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -25,40 +26,56 @@ _COMPUTED = ("inv_freq", "position_ids", ".attn.bias", ".attention.bias", ".mask
 class BaseFiles(NamedTuple):
     shapes: dict[str, torch.Size]
     unloaded: dict[str, Tensor]
-    """Those that transformers has no place for, such as the layers that predict several tokens."""
+    """The tensors that transformers has no place for, such as the layers that predict several tokens."""
     kept_in_float32: frozenset[str] = frozenset()
     """The model's names for the tensors that a 16-bit base stores in float32, such as a delta net's `A_log`."""
 
 
 def read_base_files(model: PreTrainedModel, config: PreTrainedConfig, options: ModelOptions) -> BaseFiles:
-    """`config` is the base's own. The files are read at the start, as they may be gone or overwritten by the end."""
-    files = {
-        path: load_state_dict(path, "meta") for path in ([] if options.train_from_scratch else weight_files(options))
-    }
-    headers = {name: tensor for tensors in files.values() for name, tensor in tensors.items()}
+    """Read what saving needs from the base's files. `config` is the base's own.
+
+    Call this at the start of a run, as the files may be gone or overwritten by its end.
+    """
+    paths = [] if options.train_from_scratch else weight_files(options)
+    headers_by_file = {path: load_state_dict(path, "meta") for path in paths}
+    headers = {name: tensor for tensors in headers_by_file.values() for name, tensor in tensors.items()}
     is_quantised = dequantised_format(config) or format_of_tensors(headers)
 
-    def plain(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def unquantised(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return dict(dequantised(tensors, config)) if is_quantised else tensors
 
-    stored = plain(headers)
+    stored = unquantised(headers)
     places = _places_in_model(model, stored)
-    names = tuple(name for name, place in places.items() if place is None and not name.endswith(_COMPUTED))
-    # The name of a scale starts with that of its weight.
-    paths = [path for path, tensors in files.items() if any(name.startswith(names) for name in tensors)]
-    read = plain({name: one for path in paths for name, one in load_state_dict(path).items() if name.startswith(names)})
-    if unloaded := {name: read[name].clone() for name in names}:
-        count = counted(len(unloaded), "tensor")
-        logger.info("Not trained, and saved as they are: %s that are never loaded, such as %s.", count, names[0])
+    unloaded_names = tuple(name for name, place in places.items() if place is None and not name.endswith(_COMPUTED))
+    # The name of a scale starts with that of its weight, so this reads the scales too.
+    values = unquantised(_tensors_starting_with(unloaded_names, headers_by_file))
+    unloaded = {name: values[name].clone() for name in unloaded_names}
+    if unloaded:
+        logger.info(
+            "Not trained, and saved as they are: %s that are never loaded, such as %s.",
+            counted(len(unloaded), "tensor"),
+            unloaded_names[0],
+        )
     shapes = {name: tensor.shape for name, tensor in stored.items()}
     return BaseFiles(shapes, unloaded, _kept_in_float32(stored, places))
+
+
+def _tensors_starting_with(
+    prefixes: tuple[str, ...], headers_by_file: dict[Path, dict[str, Tensor]]
+) -> dict[str, Tensor]:
+    """Read the tensors whose names start with any of the prefixes, and open only the files that hold some."""
+    tensors: dict[str, Tensor] = {}
+    for path, headers in headers_by_file.items():
+        if any(name.startswith(prefixes) for name in headers):
+            tensors |= {name: tensor for name, tensor in load_state_dict(path).items() if name.startswith(prefixes)}
+    return tensors
 
 
 def _places_in_model(model: PreTrainedModel, names: Iterable[str]) -> dict[str, str | None]:
     """Map each stored name to the model's tensor that it is loaded into, or to None if there is none."""
     conversions = get_model_conversion_mapping(model)
-    renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
-    converters = [one for one in conversions if isinstance(one, WeightConverter)]
+    renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
+    converters = [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]
     held = dict.fromkeys(model.state_dict(), True)
     places = {}
     for name in sorted(names, key=dot_natural_key):

@@ -9,10 +9,10 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils import CONFIG_NAME, cached_file
 
 from llamafactory_sp.config.options import ModelOptions
-from llamafactory_sp.models.loading.pretrained import published_tokenizer
+from llamafactory_sp.models.loading.tokenizer import published_tokenizer
 
 VOCABULARY_FILES = ("*.model", "*.model.v*", "*.tiktoken", "vocab.json", "vocab.txt", "merges.txt", "tekken.json")
-"""Other forms of the tokenizer. None of them can hold added tokens."""
+"""These are other forms of the tokenizer. None of them can hold added tokens."""
 _TEMPLATE_FILES = ("tekken.json", "chat_template.json")
 """Whoever reads one of these prompts the model as the base was prompted."""
 _LEGAL_FILES = ("*LICEN[CS]E*", "*[Ll]icen[cs]e*", "NOTICE*", "Notice*", "COPYING*", "*POLICY*")
@@ -21,7 +21,7 @@ _WANTED = (*_LEGAL_FILES, *VOCABULARY_FILES, *_TEMPLATE_FILES, *_SETTINGS_FILES,
 """Nothing else is copied. A local folder may also hold data, keys or an earlier run's results, and ours is shared."""
 _UNWANTED = ("zero_to_fp32.py", ".*", "*/*")
 _MAX_BYTES = 64 * 2**20
-"""Twice the largest tokenizers. A larger file is someone's data."""
+"""This is twice the size of the largest tokenizers. A larger file is someone's data."""
 
 
 def read_companions(options: ModelOptions, tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
@@ -43,6 +43,7 @@ def read_companions(options: ModelOptions, tokenizer: PreTrainedTokenizerBase) -
 
 
 def _folder_of(options: ModelOptions) -> Path:
+    """Return the model's folder. For a model on the Hub, first download the wanted files into the cache."""
     name = options.model_name_or_path
     if Path(name).is_dir():
         return Path(name)

@@ -41,11 +41,13 @@ def why_vllm_refuses(model: PeftModel) -> str:
     if not any(adapted_stacks(base).values()):
         return ""
     is_taken_stacked = base.config.model_type in STACKED_IN_VLLM and has_every_stack(base)
-    return "" if is_taken_stacked or names_by_expert(base) else "no form of its experts suits both vLLM and PEFT"
+    if is_taken_stacked or names_by_expert(base):
+        return ""
+    return "no form of its experts suits both vLLM and PEFT"
 
 
 class Merger:
-    """It holds no weights of its own, and leaves those of the trained model as they are."""
+    """Merges an adapter layer by layer. It holds no weights, and leaves those of the trained model as they are."""
 
     def __init__(self, trained: PeftModel, options: ModelOptions) -> None:
         base = without_adapter(trained)
@@ -60,7 +62,8 @@ class Merger:
         held = trained.state_dict(keep_vars=True)
         self.sources = {name: held[name] for name in held if ".lora_" in name or _plain_name(name) in plain_names}
         """The trained model's tensors that `merge` needs. An engine may have sharded them."""
-        if missing := plain_names - set(map(_plain_name, self.sources)):
+        missing = plain_names - set(map(_plain_name, self.sources))
+        if missing:
             raise ValueError(f"the adapter holds {min(missing)} in an unknown form")
         self._untie_if_trained_apart()
 
@@ -69,28 +72,31 @@ class Merger:
         whole = {name: self._dequantised(name, tensor) for name, tensor in whole.items()}
         merged = {_plain_name(name): tensor for name, tensor in whole.items() if ".lora_" not in name}
         adapted = dict.fromkeys(name.partition(".lora_")[0] for name in whole if ".lora_" in name)
-        # Two stacks of experts have one wrapper inside the other.
-        for name in (name for name in adapted if not name.endswith(".base_layer")):
-            own = {key.removeprefix(f"{name}."): one for key, one in whole.items() if key.startswith(f"{name}.")}
+        for name in adapted:
+            if name.endswith(".base_layer"):  # the inner of two wrappers around experts is merged with the outer
+                continue
+            prefix = f"{name}."
+            own = {key.removeprefix(prefix): tensor for key, tensor in whole.items() if key.startswith(prefix)}
             for key, tensor in _merged_layer(self._adapted.get_submodule(name), own).items():
                 merged[_plain_name(f"{name}.{key}")] = tensor
         return merged
 
     def _dequantised(self, name: str, tensor: Tensor) -> Tensor:
-        """A quantised base is merged as the adapter saw it. No engine shards one, so this rank holds it whole."""
+        """Return a quantised weight as the adapter saw it. No engine shards such a base, so this rank has it whole."""
         if type(self.sources[name]).__name__ not in ("Params4bit", "Int8Params"):
             return tensor
         layer = self._trained.get_submodule(name.removesuffix(".weight"))
         return dequantize_module_weight(layer).to("cpu", self.plain.dtype)
 
     def _untie_if_trained_apart(self) -> None:
+        """Give the plain model a head of its own if the adapter has changed only one of a tied pair, or each apart."""
         names = {module: name for name, module in self.plain.named_modules()}
         embedding, head = token_layers(self.plain)
-        tensors_of = [
-            {id(tensor) for name, tensor in self.sources.items() if _is_weight_of(name, names[layer])}
-            for layer in (embedding, head)
-        ]
-        if head.weight is embedding.weight and tensors_of[0] != tensors_of[1]:
+
+        def source_ids(layer: nn.Module) -> set[int]:
+            return {id(tensor) for name, tensor in self.sources.items() if _is_weight_of(name, names[layer])}
+
+        if head.weight is embedding.weight and source_ids(embedding) != source_ids(head):
             head.weight = copy.deepcopy(embedding.weight)
             for config in (self.plain.config, self.plain.config.get_text_config()):
                 config.tie_word_embeddings = False
@@ -106,7 +112,8 @@ def _with_empty_adapter(model: nn.Module, settings: LoraConfig) -> nn.Module:
     settings = copy.deepcopy(settings)
     settings.init_lora_weights = False
     # Modules that are trained in full only replace the base's, which needs no help from PEFT.
-    settings.modules_to_save = settings.modules_to_tie = None
+    settings.modules_to_save = None
+    settings.modules_to_tie = None
     settings.ensure_weight_tying = False
     return get_peft_model(model, settings, low_cpu_mem_usage=True)
 
@@ -123,9 +130,10 @@ def _merged_layer(empty: nn.Module, tensors: State) -> State:
 
 
 def _plain_name(name: str) -> str:
+    """Return the name that a tensor has without PEFT's wrappers."""
     return _WRAPPERS.sub("", name).removeprefix(PREFIX)
 
 
 def _is_weight_of(name: str, layer: str) -> bool:
-    """Whether this tensor goes into the layer's merged weight."""
+    """Return whether the tensor of this name goes into the layer's merged weight."""
     return _plain_name(name) == f"{layer}.weight" or name.startswith(f"{PREFIX}{layer}.lora_")

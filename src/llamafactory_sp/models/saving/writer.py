@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -28,7 +29,7 @@ Processing = PreTrainedTokenizerBase | ProcessorMixin
 
 
 class ModelWriter:
-    """Made on the ranks that write, before an engine wraps the model."""
+    """Writes a model's files. Make it on the ranks that write, before an engine wraps the model."""
 
     def __init__(
         self,
@@ -39,18 +40,24 @@ class ModelWriter:
         *,
         is_export: bool = False,
     ) -> None:
-        """`config` is the base's, from before loading."""
+        """Read what saving needs from the base's files. `config` is the base's own, from before loading."""
         warn_of_older_readers(config)
         self._base_config = config
         self._processing = processing
         self._tokenizer = processing.tokenizer if isinstance(processing, ProcessorMixin) else processing
         self._small_files = read_companions(options.model, self._tokenizer)
-        self._small_files |= _config_of_adapter(options) if is_export else _config_of_run(options)
+        if is_export:
+            self._small_files |= _config_of_adapter(options.lora.adapter_name_or_path)
+        else:
+            self._small_files[RESOLVED_CONFIG] = resolved_yaml(options).encode()
         if isinstance(model, PeftModel):
-            files = BaseFiles({}, _frozen_in_adapter(model, options))
+            files = BaseFiles({}, _frozen_in_adapter(model, options.lora.continued_adapter))
         else:
             files = read_base_files(model, config, options.model)
-        self.model, self.carried_over, self._base = model, files.unloaded, without_adapter(model)
+        self.model = model
+        self.carried_over = files.unloaded
+        """The tensors that are saved as they were read, as the model does not train them."""
+        self._base = without_adapter(model)
         # Buffers hold statistics, such as the bias that chooses experts, which no engine computes with in 16 bits.
         buffers = {name for name, _ in model.named_buffers()}
         self.form = StoredForm(
@@ -61,16 +68,19 @@ class ModelWriter:
         )
 
     def write_adapter(self, folder: Path, state: State, *, is_final: bool) -> None:
+        """Write the adapter with the weights in `state`, in the form that vLLM and older releases of PEFT can read."""
         model = self.model
         assert isinstance(model, PeftModel)
-        state = (self.form.downcast(self._base, state) if is_final else state) | self.carried_over
+        if is_final:
+            state = self.form.downcast(self._base, state)
+        state = state | self.carried_over
         model.save_pretrained(str(folder), state_dict=state, save_embedding_layers=bool(self.carried_over))
         store_by_expert(folder, self._base)
         save_base_changes(model, folder)
         restate_tied_head(folder, model)
 
     def write_settings(self, folder: Path, *, is_final: bool) -> None:
-        """All of the base model but its tensors."""
+        """Write all files of the base model except its tensors."""
         with tempfile.TemporaryDirectory() as draft:  # in `folder`, transformers would delete the weights' files
             self._save_pretrained(Path(draft), {}, self.form.dtype if is_final else None)
             for path in Path(draft).iterdir():
@@ -84,11 +94,13 @@ class ModelWriter:
         restate_tokenizer(folder, self._tokenizer)
 
     def write_whole(self, folder: Path, shard_size: str) -> None:
-        """For a model that this process holds alone."""
+        """Write a model that this process holds alone, with its tensors."""
         state = self._base.state_dict()
         # Offloaded weights are fetched by their names in the model, so save_pretrained must do the renaming.
         is_offloaded = any(tensor.is_meta for tensor in state.values())
-        state = (state if is_offloaded else self.form.of(self._base, state, is_final=True)) | self.carried_over
+        if not is_offloaded:
+            state = self.form.of(self._base, state, is_final=True)
+        state = state | self.carried_over
         self._save_pretrained(folder, state, self.form.dtype, shard_size, renames=is_offloaded)
 
     def _save_pretrained(
@@ -98,7 +110,7 @@ class ModelWriter:
         self._base.generation_config._original_object_hash = hash(self._base.generation_config)
         # It would write on the job's first rank alone, and not on each machine that needs a copy.
         vars(self._base)["should_save_on_this_rank"] = bool
-        # The Trainer has turned the cache off, and generating without it is slow. Our passes never go by this setting.
+        # Training has turned the cache off, and generating without it is slow. Our passes never go by this setting.
         if hasattr(self._base_config, "use_cache"):
             self._base.config.use_cache = self._base_config.use_cache
         else:
@@ -119,20 +131,15 @@ def _final_dtype(options: Options, *, is_trained_model: bool) -> torch.dtype | N
     return None
 
 
-def _config_of_run(options: Options) -> dict[str, bytes]:
-    return {RESOLVED_CONFIG: resolved_yaml(options).encode()}
-
-
-def _config_of_adapter(options: Options) -> dict[str, bytes]:
-    """An export carries the options that its last adapter was trained with, if that is one of ours."""
-    adapters = options.lora.adapter_name_or_path
+def _config_of_adapter(adapters: Sequence[str]) -> dict[str, bytes]:
+    """Return the file of options that an export's last adapter was trained with, if that adapter is one of ours."""
     path = adapter_file(adapters[-1], RESOLVED_CONFIG) if adapters else None
     return {RESOLVED_CONFIG: path.read_bytes()} if path else {}
 
 
-def _frozen_in_adapter(model: PeftModel, options: Options) -> State:
-    """An adapter that goes on training may have brought embeddings that it does not train."""
-    if not (adapter := options.lora.continued_adapter):
+def _frozen_in_adapter(model: PeftModel, adapter: str | None) -> State:
+    """Return the tensors that a continued adapter brought and does not train, such as resized embeddings."""
+    if not adapter:
         return {}
     frozen = {name for name, weight in model.named_parameters(remove_duplicate=False) if not weight.requires_grad}
     stored = read_adapter(without_adapter(model), adapter).weights

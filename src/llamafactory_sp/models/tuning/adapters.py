@@ -26,6 +26,7 @@ _FORMAT_VERSION = 1
 
 
 def save_base_changes(model: Model, folder: Path) -> None:
+    """Store beside an adapter the settings of its base model that training may have changed."""
     text = model.config.get_text_config()
     changes = {
         "format_version": _FORMAT_VERSION,
@@ -38,7 +39,7 @@ def save_base_changes(model: Model, folder: Path) -> None:
 
 
 def read_base_changes(adapters: Sequence[str]) -> dict[str, Any]:
-    """Empty for adapters from other tools."""
+    """Return what these adapters changed in their base model's settings. Adapters of other tools state nothing."""
     changes: dict[str, Any] = {}
     for adapter in adapters:
         if path := adapter_file(adapter, BASE_CHANGES):
@@ -49,6 +50,7 @@ def read_base_changes(adapters: Sequence[str]) -> dict[str, Any]:
 
 
 def apply_base_changes(config: PreTrainedConfig, adapters: Sequence[str]) -> None:
+    """Give the config the rotary settings that the adapters were trained with."""
     changes = read_base_changes(adapters)
     if "rope_parameters" in changes:
         for name in ("rope_parameters", "max_position_embeddings"):
@@ -56,6 +58,7 @@ def apply_base_changes(config: PreTrainedConfig, adapters: Sequence[str]) -> Non
 
 
 def check_adapter(name: str) -> None:
+    """Refuse a name that does not lead to a LoRA adapter."""
     try:
         kind = PeftConfig.from_pretrained(name).peft_type
     except (OSError, ValueError, TypeError) as error:
@@ -70,15 +73,13 @@ def check_adapter(name: str) -> None:
 def load_adapter(
     model: PreTrainedModel, name: str, *, is_trainable: bool = False, has_new_tokens: bool = False
 ) -> PeftModel:
-    """Each of its weights must find its place, and each place its weight."""
+    """Load an adapter onto the model. Refuse it if any of its weights has no place, or any place has no weight."""
     try:
         adapter = _with_every_token(model, read_adapter(model, name), name, has_new_tokens)
         with tempfile.TemporaryDirectory() as fitted:
             if not adapter.is_as_stored:  # PEFT loads only from files
                 adapter.settings.save_pretrained(fitted)
-                save_file(
-                    {key: one.clone() for key, one in adapter.weights.items()}, Path(fitted, SAFETENSORS_WEIGHTS_NAME)
-                )
+                _save_weights(adapter.weights, Path(fitted, SAFETENSORS_WEIGHTS_NAME))
             source = name if adapter.is_as_stored else fitted
             return PeftModel.from_pretrained(model, source, is_trainable=is_trainable, strict_adapter_check="error")
     except (OSError, ValueError, RuntimeError, KeyError, SafetensorError) as error:
@@ -89,31 +90,51 @@ def load_adapter(
         ) from None
 
 
+def _save_weights(weights: dict[str, torch.Tensor], path: Path) -> None:
+    """Save copies, since safetensors refuses tensors that share memory."""
+    save_file({key: tensor.clone() for key, tensor in weights.items()}, path)
+
+
 def can_tie(model: PreTrainedModel) -> bool:
-    """Whether trained copies of the embeddings and the head can be one weight. PEFT would drop a bias."""
+    """Return whether trained copies of the embeddings and the head can be one weight. PEFT would drop a bias."""
     embedding, head = token_layers(model)
     return head.weight is embedding.weight and head.bias is None
 
 
 def _with_every_token(model: PreTrainedModel, adapter: Adapter, name: str, has_new_tokens: bool) -> Adapter:
-    """The rows of tokens that came after the adapter start as they are in the model."""
-    settings, stored, changes = adapter.settings, adapter.weights, {}
-    layers = {path: layer for path, layer in model.named_modules() if layer in set(token_layers(model))}
+    """Extend the adapter to the tokens that were added after it was made. Their rows start as they are in the model."""
+    embedding_and_head = set(token_layers(model))
+    layers = {path: layer for path, layer in model.named_modules() if layer in embedding_and_head}
+    extended = {}
     for path, layer in layers.items():
-        if has_new_tokens and any(key.startswith(f"{PREFIX}{path}.lora_") for key in stored):
+        if has_new_tokens and any(key.startswith(f"{PREFIX}{path}.lora_") for key in adapter.weights):
             raise UserError(f"{name} adapts {path}, which new tokens train in full. Set create_new_adapter: true.")
         for key, weight in layer.named_parameters(PREFIX + path):
-            rows = stored.get(key, torch.empty(0, *weight.shape[1:]))
-            if (key in stored or has_new_tokens) and len(rows) < len(weight) and rows.shape[1:] == weight.shape[1:]:
-                rest = weight.detach()[len(rows) :]
-                changes[key] = torch.cat([rows, torch.zeros(rest.shape) if rest.is_meta else rest.cpu()])
-    whole = list(settings.modules_to_save or ())
-    frozen = [path for path in layers if not any(f".{path}".endswith(f".{end}") for end in whole)]
-    if adds_layers := has_new_tokens and frozen and not (settings.ensure_weight_tying and len(frozen) == 1):
-        logger.info("There are new tokens, so the adapter now trains %s in full.", " and ".join(frozen))
-        settings.modules_to_save = whole + [path.rpartition(".")[2] for path in frozen]
-        settings.ensure_weight_tying = can_tie(model) and not any(f"{PREFIX}{path}.weight" in stored for path in layers)
-    return Adapter(settings, stored | changes, adapter.is_as_stored and not changes and not adds_layers)
+            if key not in adapter.weights and not has_new_tokens:
+                continue
+            stored_rows = adapter.weights.get(key, torch.empty(0, *weight.shape[1:]))
+            if len(stored_rows) < len(weight) and stored_rows.shape[1:] == weight.shape[1:]:
+                new_rows = weight.detach()[len(stored_rows) :]
+                new_rows = torch.zeros(new_rows.shape) if new_rows.is_meta else new_rows.cpu()
+                extended[key] = torch.cat([stored_rows, new_rows])
+    has_added_layers = has_new_tokens and _train_in_full(model, adapter, list(layers))
+    is_as_stored = adapter.is_as_stored and not extended and not has_added_layers
+    return Adapter(adapter.settings, adapter.weights | extended, is_as_stored)
+
+
+def _train_in_full(model: PreTrainedModel, adapter: Adapter, paths: list[str]) -> bool:
+    """Make the adapter train the embeddings and the head at `paths` in full. Return whether its settings changed."""
+    settings = adapter.settings
+    trained = list(settings.modules_to_save or ())
+    frozen = [path for path in paths if not any(f".{path}".endswith(f".{ending}") for ending in trained)]
+    is_trained_through_tie = settings.ensure_weight_tying and len(frozen) == 1
+    if not frozen or is_trained_through_tie:
+        return False
+    logger.info("There are new tokens, so the adapter now trains %s in full.", " and ".join(frozen))
+    settings.modules_to_save = trained + [path.rpartition(".")[2] for path in frozen]
+    has_stored_copy = any(f"{PREFIX}{path}.weight" in adapter.weights for path in paths)
+    settings.ensure_weight_tying = can_tie(model) and not has_stored_copy
+    return True
 
 
 def merge_adapters(model: PreTrainedModel, names: Sequence[str]) -> PreTrainedModel:
@@ -123,7 +144,7 @@ def merge_adapters(model: PreTrainedModel, names: Sequence[str]) -> PreTrainedMo
 
 
 def _merge_adapter(model: PreTrainedModel, name: str) -> PreTrainedModel:
-    """Tied embeddings stay tied, unless the adapter makes them differ from the head."""
+    """Merge one adapter. Tied embeddings stay tied, unless the adapter makes them differ from the head."""
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
     was_tied = head.weight is embedding.weight
@@ -131,7 +152,7 @@ def _merge_adapter(model: PreTrainedModel, name: str) -> PreTrainedModel:
         # An adapter on one of a tied pair must not be merged into the other.
         head.weight = type(head.weight)(head.weight.detach().clone())
     adapted = load_adapter(model, name)
-    _state_tie(model, is_tied=False)  # or PEFT would take that copy for a lost tie, and warn
+    _set_tie_in_config(model, is_tied=False)  # or PEFT would take that copy for a lost tie, and warn
     model = adapted.merge_and_unload()
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
@@ -139,10 +160,10 @@ def _merge_adapter(model: PreTrainedModel, name: str) -> PreTrainedModel:
         head.weight = embedding.weight
     elif was_tied:
         logger.info("%s trains the embeddings and the head apart, so they are no longer tied.", name)
-    _state_tie(model, is_tied=head.weight is embedding.weight)
+    _set_tie_in_config(model, is_tied=head.weight is embedding.weight)
     return model
 
 
-def _state_tie(model: PreTrainedModel, *, is_tied: bool) -> None:
+def _set_tie_in_config(model: PreTrainedModel, *, is_tied: bool) -> None:
     for config in (model.config, model.config.get_text_config()):
         config.tie_word_embeddings = is_tied

@@ -54,13 +54,13 @@ def adapted_stacks(model: nn.Module) -> dict[str, list[ParamWrapper]]:
     stacks = {}
     for name, module in model.named_modules():
         if name.endswith(".experts"):
-            stacks[name] = [one for one in module.modules() if isinstance(one, ParamWrapper)][::-1]
+            stacks[name] = [inner for inner in module.modules() if isinstance(inner, ParamWrapper)][::-1]
     return stacks
 
 
 def has_every_stack(model: nn.Module) -> bool:
-    """Whether both stacks of every layer are adapted. vLLM takes an adapter on experts only then."""
-    adapted = {tuple(one.parameter_name for one in wrappers) for wrappers in adapted_stacks(model).values()}
+    """Return whether both stacks of every layer are adapted. vLLM takes an adapter on experts only then."""
+    adapted = {tuple(wrapper.parameter_name for wrapper in wrappers) for wrappers in adapted_stacks(model).values()}
     return adapted == {_STACKS}
 
 
@@ -72,9 +72,9 @@ def names_by_expert(model: PreTrainedModel) -> ExpertNames | None:
         return None  # PEFT would give all layers one rank
     for names in _NAMINGS:
         # PEFT can read the adapter back only if it translates these names for this family.
-        probe = LoraConfig(target_modules=[f"experts.{names.gate}", f"experts.{names.up}"])
-        convert_peft_config_for_transformers(probe, model, None)
-        if probe.target_parameters:
+        trial = LoraConfig(target_modules=[f"experts.{names.gate}", f"experts.{names.up}"])
+        convert_peft_config_for_transformers(trial, model, None)
+        if trial.target_parameters:
             return names
     return None
 
@@ -116,6 +116,7 @@ def stack_settings(settings: LoraConfig, weights: State) -> None:
 
 
 def _split_layer(weights: State, module: str, num_experts: int, names: ExpertNames) -> None:
+    """Replace one layer's stacked matrices in `weights` by a pair for each projection of each expert."""
     experts = f"{module.removesuffix('.mlp.experts')}.{names.holder}.experts"
     for stack, projections in ((f"{module}.base_layer", (names.gate, names.up)), (module, (names.down,))):
         first = weights.pop(f"{stack}.lora_A.weight").unflatten(0, (num_experts, -1))  # [E, rank, in]
@@ -127,13 +128,15 @@ def _split_layer(weights: State, module: str, num_experts: int, names: ExpertNam
 
 
 def _stack_layer(weights: State, layer: str, names: ExpertNames) -> bool:
-    """Stack one layer's matrices in place. Returns False if another tool wrote them, as gate and up then differ."""
+    """Stack one layer's matrices in place. Return False if another tool wrote them, as gate and up then differ."""
 
     def take(projection: str, matrix: str) -> list[Tensor]:
         matrices: list[Tensor] = []
-        while (key := f"{layer}.{names.holder}.experts.{len(matrices)}.{projection}.{matrix}.weight") in weights:
+        while True:
+            key = f"{layer}.{names.holder}.experts.{len(matrices)}.{projection}.{matrix}.weight"
+            if key not in weights:
+                return matrices
             matrices.append(weights.pop(key))
-        return matrices
 
     gate_a, up_a, down_a = (take(projection, "lora_A") for projection in (names.gate, names.up, names.down))
     gate_b, up_b, down_b = (take(projection, "lora_B") for projection in (names.gate, names.up, names.down))

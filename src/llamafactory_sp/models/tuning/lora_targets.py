@@ -1,6 +1,6 @@
 """What `lora_target` names in a model.
 
-The routed experts of a layer are no modules. They are a few stacks, each a tensor with one matrix for every expert.
+The routed experts of a layer are not modules. They are a few stacks, each a tensor with one matrix for every expert.
 """
 
 from collections.abc import Iterable, Sequence
@@ -47,14 +47,14 @@ def choose_targets(model: PreTrainedModel, lora: LoraOptions, vision: VisionOpti
     """Find what `lora_target` names outside the frozen parts of the model."""
     barred = decoder_of(model.config).barred_from_lora
     for name in lora.lora_target:
-        if _last_step(name) in barred:
+        if _last_component(name) in barred:
             raise UserError(f"PEFT puts no adapter on {name} in {model.config.model_type}. Remove it from lora_target.")
     parts = Parts(model)
     layers: dict[str, nn.Module] = {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D | nn.Embedding)
-        and _last_step(name) not in barred
+        and _last_component(name) not in barred
         and not parts.of(name).is_frozen(vision)
     }
     stacks = [name for name in expert_stacks(model) if not parts.of(name).is_frozen(vision)]
@@ -71,6 +71,7 @@ def choose_targets(model: PreTrainedModel, lora: LoraOptions, vision: VisionOpti
 
 
 def _all_targets(model: PreTrainedModel, candidates: Targets, trained_in_full: Sequence[str]) -> Targets:
+    """Return the candidates that `all` means. It leaves out embeddings, the head and whatever trains in full."""
     head = model.get_output_embeddings()
     layers = {
         name: layer
@@ -82,10 +83,10 @@ def _all_targets(model: PreTrainedModel, candidates: Targets, trained_in_full: S
 
 
 def _named_targets(candidates: Targets, wanted: Sequence[str]) -> Targets:
-    """A name means a stack only if no linear layer has it."""
+    """Return the candidates that `wanted` names. A name means a stack only if no linear layer has it."""
     absent = {end for end in wanted if not _ending_in(candidates.layers, end)}
     spelling_of: dict[str, tuple[str, ...]] = {}
-    for stack in sorted(set(map(_last_step, candidates.stacks))):
+    for stack in sorted(set(map(_last_component, candidates.stacks))):
         for spelling in ((stack,), (f"experts.{stack}",), *_FORMER_LAYERS.get(stack, ())):
             if absent.issuperset(spelling):
                 spelling_of[stack] = spelling
@@ -97,7 +98,7 @@ def _named_targets(candidates: Targets, wanted: Sequence[str]) -> Targets:
     names = modules_named(candidates.layers, [end for end in wanted if end not in of_stacks], "lora_target")
     return Targets(
         layers={name: candidates.layers[name] for name in names},
-        stacks=[name for name in candidates.stacks if _last_step(name) in spelling_of],
+        stacks=[name for name in candidates.stacks if _last_component(name) in spelling_of],
         has_double_rank=len(spelling_of.get(_GATE_UP, ())) == 2,
     )
 
@@ -111,17 +112,18 @@ def _check_projector(model: PreTrainedModel, targets: Targets, lora: LoraOptions
     if modules and not any(name in targets.layers or _lies_in(name, lora.additional_target) for name in modules):
         raise UserError(
             f"The projector of {model.config.model_type} has no linear layer that could take an adapter. "
-            f"Set additional_target: {_last_step(modules[0])} to train it in full, or leave it frozen."
+            f"Set additional_target: {_last_component(modules[0])} to train it in full, or leave it frozen."
         )
 
 
 def _check_expert_settings(targets: Targets, lora: LoraOptions) -> None:
+    """Refuse the LoRA options that PEFT cannot apply to stacks of experts."""
     refused = [name for name in ("lora_dropout", "use_dora") if getattr(lora, name)]
     if not refused:
         return
     remedy = f"Remove {' and '.join(refused)}"
     # PEFT would take the names of an MLP's projections for those of the experts too.
-    others = set(map(_last_step, targets.layers)) - {"gate_proj", "up_proj", "down_proj"}
+    others = set(map(_last_component, targets.layers)) - {"gate_proj", "up_proj", "down_proj"}
     if others:
         remedy += f", or leave the experts out with lora_target: {','.join(sorted(others))}"
     raise UserError(
@@ -137,7 +139,9 @@ def modules_named(names: Iterable[str], wanted: Sequence[str], option: str) -> l
     for end in wanted:
         matches = _ending_in(names, end)
         if not matches:
-            choices = sorted({step for step in map(_last_step, names) if step and not step.isdigit()})
+            choices = sorted(
+                {component for component in map(_last_component, names) if component and not component.isdigit()}
+            )
             raise UserError(f"{option}={end} names no module.{nearest_hint(end, choices)} Use {', '.join(choices)}.")
         found += matches
     return found
@@ -151,5 +155,5 @@ def _lies_in(name: str, modules: Sequence[str]) -> bool:
     return any(f".{module}." in f".{name}." for module in modules)
 
 
-def _last_step(name: str) -> str:
+def _last_component(name: str) -> str:
     return name.rpartition(".")[2]

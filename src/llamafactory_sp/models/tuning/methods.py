@@ -1,7 +1,7 @@
 """Choosing the weights that are trained: all of them, a few layers, or a LoRA adapter."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from peft import LoraConfig, get_peft_model
 from torch import nn
@@ -18,28 +18,33 @@ from llamafactory_sp.models.tuning.lora_targets import choose_targets, expert_st
 
 logger = logging.getLogger(__name__)
 
-_NEW_ADAPTER_ONLY = ("lora_", "use_", "additional_target")  # how those options start
+_NEW_ADAPTER_ONLY = ("lora_", "use_", "additional_target")
+"""Options whose names start like this have no effect on an adapter that is continued."""
 
 
 def choose_layers(model: PreTrainedModel, freeze: FreezeOptions | None, vision: VisionOptions) -> PreTrainedModel:
-    """Without `freeze`, the whole language model is trained."""
+    """Freeze the weights that do not train. Without `freeze`, the whole language model trains."""
     if freeze:
         _freeze(model, freeze)
     parts = Parts(model)
     for name, parameter in model.named_parameters():
         part = parts.of(name)
-        if (is_frozen := part.is_frozen(vision)) or part != Part.LANGUAGE:
-            parameter.requires_grad_(not is_frozen)
+        if part.is_frozen(vision):
+            parameter.requires_grad_(False)
+        elif part != Part.LANGUAGE:  # inside the language model, `freeze` has decided
+            parameter.requires_grad_(True)
     return model
 
 
 def add_adapter(
     model: PreTrainedModel, lora: LoraOptions, vision: VisionOptions, *, has_new_tokens: bool, may_tie: bool = True
 ) -> Model:
+    """Merge the adapters that are to be merged, then continue the last one or add a new one."""
     model = merge_adapters(model, lora.adapters_to_merge)
     if lora.continued_adapter:
-        if idle := [name for name in lora.changed() if name.startswith(_NEW_ADAPTER_ONLY)]:
-            logger.warning("The adapter keeps the settings that it was made with, whatever %s say.", ", ".join(idle))
+        ignored = [name for name in lora.changed() if name.startswith(_NEW_ADAPTER_ONLY)]
+        if ignored:
+            logger.warning("The adapter keeps the settings that it was made with, whatever %s say.", ", ".join(ignored))
         return load_adapter(model, lora.continued_adapter, is_trainable=True, has_new_tokens=has_new_tokens)
 
     in_full, is_tied = _trained_in_full(model, lora.additional_target, has_new_tokens, may_tie and can_tie(model))
@@ -65,10 +70,10 @@ def add_adapter(
     try:
         adapted = get_peft_model(model, settings, autocast_adapter_dtype=False)
     except ValueError as error:
-        of_experts = " It adapts the routed experts: set lora_target to other layers to leave them out."
-        raise UserError(
-            f"PEFT cannot make this adapter: {error}{of_experts * bool(settings.target_parameters)}"
-        ) from None
+        message = f"PEFT cannot make this adapter: {error}"
+        if settings.target_parameters:
+            message += " It adapts the routed experts: set lora_target to other layers to leave them out."
+        raise UserError(message) from None
     # PEFT may have added them by itself, for the names of an MLP's projections.
     if every_stack and not adapted.active_peft_config.target_parameters and lora.lora_target != ("all",):
         logger.info("The routed experts are not adapted. For that, name %s under lora_target.", ",".join(every_stack))
@@ -78,48 +83,59 @@ def add_adapter(
 def _trained_in_full(
     model: PreTrainedModel, wanted: Sequence[str], has_new_tokens: bool, may_tie: bool
 ) -> tuple[list[str], bool]:
-    """The modules' names, and whether the embeddings and the head among them stay one weight."""
+    """Return the names of the modules that train in full, and whether the embeddings and the head stay one weight."""
     names = {module: name for name, module in model.named_modules()}
     chosen = modules_named(names.values(), wanted, "additional_target")
-    pair = [names[layer] for layer in token_layers(model)]
-    is_tied = may_tie and (has_new_tokens or pair[0] in chosen)
-    added = [name.rpartition(".")[2] for name in pair if (has_new_tokens or is_tied) and name not in chosen]
+    embedding_name, head_name = (names[layer] for layer in token_layers(model))
+    is_tied = may_tie and (has_new_tokens or embedding_name in chosen)
+    added = []
+    if has_new_tokens or is_tied:
+        added = [name.rpartition(".")[2] for name in (embedding_name, head_name) if name not in chosen]
     if has_new_tokens and added:
         logger.info("There are new tokens, so the adapter trains %s in full.", " and ".join(added))
     return [*wanted, *added], is_tied
 
 
 def _shortest_names(model: PreTrainedModel, targets: set[str]) -> list[str]:
-    """Return names such as q_proj, as serving tools expect, unless that would catch other modules too."""
-    others = {name.rpartition(".")[2] for name, _ in model.named_modules() if name not in targets}
-    return sorted({name if (short := name.rpartition(".")[2]) in others else short for name in targets})
+    """Return names such as q_proj, as serving tools expect, unless that would match other modules too."""
+    short_names = {name: name.rpartition(".")[2] for name, _ in model.named_modules()}
+    return _short_where_unambiguous(short_names, targets)
 
 
 def _shortest_stack_names(model: PreTrainedModel, stacks: list[str]) -> list[str]:
-    """Return names such as experts.down_proj, unless that would catch other stacks too."""
+    """Return names such as experts.down_proj, unless that would match other stacks too."""
     short_names = {name: ".".join(name.split(".")[-2:]) for name in expert_stacks(model)}
-    others = {short for name, short in short_names.items() if name not in stacks}
-    return sorted({name if short_names[name] in others else short_names[name] for name in stacks})
+    return _short_where_unambiguous(short_names, set(stacks))
+
+
+def _short_where_unambiguous(short_names: dict[str, str], targets: set[str]) -> list[str]:
+    ambiguous = {short for name, short in short_names.items() if name not in targets}
+    return sorted({name if short_names[name] in ambiguous else short_names[name] for name in targets})
 
 
 def _freeze(model: PreTrainedModel, options: FreezeOptions) -> None:
-    layers, count = decoder_layers(model), options.freeze_trainable_layers
+    """Freeze all but the chosen layers. A positive count chooses the last ones, and a negative count the first."""
+    layers = decoder_layers(model)
+    count = options.freeze_trainable_layers
     if abs(count) > len(layers):
         raise UserError(f"freeze_trainable_layers={count} is more than the model's {len(layers)} layers.")
-    chosen = layers[-count:] if count > 0 else layers[:-count]
+    chosen = layers[-count:] if count > 0 else layers[: abs(count)]
     model.requires_grad_(False)
-    for module in (*_parts(chosen, options.freeze_trainable_modules), *_extras(model, options.freeze_extra_modules)):
+    inside = _modules_in_layers(chosen, options.freeze_trainable_modules)
+    outside = _modules_outside_layers(model, options.freeze_extra_modules)
+    for module in (*inside, *outside):
         module.requires_grad_(True)
 
 
-def _parts(layers: nn.ModuleList, wanted: Sequence[str]) -> Iterable[nn.Module]:
+def _modules_in_layers(layers: nn.ModuleList, wanted: Sequence[str]) -> Iterable[nn.Module]:
     if "all" in wanted or not layers:
         return layers
     modules = dict(layers.named_modules())
     return [modules[name] for name in modules_named(modules, wanted, "freeze_trainable_modules")]
 
 
-def _extras(model: PreTrainedModel, wanted: Sequence[str]) -> Iterator[nn.Module]:
-    modules, in_layers = dict(model.named_modules()), set(decoder_layers(model).modules())
+def _modules_outside_layers(model: PreTrainedModel, wanted: Sequence[str]) -> list[nn.Module]:
+    modules = dict(model.named_modules())
+    in_layers = set(decoder_layers(model).modules())
     outside = [name for name, module in modules.items() if module not in in_layers]
-    return (modules[name] for name in modules_named(outside, wanted, "freeze_extra_modules"))
+    return [modules[name] for name in modules_named(outside, wanted, "freeze_extra_modules")]

@@ -15,7 +15,8 @@ from llamafactory_sp.models.anatomy import decoder_layers, is_plain_head, token_
 from llamafactory_sp.models.checks.support import is_quantised
 from llamafactory_sp.models.loading.dequantising import forget_quantisation, stored_quantisation
 from llamafactory_sp.models.loading.description import ModelDescription
-from llamafactory_sp.models.loading.pretrained import grow_vocabulary, model_class
+from llamafactory_sp.models.loading.pretrained import model_class
+from llamafactory_sp.models.loading.tokenizer import grow_vocabulary
 from llamafactory_sp.models.tuning.methods import add_adapter, choose_layers
 from llamafactory_sp.training.estimate.layer_sizes import describe_layer
 from llamafactory_sp.training.estimate.layers import Layer

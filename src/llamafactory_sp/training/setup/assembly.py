@@ -16,13 +16,8 @@ from llamafactory_sp.models.fused.choice import Fused
 from llamafactory_sp.models.fused.liger import apply_liger
 from llamafactory_sp.models.fused.projection import reads_weights_of_parts
 from llamafactory_sp.models.loading.description import ModelDescription
-from llamafactory_sp.models.loading.pretrained import (
-    add_stop_tokens,
-    grow_vocabulary,
-    has_foreign_code,
-    load_weights,
-    quantisation,
-)
+from llamafactory_sp.models.loading.pretrained import has_foreign_code, load_weights, quantisation
+from llamafactory_sp.models.loading.tokenizer import add_stop_tokens, grow_vocabulary
 from llamafactory_sp.models.memory.tiled_mlp import mlps_of
 from llamafactory_sp.models.saving.trial_save import try_saving
 from llamafactory_sp.models.saving.writer import ModelWriter

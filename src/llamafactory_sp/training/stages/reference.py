@@ -29,7 +29,8 @@ from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import Model, adapter_off
 from llamafactory_sp.models.checks.support import check_model, is_quantised
 from llamafactory_sp.models.loading.description import ModelDescription
-from llamafactory_sp.models.loading.pretrained import grow_vocabulary, load_config, load_tokenizer
+from llamafactory_sp.models.loading.pretrained import load_config
+from llamafactory_sp.models.loading.tokenizer import grow_vocabulary, load_tokenizer
 from llamafactory_sp.models.tuning.adapters import merge_adapters
 from llamafactory_sp.training.engines.ddp import Ddp
 from llamafactory_sp.training.engines.engine import Engine

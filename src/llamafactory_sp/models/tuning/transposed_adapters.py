@@ -28,14 +28,14 @@ class _Stack(NamedTuple):
     is_transposed: bool
 
 
-def turn_back(model: nn.Module, settings: LoraConfig, weights: State, prefix: str) -> State:
+def undo_transposition(model: nn.Module, settings: LoraConfig, weights: State, prefix: str) -> State:
     """Return the matrices that must be replaced for the adapter to make the update that it was trained to make."""
     stacks = [
         stack
         for stack in _adapted_stacks(model, settings, prefix)
         if stack.first_key in weights and stack.second_key in weights
     ]
-    if not stacks or not _is_turned(stacks, settings, weights):
+    if not stacks or not _is_stored_transposed(stacks, settings, weights):
         return {}
     replaced = {}
     for stack in stacks:
@@ -46,8 +46,11 @@ def turn_back(model: nn.Module, settings: LoraConfig, weights: State, prefix: st
     return replaced
 
 
-def _is_turned(stacks: list[_Stack], settings: LoraConfig, weights: State) -> bool:
-    """Go by the shapes, unless all are square. PEFT keeps an adapter's old version when it saves it again."""
+def _is_stored_transposed(stacks: list[_Stack], settings: LoraConfig, weights: State) -> bool:
+    """Tell by the shapes, or by PEFT's version if all stacks are square.
+
+    The shapes come first because PEFT keeps an adapter's old version when it saves it again.
+    """
     for stack in stacks:
         if stack.inputs != stack.outputs:
             stored_inputs = weights[stack.first_key].shape[1]
