@@ -47,7 +47,6 @@ def test_a_size_that_does_not_divide_the_ranks_is_reported_once(job, capfd):
     )
 
 
-@pytest.mark.sweep
 def test_the_deepspeed_launcher(job):
     run_command(
         "deepspeed", "--num_gpus", 2, *loopback(), TRAIN_SCRIPT, job.config, "--deepspeed", "--deepspeed_config", ZERO2
@@ -55,7 +54,6 @@ def test_the_deepspeed_launcher(job):
     job.check()
 
 
-@pytest.mark.sweep
 def test_accelerate_launch(job):
     ranks = "--multi_gpu", "--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()
     run_command("accelerate", "launch", *ranks, TRAIN_SCRIPT, job.config)
@@ -81,7 +79,6 @@ def test_a_group_across_two_machines_without_a_shared_folder(job, tmp_path, laun
     assert len({(tmp_path / f"machine-{node}/out/model.safetensors").read_bytes() for node in range(2)}) == 1
 
 
-@pytest.mark.sweep
 def test_our_launcher_saves_on_sigterm_and_then_finishes_cleanly(job, tmp_path):
     command = "llamafactory-sp", "train", job.config, "learning_rate=0.01", "--log_dir", tmp_path / "logs", "tf32=true"
     with started(*command, "max_steps=100000", "dataloader_num_workers=1") as process:

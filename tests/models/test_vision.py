@@ -310,7 +310,6 @@ def test_inspect_and_verify(tiny_model, tmp_path, capfd, model_type, settings):
     assert re.search(r"Samples of \d+, \d+ tokens(?s:.*)Verdict: MATCH", capfd.readouterr().out)
 
 
-@pytest.mark.sweep
 def test_the_command_of_a_360_llama_factory_user_with_fewer_packs_than_groups(tiny_model, tmp_path):
     paths = save_images(tmp_path, *SIZES)
     rows = [chat("<image>" * count + "xxx", "xxx") | {"images": paths[:count]} for count in (1, 5)]

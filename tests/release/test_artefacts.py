@@ -35,10 +35,10 @@ REFERENCE = "reference_log_probs.safetensors"
 @pytest.mark.parametrize(
     ("run", "changes"),
     [
-        *((run, {}) for run in ("full", "lora", "dpo", "streamed", "zero2", "fsdp2")),
+        *((run, {}) for run in ("full", "lora", "dpo", "streamed", "zero2", "zero3", "fsdp2")),
         *((run, {}) for run in ("lora_resized", "lora_moe", "dpo_continued")),
         *(swept(run, {}) for run in ("best", "dpo_continued_streamed", "two_streamed")),
-        *(swept(run, {}) for run in ("zero1_bf16", "zero3", "zero3_lora", "fsdp2_lora", "fsdp2_sharded")),
+        *(swept(run, {}) for run in ("zero1_bf16", "zero3_lora", "fsdp2_lora", "fsdp2_sharded")),
         *(swept(run, {"sequence_parallel_size": 1}) for run in ("zero1_bf16", "zero2", "zero3")),
         *(swept(run, {"sequence_parallel_size": 1}) for run in ("fsdp2", "fsdp2_sharded")),
     ],

@@ -3,7 +3,7 @@
 import pytest
 
 from llamafactory_sp.families import TEXT_FAMILIES, VISION_FAMILIES
-from tests.support.sweep import swept
+from tests.support.sweep import swept, swept_if_akin
 from tests.support.traced import image_rows, save_model, text_rows
 from tests.support.traced.checks import assert_fit_for_a_gpu, assert_peak_is_planned, trace_two_steps
 
@@ -17,7 +17,7 @@ SELF_CHECKED = ("gemma4_text", "gpt_oss", "qwen3_next", "nemotron_h")
 
 
 @EACH_METHOD
-@pytest.mark.parametrize("family", TEXT_FAMILIES)
+@pytest.mark.parametrize("family", swept_if_akin(TEXT_FAMILIES))
 def test_a_text_family(tmp_path, family, method):
     settings, ranks = METHODS[method]
     options = settings | {"model_name_or_path": save_model(tmp_path, family)}
@@ -38,7 +38,7 @@ def test_a_text_family(tmp_path, family, method):
 
 
 @EACH_METHOD
-@pytest.mark.parametrize("family", VISION_FAMILIES)
+@pytest.mark.parametrize("family", swept_if_akin(VISION_FAMILIES))
 def test_a_vision_family(tmp_path, family, method):
     settings, ranks = METHODS[method]
     options = settings | {"model_name_or_path": save_model(tmp_path, family), "template": None}
