@@ -287,10 +287,23 @@ def test_notes_in_an_entry_are_ignored(prepare, caplog):
     assert "id is ignored" in caplog.text
 
 
-def test_quotes_in_a_plain_tsv_are_text(prepare, caplog):
-    content = 'instruction\toutput\n"Ho"\t1\n"Hi" means?\t2\n"Open\t3\n'
-    assert prepare(content, "a.tsv", template="empty").texts() == ['"Ho"1', '"Hi" means?2', '"Open3']
-    assert "a.tsv:3 does not quote as CSV does" in caplog.text
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('instruction\toutput\nSay "hi"\t5"\n', 'Say "hi"5"'),  # joined with tabs
+        ('instruction\toutput\n"""Hi"" means?"\t"a,\nb"\n', '"Hi" means?a,\nb'),  # pandas
+        ('instruction\toutput\r\n"Well, then"\t1\r\n', "Well, then1"),  # Excel
+        ('"instruction"\t"output"\n"Ho"\t"1"\n', "Ho1"),  # R
+    ],
+)
+def test_a_tsv_is_read_as_its_writer_meant_it(prepare, content, expected):
+    assert prepare(content, "a.tsv", template="empty").texts() == [expected]
+
+
+@pytest.mark.parametrize("rows", ['"Hi" means?\t2\n', '"Open\t3\n', '"Ho"\t1\n', '"Open\t3\nIt is 5"\t4\n'])
+def test_a_tsv_whose_quotes_may_be_text_is_refused(prepare, rows):
+    with pytest.raises(UserError, match=r"a.tsv:3: .*double quote.* Put the cell in double quotes"):
+        prepare("instruction\toutput\na\tb\n" + rows, "a.tsv", skip_invalid_samples=True)
 
 
 @pytest.mark.parametrize("size", [1, 7, 20])
