@@ -1,22 +1,23 @@
 """Folders that we write: whole or not at all, and on disks that the machines may or may not share."""
 
-import fcntl
 import shutil
 import socket
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+from filelock import FileLock
 
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 
-_LOCK = "writer"
+_LOCK = "lock"
+_WRITER = "writer"
+"""This file names the machine whose process holds the lock."""
 _IDLE_SECONDS = 3600
-_own_drafts: set[str] = set()
-"""A process cannot test its own locks, and would release them by trying."""
 
 
 @contextmanager
@@ -49,37 +50,44 @@ def draft_folder(target: Path, remedy: str) -> Iterator[Path]:
 
 
 def remove_abandoned(parent: Path) -> None:
-    """Deletes the hidden folders that killed runs left there."""
+    """Delete the hidden folders that killed runs have left in `parent`."""
     for hidden in parent.glob(".*.unfinished-????????"):
         with suppress(OSError):  # its writer holds the lock, or it belongs to another user
-            if hidden.name not in _own_drafts and _is_abandoned(hidden):
+            if _is_abandoned(hidden):
                 shutil.rmtree(hidden)
 
 
 @contextmanager
 def _claimed(hidden: Path) -> Iterator[None]:
-    _own_drafts.add(hidden.name)
-    with (hidden / _LOCK).open("w") as lock:
+    """Hold the folder's lock, which the system drops if this process is killed."""
+    with ExitStack() as stack:
         with suppress(OSError):  # some cluster file systems have no locks
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock's, not kept alive by orphaned workers
-            print(socket.gethostname(), end="", file=lock, flush=True)
+            stack.enter_context(_lock_of(hidden))
+            (hidden / _WRITER).write_text(socket.gethostname())
         yield
 
 
+def _lock_of(hidden: Path) -> FileLock:
+    return FileLock(hidden / _LOCK, blocking=False, fallback_to_soft=False)  # a soft lock could outlive a kill
+
+
 def _is_abandoned(hidden: Path) -> bool:
+    """Return whether the folder's writer has gone. If it still holds the lock, this raises an OSError."""
     if (hidden / _LOCK).exists():
-        with (hidden / _LOCK).open("r+") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if lock.read() == socket.gethostname():
+        writer = hidden / _WRITER
+        with _lock_of(hidden):
+            if writer.exists() and writer.read_text() == socket.gethostname():
                 return True
     elif not (hidden / "new").is_dir():
         return False
-    # Another machine's lock may not show here, and earlier releases took none.
-    return all(time.time() - path.stat().st_mtime > _IDLE_SECONDS for path in hidden.rglob("*"))
+    # Another machine's lock may not show here, so its folder must have been idle for long.
+    contents = (path for path in hidden.rglob("*") if path.name != _LOCK)
+    return all(time.time() - path.stat().st_mtime > _IDLE_SECONDS for path in contents)
 
 
 @contextmanager
 def writing_to(folder: Path, option: str) -> Iterator[None]:
+    """Create the folder, and report a failure to write there under the name of its option."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield
@@ -88,17 +96,20 @@ def writing_to(folder: Path, option: str) -> Iterator[None]:
 
 
 def is_folder_shared(folder: Path, world: World) -> bool:
-    """Whether all machines see the same folder. Each leaves a file there, and looks for those of the others."""
-    if sum(world.gather(world.local_rank == 0)) == 1:
+    """Return whether all machines see the same folder. Each leaves a file there, and looks for those of the others."""
+    leads_machine = world.local_rank == 0
+    num_machines = world.gather(leads_machine).count(True)
+    if num_machines == 1:
         return True
-    names = world.gather(f".probe-{uuid.uuid4().hex}" if world.local_rank == 0 else None)
-    mine = names[world.rank]
+    own_probe = f".probe-{uuid.uuid4().hex}" if leads_machine else None
+    probes = [name for name in world.gather(own_probe) if name]
     with world.together(), writing_to(folder, "output_dir"):
-        if mine:
-            (folder / mine).touch()
-    seen = set(world.gather(sum((folder / name).exists() for name in names if name)))
-    if mine:
-        (folder / mine).unlink()
-    if seen not in ({1}, {sum(map(bool, names))}):
+        if own_probe:
+            (folder / own_probe).touch()
+    visible_probes = [name for name in probes if (folder / name).exists()]
+    visible_counts = set(world.gather(len(visible_probes)))
+    if own_probe:
+        (folder / own_probe).unlink()
+    if visible_counts not in ({1}, {num_machines}):
         raise UserError(f"Only some machines share output_dir {folder}. Choose one that all of them share, or none.")
-    return seen != {1}
+    return visible_counts == {num_machines}

@@ -1,6 +1,7 @@
 """Keeping a folder for as long as any job reads it.
 
 On NFS, deleting a file fails the processes of other machines that have mapped it. So readers hold a shared lock.
+It is `flock`'s, because filelock's shared locks need SQLite or a heartbeat thread, and a folder that readers can write.
 """
 
 import fcntl
