@@ -1,7 +1,6 @@
 """What a row means, whatever its layout."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 MARKS = {"image": "\udbfc", "video": "\udbfd"}
@@ -30,7 +29,7 @@ class Message(NamedTuple):
     role: Literal["system", "user", "tool", "assistant"]
     text: str
     thought: str = ""
-    """One that came in a field of its own. An inline one stays in the text."""
+    """A thought that came in a field of its own. An inline one stays in the text."""
     calls: tuple[ToolCall, ...] = ()
     separator: str | None = ""
     """What stands between the text and the calls. None if the calls were bare JSON after a thought."""
@@ -42,6 +41,8 @@ class Message(NamedTuple):
 
 
 class Exchange(NamedTuple):
+    """An answer, and the messages that it answers."""
+
     prompts: list[Message]
     """Whatever came since the last answer, which may be nothing."""
     answer: Message
@@ -60,14 +61,14 @@ class Markup(NamedTuple):
 
 class Conversation(NamedTuple):
     messages: list[Message]
-    """The last is an answer."""
+    """The last message is always an answer."""
     system: str = ""
     tools: list[dict[str, Any]] | None = None
     """Schemas in the form {"type": "function", "function": ...}."""
     written_tools: str = ""
     """The same as JSON, in the form in which the row has them."""
     markups: Sequence[Markup] = ()
-    """One for each of the MARKS in its texts."""
+    """The markup for each of the MARKS in its texts, in order."""
     thinks: bool = False
     """Whether it has a thought, or the other side of its pair has."""
     template_kwargs: Mapping[str, Any] | None = None
@@ -80,7 +81,9 @@ class Conversation(NamedTuple):
 
     def with_texts(self, change: Callable[[str], str]) -> "Conversation":
         system = change(self.system)
-        messages = [one._replace(thought=change(one.thought), text=change(one.text)) for one in self.messages]
+        messages = [
+            message._replace(thought=change(message.thought), text=change(message.text)) for message in self.messages
+        ]
         return self._replace(system=system, messages=messages)
 
     def trained_from(self, first: int) -> "Conversation":
@@ -103,13 +106,13 @@ def exchanges(messages: Iterable[Message]) -> Iterator[Exchange]:
 
 
 def with_users_joined(messages: Iterable[Message], glue: str = "\n") -> list[Message]:
+    """Join each run of user messages into one."""
     joined: list[Message] = []
     for message in messages:
         if message.role == "user" and joined and joined[-1].role == "user":
             earlier = joined.pop()
-            message = Message(
-                "user", earlier.text + glue + message.text, is_trained=earlier.is_trained and message.is_trained
-            )
+            is_trained = earlier.is_trained and message.is_trained
+            message = Message("user", earlier.text + glue + message.text, is_trained=is_trained)
         joined.append(message)
     return joined
 
@@ -120,7 +123,14 @@ class Pair(NamedTuple):
 
     @classmethod
     def of(cls, chosen: Conversation, rejected: Conversation) -> "Pair":
-        """Their common start is the prompt, and the answers after it are trained."""
-        both = zip(chosen.messages[:-1], rejected.messages[:-1], strict=False)
-        shared, thinks = sum(1 for _ in takewhile(lambda two: two[0] == two[1], both)), chosen.thinks or rejected.thinks
-        return cls(*(side.trained_from(shared)._replace(thinks=thinks) for side in (chosen, rejected)))
+        """Pair two conversations. Their common start is the prompt, and the answers after it are trained."""
+        num_shared = 0
+        for of_chosen, of_rejected in zip(chosen.messages[:-1], rejected.messages[:-1], strict=False):
+            if of_chosen != of_rejected:
+                break
+            num_shared += 1
+        thinks = chosen.thinks or rejected.thinks
+        return cls(
+            chosen.trained_from(num_shared)._replace(thinks=thinks),
+            rejected.trained_from(num_shared)._replace(thinks=thinks),
+        )

@@ -7,10 +7,10 @@ VARIABLES = {"image": "IMAGE_PLACEHOLDER", "video": "VIDEO_PLACEHOLDER"}
 
 
 def media_tags() -> dict[str, str]:
-    """By kind. As in LLaMA-Factory, the environment may rename them."""
+    """Return the tag of each kind of media. As in LLaMA-Factory, the environment may rename them."""
     return {kind: os.environ.get(variable) or f"<{kind}>" for kind, variable in VARIABLES.items()}
 
 
 def tag_pattern() -> re.Pattern[str]:
-    """A match's `lastgroup` is its kind."""
+    """Return a pattern that matches any tag. A match's `lastgroup` is its kind."""
     return re.compile("|".join(f"(?P<{kind}>{re.escape(tag)})" for kind, tag in media_tags().items()))

@@ -12,24 +12,30 @@ ADVICE = (
 
 
 def one_for_each_answer(conversation: Conversation) -> list[Conversation]:
-    """Each ends with an answer that is trained, and trains only that."""
-    history, paths = conversation.trained_from(len(conversation.messages)).messages, []
-    media = _count_marks(conversation.system)
+    """Return a conversation for each trained answer, which ends with that answer and trains only it."""
+    history = conversation.trained_from(len(conversation.messages)).messages
+    num_media = _count_marks(conversation.system)
+    paths = []
     for place, message in enumerate(conversation.messages):
-        media += _count_marks(message.thought + message.text) if conversation.markups else 0
+        if conversation.markups:
+            num_media += _count_marks(message.thought + message.text)
         if message.role == "assistant" and message.is_trained:
-            paths.append(
-                conversation._replace(messages=[*history[:place], message], markups=conversation.markups[:media])
-            )
+            messages = [*history[:place], message]
+            paths.append(conversation._replace(messages=messages, markups=conversation.markups[:num_media]))
     return paths
 
 
 def sees_forgotten_thoughts(conversation: Conversation, forgets_at: Collection[str]) -> bool:
-    """Whether a trained answer follows a trained thought that a prompt in one of those roles makes the model forget."""
-    has_thought_before = is_forgotten = False
+    """Return whether a trained answer follows a trained thought that the model will not see at inference.
+
+    `forgets_at` names the roles whose messages take earlier thoughts out of the prompt.
+    """
+    has_thought_before = False
+    is_forgotten = False
     for message in conversation.messages:
         if message.role != "assistant":
-            is_forgotten |= has_thought_before and message.role in forgets_at
+            if has_thought_before and message.role in forgets_at:
+                is_forgotten = True
         elif message.is_trained:
             if is_forgotten:
                 return True

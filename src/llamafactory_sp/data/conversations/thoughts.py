@@ -60,7 +60,9 @@ def has_thought(text: str) -> bool:
 def split_thought(text: str, markers: tuple[str, str] = THINK) -> tuple[str, str]:
     """Return the thought that a text starts with, if any, and the answer."""
     inline = inline_thought(text, markers)
-    return (inline.thought.strip("\n"), inline.answer.lstrip("\n")) if inline else ("", text)
+    if inline is None:
+        return "", text
+    return inline.thought.strip("\n"), inline.answer.lstrip("\n")
 
 
 def split_leading_thought(text: str) -> tuple[str, str]:
@@ -77,6 +79,7 @@ def split_leading_thought(text: str) -> tuple[str, str]:
 
 
 def without_thoughts(text: str, markers: tuple[str, str] = THINK) -> str:
+    """Return the text without any of the thoughts in those markers."""
     inline = inline_thought(text, markers)
     if inline and not (text.startswith(markers[0]) and markers[1] in text):  # it has other space round its tags
         text = inline.answer

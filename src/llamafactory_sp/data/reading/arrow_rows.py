@@ -21,6 +21,8 @@ _BYTES_AT_A_TIME = 4 * 2**20
 _PAYLOADS = ("arguments", "args", "input", "parameters", "input_schema")
 """The keys under which vendors keep the arguments of a call, or the schema of a tool."""
 
+Cleaner = Callable[[object], object]
+
 
 def read_parquet(path: Path) -> Iterator[Row]:
     return _read(path, _parquet_tables(path))
@@ -36,12 +38,13 @@ def count_parquet_rows(path: Path) -> int:
 
 
 def table_rows(table: pa.Table) -> Iterator[Row]:
+    """Yield the rows of a table. A large one is halved first, which bounds the memory of the Python objects."""
     size = table.nbytes
     if len(table) > 1 and (len(table) > _ROWS_AT_A_TIME or size > _BYTES_AT_A_TIME):
         yield from table_rows(table.slice(0, len(table) // 2))
         yield from table_rows(table.slice(len(table) // 2))
         return
-    # Through `datasets`, which decodes the columns that it stored as JSON.
+    # `datasets` stores some columns as JSON text, and only it can decode them.
     if b"Json" in (table.schema.metadata or {}).get(b"huggingface", b""):
         from datasets import Dataset
 
@@ -49,37 +52,70 @@ def table_rows(table: pa.Table) -> Iterator[Row]:
     else:
         values = table.to_pylist(maps_as_pydicts="strict")
     for value in without_absent_keys(values, table.schema):
-        yield too_long() if size > MAX_ROW_CHARACTERS and is_too_long(value) else Row(value, size=size // len(table))
+        if size > MAX_ROW_CHARACTERS and is_too_long(value):
+            yield too_long()
+        else:
+            yield Row(value, size=size // len(table))
 
 
 def without_absent_keys(rows: Iterable[dict[str, object]], schema: pa.Schema) -> Iterator[dict[str, object]]:
-    """Arrow gives each object the keys of all the others in its column, as nulls. A call must not learn those."""
-    cleaners = {field.name: cleaner for field in schema if (cleaner := _cleaner(field.type, is_payload=False))}
+    """Remove the nulls that Arrow gives each object for the keys of all the others. A call must not learn those."""
+    cleaners = {}
+    for field in schema:
+        cleaner = _cleaner(field.type, is_payload=False)
+        if cleaner:
+            cleaners[field.name] = cleaner
     for row in rows:
         yield row | {name: clean(row[name]) for name, clean in cleaners.items() if name in row}
 
 
-def _cleaner(kind: pa.DataType, *, is_payload: bool) -> Callable[[object], object] | None:
-    """None if values of that type hold no struct. Columns of JSON text hold none, so their nulls are kept."""
-    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
-        clean = _cleaner(kind.value_type, is_payload=is_payload)
-        return clean and (lambda value: list(map(clean, value)) if isinstance(value, list) else value)
-    if not isinstance(kind, pa.StructType):
+def _cleaner(data_type: pa.DataType, *, is_payload: bool) -> Cleaner | None:
+    """Return a function that removes the nulls from a value of that type, or None if it can hold no struct.
+
+    Columns of JSON text hold none, so their nulls are kept.
+    """
+    if isinstance(data_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        return _list_cleaner(data_type.value_type, is_payload=is_payload)
+    if isinstance(data_type, pa.StructType):
+        return _struct_cleaner(data_type, is_payload=is_payload)
+    return None
+
+
+def _list_cleaner(item_type: pa.DataType, *, is_payload: bool) -> Cleaner | None:
+    clean_item = _cleaner(item_type, is_payload=is_payload)
+    if clean_item is None:
         return None
-    inner = {field.name: _cleaner(field.type, is_payload=is_payload or field.name in _PAYLOADS) for field in kind}
-    kept = None if is_payload else "arguments"  # a call without any still has the key
+
+    def clean_list(value: object) -> object:
+        if not isinstance(value, list):
+            return value
+        return [clean_item(item) for item in value]
+
+    return clean_list
+
+
+def _struct_cleaner(struct: pa.StructType, *, is_payload: bool) -> Cleaner:
+    cleaners = {field.name: _cleaner(field.type, is_payload=is_payload or field.name in _PAYLOADS) for field in struct}
+    kept_key = None if is_payload else "arguments"  # a call without any still has the key
 
     def clean_struct(value: object) -> object:
         if not isinstance(value, dict):
             return value
-        present = ((key, cell) for key, cell in value.items() if cell is not None or key == kept)
-        return {key: nested(cell) if (nested := inner.get(key)) else cell for key, cell in present}
+        cleaned = {}
+        for key, cell in value.items():
+            if cell is not None or key == kept_key:
+                clean_cell = cleaners.get(key)
+                cleaned[key] = clean_cell(cell) if clean_cell else cell
+        return cleaned
 
     return clean_struct
 
 
 def with_media_undecoded(dataset: "Dataset") -> "Dataset":
-    """Its images and videos then come as paths or bytes. A user's own transform keeps the input that it expects."""
+    """Return the dataset with its images and videos as paths or bytes.
+
+    One with a user's own transform is left alone, as that expects them decoded.
+    """
     if dataset.format["type"] == "custom":
         return dataset
     dataset = copy.deepcopy(dataset)  # which shares the table
@@ -110,7 +146,8 @@ def _explaining_damage(path: Path) -> Iterator[None]:
 
 
 def _parquet_tables(path: Path) -> Iterator[pa.Table]:
-    batches, size = [], 0
+    batches = []
+    size = 0
     with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
         # A row at a time: the sizes that a file states count a repeated text once, and say nothing of single rows.
         for batch in file.iter_batches(1, use_threads=False):
@@ -118,7 +155,8 @@ def _parquet_tables(path: Path) -> Iterator[pa.Table]:
             size += batch.get_total_buffer_size()
             if size >= _BYTES_AT_A_TIME or len(batches) == _ROWS_AT_A_TIME:
                 yield pa.Table.from_batches(batches)
-                batches, size = [], 0
+                batches = []
+                size = 0
     if batches:
         yield pa.Table.from_batches(batches)
 

@@ -24,31 +24,35 @@ def as_function_turn(value: object) -> Message:
     if not isinstance(value, str):
         return Message("assistant", "", calls=_function_calls(value))
     opening, closing = next((tags for tags in _CALL_TAGS if tags[0] in value), _CALL_TAGS[0])
-    text, *tagged = value.split(opening)
-    separator: str | None
-    if tagged and not text.lstrip().startswith(("{", "[")):
-        bodies, tails = zip(*(part.partition(closing)[::2] for part in tagged), strict=True)
-        text += "".join(tail for tail in tails[:-1] if tail.strip()) + tails[-1]
-        separator = ""
-    else:
-        text, rest = split_leading_thought(value)
-        bodies = (rest,)
-        separator = None
+    text, *tagged_parts = value.split(opening)
+    is_bare_json = not tagged_parts or text.lstrip().startswith(("{", "["))
+    if is_bare_json:
+        thought, body = split_leading_thought(value)
+        return Message("assistant", thought, calls=_calls_in_text(body), separator=None)
+
     calls: list[ToolCall] = []
-    for body in bodies:
-        parsed = parse_json(body)
-        if not parsed.problem:
-            calls += _function_calls(parsed.value)
-        elif start := _CALL_OPENING.match(body):
-            # The template writes the brace that closes the call.
-            calls.append(ToolCall(start[1], body[start.end() :].rstrip().removesuffix("}"), is_broken=True))
-        else:
-            raise UnusableRow(f"a function call holds {parsed.problem}, and no name can be told")
-    return Message("assistant", text, calls=tuple(calls), separator=separator)
+    for number, part in enumerate(tagged_parts, 1):
+        body, _, tail = part.partition(closing)
+        calls += _calls_in_text(body)
+        if tail.strip() or number == len(tagged_parts):  # the space between two calls is the template's to write
+            text += tail
+    return Message("assistant", text, calls=tuple(calls), separator="")
+
+
+def _calls_in_text(body: str) -> tuple[ToolCall, ...]:
+    """Parse the JSON of one call or of a list of them. Invalid JSON gives a broken call, if its name can be told."""
+    parsed = parse_json(body)
+    if not parsed.problem:
+        return _function_calls(parsed.value)
+    start = _CALL_OPENING.match(body)
+    if not start:
+        raise UnusableRow(f"a function call holds {parsed.problem}, and no name can be told")
+    arguments = body[start.end() :].rstrip().removesuffix("}")  # the template writes the brace that closes the call
+    return (ToolCall(start[1], arguments, is_broken=True),)
 
 
 def _function_calls(value: object) -> tuple[ToolCall, ...]:
-    """Valid arguments that are given as text stay text here, as they do in LLaMA-Factory."""
+    """Read sharegpt's calls. Valid arguments that are given as text stay text, as in LLaMA-Factory."""
     calls = []
     for item in value if isinstance(value, list) else [value]:
         call = _call(item)
@@ -59,7 +63,9 @@ def _function_calls(value: object) -> tuple[ToolCall, ...]:
 
 
 def _call(item: object) -> ToolCall:
-    call = (item.get("function") or item) if isinstance(item, dict) else None
+    call = item
+    if isinstance(item, dict) and item.get("function"):
+        call = item["function"]
     if not isinstance(call, dict) or not isinstance(call.get("name"), str) or "arguments" not in call:
         raise UnusableRow("a function call is not an object with a name and arguments")
     return ToolCall(call["name"], checked_json(call["arguments"]))

@@ -26,9 +26,11 @@ _OTHER_SOURCES = ("ms_hub_url", "om_hub_url", "script_url", "cloud_file_name")
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetEntry:
+    """A dataset as an entry of dataset_info.json describes it. A bare path gets the defaults."""
+
     name: str
     path: Path | None = None
-    """Of a file or a folder, or else a glob."""
+    """The path of a file or a folder, or else a glob."""
     hf_hub_url: str | None = None
     subset: str | None = None
     split: str = "train"
@@ -45,11 +47,12 @@ class DatasetEntry:
 
 
 _NOT_WRITTEN = ("name", "path", "is_only_evaluated")
-_FIELDS: dict[str, object] = {one.name: one.type for one in fields(DatasetEntry) if one.name not in _NOT_WRITTEN}
+_FIELDS: dict[str, object] = {spec.name: spec.type for spec in fields(DatasetEntry) if spec.name not in _NOT_WRITTEN}
 _FIELDS |= {"file_name": str, "columns": dict, "tags": dict}
 
 
 def find_dataset(name: str, options: DataOptions) -> DatasetEntry:
+    """Return the entry of that name in dataset_info.json, or else an entry for the name as a path."""
     is_only_evaluated = name in options.eval_dataset and name not in options.dataset
     return replace(_find_entry(name, options), is_only_evaluated=is_only_evaluated)
 
@@ -64,7 +67,8 @@ def _find_entry(name: str, options: DataOptions) -> DatasetEntry:
             return _read_entry(name, catalog[name], options, where)
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
-    if path := _locate(name, Path()) or _locate(name, dataset_dir):
+    path = _locate(name, Path()) or _locate(name, dataset_dir)
+    if path:
         other = dataset_dir / name
         if other.exists() and other.resolve() != path.resolve() and not name.startswith("."):
             raise UserError(
@@ -81,26 +85,33 @@ def _find_entry(name: str, options: DataOptions) -> DatasetEntry:
 
 
 def matches(pattern: Path) -> list[Path]:
+    """Return the paths that a glob matches, sorted."""
     # Path.glob takes no absolute pattern, and would match hidden files.
     found = glob.iglob(str(pattern), recursive=True)  # noqa: PTH207
     return sorted(map(Path, filter(os.path.lexists, found)))  # `a/**` gives `a` even if there is none
 
 
 def _locate(written: str, folder: Path) -> Path | None:
-    """A name that exists is never read as a glob."""
-    if (path := folder / Path(written).expanduser()).exists():
-        return path
-    pattern = glob.escape(str(folder)) / Path(written).expanduser()
-    return pattern if glob.has_magic(written) and matches(pattern) else None
+    """Return the path or the glob under that folder, if it finds anything. A name that exists is never a glob."""
+    relative = Path(written).expanduser()
+    if (folder / relative).exists():
+        return folder / relative
+    pattern = glob.escape(str(folder)) / relative
+    if glob.has_magic(written) and matches(pattern):
+        return pattern
+    return None
 
 
 def _read_entry(name: str, written: object, options: DataOptions, where: str) -> DatasetEntry:
     if not isinstance(written, dict):
         raise UserError('it must be an object such as {"file_name": "chats.jsonl"}.')
-    written = _known(written, [*_FIELDS, *_OTHER_SOURCES, "file_sha1"], "field", where)
-    entry = {key: read_value(key, written[key], kind) for key, kind in _FIELDS.items() if written.get(key) is not None}
+    written = _only_known_keys(written, [*_FIELDS, *_OTHER_SOURCES, "file_sha1"], "field", where)
+    entry = {}
+    for key, field_type in _FIELDS.items():
+        if written.get(key) is not None:
+            entry[key] = read_value(key, written[key], field_type)
     for key, allowed in (("columns", COLUMNS + MEDIA_COLUMNS + SIGNAL_COLUMNS), ("tags", TAGS)):
-        names = _known(entry.get(key, {}), allowed, f"name under {key}", where)
+        names = _only_known_keys(entry.get(key, {}), allowed, f"name under {key}", where)
         entry[key] = {role: value and read_value(role, value, str) for role, value in names.items()}
     if entry["columns"].get("audios"):
         raise UserError("it has audios, which cannot be trained on. Choose a dataset without sound.")
@@ -117,13 +128,17 @@ def _read_entry(name: str, written: object, options: DataOptions, where: str) ->
     return DatasetEntry(name=name, **{"formatting": "alpaca", "sample_by": options.sample_by, **entry})
 
 
-def _known(written: Mapping[str, object], allowed: Sequence[str], kind: str, where: str) -> dict[str, object]:
-    """People keep notes in other keys, which LLaMA-Factory ignores. A misspelt key would change the data."""
+def _only_known_keys(written: Mapping[str, object], allowed: Sequence[str], kind: str, where: str) -> dict[str, object]:
+    """Return the allowed keys with their values, and warn of the others.
+
+    People keep notes in other keys, which LLaMA-Factory ignores. A misspelt key would change the data, and is refused.
+    """
     absent = [name for name in allowed if name not in written]
     for name in written:
         if name in allowed:
             continue
-        if meant := get_close_matches(name, absent, n=1, cutoff=_TYPO_SIMILARITY):
+        meant = get_close_matches(name, absent, n=1, cutoff=_TYPO_SIMILARITY)
+        if meant:
             raise UserError(f"{name} is not a {kind}. Did you mean {meant[0]}? Correct it, or remove it.")
         logger.warning("%s: %s is ignored, as it is not a %s. Those are %s.", where, name, kind, ", ".join(allowed))
     return {name: value for name, value in written.items() if name in allowed}

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, TypeVar
 
@@ -29,6 +30,7 @@ def is_empty(value: object) -> bool:
 
 
 def as_text(value: object, what: str) -> str:
+    """Read a string, a number or a list of typed parts as text. `what` names the cell in an error."""
     if isinstance(value, str):
         return value
     if is_missing(value):
@@ -37,25 +39,22 @@ def as_text(value: object, what: str) -> str:
         return value.text
     if isinstance(value, bool | int | float | Decimal):
         return str(value).lower()
-    if isinstance(value, list) and all(
-        isinstance(part, str) or (isinstance(part, dict) and "type" in part) for part in value
-    ):
+    if isinstance(value, list) and all(map(_is_part, value)):
         return "".join(_part_text(part, what) for part in value)
     raise UnusableRow(f"{what} is {describe(value)}, not text")
 
 
 def as_tool_reply(value: object) -> str:
-    """Tools often answer in JSON, which some datasets store as it is."""
-    try:
-        if not isinstance(value, list) or (value and all(map(_is_bare_part, value))):
+    """Read a tool's reply as text. Tools often answer in JSON, which some datasets store as lists and objects."""
+    is_json_list = isinstance(value, list) and not (value and all(map(_is_bare_part, value)))
+    if not is_json_list:
+        with suppress(UnusableRow):
             return as_text(value, "a tool's reply")
-    except UnusableRow:
-        pass
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def as_structure(value: object, what: str) -> Any:
-    """CSV files, and some JSON ones, hold lists and objects as JSON text."""
+    """Read a cell as a list or an object. CSV files, and some JSON ones, hold those as JSON text."""
     if not isinstance(value, str):
         return None if is_missing(value) else value
     if not value.strip():
@@ -75,7 +74,7 @@ def parsed_if_json(value: object) -> Any:
 
 
 def without_thought_parts(content: object, what: str) -> tuple[object, str]:
-    """Typed parts may hold the thought, which is returned apart."""
+    """Return the content without its typed parts that hold a thought, and the text of that thought."""
     if not isinstance(content, list):
         return content, ""
     thoughts = [part for part in content if isinstance(part, dict) and part.get("type") in _THOUGHT_PARTS]
@@ -95,18 +94,28 @@ def texts_in(value: object) -> Iterator[str]:
 
 
 def describe(value: object) -> str:
+    """Name the type of a value in JSON's words, for an error."""
     names = {dict: "an object", list: "a list", str: "text", type(None): "null"}
-    return names.get(type(value), "a number" if isinstance(value, int | float) else f"of type {type(value).__name__}")
+    if type(value) in names:
+        return names[type(value)]
+    if isinstance(value, int | float):
+        return "a number"
+    return f"of type {type(value).__name__}"
+
+
+def _is_part(value: object) -> bool:
+    return isinstance(value, str) or (isinstance(value, dict) and "type" in value)
 
 
 def _is_bare_part(value: object) -> bool:
-    """And not a record, such as a search result, whose other fields would be lost."""
+    """Return whether this is only a typed part, and not a record whose other fields would be lost as text."""
     if not isinstance(value, dict):
         return False
     return value.get("type") in _MEDIA_PARTS or all(key in _PART_KEYS or value[key] is None for key in value)
 
 
 def checked_json(value: T) -> T:
+    """Return the value unchanged, or skip the row if it cannot be written as JSON."""
     try:
         json.dumps(value)
     except (TypeError, ValueError, RecursionError) as error:

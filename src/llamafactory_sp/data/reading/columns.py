@@ -66,7 +66,7 @@ class Keys(NamedTuple):
     """What the keys of a row are for."""
 
     used: dict[str, object]
-    """By purpose."""
+    """The key that serves each purpose."""
     doubtful: dict[object, str]
     """Unused keys that look as if they should be trained on, each with the purpose that it may have."""
     unknown: list[object]
@@ -77,6 +77,8 @@ class Keys(NamedTuple):
 
 
 class Columns:
+    """Finds the purpose of each key in a dataset's rows. Most rows have the same keys, so `find` is cached."""
+
     def __init__(self, entry: DatasetEntry, options: DataOptions, *, holds_chats: bool) -> None:
         self.is_declared = entry.formatting is not None
         self.holds_chats = holds_chats
@@ -88,25 +90,33 @@ class Columns:
         self.find = lru_cache(maxsize=256)(self._find)
 
     def _find(self, keys: tuple[object, ...]) -> Keys:
-        keys = tuple(key for key in keys if _loosely(key) not in self.ignored)
-        by_loose_name = {_loosely(key): key for key in keys}
+        keys = tuple(key for key in keys if _normalised(key) not in self.ignored)
+        by_normalised_name = {_normalised(key): key for key in keys}
         used: dict[str, object] = {}
         for purpose, names in self.candidates.items():
-            matches = [name if name in keys else by_loose_name.get(name.casefold()) for name in names]
-            if present := [key for key in matches if key is not None]:
-                used[purpose] = present[0]
+            for name in names:
+                key = name if name in keys else by_normalised_name.get(name.casefold())
+                if key is not None:
+                    used[purpose] = key
+                    break
+
         maybe_trained = _MAYBE_TRAINED
-        prompt_names = by_loose_name.keys() & self.candidates.get("prompt", ())
+        prompt_names = by_normalised_name.keys() & self.candidates.get("prompt", ())
         if self.holds_chats and not self.is_declared and prompt_names == {"prompt", "text"}:
-            used["prompt"] = by_loose_name["prompt"]  # the text is then often the whole exchange, written out
+            used["prompt"] = by_normalised_name["prompt"]  # the text is then often the whole exchange, written out
             maybe_trained = maybe_trained | {"text": "query"}
+
         unused = [key for key in keys if key not in used.values()]
-        doubtful = {key: maybe_trained[_loosely(key)] for key in unused if _loosely(key) in maybe_trained}
+        doubtful = {}
+        for key in unused:
+            possible_purpose = maybe_trained.get(_normalised(key))
+            # An entry that sets such a purpose to null has said that there is none.
+            if possible_purpose and self.declared.get(possible_purpose, True):
+                doubtful[key] = possible_purpose
         return Keys(
             used=used,
-            # An entry that sets such a purpose to null has said that there is none.
-            doubtful={key: purpose for key, purpose in doubtful.items() if self.declared.get(purpose, True)},
-            unknown=[key for key in unused if not _METADATA.fullmatch(_loosely(key))],
+            doubtful=doubtful,
+            unknown=[key for key in unused if not _METADATA.fullmatch(_normalised(key))],
             may_be_agent_format="messages" in self.candidates and not ROW_KEYS.isdisjoint(keys),
             has_signals=not used.keys().isdisjoint(_OF_ANY_ROW) or bool(self.declared.get("weight")),
         )
@@ -115,24 +125,29 @@ class Columns:
 def may_choose_labels(key: object, cell: object) -> bool:
     """Return whether a cell of a row of token ids looks as if it said which of them are labelled."""
     pattern = _ABOUT_LABELS if isinstance(cell, list) else _PROMPT_LENGTH
-    return bool(pattern.fullmatch(_loosely(key)))
+    return bool(pattern.fullmatch(_normalised(key)))
 
 
 def known_columns(entry: DatasetEntry) -> list[str]:
     """Return the names by which the header of a CSV file is recognised."""
     candidates = _candidates(entry, dict(entry.columns), holds_chats=True)
-    known = [name for purpose, names in candidates.items() if purpose not in _OF_ANY_ROW for name in names]
+    known: list[str] = []
+    for purpose, names in candidates.items():
+        if purpose not in _OF_ANY_ROW:
+            known += names
     if "messages" in candidates:
         known += ["request", "contents", "preferred_output"]
     return known
 
 
 def _candidates(entry: DatasetEntry, declared: dict[str, str | None], *, holds_chats: bool) -> Candidates:
+    """Combine the default column names of the entry's layout with those that it declares."""
     optional = dict(_OF_ANY_ROW)
     if holds_chats or entry.formatting is None:
         optional |= _OF_CONVERSATIONS
     for purpose in declared:
-        optional |= dict.fromkeys(_SETTLED_BY.get(purpose, ()), ())
+        for settled in _SETTLED_BY.get(purpose, ()):
+            optional[settled] = ()
     # A column that the entry names has no second purpose.
     taken = {name.casefold() for name in declared.values() if name}
     candidates = {purpose: _without(names, taken) for purpose, names in optional.items()}
@@ -150,5 +165,5 @@ def _without(names: tuple[str, ...], taken: Collection[str]) -> tuple[str, ...]:
     return tuple(name for name in names if name not in taken)
 
 
-def _loosely(key: object) -> str:
+def _normalised(key: object) -> str:
     return str(key).strip().casefold()

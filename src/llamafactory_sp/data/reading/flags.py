@@ -37,7 +37,8 @@ def is_trained(fields: Mapping[str, object], what: str) -> bool:
         flag = as_flag(value)
         if flag is None:
             raise InvalidRow(f"{what} has {key}: {value!s:.40}, and only 0 and 1, or false and true, can be honoured")
-        if flag == (key in _TRAINS_IF_FALSE):
+        allows_training = not flag if key in _TRAINS_IF_FALSE else flag
+        if not allows_training:
             verdict = False
     return verdict
 

@@ -20,7 +20,7 @@ _MARGIN = 16
 
 
 class WrittenNumber(float):
-    """Remembers its spelling, so that an answer of 3.10 is not learned as 3.1."""
+    """A float that remembers its spelling, so that an answer of 3.10 is not learned as 3.1."""
 
     text: str
 
@@ -43,6 +43,7 @@ def read_json(path: Path) -> Iterator[Row]:
 
 
 def parse_json(text: str, line: int | None = None) -> Row:
+    """Parse one value. If that fails, the returned row says why."""
     try:
         return _within_limits(_DECODER.decode(text), text, line)
     except (ValueError, RecursionError) as error:
@@ -54,10 +55,17 @@ def _has_a_row_on_each_line(path: Path) -> bool:
         opening = file.read(4096).lstrip()
     if opening.startswith("["):
         return False
-    lines = ("}" if row.problem == TOO_LONG else str(row.value or "{").strip() for row in read_lines(path))
+    lines = map(_text_or_stand_in, read_lines(path))
     first = next(lines, "")
     # An indented object goes on with a key. In JSON lines the next line opens an object, even after a broken one.
     return not first.startswith("{") or first.endswith("}") or not next(lines, "").startswith('"')
+
+
+def _text_or_stand_in(line: Row) -> str:
+    """Return a line's text. One that is too long counts as a whole row, and one that is unreadable as its start."""
+    if line.problem == TOO_LONG:
+        return "}"
+    return str(line.value or "{").strip()
 
 
 class _Cursor:
@@ -65,11 +73,13 @@ class _Cursor:
 
     def __init__(self, file: TextIO) -> None:
         self.line = 1
-        self._file, self._text, self._position = file, "", 0
+        self._file = file
+        self._text = ""
+        self._position = 0
         self._columns_dropped = 0
 
     def symbol(self) -> str:
-        """Moves to the next character that is not blank. Empty at the end of the file."""
+        """Move to the next character that is not blank, and return it. At the end of the file, return ""."""
         while not (found := _SYMBOL.search(self._text, self._position)):
             self._move_to(len(self._text))
             if not self._read_more():
@@ -78,11 +88,14 @@ class _Cursor:
         return found[0]
 
     def take(self, symbol: str) -> bool:
-        is_next = self.symbol() == symbol
-        self._position += is_next
-        return is_next
+        """Move past the symbol if it is next, and return whether it was."""
+        if self.symbol() != symbol:
+            return False
+        self._position += 1
+        return True
 
     def row(self) -> Row:
+        """Parse the next value, reading on for as long as it may be cut by the end of what has been read."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._position)
@@ -97,9 +110,10 @@ class _Cursor:
                     return row
 
     def error(self, message: str, position: int | None = None) -> json.JSONDecodeError:
-        """With its line and column in the whole file."""
+        """Return an error with the line and column that the position has in the whole file."""
         error = json.JSONDecodeError(message, self._text, position or self._position)
-        error.colno += self._columns_dropped if error.lineno == 1 else 0
+        if error.lineno == 1:
+            error.colno += self._columns_dropped
         error.lineno = self.line + self._text.count("\n", self._position, error.pos)
         return error
 
@@ -108,15 +122,22 @@ class _Cursor:
         self._position = position
 
     def _read_more(self) -> bool:
+        """Drop the text before the position, and append more. Return False at the end of the file."""
         held = len(self._text) - self._position
-        if (room := MAX_ROW_CHARACTERS + _MARGIN - held) <= 0:
+        room = MAX_ROW_CHARACTERS + _MARGIN - held
+        if room <= 0:
             raise ValueError(TOO_LONG)
         # Doubling keeps the repeated parsing of a long row linear.
-        if more := self._file.read(min(max(held, _CHARACTERS_AT_A_TIME), room)):
-            line_start = self._text.rfind("\n", 0, self._position) + 1
-            self._columns_dropped = self._position - line_start + (0 if line_start else self._columns_dropped)
-            self._text, self._position = self._text[self._position :] + more, 0
-        return bool(more)
+        more = self._file.read(min(max(held, _CHARACTERS_AT_A_TIME), room))
+        if not more:
+            return False
+        line_start = self._text.rfind("\n", 0, self._position) + 1
+        if line_start:
+            self._columns_dropped = 0
+        self._columns_dropped += self._position - line_start
+        self._text = self._text[self._position :] + more
+        self._position = 0
+        return True
 
 
 def _read_values(path: Path) -> Iterator[Row]:
@@ -124,7 +145,8 @@ def _read_values(path: Path) -> Iterator[Row]:
         cursor = _Cursor(file)
         try:
             in_array = cursor.take("[")
-            while cursor.symbol() != ("]" if in_array else ""):
+            end = "]" if in_array else ""
+            while cursor.symbol() != end:
                 yield cursor.row()
                 if not cursor.take(",") and in_array and cursor.symbol() != "]":
                     raise cursor.error("Expecting ',' or ']'")

@@ -35,13 +35,15 @@ _BROKEN_CALL = "have a call whose arguments are no valid JSON, which stays as un
 
 
 class TokenRow(NamedTuple):
+    """The cells of a row that already holds token ids. They have not been checked yet."""
+
     input_ids: object
     labels: object
     attention_mask: object
     position_ids: object
     seq_lengths: object
     masks: Mapping[str, object]
-    """By the names of their columns. Each is 1 for the tokens that may be labelled."""
+    """The label masks, by the names of their columns. Each is 1 for the tokens that may be labelled."""
 
 
 class RowReader:
@@ -55,7 +57,8 @@ class RowReader:
     def cells(self, row: object) -> "Cells":
         columns = self.columns
         if isinstance(row, list) and not columns.is_declared:
-            row = {"input_ids" if row and isinstance(row[0], int) else "messages": row}
+            holds_ids = bool(row) and isinstance(row[0], int)
+            row = {"input_ids": row} if holds_ids else {"messages": row}
         elif isinstance(row, str) and not (columns.holds_chats or columns.is_declared):
             row = {"text": row}
         if not isinstance(row, Mapping):
@@ -82,12 +85,14 @@ class Cells:
         self._columns = reader.columns
         self._reader = reader.messages
         self._stage = f"stage: {reader.stage}"
-        structures = [cell for name in _EXCHANGE if isinstance(cell := cells.get(name), list | dict)]
-        has_lists = any(reader.messages.are_messages([one] if isinstance(one, dict) else one) for one in structures)
-        self._has_messages = has_lists or "messages" in cells or "prompt" not in reader.columns.candidates
+        self._has_messages = (
+            "messages" in cells
+            or "prompt" not in reader.columns.candidates
+            or _exchange_is_in_messages(cells, reader.messages)
+        )
         self.notes: set[str] = set()
         self.media = column_media(cells)
-        """Reading the conversation adds the media in its messages."""
+        """The media in the row's columns. Reading the conversation adds those in its messages."""
 
     def weight(self) -> float | None:
         """Return the factor of the row's loss, if it has one. A row that is not to be learned is unusable."""
@@ -104,13 +109,15 @@ class Cells:
         return weights.score_signs(self._cells, self._keys.used)
 
     def tokens(self) -> TokenRow | None:
+        """Return the row's token ids and what goes with them, if it has any."""
         cells = self._cells
         if "input_ids" not in cells:
             return None
-        masks = {name: as_structure(cells[name], name) for name in TOKEN_MASKS if name in cells and cells[name] != ""}
+        masks = {name: as_structure(cells[name], name) for name in TOKEN_MASKS if cells.get(name, "") != ""}
         if "labels" not in cells and not masks:
             self._refuse_unread_labels()
-        return TokenRow._make([*(as_structure(cells.get(name), name) for name in TOKEN_COLUMNS), masks])
+        columns = {name: as_structure(cells.get(name), name) for name in TOKEN_COLUMNS}
+        return TokenRow(**columns, masks=masks)
 
     def _refuse_unread_labels(self) -> None:
         """Refuse to label every token beside a column such as `mask`, which tools use in opposite senses."""
@@ -123,14 +130,17 @@ class Cells:
                 )
 
     def without_pair(self) -> Self:
+        """Return these cells, or skip the row if it is a preference pair."""
         if self._cells.get("chosen") and not self._columns.is_declared:
             raise UnusableRow(f"the row is a preference pair, which {self._stage} cannot use; set stage: dpo")
         return self
 
     def text(self) -> str:
+        """Return the row as plain text, for pre-training."""
         if self._has_messages:
             raise UnusableRow(f"the row is a conversation, but {self._stage} trains on plain text; use stage: sft")
-        if not (text := self._prompt()):
+        text = self._prompt()
+        if not text:
             raise UnusableRow("the text is empty")
         self._message_masks(0)
         if self._cells.get("response"):
@@ -138,12 +148,17 @@ class Cells:
         return text
 
     def conversation(self, side: str | None = None) -> Conversation:
-        """With `side`, return the one that ends with that answer of a preference pair."""
+        """Return the row's conversation. With `side`, it ends with that answer of a preference pair."""
         cells = self._cells
         if side and side not in cells:
             raise UnusableRow(f"the row is not a preference pair, which {self._stage} needs: {self._missing(side)}")
         system = _system_column(cells.get("system"))
-        messages = self._messages(side) if self._has_messages else self._alpaca_messages(side or "response")
+        if self._has_messages:
+            messages = self._messages(side)
+            tools_cell = cells.get("tools") or cells.get("functions")
+        else:
+            messages = self._alpaca_messages(side or "response")
+            tools_cell = cells.get("tools")
         if messages[0].role == "system":
             if system not in ("", messages[0].text):
                 self.notes.add("have a system message, which takes the place of their system column")
@@ -152,7 +167,7 @@ class Cells:
             system = messages.pop(0).text
         if side is None and "thought" in cells:
             messages[-1] = _with_thought(messages[-1], as_text(cells["thought"], "the thought"))
-        tools = as_tools(cells.get("tools") or (cells.get("functions") if self._has_messages else None))
+        tools = as_tools(tools_cell)
         conversation = Conversation(
             messages,
             system,
@@ -187,7 +202,8 @@ class Cells:
 
     def _messages(self, side: str | None) -> list[Message]:
         written = checked_messages(self._written_messages(side))
-        for purpose in ("prompt", "query", *([] if side else ["response"])):
+        purposes = ("prompt", "query") if side else ("prompt", "query", "response")
+        for purpose in purposes:
             cell = self._cells.get(purpose)
             if cell is not None and not is_empty(cell) and not _holds(written, cell):
                 name = self._keys.used[purpose]
@@ -198,31 +214,47 @@ class Cells:
         tagged, self.media = with_parts_as_tags(whole, column_media(self._cells))
         messages = self._reader.read(tagged, self.notes)
         order = training_order(messages, self.notes)
-        self.media = rearranged(self.media, [one.thought + one.text for one in messages], order) if self.media else {}
-        return self._without_broken_labels(with_users_joined(messages[place] for place in order), side)
+        if self.media:
+            texts = [message.thought + message.text for message in messages]
+            self.media = rearranged(self.media, texts, order)
+        ordered = with_users_joined(messages[place] for place in order)
+        return self._without_broken_labels(ordered, side)
 
     def _written_messages(self, side: str | None) -> object:
-        """A conversation may be whole, or a prompt and what follows it, each as messages or as text."""
+        """Return the conversation in the dataset's own words, not yet checked.
+
+        A row may hold it whole, or as a prompt and what follows that, each as messages or as text.
+        """
         cells = self._cells
-        reader = self._reader
         ending = side or "response"
-        written = as_structure(as_structure(cells.get("messages"), "the conversation"), "the conversation")  # or twice
-        if "messages" in cells and not (isinstance(written, list) and written):
-            return written
-        if written and not side and not (ending in cells and self._awaits(written, cells[ending])):
-            return written
+        written = as_structure(cells.get("messages"), "the conversation")
+        written = as_structure(written, "the conversation")  # some exports encode it twice
+        if "messages" in cells:
+            if not isinstance(written, list) or not written:
+                return written
+            is_continued = side or (ending in cells and self._awaits(written, cells[ending]))
+            if not is_continued:
+                return written
         if ending not in cells:
             raise self._missing(ending if "prompt" in cells else "messages")
-        rest = reader.as_messages(cells[ending], "assistant")
-        written = written or []
-        chosen = reader.as_messages(cells.get("chosen"), "assistant")
-        # Preference sets often repeat the chosen side there.
-        if written and reader.is_answer(written[-1]) and _holds(written[-len(chosen) :], cells.get("chosen")):
-            written = written[: -len(chosen)]
-        prompt = written or cells.get("prompt")
-        start = reader.as_messages(prompt, "user") if prompt and not written else written
-        is_whole = not reader.is_answer(rest[0]) and _holds(rest[:-1], prompt)
-        return rest if is_whole or rest[: len(start)] == start else [*start, *rest]
+        return self._with_ending(written or [], cells[ending])
+
+    def _with_ending(self, start: list[object], ending: object) -> list[object]:
+        """Join the prompt and the cell that follows it, unless that cell repeats the prompt."""
+        reader = self._reader
+        rest = reader.as_messages(ending, "assistant")
+        # Preference sets often end their `messages` with the chosen side.
+        chosen_cell = self._cells.get("chosen")
+        num_chosen = len(reader.as_messages(chosen_cell, "assistant"))
+        if start and reader.is_answer(start[-1]) and _holds(start[-num_chosen:], chosen_cell):
+            start = start[:-num_chosen]
+        prompt = start or self._cells.get("prompt")
+        if prompt and not start:
+            start = reader.as_messages(prompt, "user")
+        holds_prompt = not reader.is_answer(rest[0]) and _holds(rest[:-1], prompt)
+        if holds_prompt or rest[: len(start)] == start:
+            return rest
+        return start + rest
 
     def _awaits(self, written: list[object], response: object) -> bool:
         """Return whether the messages are only the prompt of the row's response."""
@@ -250,7 +282,7 @@ class Cells:
             return []
         if self._reader.are_messages(history):
             return self._reader.translated(checked_messages(history))
-        if not isinstance(history, list) or not all(isinstance(two, list | tuple) and len(two) == 2 for two in history):
+        if not isinstance(history, list) or not all(map(_is_pair, history)):
             raise UnusableRow("the history is not a list of [user, assistant] pairs")
         messages = []
         for prompt, answer in history:
@@ -261,15 +293,17 @@ class Cells:
     def _after_history(self, messages: list[dict[str, object]]) -> list[dict[str, object]]:
         """Put the history between the system message and the rest, unless the messages repeat it."""
         history = self._history()
-        if not history or all(_holds(messages, text) for text in filter(None, map(self._reader.content_of, history))):
+        contents = map(self._reader.content_of, history)
+        if not history or all(_holds(messages, content) for content in contents if content):
             return messages
-        start = int(self._reader.role_of(messages[0]) == "system")
-        return [*messages[:start], *history, *messages[start:]]
+        if self._reader.role_of(messages[0]) == "system":
+            return [messages[0], *history, *messages[1:]]
+        return history + messages
 
     def _without_broken_labels(self, messages: list[Message], side: str | None) -> list[Message]:
         """Leave answers with a broken call unlabelled. A pair is still judged by its rejected answer."""
-        end = len(messages) - (side == "rejected")
-        broken = [place for place, message in enumerate(messages[:end]) for call in message.calls if call.is_broken]
+        checked = messages[:-1] if side == "rejected" else messages
+        broken = [place for place, message in enumerate(checked) for call in message.calls if call.is_broken]
         for place in broken:
             messages[place] = messages[place]._replace(is_trained=False)
             self.notes.add(_BROKEN_CALL)
@@ -278,14 +312,19 @@ class Cells:
         return messages
 
     def _prompt(self) -> str:
+        """Return Alpaca's instruction and input as one text."""
         if "prompt" not in self._cells:
             if not self._cells.get("query"):
                 raise self._missing("prompt")
             self._refuse_unread_prompt()
-        return "\n".join(filter(None, (as_text(self._cells.get(name), f"the {name}") for name in ("prompt", "query"))))
+        prompt = as_text(self._cells.get("prompt"), "the prompt")
+        query = as_text(self._cells.get("query"), "the query")
+        if prompt and query:
+            return f"{prompt}\n{query}"
+        return prompt or query
 
     def _refuse_unread_prompt(self) -> None:
-        """A row with an input and no prompt may hold its prompt under another name, such as `question`."""
+        """Refuse a row with an input and no prompt, if another column, such as `question`, may hold that."""
         if not self._columns.candidates["prompt"]:  # the entry says that there is none
             return
         query = as_text(self._cells["query"], "the query")
@@ -309,6 +348,7 @@ class Cells:
         return self._without_broken_labels(self._reader.read(history, self.notes) + messages, None)
 
     def _missing(self, purpose: str) -> UnusableRow:
+        """Return the error for a row that lacks the column of that purpose."""
         wanted = " or ".join(f"`{name}`" for name in self._columns.candidates[purpose]) or f"{purpose} column"
         present = ", ".join(str(key) for key, value in list(self._row.items())[:20] if not is_missing(value))
         return UnusableRow(
@@ -325,19 +365,23 @@ def _is_repeated(text: str, conversation: Conversation) -> bool:
 
 
 def _system_column(cell: object) -> str:
-    """Anthropic's is a list of typed parts, which CSV holds as JSON text."""
+    """Read the system text. Anthropic's is a list of typed parts, which CSV holds as JSON text."""
     parts = parsed_if_json(cell)
-    if (
-        isinstance(parts, list)
-        and parts
-        and all(isinstance(part, dict) and part.get("type") == "text" for part in parts)
-    ):
+    if isinstance(parts, list) and parts and all(map(_is_text_part, parts)):
         cell = parts
     return as_text(cell, "the system text")
 
 
+def _is_text_part(value: object) -> bool:
+    return isinstance(value, dict) and value.get("type") == "text"
+
+
+def _is_pair(value: object) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2
+
+
 def _with_thought(answer: Message, thought: str) -> Message:
-    """An answer that has a thought of its own keeps it."""
+    """Give the answer the thought of the row's column, unless it has one of its own."""
     if answer.thought or has_thought(answer.text):
         return answer
     return answer._replace(thought=thought.strip("\n") if thought.strip() else "")
@@ -345,9 +389,11 @@ def _with_thought(answer: Message, thought: str) -> Message:
 
 def _holds(messages: Sequence[object], cell: object) -> bool:
     """Return whether the cell is some of these messages, or the content of one."""
-    if cell in messages or (isinstance(cell, list) and all(one in messages for one in cell)):
+    if cell in messages:
         return True
-    contents = (value for one in messages if isinstance(one, dict) for value in one.values() if value)
+    if isinstance(cell, list) and all(item in messages for item in cell):
+        return True
+    contents = (value for message in messages if isinstance(message, dict) for value in message.values() if value)
     return _stripped(cell) in map(_stripped, contents)
 
 
@@ -355,9 +401,24 @@ def _stripped(value: object) -> object:
     return value.strip() if isinstance(value, str) else value
 
 
+def _exchange_is_in_messages(cells: dict[str, object], reader: MessageReader) -> bool:
+    """Return whether the prompt or an answer is written as messages, and not as text."""
+    for purpose in _EXCHANGE:
+        cell = cells.get(purpose)
+        if isinstance(cell, dict):
+            cell = [cell]
+        if isinstance(cell, list) and reader.are_messages(cell):
+            return True
+    return False
+
+
 def _messages_in_text(cells: dict[str, object], reader: MessageReader) -> dict[str, object]:
-    """CSV holds messages as JSON text. It takes two such cells, since a lone answer may be meant as that text."""
-    texts = {name: cell for name in _EXCHANGE if isinstance(cell := cells.get(name), str)}
-    values = {name: parsed_if_json(text) for name, text in texts.items() if text.startswith("[")}
-    lists = {name: value for name, value in values.items() if reader.are_messages(value)}
-    return lists if len(lists) > 1 else {}
+    """Parse the cells that hold messages as JSON text, as in CSV. A lone one may be meant as that text, and stays."""
+    parsed = {}
+    for purpose in _EXCHANGE:
+        cell = cells.get(purpose)
+        if isinstance(cell, str) and cell.startswith("["):
+            value = parsed_if_json(cell)
+            if reader.are_messages(value):
+                parsed[purpose] = value
+    return parsed if len(parsed) > 1 else {}

@@ -13,24 +13,27 @@ _SKIPPED_ROW_FACTOR = 4
 
 
 def read_lines(path: Path) -> Iterator[Row]:
-    """The lines that are not blank, without their endings."""
+    """Yield the lines that are not blank, without their endings."""
     with open_text(path) as file:
         number = 0
         while line := file.readline(MAX_ROW_CHARACTERS + 1):
             number += 1
-            if len(line) - line.endswith("\n") > MAX_ROW_CHARACTERS:
+            text = line.removesuffix("\n")
+            if len(text) > MAX_ROW_CHARACTERS:
                 yield too_long(number)
                 if not line.endswith("\n") and not _skip_rest_of_line(file):
                     raise UserError(f"{path}:{number}: {TOO_LONG}. It is too long even to be skipped.")
             elif not is_unicode(line):
                 yield Row(line=number, problem=NOT_UNICODE)
-            # Files joined with `cat` carry a byte order mark in the middle, and DOS ended them with Ctrl-Z.
-            elif (text := line.removesuffix("\n").removeprefix("\ufeff")).strip() not in ("", "\x1a"):
-                yield Row(text, number, len(line))
+            else:
+                # Files joined with `cat` carry a byte order mark in the middle, and DOS ended them with Ctrl-Z.
+                text = text.removeprefix("\ufeff")
+                if text.strip() not in ("", "\x1a"):
+                    yield Row(text, number, len(line))
 
 
 def _skip_rest_of_line(file: TextIO) -> bool:
-    """Return whether its end came soon enough. In a compressed file it may lie hours away."""
+    """Read to the line's end, and return whether that came soon enough. In a compressed file it may be hours away."""
     room = (_SKIPPED_ROW_FACTOR - 1) * MAX_ROW_CHARACTERS
     while room > 0:
         piece = file.readline(min(room, 2**20))
@@ -50,4 +53,6 @@ def read_document(path: Path) -> Row:
         text = file.read(MAX_ROW_CHARACTERS + 1)
     if len(text) > MAX_ROW_CHARACTERS:
         return too_long(1)
-    return Row(text, 1, len(text)) if is_unicode(text) else Row(line=1, problem=NOT_UNICODE)
+    if not is_unicode(text):
+        return Row(line=1, problem=NOT_UNICODE)
+    return Row(text, 1, len(text))

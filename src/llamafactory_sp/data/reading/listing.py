@@ -26,7 +26,7 @@ _PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.(md|rst|txt))?", re.IGNORECASE)
 
 
 def data_files(entry: DatasetEntry, path: Path) -> Listing:
-    """Return them in reading order. Whatever else lies there is named in a warning."""
+    """Return the data files of a file, a folder or a glob, in reading order. Any others are named in a warning."""
     if "[" in entry.split:
         raise UserError(
             f"The dataset {entry.name} has split: {entry.split}, and only a hub dataset can be sliced. "
@@ -34,17 +34,19 @@ def data_files(entry: DatasetEntry, path: Path) -> Listing:
         )
     if path.is_dir():
         folder, entry = _chosen_folder(entry, path)
-        listing = of_folder(entry, folder, _only_data(_contents(folder, entry), entry, folder))
+        files = _only_data(_contents(folder, entry), entry, folder)
+        listing = of_folder(entry, folder, files)
     elif not path.exists():
         if entry.folder or entry.subset:
             raise UserError(f"{path} is a glob, to which `folder` and `subset` cannot apply. Put them in the glob.")
-        listing = of_files(entry, path, _only_data(dict.fromkeys(_walk(matches(path), entry)), entry, path))
+        found = dict.fromkeys(_walk(matches(path), entry))  # `**` matches both a folder and its files
+        listing = of_files(entry, path, _only_data(found, entry, path))
     elif _is_readable(path, entry):
         listing = of_files(entry, path, [path])
     else:
         raise UserError(f"{path} is not a kind of file that can be read. {_FORMATS_HINT}")
     for file in listing.files:
-        _refuse_pointer(file)
+        _refuse_lfs_pointer(file)
     return listing
 
 
@@ -61,14 +63,14 @@ def _chosen_folder(entry: DatasetEntry, path: Path) -> tuple[Path, DatasetEntry]
 
 def _walk(paths: Iterable[Path], entry: DatasetEntry) -> Iterator[Path]:
     for path in paths:
-        if not path.is_dir() or _is_marked(path, entry):
+        if not path.is_dir() or _is_internal(path, entry):
             yield path
         elif not _leads_back(path):
             yield from _contents(path, entry)
 
 
 def _leads_back(folder: Path) -> bool:
-    """A link to a folder above it would be followed without end."""
+    """Return whether this is a link to a folder above it, which would be followed without end."""
     above = Path(os.path.abspath(folder)).parents  # noqa: PTH100 (resolving would hide the links that led here)
     return folder.is_symlink() and folder.resolve() in map(Path.resolve, above)
 
@@ -82,8 +84,9 @@ def _contents(folder: Path, entry: DatasetEntry) -> Iterable[Path]:
 
 
 def _saved_files(folder: Path) -> list[Path]:
-    """Those that `save_to_disk` wrote. A later `map` leaves its own Arrow files beside them."""
-    if not ((state := folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
+    """Return the files that `save_to_disk` wrote here, if any. A later `map` leaves other Arrow files beside them."""
+    state = folder / "state.json"
+    if not state.is_file() or not any(folder.glob("*.arrow")):
         return []
     try:
         return [folder / file["filename"] for file in read_json_object(state).get("_data_files", ())]
@@ -92,6 +95,7 @@ def _saved_files(folder: Path) -> list[Path]:
 
 
 def _only_data(found: Iterable[Path], entry: DatasetEntry, where: Path) -> list[Path]:
+    """Return the data files among those found. Metadata and a README are ignored, and the rest named in a warning."""
     files: list[Path] = []
     others: list[str] = []
     for file in found:
@@ -99,19 +103,20 @@ def _only_data(found: Iterable[Path], entry: DatasetEntry, where: Path) -> list[
         is_leftover = file.name.startswith("cache-") and file not in (_saved_files(file.parent) or [file])
         if _METADATA.fullmatch(file.name) or (is_paperwork and entry.sample_by == "line" and file.suffix != ".txt"):
             continue
-        if is_paperwork or is_leftover or _is_marked(file, entry) or not _is_readable(file, entry):
+        if is_paperwork or is_leftover or _is_internal(file, entry) or not _is_readable(file, entry):
             others.append(file.name)
         else:
             files.append(file)
     if not files:
-        raise UserError(f"{where} holds no data file{f', only {some_of(others)}' if others else ''}. {_FORMATS_HINT}")
+        instead = f", only {some_of(others)}" if others else ""
+        raise UserError(f"{where} holds no data file{instead}. {_FORMATS_HINT}")
     if others:
         logger.warning("%s: left out, as not data: %s.", where, some_of(others))
     return files
 
 
-def _is_marked(path: Path, entry: DatasetEntry) -> bool:
-    """Spark and its like mark their own files with an underscore, but so do the authors of source code."""
+def _is_internal(path: Path, entry: DatasetEntry) -> bool:
+    """Return whether an underscore marks this as a file of Spark's own. In source code it means something else."""
     return path.name.startswith("_") and entry.sample_by != "document"
 
 
@@ -125,7 +130,7 @@ def _is_readable(file: Path, entry: DatasetEntry) -> bool:
     return b"\0" not in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # much as git tells text
 
 
-def _refuse_pointer(file: Path) -> None:
+def _refuse_lfs_pointer(file: Path) -> None:
     try:
         if file.stat().st_size < 200 and file.read_bytes().startswith(b"version https://git-lfs"):
             raise UserError(f"{file} is a Git LFS pointer, and not the data. Run `git lfs pull` in its repository.")

@@ -41,10 +41,12 @@ _OTHER_KEYS = {
 
 
 class _Dialect(NamedTuple):
+    """The keys and the role names with which a dataset writes its messages."""
+
     role_key: str
     content_key: str
     roles: dict[str, str]
-    """From a role as written, in lower case, to our name for it."""
+    """Our name for each role as it is written, in lower case."""
 
 
 class _Calls:
@@ -57,20 +59,34 @@ class _Calls:
 
     def add(self, answer: Message, ids: list[object], *, follows_answer: bool) -> None:
         names = {place: call.name for place, call in enumerate(answer.calls, len(self._ids))}
-        self.waiting = self.waiting | names if follows_answer else names
+        if follows_answer:
+            self.waiting |= names
+        else:
+            self.waiting = names
         self._ids += ids or [None] * len(answer.calls)
 
     def answered_by(self, reply: Mapping[str, object]) -> int | None:
-        """By id, or else by name. Some datasets number the calls of each answer anew, or give them all one id."""
-        call_id, name = reply.get("tool_call_id"), reply.get("name")
-        places = () if call_id is None else chain(self.waiting, reversed(range(len(self._ids))))
-        by_id = (place for place in places if self._ids[place] == call_id)
-        if (found := next(chain(by_id, (one for one in self.waiting if self.waiting[one] == name)), None)) is not None:
-            self.waiting.pop(found, None)
-        return found
+        """Return the place of the call that the reply answers, which then waits no longer."""
+        place = self._find(reply.get("tool_call_id"), reply.get("name"))
+        if place is not None:
+            self.waiting.pop(place, None)
+        return place
+
+    def _find(self, call_id: object, name: object) -> int | None:
+        if call_id is not None:
+            # Waiting calls come first, as some datasets number the calls of each answer anew, or give all one id.
+            for place in chain(self.waiting, reversed(range(len(self._ids)))):
+                if self._ids[place] == call_id:
+                    return place
+        for place, waiting_name in self.waiting.items():
+            if waiting_name == name:
+                return place
+        return None
 
 
 class MessageReader:
+    """Reads the messages of one dataset, in the dialect that its entry declares or else in either."""
+
     def __init__(self, entry: DatasetEntry) -> None:
         tags = entry.tags
         dialects = {
@@ -95,34 +111,43 @@ class MessageReader:
         return messages
 
     def read(self, written: Sequence[dict[str, object]], notes: set[str]) -> list[Message]:
-        """One for each that is written, in that order."""
-        messages, calls = list[Message](), _Calls()
+        """Return one message for each that is written, in that order. Unused keys are added to `notes`."""
+        messages: list[Message] = []
+        calls = _Calls()
         for number, fields in enumerate(written, 1):
-            dialect, what = self._dialect_of(fields), f"turn {number}"
-            role, content = _role(fields, dialect, number, bool(calls.waiting)), fields.get(dialect.content_key)
+            dialect = self._dialect_of(fields)
+            role = _role(fields, dialect, number, awaits_reply=bool(calls.waiting))
+            content = fields.get(dialect.content_key)
             # Most messages are only a role and a text, and the tokenizer should not wait for the checks below.
             if len(fields) == 2 and isinstance(content, str) and role in ("user", "assistant") and not calls.waiting:
                 messages.append(Message("user" if role == "user" else "assistant", content))
                 continue
+
+            what = f"turn {number}"
             if role in ("assistant", "function"):
                 refuse_flagged_parts(content, what)
                 message, ids = _answer(fields, role, content, what)
                 calls.add(message, ids, follows_answer=bool(messages) and messages[-1].role == "assistant")
             elif role == "observation":
                 message = Message("tool", cells.as_tool_reply(content), replies_to=calls.answered_by(fields))
-            elif content is None and role == "user":
+            elif role == "system":
+                message = Message("system", cells.as_text(content, what))
+            elif content is None:
                 raise UnusableRow(f"{what} has no {dialect.content_key}")
             else:
-                message = Message("user" if role == "user" else "system", cells.as_text(content, what))
-            if others := fields.keys() - {dialect.role_key, dialect.content_key}:
+                message = Message("user", cells.as_text(content, what))
+
+            other_keys = fields.keys() - {dialect.role_key, dialect.content_key}
+            if other_keys:
                 message = message._replace(is_trained=is_trained(fields, what))
-                unused = (key for key in others - _OTHER_KEYS[message.role] if not cells.is_empty(fields[key]))
-                notes |= {f"have messages with a `{key}`, which is not used" for key in unused}
+                for key in other_keys - _OTHER_KEYS[message.role]:
+                    if not cells.is_empty(fields[key]):
+                        notes.add(f"have messages with a `{key}`, which is not used")
             messages.append(message)
         return messages
 
     def as_messages(self, content: object, role: str) -> list[object]:
-        """From messages, one message, or the bare content of one in that role."""
+        """Return a list of messages, given one, a single message, or the bare content of a message in that role."""
         if isinstance(content, dict):
             return [content]
         if isinstance(content, list) and self.are_messages(content):
@@ -136,7 +161,7 @@ class MessageReader:
         return {dialect.role_key: name, dialect.content_key: content}
 
     def are_messages(self, value: object) -> bool:
-        """And not the typed parts of one."""
+        """Return whether the value is a list of messages, and not the typed parts of one."""
         first = value[0] if isinstance(value, list) and value else None
         if not isinstance(first, dict):
             return False
@@ -170,30 +195,32 @@ def checked_messages(written: object) -> list[dict[str, object]]:
 
 
 def training_order(messages: Sequence[Message], notes: set[str]) -> list[int]:
-    """The places of those up to the last answer, with each run of tool replies in the order of its calls."""
-    last = next((place for place in reversed(range(len(messages))) if messages[place].role == "assistant"), 0)
-    if not last:
-        opens_with_answer = messages[0].role == "assistant"
-        raise UnusableRow(
-            "turn 1 is from assistant, and no other answer follows"
-            if opens_with_answer
-            else "the conversation does not end with an answer"
-        )
-    if last + 1 < len(messages):
+    """Return the places of the messages up to the last answer, with each run of replies in the order of its calls."""
+    last_answer = len(messages) - 1
+    while last_answer > 0 and messages[last_answer].role != "assistant":
+        last_answer -= 1
+    if last_answer == 0:
+        if messages[0].role == "assistant":
+            raise UnusableRow("turn 1 is from assistant, and no other answer follows")
+        raise UnusableRow("the conversation does not end with an answer")
+    if last_answer + 1 < len(messages):
         notes.add("go on after their last answer, and that part is left out")
     order: list[int] = []
-    for _, run in groupby(range(last + 1), key=lambda place: messages[place].replies_to is None):
+    for _, run in groupby(range(last_answer + 1), key=lambda place: messages[place].replies_to is None):
         order += sorted(run, key=lambda place: messages[place].replies_to or 0)
     return order
 
 
 def _dialect(entry: DatasetEntry, role_key: str, content_key: str, defaults: dict[str, tuple[str, ...]]) -> _Dialect:
     roles = {written: role for role, names in defaults.items() for written in names}
-    roles |= {written.lower(): role for role in defaults if (written := entry.tags.get(f"{role}_tag"))}
+    for role in defaults:
+        declared = entry.tags.get(f"{role}_tag")
+        if declared:
+            roles[declared.lower()] = role
     return _Dialect(entry.tags.get("role_tag") or role_key, entry.tags.get("content_tag") or content_key, roles)
 
 
-def _role(message: dict[str, object], dialect: _Dialect, number: int, awaits_reply: bool) -> str:
+def _role(message: dict[str, object], dialect: _Dialect, number: int, *, awaits_reply: bool) -> str:
     written = message.get(dialect.role_key)
     if written is None:
         present = ", ".join(str(key) for key, value in message.items() if value is not None)
@@ -201,33 +228,37 @@ def _role(message: dict[str, object], dialect: _Dialect, number: int, awaits_rep
             f"turn {number} has no `{dialect.role_key}`, only {present}; check `tags` in dataset_info.json"
         )
     name = str(written).strip().lower()
-    # OpenAI's older word for a reply is other people's word for a call.
-    role = dialect.roles.get(name, "observation" if name == "function" and awaits_reply else None)
+    role = dialect.roles.get(name)
+    if role is None and name == "function" and awaits_reply:
+        return "observation"  # OpenAI's older word for a reply is other people's word for a call
     if role is None:
         raise UnusableRow(f"turn {number} has the role {written!r}, which is none of {', '.join(dialect.roles)}")
     return role
 
 
 def _answer(fields: Mapping[str, object], role: str, content: object, what: str) -> tuple[Message, list[object]]:
-    """With the ids of its calls."""
+    """Read an answer, and return it with the ids of its calls."""
     thought = ""
     if role == "assistant":
         content, thought = cells.without_thought_parts(content, what)
     if thought or not fields.keys().isdisjoint(_THOUGHT_KEYS):
-        # Servers return one thought under several keys.
-        thoughts = (thought, *(cells.as_text(fields.get(key), f"the thought of {what}") for key in _THOUGHT_KEYS))
-        thought = "\n".join(dict.fromkeys(one.strip("\n") for one in thoughts if one.strip()))
-    calls, ids = (
-        as_openai_calls(written) if (written := fields.get("tool_calls") or fields.get("function_call")) else ((), [])
-    )
+        in_fields = [cells.as_text(fields.get(key), f"the thought of {what}") for key in _THOUGHT_KEYS]
+        thoughts = [text.strip("\n") for text in (thought, *in_fields) if text.strip()]
+        thought = "\n".join(dict.fromkeys(thoughts))  # servers return one thought under several keys
+
+    calls, ids = as_openai_calls(fields.get("tool_calls") or fields.get("function_call") or None)
     if calls:
         text = cells.as_text(content, what)
         message = Message("assistant", text, calls=calls, separator="" if text.endswith("\n") else "\n")
     elif content is None and not thought:
         raise UnusableRow(f"{what} is an answer with neither text nor a call")
+    elif role == "function":
+        message = as_function_turn(content)
     else:
-        message = (
-            as_function_turn(content) if role == "function" else Message("assistant", cells.as_text(content, what))
-        )
-    is_inline_too = not thought or thought.strip() in split_leading_thought(message.text)[0]
-    return message if is_inline_too else message._replace(thought=thought), ids
+        message = Message("assistant", cells.as_text(content, what))
+
+    if thought:
+        inline_thought, _ = split_leading_thought(message.text)
+        if thought.strip() not in inline_thought:
+            message = message._replace(thought=thought)
+    return message, ids

@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -14,16 +13,18 @@ from llamafactory_sp.data.reading.report import Report, Skip
 from llamafactory_sp.data.reading.row import TOO_LONG, Row
 from llamafactory_sp.data.reading.sources import FileSource, HubStream, Source
 
-_MOST_ROWS = 2**40
+_MAX_ROWS_IN_A_PART = 2**40
 
 
 class Part(NamedTuple):
+    """One file of a source, or a whole source that has no files."""
+
     name: str
-    """The same on any machine, wherever the data is mounted."""
+    """It is the same on any machine, wherever the data is mounted."""
     source: Source
 
     def location(self) -> str:
-        """The same under whichever dataset's name the part is read."""
+        """Return a key that is the same under whichever dataset's name the part is read."""
         if isinstance(self.source, FileSource):
             return str(self.source.files[0].resolve())
         return self.name
@@ -56,21 +57,35 @@ class RowIds(NamedTuple):
     first_ids: np.ndarray
 
     def of(self, rows: np.ndarray) -> np.ndarray:
+        """Return the ids of the rows that have these numbers in the dataset."""
         part = self.starts.searchsorted(rows, side="right") - 1
         return self.first_ids[part] + rows - self.starts[part]
 
 
 def row_ids(sources: Sequence[Source], max_samples: int | None) -> list[RowIds]:
-    """Files are read only for datasets that share some of them and not all, such as a folder and a file in it."""
+    """Return the row ids of each source.
+
+    Files are read only for datasets that share some of them and not all, such as a folder and a file in it.
+    """
     locations = [tuple(part.location() for part in parts_of(source)) for source in sources]
-    readers = Counter(location for of_source in set(locations) for location in of_source)
-    first_ids = dict(zip(readers, count(0, _MOST_ROWS)))
+    num_readers = Counter(location for of_source in set(locations) for location in of_source)
+    first_ids = {location: number * _MAX_ROWS_IN_A_PART for number, location in enumerate(num_readers)}
     numberings = []
-    for source, own in zip(sources, locations, strict=True):
-        starts, last_row = [1], None if source.entry.num_samples else max_samples
-        if any(readers[location] > 1 for location in own):
-            for part in parts_of(source)[:-1]:
-                if last_row is None or starts[-1] <= last_row:
-                    starts.append(starts[-1] + sum(1 for _ in part.source.rows()))
-        numberings.append(RowIds(np.array(starts), np.array([first_ids[location] for location in own[: len(starts)]])))
+    for source, own_locations in zip(sources, locations, strict=True):
+        starts = [1]
+        if any(num_readers[location] > 1 for location in own_locations):
+            starts = _part_starts(source, last_row=None if source.entry.num_samples else max_samples)
+        own_first_ids = [first_ids[location] for location in own_locations[: len(starts)]]
+        numberings.append(RowIds(np.array(starts), np.array(own_first_ids)))
     return numberings
+
+
+def _part_starts(source: Source, last_row: int | None) -> list[int]:
+    """Return the number of each part's first row. Parts beyond `last_row` are not read."""
+    starts = [1]
+    for part in parts_of(source)[:-1]:
+        if last_row is not None and starts[-1] > last_row:
+            break
+        num_rows = sum(1 for _ in part.source.rows())
+        starts.append(starts[-1] + num_rows)
+    return starts

@@ -12,6 +12,8 @@ LISTED_PROBLEMS = 20
 
 
 class Skip(NamedTuple):
+    """A row that gave no sample, and why."""
+
     file: str
     row: int
     line: int | None
@@ -40,7 +42,7 @@ class Report:
     skipped: list[Skip] = field(default_factory=list)
     fatal: list[Skip] = field(default_factory=list)
     notes: Counter[str] = field(default_factory=Counter)
-    """From the end of a sentence that begins "N rows" to that N."""
+    """Each key ends a sentence that begins "N rows", and its count is that N."""
     unlisted: int = 0
     """Skipped rows that `shorten` has taken out of the list."""
     weighted: int = 0
@@ -70,7 +72,7 @@ class Report:
             setattr(self, name, total)
 
     def shorten(self) -> None:
-        """For a stream, whose report must not grow with it."""
+        """Keep only the first skipped rows, and count the others. A stream's report must not grow with it."""
         self.unlisted += len(self.skipped[LISTED_PROBLEMS:])
         del self.skipped[LISTED_PROBLEMS:]
 
@@ -92,19 +94,19 @@ class Report:
         raise UserError("\n".join([f"The dataset {name} has rows that cannot be used:", *listed, remedy]))
 
     def check(self, name: str) -> None:
-        """Refuses a dataset with a fatal row, or without a sample."""
+        """Refuse a dataset with a fatal row, or without a sample."""
         self.refuse_fatal(name)
         if not self.rows:
             raise UserError(f"The dataset {name} is empty.")
         if not self.samples:
-            firsts = {skip.reason: skip for skip in reversed(self.skipped)}
-            reasons = Counter(skip.reason for skip in self.skipped).most_common(3)
-            listed = [
-                str(firsts[reason]) + ("" if self.unlisted else f" ({count:,} rows)") for reason, count in reasons
-            ]
-            raise UserError(
-                "\n".join([f"No row of the dataset {name} is left, as all {self.rows:,} were skipped:", *listed])
-            )
+            lines = [f"No row of the dataset {name} is left, as all {self.rows:,} were skipped:"]
+            first_with_reason = {skip.reason: skip for skip in reversed(self.skipped)}
+            for reason, count in Counter(skip.reason for skip in self.skipped).most_common(3):
+                line = str(first_with_reason[reason])
+                if not self.unlisted:  # or the count would be too low
+                    line += f" ({count:,} rows)"
+                lines.append(line)
+            raise UserError("\n".join(lines))
 
     def tally(self) -> str:
         losses = f"{self.truncated:,} cut, {self.skipped_count:,} skipped"

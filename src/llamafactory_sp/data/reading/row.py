@@ -21,12 +21,12 @@ class Row(NamedTuple):
 
 
 def too_long(line: int | None = None) -> Row:
-    """Its size ends the batch, so that it is reported before more is read."""
+    """Return the stand-in for a row that is too long. Its size ends the batch, so it is reported at once."""
     return Row(line=line, size=MAX_ROW_CHARACTERS, problem=TOO_LONG)
 
 
 def is_too_long(value: object) -> bool:
-    """For a row that is not written as text. A number counts as one character, and embedded media as none."""
+    """Measure a row that is not written as text. A number counts as one character, and embedded media as none."""
     return _characters(value) > MAX_ROW_CHARACTERS
 
 
@@ -36,5 +36,7 @@ def _characters(value: object) -> int:
     if isinstance(value, dict):
         return sum(map(_characters, value.values()))
     if isinstance(value, list | tuple) and value:
-        return len(value) if isinstance(value[0], int | float) else sum(map(_characters, value))
+        if isinstance(value[0], int | float):
+            return len(value)
+        return sum(map(_characters, value))
     return 0

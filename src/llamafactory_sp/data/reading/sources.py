@@ -53,7 +53,7 @@ class FileSource:
         return _numbered((str(path), self._rows_of(path)) for path in self.files)
 
     def expected_rows(self) -> int | None:
-        """For a progress bar. None unless it is much quicker to tell than the rows are to read."""
+        """Return about how many rows there are, for a progress bar, or None if that cannot be told quickly."""
         total = 0
         for path in self.files:
             suffix = path.suffix.lower()
@@ -94,7 +94,7 @@ class MemorySource:
     """If given, these hold exactly the rows, and are quicker to hash."""
 
     def rows(self) -> Iterator[Row]:
-        rows = (too_long() if is_too_long(one) else Row(one, size=len(pickle.dumps(one))) for one in self._values())
+        rows = map(_row_of_object, self._values())
         with self._refusing_deep_rows():
             yield from _numbered([(self.entry.name, rows)])
 
@@ -135,11 +135,15 @@ class HubStream:
     entry: DatasetEntry
     dataset: "IterableDataset"
     shards: range
-    """Those of its files that are read."""
+    """The numbers of the files that are read."""
 
     def rows(self) -> Iterator[Row]:
-        name, count = self.entry.name, self.dataset.num_shards
-        return _numbered((name if count == 1 else f"{name} (file {n + 1})", self._rows_of(n)) for n in self.shards)
+        return _numbered((self._name_of(shard), self._rows_of(shard)) for shard in self.shards)
+
+    def _name_of(self, shard: int) -> str:
+        if self.dataset.num_shards == 1:
+            return self.entry.name
+        return f"{self.entry.name} (file {shard + 1})"
 
     def _rows_of(self, shard: int) -> Iterator[Row]:
         with _from_the_hub(self.entry):
@@ -149,14 +153,15 @@ class HubStream:
 
 
 StoredSource = FileSource | MemorySource
-"""Its fingerprint changes whenever its rows do."""
+"""A source with a fingerprint, which changes whenever its rows do."""
 Source = StoredSource | HubStream
 
 
 def open_source(entry: DatasetEntry, cache_dir: str | None, *, streaming: bool = False) -> Source:
-    """Files are always read as their rows are asked for. With `streaming`, so is a hub dataset."""
+    """Return the source of an entry. Files are always read lazily, and a hub dataset only with `streaming`."""
     if entry.path is not None:
-        return FileSource(entry, *data_files(entry, entry.path))
+        listing = data_files(entry, entry.path)
+        return FileSource(entry, listing.files, listing.left_out)
     from datasets import load_dataset, load_dataset_builder
 
     with _from_the_hub(entry):
@@ -188,7 +193,8 @@ def without_evaluated_files(source: Source, evaluated: Iterable[DatasetEntry]) -
     if not isinstance(source, FileSource) or len(source.files) == 1:
         return source
     files = [file for entry in evaluated if entry.path for file in data_files(entry, entry.path).files]
-    return FileSource(source.entry, *without_evaluated(source.entry, Listing(source.files, source.left_out), files))
+    listing = without_evaluated(source.entry, Listing(source.files, source.left_out), files)
+    return FileSource(source.entry, listing.files, listing.left_out)
 
 
 @contextmanager
@@ -203,6 +209,7 @@ def _from_the_hub(entry: DatasetEntry) -> Iterator[None]:
 
 
 def _numbered(files: Iterable[tuple[str, Iterable[Row]]]) -> Iterator[Row]:
+    """Yield the rows of named files, each with its file's name and its numbers."""
     number = 0
     for name, rows in files:
         for number_in_file, row in enumerate(rows, 1):
@@ -222,8 +229,14 @@ def _hash_files(paths: Iterable[Path]) -> str:
     return digest.hexdigest()
 
 
+def _row_of_object(value: object) -> Row:
+    if is_too_long(value):
+        return too_long()
+    return Row(value, size=len(pickle.dumps(value)))
+
+
 def _plain(value: object) -> object:
-    """Tensors and arrays among a row's columns become lists."""
+    """Return the row with its tensors and arrays as lists."""
     if hasattr(value, "items"):
         return {name: cell.tolist() if hasattr(cell, "tolist") else cell for name, cell in value.items()}
     return value

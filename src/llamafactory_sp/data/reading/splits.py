@@ -35,7 +35,9 @@ class Listing(NamedTuple):
 
 
 def of_folder(entry: DatasetEntry, folder: Path, files: list[Path]) -> Listing:
-    if declared := _declared_splits(entry, folder, files):
+    """Choose among a folder's files, by the splits that it declares or else by their names."""
+    declared = _declared_splits(entry, folder, files)
+    if declared:
         chosen = _of_split(entry, folder, files, declared)
         # The card may take whole folders. It is overruled only for a file that has no other name than `test`.
         return _without(entry, folder, chosen, [file for file in chosen if _is_plainly_held_out(file)])
@@ -82,10 +84,11 @@ def of_hub(entry: DatasetEntry, urls: Sequence[str]) -> list[str]:
 
 
 def _has_hub_word(name: str) -> bool:
+    """Return whether the name has a word by which `datasets` itself knows a held-out file."""
     from datasets.data_files import SPLIT_KEYWORDS
 
-    words = re.split(f"/|{_SEPARATOR}", name)
-    return any(word in keywords for word in words for split, keywords in SPLIT_KEYWORDS.items() if split != "train")
+    words = set(re.split(f"/|{_SEPARATOR}", name))
+    return any(words.intersection(keywords) for split, keywords in SPLIT_KEYWORDS.items() if split != "train")
 
 
 def without_evaluated(entry: DatasetEntry, listing: Listing, evaluated: Sequence[Path]) -> Listing:
@@ -97,12 +100,13 @@ def without_evaluated(entry: DatasetEntry, listing: Listing, evaluated: Sequence
 
 
 def some_of(names: Sequence[str]) -> str:
+    """List the first few names, and count the rest."""
     more = f" and {len(names) - _LISTED_FILES:,} more" if len(names) > _LISTED_FILES else ""
     return ", ".join(names[:_LISTED_FILES]) + more
 
 
 def _without(entry: DatasetEntry, where: Path, files: list[Path], held_out: list[Path]) -> Listing:
-    """Files that are all held out have been named on purpose, and are read."""
+    """Leave out the held-out files, with a warning. If all are held out, they were named on purpose, and are read."""
     if entry.split != "train" or entry.is_only_evaluated or len(held_out) in (0, len(files)):
         return Listing(files)
     names = some_of(_short_names(files, held_out))
@@ -119,7 +123,8 @@ def _of_split(entry: DatasetEntry, where: Path, files: list[Path], splits: Split
             f"{where} has no data in the split {entry.split}. {known}. "
             "Change or remove `split` in its entry of dataset_info.json, or name its files with a glob."
         )
-    if others := sorted(set(files) - set(chosen)):
+    others = sorted(set(files) - set(chosen))
+    if others:
         names = some_of(_short_names(files, others))
         logger.warning("%s: left out, as not in the split %s: %s.", where, entry.split, names)
     return chosen
@@ -142,11 +147,12 @@ def _is_laid_out_in_splits(entry: DatasetEntry, folder: Path, files: list[Path],
 
 
 def _declared_splits(entry: DatasetEntry, folder: Path, files: list[Path]) -> Splits:
-    """Return those of a saved DatasetDict, or of a repository that is laid out for the hub."""
+    """Return the splits of a saved DatasetDict, or of a repository that is laid out for the hub."""
     from datasets import load_dataset_builder
     from datasets.data_files import SPLIT_PATTERN_SHARDED
 
-    if (listed := folder / "dataset_dict.json").is_file():
+    listed = folder / "dataset_dict.json"
+    if listed.is_file():
         names = read_json_object(listed).get("splits", ())
         return {name: [file for file in files if file.parent == folder / name] for name in names}
     has_shards = any(folder.glob(SPLIT_PATTERN_SHARDED.format(split="*")))
@@ -172,15 +178,17 @@ def declares_subsets(folder: Path) -> bool:
 def _named_splits(folder: Path, files: list[Path], wanted: str) -> Splits:
     splits: Splits = {}
     for file in files:
-        if split := _split_of(file.absolute().relative_to(folder.absolute()), wanted):
+        split = _split_of(file.absolute().relative_to(folder.absolute()), wanted)
+        if split:
             splits.setdefault(split, []).append(file)
     return splits
 
 
 def _split_of(path: Path, wanted: str) -> str | None:
-    """Go by the outermost folder that has a split's word, or else by the file's name.
+    """Return the split that a path is named for, if any.
 
-    In one name the last word counts, as in training_data_dev and dev_tools_train.
+    The outermost folder that has a split's word decides, or else the file's name. In one name the last word counts, as
+    in training_data_dev and dev_tools_train.
     """
     words, pattern = _split_words(wanted)
     if _is_plainly_held_out(path):  # also in train/val.jsonl
@@ -197,6 +205,7 @@ def _split_of(path: Path, wanted: str) -> str | None:
 
 
 def _is_plainly_held_out(file: Path) -> bool:
+    """Return whether the file's whole name is a word such as `test`."""
     words, _ = _split_words("train")
     return words.get(_bare_name(file), "train") != "train"
 

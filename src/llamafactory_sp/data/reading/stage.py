@@ -13,17 +13,21 @@ class DataStage(ABC):
     name: str
     """The value of the `stage` option."""
     takes_chats = True
-    """If not, it takes plain text, which has no template and is packed by default."""
+    """Whether rows are conversations. If not, they are plain text, which has no template."""
     takes_pairs = False
-    """Preference pairs, of which only the last answers are trained."""
+    """Whether rows are preference pairs, of which only the last answers are trained."""
 
     @abstractmethod
     def read(self, cells: Cells) -> Content: ...
 
     def packs(self, options: DataOptions) -> bool:
-        is_implied = options.neat_packing or options.group_by_prefix
-        return is_implied or (not self.takes_chats if options.packing is None else options.packing)
+        """Return whether samples are packed. By default plain text is, and conversations are not."""
+        if options.neat_packing or options.group_by_prefix:
+            return True
+        if options.packing is None:
+            return not self.takes_chats
+        return options.packing
 
     def joins_texts(self, options: DataOptions) -> bool:
-        """The texts then stay whole until they are mixed, and are cut into blocks afterwards."""
+        """Return whether texts stay whole until they are mixed, and are then joined and cut into blocks."""
         return not self.takes_chats and self.packs(options)

@@ -9,5 +9,7 @@ TABLE_FORMATS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", *BINARY_FORMATS)
 
 
 def format_of(path: Path) -> str:
-    """Return its suffix in lower case, under any compression."""
-    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+    """Return the file's suffix in lower case, under any compression."""
+    if path.suffix.lower() in COMPRESSIONS:
+        path = path.with_suffix("")
+    return path.suffix.lower()

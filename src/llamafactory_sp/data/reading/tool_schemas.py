@@ -22,7 +22,7 @@ _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "re
 
 class Tools(NamedTuple):
     schemas: list[Schema] | None
-    """In the form {"type": "function", "function": ...}."""
+    """Each has the form {"type": "function", "function": ...}."""
     written: str
     """The same as JSON. It keeps the row's own form, unless that is another vendor's."""
 
@@ -87,7 +87,7 @@ def _from_gemini(declaration: object) -> object:
 
 
 def _as_json_schema(value: object) -> object:
-    """Gemini spells types in capitals, and its client library saves a null for each field that is not set."""
+    """Spell Gemini's types in lower case, and drop the nulls that its client saves for each field that is not set."""
     if isinstance(value, list):
         return [_as_json_schema(item) for item in value]
     if not isinstance(value, dict):

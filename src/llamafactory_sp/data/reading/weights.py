@@ -30,7 +30,10 @@ def refuse_if_unwanted(cells: Mapping[str, object], keys: Mapping[str, object], 
 
 
 def row_weight(cells: Mapping[str, object], keys: Mapping[str, object], declared: str | None) -> float | None:
-    """Return None for a row without one. `declared` is the column that the user has named, which every row needs."""
+    """Return the row's weight, if it has one.
+
+    `declared` is the column that the user has named, which every row needs.
+    """
     value = cells.get("weight")
     if is_empty(value):
         if declared:
@@ -55,18 +58,21 @@ def score_signs(cells: Mapping[str, object], keys: Mapping[str, object]) -> dict
     for purpose in (*SCORES, "label") if is_unpaired else SCORES:
         if purpose in cells:
             value = cells[purpose]
-            numbers = [_as_number(one) for one in (value if isinstance(value, list) else [value])]
-            if known := [number for number in numbers if not is_missing(number)]:
+            scores = value if isinstance(value, list) else [value]
+            known = [number for number in map(_as_number, scores) if not is_missing(number)]
+            if known:
                 signs[str(keys[purpose])] = any(number and number > 0 for number in known)
     return signs
 
 
 def _is_false(value: object, *, takes_zero: bool) -> bool:
-    return as_flag(value) is False if takes_zero else str(value).strip().lower() == "false"
+    if takes_zero:
+        return as_flag(value) is False
+    return str(value).strip().lower() == "false"
 
 
 def _as_number(value: object) -> float | None:
-    """CSV holds numbers as text, and Parquet may hold them as decimals."""
+    """Read a number, or return None. CSV holds numbers as text, and Parquet may hold them as decimals."""
     flag = as_flag(value)
     if flag is not None:
         return float(flag)

@@ -40,7 +40,7 @@ def as_openai_row(row: Mapping[str, Any], messages_key: str) -> Mapping[str, Any
 
 
 def as_openai_messages(written: list[Fields]) -> list[Fields]:
-    """Each message is told by its own shape, as logs and converted datasets mix the formats."""
+    """Translate each message by its own shape, as logs and converted datasets mix the formats."""
     if all(map(_is_plain, written)):
         return written
     messages = []
@@ -59,12 +59,12 @@ def as_openai_messages(written: list[Fields]) -> list[Fields]:
 
 
 def _is_plain(message: Fields) -> bool:
-    """Most data holds only a role and a text, and should not pay for the other formats."""
+    """Return whether a message is only a role and a text. Most are, and should not pay for the other formats."""
     return len(message) == 2 and isinstance(message.get("content", message.get("value")), str) and not _is_exit(message)
 
 
 def _is_exit(message: Fields) -> bool:
-    """mini-swe-agent ends with a record of how the run went, which no model saw."""
+    """Return whether this is mini-swe-agent's last record of how the run went, which no model saw."""
     return message.get("role") == "exit"
 
 

@@ -10,7 +10,7 @@ _ENCRYPTED_THOUGHT = "redacted_thinking"
 
 
 def is_message(message: Fields) -> bool:
-    """Blocks of text and of thoughts do not tell, and need no translation."""
+    """Return whether a message has blocks in Anthropic's own form. Those of text and thoughts need no translation."""
     content = message.get("content")
     return isinstance(content, list) and any(map(_is_own_block, content))
 

@@ -77,5 +77,5 @@ def _media_part(media: Fields) -> Fields:
 
 
 def _in_snake_case(fields: Fields) -> Fields:
-    """Nulls are dropped, since Google's clients save one for each field that is not set."""
+    """Rename the keys, and drop the nulls that Google's clients save for each field that is not set."""
     return {re.sub("(?=[A-Z])", "_", str(key)).lower(): value for key, value in fields.items() if value is not None}

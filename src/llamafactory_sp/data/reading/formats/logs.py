@@ -34,18 +34,22 @@ def read_log(row: Mapping[str, Any]) -> Fields:
         if isinstance(request.get(key), dict):
             request = request[key] | request
     columns = {key: request[key] for key in _REQUEST_COLUMNS if request.get(key)}
-    if effort := _reasoning_effort(request):
+    effort = _reasoning_effort(request)
+    if effort:
         kwargs = as_structure(columns.get("chat_template_kwargs"), "chat_template_kwargs") or {}
-        columns["chat_template_kwargs"] = {"reasoning_effort": effort} | kwargs if isinstance(kwargs, dict) else kwargs
+        if isinstance(kwargs, dict):
+            kwargs = {"reasoning_effort": effort} | kwargs
+        columns["chat_template_kwargs"] = kwargs
     response = _response(row)
     messages = _request_messages(request)
     answer = _answer(response)
-    is_continued = request.get("continue_final_message") or _is_anthropic(response)
-    return columns | {"messages": _with_prefill(messages, answer) if is_continued else messages + answer}
+    if request.get("continue_final_message") or _is_anthropic(response):
+        return columns | {"messages": _with_prefill(messages, answer)}
+    return columns | {"messages": messages + answer}
 
 
 def _body(cell: object) -> Any:
-    """Batch files and proxies wrap the JSON that went over the wire."""
+    """Return a request or a response without the wrapping of batch files and proxies."""
     value = parsed_if_json(cell)
     if not isinstance(value, dict):
         return cell
@@ -108,7 +112,7 @@ def _is_anthropic(response: object) -> bool:
 
 
 def _with_prefill(messages: list[Any], answer: list[Any]) -> list[Any]:
-    """If the request ends with the start of an answer, the response is the rest of that answer."""
+    """Append the answer. If the request ends with the start of an answer, the response is the rest of that."""
     if not (messages and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant"):
         return messages + answer
     parts: list[object] = []

@@ -73,17 +73,20 @@ def read_items(written: list[Fields]) -> list[Fields]:
 
 
 def _flattened(written: list[Fields]) -> Iterator[Fields]:
-    """Agent frameworks put whole response objects among the messages."""
+    """Yield the items, with those of any whole response object that an agent framework has put among them."""
     for item in written:
         is_response = item.get("object") == "response" and _are_items(item.get("output"))
         for inner in item["output"] if is_response else [item]:
             if not is_item(inner) and not inner.get("role") and str(inner.get("type")).endswith("_call"):
                 raise UnusableRow(f"it has a {inner['type']}, whose tool only OpenAI's models can call")
-            yield inner if not is_response or is_trained(item, "a response") else inner | {"train": False}
+            if is_response and not is_trained(item, "a response"):
+                yield inner | {"train": False}
+            else:
+                yield inner
 
 
 def _piece_of_answer(item: Fields) -> Fields | None:
-    """Return None for a thought that is only stored encrypted."""
+    """Translate a thought or a call into a message. Return None for a thought that is only stored encrypted."""
     piece: Fields = {"role": "assistant", "train": is_trained(item, f"an item of type {item['type']}")}
     if item["type"] == "reasoning":
         thought = _thought(item.get("content")) or _thought(item.get("summary"))
@@ -99,13 +102,13 @@ def _thought(parts: object) -> str:
 
 
 def _continues(earlier: Fields, piece: Fields) -> bool:
-    """A thought after a finished text begins the next answer."""
+    """Return whether the piece belongs to the earlier answer. A thought after a finished text begins the next."""
     is_finished = earlier.get("content") and not earlier.get("tool_calls")
     return earlier.get("role") == "assistant" and not (is_finished and "reasoning_content" in piece)
 
 
 def _joined(earlier: Fields, later: Fields) -> Fields:
-    """An answer is labelled whole or not at all, so a flag on any of its items holds for all of them."""
+    """Join two pieces of an answer. It is labelled whole or not at all, so a flag on either holds for both."""
     both = (earlier, later)
     thoughts = [as_text(piece.get("reasoning_content"), "a thought") for piece in both]
     calls = [as_structure(piece.get("tool_calls"), "tool_calls") or [] for piece in both]
