@@ -71,6 +71,11 @@ class Report:
             total += value  # in place, where it is a list or a counter
             setattr(self, name, total)
 
+    def add_problem(self, row: Row, reason: str, *, is_fatal: bool = False) -> None:
+        """Note that a row is skipped, or that it is going to stop the run."""
+        problems = self.fatal if is_fatal else self.skipped
+        problems.append(Skip.of(row, reason))
+
     def shorten(self) -> None:
         """Keep only the first skipped rows, and count the others. A stream's report must not grow with it."""
         self.unlisted += len(self.skipped[LISTED_PROBLEMS:])

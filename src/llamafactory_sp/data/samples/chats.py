@@ -1,5 +1,6 @@
 """From the conversations of rows to samples: plain ones, preference pairs, and trees of turns."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -23,8 +24,10 @@ from llamafactory_sp.data.templates.text_encoder import joined
 
 
 class Chat(NamedTuple):
+    """A row's conversations once they are mended and protected, and ready for the template."""
+
     conversations: list[Conversation]
-    """Two for a preference pair, and under `split_turns` one for each answer."""
+    """There are two for a preference pair, and under `split_turns` one for each answer."""
     media: Sequence[MediaItem]
     notes: set[str]
     is_dated: bool
@@ -44,40 +47,44 @@ class ChatEncoder:
         self._splits = options.split_turns and not options.mask_history
 
     def read(self, content: Conversation | Pair, written: WrittenMedia, origin: str, notes: set[str]) -> Chat:
+        """Check one row's conversation or pair, and prepare it for the template."""
         is_pair = isinstance(content, Pair)
         sides = list(content) if isinstance(content, Pair) else [content]
-        if variables := sides[0].template_kwargs:
-            _check_switches(variables)
+        if sides[0].template_kwargs:
+            _check_switches(sides[0].template_kwargs)
         if self._format.syntax.markup:
             sides = [mended(side, self._format.syntax) for side in sides]
         if self._options.mask_history and not is_pair:
             sides = [sides[0].trained_from(-1)]
-        if not all(any(one.is_trained and one.role == "assistant" for one in side.messages) for side in sides):
+        if not all(map(_has_trained_answer, sides)):
             raise UnusableRow("its loss flags and weights leave no answer to train")
 
         # The check refuses surrogates, so it precedes the marks of media. A tag may look like a guarded token, so the
         # protection follows them.
-        quoting = [self._quoter.holds_quotes(side) for side in sides]
+        holds_quotes = [self._quoter.holds_quotes(side) for side in sides]
         media: Sequence[MediaItem] = ()
         if self._media:
-            judged = (one for side in sides for one in side.messages if one.is_trained and is_pair)
-            if any(self._media.tags.search(one.thought + one.text) for one in judged):
-                raise InvalidRow("the chosen or the rejected answer holds a media tag, which only the prompt may")
+            if is_pair:
+                _refuse_media_in_answers(sides, self._media.tags)
             media = self._media.read(sides[0], written, origin)
             sides = [self._media.marked(side, media) for side in sides]
-        if any(quoting):
+        if any(holds_quotes):
             sides = [self._quoter.protected(side) for side in sides]
 
         excused = set()
         first = sides[0]
         if self._splits:
-            untrained = (one for one in first.messages if not one.is_trained)
-            excused = set() if any(one.thought or has_thought(one.text) for one in untrained) else {LEFT_OUT}
+            if not _has_untrained_thought(first):
+                excused.add(LEFT_OUT)  # each thought is trained on the path that ends with its answer
             sides = splitting.one_for_each_answer(first)
-        elif first.thinks and not is_pair and self._options.enable_thinking is not False:
-            is_advised = splitting.sees_forgotten_thoughts(first, self._format.forgets_thoughts_at)
-            notes |= {splitting.ADVICE} if is_advised else set()
+        elif not is_pair and self._would_gain_from_splitting(first):
+            notes.add(splitting.ADVICE)
         return Chat(sides, media, notes, self._format.prints_date(first), excused)
+
+    def _would_gain_from_splitting(self, conversation: Conversation) -> bool:
+        if not conversation.thinks or self._options.enable_thinking is False:
+            return False
+        return splitting.sees_forgotten_thoughts(conversation, self._format.forgets_thoughts_at)
 
     def encode(self, chats: Sequence[Chat]) -> Iterator[list[Labelled] | UnusableRow]:
         """Yield the samples of each chat, or the reason that it has none. This adds to their notes."""
@@ -97,9 +104,12 @@ class ChatEncoder:
             dialogues.append(dialogue)
             if dialogue.notes:
                 chat.notes.update({*dialogue.notes} - chat.excused)
-        return self._trees(dialogues, chat) if self._splits else [self._sample(dialogues, chat)]
+        if self._splits:
+            return self._trees(dialogues, chat)
+        return [self._sample(dialogues, chat)]
 
     def _sample(self, dialogues: list[Dialogue], chat: Chat) -> Labelled:
+        """Cut and label one dialogue, or the two of a preference pair."""
         options = self._options
         first, *rejected = dialogues
         is_overlong = any(dialogue.length > options.cutoff_len for dialogue in dialogues)
@@ -130,7 +140,7 @@ class ChatEncoder:
         return outline
 
     def _trees(self, dialogues: list[Dialogue], chat: Chat) -> list[Labelled]:
-        """Each path is cut, or dropped, as a sample of its own would be."""
+        """Join the paths of a conversation into trees. Each is cut, or dropped, as a sample of its own would be."""
         options = self._options
         longest = max(dialogue.length for dialogue in dialogues)
         if longest > options.cutoff_len and options.overlong_samples == "error":
@@ -139,7 +149,8 @@ class ChatEncoder:
         trees = list(trees_within(filter(None, paths), options.cutoff_len, self._tokenisation.vision))
         if not trees:
             raise UnusableRow(f"none of its answers lies within cutoff_len={options.cutoff_len}")
-        if sum(len(sample.tree.last_segments) if sample.tree else 1 for sample in trees) < len(dialogues):
+        num_paths = sum(len(sample.tree.last_segments) if sample.tree else 1 for sample in trees)
+        if num_paths < len(dialogues):
             chat.notes.add("have answers that lie beyond cutoff_len, and are not trained")
         if options.overlong_samples == "truncate":  # the report counts the cut once for the row
             trees = [sample._replace(uncut_length=min(sample.uncut_length, options.cutoff_len)) for sample in trees]
@@ -147,6 +158,7 @@ class ChatEncoder:
         return trees
 
     def _path(self, conversation: Conversation, dialogue: Dialogue, media: Sequence[MediaItem]) -> Labelled | None:
+        """Cut and label the path of one answer, or return None if it has to be dropped."""
         options = self._options
         outline = None
         if dialogue.length > options.cutoff_len:
@@ -161,21 +173,40 @@ class ChatEncoder:
         return self._with_media(path, media)
 
     def _lost_media(self, sample: Labelled, dialogues: list[Dialogue], media: Sequence[MediaItem]) -> bool:
+        """Return whether cutting the sample has taken tokens of an image or a video."""
         if not (self._media and media and sample.uncut_length > self._options.cutoff_len):
             return False
-        uncut = joined([side for dialogue in dialogues for turn in dialogue.turns for side in turn[:2]])
+        uncut = joined([part for dialogue in dialogues for part in dialogue.sources_and_targets()])
         return self._media.count_markup(sample.input_ids) < self._media.count_markup(uncut)
 
     def _with_media(self, sample: Labelled, media: Sequence[MediaItem], copies: int = 1) -> Labelled:
-        if vision := self._tokenisation.vision:
+        vision = self._tokenisation.vision
+        if vision:
             check_placeholders(vision, sample.input_ids, [*media] * copies)
         if not (self._media and media):
             return sample
         return sample._replace(media=media, labels=self._media.without_placeholders(sample.labels))
 
 
+def _has_trained_answer(conversation: Conversation) -> bool:
+    return any(message.is_trained and message.role == "assistant" for message in conversation.messages)
+
+
+def _has_untrained_thought(conversation: Conversation) -> bool:
+    untrained = (message for message in conversation.messages if not message.is_trained)
+    return any(message.thought or has_thought(message.text) for message in untrained)
+
+
+def _refuse_media_in_answers(sides: list[Conversation], tags: re.Pattern[str]) -> None:
+    """The two sides of a pair share one list of media, so only their common prompt can hold any."""
+    for side in sides:
+        for message in side.messages:
+            if message.is_trained and tags.search(message.thought + message.text):
+                raise InvalidRow("the chosen or the rejected answer holds a media tag, which only the prompt may")
+
+
 def _check_switches(variables: Mapping[str, object]) -> None:
-    """A template would take the text "false" for true."""
+    """Refuse a switch that is no boolean. A template would take the text "false" for true."""
     for name in ("enable_thinking", "preserve_thinking"):
         if not isinstance(variables.get(name, False), bool):
             raise InvalidRow(f"chat_template_kwargs has {name}: {variables[name]!r}, which must be true or false")

@@ -11,10 +11,11 @@ import numpy as np
 
 from llamafactory_sp.data.conversations import thoughts
 from llamafactory_sp.data.conversations.conversation import Conversation, Message
+from llamafactory_sp.data.samples.radix_tree import common_length
 from llamafactory_sp.data.templates.spelling import HOLE, HOLE_ID
 from llamafactory_sp.data.templates.text_encoder import Ids, listed
 
-_LEAST_KEPT = 128
+_MIN_KEPT = 128
 """Texts keep this many tokens at the cost of long markup, and a run of markup is long if it has more."""
 
 
@@ -23,9 +24,11 @@ def outline_of(conversation: Conversation, thought_markers: tuple[str, str]) -> 
 
     def emptied(message: Message) -> Message:
         text = message.text and HOLE
-        for markers in (thought_markers, thoughts.THINK) if message.role == "assistant" else ():
-            if inline := thoughts.inline_thought(message.text, markers):
-                text = inline.opening + _hole_in(inline.thought) + inline.closing + _hole_in(inline.answer)
+        if message.role == "assistant":
+            for markers in (thought_markers, thoughts.THINK):
+                inline = thoughts.inline_thought(message.text, markers)
+                if inline:
+                    text = inline.opening + _hole_in(inline.thought) + inline.closing + _hole_in(inline.answer)
         return message._replace(text=text, thought=message.thought and HOLE)
 
     messages = list(map(emptied, conversation.messages))
@@ -33,7 +36,7 @@ def outline_of(conversation: Conversation, thought_markers: tuple[str, str]) -> 
 
 
 def _hole_in(text: str) -> str:
-    """The space round a thought belongs to its markers."""
+    """Replace the text with a hole, but keep the space round it, which belongs to a thought's markers."""
     words = text.strip()
     return text.replace(words, HOLE, 1) if words else text
 
@@ -46,8 +49,8 @@ def markup_runs(ids: Ids, outline: Ids) -> list[range]:
     tokens = np.asarray(ids, np.int32)
     outlined = np.asarray(outline, np.int32)
     holes = np.flatnonzero(outlined == HOLE_ID).tolist()
-    start = _common_start(tokens, outlined)
-    header = _common_start(tokens[start:][::-1], outlined[::-1])
+    start = common_length(tokens, outlined)
+    header = common_length(tokens[start:][::-1], outlined[::-1])
     if not holes and start == len(tokens):  # it is all markup
         return [range(0), range(start)]
     if holes and header < len(outlined) - holes[-1] - 1:
@@ -58,7 +61,8 @@ def markup_runs(ids: Ids, outline: Ids) -> list[range]:
     for before, after in pairwise(holes):
         markup = outlined[before + 1 : after]
         for left, right in ((0, 0), (1, 0), (0, 1), (1, 1)):
-            if found := _find(markup[left : len(markup) - right], tokens[:stop], runs[-1].stop + left):
+            found = _find(markup[left : len(markup) - right], tokens[:stop], runs[-1].stop + left)
+            if found:
                 runs.append(range(found.start - left, min(found.stop + right, stop)))
                 break
     return [*runs, range(stop, len(tokens))]
@@ -76,9 +80,9 @@ def shortened(ids: Ids, runs: Sequence[range], length: int, *, needs_text: bool 
         is_text[run.start : run.stop] = False
     text_places = np.flatnonzero(is_text)
     room = length - (len(ids) - len(text_places))
-    if needs_text and room < _LEAST_KEPT:
-        spare_markup = sum(max(len(run) - _LEAST_KEPT, 0) for run in runs[:-1])
-        room = min(room + spare_markup, _LEAST_KEPT)
+    if needs_text and room < _MIN_KEPT:
+        spare_markup = sum(max(len(run) - _MIN_KEPT, 0) for run in runs[:-1])
+        room = min(room + spare_markup, _MIN_KEPT)
     room = max(room, 0)
 
     # The tokens that are kept are those nearest to the start of their own text.
@@ -94,11 +98,6 @@ def shortened(ids: Ids, runs: Sequence[range], length: int, *, needs_text: bool 
         is_kept[first : first + count] = False
         excess -= count
     return listed(np.asarray(ids)[is_kept])
-
-
-def _common_start(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    return int(np.argmax(np.append(first[:length] != second[:length], True)))
 
 
 def _find(run: np.ndarray, tokens: np.ndarray, start: int) -> range:

@@ -38,7 +38,10 @@ class EncodedBatch(NamedTuple):
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A batch's many lists die with it. Looking for cycles among them would take a seventh of the time."""
+    """Pause the garbage collector.
+
+    A batch's many lists die with it, and looking for cycles among them would take a seventh of the time.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -49,32 +52,31 @@ def _collector_paused() -> Iterator[None]:
 
 
 class RowEncoder:
+    """Turns a batch of one dataset's rows into samples, with a report of what was cut or skipped."""
+
     def __init__(
         self, entry: DatasetEntry, tokenisation: Tokenisation, data: DataOptions, vision: VisionOptions
     ) -> None:
         stage = tokenisation.stage
         if entry.formatting and entry.ranking != stage.takes_pairs:
-            holds = (
-                "preference pairs (ranking: true)" if entry.ranking else "no preference pairs (it lacks ranking: true)"
-            )
-            raise UserError(
-                f"The dataset {entry.name} holds {holds}, but stage is {stage.name}. "
-                f"Set stage: {'dpo' if entry.ranking else 'sft'}, or choose another."
-            )
+            raise _wrong_stage(entry, stage.name)
         self._reader = RowReader(entry, data, stage.name, holds_chats=stage.takes_chats)
-        self._tokenisation, self._options = tokenisation, data
-        self._vocabulary_size, self._keeps_texts_whole = len(tokenisation.tokenizer), stage.joins_texts(data)
+        self._tokenisation = tokenisation
+        self._options = data
+        self._vocabulary_size = len(tokenisation.tokenizer)
+        self._keeps_texts_whole = stage.joins_texts(data)
         chat_format = tokenisation.chat_format
         self._chats = chat_format and ChatEncoder(chat_format, tokenisation, data, vision)
 
     @_collector_paused()
     def __call__(self, rows: list[Row]) -> EncodedBatch:
         report = Report(rows=len(rows))
-        numbers, samples = [], []
+        numbers = []
+        samples = []
         for row, outcome in zip(rows, self._outcomes(rows, report), strict=True):
             if isinstance(outcome, Exception):
                 is_fatal = isinstance(outcome, InvalidRow) and not self._options.skip_invalid_samples
-                (report.fatal if is_fatal else report.skipped).append(Skip.of(row, str(outcome)))
+                report.add_problem(row, str(outcome), is_fatal=is_fatal)
                 continue
             for sample in outcome:
                 if self._accept(sample, row, report):
@@ -86,6 +88,7 @@ class RowEncoder:
         return EncodedBatch(record_batch(numbers, samples), report)
 
     def _outcomes(self, rows: list[Row], report: Report) -> list[Outcome]:
+        """Return each row's samples, or its problem. All rows are read first, so that one call tokenises them."""
         encoder = self._tokenisation.encoder
         outcomes: dict[int, Outcome] = {}
         chats: dict[int, Chat] = {}
@@ -102,7 +105,8 @@ class RowEncoder:
                 if isinstance(content, TokenRow):
                     outcomes[place] = self._without_media(unpack_token_row(content, self._vocabulary_size))
                 elif isinstance(content, str):
-                    texts[place] = encoder.protect(content).join(self._tokenisation.text_ends)
+                    opening, closing = self._tokenisation.text_ends
+                    texts[place] = opening + encoder.protect(content) + closing
                 else:
                     chats[place] = content
             except (UnusableRow, InvalidRow) as problem:
@@ -112,18 +116,20 @@ class RowEncoder:
         for place, text in texts.items():
             ids = cast(list[int], encoded[text])  # a long text's array does as well
             outcomes[place] = self._without_media([Labelled(ids, ids, len(ids))])
-        for place, outcome in zip(chats, self._chats.encode([*chats.values()]) if self._chats else (), strict=True):
-            outcomes[place] = outcome
+        if self._chats:
+            outcomes.update(zip(chats, self._chats.encode(list(chats.values())), strict=True))
         report.dated = sum(chat.is_dated for chat in chats.values())
         for place, weight in weights.items():
-            if isinstance(samples := outcomes[place], list):
+            samples = outcomes[place]
+            if isinstance(samples, list):
                 outcomes[place] = _weighted(samples, weight, cells[place], report)
                 report.notes.update(sorted(cells[place].notes))
         return [outcomes[place] for place in range(len(rows))]
 
     def _read(self, row: Row, cells: Cells) -> Chat | TokenRow | str:
         vision = self._tokenisation.vision
-        content, written = self._tokenisation.stage.read(cells), cells.media
+        content = self._tokenisation.stage.read(cells)
+        written = cells.media
         if written and not (vision and isinstance(content, Conversation | Pair)):
             holder = "only conversations can hold those" if vision else "the model takes text only"
             raise InvalidRow(
@@ -137,21 +143,27 @@ class RowEncoder:
         return self._chats.read(content, written, Skip.of(row, "").place, cells.notes)
 
     def _without_media(self, samples: list[Labelled]) -> Outcome:
-        try:
-            if vision := self._tokenisation.vision:
-                check_placeholders(vision, np.concatenate([[], *(one.input_ids for one in samples)]), ())
-        except UnusableRow as problem:
-            return problem
+        """Return the samples, or a problem if they hold placeholders, for which they have no media."""
+        vision = self._tokenisation.vision
+        if vision:
+            input_ids = np.concatenate([[], *(sample.input_ids for sample in samples)])
+            try:
+                check_placeholders(vision, input_ids, ())
+            except UnusableRow as problem:
+                return problem
         return samples
 
     def _accept(self, sample: Labelled, row: Row, report: Report) -> bool:
-        cutoff, policy = self._options.cutoff_len, self._options.overlong_samples
+        """Return whether the sample is kept, and note in the report what happens to it."""
+        cutoff = self._options.cutoff_len
+        policy = self._options.overlong_samples
         if not len(sample.input_ids):
-            report.skipped.append(Skip.of(row, "the row has no tokens"))
+            report.add_problem(row, "the row has no tokens")
             return False
-        if (stray := self._tokenisation.first_stray_token) and (last := max(sample.input_ids)) >= stray:
-            token = self._tokenisation.tokenizer.convert_ids_to_tokens(last)
-            report.skipped.append(Skip.of(row, f"the model has no embedding for {token}; set resize_vocab: true"))
+        first_stray_token = self._tokenisation.first_stray_token
+        if first_stray_token and max(sample.input_ids) >= first_stray_token:
+            token = self._tokenisation.tokenizer.convert_ids_to_tokens(max(sample.input_ids))
+            report.add_problem(row, f"the model has no embedding for {token}; set resize_vocab: true")
             return False
         if sample.uncut_length <= cutoff or self._keeps_texts_whole:
             return True
@@ -160,15 +172,28 @@ class RowEncoder:
             report.tokens_cut += sample.uncut_length - cutoff
             return True
         reason = f"{sample.uncut_length:,} tokens exceed cutoff_len={cutoff} under overlong_samples: {policy}"
-        (report.fatal if policy == "error" else report.skipped).append(Skip.of(row, reason))
+        report.add_problem(row, reason, is_fatal=policy == "error")
         return False
+
+
+def _wrong_stage(entry: DatasetEntry, stage: str) -> UserError:
+    if entry.ranking:
+        holds = "preference pairs (ranking: true)"
+        fitting_stage = "dpo"
+    else:
+        holds = "no preference pairs (it lacks ranking: true)"
+        fitting_stage = "sft"
+    return UserError(
+        f"The dataset {entry.name} holds {holds}, but stage is {stage}. Set stage: {fitting_stage}, or choose another."
+    )
 
 
 def _weighted(samples: list[Labelled], weight: float | None, cells: Cells, report: Report) -> list[Labelled]:
     """Give a row's samples its weight. Without one, count its scores, which may have been meant as weights."""
     if weight is None:
         for column, is_positive in cells.score_signs().items():
-            (report.positive_scores if is_positive else report.other_scores)[column] += 1
+            counts = report.positive_scores if is_positive else report.other_scores
+            counts[column] += 1
     if weight is None or weight == 1:
         return samples
     report.weighted += 1
@@ -176,7 +201,7 @@ def _weighted(samples: list[Labelled], weight: float | None, cells: Cells, repor
 
 
 def encode_rows(rows: Iterable[Row], encoder: RowEncoder, batch_size: int, workers: int) -> Iterator[EncodedBatch]:
-    """In the rows' order. Only a few batches are in memory at a time."""
+    """Yield the encoded batches in the rows' order. Only a few are in memory at a time."""
     batches = _batches(rows, batch_size)
     if workers <= 1:
         yield from map(encoder, batches)
@@ -191,7 +216,7 @@ def encode_rows(rows: Iterable[Row], encoder: RowEncoder, batch_size: int, worke
 
 
 def _encode_in_pool(batches: Iterable[list[Row]], encoder: RowEncoder, workers: int) -> Iterator[EncodedBatch]:
-    with WorkerPool(workers, _adopt, (encoder,)) as pool:
+    with WorkerPool(workers, _start_worker, (encoder,)) as pool:
         pending: deque[Future[EncodedBatch]] = deque()
         for batch in batches:
             pending.append(pool.submit(_encode_in_worker, batch))
@@ -202,13 +227,15 @@ def _encode_in_pool(batches: Iterable[list[Row]], encoder: RowEncoder, workers: 
 
 
 def _batches(rows: Iterable[Row], batch_size: int) -> Iterator[list[Row]]:
-    batch, characters = [], 0
+    batch = []
+    characters = 0
     for row in rows:
         batch.append(row)
         characters += row.size
         if len(batch) == batch_size or characters >= _BATCH_CHARACTERS:
             yield batch
-            batch, characters = [], 0
+            batch = []
+            characters = 0
     if batch:
         yield batch
 
@@ -216,7 +243,7 @@ def _batches(rows: Iterable[Row], batch_size: int) -> Iterator[list[Row]]:
 _worker_encoder: RowEncoder
 
 
-def _adopt(encoder: RowEncoder) -> None:
+def _start_worker(encoder: RowEncoder) -> None:
     global _worker_encoder
     _worker_encoder = encoder
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the tokenizer's threads do not survive a fork

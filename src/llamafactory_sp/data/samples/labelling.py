@@ -8,6 +8,7 @@ import numpy as np
 from llamafactory_sp.config.options import DataOptions
 from llamafactory_sp.data.conversations.conversation import UnusableRow
 from llamafactory_sp.data.samples.cutting import markup_runs, shortened
+from llamafactory_sp.data.samples.radix_tree import common_length
 from llamafactory_sp.data.samples.sample import IGNORED, Labelled
 from llamafactory_sp.data.templates.interface import Dialogue, Turn
 from llamafactory_sp.data.templates.text_encoder import joined, listed
@@ -27,16 +28,20 @@ def label_dialogue(dialogue: Dialogue, options: DataOptions, outline: Dialogue |
         source = listed(turn.source)
         target = listed(turn.target)
         input_ids += source + target
-        labels += source if options.train_on_prompt and turn.may_train_source else [IGNORED] * len(source)
+        labels += _labels(source, is_trained=options.train_on_prompt and turn.may_train_source)
         if ending and source and _predicts_eos(kept, place, options):
             labels[-len(source)] = ending[0]
-        labels += target if turn.is_trained else [IGNORED] * len(target)
+        labels += _labels(target, is_trained=turn.is_trained)
         if turn.end_label is not None and turn.is_trained and turn.is_finished:
             labels[-1] = turn.end_label
     trailer = listed(dialogue.trailer[: options.cutoff_len - len(input_ids) - len(ending)])
-    labels += ending if kept[-1].is_trained and kept[-1].is_finished else [IGNORED] * len(ending)
+    labels += _labels(ending, is_trained=kept[-1].is_trained and kept[-1].is_finished)
     labels += [IGNORED] * len(trailer)
     return Labelled([*input_ids, *ending, *trailer], labels, dialogue.length)
+
+
+def _labels(ids: list[int], *, is_trained: bool) -> list[int]:
+    return ids if is_trained else [IGNORED] * len(ids)
 
 
 def _predicts_eos(turns: list[Turn], place: int, options: DataOptions) -> bool:
@@ -79,7 +84,7 @@ def _fitted(dialogue: Dialogue, outline: Dialogue | None, budget: int, *, from_e
 
 
 def _cut_turn(turn: Turn, outline: Turn, budget: int, *, is_alone: bool, is_followed: bool) -> Turn | None:
-    """Return None if there is no room for the turn's markup, and the sample can do without the turn."""
+    """Cut a turn to the budget. Return None if its markup does not fit, and the sample can do without the turn."""
     source_runs = markup_runs(turn.source, outline.source)
     # An answer that is cut at the sample's end gets no end token, which would teach the model to stop there.
     target_runs = markup_runs(turn.target, outline.target if is_followed else [])
@@ -102,36 +107,48 @@ def _lengths(source: int, runs: Sequence[range], target: int, budget: int) -> tu
     """Share the budget as LLaMA-Factory does, but leave the prompt room for its markup, or at least for its header."""
     source_length, target_length = share_budget(source, target, budget)
     markup = sum(map(len, runs))
-    least = markup if 2 * markup <= budget else min(len(runs[-1]), budget - 1)
-    source_length = max(source_length, least)
+    minimum = markup if 2 * markup <= budget else min(len(runs[-1]), budget - 1)
+    source_length = max(source_length, minimum)
     return source_length, min(target_length, budget - source_length)
 
 
 def label_pair(chosen: Dialogue, rejected: Dialogue, cutoff_len: int, outline: Dialogue | None = None) -> Labelled:
-    """The prompt is their common start. It is cut once, by the chosen side's outline, to fit beside the longer rest."""
+    """Cut and label a preference pair, as prompt + chosen followed by prompt + rejected.
+
+    The prompt is their common start. It is cut once, by the chosen side's outline, to fit beside the longer answer.
+    """
     sides = [_Side.of(chosen), _Side.of(rejected)]
-    most = min(side.first_target for side in sides)
-    shared = int(np.argmax(np.append(sides[0].ids[:most] != sides[1].ids[:most], True)))
+    shared = common_length(sides[0].prompt, sides[1].prompt)
     for side in sides:
         # A model's own template may open the two answers differently, as when only one has a thought.
         if side.header_start <= shared:
             side.labels[shared : side.first_target] = side.ids[shared : side.first_target]
+
     prompt = listed(sides[0].ids[:shared])
-    room = longer = max(len(side.ids) for side in sides) - shared
-    if shared + longer > cutoff_len:
-        whole = markup_runs(sides[0].prompt, _Side.of(outline).prompt if outline else [])
-        runs = [range(run.start, min(run.stop, shared)) for run in whole if run.start <= shared]
-        length, room = _lengths(shared, runs, longer, cutoff_len)
-        prompt = shortened(prompt, runs, length, needs_text=True)
-    rests = [(side.ids[shared:][:room].tolist(), side.labels[shared:][:room].tolist()) for side in sides]
-    if not prompt or any(set(labels) <= {IGNORED} for _, labels in rests):
-        raise UnusableRow("the prompt or one of the answers has no tokens")
-    input_ids = [token for ids, _ in rests for token in prompt + ids]
-    labels = [label for _, of_rest in rests for label in [IGNORED] * len(prompt) + of_rest]
-    return Labelled(input_ids, labels, shared + longer, rejected_from=len(prompt) + len(rests[0][0]))
+    uncut_length = max(len(side.ids) for side in sides)
+    answer_length = uncut_length - shared
+    if uncut_length > cutoff_len:
+        outlined_prompt = _Side.of(outline).prompt if outline else []
+        all_runs = markup_runs(sides[0].prompt, outlined_prompt)
+        runs = [range(run.start, min(run.stop, shared)) for run in all_runs if run.start <= shared]
+        prompt_length, answer_length = _lengths(shared, runs, answer_length, cutoff_len)
+        prompt = shortened(prompt, runs, prompt_length, needs_text=True)
+
+    answer = slice(shared, shared + answer_length)
+    input_ids: list[int] = []
+    labels: list[int] = []
+    for side in sides:
+        if not prompt or (side.labels[answer] == IGNORED).all():
+            raise UnusableRow("the prompt or one of the answers has no tokens")
+        input_ids += prompt + side.ids[answer].tolist()
+        labels += [IGNORED] * len(prompt) + side.labels[answer].tolist()
+    rejected_from = len(prompt) + len(sides[0].ids[answer])
+    return Labelled(input_ids, labels, uncut_length, rejected_from=rejected_from)
 
 
 class _Side(NamedTuple):
+    """One whole side of a preference pair, with where its first trained answer and that answer's header start."""
+
     ids: np.ndarray
     labels: np.ndarray
     header_start: int
@@ -144,9 +161,12 @@ class _Side(NamedTuple):
     @classmethod
     def of(cls, dialogue: Dialogue) -> "_Side":
         eos = dialogue.deferred_eos
-        parts = [*(part for turn in dialogue.turns for part in turn[:2]), [] if eos is None else [eos]]
+        parts = dialogue.sources_and_targets()
+        targets = consecutive(map(len, parts))[1::2]
+        if eos is not None:
+            parts.append([eos])
         ids = np.concatenate([np.asarray(part, np.int32) for part in parts])
-        labels, targets = np.full_like(ids, IGNORED), consecutive(map(len, parts))[1::2]
+        labels = np.full_like(ids, IGNORED)
         trained = [(turn, target) for turn, target in zip(dialogue.turns, targets, strict=True) if turn.is_trained]
         for turn, target in trained:
             labels[target.start : target.stop] = ids[target.start : target.stop]
@@ -159,7 +179,10 @@ class _Side(NamedTuple):
 
 
 def share_budget(source: int, target: int, budget: int) -> tuple[int, int]:
-    """A side that needs under half of the budget stays whole. Otherwise they share it in proportion."""
+    """Return the lengths of a prompt and its answer within the budget.
+
+    A side that needs under half of it stays whole, and otherwise they share it in proportion.
+    """
     if 2 * target < budget:
         limit = budget
     elif 2 * source < budget:

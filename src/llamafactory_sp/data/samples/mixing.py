@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -24,18 +25,23 @@ def draw_rows(dataset: str, available: int, wanted: int, seed: int) -> np.ndarra
         )
     random = np.random.RandomState(seed)
     drawn = random.permutation(available)[:wanted]
-    return np.concatenate([drawn, random.choice(available, wanted - available)]) if 0 < available < wanted else drawn
+    if 0 < available < wanted:
+        repeats = random.choice(available, wanted - available)
+        return np.concatenate([drawn, repeats])
+    return drawn
 
 
 def mix(parts: Sequence[Samples], options: DataOptions, seed: int) -> Selection:
+    """Concatenate or interleave the datasets, as `mix_strategy` says."""
     if len(parts) == 1 or options.mix_strategy == "concat":
         return Selection(parts)
     if options.mix_strategy == "interleave_over":
         _check_repeats([len(part.lengths) for part in parts], options)
     from datasets import Dataset, interleave_datasets
 
+    # Only the samples' indices go through the library, which makes the same choices for them as for LLaMA-Factory.
     edges = np.cumsum([0, *(len(part.lengths) for part in parts)])
-    indices = [Dataset.from_dict({"index": np.arange(*edges[i : i + 2])}) for i in range(len(parts))]
+    indices = [Dataset.from_dict({"index": np.arange(start, stop)}) for start, stop in pairwise(edges)]
     probabilities = list(options.interleave_probs) or None
     mixed = interleave_datasets(indices, probabilities, seed, stopping_strategy=_STOPPING[options.mix_strategy])
     return Selection(parts, np.concatenate([batch["index"] for batch in mixed.iter(10_000)]))
@@ -59,15 +65,16 @@ class Lineage(NamedTuple):
 
     row_ids: np.ndarray
     places: np.ndarray
-    """Among the samples of its row. A packed row of tokens has several, as may a chat under `split_turns`."""
+    """Its place among the samples of its row. A packed row has several, as may a chat under `split_turns`."""
 
 
 def hold_out(
     parts: Sequence[Samples], lineages: Sequence[Lineage], options: DataOptions, seed: int
 ) -> tuple[Samples, Samples]:
-    """The mixed samples to train on, and those to evaluate on. No row is in both, however it is repeated."""
+    """Return the mixed samples to train on, and those to evaluate on. No row is in both, however it is repeated."""
     mixed = mix(parts, options, seed)
-    rows, places = (np.concatenate(column)[mixed.indices] for column in zip(*lineages, strict=True))
+    rows = np.concatenate([lineage.row_ids for lineage in lineages])[mixed.indices]
+    places = np.concatenate([lineage.places for lineage in lineages])[mixed.indices]
     distinct = np.unique(rows)
     has_repeats = len(distinct) < np.count_nonzero(places == 0)
     has_related_samples = options.split_turns and places.any()  # the trees of one conversation share its history
@@ -78,18 +85,23 @@ def hold_out(
     order, count = _shuffled_and_count(len(distinct), options.val_size, seed)
     candidates = distinct[order]
     # Every dataset keeps a row, or it could not be interleaved.
-    reserved = [np.flatnonzero(np.isin(candidates, own))[-1:] for own, _ in lineages]
-    if len(held := np.delete(candidates, np.concatenate(reserved))[:count]) < count:
+    reserved = [np.flatnonzero(np.isin(candidates, lineage.row_ids))[-1:] for lineage in lineages]
+    held_rows = np.delete(candidates, np.concatenate(reserved))[:count]
+    if len(held_rows) < count:
         raise UserError(f"val_size={options.val_size:g} leaves one of the datasets no row to train on. Lower it.")
-    kept = [
-        Selection([part], np.flatnonzero(~np.isin(own, held))) for part, (own, _) in zip(parts, lineages, strict=True)
-    ]
-    repeated = np.flatnonzero(np.isin(rows, held))
-    _, firsts = np.unique(np.c_[rows[repeated], places[repeated]], axis=0, return_index=True)
-    return mix(kept, options, seed), Selection([mixed], repeated[np.sort(firsts)])
+    trained_parts = []
+    for part, lineage in zip(parts, lineages, strict=True):
+        is_trained = ~np.isin(lineage.row_ids, held_rows)
+        trained_parts.append(Selection([part], np.flatnonzero(is_trained)))
+
+    # A held-out sample is evaluated once, however often the mixture repeats it.
+    held = np.flatnonzero(np.isin(rows, held_rows))
+    _, first_copies = np.unique(np.column_stack([rows[held], places[held]]), axis=0, return_index=True)
+    return mix(trained_parts, options, seed), Selection([mixed], held[np.sort(first_copies)])
 
 
 def _shuffled_and_count(total: int, val_size: float, seed: int) -> tuple[np.ndarray, int]:
+    """Return a random order of `total` items, and how many of its first are held out."""
     count = int(val_size) if val_size > 1 else math.ceil(val_size * total)
     if count >= total:
         raise UserError(f"val_size={val_size:g} leaves none of the {total:,} samples to train on. Lower it.")

@@ -10,7 +10,7 @@ from llamafactory_sp.data.samples.sample import IGNORED, Labelled
 
 
 def unpack_token_row(row: TokenRow, vocabulary_size: int) -> list[Labelled]:
-    """Padding goes, and a row that was packed, as told by its mask, positions or lengths, comes apart again."""
+    """Return the row's samples without padding. A packed row is split where its mask, positions or lengths say."""
     input_ids = _integers(row.input_ids, "input_ids", None)
     length = len(input_ids)
     labels = input_ids if row.labels is None else _integers(row.labels, "labels", length)
@@ -19,19 +19,34 @@ def unpack_token_row(row: TokenRow, vocabulary_size: int) -> list[Labelled]:
     mask = np.ones(length) if row.attention_mask is None else _integers(row.attention_mask, "attention_mask", length)
     positions = np.arange(length) if row.position_ids is None else _integers(row.position_ids, "position_ids", length)
     sequences = _sequence_numbers(row.seq_lengths, length)
-    columns = input_ids, labels, positions, sequences, mask
-    input_ids, labels, positions, sequences, mask = (values[mask != 0] for values in columns)
-    if len(input_ids) == 0:
+
+    is_real = mask != 0
+    if not is_real.any():
         raise UnusableRow("the row has no tokens")
-    for name, values in (("input_ids", input_ids), ("labels", labels[labels != IGNORED])):
-        if len(outside := values[(values < 0) | (values >= vocabulary_size)]):
-            raise InvalidRow(f"{name} holds {outside[0]}, outside the tokenizer's {vocabulary_size} tokens")
-    restarts = (positions[1:] == 0) & (positions[:-1] != 0)
-    starts = np.flatnonzero((np.diff(mask) != 0) | (np.diff(sequences) != 0) | restarts) + 1
+    input_ids = input_ids[is_real]
+    labels = labels[is_real]
+    _check_vocabulary(input_ids, "input_ids", vocabulary_size)
+    _check_vocabulary(labels[labels != IGNORED], "labels", vocabulary_size)
+
+    starts = _later_starts(mask[is_real], positions[is_real], sequences[is_real])
     return [
         Labelled(input_ids[start:stop].tolist(), labels[start:stop].tolist(), stop - start)
         for start, stop in pairwise([0, *starts.tolist(), len(input_ids)])
     ]
+
+
+def _check_vocabulary(ids: np.ndarray, name: str, vocabulary_size: int) -> None:
+    outside = ids[(ids < 0) | (ids >= vocabulary_size)]
+    if len(outside):
+        raise InvalidRow(f"{name} holds {outside[0]}, outside the tokenizer's {vocabulary_size} tokens")
+
+
+def _later_starts(mask: np.ndarray, positions: np.ndarray, sequences: np.ndarray) -> np.ndarray:
+    """Return where each sample but the first starts. Trainers mark that in any one of the three."""
+    mask_changes = np.diff(mask) != 0
+    sequence_changes = np.diff(sequences) != 0
+    position_restarts = (positions[1:] == 0) & (positions[:-1] != 0)
+    return np.flatnonzero(mask_changes | sequence_changes | position_restarts) + 1
 
 
 def _flags(values: object, name: str, length: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from llamafactory_sp.sharding.forest import Forest
 
 @dataclass(eq=False)
 class Node:
-    """It keeps its end when it is cut in two, so it can stand for the path that ends with it."""
+    """A run of tokens. When it is cut in two it keeps its later part, so it always stands for the same path's end."""
 
     table: np.ndarray
     parent: "Node | None" = None
@@ -20,7 +20,7 @@ class Node:
 class Flattened(NamedTuple):
     forest: Forest
     table: np.ndarray
-    """A column for each of the forest's tokens."""
+    """It has a column for each of the forest's tokens."""
     segment_of: dict[Node, int]
 
 
@@ -28,26 +28,30 @@ class RadixTree:
     """Tokens come as the columns of a table. Its first row is compared, and the others are carried along."""
 
     def __init__(self, rows: int, *, shares: bool = True) -> None:
-        self._root, self._shares = Node(np.empty((rows, 0), np.int64)), shares
+        self._root = Node(np.empty((rows, 0), np.int64))
+        self._shares = shares
 
     def add(self, table: np.ndarray, after: Node | None = None) -> Node:
-        """Continues the path that ends with `after`, and returns the new end."""
+        """Continue the path that ends with `after`, or start a new one, and return its end."""
         node = after or self._root
         while table.size:
+            # Without sharing, every path gets a key that no sibling has.
             key = int(table[0, 0]) if self._shares else len(node.children)
-            if (child := node.children.get(key)) is None:
-                # A view of a short tail would keep the whole of a long path alive.
-                node.children[key] = child = Node(table if table.base is None else table.copy(), node)
-                return child
+            child = node.children.get(key)
+            if child is None:
+                if table.base is not None:  # a view of a short tail would keep the whole of a long path alive
+                    table = table.copy()
+                node.children[key] = Node(table, node)
+                return node.children[key]
             common = common_length(child.table[0], table[0])
             if common < child.table.shape[1]:
-                node.children[key] = upper = Node(child.table[:, :common], node, {int(child.table[0, common]): child})
-                child.table, child.parent = child.table[:, common:], upper
-            node, table = node.children[key], table[:, common:]
+                node.children[key] = _cut_off_start(child, common)
+            node = node.children[key]
+            table = table[:, common:]
         return node
 
     def flattened(self) -> Flattened:
-        """Depth first, with siblings in the order in which they came."""
+        """Lay the nodes end to end: depth first, with siblings in the order in which they came."""
         segment_of: dict[Node, int] = {}
         pending = list(reversed(self._root.children.values()))
         while pending:
@@ -59,7 +63,19 @@ class RadixTree:
         return Flattened(Forest([node.table.shape[1] for node in segment_of], parents), table, segment_of)
 
 
+def _cut_off_start(node: Node, length: int) -> Node:
+    """Move the node's first tokens into a new parent, and return that."""
+    start = Node(node.table[:, :length], node.parent, {int(node.table[0, length]): node})
+    node.table = node.table[:, length:]
+    node.parent = start
+    return start
+
+
 def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """Return how many first tokens the two have in common."""
     length = min(len(first), len(second))
+    if length == 0:
+        return 0
     differs = first[:length] != second[:length]
-    return place if differs[place := int(differs.argmax())] else length
+    first_difference = int(differs.argmax())
+    return first_difference if differs[first_difference] else length

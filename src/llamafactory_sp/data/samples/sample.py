@@ -18,8 +18,13 @@ from llamafactory_sp.sharding.forest import Forest, Parents
 IGNORED = -100
 SCHEMA = pa.schema(
     {
-        **{"row": pa.int64(), "length": pa.int64(), "input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())},
-        **{"rejected_from": pa.int64(), "media": pa.large_string(), "embedded_files": pa.list_(pa.large_binary())},
+        "row": pa.int64(),
+        "length": pa.int64(),
+        "input_ids": pa.list_(pa.int32()),
+        "labels": pa.list_(pa.int32()),
+        "rejected_from": pa.int64(),
+        "media": pa.large_string(),
+        "embedded_files": pa.list_(pa.large_binary()),
         "tree": pa.large_string(),
         "weights": pa.list_(pa.float32()),  # none for a weight of 1, or else one for the sample or for each token
     }
@@ -58,11 +63,11 @@ class Tree(NamedTuple):
 class Sample(NamedTuple):
     input_ids: np.ndarray
     labels: np.ndarray
-    """Not shifted yet, and IGNORED where masked. In a tree, where every path masks it."""
+    """They are not shifted yet, and IGNORED where masked. In a tree, that is where every path masks the token."""
     rejected_from: int = 0
     """A preference pair is prompt + chosen and then, from this index on, prompt + rejected."""
     media: Sequence[MediaItem] = ()
-    """In the order of their tokens. For a pair, those of either half."""
+    """The items stand in the order of their tokens. The two halves of a pair share one list."""
     tree: Tree | None = None
     weight: float | np.ndarray = 1.0
     """The factor of its loss. A block of texts whose weights differ has one for each token."""
@@ -79,12 +84,15 @@ class Sample(NamedTuple):
 
     @property
     def sequence_count(self) -> int:
-        return len(self.tree.last_segments) if self.tree else 1 + bool(self.rejected_from)
+        if self.tree:
+            return len(self.tree.last_segments)
+        return 2 if self.rejected_from else 1
 
     def sequences(self) -> list["Sample"]:
-        """Itself, the two halves of a pair, or the paths of a tree, which together can be far longer than it.
+        """Return the sample itself, the two halves of a pair, or the paths of a tree.
 
-        The halves have no weight, since a pair's weight applies to the loss of the pair.
+        The paths together can be far longer than the tree. The halves have no weight, since a pair's weight applies to
+        the loss of the pair.
         """
         return list(map(self.sequence, range(self.sequence_count)))
 
@@ -97,9 +105,11 @@ class Sample(NamedTuple):
         return Sample(self.input_ids[half], self.labels[half], media=self.media)
 
     def _path(self, tree: Tree, number: int) -> "Sample":
-        forest, media = Forest(tree.lengths, tree.parents), consecutive(tree.media_counts)
+        forest = Forest(tree.lengths, tree.parents)
+        media = consecutive(tree.media_counts)
         last = tree.last_segments[number]
-        tokens, labelled = forest.tokens_at(last, np.arange(forest.ends[last])), tree.labelled_positions(number)
+        tokens = forest.tokens_at(last, np.arange(forest.ends[last]))
+        labelled = tree.labelled_positions(number)
         labels = np.full(len(tokens), IGNORED, self.labels.dtype)
         labels[labelled] = self.labels[tokens[labelled]]
         items = tuple(self.media[item] for segment in forest.path(last) for item in media[segment])
@@ -112,7 +122,7 @@ class Labelled(NamedTuple):
     input_ids: list[int]
     labels: list[int]
     uncut_length: int
-    """For a pair, that of its longer half, and for a tree, that of its longest path."""
+    """The length before cutting. For a pair it is that of the longer half, and for a tree that of the longest path."""
     rejected_from: int = 0
     media: Sequence[MediaItem] = ()
     tree: Tree | None = None
@@ -121,24 +131,32 @@ class Labelled(NamedTuple):
 
 
 class Samples(Protocol):
+    """A list of samples whose lengths are known without reading them."""
+
     lengths: np.ndarray
 
     def __getitem__(self, index: int) -> Sample: ...
 
     def origin(self, index: int) -> tuple[str, int]:
-        """The dataset and the row that a sample comes from."""
+        """Return the dataset and the row that a sample comes from."""
         ...
 
 
 def record_batch(rows: Sequence[int], samples: Sequence[Sample | Labelled]) -> pa.RecordBatch:
-    records = [
-        (
-            *(row, len(sample.input_ids), sample.input_ids, sample.labels, sample.rejected_from),
-            *(*to_columns(sample.media), sample.tree.to_json() if sample.tree else "", _stored_weights(sample.weight)),
-        )
-        for row, sample in zip(rows, samples, strict=True)
-    ]
-    return pa.record_batch(list(zip(*records, strict=True)) or [[]] * len(SCHEMA), schema=SCHEMA)
+    """Return the samples in the form in which files hold them, each with the number of its row."""
+    media = [to_columns(sample.media) for sample in samples]
+    columns = {
+        "row": rows,
+        "length": [len(sample.input_ids) for sample in samples],
+        "input_ids": [sample.input_ids for sample in samples],
+        "labels": [sample.labels for sample in samples],
+        "rejected_from": [sample.rejected_from for sample in samples],
+        "media": [description for description, _ in media],
+        "embedded_files": [files for _, files in media],
+        "tree": [sample.tree.to_json() if sample.tree else "" for sample in samples],
+        "weights": [_stored_weights(sample.weight) for sample in samples],
+    }
+    return pa.record_batch(columns, schema=SCHEMA)
 
 
 def _stored_weights(weight: float | np.ndarray) -> list[float]:
@@ -148,8 +166,11 @@ def _stored_weights(weight: float | np.ndarray) -> list[float]:
 
 
 class SampleTable:
+    """The samples of an Arrow table. It may lack columns that none of them needs."""
+
     def __init__(self, table: pa.Table, name: str) -> None:
-        self._table, self._name = table, name
+        self._table = table
+        self._name = name
         self.lengths = self._table["length"].to_numpy()
         self.rows = self._table["row"].to_numpy()
         self._rejected_from = self._has_media = self._is_tree = np.zeros(len(self.rows), bool)
@@ -163,7 +184,8 @@ class SampleTable:
             self._is_weighted = pc.list_value_length(self._table["weights"]).to_numpy() > 0
 
     def __getitem__(self, index: int) -> Sample:
-        input_ids, labels = (self._table[column][index].values.to_numpy() for column in ("input_ids", "labels"))
+        input_ids = self._table["input_ids"][index].values.to_numpy()
+        labels = self._table["labels"][index].values.to_numpy()
         tree = Tree.from_json(self._table["tree"][index].as_py()) if self._is_tree[index] else None
         return Sample(input_ids, labels, int(self._rejected_from[index]), self._media(index), tree, self._weight(index))
 
@@ -174,7 +196,7 @@ class SampleTable:
         return float(weights[0]) if len(weights) == 1 else weights
 
     def media_files(self) -> Iterator[tuple[str, str]]:
-        """The origin and the path of each file that the samples refer to."""
+        """Yield the origin and the path of each file that the samples refer to."""
         for index in np.flatnonzero(self._has_media).tolist():
             for item in self._media(index):
                 yield from ((item.origin, source) for source in item.sources if isinstance(source, str))
@@ -182,14 +204,16 @@ class SampleTable:
     def _media(self, index: int) -> Sequence[MediaItem]:
         if not self._has_media[index]:
             return ()
-        return tuple(from_columns(*(self._table[column][index].as_py() for column in ("media", "embedded_files"))))
+        description = self._table["media"][index].as_py()
+        embedded_files = self._table["embedded_files"][index].as_py()
+        return tuple(from_columns(description, embedded_files))
 
     def origin(self, index: int) -> tuple[str, int]:
         return self._name, int(self.rows[index])
 
 
 class SampleFile(SampleTable):
-    """Memory-mapped, so the ranks of a machine share one copy."""
+    """The samples of an Arrow file. It is memory-mapped, so the ranks of a machine share one copy."""
 
     def __init__(self, path: Path, name: str) -> None:
         super().__init__(pa.ipc.open_file(pa.memory_map(str(path))).read_all(), name)
@@ -223,7 +247,7 @@ class Selection:
 
 
 def by_dataset(samples: Samples) -> dict[str, Samples]:
-    """In the order in which each first occurs."""
+    """Group the samples by their dataset, in the order in which each first occurs."""
     indices = defaultdict(list)
     for index in range(len(samples.lengths)):
         indices[samples.origin(index)[0]].append(index)
@@ -236,12 +260,16 @@ class Paths:
     def __init__(self, samples: Samples) -> None:
         trees = (samples[index].tree for index in range(len(samples.lengths)))
         lengths = [tree.path_lengths() if tree else [own] for tree, own in zip(trees, samples.lengths, strict=True)]
-        self._samples, self._starts = samples, np.cumsum([0, *map(len, lengths)])
+        self._samples = samples
+        self._starts = np.cumsum([0, *map(len, lengths)])
         self.lengths = np.fromiter(chain.from_iterable(lengths), np.int64)
 
     def __getitem__(self, index: int) -> Sample:
-        sample = self._samples[number := _interval(self._starts, index)]
-        return sample.sequence(index - self._starts[number]) if sample.tree else sample
+        number = _interval(self._starts, index)
+        sample = self._samples[number]
+        if sample.tree is None:
+            return sample
+        return sample.sequence(index - self._starts[number])
 
     def origin(self, index: int) -> tuple[str, int]:
         return self._samples.origin(_interval(self._starts, index))
@@ -251,20 +279,27 @@ class Blocks:
     """Pre-training texts as one stream of tokens, cut into samples of at most `length`. No token is dropped."""
 
     def __init__(self, texts: Samples, length: int, *, keep_apart: bool) -> None:
+        """With `keep_apart`, no sample holds tokens of two texts."""
         self._texts = texts
-        self._text_edges = edges = np.cumsum(np.r_[0, texts.lengths])
+        text_edges = np.cumsum(np.append(0, texts.lengths))
+        self._text_edges = text_edges
         if keep_apart:
-            inner = [np.arange(edges[i], edges[i + 1], length) for i in np.flatnonzero(texts.lengths > length).tolist()]
-            self._edges = np.unique(np.concatenate([edges, *inner]))
+            long_texts = np.flatnonzero(texts.lengths > length).tolist()
+            cuts = [np.arange(text_edges[text], text_edges[text + 1], length) for text in long_texts]
+            self._edges = np.unique(np.concatenate([text_edges, *cuts]))
         else:
-            self._edges = np.r_[np.arange(0, edges[-1], length), edges[-1]]
+            num_tokens = text_edges[-1]
+            self._edges = np.append(np.arange(0, num_tokens, length), num_tokens)
         self.lengths = np.diff(self._edges)
 
     def __getitem__(self, index: int) -> Sample:
         start, stop = self._edges[index : index + 2]
-        input_ids, labels, weights = [], [], []
+        input_ids = []
+        labels = []
+        weights = []
         for text in range(_interval(self._text_edges, start), _interval(self._text_edges, stop - 1) + 1):
-            sample, offset = self._texts[text], self._text_edges[text]
+            sample = self._texts[text]
+            offset = self._text_edges[text]
             inside = slice(max(start - offset, 0), stop - offset)
             input_ids.append(sample.input_ids[inside])
             labels.append(sample.labels[inside])
@@ -279,4 +314,5 @@ class Blocks:
 
 
 def _interval(edges: np.ndarray, position: int) -> int:
+    """Return the number of the interval between two edges that holds the position."""
     return int(np.searchsorted(edges, position, side="right")) - 1

@@ -1,7 +1,7 @@
 """Encoding conversations with a template from the table."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from functools import cache
@@ -16,6 +16,7 @@ from llamafactory_sp.data.conversations.conversation import (
     MARKS,
     Conversation,
     Exchange,
+    Markup,
     Message,
     UnusableRow,
     exchanges,
@@ -23,7 +24,7 @@ from llamafactory_sp.data.conversations.conversation import (
 from llamafactory_sp.data.templates.interface import Dialogue, Syntax, Turn, tags_round_reply, unused_variables
 from llamafactory_sp.data.templates.role_order import one_call_each
 from llamafactory_sp.data.templates.table import Template
-from llamafactory_sp.data.templates.text_encoder import TextEncoder, joined
+from llamafactory_sp.data.templates.text_encoder import Ids, TextEncoder, joined
 from llamafactory_sp.data.templates.tools import ToolWriter, macros_of, tool_writer
 from llamafactory_sp.errors import UserError
 
@@ -39,7 +40,16 @@ class _Thinking(NamedTuple):
     preserve_thinking: bool
 
 
+class _Rendered(NamedTuple):
+    sides: list[tuple[str, ...]]
+    """The pieces of each exchange's source, and then those of its target."""
+    exchanges: list[Exchange]
+    notes: set[str]
+
+
 class DeclaredFormat:
+    """A chat format that is built from the frames of a named template, and tokenised in pieces as in LLaMA-Factory."""
+
     def __init__(
         self,
         template: Template,
@@ -64,9 +74,9 @@ class DeclaredFormat:
         self._takes_pairs = takes_pairs
         self.hides_history = options.mask_history or options.split_turns or takes_pairs
         self.empty_thought = template.empty_thought or "".join(template.thought)
-        self.forgets_thoughts_at = (
-            template.forgets_thoughts_at if template.thinks and not options.preserve_thinking else ()
-        )
+        self.forgets_thoughts_at: tuple[str, ...] = ()
+        if template.thinks and not options.preserve_thinking:
+            self.forgets_thoughts_at = template.forgets_thoughts_at
         self._thinking = _Thinking(options.enable_thinking, options.preserve_thinking)
         self._dates_tools = "strftime_now" in macros_of(template.tool_format)
         self._tokens = {"{bos}": tokenizer.bos_token or "", "{eos}": tokenizer.eos_token, "{|}": ""}
@@ -77,7 +87,8 @@ class DeclaredFormat:
 
         ends = [self.spelled(frame).partition("{text}")[2] for frame in (template.assistant, template.call or "")]
         stops = [token for end in ends for token in encoder.special.findall(end)]
-        stops += [tokenizer.eos_token, *template.special_tokens] if template.defers_eos else []
+        if template.defers_eos:
+            stops += [tokenizer.eos_token, *template.special_tokens]
         self.stop_tokens = list(dict.fromkeys(stops or [tokenizer.eos_token]))
 
     def _find_syntax(self) -> Syntax:
@@ -92,59 +103,69 @@ class DeclaredFormat:
         return self._dates_tools and bool(conversation.tools)
 
     def spelled(self, frame: str) -> str:
+        """Return the frame with the tokenizer's own BOS and EOS written out."""
         return "".join(self._split(frame))
 
     def encode(self, conversations: Sequence[Conversation], day: date) -> list[Dialogue | UnusableRow]:
         writer = tool_writer(self.template.tool_format, day)
         unique: dict[tuple[str, ...], tuple[str, ...]] = {}  # conversations with one history hold one copy of it
-        rendered: list[tuple[list[tuple[str, ...]], list[Exchange], set[str]] | UnusableRow] = []
+        outcomes: list[_Rendered | UnusableRow] = []
         for conversation in conversations:
             try:
                 sides, turns, notes = self._render(conversation, writer)
-                rendered.append(([unique.setdefault(side, side) for side in map(tuple, sides)], turns, notes))
             except UnusableRow as problem:
-                rendered.append(problem)
-        ids = self._encoder.encode(piece for side in unique for piece in side)
-        ids_of_side = {side: joined([ids[piece] for piece in side]) for side in unique}
+                outcomes.append(problem)
+            else:
+                shared_sides = [unique.setdefault(side, side) for side in map(tuple, sides)]
+                outcomes.append(_Rendered(shared_sides, turns, notes))
 
-        def dialogue(sides: list[tuple[str, ...]], written: list[Exchange], notes: set[str]) -> Dialogue:
-            parts = map(ids_of_side.__getitem__, sides)
-            turns = [
-                Turn(
-                    next(parts),
-                    next(parts),
-                    answer.is_trained,
-                    all(prompt.is_trained for prompt in prompts),
-                    is_masked_history=answer.is_masked_history,
-                )
-                for prompts, answer in written
-            ]
-            return Dialogue(turns, deferred_eos=self._deferred_eos, notes=notes, prefix_length=self._prefix_length)
+        ids_of_piece = self._encoder.encode(piece for side in unique for piece in side)
+        ids_of_side = {side: joined([ids_of_piece[piece] for piece in side]) for side in unique}
+        return [
+            self._dialogue(outcome, ids_of_side) if isinstance(outcome, _Rendered) else outcome for outcome in outcomes
+        ]
 
-        return [dialogue(*one) if isinstance(one, tuple) else one for one in rendered]
+    def _dialogue(self, rendered: _Rendered, ids_of_side: Mapping[tuple[str, ...], Ids]) -> Dialogue:
+        turns = []
+        for number, (prompts, answer) in enumerate(rendered.exchanges):
+            turn = Turn(
+                source=ids_of_side[rendered.sides[2 * number]],
+                target=ids_of_side[rendered.sides[2 * number + 1]],
+                is_trained=answer.is_trained,
+                may_train_source=all(prompt.is_trained for prompt in prompts),
+                is_masked_history=answer.is_masked_history,
+            )
+            turns.append(turn)
+        return Dialogue(turns, deferred_eos=self._deferred_eos, notes=rendered.notes, prefix_length=self._prefix_length)
 
     def _render(self, conversation: Conversation, writer: ToolWriter) -> tuple[list[Pieces], list[Exchange], set[str]]:
         """Return a source and a target for each exchange, those exchanges, and notes for the report."""
-        sides, notes = list[Pieces](), set[str]()
-        system, opening = conversation.system or self.template.default_system, []
+        notes: set[str] = set()
+        messages = []
+        system = conversation.system or self.template.default_system
         if system or conversation.tools is not None:
-            opening = [Message("system", system + writer.tools(conversation))]
+            messages.append(Message("system", system + writer.tools(conversation)))
+        if writer.takes_several_calls:
+            messages += conversation.messages
+        else:
+            messages += one_call_each(conversation.messages, notes)
+
         thinking = self._thinking
-        if variables := conversation.template_kwargs:
+        variables = conversation.template_kwargs
+        if variables:
             thinking = thinking._replace(**{name: variables[name] for name in thinking._fields if name in variables})
             notes |= unused_variables(variables.keys() - thinking._fields)
-        messages = conversation.messages if writer.takes_several_calls else one_call_each(conversation.messages, notes)
-        turns = list(exchanges([*opening, *messages]))
+
+        turns = list(exchanges(messages))
         first_recent = self._first_recent(turns) if self.options.split_turns else len(turns)
+        sides: list[Pieces] = []
         for number, (prompts, answer) in enumerate(turns):
             source = self._source(prompts)
-            sides += [source, self._target(answer, source, writer, thinking, number >= first_recent, notes)]
-        sides[0][:0] = self._split(self.template.prefix)
+            target = self._target(answer, source, writer, thinking, number >= first_recent, notes)
+            sides += [source, target]
+        sides[0] = self._split(self.template.prefix) + sides[0]
         if conversation.markups:
-            markups = iter(conversation.markups)
-            sides = [[_ANY_MARK.sub(lambda _: next(markups).framed, piece) for piece in side] for side in sides]
-            if next(markups, None):
-                raise UnusableRow("one of its images or videos stands in a thought that is left out")
+            sides = _with_media(sides, conversation.markups)
         return sides, turns, notes
 
     def _first_recent(self, turns: list[Exchange]) -> int:
@@ -155,63 +176,108 @@ class DeclaredFormat:
         return 0
 
     def _source(self, prompts: list[Message]) -> Pieces:
-        template, framed = self.template, list[tuple[str, str]]()
+        """Return the pieces of the messages before an answer, and of that answer's header."""
+        template = self.template
+        framed: list[tuple[str, str]] = []  # each frame with its text
         system = ""  # on its way into the next user turn
         for role, run in groupby(prompts, key=lambda message: message.role):
-            text = (template.between_replies if role == "tool" else "\n").join(one.text for one in run)
+            separator = template.between_replies if role == "tool" else "\n"
+            text = separator.join(message.text for message in run)
             if role == "system" and template.system_in_user:
                 system = template.system.replace("{text}", text)
-            elif role == "tool":
-                framed += [*[(template.user, system)] * bool(system), (template.observation or template.user, text)]
-                system = ""
+                continue
+            if role == "tool":
+                if system:
+                    framed.append((template.user, system))
+                framed.append((template.observation or template.user, text))
+            elif role == "user":
+                framed.append((template.user, system + text))
             else:
-                framed.append((template.user if role == "user" else template.system, system + text))
-                system = ""
-        *earlier, (frame, text) = [*framed, *[(template.user, system)] * bool(system)] or [("", "")]
-        follows_reply = bool(prompts) and prompts[-1].role == "tool"
-        header = (template.reply_header if follows_reply else None) or template.header
-        return [piece for one in (*earlier, (frame + header, text)) for piece in self._framed(*one)]
+                framed.append((template.system, text))
+            system = ""
+        if system:
+            framed.append((template.user, system))
+
+        header = template.header
+        if template.reply_header and prompts and prompts[-1].role == "tool":
+            header = template.reply_header
+        # The header is tokenised together with the end of the last frame.
+        last_frame, last_text = framed.pop() if framed else ("", "")
+        framed.append((last_frame + header, last_text))
+        return [piece for frame, text in framed for piece in self._framed(frame, text)]
 
     def _target(
         self, answer: Message, source: Pieces, writer: ToolWriter, thinking: _Thinking, is_recent: bool, notes: set[str]
     ) -> Pieces:
-        """Return the pieces of an answer. An empty thought that is not labelled is added to `source`."""
-        template = self.template
-        enabled, preserves = thinking
-        opening, closing = template.thought
-        is_history = self.hides_history and not answer.is_trained
-        if is_history and self._takes_pairs:
-            keeps = preserves
-        else:
-            keeps = enabled is not False and (preserves or is_recent or not is_history)
+        """Return the pieces of an answer. An empty thought that is not labelled is added to `source`.
 
-        text, separator = answer.text, answer.separator or ""
-        if answer.separator is None and closing in text:
-            text = text[: text.index(closing) + len(closing)]
-        if answer.thought and (keeps or not (template.thinks or enabled is False)):
-            text, separator = opening + answer.thought + closing + text, separator if text else ""
-        elif not keeps and (template.thinks or answer.thought):
-            bare = thoughts.without_thoughts(text, template.thought) if template.thinks else text
-            if answer.thought or bare != text.lstrip("\n"):
-                notes.add(thoughts.REMOVED if enabled is False else thoughts.LEFT_OUT)
-            text = bare
-        text += (separator if text else "") + writer.calls(answer.calls) if answer.calls else ""
-        frame = (template.call if answer.calls else None) or template.assistant
+        An answer `is_recent` if its thought is still in the prompt of the last answer, at inference.
+        """
+        template = self.template
+        if not self.hides_history or answer.is_trained:
+            keeps_thought = thinking.enable_thinking is not False
+            needs_thought = True
+        elif self._takes_pairs:
+            keeps_thought = thinking.preserve_thinking
+            needs_thought = is_recent and template.keeps_empty_thoughts
+        else:
+            keeps_thought = thinking.enable_thinking is not False and (thinking.preserve_thinking or is_recent)
+            needs_thought = thinking.preserve_thinking or (is_recent and template.keeps_empty_thoughts)
+
+        text = self._answer_text(answer, writer, thinking, notes, keeps_thought=keeps_thought)
+        frame = template.call if answer.calls and template.call else template.assistant
         target = self._framed(frame, text)
 
-        has_block = (
-            not is_history or (preserves and not self._takes_pairs) or (is_recent and template.keeps_empty_thoughts)
-        )
-        if template.thinks and has_block and opening.strip() not in text and closing.strip() not in text:
-            if enabled:
+        opening, closing = template.thought
+        if template.thinks and needs_thought and opening.strip() not in text and closing.strip() not in text:
+            if thinking.enable_thinking:
                 target.insert(0, self.empty_thought)
             else:
                 source.append(self.empty_thought)
         return target
 
+    def _answer_text(
+        self, answer: Message, writer: ToolWriter, thinking: _Thinking, notes: set[str], *, keeps_thought: bool
+    ) -> str:
+        """Return what stands inside an answer's frame: its thought, its text and its calls."""
+        template = self.template
+        opening, closing = template.thought
+        is_thinking_off = thinking.enable_thinking is False
+        text = answer.text
+        separator = answer.separator or ""
+        if answer.separator is None and closing in text:  # bare JSON follows the thought at once
+            text = text[: text.index(closing) + len(closing)]
+
+        if answer.thought and (keeps_thought or not (template.thinks or is_thinking_off)):
+            if not text:
+                separator = ""
+            text = opening + answer.thought + closing + text
+        elif not keeps_thought and (template.thinks or answer.thought):
+            bare = thoughts.without_thoughts(text, template.thought) if template.thinks else text
+            if answer.thought or bare != text.lstrip("\n"):
+                notes.add(thoughts.REMOVED if is_thinking_off else thoughts.LEFT_OUT)
+            text = bare
+
+        if not answer.calls:
+            return text
+        if text:
+            text += separator
+        return text + writer.calls(answer.calls)
+
     def _framed(self, frame: str, text: str) -> Pieces:
         return [piece.replace("{text}", text) for piece in self._split(frame)]
 
     def _split_frame(self, frame: str) -> Pieces:
-        pieces = (self._tokens.get(part, part) for part in re.split(r"(\{(?:bos|eos|\|)\})", frame))
-        return list(filter(None, pieces))
+        """Split a frame into the pieces that are tokenised apart."""
+        parts = re.split(r"(\{(?:bos|eos|\|)\})", frame)
+        pieces = [self._tokens.get(part, part) for part in parts]
+        return [piece for piece in pieces if piece]
+
+
+def _with_media(sides: list[Pieces], markups: Sequence[Markup]) -> list[Pieces]:
+    """Replace the marks of images and videos with their markups, in order."""
+    pending = iter(markups)
+    sides = [[_ANY_MARK.sub(lambda _: next(pending).framed, piece) for piece in side] for side in sides]
+    if next(pending, None):
+        raise UnusableRow("one of its images or videos stands in a thought that is left out")
+    return sides

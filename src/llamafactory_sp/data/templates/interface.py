@@ -14,6 +14,8 @@ _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 
 class Turn(NamedTuple):
+    """The tokens of one exchange: `source` is the prompt with the answer's header, and `target` is the answer."""
+
     source: Ids
     target: Ids
     is_trained: bool = True
@@ -29,6 +31,8 @@ class Turn(NamedTuple):
 
 
 class Dialogue(NamedTuple):
+    """A tokenised conversation, before it is cut and labelled."""
+
     turns: list[Turn]
     trailer: Ids = []  # noqa: RUF012 (never changed)
     """Markup after the last answer's end token. It is never labelled."""
@@ -41,8 +45,14 @@ class Dialogue(NamedTuple):
 
     @property
     def length(self) -> int:
-        ending = len(self.trailer) + (self.deferred_eos is not None)
-        return sum(len(turn.source) + len(turn.target) for turn in self.turns) + ending
+        length = sum(len(turn.source) + len(turn.target) for turn in self.turns) + len(self.trailer)
+        if self.deferred_eos is not None:
+            length += 1
+        return length
+
+    def sources_and_targets(self) -> list[Ids]:
+        """Return the source and then the target of each turn, in order."""
+        return [part for turn in self.turns for part in (turn.source, turn.target)]
 
 
 class Syntax(NamedTuple):

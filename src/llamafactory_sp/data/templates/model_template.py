@@ -2,22 +2,34 @@
 
 from collections.abc import Sequence
 from datetime import date
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.config.options import DataOptions
-from llamafactory_sp.data.conversations.conversation import Conversation, UnusableRow
+from llamafactory_sp.data.conversations.conversation import Conversation, Exchange, UnusableRow
+from llamafactory_sp.data.templates.framing import find_framing
 from llamafactory_sp.data.templates.interface import Dialogue, Turn
 from llamafactory_sp.data.templates.model_rendering import ModelRenderer
 from llamafactory_sp.data.templates.text_encoder import Ids, Stretch, TextEncoder, joined
-from llamafactory_sp.data.templates.vendor import ANSWER, USER, Framing, VendorTemplate
+from llamafactory_sp.data.templates.vendor import ANSWER, USER, VendorTemplate
+
+
+class _Pending(NamedTuple):
+    """A rendered conversation that waits for the tokenizer."""
+
+    stretches: list[Stretch]
+    exchanges: list[Exchange]
+    notes: set[str]
 
 
 class ModelFormat:
+    """A chat format that runs the model's own template, and tokenises its text as the model would get it."""
+
     def __init__(
         self, template: VendorTemplate, options: DataOptions, tokenizer: PreTrainedTokenizerFast, encoder: TextEncoder
     ) -> None:
-        framing = Framing(template, encoder.added)
+        framing = find_framing(template, encoder.added)
         self._template = template
         self._encoder = encoder
         self._ends = framing.ends
@@ -28,6 +40,7 @@ class ModelFormat:
         self._prefix_length = 1 if starts_with_bos else 0
         self.stop_tokens = framing.stops
         self.forgets_thoughts_at = () if options.preserve_thinking else template.forgets_thoughts_at()
+        # An end token that cannot stop generation is labelled as the one that does.
         ids = encoder.encode(framing.ends)
         self._end_labels = {ids[end][-1]: ids[framing.end][-1] for end in framing.ends if end not in framing.stops}
 
@@ -37,31 +50,38 @@ class ModelFormat:
     def encode(self, conversations: Sequence[Conversation], day: date) -> list[Dialogue | UnusableRow]:
         self._template.day = day
         unique: dict[Stretch, Stretch] = {}  # conversations with one history hold, and tokenise, one copy of it
-        rendered: list[tuple[list[Stretch], list[tuple[bool, bool]], set[str]] | UnusableRow] = []
+        outcomes: list[_Pending | UnusableRow] = []
         for conversation in conversations:
             try:
                 sides, exchanges, notes = self._renderer.render(conversation)
             except UnusableRow as problem:
-                rendered.append(problem)
-                continue
-            flags = [(answer.is_trained, all(one.is_trained for one in prompts)) for prompts, answer in exchanges]
-            rendered.append(([unique.setdefault(one, one) for one in self._stretches(sides)], flags, notes))
+                outcomes.append(problem)
+            else:
+                stretches = [unique.setdefault(stretch, stretch) for stretch in self._stretches(sides)]
+                outcomes.append(_Pending(stretches, exchanges, notes))
         ids = self._encoder.encode_stretches(unique)
-        turns = {stretch: self._turn(*parts) for stretch, parts in ids.items() if len(parts) > 1}
+        turn_of = {stretch: self._turn(*sides) for stretch, sides in ids.items() if len(sides) > 1}
 
-        def dialogue(stretches: list[Stretch], flags: list[tuple[bool, bool]], notes: set[str]) -> Dialogue:
-            flagged = [
-                turns[stretch]._replace(is_trained=is_trained, may_train_source=may_train_source)
-                for stretch, (is_trained, may_train_source) in zip(stretches, flags, strict=False)
-            ]
-            return Dialogue(flagged, ids[stretches[-1]][0], notes=notes, prefix_length=self._prefix_length)
+        def dialogue(pending: _Pending) -> Dialogue:
+            *of_exchanges, of_trailer = pending.stretches
+            turns = []
+            for stretch, (prompts, answer) in zip(of_exchanges, pending.exchanges, strict=True):
+                may_train_source = all(prompt.is_trained for prompt in prompts)
+                turns.append(turn_of[stretch]._replace(is_trained=answer.is_trained, may_train_source=may_train_source))
+            (trailer,) = ids[of_trailer]
+            return Dialogue(turns, trailer, notes=pending.notes, prefix_length=self._prefix_length)
 
-        return [dialogue(*one) if isinstance(one, tuple) else one for one in rendered]
+        return [dialogue(outcome) if isinstance(outcome, _Pending) else outcome for outcome in outcomes]
 
     def _stretches(self, sides: list[str]) -> list[Stretch]:
-        """One for each exchange, and the trailer. No token spans the end token between two."""
-        ends = ["", *(max(filter(answer.endswith, self._ends), key=len) for answer in sides[2::3])]
-        return [Stretch(end, tuple(sides[3 * number : 3 * number + 3])) for number, end in enumerate(ends)]
+        """Return a stretch for each exchange, and one for the trailer. No token spans the end token between two."""
+        stretches = []
+        end_token = ""
+        for start in range(0, len(sides) - 1, 3):
+            prompt, header, answer = sides[start : start + 3]
+            stretches.append(Stretch(end_token, (prompt, header, answer)))
+            end_token = max(filter(answer.endswith, self._ends), key=len)
+        return [*stretches, Stretch(end_token, (sides[-1],))]
 
     def _turn(self, prompt: Ids, header: Ids, target: Ids) -> Turn:
         return Turn(joined([prompt, header]), target, header=len(header), end_label=self._end_labels.get(target[-1]))

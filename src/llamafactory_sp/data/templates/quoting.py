@@ -22,7 +22,8 @@ _TAG = re.compile(r"[<\[\]｜].{3,}")
 # The tags of thoughts and boxes are part of what a model writes, and data holds them on purpose.
 _CONTENT_TAG = re.compile(r"think|box|answer>|<\|channel>|<channel\|>", re.IGNORECASE)
 
-_CALL_OPENING, _CALL_CLOSING = "<tool_call>", "</tool_call>"
+_CALL_OPENING = "<tool_call>"
+_CALL_CLOSING = "</tool_call>"
 _CALL_TAGS = (_CALL_OPENING, _CALL_CLOSING, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 _CALL_BODY = re.compile(r"\s*(\{|<function=)|[\w.-]+\s*(<arg_key>|</tool_call>)")
 
@@ -47,7 +48,8 @@ def written_calls(conversation: Conversation, place: int) -> list[str]:
     answer = conversation.messages[place]
     if answer.role != "assistant" or answer.calls:
         return []
-    words, calls = answer.text, list[str]()
+    words = answer.text
+    calls: list[str] = []
     while words.rstrip().endswith(_CALL_CLOSING):
         before, opening, body = words.rpartition(_CALL_OPENING)
         if not (opening and _CALL_BODY.match(body)):
@@ -58,7 +60,9 @@ def written_calls(conversation: Conversation, place: int) -> list[str]:
         return []
 
     following = conversation.messages[place + 1 : place + 2]
-    is_answered = any(one.role == "tool" or one.text.lstrip().startswith("<tool_response>") for one in following)
+    is_answered = any(
+        message.role == "tool" or message.text.lstrip().startswith("<tool_response>") for message in following
+    )
     has_tools = bool(conversation.tools) or _CALL_OPENING in conversation.system
     has_words = bool(thoughts.split_leading_thought(words)[1])
     return calls if is_answered or has_tools or not has_words else []
@@ -117,7 +121,10 @@ class Quoter:
         )
 
     def _answer(self, text: str) -> str:
-        """The markers of an inline thought stay markup, even those that also delimit turns, as gpt-oss's do."""
+        """Protect an answer.
+
+        The markers of its inline thought stay markup, even those that delimit turns in gpt-oss.
+        """
         protect = self._encoder.protect
         for markers in self._markers:
             if inline := thoughts.inline_thought(text, markers):
@@ -136,5 +143,5 @@ def _names_in(call: ToolCall) -> list[str]:
 
 
 def _sealed(name: str) -> str:
-    """Some templates write `<function=NAME>`, whose bracket would complete a name that ends with most of a token."""
+    """Guard the end of a name, as the bracket of `<function=NAME>` could complete a token that the name begins."""
     return name + DISARM if "<" in str(name) else name

@@ -1,60 +1,88 @@
 """The chat template that is saved with the model, so that it is prompted the way it was trained."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 from transformers import PreTrainedTokenizerFast
 
 from llamafactory_sp.config.options import DataOptions
 from llamafactory_sp.data.templates.declared import DeclaredFormat
+from llamafactory_sp.data.templates.table import Template
 from llamafactory_sp.data.templates.tools import macros_of, to_json
 from llamafactory_sp.data.templates.vendor import THINKING_SWITCHES, VendorTemplate, shared_length
 
-_SYSTEM, _USER, _ANSWER = ({"role": role, "content": "Hello."} for role in ("system", "user", "assistant"))
+_SYSTEM = {"role": "system", "content": "Hello."}
+_USER = {"role": "user", "content": "Hello."}
+_ANSWER = {"role": "assistant", "content": "Hello."}
 _TOOL = {"type": "function", "function": {"name": "now", "description": "The time.", "parameters": {"properties": {}}}}
 _CALL = {
     "role": "assistant",
     "content": "",
     "tool_calls": [{"type": "function", "function": {"name": "now", "arguments": {}}}],
 }
-_DIFFERS, _SHOWN = "differs from the model's own chat template", 40
+_DIFFERS = "differs from the model's own chat template"
+_SHOWN_CHARACTERS = 40
 
-Probe = tuple[list[Any], list[Any] | None]
+
+class Probe(NamedTuple):
+    """A short conversation on which two templates are compared."""
+
+    messages: list[Any]
+    tools: list[Any] | None = None
 
 
 def install_chat_template(
     tokenizer: PreTrainedTokenizerFast, chat_format: DeclaredFormat, media: dict[str, str]
 ) -> list[str]:
-    """Keep the tokenizer's own template if it prompts as ours does, since it may know more. Says how they differ."""
-    ours, name, template = (
-        jinja_source(chat_format, tokenizer.eos_token, media),
-        chat_format.options.template,
-        chat_format.template,
-    )
-    prompts: list[Probe] = [([_USER], None), ([_SYSTEM, _USER], None), ([_SYSTEM, _USER], [_TOOL])]
-    prompts += [
-        ([{"role": "user", "content": [{"type": kind}, {"type": "text", "text": "Hi."}]}], None) for kind in media
-    ]
-    thinking = _ANSWER | {"content": "Hm.".join(template.thought) + "Hello."}
-    histories: list[Probe] = [([_USER, thinking if template.thinks else _ANSWER, _USER], None)]
-    calling = _CALL | {"content": "Hm.".join(template.thought)} if template.thinks else _CALL
-    histories.append(([_USER, calling, {"role": "tool", "content": "Noon."}], [_TOOL]))
-    # Thinking models drop earlier thoughts from a prompt by design, and split_turns promises the very prompt.
-    prompts += histories if chat_format.options.split_turns else histories[: not template.thinks]
+    """Give the tokenizer the named template, and return notices of how that differs from its own.
 
-    notices = []
-    if tokenizer.chat_template:
-        if not (difference := next(_differences(tokenizer, ours, prompts), None)):
-            kept = (
-                "The saved model keeps the model's own, which prompts alike but writes earlier answers in its own way."
-            )
-            return [f"template={name} {one} {kept}" for one in _differences(tokenizer, ours, histories)][:1]
-        notices.append(f"template={name} {difference} The saved model will carry {name}, which it is trained on.")
-    tokenizer.chat_template = ours
-    return notices
+    If its own prompts as ours does, it stays, since it may know more.
+    """
+    ours = jinja_source(chat_format, tokenizer.eos_token, media)
+    if not tokenizer.chat_template:
+        tokenizer.chat_template = ours
+        return []
+
+    name = chat_format.options.template
+    histories = _history_probes(chat_format.template)
+    must_agree = _prompt_probes(media)
+    # Thinking models drop earlier thoughts from a prompt by design, and split_turns promises the very prompt.
+    if chat_format.options.split_turns:
+        must_agree += histories
+    elif not chat_format.template.thinks:
+        must_agree.append(histories[0])
+
+    difference = _first_difference(tokenizer, ours, must_agree)
+    if difference:
+        tokenizer.chat_template = ours
+        return [f"template={name} {difference} The saved model will carry {name}, which it is trained on."]
+    difference = _first_difference(tokenizer, ours, histories)
+    if difference:
+        kept = "The saved model keeps the model's own, which prompts alike but writes earlier answers in its own way."
+        return [f"template={name} {difference} {kept}"]
+    return []
+
+
+def _prompt_probes(media_kinds: Iterable[str]) -> list[Probe]:
+    """Return conversations that have no answer yet."""
+    probes = [Probe([_USER]), Probe([_SYSTEM, _USER]), Probe([_SYSTEM, _USER], [_TOOL])]
+    for kind in media_kinds:
+        content = [{"type": kind}, {"type": "text", "text": "Hi."}]
+        probes.append(Probe([{"role": "user", "content": content}]))
+    return probes
+
+
+def _history_probes(template: Template) -> list[Probe]:
+    """Return a conversation with an earlier answer, and one with an earlier call."""
+    opening, closing = template.thought
+    thought = f"{opening}Hm.{closing}" if template.thinks else ""
+    answer = _ANSWER | {"content": thought + "Hello."}
+    call = _CALL | {"content": thought}
+    reply = {"role": "tool", "content": "Noon."}
+    return [Probe([_USER, answer, _USER]), Probe([_USER, call, reply], [_TOOL])]
 
 
 def install_defaults(tokenizer: PreTrainedTokenizerFast, template: VendorTemplate, options: DataOptions) -> None:
@@ -81,26 +109,34 @@ def install_defaults(tokenizer: PreTrainedTokenizerFast, template: VendorTemplat
         tokenizer.chat_template = with_preamble(own)
 
 
-def _differences(tokenizer: PreTrainedTokenizerFast, ours: str, probes: list[Probe]) -> Iterator[str]:
-    def prompt(source: str | None, messages: list[Any], tools: list[Any] | None) -> str:
-        return str(
-            tokenizer.apply_chat_template(messages, tools, None, source, add_generation_prompt=True, tokenize=False)
+def _first_difference(tokenizer: PreTrainedTokenizerFast, ours: str, probes: list[Probe]) -> str | None:
+    """Describe the first probe for which our template writes another prompt than the tokenizer's own."""
+
+    def prompt(probe: Probe, source: str | None) -> str:
+        text = tokenizer.apply_chat_template(
+            probe.messages, probe.tools, chat_template=source, add_generation_prompt=True, tokenize=False
         )
+        return str(text)
 
     for probe in probes:
         try:
-            named, own = prompt(ours, *probe), prompt(None, *probe)
+            named = prompt(probe, ours)
+            own = prompt(probe, None)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
-            yield f"{_DIFFERS}, which rejects a conversation that it takes ({error})."
-            continue
+            return f"{_DIFFERS}, which rejects a conversation that it takes ({error})."
         if named != own:
-            at = shared_length(named, own)
-            before, rest = named[max(at - _SHOWN, 0) : at], slice(at, at + _SHOWN)
-            yield f"{_DIFFERS}: after {before!r} it writes {named[rest]!r}, not {own[rest]!r}."
+            shared = shared_length(named, own)
+            before = named[max(shared - _SHOWN_CHARACTERS, 0) : shared]
+            after = slice(shared, shared + _SHOWN_CHARACTERS)
+            return f"{_DIFFERS}: after {before!r} it writes {named[after]!r}, not {own[after]!r}."
+    return None
 
 
 def jinja_source(chat_format: DeclaredFormat, eos: str, media: dict[str, str]) -> str:
-    template, options, spelled = chat_format.template, chat_format.options, chat_format.spelled
+    """Return a named template as Jinja: its settings, the macros of its tool format, and chat.jinja."""
+    template = chat_format.template
+    options = chat_format.options
+    spelled = chat_format.spelled
     frames = {"system": template.system, "user": template.user, "assistant": template.assistant}
     frames |= {"call": template.call or template.assistant, "observation": template.observation or template.user}
     settings = {
@@ -127,7 +163,7 @@ def jinja_source(chat_format: DeclaredFormat, eos: str, media: dict[str, str]) -
 
 
 def _assignments(settings: Mapping[str, object]) -> str:
-    """Each value is a JSON literal, which Jinja reads as data, so a default_system cannot become template code."""
+    """Write the settings as Jinja. Each is a JSON literal, so a default_system cannot become template code."""
     return "".join(f"{{%- set {name} = {to_json(value)} -%}}\n" for name, value in settings.items())
 
 

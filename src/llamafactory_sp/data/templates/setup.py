@@ -28,31 +28,33 @@ _USUAL = "chatml, default, llama3 or qwen"
 
 
 class Tokenisation(NamedTuple):
+    """All that turns a run's rows into tokens, and the tokenizer that is saved with its model."""
+
     tokenizer: PreTrainedTokenizerFast
     encoder: TextEncoder
     stage: DataStage
     vision: MediaProcessor | None
     chat_format: ChatFormat | None = None
-    """None for plain text."""
+    """It is None for plain text."""
     text_ends: tuple[str, str] = ("", "")
     """What opens and what closes a plain text."""
     first_stray_token: int | None = None
     """From here on, the tokenizer's tokens have no embedding in the model."""
     day: date = date.min
-    """For templates that print the date."""
+    """The date for templates that print one."""
     notices: Sequence[str] = ()
     """How the format differs from the model's own, for `inspect`."""
     can_share: bool = True
     """Whether the model could compute a common start once."""
     processor: ProcessorMixin | None = None
-    """A multimodal checkpoint's, which is saved again even if no media was trained on."""
+    """A multimodal checkpoint's processor, which is saved again even if no media was trained on."""
     has_new_tokens: bool = False
-    """From the options or the template, even if they fill spare places in the embeddings."""
+    """Whether the options or the template add tokens, even if those fill spare places in the embeddings."""
     own_chat_template: str | Mapping[str, str] | None = None
-    """The model's, as it was loaded. The tokenizer holds the one that will be saved."""
+    """The model's chat template as it was loaded. The tokenizer holds the one that will be saved."""
 
     def content_key(self) -> object:
-        """What decides the tokens, besides the tokenizer, the options, the rows and the day."""
+        """Return what decides the tokens, besides the tokenizer, the options, the rows and the day."""
         return self.stage.name, self.first_stray_token, self.encoder.splits_special_tokens, media_tags()
 
     def to_save(self) -> PreTrainedTokenizerFast | ProcessorMixin:
@@ -69,6 +71,7 @@ def set_up_tokenisation(
     data: DataOptions,
     model: ModelOptions,
 ) -> Tokenisation:
+    """Choose the chat format. This changes the tokenizer's special tokens and its chat template."""
     name = data.template
     if name is not None and name not in TEMPLATES and name not in MODEL_TEMPLATE_NAMES:
         raise UserError(
@@ -110,7 +113,7 @@ def _media_markup(vision: MediaProcessor | None) -> list[str]:
 
 
 class _NoFormat(NamedTuple):
-    """Rows of token ids need none, so its lack is an error only once a conversation comes."""
+    """Stands in for a missing chat format. Rows of token ids need none, so only a conversation is an error."""
 
     problem: str
     syntax: Syntax = Syntax()
@@ -153,5 +156,6 @@ def _add_special_tokens(tokenizer: PreTrainedTokenizerFast, template: Template, 
         tokenizer.add_special_tokens({"eos_token": "<|endoftext|>"})
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    if missing := [token for token in template.special_tokens if token not in tokenizer.added_tokens_encoder]:
+    missing = [token for token in template.special_tokens if token not in tokenizer.added_tokens_encoder]
+    if missing:
         tokenizer.add_tokens(missing, special_tokens=True)

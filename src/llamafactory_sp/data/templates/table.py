@@ -12,7 +12,10 @@ from llamafactory_sp.data.conversations.thoughts import THINK
 
 @dataclass(frozen=True, kw_only=True)
 class Template:
-    """In a frame, `{text}` is the message. It is tokenised in pieces, which end at `{bos}`, `{eos}` and `{|}`."""
+    """A named template, which has a frame for each role.
+
+    In a frame, `{text}` is the message. It is tokenised in pieces, which end at `{bos}`, `{eos}` and `{|}`.
+    """
 
     prefix: str = ""
     system: str = "{text}"
@@ -25,7 +28,7 @@ class Template:
     observation: str | None = None
     """Without it, a tool's reply is a user turn."""
     reply_header: str | None = None
-    """In place of `header`, after a tool's reply."""
+    """It takes the place of `header` after a tool's reply."""
     between_replies: str = "\n"
     system_in_user: bool = False
     """Whether the system frame stands inside the user's, before its text."""
@@ -35,7 +38,7 @@ class Template:
     """Whether every answer has a thought, if only an empty one."""
     thought: tuple[str, str] = THINK
     empty_thought: str | None = None
-    """If it is not the two markers alone."""
+    """The empty thought, if that is not the two markers alone."""
     forgets_thoughts_at: tuple[str, ...] = ("user",)
     """At inference, a thought leaves the prompt once a message in one of these roles follows it."""
     keeps_empty_thoughts: bool = False
@@ -43,9 +46,9 @@ class Template:
     takes_rendered_text: bool = False
     """Whether the rows bring their own markup, which is left as it is."""
     special_tokens: tuple[str, ...] = ()
-    """Added to the tokenizer if it lacks them."""
+    """They are added to the tokenizer if it lacks them."""
     replaces_eos: bool = False
-    """With the first of those."""
+    """Whether the first of `special_tokens` becomes the tokenizer's EOS."""
     defers_eos: bool = False
     """Answers are written without EOS. It is their last label all the same, and ends the sample."""
     text_end: str | None = None
@@ -60,7 +63,8 @@ def _template(name: str) -> Template:
     entry: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value for key, value in _ENTRIES[name].items()
     }
-    return replace(_template(entry.pop("like")) if "like" in entry else Template(), **entry)
+    base = _template(entry.pop("like")) if "like" in entry else Template()
+    return replace(base, **entry)
 
 
 TEMPLATES = {name: _template(name) for name in _ENTRIES}

@@ -17,7 +17,8 @@ from llamafactory_sp.data.templates.spelling import DISARM, HOLE, Speller
 
 # The tokenizer needs about 170 bytes a character, so a longer text goes through it a window at a time.
 LONG_TEXT = 2**20
-WINDOW, MARGIN = 2**18, 2**10
+WINDOW = 2**18
+MARGIN = 2**10
 
 ESCAPED_DISARM = "\\udbff"
 """What becomes of DISARM where a template prints a list or a mapping as Python does."""
@@ -49,7 +50,9 @@ def listed(ids: Ids) -> list[int]:
 
 def token_pattern(tokens: Iterable[str]) -> re.Pattern[str]:
     """Return a pattern that matches any of the tokens, the longest first, in one group."""
-    return re.compile("(" + ("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)") + ")")
+    longest_first = sorted(tokens, key=len, reverse=True)
+    choices = "|".join(map(re.escape, longest_first)) or "(?!)"  # without tokens, it never matches
+    return re.compile(f"({choices})")
 
 
 def check_unicode(text: str) -> None:
@@ -113,7 +116,9 @@ class TextEncoder:
 
     def encode_stretches(self, stretches: Collection[Stretch]) -> dict[Stretch, list[Ids]]:
         """Return the ids of each side. A token on the edge between two sides joins the later."""
-        plain, marked, long = list[Stretch](), list[Stretch](), list[Stretch]()
+        plain: list[Stretch] = []
+        marked: list[Stretch] = []
+        long: list[Stretch] = []
         for stretch in stretches:
             if sum(map(len, stretch.sides)) > LONG_TEXT:
                 long.append(stretch)
@@ -170,14 +175,19 @@ def _encode_sides(backend: Tokenizer, stretches: Sequence[Stretch]) -> list[list
 
 
 def _encode_in_windows(backend: Tokenizer, text: str) -> list[np.ndarray]:
-    """Windows overlap and start where a token does. The tokens near their edges may be wrong, and are not used."""
+    """Tokenise a long text in windows that overlap, and that start where a token does.
+
+    The tokens near their edges may be wrong, and are not used.
+    """
     parts = []
     start = done = 0
     while done < len(text):
         encoding = backend.encode(text[start : start + WINDOW], add_special_tokens=False)
         starts = np.array([first for first, _ in encoding.offsets], np.int64) + start
-        stop = len(text) + 1 if start + WINDOW >= len(text) else start + WINDOW - MARGIN
-        parts.append(np.array(encoding.ids, np.int32)[(starts >= done) & (starts < stop)])
+        is_last = start + WINDOW >= len(text)
+        stop = len(text) + 1 if is_last else start + WINDOW - MARGIN
+        is_used = (starts >= done) & (starts < stop)
+        parts.append(np.array(encoding.ids, np.int32)[is_used])
         start = int(starts[starts <= stop - MARGIN].max(initial=start + WINDOW // 2))
         done = stop
     return parts

@@ -44,7 +44,11 @@ class ToolWriter:
 
     def _write_tools(self, written: str) -> str:
         schemas = json.loads(written, strict=False)
-        return self._run("write_tools", schemas if isinstance(schemas, list) else [schemas], written) if schemas else ""
+        if not schemas:
+            return ""
+        if not isinstance(schemas, list):
+            schemas = [schemas]
+        return self._run("write_tools", schemas, written)
 
     def _run(self, macro: str, *arguments: object) -> str:
         try:
