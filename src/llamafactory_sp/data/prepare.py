@@ -43,15 +43,19 @@ class PreparedData:
     eval: Packs | None
     datasets: list[TokenisedDataset]
     held_out: Report | None = None
-    """Of the rows that `val_size` takes out of a stream."""
+    """The report of the rows that `val_size` takes out of a stream."""
 
     def whole_reports(self) -> list[tuple[str, Report]]:
-        """Of all but the stream."""
+        """Return the name and the report of all data that is not streamed."""
         reports = [(dataset.name, dataset.report) for dataset in self.datasets]
-        return reports + ([("val_size", self.held_out)] if self.held_out else [])
+        if self.held_out:
+            reports.append(("val_size", self.held_out))
+        return reports
 
     def reports(self) -> list[tuple[str, Report]]:
-        return (self.train.reports if isinstance(self.train, Stream) else []) + self.whole_reports()
+        if isinstance(self.train, Stream):
+            return self.train.reports + self.whole_reports()
+        return self.whole_reports()
 
     def warnings(self) -> list[str]:
         return [f"{name}: {warning}" for name, report in self.reports() for warning in report.warnings()]
@@ -60,15 +64,20 @@ class PreparedData:
 class _Tokenised(NamedTuple):
     splits: dict[str, list[TokenisedDataset]]
     is_finished: bool
-    """Already mixed, split and cut into blocks, as what comes from a tokenized_path is."""
+    """Whether the samples are already mixed, split and cut into blocks, as those of a tokenized_path are."""
     row_ids: Sequence[RowIds] = ()
-    """Of the training datasets, where rows are to be held out."""
+    """The row ids of each training dataset, if rows are to be held out."""
 
 
 def prepare_data(
     options: Options, tokenisation: Tokenisation, world: World, in_memory: Mapping[str, Indexable] | None = None
 ) -> PreparedData:
-    data, in_memory = options.data, in_memory or {}
+    """Return the training and evaluation data. All ranks call this together.
+
+    `in_memory` holds rows that take the place of the options' datasets, under the keys "train" and "eval".
+    """
+    data = options.data
+    in_memory = in_memory or {}
     if not (data.streaming and (data.dataset or "train" in in_memory)):
         return _prepare_whole(options, tokenisation, world, in_memory)
     sources = partial(open_sources, "train", options, in_memory)
@@ -78,13 +87,15 @@ def prepare_data(
     if not (data.eval_dataset or "eval" in in_memory):
         return PreparedData(stream, None, [])
     for_eval = replace(options, data=replace(data, dataset=()))
-    rows = {split: in_memory[split] for split in in_memory if split == "eval"}
-    return replace(_prepare_whole(for_eval, tokenisation, world, rows), train=stream)
+    eval_rows = {split: rows for split, rows in in_memory.items() if split == "eval"}
+    evaluated = _prepare_whole(for_eval, tokenisation, world, eval_rows)
+    return replace(evaluated, train=stream)
 
 
 def _prepare_whole(
     options: Options, tokenisation: Tokenisation, world: World, in_memory: Mapping[str, Indexable]
 ) -> PreparedData:
+    """Tokenise and pack all the data before training, and check that every machine has the same."""
     job_id = world.gather(uuid.uuid4().hex)[0]
     tokenised = None
     # Rank 0 goes first. Where the disk is shared, the other machines then find its work done.
@@ -111,10 +122,12 @@ def _prepare_whole(
 def _tokenise(
     options: Options, tokenisation: Tokenisation, in_memory: Mapping[str, Indexable], job_id: str
 ) -> _Tokenised:
-    data, seed, cache_dir = options.data, options.trainer.seed, options.model.cache_dir
+    data = options.data
+    seed = options.trainer.seed
+    cache_dir = options.model.cache_dir
     cache = SampleCache(tokenisation, data, options.vision, seed, cache_dir, job_id, not options.trainer.disable_tqdm)
     folder = Path(data.tokenized_path).expanduser() if data.tokenized_path else None
-    if folder and folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+    if folder and _is_in_use(folder):
         if in_memory:
             raise UserError(f"tokenized_path {folder} would be loaded instead of the dataset passed in. Choose one.")
         logger.info("Loading samples from %s. The datasets' files are not read.", folder)
@@ -125,7 +138,11 @@ def _tokenise(
         sources = upstream_sources(folder)
         return _Tokenised({split: list(map(cache.get, sources[split])) for split in sources}, is_finished=True)
 
-    opened = {split: found for split in ("train", "eval") if (found := open_sources(split, options, in_memory))}
+    opened = {}
+    for split in ("train", "eval"):
+        split_sources = open_sources(split, options, in_memory)
+        if split_sources:
+            opened[split] = split_sources
     if not opened or (data.val_size and "train" not in opened):
         raise UserError("dataset is missing. Give a name from dataset_info.json, or the path of a file.")
     splits = {split: list(map(cache.get, opened[split])) for split in opened}
@@ -137,15 +154,28 @@ def _tokenise(
     return tokenised
 
 
+def _is_in_use(path: Path) -> bool:
+    """Return whether anything but an empty folder is there."""
+    if path.is_dir():
+        return any(path.iterdir())
+    return path.exists()
+
+
 def open_sources(split: str, options: Options, in_memory: Mapping[str, Indexable]) -> list[Source]:
+    """Return the sources of "train" or "eval". Only training data is streamed, and it loses the evaluated files."""
     if split in in_memory:
         return [MemorySource(DatasetEntry(name=f"{split}_dataset"), in_memory[split])]
-    data, is_train = options.data, split == "train"
-    entries = [find_dataset(name, data) for name in (data.dataset if is_train else data.eval_dataset)]
-    sources = [open_source(entry, options.model.cache_dir, streaming=data.streaming and is_train) for entry in entries]
-    if not is_train:
-        return sources
-    return [without_evaluated_files(one, (find_dataset(name, data) for name in data.eval_dataset)) for one in sources]
+    data = options.data
+    cache_dir = options.model.cache_dir
+    if split == "eval":
+        return [open_source(find_dataset(name, data), cache_dir) for name in data.eval_dataset]
+    entries = [find_dataset(name, data) for name in data.dataset]
+    sources = []
+    for entry in entries:
+        source = open_source(entry, cache_dir, streaming=data.streaming)
+        evaluated = (find_dataset(name, data) for name in data.eval_dataset)
+        sources.append(without_evaluated_files(source, evaluated))
+    return sources
 
 
 def _for_other_ranks(tokenised: _Tokenised) -> _Tokenised:
@@ -158,6 +188,7 @@ def _for_other_ranks(tokenised: _Tokenised) -> _Tokenised:
 
 
 def _assemble(tokenised: _Tokenised, stage: DataStage, data: DataOptions, seed: int) -> dict[str, Samples]:
+    """Mix the datasets of each split, hold out `val_size`, and cut texts into blocks."""
     parts = {split: [dataset.samples() for dataset in datasets] for split, datasets in tokenised.splits.items()}
     splits: dict[str, Samples] = {split: Selection(parts[split]) for split in parts}
     if tokenised.is_finished:
@@ -174,4 +205,5 @@ def _assemble(tokenised: _Tokenised, stage: DataStage, data: DataOptions, seed: 
 def _lineage(dataset: TokenisedDataset, samples: Samples, ids: RowIds) -> Lineage:
     rows = dataset.in_file_order().rows
     drawn = samples.indices if isinstance(samples, Selection) else slice(None)
-    return Lineage(ids.of(rows)[drawn], (np.arange(len(rows)) - rows.searchsorted(rows))[drawn])
+    places_in_row = np.arange(len(rows)) - rows.searchsorted(rows)
+    return Lineage(ids.of(rows)[drawn], places_in_row[drawn])

@@ -6,23 +6,28 @@ import numpy as np
 
 
 def best_fit_decreasing(lengths: np.ndarray, capacity: int) -> np.ndarray:
-    """The pack of each sample: from the longest down, each goes to the fullest pack that has room for it."""
+    """Return the pack of each sample. From the longest down, each goes to the fullest pack that has room for it."""
     lengths = lengths.clip(max=capacity)  # a tree may be longer, and then fills a pack
     order = np.argsort(-lengths, kind="stable")
     rooms: list[int] = []  # the distinct amounts of free room, sorted
     packs_with_room: dict[int, list[int]] = {}
-    chosen, pack_count = [], 0
+    chosen = []
+    pack_count = 0
     for length in lengths[order].tolist():
         place = bisect_left(rooms, length)
         if place == len(rooms):
-            pack, room, pack_count = pack_count, capacity, pack_count + 1
+            pack = pack_count
+            pack_count += 1
+            room = capacity
         else:
             room = rooms[place]
             pack = packs_with_room[room].pop()
             if not packs_with_room[room]:
-                del packs_with_room[room], rooms[place]
+                del packs_with_room[room]
+                del rooms[place]
         chosen.append(pack)
-        if room := room - length:
+        room -= length
+        if room:
             if room not in packs_with_room:
                 insort(rooms, room)
             packs_with_room.setdefault(room, []).append(pack)

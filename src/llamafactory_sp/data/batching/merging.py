@@ -22,14 +22,14 @@ class Labels(NamedTuple):
     target: np.ndarray
     sequence: np.ndarray
     position: np.ndarray
-    """Of the target, in its sequence."""
+    """The position of the target in its sequence."""
     weight: np.ndarray
 
 
 class Merged(NamedTuple):
     forest: Forest
     keys: np.ndarray
-    """Of the forest's tokens, as `FeatureNumbers` gives them."""
+    """The key of each of the forest's tokens, as `FeatureNumbers` gives it."""
     positions: np.ndarray  # [T], or [3, T]
     media: list[MediaItem]
     """Each distinct item, in the order of the features' numbers."""
@@ -46,24 +46,25 @@ class _Sequence(NamedTuple):
 
 
 def merge_samples(samples: Sequence[Sample], vision: MediaProcessor | None, *, shares: bool) -> Merged:
-    """Unless it `shares`, each sequence is one root, and they keep their order."""
+    """Merge the samples into one forest. Unless it `shares`, each sequence is one root, and they keep their order."""
     merger = _Merger(vision, shares)
     sequences = [sequence for sample in samples for sequence in merger.add(sample)]
     forest, table, segment_of = merger.radix.flattened()
     # Shift first: once sharded, the next slot is not always the next token.
-    tokens = [forest.tokens_at(segment_of[one.end], one.labelled - 1) for one in sequences]
+    tokens = [forest.tokens_at(segment_of[sequence.end], sequence.labelled - 1) for sequence in sequences]
     labels = Labels(
         token=np.concatenate([np.arange(0), *tokens]),
-        target=np.concatenate([np.arange(0), *(one.targets for one in sequences)]),
-        sequence=np.arange(len(sequences)).repeat([len(one) for one in tokens]),
-        position=np.concatenate([np.arange(0), *(one.labelled for one in sequences)]),
-        weight=np.concatenate([np.zeros(0), *(one.weights for one in sequences)]),
+        target=np.concatenate([np.arange(0), *(sequence.targets for sequence in sequences)]),
+        sequence=np.arange(len(sequences)).repeat([len(of_sequence) for of_sequence in tokens]),
+        position=np.concatenate([np.arange(0), *(sequence.labelled for sequence in sequences)]),
+        weight=np.concatenate([np.zeros(0), *(sequence.weights for sequence in sequences)]),
     )
-    positions, lengths = (
-        table[1:] if len(table) > 2 else table[1],
-        [forest.ends[segment_of[one.end]] for one in sequences],
-    )
-    return Merged(forest, table[0], positions, list(merger.features.items.values()), labels, lengths)
+    keys = table[0]
+    positions = table[1:]  # [1, T], or [3, T] under M-RoPE
+    if len(positions) == 1:
+        positions = positions[0]
+    lengths = [forest.ends[segment_of[sequence.end]] for sequence in sequences]
+    return Merged(forest, keys, positions, list(merger.features.items.values()), labels, lengths)
 
 
 def _weights_at(sample: Sample, tokens: np.ndarray) -> np.ndarray:
@@ -72,7 +73,9 @@ def _weights_at(sample: Sample, tokens: np.ndarray) -> np.ndarray:
 
 class _Merger:
     def __init__(self, vision: MediaProcessor | None, shares: bool) -> None:
-        self._vision, self._shares, self.features = vision, shares, FeatureNumbers(vision)
+        self._vision = vision
+        self._shares = shares
+        self.features = FeatureNumbers(vision)
         self.radix = RadixTree(rows=len(self._table(np.zeros(1, int), ())), shares=shares)
 
     def add(self, sample: Sample) -> Iterator[_Sequence]:
@@ -85,7 +88,7 @@ class _Merger:
             yield _Sequence(end, labelled, sequence.labels[labelled], _weights_at(sequence, labelled))
 
     def _add_tree(self, sample: Sample, tree: Tree) -> Iterator[_Sequence]:
-        """A segment at a time, as its paths together can be far longer than it."""
+        """Add a tree a segment at a time, as its paths together can be far longer than it."""
         stored = Forest(tree.lengths, tree.parents)
         ends: dict[int | None, tuple[Node | None, int]] = {None: (None, 0)}  # with the position that follows
         for segment, (tokens, items) in enumerate(zip(stored.tokens, consecutive(tree.media_counts), strict=True)):
@@ -96,13 +99,14 @@ class _Merger:
             table[1:] += position
             ends[segment] = self.radix.add(table[:, :-1], after), int(table[1, -1])
         for path, last in enumerate(tree.last_segments):
-            end, labelled = ends[last][0], tree.labelled_positions(path)
+            end = ends[last][0]
+            labelled = tree.labelled_positions(path)
             assert end
             labelled = labelled[labelled > 0]
             targets = stored.tokens_at(last, labelled)
             yield _Sequence(end, labelled, sample.labels[targets], _weights_at(sample, targets))
 
     def _table(self, input_ids: np.ndarray, media: Sequence[MediaItem]) -> np.ndarray:
-        """A row of keys, and one or three of positions."""
+        """Return the tokens as the radix tree takes them: a row of keys, and one or three of positions."""
         positions = self._vision.positions(input_ids, media) if self._vision else np.arange(len(input_ids))
         return np.vstack([self.features.keys(input_ids, media), positions])

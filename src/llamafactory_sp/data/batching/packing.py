@@ -18,15 +18,17 @@ class Packs:
     """Lists of sample indices, ordered by their first sample. Nothing is copied or padded."""
 
     def __init__(self, samples: Samples, pack_of_sample: np.ndarray, added_lengths: np.ndarray) -> None:
-        """A sample adds less than its length to a pack that already holds its start."""
+        """`added_lengths` is what each sample adds to its pack, which is less if that already holds its start."""
         _, first_sample, pack = np.unique(pack_of_sample, return_index=True, return_inverse=True)
         self.samples = samples
         self._members = np.argsort(first_sample[pack], kind="stable")
-        self._edges = np.r_[0, np.cumsum(np.bincount(pack)[np.argsort(first_sample)])]
+        sample_counts = np.bincount(pack)[np.argsort(first_sample)]
+        self._edges = np.append(0, np.cumsum(sample_counts))
         self.lengths = np.add.reduceat(added_lengths[self._members], self._edges[:-1])
-        self._assignment = pack, added_lengths
+        self._pack_of_sample = pack
+        self._added_lengths = added_lengths
         self.datasets: Mapping[str, int] = {}
-        """Those that are kept apart, each with the number of its first pack."""
+        """The datasets that are kept apart, each with the number of its first pack."""
 
     @classmethod
     def one_sample_each(cls, samples: Samples) -> Self:
@@ -42,11 +44,11 @@ class Packs:
 
     @classmethod
     def apart(cls, datasets: Mapping[str, Self]) -> Self:
-        """One dataset's packs after the other's."""
+        """Put the packs of several datasets one after the other."""
         parts = list(datasets.values())
         firsts = np.cumsum([0, *map(len, parts[:-1])]).tolist()
-        packs = np.concatenate([part._assignment[0] + first for part, first in zip(parts, firsts, strict=True)])
-        added_lengths = np.concatenate([part._assignment[1] for part in parts])
+        packs = np.concatenate([part._pack_of_sample + first for part, first in zip(parts, firsts, strict=True)])
+        added_lengths = np.concatenate([part._added_lengths for part in parts])
         joined = cls(Selection([part.samples for part in parts]), packs, added_lengths)
         joined.datasets = dict(zip(datasets, firsts, strict=True))
         return joined
@@ -58,24 +60,28 @@ class Packs:
         return self.samples.origin(member)
 
     def members(self, packs: list[int]) -> list[int]:
-        return [one for pack in packs for one in self._members[self._edges[pack] : self._edges[pack + 1]].tolist()]
+        """Return the indices of the samples in those packs."""
+        members: list[int] = []
+        for pack in packs:
+            members += self._members[self._edges[pack] : self._edges[pack + 1]].tolist()
+        return members
 
 
 def cut_into_blocks(samples: Samples, stage: DataStage, options: DataOptions) -> Samples:
-    """Where the stage joins texts. Other samples stay as they are."""
+    """Cut texts into blocks of `cutoff_len`, if the stage joins them. Other samples stay as they are."""
     if stage.joins_texts(options):
         return Blocks(samples, options.cutoff_len, keep_apart=options.neat_packing)
     return samples
 
 
 def cut_for_evaluation(samples: Samples, stage: DataStage, options: DataOptions) -> Samples:
-    """Under `eval_on_each_dataset`, no block holds texts of two datasets."""
+    """Cut as for training, except that under `eval_on_each_dataset` no block holds texts of two datasets."""
     parts = by_dataset(samples).values() if options.eval_on_each_dataset else [samples]
     return Selection([cut_into_blocks(part, stage, options) for part in parts])
 
 
 def pack_samples(samples: Samples, tokenisation: Tokenisation, options: DataOptions) -> Packs:
-    """Where the model cannot share, every token of every path takes room."""
+    """Pack the samples as the options say. If the model cannot share, every token of every path takes room."""
     if not tokenisation.can_share and (options.split_turns or options.tokenized_path):
         samples = Paths(samples)
     if options.group_by_prefix and tokenisation.can_share:

@@ -14,9 +14,10 @@ from llamafactory_sp.data.samples.radix_tree import common_length
 from llamafactory_sp.data.samples.sample import Samples
 from llamafactory_sp.sharding.sharing import FORK_COST
 
-_LEAST_SHARED = FORK_COST
+_MIN_SHARED = FORK_COST
 """A shorter start is never worth a fork, so it counts for each sample."""
 _SCATTER = 0x9E3779B1
+"""Multiplying by this hashes an index, so that a pivot does not depend on how the rows are sorted."""
 
 
 class Grouped(NamedTuple):
@@ -34,37 +35,49 @@ class _Bundle(NamedTuple):
 
 
 def group_by_prefix(samples: Samples, capacity: int, vision: MediaProcessor | None) -> Grouped:
-    grouping, count = _Grouping(samples, capacity, vision), len(samples.lengths)
-    grouping.bundles(np.arange(count))
+    """Assign the samples to packs, so that those with the longest common starts stay together."""
+    grouping = _Grouping(samples, capacity, vision)
+    grouping.bundles(np.arange(len(samples.lengths)))
+    # A bundle's leader may since have joined another bundle, so each chain of leaders is followed to its end.
     leaders = grouping.leaders
-    while (leaders != (further := leaders[leaders])).any():
-        leaders = further
+    while (leaders != leaders[leaders]).any():
+        leaders = leaders[leaders]
     return Grouped(leaders, grouping.added_lengths)
 
 
 class _Grouping:
-    """Like quicksort, it compares samples with a pivot, and goes on within those that leave it in the same way.
+    """Bundles samples as quicksort sorts.
 
-    So a sample is read O(log n) times, mostly once or twice, and no more than two samples are held at a time.
+    It compares them with a pivot, and goes on within those that leave it in the same way. So a sample is read O(log n)
+    times, mostly once or twice, and no more than two samples are held at a time.
     """
 
     def __init__(self, samples: Samples, capacity: int, vision: MediaProcessor | None) -> None:
-        self._samples, self._capacity, self._vision = samples, capacity, vision
-        self.leaders, self.added_lengths = np.arange(len(samples.lengths)), np.array(samples.lengths, np.int64)
+        self._samples = samples
+        self._capacity = capacity
+        self._vision = vision
+        self.leaders = np.arange(len(samples.lengths))
+        self.added_lengths = np.array(samples.lengths, np.int64)
 
     def bundles(self, members: np.ndarray) -> list[_Bundle]:
-        """Fills from the longest common start to the shortest, so those that share most stay together."""
+        """Bundle those samples from the longest common start to the shortest, so that those that share most join first."""
         common, branch = self._forks(members)
         order = np.lexsort((branch, -common))
-        members, common, branch = members[order], common[order], branch[order]
-        edges = np.flatnonzero(np.r_[True, (np.diff(common) != 0) | (np.diff(branch) != 0), True])
-        shared = np.where(common < _LEAST_SHARED, 0, common)[edges[:-1]]
+        members = members[order]
+        common = common[order]
+        branch = branch[order]
+        starts_branch = (np.diff(common) != 0) | (np.diff(branch) != 0)
+        edges = np.flatnonzero(np.r_[True, starts_branch, True])
+        shared = np.where(common < _MIN_SHARED, 0, common)[edges[:-1]]
         heap: list[_Bundle] = []
         for length, places in groupby(range(len(shared)), shared.item):
             arrived = []
             for place in places:
                 alike = members[edges[place] : edges[place + 1]]
-                arrived += self.bundles(alike) if len(alike) > 1 else [self._alone(alike.item())]
+                if len(alike) > 1:
+                    arrived += self.bundles(alike)
+                else:
+                    arrived.append(self._alone(alike.item()))
             # Earlier bundles did not fit together when they shared more, so each new one can join one at most.
             arrived += [heapq.heappop(heap) for _ in range(min(len(arrived), len(heap)))]
             for bundle in self._joined(arrived, length):
@@ -75,6 +88,7 @@ class _Grouping:
         return _Bundle(self._samples.lengths.item(index), index)
 
     def _joined(self, bundles: list[_Bundle], shared: int) -> list[_Bundle]:
+        """Join as many of the bundles as fit together, given that they all share their first `shared` tokens."""
         if len(bundles) == 1:
             return bundles
         bundles.sort(key=lambda bundle: bundle.leader)
@@ -82,27 +96,33 @@ class _Grouping:
         joined: dict[int, _Bundle] = {}
         packs = best_fit_decreasing(own, max(self._capacity - shared, 1)).tolist()
         for pack, bundle in zip(packs, bundles, strict=True):
-            if host := joined.get(pack):
+            host = joined.get(pack)
+            if host:
                 self.leaders[bundle.leader] = host.leader
                 self.added_lengths[bundle.leader] -= shared
                 bundle = host._replace(length=host.length + bundle.length - shared)
             joined[pack] = bundle
         return list(joined.values())
 
-    def _forks(self, members: np.ndarray) -> np.ndarray:
-        """How far each follows the pivot, and a digest of the tokens with which it then goes its own way."""
-        pivot = self._keys(members.item((members * _SCATTER % 2**32).argmax()))  # whatever the rows are sorted by
-        forks = np.empty((len(members), 2), np.int64)
+    def _forks(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return how far each sample follows a pivot, and a number for the branch that it then takes."""
+        hashes = members * _SCATTER % 2**32
+        pivot = self._keys(members.item(hashes.argmax()))
+        common_lengths = np.empty(len(members), np.int64)
+        branches = np.empty(len(members), np.int64)
         for place, index in enumerate(map(int, members)):
             keys = self._keys(index)
             common = common_length(pivot, keys)
-            onwards = keys[common : common + _LEAST_SHARED]
-            is_last = len(onwards) < _LEAST_SHARED
-            forks[place] = common, -1 - index if is_last else xxhash.xxh3_64_intdigest(onwards.astype("<i8").data) >> 1
-        return forks.T
+            common_lengths[place] = common
+            next_keys = keys[common : common + _MIN_SHARED]
+            if len(next_keys) < _MIN_SHARED:  # too little is left to share, so it gets a branch of its own
+                branches[place] = -1 - index
+            else:
+                branches[place] = xxhash.xxh3_64_intdigest(next_keys.astype("<i8").data) >> 1
+        return common_lengths, branches
 
     def _keys(self, index: int) -> np.ndarray:
-        """Of its first sequence. Placeholders get a digest of their image or video."""
+        """Return the tokens of a sample's first sequence. Placeholders get a digest of their image or video."""
         sample = self._samples[index].sequence(0)
         if not sample.media:
             return sample.input_ids

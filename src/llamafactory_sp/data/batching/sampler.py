@@ -31,24 +31,25 @@ class StepSampler:
         return sum(len(starts) for starts, _ in self._runs())
 
     def _runs(self) -> Iterator[tuple[range, int]]:
-        """Between two restarts, where each step starts and where the last one stops."""
-        least = self.packs_per_step if self.drop_last else 1
+        """Yield, for each stretch between two restarts, where its steps start and where the last one stops."""
+        min_packs = self.packs_per_step if self.drop_last else 1
         for start, stop in pairwise([0, *self.restarts, len(self.lengths)]):
-            yield range(start, stop - least + 1, self.packs_per_step), stop
+            yield range(start, stop - min_packs + 1, self.packs_per_step), stop
 
     def total_steps(self, trainer: TrainingArguments) -> int:
-        return (
-            trainer.max_steps if trainer.max_steps > 0 else math.ceil(trainer.num_train_epochs * self.steps_per_epoch)
-        )
+        if trainer.max_steps > 0:
+            return trainer.max_steps
+        return math.ceil(trainer.num_train_epochs * self.steps_per_epoch)
 
     def steps(self, epoch: int) -> Iterator[np.ndarray]:
+        """Yield the packs of each optimizer step of that epoch, for all groups together."""
         count = len(self.lengths)
         order = np.arange(count) if self.seed is None else np.random.default_rng([self.seed, epoch]).permutation(count)
         for starts, stop in self._runs():
             yield from (order[start : min(start + self.packs_per_step, stop)] for start in starts)
 
     def micro_batches(self, epoch: int, group: int) -> Iterator[list[int]]:
-        """Always `accumulation` of them a step. Those that a short last step cannot fill are empty."""
+        """Yield the packs of a group's micro-batches, `accumulation` a step. A short last step may leave some empty."""
         slots = self.accumulation * self.groups
         for packs in self.steps(epoch):
             # Longest first, dealt back and forth, so that groups working at the same time have similar loads.

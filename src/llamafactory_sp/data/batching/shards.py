@@ -31,7 +31,7 @@ class ShardSizes(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Shard:
-    """T counts the micro-batch's tokens, and P the group's ranks."""
+    """What one rank computes of a micro-batch. T counts the micro-batch's tokens, and P the group's ranks."""
 
     plan: ShardingPlan
     input_ids: Tensor  # [1, T/P]
@@ -65,11 +65,11 @@ class Shard:
 class Planned(NamedTuple):
     plan: ShardingPlan
     trained_tokens: int
-    """Those of all sequences, as if each ran alone."""
+    """The tokens of all sequences, as if each ran alone."""
 
     @property
     def computed_tokens(self) -> int:
-        """Those that go through the model, without padding."""
+        """The tokens that go through the model, without padding."""
         return sum(self.plan.lengths)
 
 
@@ -77,10 +77,10 @@ class _Targets(NamedTuple):
     """A target is a token and one that it predicts, however many sequences label that."""
 
     places: np.ndarray
-    """Of those that this rank holds, in its shard."""
+    """Where the targets that this rank holds stand in its shard."""
     route: list[list[int]]
     ids: np.ndarray
-    """Of those that it scores."""
+    """The predicted ids of the targets that this rank scores."""
     labels: np.ndarray
     """The micro-batch's labels that those stand for."""
     target_of_label: np.ndarray
@@ -95,22 +95,28 @@ class ShardBuilder:
     """Whether shards say how many tokens sharing would have spared."""
 
     def plan(self, samples: Sequence[Sample]) -> Planned:
-        """Of the samples as one micro-batch."""
+        """Return the plan of the samples as one micro-batch."""
         merged = self._merged(samples)
         return Planned(self._plan(merged), sum(merged.sequence_lengths))
 
     def build(self, samples: Sequence[Sample], rank: int) -> Shard:
         merged = self._merged(samples)
-        plan, forest, labels = self._plan(merged), merged.forest, merged.labels
+        plan = self._plan(merged)
+        forest = merged.forest
+        labels = merged.labels
         indices = plan.token_indices()
-        index, trained = indices[rank], sum(merged.sequence_lengths)
-        keys, route = _padded(merged.keys), None
+        index = indices[rank]
+        trained = sum(merged.sequence_lengths)
+        keys = _padded(merged.keys)
+        route = None
         input_ids = keys[index]
         if self.vision:
             input_ids[input_ids < 0] = self.vision.config.image_token_id  # the slices of a video pass as images
-            needed = [-1 - held[held < 0] for held in (keys[of_rank] for of_rank in indices)]
+            keys_by_rank = [keys[of_rank] for of_rank in indices]
+            needed = [-1 - held[held < 0] for held in keys_by_rank]  # the numbers of their features
             route = route_media(self.vision, merged.media, needed, rank)
-        targets, starts = _targets(merged, indices, rank), np.array([tokens.start for tokens in forest.tokens], int)
+        targets = _targets(merged, indices, rank)
+        starts = np.array([tokens.start for tokens in forest.tokens], int)
         segment = np.where(index == PADDING, PADDING, starts.searchsorted(index, side="right") - 1)
         reach = np.maximum.reduceat(np.atleast_2d(merged.positions), starts, axis=1).max(0)
         missed = 0
@@ -145,48 +151,62 @@ class ShardBuilder:
 
     def _plan(self, merged: Merged) -> ShardingPlan:
         plan = self.planner.plan(merged.forest.lengths, merged.forest.parents)
-        return plan.with_images(merged.keys < 0) if self.vision and self.vision.two_way_flags and merged.media else plan
+        if self.vision and self.vision.two_way_flags and merged.media:
+            return plan.with_images(merged.keys < 0)
+        return plan
 
 
 def _padded(values: np.ndarray) -> np.ndarray:
-    """PADDING is -1, so it picks the zero appended here."""
+    """Append a zero. PADDING is -1, so as an index it picks that zero."""
     return np.concatenate([values, np.zeros((*values.shape[:-1], 1), values.dtype)], axis=-1)
 
 
 def _targets(merged: Merged, indices: list[np.ndarray], rank: int) -> _Targets:
-    edges = np.cumsum([0, *map(len, indices)])
+    """Find the distinct targets of a micro-batch, and choose those that this rank scores."""
+    # A place counts through the shards of all ranks, laid end to end.
+    shard_edges = np.cumsum([0, *map(len, indices)])
     # Copies of a token are equal, so the last one is scored for them all.
     place_of_token = np.empty(len(merged.keys) + 1, np.int64)
-    place_of_token[np.concatenate(indices)] = np.arange(edges[-1])
-    pairs = place_of_token[merged.labels.token] << _ID_BITS | merged.labels.target
-    order = pairs.argsort(kind="stable")  # which is quick on sorted runs
-    pairs = pairs[order]
-    firsts = np.flatnonzero(np.diff(pairs, prepend=-1, append=-1) if len(pairs) else [1])  # and the end
-    distinct = pairs[firsts[:-1]]
-    held = distinct.searchsorted(edges << _ID_BITS)
-    scored, route = _share_targets(held, rank)
-    firsts = firsts[scored[rank] : scored[rank + 1] + 1]
+    place_of_token[np.concatenate(indices)] = np.arange(shard_edges[-1])
+
+    # One integer holds a label's place and its id, so that sorting brings the labels of one target together.
+    codes = (place_of_token[merged.labels.token] << _ID_BITS) | merged.labels.target
+    order = codes.argsort(kind="stable")  # which is quick on sorted runs
+    codes = codes[order]
+    # These are the index of each target's first label, and then the end of the last one's.
+    label_edges = np.zeros(1, np.int64)
+    if len(codes):
+        label_edges = np.flatnonzero(np.diff(codes, prepend=-1, append=-1))
+    distinct = codes[label_edges[:-1]]
+
+    held_edges = distinct.searchsorted(shard_edges << _ID_BITS)
+    scored_edges, route = _share_targets(held_edges, rank)
+    held = distinct[held_edges[rank] : held_edges[rank + 1]]
+    own_edges = label_edges[scored_edges[rank] : scored_edges[rank + 1] + 1]
     return _Targets(
-        places=(distinct[held[rank] : held[rank + 1]] >> _ID_BITS) - edges[rank],
+        places=(held >> _ID_BITS) - shard_edges[rank],
         route=route,
-        ids=pairs[firsts[:-1]] % 2**_ID_BITS,
-        labels=order[firsts[0] : firsts[-1]],
-        target_of_label=np.arange(len(firsts) - 1).repeat(np.diff(firsts)),
+        ids=codes[own_edges[:-1]] % 2**_ID_BITS,
+        labels=order[own_edges[0] : own_edges[-1]],
+        target_of_label=np.arange(len(own_edges) - 1).repeat(np.diff(own_edges)),
     )
 
 
-def _share_targets(held: np.ndarray, rank: int) -> tuple[np.ndarray, list[list[int]]]:
-    """From the edges between the ranks' targets to those between what they score, and what `rank` sends and receives.
+def _share_targets(held_edges: np.ndarray, rank: int) -> tuple[np.ndarray, list[list[int]]]:
+    """Return the edges between the targets that the ranks score, and how many `rank` sends to and receives from each.
 
-    An answer stands at the end of its sample, which one rank holds, and the head is too dear to leave to that rank.
+    `held_edges` are those between the targets that the ranks hold. An answer stands at the end of its sample, which
+    one rank holds, and the head is too expensive to leave to that rank.
     """
-    counts = np.diff(held)
+    counts = np.diff(held_edges)
     if counts.max() - counts.mean() < _LABELS_WORTH_MOVING:
-        return held, []
-    scored = -(-np.arange(len(held)) * held[-1] // len(counts))
-    return scored, [
-        np.diff(theirs.clip(*ours[rank : rank + 2])).tolist() for ours, theirs in ((held, scored), (scored, held))
-    ]
+        return held_edges, []
+    num_ranks = len(counts)
+    num_targets = held_edges[-1]
+    scored_edges = (np.arange(num_ranks + 1) * num_targets + num_ranks - 1) // num_ranks  # rounded up
+    sent = np.diff(scored_edges.clip(held_edges[rank], held_edges[rank + 1]))
+    received = np.diff(held_edges.clip(scored_edges[rank], scored_edges[rank + 1]))
+    return scored_edges, [sent.tolist(), received.tolist()]
 
 
 def agree_on_shards(shards: Sequence[Shard | UserError], world: World) -> list[Shard]:
@@ -195,9 +215,9 @@ def agree_on_shards(shards: Sequence[Shard | UserError], world: World) -> list[S
     ZeRO-3 and FSDP2 need all ranks to call a module equally often.
     """
     built = [shard for shard in shards if isinstance(shard, Shard)]
-    by_rank = world.gather(
-        ([shard.largest for shard in built], [str(one) for one in shards if isinstance(one, UserError)])
-    )
+    own_sizes = [shard.largest for shard in built]
+    own_problems = [str(error) for error in shards if isinstance(error, UserError)]
+    by_rank = world.gather((own_sizes, own_problems))
     refuse(dict.fromkeys(problem for _, problems in by_rank for problem in problems))
     largest = np.max([sizes for sizes, _ in by_rank], axis=0).tolist()
     return [replace(shard, largest=ShardSizes(*sizes)) for shard, sizes in zip(built, largest, strict=True)]

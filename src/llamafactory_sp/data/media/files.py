@@ -27,36 +27,42 @@ if TYPE_CHECKING:
 
 _QUARTER_TURNS = (5, 6, 7, 8)  # among the EXIF orientations
 _ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "GIF": b"\0;", "WEBP": b""}
-"""By format. A WebP that is cut short does not open at all."""
+"""The last bytes of a whole file in each format. A WebP that is cut short does not open at all."""
 _UNDECODABLE_FRAMES = 16
 """A clip that was cut without re-encoding holds up to this many packets that give no frame."""
 
 
 def read_header(kind: str, written: object, folder: Path, options: VisionOptions, origin: str) -> MediaItem:
+    """Find an image or a video, and choose its size and its frames from its header."""
     if kind == "image":
         source = _locate(written, folder)
-        return MediaItem(
-            kind, [source], origin, _scaled(_image_size(source), options.image_min_pixels, options.image_max_pixels)
-        )
-    if isinstance(written, list) and written:
+        size = _scaled(_image_size(source), options.image_min_pixels, options.image_max_pixels)
+        return MediaItem(kind, [source], origin, size)
+
+    if isinstance(written, list) and written:  # a video as a list of frames
         sources = [_locate(frame, folder) for frame in written]
-        size, *_ = [_image_size(source) for source in sources]
-        count, rate, wanted = len(sources), options.video_fps, len(sources)
+        frame_sizes = [_image_size(source) for source in sources]  # this also checks that each can be opened
+        size = frame_sizes[0]
+        frame_count = len(sources)
+        frame_rate = options.video_fps
+        num_wanted = frame_count
         rotation = 0
     else:
         sources = [_locate(written, folder)]
-        size, count, seconds = _video_header(sources[0])
+        size, frame_count, seconds = _video_header(sources[0])
         rotation = _rotation(sources[0])
         if rotation in (90, 270):
-            size = size[1], size[0]
-        rate, wanted = count / seconds, max(math.floor(seconds * options.video_fps), 1)
-    frames = np.linspace(0, count - 1, min(count, options.video_maxlen, wanted)).astype(int).tolist()
+            size = (size[1], size[0])
+        frame_rate = frame_count / seconds
+        num_wanted = max(math.floor(seconds * options.video_fps), 1)
+    num_used = min(frame_count, options.video_maxlen, num_wanted)
+    frames = np.linspace(0, frame_count - 1, num_used).astype(int).tolist()
     size = _scaled(size, options.video_min_pixels, options.video_max_pixels)
-    return MediaItem(kind, sources, origin, size, frames, count, rate, rotation=rotation)
+    return MediaItem(kind, sources, origin, size, frames, frame_count, frame_rate, rotation=rotation)
 
 
 def check_content(item: MediaItem, *, thoroughly: bool) -> None:
-    """Decoding all media takes long, so that is otherwise done only to images that may be cut short."""
+    """Refuse a damaged file. Decoding takes long, so unless `thoroughly`, only images that look cut short are read."""
     if item.kind == "video" and len(item.sources) == 1:
         if thoroughly:
             decode_frames(item, item.frames)
@@ -69,10 +75,12 @@ def check_content(item: MediaItem, *, thoroughly: bool) -> None:
 
 
 def decode_image(source: Source, size: Sequence[int]) -> Image.Image:
+    """Return the image upright, in RGB, and resized to that width and height."""
     with _opened_image(source) as image:
-        turn, upright = _orientation(image), _on_white(image).copy()
+        orientation = _orientation(image)
+        upright = _on_white(image).copy()
         upright.info = {}  # or Pillow would rewrite the EXIF, and fail on the damaged tags of real photos
-        upright.getexif()[ExifTags.Base.Orientation] = turn
+        upright.getexif()[ExifTags.Base.Orientation] = orientation
         ImageOps.exif_transpose(upright, in_place=True)
         if upright.mode.startswith("I;16"):  # converting would clip it to white
             upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
@@ -82,13 +90,16 @@ def decode_image(source: Source, size: Sequence[int]) -> Image.Image:
 def decode_frames(video: MediaItem, frames: Sequence[int]) -> list[Image.Image]:
     if len(video.sources) == video.frame_count and _is_image(video.sources[0]):
         return [decode_image(video.sources[frame], video.size) for frame in frames]
-    found, wanted, number = {}, set(frames), -1
+    found = {}
+    wanted = set(frames)
+    number = -1
     with _opened_video(video.sources[0]) as container:
         # From the start, as seeking cannot tell a frame's number.
         for number, frame in zip(range(max(frames) + 1), container.decode(video=0), strict=False):
             if number in wanted:
                 found[number] = _picture(frame, video)
-        if 0 <= number < max(frames) and video.frame_count - (number + 1) <= _UNDECODABLE_FRAMES:
+        num_missing = video.frame_count - (number + 1)
+        if 0 <= number < max(frames) and num_missing <= _UNDECODABLE_FRAMES:  # the last frame stands in for them
             found |= dict.fromkeys(wanted - found.keys(), _picture(frame, video))
     if len(found) < len(wanted):
         raise InvalidRow(
@@ -98,13 +109,15 @@ def decode_frames(video: MediaItem, frames: Sequence[int]) -> list[Image.Image]:
 
 
 def _picture(frame: "av.VideoFrame", video: MediaItem) -> Image.Image:
-    has_alpha = any(component.is_alpha for component in frame.format.components)
-    image = _on_white(Image.fromarray(frame.to_ndarray(format="rgba"))) if has_alpha else frame.to_image()
+    if any(component.is_alpha for component in frame.format.components):
+        image = _on_white(Image.fromarray(frame.to_ndarray(format="rgba")))
+    else:
+        image = frame.to_image()
     return image.rotate(video.rotation, expand=True).resize((video.size[0], video.size[1]))
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    """Transparent pixels mostly hold black, and would swallow black text and lines."""
+    """Put the image on white. Transparent pixels mostly hold black, and would swallow black text and lines."""
     if not image.has_transparency_data or image.mode.startswith("I;16"):
         return image
     coloured = image.convert("RGBA")
@@ -112,7 +125,8 @@ def _on_white(image: Image.Image) -> Image.Image:
 
 
 def _ends_properly(source: Source, kind: str | None) -> bool:
-    if (ending := _ENDINGS.get(kind or "")) is None:
+    ending = _ENDINGS.get(kind or "")
+    if ending is None:
         return False
     with Path(source).open("rb") if isinstance(source, str) else io.BytesIO(source) as file:
         file.seek(-len(ending), os.SEEK_END)
@@ -120,6 +134,7 @@ def _ends_properly(source: Source, kind: str | None) -> bool:
 
 
 def _locate(written: object, folder: Path) -> Source:
+    """Return the absolute path of the file that a cell names, or the content that it embeds."""
     if isinstance(written, dict):
         written = next(filter(None, map(written.get, ("bytes", "path", "url"))), None)
     if isinstance(written, Image.Image):
@@ -144,15 +159,18 @@ def _locate(written: object, folder: Path) -> Source:
     raise InvalidRow(f"{written[:200]} does not exist, under {folder} or as written; check media_dir")
 
 
-def _scaled(size: tuple[int, int], least: int, most: int) -> tuple[int, int]:
+def _scaled(size: tuple[int, int], min_pixels: int, max_pixels: int) -> tuple[int, int]:
+    """Scale a width and height so that their area lies within the limits."""
     area = size[0] * size[1]
-    factor = math.sqrt(min(max(area, least), most) / area)
+    factor = math.sqrt(min(max(area, min_pixels), max_pixels) / area)
     return max(int(size[0] * factor), 1), max(int(size[1] * factor), 1)
 
 
 def _image_size(source: Source) -> tuple[int, int]:
     with _opened_image(source) as image:
-        return (image.height, image.width) if _orientation(image) in _QUARTER_TURNS else image.size
+        if _orientation(image) in _QUARTER_TURNS:
+            return image.height, image.width
+        return image.size
 
 
 def _orientation(image: Image.Image) -> int:
@@ -168,7 +186,7 @@ def _is_image(source: Source) -> bool:
 
 
 def _video_header(source: Source) -> tuple[tuple[int, int], int, float]:
-    """Its size, its frames and its seconds."""
+    """Return a video's width and height, its number of frames, and its length in seconds."""
     with _opened_video(source) as container:
         stream = next(iter(container.streams.video), None)
         if stream is None or not stream.width:
@@ -176,14 +194,18 @@ def _video_header(source: Source) -> tuple[tuple[int, int], int, float]:
         size = stream.width, stream.height
         # Counted, since many containers do not state their frames, and trimmed ones state too many.
         count = sum(1 for packet in container.demux(stream) if packet.size and not packet.is_discard)
-        seconds = float((stream.duration or 0) * (stream.time_base or 0) or count / (stream.average_rate or 1))
+        stated_seconds = (stream.duration or 0) * (stream.time_base or 0)
+        seconds = float(stated_seconds or count / (stream.average_rate or 1))
     if not count:
         raise InvalidRow(f"{_name(source)} holds no frames")
     return size, count, seconds
 
 
 def _rotation(source: Source) -> int:
-    """Phones store a video as their sensor saw it, and say how to turn it. PyAV tells that only with a frame."""
+    """Return the degrees that turn a video upright.
+
+    Phones store it as their sensor saw it, and PyAV tells the angle only with a frame.
+    """
     with _opened_video(source) as container:
         frame = next(container.decode(video=0), None)
     return 90 * round(frame.rotation / 90) % 360 if frame else 0

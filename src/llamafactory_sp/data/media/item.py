@@ -10,9 +10,9 @@ Source = str | bytes
 
 class MediaItem(NamedTuple):
     kind: str
-    """image or video."""
+    """Either "image" or "video"."""
     sources: Sequence[Source]
-    """One, except for a video that was given as a list of frames."""
+    """There is one, except for a video that was given as a list of frames."""
     origin: str
     """The file and row that named it."""
     size: Sequence[int]
@@ -27,27 +27,33 @@ class MediaItem(NamedTuple):
     """The degrees, counter-clockwise, that turn a video's frames upright."""
 
 
-# From the keys in every tokenized_path to the fields.
-_KEYS = {key: key for key in ("kind", "sources", "origin", "size", "frames", "frame_count", "frame_rate", "grid")}
+_STORED_FIELDS = ("kind", "sources", "origin", "size", "frames", "frame_count", "frame_rate", "grid")
+"""These are keys in every tokenized_path, so they must never change."""
 
 
 def to_columns(media: Sequence[MediaItem]) -> tuple[str, list[bytes]]:
-    """JSON, in which a number stands for that one of the embedded files."""
+    """Return the items as JSON, and their embedded files. In the JSON, such a file is its index in that list."""
     blobs: list[bytes] = []
     described = []
     for item in media:
         sources: list[str | int] = []
         for source in item.sources:
-            sources.append(source if isinstance(source, str) else len(blobs))
-            blobs += [source] if isinstance(source, bytes) else []
-        stored = {key: getattr(item, field) for key, field in _KEYS.items()} | {"sources": sources}
+            if isinstance(source, str):
+                sources.append(source)
+            else:
+                sources.append(len(blobs))
+                blobs.append(source)
+        stored = {field: getattr(item, field) for field in _STORED_FIELDS}
+        stored["sources"] = sources
         if item.rotation:
             stored["rotation"] = item.rotation
         described.append(stored)
-    return json.dumps(described) if media else "", blobs
+    description = json.dumps(described) if media else ""
+    return description, blobs
 
 
 def from_columns(described: str, blobs: Sequence[bytes]) -> Iterator[MediaItem]:
     for stored in json.loads(described):
         stored["sources"] = [source if isinstance(source, str) else blobs[source] for source in stored["sources"]]
-        yield MediaItem(**{field: stored[key] for key, field in _KEYS.items()}, rotation=stored.get("rotation", 0))
+        fields = {field: stored[field] for field in _STORED_FIELDS}
+        yield MediaItem(**fields, rotation=stored.get("rotation", 0))

@@ -32,7 +32,7 @@ class Sizing(NamedTuple):
     """How a run wants its images cut up. Each family reads what concerns it."""
 
     as_upstream: bool = False
-    """Under one of LLaMA-Factory's templates. It departs from some models' own processors."""
+    """Whether to size images as LLaMA-Factory does under its templates, which some models' processors do not."""
     crop_to_patches: bool | None = None
     image_do_pan_and_scan: bool = False
 
@@ -48,7 +48,7 @@ class MediaProcessor(ABC):
     two_way_flags: ClassVar[str | None] = None
     """If an image's tokens may see its later ones, the model's argument that says which tokens those are."""
     pieces_at_once: ClassVar[int | None] = None
-    """The most that one call of the tower gets."""
+    """The most pieces that one call of the tower gets."""
     host_inputs: ClassVar[tuple[str, ...]] = ()
     """The names of the `Pixels` that tell the images' sizes to the family's `encode_images`."""
 
@@ -69,7 +69,7 @@ class MediaProcessor(ABC):
 
     @abstractmethod
     def measured(self, item: MediaItem, sizing: Sizing = BY_PROCESSOR) -> MediaItem:
-        """With its `grid`, from its header alone."""
+        """Return the item with its `grid`, which is computed from its header alone."""
 
     @abstractmethod
     def tokens_per_slice(self, item: MediaItem) -> int: ...
@@ -78,16 +78,16 @@ class MediaProcessor(ABC):
     def markup(self, item: MediaItem) -> Markup: ...
 
     def unexpanded(self, kind: str) -> str:
-        """What a chat template writes for an image or a video."""
+        """Return what a chat template writes for an image or a video."""
         return self.processor.image_token
 
     @abstractmethod
     def pixels(self, pieces: Sequence[Piece]) -> Pixels:
-        """A video's pieces stand together, in order."""
+        """Decode and preprocess the pieces. Those of a video stand together, in order."""
 
     @abstractmethod
     def dummy_pixels(self) -> Pixels:
-        """As few as the tower accepts, for a rank that must run it without an image."""
+        """Return as few pixels as the tower accepts, for a rank that must run it without an image."""
 
     @cached_property
     def dummy(self) -> TowerInputs:
@@ -97,13 +97,13 @@ class MediaProcessor(ABC):
         return {name: np.asarray(tensor) if name in self.host_inputs else tensor for name, tensor in pixels.items()}
 
     def stock_inputs(self, input_ids: np.ndarray, media: Sequence[MediaItem]) -> dict[str, Tensor]:
-        """What the stock model takes beside the tokens of one sample."""
+        """Return what the stock model takes beside the tokens of one sample."""
         is_image = torch.from_numpy(input_ids == self.config.image_token_id)[None].long()
         flags = {self.two_way_flags: is_image} if self.two_way_flags else {}
         return self.pixels([Piece(item) for item in media]) | flags
 
     def positions(self, input_ids: np.ndarray, media: Sequence[MediaItem]) -> np.ndarray:
-        """For one whole sample: [T], or [3, T] under M-RoPE."""
+        """Return the positions of one whole sample: [T], or [3, T] under M-RoPE."""
         return np.arange(len(input_ids))
 
 
@@ -112,7 +112,7 @@ def images_of(pieces: Sequence[Piece]) -> list[Image.Image]:
 
 
 def shape_only(width: int, height: int) -> Tensor:
-    """An image without pixels, on which a processor's own steps tell the sizes that they give."""
+    """Return an image without pixels, on which a processor's own steps tell the sizes that they give."""
     return torch.empty(1, 3, height, width, device="meta")
 
 

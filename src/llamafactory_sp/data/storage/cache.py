@@ -36,7 +36,9 @@ from llamafactory_sp.data.templates.setup import Tokenisation
 
 logger = logging.getLogger(__name__)
 
-_SAMPLES, _DRAW, _SUMMARY = "samples.arrow", "draw.npy", "summary.json"
+_SAMPLES = "samples.arrow"
+_DRAW = "draw.npy"
+_SUMMARY = "summary.json"
 _PACKAGE = Path(str(files("llamafactory_sp")))
 _QUIET_SECONDS = 1
 _NOT_ABOUT_CONTENT = (
@@ -47,7 +49,7 @@ _NOT_ABOUT_CONTENT = (
 
 
 class TokenisedDataset(NamedTuple):
-    """Small enough to send to other ranks, which open the files themselves."""
+    """The files of a dataset's samples. It is small enough to send to other ranks, which open them themselves."""
 
     name: str
     samples_path: Path
@@ -60,13 +62,14 @@ class TokenisedDataset(NamedTuple):
         return SampleFile(self.samples_path, self.name)
 
     def samples(self) -> Samples:
-        """In the order of the `num_samples` draw, if there was one."""
+        """Return the samples, in the order of the `num_samples` draw if there was one."""
         file = self.in_file_order()
         if self.draw_path is None:
             return file
         rows = np.load(self.draw_path)
         places = np.searchsorted(file.rows, rows).clip(max=len(file.rows) - 1)
-        return Selection([file], places[file.rows[places] == rows])
+        has_sample = file.rows[places] == rows  # a drawn row may have been skipped
+        return Selection([file], places[has_sample])
 
 
 class _Summary(NamedTuple):
@@ -82,7 +85,7 @@ class _Summary(NamedTuple):
 class _Cached(NamedTuple):
     summary: _Summary
     folder: Path
-    """That of the version."""
+    """The subfolder of the current version."""
     lease: Lease
 
 
@@ -97,10 +100,12 @@ class SampleCache:
     shows_progress: bool = True
 
     def get(self, source: Source) -> TokenisedDataset:
+        """Return the source's samples, and tokenise them first unless the cache has them."""
         from datasets import config
 
         assert not isinstance(source, HubStream)
-        entry, root = source.entry, Path(self.cache_dir or config.HF_DATASETS_CACHE).expanduser().absolute()
+        entry = source.entry
+        root = Path(self.cache_dir or config.HF_DATASETS_CACHE).expanduser().absolute()
         key = _hash(self._settings_hash, entry, entry.num_samples and self.seed, source.fingerprint())
         folder = root / "llamafactory_sp" / key
         remove_abandoned(folder.parent)
@@ -118,17 +123,23 @@ class SampleCache:
 
     @cached_property
     def _settings_hash(self) -> str:
-        tokenisation, data = self.tokenisation, self.data
-        tokenizer, stage, vision = tokenisation.tokenizer, tokenisation.stage, tokenisation.vision
-        sizes = {name: value for name, value in vars(self.vision).items() if not name.startswith("freeze_")}
+        tokenisation = self.tokenisation
+        tokenizer = tokenisation.tokenizer
         return _hash(
             _code_hash(),
             (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map),
-            (tokenisation.content_key(), stage.joins_texts(data)),
-            vision
-            and (sizes, data.dataset_dir, Path.cwd(), vision.config.model_type, vision.processor.to_json_string()),
-            {name: value for name, value in vars(data).items() if name not in _NOT_ABOUT_CONTENT},
+            (tokenisation.content_key(), tokenisation.stage.joins_texts(self.data)),
+            self._media_settings(),
+            {name: value for name, value in vars(self.data).items() if name not in _NOT_ABOUT_CONTENT},
         )
+
+    def _media_settings(self) -> object:
+        """Return what decides the size of media, and where their relative paths lead."""
+        vision = self.tokenisation.vision
+        if vision is None:
+            return None
+        sizes = {name: value for name, value in vars(self.vision).items() if not name.startswith("freeze_")}
+        return sizes, self.data.dataset_dir, Path.cwd(), vision.config.model_type, vision.processor.to_json_string()
 
     def _is_outdated(self, cached: _Cached) -> bool:
         summary = cached.summary
@@ -136,14 +147,17 @@ class SampleCache:
             return False
         if summary.report.dated and summary.day != self.tokenisation.day.isoformat():
             return True
-        if self.data.overwrite_cache or self.tokenisation.vision is None:
-            return self.data.overwrite_cache
+        if self.data.overwrite_cache:
+            return True
+        if self.tokenisation.vision is None:
+            return False
         # A row that was skipped for its media may have been mended.
         may_be_mended = bool(self.data.skip_invalid_samples and summary.report.skipped)
         return may_be_mended or summary.media != _media_stamp(cached.folder)
 
     def _build(self, source: StoredSource, folder: Path) -> _Summary:
-        data, report = self.data, Report()
+        data = self.data
+        report = Report()
         encoder = RowEncoder(source.entry, self.tokenisation, data, self.vision)
         rows, expected = self._chosen_rows(source, folder)
         progress = tqdm(
@@ -157,12 +171,14 @@ class SampleCache:
                 if report.is_settled:
                     break
         report.check(source.entry.name)
-        size, day = (folder / _SAMPLES).stat().st_size, self.tokenisation.day.isoformat()
+        size = (folder / _SAMPLES).stat().st_size
+        day = self.tokenisation.day.isoformat()
         return _Summary(self.job_id, size, _media_stamp(folder), day, report, version=uuid.uuid4().hex)
 
     def _chosen_rows(self, source: StoredSource, folder: Path) -> tuple[Iterator[Row], int | None]:
-        """And about how many they are."""
-        max_samples, num_samples = self.data.max_samples, source.entry.num_samples
+        """Return the rows that `max_samples` and `num_samples` choose, and about how many they are."""
+        max_samples = self.data.max_samples
+        num_samples = source.entry.num_samples
         if num_samples is None:
             return islice(rows_of(source, self.data), max_samples), max_samples or source.expected_rows()
         available = sum(1 for _ in rows_of(source, self.data))
@@ -173,7 +189,7 @@ class SampleCache:
 
 
 def _media_stamp(folder: Path) -> str:
-    """Changes when a file that the samples refer to does."""
+    """Return a digest that changes when any file that the samples refer to does."""
     digest = xxhash.xxh3_128()
     for _, name in SampleFile(folder / _SAMPLES, "").media_files():
         with suppress(OSError):
@@ -214,7 +230,7 @@ def _publish(summary: _Summary, draft: Path, folder: Path) -> _Cached:
 
 @cache
 def _code_hash() -> str:
-    """With this in the key, a changed template, stage or family can never be served stale samples."""
+    """Hash our own source, so that a changed template, stage or family is never served stale samples."""
     paths = sorted(path for path in _PACKAGE.rglob("*") if path.suffix in (".py", ".yaml", ".jinja"))
     return _hash(*(path.read_bytes() for path in paths))
 

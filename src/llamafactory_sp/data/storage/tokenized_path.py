@@ -50,11 +50,11 @@ def save_tokenized(folder: Path, splits: Mapping[str, Samples], options: Options
             for stem, name in _files(split, list(apart)).items():
                 _write_samples(draft / f"{stem}.arrow", apart[name] if name else samples, schema)
         manifest = {
-            "format_version": max(1, 2 * has_trees, 3 * bool(apart), 4 * has_weights),
+            "format_version": _oldest_version(has_trees=has_trees, has_eval_files=bool(apart), has_weights=has_weights),
             "splits": list(splits),
             **({"eval_datasets": list(apart)} if apart else {}),
             "settings": _settings(options, tokenisation),
-            "tokenizer_digests": _tokenizer_digests(options, tokenisation),
+            "tokenizer_digests": _tokenizer_digests(options.data.template, tokenisation),
             # A model that trains on these tokens is saved with this template, which holds the run's defaults.
             "saved_digests": {"chat template": _digest(tokenisation.tokenizer.chat_template)},
         }
@@ -82,7 +82,7 @@ def load_tokenized(folder: Path, options: Options, tokenisation: Tokenisation) -
     refuse(
         f"tokenized_path {folder} was written with another {name} than {options.model.model_name_or_path} now has. "
         "Restore it, or choose a new folder."
-        for name, digest in _tokenizer_digests(options, tokenisation).items()
+        for name, digest in _tokenizer_digests(options.data.template, tokenisation).items()
         if digest not in (stored_digests.get(name, digest), saved_digests.get(name))
     )
     return {
@@ -94,8 +94,19 @@ def load_tokenized(folder: Path, options: Options, tokenisation: Tokenisation) -
     }
 
 
+def _oldest_version(*, has_trees: bool, has_eval_files: bool, has_weights: bool) -> int:
+    """Return the first version of the format that can hold such a folder, so that older releases open it too."""
+    if has_weights:
+        return 4
+    if has_eval_files:
+        return 3
+    if has_trees:
+        return 2
+    return 1
+
+
 def _files(split: str, eval_datasets: list[str]) -> dict[str, str | None]:
-    """The stems of a split's files, each with its dataset if it holds only that."""
+    """Return the stems of a split's files, each with the name of its dataset if it holds only that."""
     if split == "eval" and eval_datasets:
         return {f"eval-{number}": name for number, name in enumerate(eval_datasets)}
     return {split: None}
@@ -116,7 +127,7 @@ def _open(path: Path, name: str) -> TokenisedDataset:
 
 
 def upstream_sources(folder: Path) -> dict[str, list[MemorySource]]:
-    """The splits of a folder that LLaMA-Factory wrote, as rows of token ids."""
+    """Return the splits of a folder that LLaMA-Factory wrote, as rows of token ids."""
     from datasets import DatasetDict, load_from_disk
 
     try:
@@ -135,6 +146,7 @@ def upstream_sources(folder: Path) -> dict[str, list[MemorySource]]:
 
 
 def _settings(options: Options, tokenisation: Tokenisation) -> dict[str, Any]:
+    """Return the options that decide the samples, as they read back from JSON."""
     vocabulary = json.dumps(sorted(tokenisation.tokenizer.get_vocab().items())).encode()
     values = options.by_name() | {"vocabulary": xxhash.xxh3_64_hexdigest(vocabulary)}
     of_family = tokenisation.vision.own_options if tokenisation.vision else ()
@@ -144,14 +156,14 @@ def _settings(options: Options, tokenisation: Tokenisation) -> dict[str, Any]:
     return json.loads(json.dumps(settings))
 
 
-def _tokenizer_digests(options: Options, tokenisation: Tokenisation) -> dict[str, str]:
+def _tokenizer_digests(template: str | None, tokenisation: Tokenisation) -> dict[str, str]:
     """Return a digest of each thing in the model's files that decides the tokens, besides the vocabulary."""
     tokenizer = tokenisation.tokenizer
     parts: dict[str, object] = {"tokenizer": tokenizer.backend_tokenizer.encode(_PROBE, add_special_tokens=False).ids}
     end_tokens = {"bos_token": tokenizer.bos_token, "eos_token": tokenizer.eos_token}
     if not tokenisation.stage.takes_chats:
         parts["start or end token"] = tokenisation.text_ends
-    elif options.data.template in TEMPLATES:
+    elif template in TEMPLATES:
         parts["start or end token"] = end_tokens
     else:
         source = str(tokenisation.own_chat_template)
@@ -169,7 +181,8 @@ def _has_weights(samples: Samples) -> bool:
 
 
 def _write_samples(path: Path, samples: Samples, schema: pa.Schema) -> None:
-    cuts = np.flatnonzero(np.diff(np.cumsum(samples.lengths) // _TOKENS_AT_A_TIME)) + 1
+    batch_of_sample = np.cumsum(samples.lengths) // _TOKENS_AT_A_TIME
+    cuts = np.flatnonzero(np.diff(batch_of_sample)) + 1
     with pa.ipc.new_file(str(path), schema) as writer:
         for indices in np.split(np.arange(len(samples.lengths)), cuts):
             batch = [samples[index] for index in indices.tolist()]

@@ -18,7 +18,10 @@ _DIED = "The process that reads the stream has died. If it printed no error, it 
 
 @contextmanager
 def read_ahead(items: Iterator[T]) -> Iterator[Iterator[T]]:
-    """`items` has not started and never ends. The child inherits it, so nothing but its items is pickled."""
+    """Iterate in a forked process, one item ahead.
+
+    `items` has not started and never ends. The child inherits it, so nothing but its items is pickled.
+    """
     reading, writing = os.pipe()
     with os.fdopen(reading, "rb") as source:
         with os.fdopen(writing, "wb") as sink:

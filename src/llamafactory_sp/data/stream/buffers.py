@@ -1,9 +1,10 @@
 """A stream's buffers: rows that are tokenised, shuffled and packed together, and owe nothing to the buffer before."""
 
+import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from llamafactory_sp.data.batching.packing import Packs, cut_for_evaluation, cut
 from llamafactory_sp.data.batching.sampler import order_seed
 from llamafactory_sp.data.reading.parts import parts_of
 from llamafactory_sp.data.reading.report import Report
+from llamafactory_sp.data.reading.row import Row
 from llamafactory_sp.data.reading.sources import Source
 from llamafactory_sp.data.samples.encoding import RowEncoder, encode_rows
 from llamafactory_sp.data.samples.sample import SCHEMA, Sample, Samples, SampleTable, Selection
@@ -22,11 +24,13 @@ from llamafactory_sp.data.stream.rows import DatasetRows, Drawn, MixedRows, hold
 from llamafactory_sp.data.stream.sizes import estimate_rows
 from llamafactory_sp.data.templates.setup import Tokenisation
 
-_LEAST_PACKS = 32
+_MIN_PACKS = 32
 """A buffer's last pack is short. With this many, that costs at most 3% of the fill, whatever `buffer_size`."""
-_MOST_DEFAULT_WORKERS = 8
+_MAX_DEFAULT_WORKERS = 8
 _CHARACTERS_A_WORKER = 2**20
-_FILES, _BUFFERS = range(2)  # keeps their random numbers apart
+# These join the seed, which keeps the random order of files apart from that within buffers.
+_FILES = 0
+_BUFFERS = 1
 
 
 class Encoded:
@@ -34,7 +38,8 @@ class Encoded:
 
     def __init__(self, batches: Sequence[pa.RecordBatch], origins: Sequence[tuple[str, int]]) -> None:
         """The `row` column indexes `origins`."""
-        self._table, self._origins = SampleTable(pa.Table.from_batches(batches, SCHEMA), ""), origins
+        self._table = SampleTable(pa.Table.from_batches(batches, SCHEMA), "")
+        self._origins = origins
         self._order = np.argsort(self._table.rows, kind="stable")
         self.lengths = self._table.lengths[self._order]
 
@@ -49,19 +54,24 @@ class Buffer(NamedTuple):
     place: Place
     end: Place
     samples: Samples
-    """As they were read."""
+    """The samples in the order in which they were read."""
     packs: Packs | None
-    """None if no row gave a sample."""
+    """It is None if no row gave a sample."""
     order: np.ndarray
-    """In which the packs train."""
+    """The order in which the packs train."""
     reports: list[Report]
-    """For each dataset, of the rows that no earlier buffer held."""
+    """A report for each dataset, of the rows that no earlier buffer held."""
 
 
 class Buffers:
+    """Reads the training datasets a buffer at a time, from their start or from any place."""
+
     def __init__(self, sources: Sequence[Source], tokenisation: Tokenisation, options: Options) -> None:
-        self._sources, self._tokenisation, self._data = sources, tokenisation, options.data
-        self._seed, self._shuffles = order_seed(options.trainer), options.shuffles
+        self._sources = sources
+        self._tokenisation = tokenisation
+        self._data = options.data
+        self._seed = order_seed(options.trainer)
+        self._shuffles = options.shuffles
         self._mixes = options.shuffles and len(sources) > 1
         self._encoders = [RowEncoder(source.entry, tokenisation, options.data, options.vision) for source in sources]
         self.names = [source.entry.name for source in sources]
@@ -69,7 +79,9 @@ class Buffers:
         self._held_out = hold_out_first_rows(sources, options.data)
 
     def held_out(self) -> tuple[Samples, Report]:
-        encoding = _Encoding([report := Report()] * len(self.names))
+        """Return the samples that `val_size` holds out, and one report for those of all datasets."""
+        report = Report()
+        encoding = _Encoding([report] * len(self.names))
         self._encode(self._held_out.rows, encoding)
         report.check(" + ".join(self.names) + ", as held out by val_size,")
         origins = [(self.names[dataset], row.number) for dataset, row, _ in self._held_out.rows]
@@ -124,28 +136,35 @@ class Buffers:
         place.cursors[dataset] = self._new_cursor(dataset)
 
     def _fill(self, rows: MixedRows, place: Place) -> Buffer:
-        data, start, random = self._data, deepcopy(place), np.random.default_rng([self._seed, _BUFFERS, place.buffer])
+        """Read the buffer that starts at `place`, which this moves to its end."""
+        data = self._data
+        start = deepcopy(place)
+        random = np.random.default_rng([self._seed, _BUFFERS, place.buffer])
         place.buffer += 1
         encoding = _Encoding([Report() for _ in self._sources])
-        least_tokens = _LEAST_PACKS * data.cutoff_len if self._tokenisation.stage.packs(data) else 0
+        min_tokens = _MIN_PACKS * data.cutoff_len if self._tokenisation.stage.packs(data) else 0
         while True:
             self._encode(rows.take(data.buffer_size, random), encoding)
-            if place.passes > start.passes or not 0 < encoding.tokens < least_tokens:
+            has_pass_ended = place.passes > start.passes
+            if has_pass_ended or encoding.tokens == 0 or encoding.tokens >= min_tokens:
                 break
         samples = Encoded(encoding.batches, encoding.origins)
         if not len(samples.lengths):
             return Buffer(start, deepcopy(place), samples, None, np.arange(0), encoding.reports)
         arrange = random.permutation if self._shuffles else np.arange
-        arranged = cut_into_blocks(Selection([samples], arrange(len(samples.lengths))), self._tokenisation.stage, data)
+        shuffled = Selection([samples], arrange(len(samples.lengths)))
+        arranged = cut_into_blocks(shuffled, self._tokenisation.stage, data)
         packs = pack_samples(arranged, self._tokenisation, data)
         return Buffer(start, deepcopy(place), samples, packs, arrange(len(packs)), encoding.reports)
 
     def _encode(self, drawn: Sequence[Drawn], into: "_Encoding") -> None:
-        def kind(numbered: tuple[int, Drawn]) -> tuple[int, bool]:
-            return numbered[1].dataset, numbered[1].is_new
-
-        for (dataset, is_new), group in groupby(sorted(enumerate(drawn, len(into.origins)), key=kind), kind):
-            rows, report = [one.row._replace(number=number) for number, one in group], Report()
+        """Tokenise the rows. Each dataset has its own encoder, and only new rows count in its report."""
+        groups: defaultdict[tuple[int, bool], list[Row]] = defaultdict(list)
+        for number, (dataset, row, is_new) in enumerate(drawn, len(into.origins)):
+            groups[dataset, is_new].append(row._replace(number=number))
+        for dataset, is_new in sorted(groups):
+            rows = groups[dataset, is_new]
+            report = Report()
             workers = min(self._workers(), sum(row.size for row in rows) // _CHARACTERS_A_WORKER)
             for batch in encode_rows(rows, self._encoders[dataset], self._batch_size(len(rows), workers), workers):
                 into.add(batch.samples)
@@ -155,26 +174,27 @@ class Buffers:
             report.refuse_fatal(self.names[dataset])
             if is_new:
                 into.reports[dataset].add(report)
-        into.origins += [
-            (row.file if self._has_several_files[dataset] else self.names[dataset], row.number_in_file)
-            for dataset, row, _ in drawn
-        ]
+        for dataset, row, _ in drawn:
+            name = row.file if self._has_several_files[dataset] else self.names[dataset]
+            into.origins.append((name, row.number_in_file))
 
     def _workers(self) -> int:
+        if self._data.preprocessing_num_workers is not None:
+            return self._data.preprocessing_num_workers
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        asked = self._data.preprocessing_num_workers
-        return min(cores // 2, _MOST_DEFAULT_WORKERS) if asked is None else asked
+        return min(cores // 2, _MAX_DEFAULT_WORKERS)
 
     def _batch_size(self, rows: int, workers: int) -> int:
-        """Small enough for every worker to get one."""
-        return min(self._data.preprocessing_batch_size, -(-rows // max(workers, 1)))
+        """Return a batch size that is small enough for every worker to get a batch."""
+        return min(self._data.preprocessing_batch_size, math.ceil(rows / max(workers, 1)))
 
 
 class _Encoding:
     """A buffer while it fills."""
 
     def __init__(self, reports: list[Report]) -> None:
-        self.reports, self.tokens = reports, 0
+        self.reports = reports
+        self.tokens = 0
         self.batches: list[pa.RecordBatch] = []
         self.origins: list[tuple[str, int]] = []
 

@@ -21,6 +21,7 @@ from llamafactory_sp.data.stream.position import Progress
 from llamafactory_sp.data.stream.steps import Skipped, Start, Step, counted_buffers, steps_by_buffer
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
+from llamafactory_sp.sharding.blocks import consecutive
 
 logger = logging.getLogger(__name__)
 
@@ -41,11 +42,12 @@ class _Share(NamedTuple):
 class Stream:
     def __init__(self, buffers: Buffers | None, fingerprint: str, world: World) -> None:
         """Only the first rank has `buffers`, and only it learns of reports and skipped rows."""
-        self._buffers, self._world = buffers, world
+        self._buffers = buffers
+        self._world = world
         self.fingerprint = fingerprint
-        """Of all that gives a place in the stream its meaning."""
+        """A digest of all that gives a place in the stream its meaning."""
         self.progress: Progress | None = None
-        """After the step that has begun last."""
+        """Where the stream stands after the step that has begun last."""
         self.reports: list[tuple[str, Report]] = []
         self._skipped: list[Skipped] = []
         self._steps: Iterator[Step] = iter(())
@@ -54,7 +56,7 @@ class Stream:
         self._has_warned = False
 
     def preview(self) -> Buffer:
-        """The first buffer that holds samples. All ranks call this together."""
+        """Return the first buffer that holds samples. All ranks call this together."""
         buffer = None
         with self._world.together():
             if self._buffers:
@@ -64,29 +66,31 @@ class Stream:
 
     @contextmanager
     def reading(self, start: Start, sampler: StepSampler) -> Iterator[None]:
-        """Returns once the first step is at hand. All ranks enter this together."""
-        self.progress, self._sampler = start.progress, sampler
+        """Start reading, and enter the block once the first step is at hand. All ranks enter this together."""
+        self.progress = start.progress
+        self._sampler = sampler
         with ExitStack() as stack:
             if self._buffers:
                 logger.info("Reading the stream %s.", "up to the checkpoint" if start.progress else "from its start")
                 steps = steps_by_buffer(self._buffers, start, sampler.packs_per_step)
                 self._steps = chain.from_iterable(stack.enter_context(read_ahead(steps)))
-            if isinstance(first := self._deal(), UserError):
+            first = self._deal()
+            if isinstance(first, UserError):
                 raise first
             self._dealt[0] = self._noted(first)
             yield
 
     def first_sample(self) -> Sample | None:
-        """Of this group's next step, if the stream is being read."""
+        """Return the first sample of this group's next step, if the stream is being read."""
         return self._dealt[0].micro_batches[0].samples[0] if self._dealt else None
 
     def next_step_tokens(self) -> int:
-        """Of all groups. All ranks call this together, while the stream is being read."""
+        """Count the next step's tokens in all groups. All ranks call this together, while the stream is being read."""
         own = sum(len(sample.input_ids) for batch in self._dealt[0].micro_batches for sample in batch.samples)
         return int(self._world.sum(own)[0]) * self._sampler.groups // self._world.size
 
     def micro_batches(self) -> Iterator[MicroBatch | UserError]:
-        """This group's, without end. All ranks draw them in step."""
+        """Yield this group's micro-batches, without end. All ranks draw them in step."""
         share: _Share | UserError = self._dealt[0]
         while isinstance(share, _Share):
             yield from share.micro_batches
@@ -98,31 +102,39 @@ class Stream:
 
     def begin_step(self) -> None:
         share = self._noted(self._dealt.popleft())
-        self.progress, self._origins = share.progress, share.origins
+        self.progress = share.progress
+        self._origins = share.origins
 
     def origin(self, member: int) -> tuple[str, int]:
-        """Of a sample that this group has in the current step."""
+        """Return the dataset and the row of a sample that this group has in the current step."""
         return self._origins[member]
 
     def take_skipped(self) -> list[Skipped]:
-        taken, self._skipped = self._skipped, []
+        taken = self._skipped
+        self._skipped = []
         return taken
 
     def _deal(self) -> _Share | UserError:
-        world, step = self._world, None
+        """Send each rank its group's share of the next step, or else the error that reading has ended in."""
+        world = self._world
+        step = None
         shares: list[_Share | UserError] = []
         if self._buffers:
             try:
-                by_group = _shares(step := next(self._steps), self._sampler)
+                step = next(self._steps)
+                by_group = _shares(step, self._sampler)
                 shares = [by_group[rank * len(by_group) // world.size] for rank in range(world.size)]
             except UserError as error:
                 shares = [error] * world.size
         share = world.scatter(shares)
         if isinstance(share, _Share):
-            self._dealt.append(share := share._replace(reports=step.reports, skipped=step.skipped) if step else share)
+            if step:
+                share = share._replace(reports=step.reports, skipped=step.skipped)
+            self._dealt.append(share)
         return share
 
     def _noted(self, share: _Share) -> _Share:
+        """Take over a share's reports and skipped rows. Return it without those rows, so that they count once."""
         if self._buffers:
             self.reports = list(zip(self._buffers.names, share.reports, strict=True))
             self._skipped += share.skipped
@@ -135,16 +147,18 @@ class Stream:
 
 
 def _shares(step: Step, sampler: StepSampler) -> list[_Share]:
-    lengths = np.array([sum(len(one.sample.input_ids) for one in pack) for pack in step.packs])
-    edges = np.cumsum([0, *map(len, step.packs)]).tolist()
-    streamed, dealer = list(chain.from_iterable(step.packs)), replace(sampler, lengths=lengths, seed=None)
+    """Divide a step's packs among the groups, as the sampler does with those of a dataset that is not streamed."""
+    lengths = np.array([sum(len(streamed.sample.input_ids) for streamed in pack) for pack in step.packs])
+    step_sampler = replace(sampler, lengths=lengths, seed=None)
+    members_of_pack = consecutive(map(len, step.packs))
+    streamed = list(chain.from_iterable(step.packs))
     shares = []
     for group in range(sampler.groups):
-        members = [
-            [member for pack in packs for member in range(edges[pack], edges[pack + 1])]
-            for packs in dealer.micro_batches(0, group)
-        ]
-        micro_batches = [MicroBatch([streamed[member].sample for member in own], own) for own in members]
-        origins = {member: streamed[member].origin for own in members for member in own}
+        micro_batches = []
+        origins = {}
+        for packs in step_sampler.micro_batches(0, group):
+            members = [member for pack in packs for member in members_of_pack[pack]]
+            micro_batches.append(MicroBatch([streamed[member].sample for member in members], members))
+            origins.update({member: streamed[member].origin for member in members})
         shares.append(_Share(micro_batches, origins, step.progress))
     return shares

@@ -7,7 +7,7 @@ from llamafactory_sp.data.reading.report import Report
 
 @dataclass
 class Cursor:
-    """In one dataset."""
+    """How far the stream has come in one dataset."""
 
     laps: int = 0
     """How often it has been read to its end, which decides the order of its files."""
@@ -15,19 +15,19 @@ class Cursor:
     row: int = 0
     """The rows already read of that part."""
     rows: int = 0
-    """The same, of all parts in this lap."""
+    """The rows already read of all parts in this lap."""
     furthest: int = 0
     """The most that `rows` has been. Up to here, rows have been counted in the report."""
     has_ended: bool = False
-    """In this pass of the stream."""
+    """Whether the dataset has been read to its end in this pass of the stream."""
     drawn: int = 0
     """The rows that this lap has given to training, which leaves out those that are held out."""
     expected: int | None = None
     """About how many it gives in all. Without that for every dataset, `concat` reads one after the other."""
     marks: list[int] = field(default_factory=list)
-    """Those of the first rows of the current part, as far as it has been read."""
+    """The digests of the first rows of the current part, as far as it has been read."""
     first_marks: list[int] = field(default_factory=list)
-    """Those of the first rows of the dataset."""
+    """The digests of the first rows of the dataset."""
 
 
 @dataclass
@@ -43,13 +43,13 @@ class Place:
 
 @dataclass(frozen=True)
 class Progress:
-    """After a step."""
+    """Where the stream stands after a step."""
 
     place: Place
-    """Of the buffer that its last pack came from."""
+    """The start of the buffer that the step's last pack came from."""
     packs: int
-    """Those of that buffer that have been trained on."""
+    """How many packs of that buffer have been trained on."""
     digest: str
-    """Of that buffer's tokens, labels and order."""
+    """A digest of that buffer's tokens, labels and order."""
     reports: list[Report]
-    """Of each dataset, before that buffer."""
+    """The report of each dataset, before that buffer."""

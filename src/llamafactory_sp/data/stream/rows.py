@@ -25,28 +25,32 @@ class Drawn(NamedTuple):
 class HeldOut(NamedTuple):
     rows: list[Drawn]
     counts: Mapping[str, int]
-    """How many first rows they are of each part, by its location."""
+    """How many first rows of each part are held out, by the part's location."""
 
 
 def hold_out_first_rows(sources: Sequence[Source], options: DataOptions) -> HeldOut:
-    """`val_size` rows, shared among the datasets by `interleave_probs`, or else evenly."""
+    """Take the first `val_size` rows, shared among the datasets by `interleave_probs`, or else evenly."""
     weights = np.array(options.interleave_probs or [1] * len(sources))
-    shares = np.diff(np.r_[0, weights.cumsum() / weights.sum() * options.val_size].round()).astype(int)
+    # Rounding the running total, and not each share, keeps the sum at `val_size`.
+    running_totals = (weights.cumsum() / weights.sum() * options.val_size).round()
+    shares = np.diff(running_totals, prepend=0).astype(int)
     rows: list[Drawn] = []
     counts: dict[str, int] = {}
     for dataset, (source, wanted) in enumerate(zip(sources, shares.tolist(), strict=True)):
         for part in parts_of(source):
             if not wanted:
                 break
-            before = counts.get(location := part.location(), 0)
+            location = part.location()
+            before = counts.get(location, 0)
             taken = [Drawn(dataset, row) for row in islice(rows_of(part.source, options), before, before + wanted)]
-            counts[location], wanted = before + len(taken), wanted - len(taken)
+            counts[location] = before + len(taken)
+            wanted -= len(taken)
             rows += taken
     return HeldOut(rows, counts)
 
 
 class DatasetRows:
-    """One dataset, from its cursor on, which it moves. Of the parts before the cursor, none is read."""
+    """Reads one dataset from its cursor on, and moves that cursor. No part before it is read."""
 
     def __init__(
         self,
@@ -82,9 +86,11 @@ class DatasetRows:
         return is_same_file(self.cursor.first_marks, self._marks(self._parts[0]))
 
     def next_row(self) -> tuple[Row, bool] | None:
-        """And whether it is new. None at the end, after which the next lap begins."""
-        cursor, is_at_start = self.cursor, self.cursor.rows == 0
-        if (row := next(self._lap, None)) is not None:
+        """Return the next row and whether it is new. At the end, return None and begin the next lap."""
+        cursor = self.cursor
+        is_at_start = self.cursor.rows == 0
+        row = next(self._lap, None)
+        if row is not None:
             is_new = cursor.laps == 0 and cursor.rows > cursor.furthest
             cursor.furthest = max(cursor.furthest, cursor.rows)
             cursor.drawn += 1
@@ -93,7 +99,8 @@ class DatasetRows:
             raise UserError(f"val_size leaves none of the {cursor.rows:,} rows of {self._name} to train on. Lower it.")
         if is_at_start:
             raise UserError(f"The dataset {self._name} is empty.")
-        cursor.laps, cursor.has_ended = cursor.laps + 1, True
+        cursor.laps += 1
+        cursor.has_ended = True
         self.rewind()
         return None
 
@@ -137,7 +144,7 @@ class DatasetRows:
 
 
 class MixedRows:
-    """The datasets under `mix_strategy`, pass after pass, from a place on, which it moves."""
+    """Reads the datasets under `mix_strategy`, pass after pass, from a place on. It moves that place."""
 
     def __init__(self, datasets: Sequence[DatasetRows], place: Place, options: DataOptions, *, mixes: bool) -> None:
         """Unless it `mixes`, `concat` keeps the datasets in their order."""
@@ -148,11 +155,12 @@ class MixedRows:
         self._chances = np.cumsum(options.interleave_probs)
 
     def take(self, count: int, random: np.random.Generator) -> list[Drawn]:
-        """Fewer only where the pass ends."""
+        """Return the next `count` rows, or fewer if the pass ends first."""
         drawn: list[Drawn] = []
         while len(drawn) < count:
             dataset = self._whose_turn(random)
-            if (found := self._datasets[dataset].next_row()) is None:
+            found = self._datasets[dataset].next_row()
+            if found is None:
                 if self._strategy == "interleave_under" or all(cursor.has_ended for cursor in self._place.cursors):
                     self._start_pass()
                     break

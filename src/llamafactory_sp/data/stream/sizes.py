@@ -6,9 +6,9 @@ from pathlib import Path
 from llamafactory_sp.config.options import DataOptions
 from llamafactory_sp.config.text import unpacking
 from llamafactory_sp.data.reading.arrow_rows import count_parquet_rows
-from llamafactory_sp.data.reading.listing import TABLE_FORMATS, format_of
 from llamafactory_sp.data.reading.parts import rows_of
 from llamafactory_sp.data.reading.sources import FileSource, HubStream, Source
+from llamafactory_sp.data.reading.suffixes import TABLE_FORMATS, format_of
 
 _SAMPLED_ROWS = 2000
 _SAMPLED_CHARACTERS = 2**24

@@ -37,9 +37,9 @@ class Step(NamedTuple):
     packs: list[list[Streamed]]
     progress: Progress
     reports: list[Report]
-    """Of each dataset, through the buffer of its last pack."""
+    """The report of each dataset, through the buffer of its last pack."""
     skipped: list[Skipped]
-    """Of the buffers that this step is the first to reach."""
+    """The skipped rows of the buffers that this step is the first to reach."""
 
 
 class Start(NamedTuple):
@@ -48,7 +48,7 @@ class Start(NamedTuple):
 
 
 def steps_by_buffer(buffers: Buffers, start: Start, packs_per_step: int) -> Iterator[list[Step]]:
-    """The steps that each buffer completes, without end. A step may span buffers and passes, so none is short."""
+    """Yield the steps that each buffer completes, without end. A step may span buffers and passes, so none is short."""
     start = _in_present_files(buffers, start)
     packs: list[list[Streamed]] = []
     skipped: list[Skipped] = []
@@ -62,17 +62,22 @@ def steps_by_buffer(buffers: Buffers, start: Start, packs_per_step: int) -> Iter
             packs.append(own[index])
             if len(packs) == packs_per_step:
                 steps.append(Step(packs, Progress(buffer.place, index + 1, digest, before), totals, skipped))
-                packs, skipped = [], []
+                packs = []
+                skipped = []
         if steps:
             yield steps
 
 
 def counted_buffers(buffers: Buffers, progress: Progress | None) -> Iterator[tuple[Buffer, list[Report], list[Report]]]:
-    """Each with the datasets' reports before it and after it. A stream that gives no samples is refused."""
+    """Yield each buffer with the datasets' reports before it and after it.
+
+    A stream that gives no samples is refused.
+    """
     totals = progress.reports if progress else [Report() for _ in buffers.names]
-    last_fruitful = progress.place.passes if progress else 0
+    last_pass_with_samples = progress.place.passes if progress else 0
     for buffer in buffers.read(progress.place if progress else None):
-        before, totals = totals, deepcopy(totals)
+        before = totals
+        totals = deepcopy(totals)
         for name, total, own, cursor in zip(buffers.names, totals, buffer.reports, buffer.end.cursors, strict=True):
             total.add(own)
             total.refuse_fatal(name)
@@ -80,8 +85,8 @@ def counted_buffers(buffers: Buffers, progress: Progress | None) -> Iterator[tup
                 total.check(name)
             total.shorten()
         if buffer.packs:
-            last_fruitful = buffer.place.passes
-        elif buffer.place.passes > last_fruitful + 1:
+            last_pass_with_samples = buffer.place.passes
+        elif buffer.place.passes > last_pass_with_samples + 1:
             raise UserError("Every row of the stream is now skipped. Check the data options with `inspect`.")
         yield buffer, before, totals
 
@@ -104,6 +109,7 @@ def _in_present_files(buffers: Buffers, start: Start) -> Start:
 
 
 def _already_trained(buffer: Buffer, digest: str, start: Start) -> int:
+    """Return how many packs of this buffer the checkpoint has trained on."""
     if start.progress is None or start.progress.place.buffer != buffer.place.buffer:
         return 0
     if start.progress.digest == digest:
@@ -118,10 +124,13 @@ def digest_of(buffer: Buffer) -> str:
 
 
 def _digest(packs: Iterable[list[Streamed]]) -> str:
-    return ordered_fingerprint([one.sample for one in pack] for pack in packs)
+    return ordered_fingerprint([streamed.sample for streamed in pack] for pack in packs)
 
 
 def _streamed(buffer: Buffer) -> Iterator[list[Streamed]]:
-    if packs := buffer.packs:
-        for pack in buffer.order.tolist():
-            yield [Streamed(packs.samples[member], packs.origin(member)) for member in packs.members([pack])]
+    """Yield the samples of each of the buffer's packs, in the order of training."""
+    packs = buffer.packs
+    if not packs:
+        return
+    for pack in buffer.order.tolist():
+        yield [Streamed(packs.samples[member], packs.origin(member)) for member in packs.members([pack])]
