@@ -80,7 +80,7 @@ def prepare_data(
     in_memory = in_memory or {}
     if not (data.streaming and (data.dataset or "train" in in_memory)):
         return _prepare_whole(options, tokenisation, world, in_memory)
-    sources = partial(open_sources, "train", options, in_memory)
+    sources = partial(open_sources, "train", data, options.model.cache_dir, in_memory)
     stream, held_out, report = open_stream(sources, tokenisation, options, world)
     if held_out is not None:
         return PreparedData(stream, pack_for_evaluation(held_out, tokenisation, data), [], report)
@@ -140,7 +140,7 @@ def _tokenise(
 
     opened = {}
     for split in ("train", "eval"):
-        split_sources = open_sources(split, options, in_memory)
+        split_sources = open_sources(split, data, cache_dir, in_memory)
         if split_sources:
             opened[split] = split_sources
     if not opened or (data.val_size and "train" not in opened):
@@ -161,12 +161,12 @@ def _is_in_use(path: Path) -> bool:
     return path.exists()
 
 
-def open_sources(split: str, options: Options, in_memory: Mapping[str, Indexable]) -> list[Source]:
+def open_sources(
+    split: str, data: DataOptions, cache_dir: str | None, in_memory: Mapping[str, Indexable]
+) -> list[Source]:
     """Return the sources of "train" or "eval". Only training data is streamed, and it loses the evaluated files."""
     if split in in_memory:
         return [MemorySource(DatasetEntry(name=f"{split}_dataset"), in_memory[split])]
-    data = options.data
-    cache_dir = options.model.cache_dir
     if split == "eval":
         return [open_source(find_dataset(name, data), cache_dir) for name in data.eval_dataset]
     entries = [find_dataset(name, data) for name in data.dataset]

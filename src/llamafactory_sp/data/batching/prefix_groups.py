@@ -60,7 +60,7 @@ class _Grouping:
         self.added_lengths = np.array(samples.lengths, np.int64)
 
     def bundles(self, members: np.ndarray) -> list[_Bundle]:
-        """Bundle those samples from the longest common start to the shortest, so that those that share most join first."""
+        """Bundle those samples from the longest common start to the shortest. Those that share most join first."""
         common, branch = self._forks(members)
         order = np.lexsort((branch, -common))
         members = members[order]

@@ -17,7 +17,8 @@ def refuse_if_unwanted(cells: Mapping[str, object], keys: Mapping[str, object], 
     `label` counts only on a row that `is_judged`, and only as true or false. On a plain text, on a pair, or as a
     number, it usually is a class.
     """
-    if not is_empty(tag := cells.get("kto_tag")):
+    tag = cells.get("kto_tag")
+    if not is_empty(tag):
         is_wanted = as_flag(tag)
         if is_wanted is None:
             raise InvalidRow(f"`{keys['kto_tag']}` is {tag!r:.40}, but must be true or false")

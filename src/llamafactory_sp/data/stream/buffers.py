@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.options import DataOptions, VisionOptions
 from llamafactory_sp.data.batching.packing import Packs, cut_for_evaluation, cut_into_blocks, pack_samples
-from llamafactory_sp.data.batching.sampler import order_seed
 from llamafactory_sp.data.reading.parts import parts_of
 from llamafactory_sp.data.reading.report import Report
 from llamafactory_sp.data.reading.row import Row
@@ -66,17 +65,26 @@ class Buffer(NamedTuple):
 class Buffers:
     """Reads the training datasets a buffer at a time, from their start or from any place."""
 
-    def __init__(self, sources: Sequence[Source], tokenisation: Tokenisation, options: Options) -> None:
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        tokenisation: Tokenisation,
+        data: DataOptions,
+        vision: VisionOptions,
+        *,
+        seed: int,
+        shuffles: bool,
+    ) -> None:
         self._sources = sources
         self._tokenisation = tokenisation
-        self._data = options.data
-        self._seed = order_seed(options.trainer)
-        self._shuffles = options.shuffles
-        self._mixes = options.shuffles and len(sources) > 1
-        self._encoders = [RowEncoder(source.entry, tokenisation, options.data, options.vision) for source in sources]
+        self._data = data
+        self._seed = seed
+        self._shuffles = shuffles
+        self._mixes = shuffles and len(sources) > 1
+        self._encoders = [RowEncoder(source.entry, tokenisation, data, vision) for source in sources]
         self.names = [source.entry.name for source in sources]
         self._has_several_files = [len(parts_of(source)) > 1 for source in sources]
-        self._held_out = hold_out_first_rows(sources, options.data)
+        self._held_out = hold_out_first_rows(sources, data)
 
     def held_out(self) -> tuple[Samples, Report]:
         """Return the samples that `val_size` holds out, and one report for those of all datasets."""

@@ -46,8 +46,9 @@ def open_stream(
                 )
             sources = find_sources()
             _check_sources(sources, data)
-            buffers = Buffers(sources, tokenisation, options)
-            fingerprint = stream_fingerprint(sources, options)
+            seed = order_seed(options.trainer)
+            buffers = Buffers(sources, tokenisation, data, options.vision, seed=seed, shuffles=options.shuffles)
+            fingerprint = stream_fingerprint(sources, data, seed=seed, shuffles=options.shuffles)
             if data.val_size:
                 held_out, report = buffers.held_out()
     stream = Stream(buffers, world.broadcast(fingerprint), world)
@@ -66,11 +67,11 @@ def _check_sources(sources: Sequence[Source], data: DataOptions) -> None:
         refuse(f"The dataset {source.entry.name} is empty." for source in empty)
 
 
-def stream_fingerprint(sources: Sequence[Source], options: Options) -> str:
+def stream_fingerprint(sources: Sequence[Source], data: DataOptions, *, seed: int, shuffles: bool) -> str:
     """Return a digest of the files' names and of the options that decide which rows come in which order.
 
     Checkpoints store it, so it must never change. The cursors' marks stand for the files' content.
     """
     names = [[part.name for part in parts_of(source)] for source in sources]
-    rows = int(options.data.val_size), options.data.max_samples, options.shuffles and order_seed(options.trainer)
-    return FINGERPRINT_PREFIX + xxhash.xxh3_128_hexdigest(repr((names, rows)).encode())
+    settings = (int(data.val_size), data.max_samples, seed if shuffles else False)
+    return FINGERPRINT_PREFIX + xxhash.xxh3_128_hexdigest(repr((names, settings)).encode())

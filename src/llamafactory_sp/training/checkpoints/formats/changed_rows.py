@@ -15,6 +15,7 @@ from pathlib import Path
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.batching.packing import Packs
+from llamafactory_sp.data.batching.sampler import order_seed
 from llamafactory_sp.data.prepare import PreparedData, open_sources
 from llamafactory_sp.data.reading.parts import rows_of
 from llamafactory_sp.data.reading.row import Row
@@ -74,7 +75,7 @@ class _Upgrade:
         steps_now = self._layout.sampler(data.train, "train").steps_per_epoch
         # The last step of an epoch may be short, so one pack can add or remove it.
         packs_changed = max((abs(steps_now - steps_before) - 1) * run.packs_per_step + 1, 0)
-        sources = open_sources("train", self._options, self._in_memory)
+        sources = self._training_sources()
         if self._options.data.mix_strategy != "concat" or any(source.entry.num_samples for source in sources):
             packs_changed = min(packs_changed, 1)  # one row can then decide how often the others are drawn
         needed = packs_changed if self._has_other_end else max(packs_changed, 1)
@@ -90,6 +91,18 @@ class _Upgrade:
             steps_before,
         )
         return record._replace(run=record.run._replace(data=run.data))
+
+    def _training_sources(self) -> list[Source]:
+        return open_sources("train", self._options.data, self._options.model.cache_dir, self._in_memory)
+
+    def _buffers(self, sources: Sequence[Source]) -> Buffers:
+        options = self._options
+        seed = order_seed(options.trainer)
+        return Buffers(sources, self._tokenisation, options.data, options.vision, seed=seed, shuffles=options.shuffles)
+
+    def _fingerprint(self, sources: Sequence[Source]) -> str:
+        options = self._options
+        return stream_fingerprint(sources, options.data, seed=order_seed(options.trainer), shuffles=options.shuffles)
 
     def _could_change(self, sources: Sequence[Source], packs: int) -> bool:
         """Return whether the delicate rows could fill that many packs. It stops reading as soon as they could."""
@@ -110,14 +123,14 @@ class _Upgrade:
         """Accept another stream if held-out files or delicate rows in the checkpoint's buffer can explain it."""
         assert record.stream
         progress = deepcopy(record.stream)
-        sources = open_sources("train", self._options, self._in_memory)
-        buffers = Buffers(sources, self._tokenisation, self._options)
+        sources = self._training_sources()
+        buffers = self._buffers(sources)
         has_lost_files = record.run.data != run.data
         if has_lost_files:
             earlier = list(map(_with_held_out_files, sources))
-            if stream_fingerprint(earlier, self._options) != record.run.data:
+            if self._fingerprint(earlier) != record.run.data:
                 return record
-            earlier_buffers = Buffers(earlier, self._tokenisation, self._options)
+            earlier_buffers = self._buffers(earlier)
             for dataset, cursor in enumerate(progress.place.cursors):
                 files_before = _locations(earlier_buffers, dataset, cursor)
                 files_now = _locations(buffers, dataset, cursor)
