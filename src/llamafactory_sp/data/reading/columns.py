@@ -107,11 +107,11 @@ class Columns:
             maybe_trained = maybe_trained | {"text": "query"}
 
         unused = [key for key in keys if key not in used.values()]
+        ruled_out = {purpose for purpose, name in self.declared.items() if not name}  # the entry sets these to null
         doubtful = {}
         for key in unused:
             possible_purpose = maybe_trained.get(_normalised(key))
-            # An entry that sets such a purpose to null has said that there is none.
-            if possible_purpose and self.declared.get(possible_purpose, True):
+            if possible_purpose and possible_purpose not in ruled_out:
                 doubtful[key] = possible_purpose
         return Keys(
             used=used,

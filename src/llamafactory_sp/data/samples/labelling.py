@@ -11,7 +11,7 @@ from llamafactory_sp.data.samples.cutting import markup_runs, shortened
 from llamafactory_sp.data.samples.radix_tree import common_length
 from llamafactory_sp.data.samples.sample import IGNORED, Labelled
 from llamafactory_sp.data.templates.interface import Dialogue, Turn
-from llamafactory_sp.data.templates.text_encoder import joined, listed
+from llamafactory_sp.data.templates.text_encoder import Ids, joined, listed
 from llamafactory_sp.sharding.blocks import consecutive
 
 
@@ -128,7 +128,7 @@ def label_pair(chosen: Dialogue, rejected: Dialogue, cutoff_len: int, outline: D
     uncut_length = max(len(side.ids) for side in sides)
     answer_length = uncut_length - shared
     if uncut_length > cutoff_len:
-        outlined_prompt = _Side.of(outline).prompt if outline else []
+        outlined_prompt: Ids = _Side.of(outline).prompt if outline else []
         all_runs = markup_runs(sides[0].prompt, outlined_prompt)
         runs = [range(run.start, min(run.stop, shared)) for run in all_runs if run.start <= shared]
         prompt_length, answer_length = _lengths(shared, runs, answer_length, cutoff_len)
