@@ -115,6 +115,7 @@ def test_compressed_files_may_be_joined_with_cat(source, tmp_path, name):
         ("a.txt mathTest.txt GSMDev.txt", "c", {}, "a.txt", "as held-out data: GSMDev.txt, mathTest.txt"),
         ("trainData.txt testData.txt", "c", {}, "trainData.txt", "testData.txt"),
         ("LatestNews.txt myTestament.txt", "c", {}, "LatestNews.txt myTestament.txt", ""),
+        ("DevOps.txt UnitTestCases.txt a.txt", "c", {}, "DevOps.txt UnitTestCases.txt a.txt", ""),
         ("trainSft.txt test.txt", "c", {"split": "trainSft"}, "trainSft.txt", "test.txt"),
         ("data/a.txt test/a.txt", "c", {}, "data/a.txt", "as held-out data: test/a.txt"),
         ("train.txt more.txt latest.txt", "c", {}, "latest.txt more.txt train.txt", ""),

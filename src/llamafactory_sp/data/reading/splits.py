@@ -194,14 +194,21 @@ def _split_of(path: Path, wanted: str) -> str | None:
     if _is_plainly_held_out(path):  # also in train/val.jsonl
         return words[_bare_name(path)]
     for name in path.parts:
-        in_snake_case = _CAMEL_CASE_BOUNDARY.sub("_", name).lower()
-        found = pattern.findall(in_snake_case)
-        found_whole = pattern.findall(name.lower())  # the wanted split's own name may be in camel case
-        if wanted != "train" and wanted.lower() in found + found_whole:
+        found = pattern.findall(name.lower()) + pattern.findall(_last_camel_case_word(name))
+        if wanted != "train" and wanted.lower() in found:
             return wanted
         if found:
             return words[found[-1]]
     return None
+
+
+def _last_camel_case_word(name: str) -> str:
+    """Return `test` for mathTest and for testData. An earlier word, as in DevOps, names the subject and no split."""
+    in_snake_case = _CAMEL_CASE_BOUNDARY.sub("_", name)
+    if in_snake_case == name:
+        return ""
+    words = _bare_name(Path(in_snake_case)).removesuffix("_data").removesuffix("_set")
+    return words.rpartition("_")[2]
 
 
 def _is_plainly_held_out(file: Path) -> bool:
