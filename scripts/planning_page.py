@@ -1,4 +1,4 @@
-"""Rewrite the generated part of docs/planning.md, from the code of `plan` and the configs of published models."""
+"""Rewrite the tables of estimates that end two pages, from the code of `plan` and the configs of published models."""
 
 import tempfile
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from llamafactory_sp.training.estimate.speed import seconds_per_step
 from llamafactory_sp.training.estimate.workload import EqualSamples
 from llamafactory_sp.training.options import parse_options
 
-PAGE = Path(__file__).parent.parent / "docs" / "planning.md"
+DOCS = Path(__file__).parent.parent / "docs"
 MARK = "<!-- `make docs` generates the rest of this page. -->"
 K = 2**10
 M = 2**20
@@ -67,13 +67,17 @@ def job(model: str, length: int, cards: int, method: str = "full") -> Job:
     return replace(base, workload=EqualSamples(length), cluster=replace(base.cluster, ranks=cards))
 
 
-def markdown_page() -> str:
-    written = PAGE.read_text().partition(MARK)[0]
-    return "\n".join([written + MARK, "", *_published(), "", *_layouts(), ""])
+def markdown_pages() -> dict[Path, str]:
+    """Return the whole text that each page should have."""
+    tables = {DOCS / "planning.md": _layouts(), DOCS / "performance.md": _published()}
+    pages = {}
+    for page, table in tables.items():
+        written = page.read_text().partition(MARK)[0]
+        pages[page] = "\n".join([written + MARK, "", *table, ""])
+    return pages
 
 
 def _published() -> Iterator[str]:
-    yield from ("### Against published runs", "")
     yield "| Model | Tokens | H100s | With | Published step | Estimate | Published peak | Estimate |"
     yield "|---|---|---|---|---|---|---|---|"
     for model, length, cards, changes, seconds, peak in PUBLISHED:
@@ -84,7 +88,6 @@ def _published() -> Iterator[str]:
 
 
 def _layouts() -> Iterator[str]:
-    yield from ("### Lengths and layouts", "")
     yield _row("Model", "H100s", *map(_tokens, LENGTHS), "Longest sample")
     yield "|---" * (len(LENGTHS) + 3) + "|"
     models = ("Qwen3-8B", "Qwen3-32B", "Llama-3.1-70B")
@@ -138,4 +141,5 @@ def _row(*cells: object) -> str:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(markdown_page())
+    for page, text in markdown_pages().items():
+        page.write_text(text)

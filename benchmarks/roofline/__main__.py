@@ -36,7 +36,7 @@ def main(arguments=None):
                 if heading != FLOOR:
                     print(f"{heading}: {step.report(flags.profile)}", end="\n\n", flush=True)
         if flags.write:
-            write_table(PAGE, name, comparison.markdown())
+            write_row(PAGE, comparison)
         failures += comparison.flaws()
         if not flags.layers:
             failures += comparison.misses()
@@ -60,14 +60,13 @@ def compare(case, cache_folder=None):
     return Comparison(case, steps)
 
 
-def write_table(page, name, table):
-    """Replace what stands between the case's two markers."""
-    start = f"<!-- roofline {name} -->"
-    end = "<!-- end -->"
-    pattern = re.compile(f"{re.escape(start)}.*?{end}", re.DOTALL)
-    text, count = pattern.subn(lambda _: f"{start}\n{table}\n\n{end}", page.read_text())
+def write_row(page, comparison):
+    """Replace the row of the page's table that starts with the case's title."""
+    start = f"| {comparison.case.title} |"
+    pattern = re.compile(f"^{re.escape(start)}.*$", re.MULTILINE)
+    text, count = pattern.subn(lambda _: comparison.summary_row(), page.read_text())
     if not count:
-        sys.exit(f"{page} has no place for this table. Add the lines {start} and {end}.")
+        sys.exit(f"{page} has no place for this case. Add a row that starts with: {start}")
     page.write_text(text)
 
 
@@ -85,7 +84,7 @@ def _parse(arguments):
     parser.add_argument("--layers", type=int, help="cut the models to this depth, and check no target")
     parser.add_argument("--profile", type=int, metavar="LINES", help="also list where each step's time and memory go")
     parser.add_argument("--cache", type=Path, metavar="FOLDER", help="keep TRL's traces here, and use those it holds")
-    parser.add_argument("--write", action="store_true", help="put the tables in docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="update the table in docs/performance.md")
     flags = parser.parse_args(arguments)
     unknown = [name for name in flags.cases if name not in CASES]
     if unknown:

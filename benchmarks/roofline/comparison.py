@@ -66,6 +66,20 @@ class Comparison(NamedTuple):
         lines += [_line([row, *(column.get(row, "") for column in columns)]) for row in columns[0]]
         return "\n".join(lines)
 
+    def summary_row(self):
+        """Return this case's row of the table in docs/performance.md."""
+        against_fastest = min(self.speed(OURS, peer) for peer in PEERS)
+        cells = [
+            self.case.title,
+            f"{self.steps[OURS].roofline_seconds:.2f}",
+            f"{self.steps[FLOOR].roofline_seconds:.2f}",
+            f"{self.speed(OURS):.2f}x",
+            f"{against_fastest:.2f}x",
+            _peak(self.steps[OURS]),
+            _peak(self.steps[PLAIN_TRL]),
+        ]
+        return _line(cells)
+
     def _cells(self, name):
         step = self.steps[name]
         other_bytes = sum(kernel.bytes for kernel in step.kernels if kernel.kind == "memory")
@@ -88,8 +102,12 @@ class Comparison(NamedTuple):
         }
         if name == FLOOR:
             return arithmetic | times
-        peak = f"{step.peak_bytes / 2**30:.1f}" + ("" if _fits(step) else " (does not fit)")
-        return arithmetic | overheads | times | {"Peak, GiB": peak}
+        return arithmetic | overheads | times | {"Peak, GiB": _peak(step)}
+
+
+def _peak(step):
+    gib = f"{step.peak_bytes / 2**30:.1f}"
+    return gib if _fits(step) else f"{gib} (does not fit)"
 
 
 def _seconds_with_transfers(step):

@@ -152,7 +152,7 @@ def test_an_option_may_reach_its_documented_limit_and_no_more(parse, name, ceili
     assert read_value(name, ceiling, TYPES[name]) == ceiling
     with pytest.raises(UserError, match=f"{name}={ceiling + 1} must be at most {ceiling}"):
         parse(f"--{name} {ceiling + 1}")
-    page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "troubleshooting.md").read_text().partition("## Limits")[2]
     (line,) = [line for line in page.splitlines() if f"`{name}`" in line]
     assert line.endswith(f"| {ceiling:,} |")
 

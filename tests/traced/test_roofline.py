@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from benchmarks.roofline.__main__ import PAGE, compare, write_table
+from benchmarks.roofline.__main__ import PAGE, compare, write_row
 from benchmarks.roofline.cases import CASES
 from benchmarks.roofline.comparison import FLOOR, OURS, PEERS, PLAIN_TRL, Comparison
 from benchmarks.roofline.samples import make_samples
@@ -58,15 +58,15 @@ def test_the_table_gives_the_ratios_and_marks_a_peak_that_does_not_fit():
     assert "| Peak, GiB | 70.0 | 90.0 (does not fit) | 70.0 | 70.0 |  |" in lines
 
 
-def test_each_case_rewrites_its_own_table_on_the_page(tmp_path):
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_each_case_rewrites_its_own_row_on_the_page(case, tmp_path):
     page = tmp_path / "performance.md"
     page.write_text(PAGE.read_text())
-    for name in CASES:
-        write_table(page, name, f"Table of {name}.")
-    text = page.read_text()
-    assert all(text.count(f"Table of {name}.") == 1 for name in CASES)
-    assert "| Traced |" not in text
-    assert text.count("\n#") == PAGE.read_text().count("\n#")
+    comparison = comparison_with({"TRL + Liger": step_taking(3), PLAIN_TRL: step_taking(4, peak_gib=30)})
+    write_row(page, comparison._replace(case=case))
+    pairs = zip(PAGE.read_text().splitlines(), page.read_text().splitlines(), strict=True)
+    changed = [after for before, after in pairs if before != after]
+    assert changed == [f"| {case.title} | 2.00 | 1.00 | 2.00x | 1.50x | 70.0 | 30.0 |"]
 
 
 @pytest.mark.sweep

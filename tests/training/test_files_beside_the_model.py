@@ -150,7 +150,7 @@ AWKWARD = {
 }
 
 
-@pytest.mark.parametrize("raw", [{}, AWKWARD, read_config(ROOT / "configs" / "smollm2_16k.yaml")], ids=range(3))
+@pytest.mark.parametrize("raw", [{}, AWKWARD, read_config(ROOT / "configs" / "qwen3_8b_lora.yaml")], ids=range(3))
 def test_the_saved_options_are_read_back_the_same(raw, tmp_path):
     options = parse_options(raw | {"include_num_input_tokens_seen": False})  # which its default, "no", is read as
     again = read_back(options, tmp_path)

@@ -77,8 +77,9 @@ def test_the_time_is_near_that_of_trls_million_tokens():
 
 
 @pytest.mark.sweep
-def test_the_page_is_up_to_date():
-    assert planning_page.PAGE.read_text() == planning_page.markdown_page(), "run `make docs`"
+def test_the_pages_are_up_to_date():
+    for page, text in planning_page.markdown_pages().items():
+        assert page.read_text() == text, "run `make docs`"
 
 
 @pytest.mark.sweep

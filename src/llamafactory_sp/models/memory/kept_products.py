@@ -1,4 +1,8 @@
-"""Keeping the results of chosen matrix products, so that a layer's recomputation does not multiply again."""
+"""Keeping the results of chosen matrix products, so that a layer's recomputation does not multiply again.
+
+A fused projection makes its graph first, on a placeholder, and gets its values afterwards from `keepable`. Torch ends a
+recomputation at the last saved tensor, so a layer's last product is never repeated.
+"""
 
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,8 @@
-"""What each layer leaves for the backward pass: all its activations, or a checkpoint and the chosen results."""
+"""What each layer leaves for the backward pass: all its activations, or a checkpoint and the chosen results.
+
+`Recomputation` stands where transformers calls `checkpoint`. Beside a checkpoint it can hold attention's output and
+log-sum-exp, on the device or the host, so that the second pass repeats neither the kernels nor the ring.
+"""
 
 import logging
 import weakref

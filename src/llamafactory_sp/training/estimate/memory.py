@@ -1,4 +1,10 @@
-"""Estimate a step's peak memory, as the largest usage among the moments at which the peak can lie."""
+"""Estimate a step's peak memory, as the largest usage among the moments at which the peak can lie.
+
+Those moments are the handing out of the weights, the vision tower's passes, the head, several points in a layer's
+backward pass, the embedding's backward pass, and the optimizer's step. An automatic activation budget is left out,
+since it takes only memory that is free. The attention kernels' workspace is counted from their source, and the traced
+card of the tests cannot confirm it.
+"""
 
 from collections.abc import Iterator
 from functools import cached_property
