@@ -40,8 +40,9 @@ class _Prepared:
     """What `parallelize` leaves on a model."""
 
     by_dtype: dict[torch.dtype, SequenceParallel]
-    """An entry for each type that the model has computed in. They differ only in their attention kernels."""
+    """An entry for each dtype that the model has computed in. They differ only in their attention kernels."""
     flash_attn: str
+    """The caller's preference of kernel, kept for choosing again in another dtype."""
 
 
 def parallelize(
@@ -59,9 +60,12 @@ def parallelize(
     Its weights and their names stay as they are, and its ordinary `forward` and `generate` still work. Every rank of
     the default process group calls this with the same arguments. Without a process group, this process works alone.
 
-    Each `sequence_parallel_size` consecutive ranks form a group that shares its samples. By default all ranks do.
-    `dtype` is the type in which the kernels are checked: give it if float32 weights will compute in 16 bits. The other
-    arguments mean what the options of the same names mean to `train`. Mistakes raise `UserError` on all ranks.
+    Each `sequence_parallel_size` consecutive ranks form a group, which splits the tokens of the same samples between
+    its ranks. By default all ranks form one group.
+
+    Fast kernels are used only after a self-check on the device, which runs in `dtype`. Give it if float32 weights will
+    compute in 16 bits, as under autocast. The other arguments mean what the options of the same names mean to the
+    `train` command. Mistakes raise `UserError` on all ranks.
     """
     world = adopt_world()
     given = {
@@ -71,9 +75,9 @@ def parallelize(
         "flash_attn": flash_attn,
         "fused_kernels": fused_kernels,
     }
-    with world.together():
+    with world.together():  # a UserError on any rank is raised on all of them
         parallel_options, model_options = _read_options(given, world)
-        base = transformers_model_in(model)
+        base = transformers_model_in(model)  # without its wrappers
         if _ATTRIBUTE in vars(base):
             raise UserError("The model is parallelized already, or is a copy of one that was. Call parallelize once.")
         support = check_shardable(base)
@@ -95,6 +99,7 @@ def parallelize(
             parallel_options=parallel_options,
             model_options=model_options,
             dtype=dtype,
+            # If the program turns activation checkpointing on, keep attention's results rather than compute them again.
             recomputation=Recomputation(keeps_attention=True, host=None, budget=None),
         )
         parallel.prepare_model(base)
@@ -109,7 +114,8 @@ def log_probs(model: nn.Module, samples: Sequence[Mapping[str, Any]]) -> list[Te
     As in transformers, labels are not shifted, -100 marks a token without one, and the first token's is ignored.
 
     Every rank calls this together. The ranks of a group pass the same samples and get the same values. Each computes
-    only its share of the tokens, and a start that several samples share is computed once.
+    only its part of the tokens. A prefix that several samples have in common is computed once, if the model allows
+    that and it saves time.
 
     The values are differentiable. After the wrapper has averaged the gradients, a loss on them has the gradient that
     it would have on one device. With several groups, that loss is the mean of the groups' losses.
@@ -120,14 +126,17 @@ def log_probs(model: nn.Module, samples: Sequence[Mapping[str, Any]]) -> list[Te
     own_samples = read_samples(samples, base.config, world, parallel.group.size)
 
     longest = max(len(sample.input_ids) for sample in own_samples)
-    builder = replace(parallel.builder, shares_prefixes=not sharing_obstacle(base.config, longest))
-    (shard,) = agree_on_shards([builder.build(own_samples, parallel.group.rank)], world)
+    can_share_prefixes = not sharing_obstacle(base.config, longest)
+    builder = replace(parallel.builder, shares_prefixes=can_share_prefixes)
+    shard = builder.build(own_samples, parallel.group.rank)
+    (shard,) = agree_on_shards([shard], world)
     parallel.recomputation.connect(base)  # the program may have turned activation checkpointing on at any time
     losses = parallel.run_model(model, shard.to(world.device), per_token=True)
     return gather_log_probs(losses.float(), shard, own_samples, parallel.group)
 
 
 def _read_options(given: Mapping[str, object], world: World) -> tuple[ParallelOptions, ModelOptions]:
+    """Parse the arguments of `parallelize` as options of `train`, and check the sizes against the number of ranks."""
     options = read_options({name: value for name, value in given.items() if value is not None})
     parallel = options.parallel
     size = parallel.sequence_parallel_size
@@ -141,11 +150,11 @@ def _read_options(given: Mapping[str, object], world: World) -> tuple[ParallelOp
 
 
 def _parallel_for_this_call(model: PreTrainedModel) -> SequenceParallel:
-    """Return how to run the model, with attention kernels that have passed the self-check in its present type."""
+    """Return how to run the model, with attention kernels that have passed the self-check in its present dtype."""
     prepared: _Prepared | None = vars(model).get(_ATTRIBUTE)
     if prepared is None:
         raise UserError("The model is not prepared for log_probs. Call llamafactory_sp.parallelize(model) first.")
-    first = next(iter(prepared.by_dtype.values()))
+    first = next(iter(prepared.by_dtype.values()))  # the one that `parallelize` made
     world = first.world
     with world.together():
         if device_of(model) != world.device:
@@ -163,7 +172,7 @@ def _parallel_for_this_call(model: PreTrainedModel) -> SequenceParallel:
 
 @contextmanager
 def _as_outside_a_pass(device: torch.device) -> Iterator[None]:
-    """Suspend the caller's inference mode and autocast. The self-checks take gradients, in types of their own."""
+    """Suspend the caller's inference mode and autocast. The kernels' self-checks need autograd and set dtypes."""
     with ExitStack() as modes:
         if torch.is_inference_mode_enabled():  # leaving it also resets autograd's other settings
             modes.enter_context(torch.inference_mode(False))

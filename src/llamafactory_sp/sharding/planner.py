@@ -1,8 +1,15 @@
-"""Chooses the sharding plan of a micro-batch.
+"""Chooses the sharding plan of a micro-batch: which rank of the group computes which tokens.
 
-The aim is that the slowest rank finishes as early as it can. For ordinary samples the only question is which of them
-stay whole, and placing.py answers it. For trees there are two candidates: an *unshared* plan, in which every path is a
-sample of its own, and a *shared* plan, which computes common starts once (see sharing.py). The cheaper one wins.
+The aim is that the slowest rank finishes as early as it can. A sample either stays whole on one rank, its *owner*, or
+is split over all ranks in zigzag order (see zigzag.py), and then its owner is None. For ordinary samples that is the
+only question, and placing.py answers it.
+
+Samples with a common prefix form a tree of *segments*, which are runs of tokens (see forest.py). For trees there are
+two candidates: an *unshared* plan, in which every path from a root to a leaf is a sample of its own, and a *shared*
+plan, which computes common prefixes once (see sharing.py). The shared plan wins if it is cheaper by a margin.
+
+A plan is made of *chains* and *strands* (see plan.py). A chain is tokens at consecutive positions of one path. A strand
+is one or more chains that are kept whole or split as a unit. An ordinary sample is one strand of one chain.
 
 Costs are in units of one token's pass through a layer without attention.
 """
@@ -35,10 +42,10 @@ class Planner:
     split_all: bool = False
     """Whether to split even the samples that could stay whole."""
     shares_all: bool = False
-    """Whether to share even the starts that are too short to repay a fork."""
+    """Whether to share even the prefixes that are so short that a copy in each branch would cost less."""
 
     def cost(self, length: int) -> float:
-        """Return the cost of a sequence's first `length` tokens."""
+        """Return the cost of a sequence's first `length` tokens: 1 for each token, plus the quadratic attention."""
         return length + length * length / self.crossover
 
     def rank_costs(self, plan: ShardingPlan) -> list[float]:
@@ -52,7 +59,10 @@ class Planner:
         return costs.tolist()
 
     def plan(self, lengths: Sequence[int], parents: Parents = ()) -> ShardingPlan:
-        """Assign the segments of a forest to ranks. It is deterministic, so every rank computes the same plan."""
+        """Assign the segments of a forest to ranks. It is deterministic, so every rank computes the same plan.
+
+        `lengths` and `parents` have an entry for each segment. Without `parents`, each segment is an ordinary sample.
+        """
         forest = Forest(lengths, parents)
         leaves = sorted(set(range(len(lengths))).difference(forest.parents))
         unshared_cost = sum(self.cost(forest.ends[leaf]) for leaf in leaves)
@@ -60,8 +70,8 @@ class Planner:
             self.cost(end) - self.cost(end - length) for end, length in zip(forest.ends, lengths, strict=True)
         )
 
-        # Sharing has to save the slowest rank more than the merging that it adds. The totals settle most cases, so
-        # that only one of the two plans is made.
+        # A branch attends to its prefix and to itself separately, and merging the two results costs BRANCH_COST a
+        # token. Sharing has to save more than that. The total costs settle most cases, so only one plan is built.
         break_even = 1 - BRANCH_COST
         if shared_cost >= break_even * unshared_cost and not self.shares_all:
             return self._unshared_plan(forest, leaves)
@@ -89,7 +99,7 @@ class Planner:
         return ShardingPlan(self.size, strands)
 
     def _shared_plan(self, forest: Forest, leaves: list[int], slack: float) -> ShardingPlan:
-        """Return the plan that computes common starts once. `slack` is the cost by which ranks may differ."""
+        """Return the plan that computes common prefixes once. `slack` is the cost by which ranks may differ."""
         all_trees = Subforest(forest, leaves, shares_all=self.shares_all)
         subtrees = all_trees.subtrees_to_place(self.size, self.cost)
         owners = self._owners(list(subtrees.values()))
@@ -99,7 +109,7 @@ class Planner:
 
         strands = []
         for owner, owned_leaves in leaves_by_owner.items():
-            # Subtrees that have come to the same owner share their starts again.
+            # Subtrees that have come to the same owner share their prefixes again.
             chains = Subforest(forest, owned_leaves, shares_all=self.shares_all).chains()
             if owner is None:
                 strands += [Strand(tuple(group), None) for group in self._group_for_zigzag(chains, slack)]
@@ -108,6 +118,7 @@ class Planner:
         return ShardingPlan(self.size, tuple(strands))
 
     def _owners(self, samples: list[Work]) -> Owners:
+        """Return, for each sample, the rank that holds it whole, or None if it is split."""
         if self.size == 1:
             return [0] * len(samples)
         if self.split_all:
@@ -117,8 +128,8 @@ class Planner:
     def _group_for_zigzag(self, chains: list[Chain], slack: float) -> Iterator[list[Chain]]:
         """Yield the groups of consecutive chains that are each zigzagged as one strand.
 
-        Short branches go together, since alone each would be padded, and leave slivers on every rank. A chain that
-        others attend to much stays alone, so that its keys lie on all ranks and all ring steps are busy.
+        Short branches go together: alone, each would be padded and cut into 2P tiny chunks. A chain that its
+        descendants attend to heavily stays alone, so that its keys lie on all ranks and all ring steps are busy.
         """
         cuts = {len(chains)}
         incoming_costs = self._incoming_attention_costs(chains)
@@ -138,9 +149,10 @@ class Planner:
             del lineage[chain.depth :]
             lineage.append(number)
             for ancestor, child in pairwise(lineage):
+                # This chain sees the ancestor up to where its own path leaves it, which is where `child` begins.
                 visible_keys = chains[child].position - chains[ancestor].position
                 pair_counts[ancestor] += chain.length * visible_keys
-        # In `cost`, a triangle of n x n / 2 pairs costs n x n / crossover.
+        # In `cost`, a triangle of n x n / 2 query-key pairs costs n x n / crossover.
         return [2 * pairs / self.crossover for pairs in pair_counts]
 
     def _halve_until_even(self, chains: list[Chain], slack: float) -> Iterator[list[Chain]]:
@@ -158,6 +170,7 @@ class Planner:
         yield from self._halve_until_even(chains[middle:], slack)
 
     def _is_even_in_zigzag(self, chains: list[Chain], slack: float) -> bool:
+        """Return whether zigzagging the chains as one strand leaves the slowest rank close enough to the mean."""
         costs = self._zigzag_costs(chains)
         return costs.max() - costs.mean() <= max(slack / 2, _STRAND_PADDING_COST)
 
@@ -174,10 +187,12 @@ class Planner:
         edges = np.arange(2 * self.size + 1) * chunk_length(int(chain_starts[-1]), self.size)
         chain_at_edge = chain_starts[:-1].searchsorted(edges, side="right") - 1
         offsets = edges - chain_starts[chain_at_edge]
+        # This is the quadratic part of cost(position + offset) - cost(position).
         attention_costs = offsets * (2 * chain_positions[chain_at_edge] + offsets) / self.crossover
         costs_before_edges = costs_before_chains[chain_at_edge] + offsets + attention_costs
 
         chunk_costs = np.diff(costs_before_edges)  # [2P]
+        # Rank r holds the chunks r and 2P - 1 - r.
         early_costs = chunk_costs[: self.size]
         late_costs = chunk_costs[self.size :][::-1]
         return early_costs + late_costs

@@ -1,4 +1,12 @@
-"""A stream as the ranks see it. The first rank reads it for the whole job, and deals each step out to the groups."""
+"""Streamed training data. The first rank reads it for the whole job, and scatters each optimizer step to the groups.
+
+A *group* is the ranks that split the same samples between them. The data is read a *buffer* at a time: some rows that
+are tokenised, shuffled and packed together (see buffers.py). A *pack* is samples that go into a micro-batch together,
+and a *step* is the packs of one optimizer step (see steps.py). To *deal* a step is to send each group its *share*.
+
+The DataLoader prefetches, so steps are dealt before they are trained on. `micro_batches` deals them into a queue, and
+`begin_step` takes them out. So `progress`, which a checkpoint saves, follows the training and not the prefetching.
+"""
 
 import logging
 import time
@@ -33,25 +41,30 @@ class _Share(NamedTuple):
 
     micro_batches: list[MicroBatch]
     origins: dict[int, tuple[str, int]]
+    """The dataset and the row of each sample, by its number."""
     progress: Progress
     reports: Sequence[Report] = ()
+    """Each dataset's counts of the rows read so far. Only the first rank has them."""
     skipped: Sequence[Skipped] = ()
-    """These two stay on the first rank."""
+    """The rows that have newly been skipped. Only the first rank has them."""
 
 
 class Stream:
+    """One rank's end of the stream. Inside `reading`, draw from `micro_batches` and call `begin_step` once a step."""
+
     def __init__(self, buffers: Buffers | None, fingerprint: str, world: World) -> None:
         """Only the first rank has `buffers`, and only it learns of reports and skipped rows."""
         self._buffers = buffers
         self._world = world
         self.fingerprint = fingerprint
-        """A digest of all that gives a place in the stream its meaning."""
+        """A digest of the file names and options that decide the rows' order, and so what `progress` means."""
         self.progress: Progress | None = None
-        """Where the stream stands after the step that has begun last."""
+        """Where the stream stands once the current step has been trained on."""
         self.reports: list[tuple[str, Report]] = []
+        """Each dataset's name, with its counts of the rows read so far."""
         self._skipped: list[Skipped] = []
         self._steps: Iterator[Step] = iter(())
-        self._dealt: deque[_Share] = deque()  # ahead of training, as far as the loader prefetches
+        self._dealt: deque[_Share] = deque()  # the steps that have been dealt, but have not begun
         self._origins: dict[int, tuple[str, int]] = {}
         self._has_warned = False
 
@@ -60,7 +73,11 @@ class Stream:
         buffer = None
         with self._world.together():
             if self._buffers:
-                buffer, _, reports = next(found for found in counted_buffers(self._buffers, None) if found[0].packs)
+                buffer, reports = next(
+                    (candidate, reports_after)
+                    for candidate, _, reports_after in counted_buffers(self._buffers, None)
+                    if candidate.packs
+                )
                 self.reports = list(zip(self._buffers.names, reports, strict=True))
         return self._world.broadcast(buffer)
 
@@ -77,6 +94,7 @@ class Stream:
             first = self._deal()
             if isinstance(first, UserError):
                 raise first
+            # `_deal` has queued it. Record its reports now, so that they are known before the first step begins.
             self._dealt[0] = self._noted(first)
             yield
 
@@ -87,10 +105,15 @@ class Stream:
     def next_step_tokens(self) -> int:
         """Count the next step's tokens in all groups. All ranks call this together, while the stream is being read."""
         own = sum(len(sample.input_ids) for batch in self._dealt[0].micro_batches for sample in batch.samples)
+        # Every rank of a group counts the same samples, so divide the sum by the size of a group.
         return int(self._world.sum(own)[0]) * self._sampler.groups // self._world.size
 
     def micro_batches(self) -> Iterator[MicroBatch | UserError]:
-        """Yield this group's micro-batches, without end. All ranks draw them in step."""
+        """Yield this group's micro-batches, without end. All ranks must draw equally many, since this scatters.
+
+        If reading fails, the error is yielded in place of every further micro-batch. The training loop raises it on
+        getting there, so the steps that were prefetched before it are still trained on.
+        """
         share: _Share | UserError = self._dealt[0]
         while isinstance(share, _Share):
             yield from share.micro_batches
@@ -98,24 +121,26 @@ class Stream:
             share = self._deal()
             self._warn_of_waiting(time.monotonic() - asked)
         while True:
-            yield share  # raised once training has come this far
+            yield share  # by now a UserError
 
     def begin_step(self) -> None:
+        """Make the oldest dealt step the current one, to which `progress`, `reports` and `origin` refer."""
         share = self._noted(self._dealt.popleft())
         self.progress = share.progress
         self._origins = share.origins
 
     def origin(self, member: int) -> tuple[str, int]:
-        """Return the dataset and the row of a sample that this group has in the current step."""
+        """Return the dataset and the row of a sample of the current step. `member` is from `Shard.members`."""
         return self._origins[member]
 
     def take_skipped(self) -> list[Skipped]:
+        """Return the rows that have been skipped since the last call."""
         taken = self._skipped
         self._skipped = []
         return taken
 
     def _deal(self) -> _Share | UserError:
-        """Send each rank its group's share of the next step, or else the error that reading has ended in."""
+        """Scatter the next step, and queue and return this group's share. If reading failed, return the error."""
         world = self._world
         step = None
         shares: list[_Share | UserError] = []
@@ -128,13 +153,13 @@ class Stream:
                 shares = [error] * world.size
         share = world.scatter(shares)
         if isinstance(share, _Share):
-            if step:
+            if step:  # only on the first rank
                 share = share._replace(reports=step.reports, skipped=step.skipped)
             self._dealt.append(share)
         return share
 
     def _noted(self, share: _Share) -> _Share:
-        """Take over a share's reports and skipped rows. Return it without those rows, so that they count once."""
+        """Record a share's reports and skipped rows. Return it without those rows, so that none is recorded twice."""
         if self._buffers:
             self.reports = list(zip(self._buffers.names, share.reports, strict=True))
             self._skipped += share.skipped
@@ -149,8 +174,9 @@ class Stream:
 def _shares(step: Step, sampler: StepSampler) -> list[_Share]:
     """Divide a step's packs among the groups, as the sampler does with those of a dataset that is not streamed."""
     lengths = np.array([sum(len(streamed.sample.input_ids) for streamed in pack) for pack in step.packs])
+    # The step stands in for a dataset whose only step is step 0. It is shuffled already, so the sampler gets no seed.
     step_sampler = replace(sampler, lengths=lengths, seed=None)
-    members_of_pack = consecutive(map(len, step.packs))
+    members_of_pack = consecutive(map(len, step.packs))  # for each pack, a range of indices into `streamed`
     streamed = list(chain.from_iterable(step.packs))
     shares = []
     for group in range(sampler.groups):
