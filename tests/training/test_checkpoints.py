@@ -178,7 +178,7 @@ def test_a_second_job_is_refused_and_a_killed_one_blocks_nothing(options):
         with pytest.raises(llamafactory_sp.UserError, match=rf"Another job \(process {job.pid} on .* Choose another"):
             train(options, overwrite_output_dir=True)
         job.kill()
-        os.waitpid(job.pid, 0)
+        job.join()
         (folder / ".tmp0L86p1").touch()  # as from a kill in the final save
         train(options, max_steps=1)
     finally:

@@ -192,6 +192,7 @@ def test_a_checkpoint_whose_optimizer_was_swapped_resumes_with_the_swap(run_opti
     record_path = shard.parents[1] / "llamafactory_sp.json"
     record = json.loads(record_path.read_text())
     record["files"][str(shard.relative_to(record_path.parent))] = shard.stat().st_size
+    del record["checksums"]  # which those releases did not store
     record_path.write_text(json.dumps(record))
 
     def one_rank():

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 
 class ZeroModel(PreparedModel):
+    _is_last = True
+    """Whether the current micro-batch ends its step."""
+
     @property
     def _engine(self) -> "DeepSpeedEngine":
         return cast("DeepSpeedEngine", self.wrapped)
