@@ -160,6 +160,13 @@ def test_a_longer_run_takes_its_own_schedule_under_every_engine(options, engine)
     assert logged(options, "learning_rate") == pytest.approx([0.01, 0.005, 0.005, 0.0025])
 
 
+def test_a_run_that_was_killed_before_its_last_deletion_still_keeps_to_the_limit(options):
+    train(options)
+    assert checkpoints(options) == ["checkpoint-2", "checkpoint-4"]  # as such a kill leaves them
+    train(options, save_total_limit=1)
+    assert checkpoints(options) == ["checkpoint-4"]
+
+
 def test_a_second_job_is_refused_and_a_killed_one_blocks_nothing(options):
     folder, context = Path(options["output_dir"]), multiprocessing.get_context("fork")
     is_holding, (workers, sender) = context.Event(), context.Pipe(duplex=False)

@@ -39,6 +39,7 @@ def train_and_record(loop: Loop, data: PreparedData, options: Options) -> dict[s
                 loop.state.save_to_json(str(folder / STATE_FILE))
             if loop.reporter.throughput.steps == 0:
                 logger.info("That checkpoint is at the last step, so nothing was left to train.")
+                loop.checkpointer.delete_old_checkpoints()  # a kill may have come between its save and their deletion
             elif world.rank == 0:
                 _write_results("train", metrics, folder)
     return metrics

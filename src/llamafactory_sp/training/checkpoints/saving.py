@@ -115,8 +115,7 @@ class Checkpointer:
         self.saved_step = step
         if self.hub:
             self.hub.push_checkpoint(checkpoint)
-        if self._arguments.should_save:  # by now every machine has the new checkpoint
-            self._delete_old_checkpoints()
+        self.delete_old_checkpoints()  # by now every machine has the new one
 
     def save_model(self, folder: Path, *, is_final: bool) -> None:
         """Write the model alone. Only a final one is converted to `save_dtype`."""
@@ -155,10 +154,10 @@ class Checkpointer:
             if best.exists():
                 self._state.best_model_checkpoint = str(best)
 
-    def _delete_old_checkpoints(self) -> None:
-        """The newest and the best are always kept."""
+    def delete_old_checkpoints(self) -> None:
+        """Delete those beyond `save_total_limit`. The newest and the best are always kept."""
         limit = self._options.trainer.save_total_limit or 0
-        if limit <= 0:
+        if limit <= 0 or not self._arguments.should_save:
             return
         complete = [path for path in checkpoint_folders(self._folder).values() if is_complete(path)]
         best_name = Path(self._state.best_model_checkpoint or "").name
