@@ -21,6 +21,8 @@ from llamafactory_sp.cli import launch
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.distributed import placement
 from llamafactory_sp.distributed.joining import join_world
+from llamafactory_sp.training.engines.fsdp import Fsdp
+from llamafactory_sp.training.engines.prepared import make_accelerator
 from llamafactory_sp.training.setup import assembly
 from tests.support.commands import ROOT, TRAIN_SCRIPT, finish, started
 from tests.support.engines import ENGINES
@@ -246,7 +248,7 @@ def test_a_model_that_the_engine_has_not_wrapped_does_not_train(job, monkeypatch
     if engine == "ddp":
         monkeypatch.setattr(Accelerator, "prepare_model", lambda self, model, **_: model)
     else:
-        monkeypatch.setattr("llamafactory_sp.training.engines.fsdp.Fsdp.adapt", lambda *_: None)
+        monkeypatch.setattr(Fsdp, "_accelerator", staticmethod(make_accelerator))
         job.options["fsdp_config"] = {"cpu_ram_efficient_loading": False}
     options = job.options | ENGINES[engine] | {"overwrite_output_dir": True}
     (earlier := Path(options["output_dir"], "trainer_log.jsonl")).parent.mkdir()

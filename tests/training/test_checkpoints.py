@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 import llamafactory_sp
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import Stopped
-from llamafactory_sp.training import run
+from llamafactory_sp.training import building
 from llamafactory_sp.training.checkpoints import weights_out
 from llamafactory_sp.training.checkpoints.lock import holding_folder
 from llamafactory_sp.training.checkpoints.output_folder import hide_from_hub
@@ -293,8 +293,8 @@ def test_fsdp2_resumes_a_weight_that_never_gets_a_gradient(options, monkeypatch)
         model.model.layers[0].idle = torch.nn.Linear(4, 4)
         return model
 
-    assemble = run.assemble_model
-    monkeypatch.setattr(run, "assemble_model", with_idle_weight)
+    assemble = building.assemble_model
+    monkeypatch.setattr(building, "assemble_model", with_idle_weight)
     train_on_ranks(2, options | ENGINES["fsdp2"], train_dataset=ROWS)
     expected = saved_weights(options["output_dir"])
     shutil.rmtree(Path(options["output_dir"], "checkpoint-4"))

@@ -22,6 +22,7 @@ def shard_frozen(model: nn.Module, world: World, *, offloads: bool) -> nn.Module
         dtypes = world.broadcast([tensor.dtype for tensor in tensors])
         for tensor, dtype in zip(tensors, dtypes, strict=True):
             whole = from_first_rank(tensor if world.rank == 0 else None, tensor.shape, dtype, world)
+            whole = whole.detach()  # the broadcast may still refer to the first, and such a tensor cannot be swapped
             if isinstance(tensor, nn.Parameter):
                 whole = nn.Parameter(whole, requires_grad=False)
             torch.utils.swap_tensors(tensor, whole)  # in place, so that tied weights stay tied
