@@ -92,7 +92,7 @@ def test_our_launcher_saves_on_sigterm_and_then_finishes_cleanly(job, tmp_path):
     )
 
     output = run_command(*command, f"max_steps={step + 1}", "disable_tqdm=false")
-    assert [output.count(phrase) for phrase in ("Resuming from", "tf32 is passed over", "First sample")] == [1, 1, 1]
+    assert [output.count(phrase) for phrase in ("Resuming from", "tf32 is ignored", "First sample")] == [1, 1, 1]
     assert not re.search("Traceback|destroy_process_group|nccl|UserWarning", output)
     assert json.loads(Path(job.options["output_dir"], "trainer_state.json").read_text())["global_step"] == step + 1
     assert all("Resuming from" in (tmp_path / "logs" / f"rank-{rank}.log").read_text() for rank in range(2))
