@@ -163,6 +163,7 @@ class Loop:
                 self._empty_cache_if_due()
                 with phase("backward"):
                     prepared.backward(loss)
+            del loss  # its graph holds the ring's buffers on the device
             if not is_last:
                 self.callbacks.fire("on_substep_end")
 
