@@ -41,15 +41,17 @@ class Callbacks:
         state: TrainerState,
         world: World,
     ) -> None:
+        """All ranks call this together."""
         self.state = state
         self.control = TrainerControl()
         self.tokenizer = tokenizer
         self._arguments = prepared.arguments
         self._world = world
-        self._may_disagree = len(of_user) > 0 and world.size > 1
+        self._may_disagree = world.sum(len(of_user))[0] > 0  # a program may give them to one rank alone
         reporters = get_reporting_integration_callbacks(self._arguments.report_to)
         everyone = [DefaultFlowCallback, *reporters, *of_user]
         self.handler: Any = CallbackHandler(everyone, prepared.model, tokenizer, prepared.optimizer, prepared.scheduler)
+        cast(dict, state.stateful_callbacks).setdefault("TrainerControl", self.control.state())
 
     def fire(self, event: Event, **details: object) -> None:
         """Call every callback. Where the loop decides next, a request on any rank becomes that of all ranks."""
