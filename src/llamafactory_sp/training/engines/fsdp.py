@@ -60,7 +60,8 @@ class Fsdp(Engine):
     ) -> PreparedModel:
         accelerator = self._accelerator(arguments)
         wrapped, optimizer = accelerator.prepare(model, new_optimizer())
-        register_fsdp_forward_method(wrapped, "generate")  # for callbacks that sample from the model
+        if hasattr(wrapped, "generate"):  # a repository's own code may have none
+            register_fsdp_forward_method(wrapped, "generate")  # for callbacks that sample from the model
         return PreparedModel(
             model=wrapped,
             wrapped=wrapped,
