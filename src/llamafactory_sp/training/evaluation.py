@@ -104,6 +104,8 @@ class Evaluator:
             metrics |= by_dataset[name].means(f"eval_{name}", with_accuracy=self._with_accuracy)
         steps = self._layout.sampler(self.packs, "eval").steps_per_epoch
         metrics |= speed_metrics("eval", start_time, num_samples=len(self.packs.samples.lengths), num_steps=steps)
+        if self._prepared.preparation_seconds is not None:
+            metrics["eval_model_preparation_time"] = self._prepared.preparation_seconds
 
         state = self._callbacks.state
         arguments = self._layout.arguments

@@ -29,6 +29,8 @@ class PreparedModel:
     """accelerate's wrapper of it. A run that only evaluates has neither an optimizer nor a scheduler."""
     scheduler: Any = None
     reduces_each_micro_batch: bool = False
+    preparation_seconds: float | None = None
+    """How long the wrapping took. Only a run that does not train reports it."""
     _gradient_norm: Tensor | None = None
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from tqdm import tqdm
 from transformers import TrainerState, TrainingArguments
 
-_TIMINGS = ("eval_runtime", "eval_samples_per_second", "eval_steps_per_second")
+_TIMINGS = ("eval_runtime", "eval_samples_per_second", "eval_steps_per_second", "eval_model_preparation_time")
 
 
 class Clock:

@@ -1,6 +1,7 @@
 """Handing a loaded model to its engine, for training or for evaluation alone."""
 
 import logging
+import time
 from functools import partial
 from typing import cast
 
@@ -67,7 +68,10 @@ def prepare_for_training(
 def prepare_for_evaluation(model: Model, layout: Layout) -> PreparedModel:
     """Wrap the model for a run that does not train. All ranks call this together."""
     _apply_common_settings(model, layout.arguments)
-    return layout.engine.prepare_for_evaluation(model, layout.arguments)
+    start_time = time.time()
+    prepared = layout.engine.prepare_for_evaluation(model, layout.arguments)
+    prepared.preparation_seconds = round(time.time() - start_time, 4)
+    return prepared
 
 
 def _apply_common_settings(model: Model, arguments: TrainingArguments) -> None:
