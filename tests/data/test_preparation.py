@@ -143,6 +143,21 @@ def test_workers_and_batch_size_change_nothing(prepare):
     assert (parallel.samples(), parallel.report) == (alone.samples(), alone.report)
 
 
+def test_only_large_data_gets_workers_by_default(prepare, monkeypatch):
+    pool_sizes = []
+    real_pool = encoding.WorkerPool
+    monkeypatch.setattr(encoding, "WorkerPool", lambda size, *args: pool_sizes.append(size) or real_pool(size, *args))
+    monkeypatch.setattr(encoding, "usable_cpus", lambda: 3)
+    rows = json_lines(numbered("a", 30))
+    small = prepare(rows)
+    assert pool_sizes == []
+
+    monkeypatch.setattr(encoding, "_CHARACTERS_WORTH_WORKERS", len(rows) // 2)
+    large = prepare(rows, preprocessing_batch_size=4, overwrite_cache=True)
+    assert pool_sizes == [3]
+    assert (large.samples(), large.report) == (small.samples(), small.report)
+
+
 def test_the_cache_is_used_only_while_content_tokenizer_and_options_stand(prepare, caplog):
     def tokenises(rows, **options):
         caplog.clear()

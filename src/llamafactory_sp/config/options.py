@@ -325,7 +325,7 @@ class DataOptions(Section):
     overwrite_cache: bool = False
     """Tokenise again even if the cache holds this data."""
     preprocessing_num_workers: Annotated[int, Field(ge=0)] | None = None
-    """Processes that tokenise. Without it, one process uses the tokenizer's own threads."""
+    """Processes that tokenise. Without it, large data gets up to 16, as the CPUs allow."""
     preprocessing_batch_size: Count = 1000
     """Rows handed to the tokenizer at a time. It never changes the result."""
 

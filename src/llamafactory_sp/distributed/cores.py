@@ -18,6 +18,12 @@ def own_cpus() -> frozenset[int]:
     return frozenset(range(os.cpu_count() or 1))
 
 
+def usable_cpus() -> int:
+    """Return how many CPUs this process can keep busy, within a container's quota."""
+    count = len(own_cpus())
+    return min(count, _container_quota() or count)
+
+
 def threads_for_each(cpu_ranks: int) -> int:
     """Return the threads for each of several ranks that train on this process's CPUs."""
     return max(len(own_cpus()) // cpu_ranks, 1)

@@ -1,11 +1,13 @@
 """From rows to samples, a batch at a time, in one process or several."""
 
 import gc
+import multiprocessing
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future
 from contextlib import contextmanager
+from itertools import chain
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -23,10 +25,13 @@ from llamafactory_sp.data.samples.pretokenised import unpack_token_row
 from llamafactory_sp.data.samples.sample import Labelled, record_batch
 from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.data.templates.text_encoder import check_unicode
+from llamafactory_sp.distributed.cores import usable_cpus
 from llamafactory_sp.distributed.workers import WorkerPool
 from llamafactory_sp.errors import UserError
 
 _BATCH_CHARACTERS = 4 * 2**20
+_CHARACTERS_WORTH_WORKERS = 8 * 2**20
+_MAX_AUTOMATIC_WORKERS = 16  # one process reads the rows, and cannot feed many more
 
 Outcome = list[Labelled] | UnusableRow | InvalidRow
 
@@ -200,9 +205,18 @@ def _weighted(samples: list[Labelled], weight: float | None, cells: Cells, repor
     return [sample._replace(weight=weight) for sample in samples]
 
 
-def encode_rows(rows: Iterable[Row], encoder: RowEncoder, batch_size: int, workers: int) -> Iterator[EncodedBatch]:
-    """Yield the encoded batches in the rows' order. Only a few are in memory at a time."""
+def encode_rows(
+    rows: Iterable[Row], encoder: RowEncoder, batch_size: int, workers: int | None
+) -> Iterator[EncodedBatch]:
+    """Yield the encoded batches in the rows' order. Only a few are in memory at a time.
+
+    If `workers` is None, large data gets a process for each CPU. The tokenizer's own threads would leave the rest of
+    the work, which is in Python, to one of them.
+    """
     batches = _batches(rows, batch_size)
+    if workers is None:
+        is_large, batches = _look_ahead(batches)
+        workers = _automatic_workers() if is_large else 1
     if workers <= 1:
         yield from map(encoder, batches)
         return
@@ -213,6 +227,24 @@ def encode_rows(rows: Iterable[Row], encoder: RowEncoder, batch_size: int, worke
             f"One of the {workers} tokenising processes has died, which usually means that the machine ran out of "
             "memory. Lower preprocessing_num_workers."
         ) from None
+
+
+def _look_ahead(batches: Iterator[list[Row]]) -> tuple[bool, Iterator[list[Row]]]:
+    """Return whether the batches hold enough text to repay starting workers, and all of the batches again."""
+    seen = []
+    characters = 0
+    for batch in batches:
+        seen.append(batch)
+        characters += sum(row.size for row in batch)
+        if characters >= _CHARACTERS_WORTH_WORKERS:
+            return True, chain(seen, batches)
+    return False, iter(seen)
+
+
+def _automatic_workers() -> int:
+    if multiprocessing.current_process().daemon:  # which may have no children
+        return 1
+    return min(usable_cpus(), _MAX_AUTOMATIC_WORKERS)
 
 
 def _encode_in_pool(batches: Iterable[list[Row]], encoder: RowEncoder, workers: int) -> Iterator[EncodedBatch]:

@@ -164,7 +164,7 @@ class SampleCache:
             desc="Tokenising", total=expected, unit=" rows", delay=_QUIET_SECONDS, disable=not self.shows_progress
         )
         with progress, pa.ipc.new_file(str(folder / _SAMPLES), SCHEMA) as writer:
-            for batch in encode_rows(rows, encoder, data.preprocessing_batch_size, data.preprocessing_num_workers or 1):
+            for batch in encode_rows(rows, encoder, data.preprocessing_batch_size, data.preprocessing_num_workers):
                 writer.write_batch(batch.samples)
                 report.add(batch.report)
                 progress.update(batch.report.rows)

@@ -1,7 +1,6 @@
 """A stream's buffers: rows that are tokenised, shuffled and packed together, and owe nothing to the buffer before."""
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
@@ -22,6 +21,7 @@ from llamafactory_sp.data.stream.position import Cursor, Place
 from llamafactory_sp.data.stream.rows import DatasetRows, Drawn, MixedRows, hold_out_first_rows
 from llamafactory_sp.data.stream.sizes import estimate_rows
 from llamafactory_sp.data.templates.setup import Tokenisation
+from llamafactory_sp.distributed.cores import usable_cpus
 
 _MIN_PACKS = 32
 """A buffer's last pack is short. With this many, that costs at most 3% of the fill, whatever `buffer_size`."""
@@ -189,8 +189,7 @@ class Buffers:
     def _workers(self) -> int:
         if self._data.preprocessing_num_workers is not None:
             return self._data.preprocessing_num_workers
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return min(cores // 2, _MAX_DEFAULT_WORKERS)
+        return min(usable_cpus() // 2, _MAX_DEFAULT_WORKERS)
 
     def _batch_size(self, rows: int, workers: int) -> int:
         """Return a batch size that is small enough for every worker to get a batch."""
