@@ -29,7 +29,7 @@ def write_rows(path, count):
 
 
 def prepare(path):
-    """Seconds, and the growth in MiB of the memory that is not a mapped file."""
+    """Seconds, and the growth in MiB of the memory that is not a mapped file. Workers are not counted."""
     from llamafactory_sp.data.prepare import prepare_data
     from llamafactory_sp.distributed.world import World
     from llamafactory_sp.models.loading.description import describe_model
