@@ -84,8 +84,8 @@ def test_the_block_counts_quantised_weights_whole(run_options, caplog):
 
 OUR_LINES = (
     r"Tokenising .*|First sample, .*|<\|im_start\|>.*|.*<\|im_end\|>|⟧|This run:|  [A-Z][\w ]+: .*\."
-    r"|step 1/1  .*|(Reading the config|Checking the model|Preparing the data|Loading the weights|Setting up).*"
-    r"|Starting step 1 of 1.|Saving the model."
+    r"|step \d/\d  .*|(Reading the config|Checking the model|Preparing the data|Loading the weights|Setting up).*"
+    r"|Checking the files of .*|Starting step \d of \d.|Saving the model."
     r"|Peak memory .*|(Training|Held-out) loss: .*|The model and the logs are in .*|Resuming from .*"
     r"|There are new tokens.*|vLLM cannot load this adapter.*|The merged model is in .*"
 )
