@@ -3,6 +3,7 @@
 import ctypes
 import os
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from torch._C._profiler import _EventType
 
 import llamafactory_sp
 from llamafactory_sp.tools.plan import job_of
+from llamafactory_sp.training import building
 from llamafactory_sp.training.estimate.hardware import CPU, Cluster
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.loop import Loop
@@ -54,15 +56,24 @@ def _one_rank(options, rows, read):
     with open(os.devnull, "w") as sink:  # noqa: PTH123
         for stream in (1, 2):
             os.dup2(sink.fileno(), stream)
-    profiler, train = torch.autograd.profiler.profile(profile_memory=True), Loop.train
+    profiler = torch.autograd.profiler.profile(profile_memory=True)
+    profiling = ExitStack()
+    prepare = building.prepare_for_training
+    train = Loop.train
 
-    def profiled(loop, packs):
-        if loop.layout.world.size == 1:  # its weights still lie in the mapped file, which the allocator cannot see
-            for weight in loop.prepared.model.parameters():
+    # The peak may lie where the engine wraps the model, so the profile starts before that.
+    def start_and_prepare(model, tokenizer, layout, *args):
+        if layout.world.size == 1:  # its weights still lie in the mapped file, which the allocator cannot see
+            for weight in model.parameters():
                 weight.data = weight.data.clone()
-        with profiler:
+        profiling.enter_context(profiler)
+        return prepare(model, tokenizer, layout, *args)
+
+    def train_and_stop(loop, packs):
+        with profiling:
             return train(loop, packs)
 
-    Loop.train = profiled
+    building.prepare_for_training = start_and_prepare
+    Loop.train = train_and_stop
     llamafactory_sp.train(options, train_dataset=rows)
     return read(profiler.kineto_results.experimental_event_tree())
