@@ -51,3 +51,9 @@ def counted(count: int, noun: str) -> str:
     """Return a count with its noun, such as "1 row" or "2,000 rows"."""
     ending = "" if count == 1 else "s"
     return f"{count:,} {noun}{ending}"
+
+
+def either(choices: Iterable[object]) -> str:
+    """Return the choices as a phrase, such as "1, 2 or 4"."""
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last

@@ -44,7 +44,7 @@ _COUNT = Annotated[int, Field(ge=1)]
 _TRIALS = Annotated[int, Field(ge=1, le=10_000)]
 _PERCENT = Annotated[float, Field(ge=0, le=100)]
 _NEEDLE_OPTIONS = ("cutoff_len", "template", "default_system", "enable_thinking", "flash_attn", "tiled_mlp")
-_TRAINING_SECTIONS = ("parallel", "model", "data", "lora", "freeze", "vision", "preference", "trainer")
+_TRAINING_SECTIONS = ("parallel", "sharding", "model", "data", "lora", "freeze", "vision", "preference", "trainer")
 
 COMMANDS = {
     "train": Command(

@@ -84,6 +84,16 @@ class ParallelOptions(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ShardingOptions(Section):
+    """Expert parallelism and hybrid sharding, under FSDP2"""
+
+    expert_parallel_size: Count = 1
+    """Ranks that share out each layer's experts, and send each other tokens. It must divide the experts and ranks."""
+    dp_replicate_size: Count = 1
+    """Copies of the model, each sharded over its own run of ranks. They add up their gradients once a step."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelOptions(Section):
     """Model"""
 
@@ -336,6 +346,7 @@ class Options:
 
     run: RunOptions
     parallel: ParallelOptions
+    sharding: ShardingOptions
     model: ModelOptions
     data: DataOptions
     lora: LoraOptions

@@ -8,10 +8,10 @@ from pathlib import Path
 from transformers.utils.logging import get_log_levels_dict
 
 from llamafactory_sp.config.limits import MAX_GROUP_PACKS
-from llamafactory_sp.config.options import DataOptions, Options, ParallelOptions
+from llamafactory_sp.config.options import DataOptions, Options, ParallelOptions, ShardingOptions
 from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.config.values import as_boolean
-from llamafactory_sp.errors import nearest_hint
+from llamafactory_sp.errors import either, nearest_hint
 
 _CHECKPOINTING_KEYS = (
     "use_reentrant",
@@ -53,6 +53,7 @@ def option_problems(options: Options) -> Iterator[str]:
         yield from metric_problems(options, ())
     yield from _environment_problems(options)
     yield from _parallel_problems(options.parallel)
+    yield from _sharding_problems(options)
     yield from _data_problems(options.data)
     yield from _trainer_problems(options.trainer)
     if options.data.streaming:
@@ -106,6 +107,15 @@ def _parallel_problems(parallel: ParallelOptions) -> Iterator[str]:
         yield f"ulysses_size={parallel.ulysses_size} does not divide sequence_parallel_size={size}."
     if parallel.ring_engine != "native" and mode == "ulysses":
         yield "sequence_parallel_mode: ulysses has no ring. Remove ring_engine."
+
+
+def _sharding_problems(options: Options) -> Iterator[str]:
+    fsdp = options.trainer.fsdp
+    for name in options.sharding.changed():
+        if not fsdp:
+            yield f"{name} needs fsdp: true."
+    if "hybrid_shard" in str(fsdp).lower():
+        yield f"fsdp: {fsdp} belongs to FSDP1. Set fsdp: true, and dp_replicate_size to the number of machines."
 
 
 def _data_problems(data: DataOptions) -> Iterator[str]:
@@ -195,11 +205,18 @@ def size_problems(size: int, world_size: int) -> Iterator[str]:
             f"torchrun --nproc_per_node {size} src/train.py --sequence_parallel_size {size} ..."
         )
     elif world_size % size:
-        divisors = [str(divisor) for divisor in range(1, world_size + 1) if world_size % divisor == 0]
-        yield (
-            f"sequence_parallel_size={size} does not divide the {world_size} launched ranks. "
-            f"Use {', '.join(divisors[:-1])} or {divisors[-1]}."
-        )
+        yield _does_not_divide("sequence_parallel_size", size, world_size)
+
+
+def replica_problems(sharding: ShardingOptions, world_size: int) -> Iterator[str]:
+    """Check that the launched ranks can be cut into replicas. Which expert sizes work depends on the model too."""
+    if world_size % sharding.dp_replicate_size:
+        yield _does_not_divide("dp_replicate_size", sharding.dp_replicate_size, world_size)
+
+
+def _does_not_divide(name: str, size: int, world_size: int) -> str:
+    divisors = [divisor for divisor in range(1, world_size + 1) if world_size % divisor == 0]
+    return f"{name}={size} does not divide the {world_size} launched ranks. Use {either(divisors)}."
 
 
 def launch_problems(options: Options, world_size: int) -> Iterator[str]:
@@ -207,6 +224,7 @@ def launch_problems(options: Options, world_size: int) -> Iterator[str]:
     trainer = options.trainer
     data = options.data
     yield from size_problems(options.parallel.sequence_parallel_size, world_size)
+    yield from replica_problems(options.sharding, world_size)
     if not trainer.do_train and not trainer.evaluates:
         yield "Neither do_train nor do_eval is set, so there is nothing to do. Add do_train: true."
     if not trainer.output_dir:

@@ -119,9 +119,12 @@ class ActivationBudget:
         return not least <= tokens <= most
 
     def record(self, tokens: int, footprints: list[Footprint]) -> None:
-        """Note the footprints of this rank's shard. All ranks call this together."""
-        most_tokens, footprints_of_longest = max(self._world.gather((tokens, footprints)))
-        self._measured[most_tokens] = footprints_of_longest
+        """Note the footprints of this rank's shard. All ranks call this together.
+
+        The fullest rank counts. Under expert parallelism that need not be the one with the longest shard.
+        """
+        lengths, by_rank = zip(*self._world.gather((tokens, footprints)), strict=True)
+        self._measured[max(lengths)] = max(by_rank, key=lambda layers: sum(layer.whole for layer in layers))
 
     def note_checkpoints(self, held: int) -> None:
         """Note how many bytes the checkpoints of a forward pass held."""

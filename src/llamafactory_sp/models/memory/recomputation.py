@@ -23,6 +23,7 @@ from llamafactory_sp.devices.phases import phase
 from llamafactory_sp.models.anatomy import decoder_layers, is_transformers_code
 from llamafactory_sp.models.internals import current_saved_tensors_hooks, viewed_tensor
 from llamafactory_sp.models.memory.activation_budget import ActivationBudget, Footprint, Keeping
+from llamafactory_sp.models.memory.first_pass import FirstPass
 from llamafactory_sp.models.memory.kept_products import LayerProducts, Product
 
 logger = logging.getLogger(__name__)
@@ -162,6 +163,7 @@ class _LayerCall(Generic[R]):
     def __init__(self, forward: Callable[..., R], products: LayerProducts, *, is_measured: bool) -> None:
         self._forward = forward
         self._products = products
+        self._first_pass = FirstPass()
         self._is_measured = is_measured
         self.saved_bytes = 0
         """The bytes that the layer saves for the backward pass, even if a checkpoint drops them."""
@@ -174,7 +176,7 @@ class _LayerCall(Generic[R]):
             surroundings = phase("recomputation")
         elif self._is_measured:
             surroundings = self._measuring()
-        with surroundings, self._products.running():
+        with surroundings, self._products.running(), self._first_pass.running():
             return self._forward(*inputs, **kwargs)
 
     def _measuring(self) -> saved_tensors_hooks:
@@ -187,12 +189,20 @@ class _LayerCall(Generic[R]):
             self.recomputed_products = tuple(self._products.computed)
             if not _is_weight(tensor):
                 storage = tensor.untyped_storage()
-                if storage not in seen:
+                if storage not in seen and storage not in _weight_storages:
                     seen.add(storage)
                     self.saved_bytes += storage.nbytes()
             return pack(tensor)
 
         return saved_tensors_hooks(count, unpack)
+
+
+_weight_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+
+def count_as_weight(tensor: Tensor) -> None:
+    """Leave a weight that is no `nn.Parameter`, such as the local part of a DTensor, out of the layers' footprints."""
+    _weight_storages.add(tensor.untyped_storage())
 
 
 def _is_weight(tensor: Tensor) -> bool:

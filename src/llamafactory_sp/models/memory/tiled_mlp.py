@@ -1,7 +1,7 @@
 """Running each MLP a tile of tokens at a time, so that its large activations never exist for a whole shard."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -15,6 +15,7 @@ from llamafactory_sp.errors import UserError
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.anatomy import decoder_layers
 from llamafactory_sp.models.chunking import split_evenly
+from llamafactory_sp.models.memory.first_pass import FirstPass, once
 from llamafactory_sp.models.memory.kept_products import is_recomputing, keeping_nothing
 
 TILE_TOKENS = 1024
@@ -61,10 +62,12 @@ class MlpTiling:
             if length < self._count:  # experts cannot take an empty tile
                 hidden = functional.pad(hidden, (0, 0, 0, self._count - length))
             tiles = split_evenly(hidden, self._count, dim=1)
+            # A tile is recomputed on its own and with its layer. Both get the results of its first pass.
+            calls = [partial(_run_tile, forward, once(FirstPass)) for _ in tiles]
             if is_repeat:
-                outputs = _recompute(forward, tiles)
+                outputs = _recompute(calls, tiles)
             else:
-                outputs = [checkpoint(forward, tile, use_reentrant=False) for tile in tiles]
+                outputs = [checkpoint(call, tile, use_reentrant=False) for call, tile in zip(calls, tiles, strict=True)]
         if isinstance(outputs[0], tuple):
             # The second value holds router scores, which the layer drops. Llama 4's tokens have no batch dimension.
             batched = [output[0].view(1, -1, hidden.shape[2]) for output in outputs]
@@ -72,7 +75,12 @@ class MlpTiling:
         return torch.cat(outputs, dim=1)[:, :length]
 
 
-def _recompute(forward: Callable[[Tensor], Tensor], tiles: list[Tensor]) -> list[Tensor]:
+def _run_tile(forward: Callable[[Tensor], Tensor], first_pass: FirstPass, tile: Tensor) -> Tensor:
+    with first_pass.running():
+        return forward(tile)
+
+
+def _recompute(calls: Sequence[Callable[[Tensor], Tensor]], tiles: list[Tensor]) -> list[Tensor]:
     """In a layer's recomputation, first save the tiles' inputs as the forward pass did.
 
     Most layers need nothing more, so their recomputation stops there, and the MLP does not run a third time.
@@ -80,4 +88,4 @@ def _recompute(forward: Callable[[Tensor], Tensor], tiles: list[Tensor]) -> list
     for tile in tiles:
         checkpoint(lambda unused: None, tile, use_reentrant=False)
     with saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):  # this graph is never differentiated
-        return [forward(tile) for tile in tiles]
+        return [call(tile) for call, tile in zip(calls, tiles, strict=True)]

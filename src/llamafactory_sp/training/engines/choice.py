@@ -9,8 +9,7 @@ import torch.distributed as dist
 from transformers import PreTrainedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from llamafactory_sp.config.options import ModelOptions, Options
-from llamafactory_sp.config.trainer import TrainerOptions
+from llamafactory_sp.config.options import Options
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.checks.support import is_quantised
@@ -26,14 +25,15 @@ logger = logging.getLogger(__name__)
 _ENGINE_VARIABLES = ("ACCELERATE_", "FSDP_", "DS_ACCELERATOR")
 
 
-def choose_engine(trainer: TrainerOptions, model: ModelOptions, world: World) -> Engine:
+def choose_engine(options: Options, world: World) -> Engine:
+    trainer = options.trainer
     for option, value in (("deepspeed", trainer.deepspeed), ("fsdp", trainer.fsdp)):
         if value and not dist.is_initialized():
             raise UserError(f"{option} needs a launcher, even for one rank. Use `llamafactory-sp train` or torchrun.")
         if os.environ.get(f"ACCELERATE_USE_{option.upper()}", "").lower() == "true" and not value:
             raise UserError(f"accelerate's config turns {option} on. Turn it off there, and set the {option} option.")
     if trainer.fsdp:
-        return Fsdp(trainer, may_checkpoint=not model.disable_gradient_checkpointing)
+        return Fsdp(options, world)
     if config := read_deepspeed_config(trainer.deepspeed):
         stage = config["zero_optimization"]["stage"]
         if stage == 3:
@@ -53,6 +53,7 @@ def engine_problems(engine: Engine, config: PreTrainedConfig, options: Options) 
         yield f"{engine.name} keeps float32 master weights, which pure_bf16 rules out. Use bf16."
     if engine.keeps_master_weights and run.save_dtype == "float32" and is_16_bit:
         yield f"{engine.name} gathers 16-bit weights for saving, which save_dtype: float32 would only widen. Remove it."
+    yield from engine.model_problems(config)
     yield from optimizer_problems(engine, options.trainer)
     yield from loraplus_problems(engine, options)
     if engine.shards_weights and is_quantised(config, lora):

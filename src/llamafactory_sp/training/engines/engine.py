@@ -9,7 +9,7 @@ import torch.distributed as dist
 from peft import PeftModel
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from transformers import TrainingArguments
+from transformers import PreTrainedConfig, TrainingArguments
 
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.models.anatomy import Model
@@ -50,6 +50,10 @@ class Engine:
     """Whether `load_state` restores the weights too."""
 
     # Before the model is wrapped.
+
+    def model_problems(self, config: PreTrainedConfig) -> Iterable[str]:
+        """Return why the engine cannot spread this model as the options ask."""
+        return ()
 
     def check_arguments(self, arguments: TrainingArguments) -> None:
         """Refuse what the engine's library would refuse only after the weights have loaded."""
@@ -96,7 +100,7 @@ class Engine:
         """Surround the loading of a second model that the engine must not shard."""
         return nullcontext()
 
-    def shard_frozen(self, model: nn.Module, world: World) -> nn.Module:
+    def shard_frozen(self, model: Model, world: World) -> nn.Module:
         """Shard a second model that is only evaluated and was loaded like the first. Return the module to call."""
         return model.to(world.device)
 

@@ -1,27 +1,34 @@
-"""FSDP2, set up through accelerate from the `fsdp` and `fsdp_config` options."""
+"""FSDP2, set up from `fsdp_config` and from the options of expert parallelism and hybrid sharding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import cast
 
 import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate.utils.fsdp_utils import fsdp2_prepare_auto_wrap_policy
 from torch import Tensor, nn
-from torch.distributed.fsdp import register_fsdp_forward_method
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from transformers import TrainingArguments
+from transformers import PreTrainedConfig, TrainingArguments
 
 from llamafactory_sp.config.files import read_json_object
-from llamafactory_sp.config.trainer import TrainerOptions
+from llamafactory_sp.config.options import Options
+from llamafactory_sp.distributed.weight_meshes import WeightMeshes, form_weight_meshes
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import Model
+from llamafactory_sp.models.loading.pretrained import load_weights
 from llamafactory_sp.training.engines import fsdp_checkpoints
 from llamafactory_sp.training.engines.engine import Engine, from_first_rank
-from llamafactory_sp.training.engines.fsdp_frozen import shard_frozen
+from llamafactory_sp.training.engines.expert_parallel import expert_problems
+from llamafactory_sp.training.engines.fsdp_prepared import FsdpPrepared
+from llamafactory_sp.training.engines.fsdp_sharding import Sharding, has_mesh_for_each_weight, local_box
+from llamafactory_sp.training.engines.fsdp_weights import shard_and_fill
 from llamafactory_sp.training.engines.prepared import PreparedModel, make_accelerator, make_scheduler
 from llamafactory_sp.training.engines.ties import keep_ties
 
@@ -34,20 +41,33 @@ class Fsdp(Engine):
     state_holds_weights = True
     _gradient_dtype: torch.dtype | None = None
 
-    def __init__(self, trainer: TrainerOptions, *, may_checkpoint: bool) -> None:
+    def __init__(self, options: Options, world: World) -> None:
+        self._options = options
+        self._world = world
+        trainer = options.trainer
         given = trainer.fsdp_config or {}
         if not isinstance(given, dict):
             given = read_json_object(Path(given).expanduser())
         config = {key.removeprefix("fsdp_"): value for key, value in given.items()}
         if str(config.get("version", 2)) != "2" or config.get("xla"):
             raise UserError("Only FSDP2 is supported. Remove `version` and `xla` from fsdp_config.")
-        if config.pop("activation_checkpointing", False) and not may_checkpoint:
+        if config.pop("activation_checkpointing", False) and options.model.disable_gradient_checkpointing:
             raise UserError(
                 "fsdp_config asks for activation checkpointing, and disable_gradient_checkpointing for none."
             )
         self.loads_on_first_rank = str(config.get("cpu_ram_efficient_loading")).lower() != "false"
         self.offloads_optimizer = bool(config.get("cpu_offload")) or "offload" in str(trainer.fsdp)
         self.arguments = {"fsdp_config": config | {"cpu_ram_efficient_loading": self.loads_on_first_rank}}
+
+    def model_problems(self, config: PreTrainedConfig) -> Iterator[str]:
+        sharding = self._options.sharding
+        if sharding.expert_parallel_size == 1:
+            return
+        if not has_mesh_for_each_weight():
+            yield f"expert_parallel_size needs a later torch than {torch.__version__}. Install 2.14 or later."
+        model = load_weights(config, self._options.model, torch.float32, on_meta=True)
+        replica_ranks = self._world.size // sharding.dp_replicate_size
+        yield from expert_problems(model, sharding.expert_parallel_size, replica_ranks)
 
     def add_gradients_in(self, dtype: torch.dtype) -> None:
         self._gradient_dtype = dtype
@@ -59,23 +79,52 @@ class Fsdp(Engine):
         self, model: Model, arguments: TrainingArguments, new_optimizer: Callable[[], Optimizer], total_steps: int
     ) -> PreparedModel:
         accelerator = self._accelerator(arguments)
-        wrapped, optimizer = accelerator.prepare(model, new_optimizer())
-        if hasattr(wrapped, "generate"):  # a repository's own code may have none
-            register_fsdp_forward_method(wrapped, "generate")  # for callbacks that sample from the model
-        return PreparedModel(
-            model=wrapped,
-            wrapped=wrapped,
+        self._shard(model, accelerator)
+        optimizer = accelerator.prepare_optimizer(new_optimizer())
+        if hasattr(model, "generate"):  # a repository's own code may have none
+            register_fsdp_forward_method(model, "generate")  # for callbacks that sample from the model
+        return FsdpPrepared(
+            model=model,
+            wrapped=model,
             accelerator=accelerator,
             arguments=arguments,
             optimizer=optimizer,
             scheduler=make_scheduler(optimizer, arguments, total_steps),
-            reduces_each_micro_batch=True,  # or every rank would hold whole gradients during accumulation
+            expert_parallel_size=self._options.sharding.expert_parallel_size,
         )
 
     def prepare_for_evaluation(self, model: Model, arguments: TrainingArguments) -> PreparedModel:
         accelerator = self._accelerator(arguments)
-        wrapped = accelerator.prepare(model)
-        return PreparedModel(model=wrapped, wrapped=wrapped, accelerator=accelerator, arguments=arguments)
+        self._shard(model, accelerator)
+        return PreparedModel(model=model, wrapped=model, accelerator=accelerator, arguments=arguments)
+
+    def _shard(self, model: Model, accelerator: Accelerator) -> None:
+        plugin = accelerator.state.fsdp_plugin
+        plugin.set_auto_wrap_policy(model)
+        sharding = Sharding(
+            meshes=self._meshes,
+            is_layer=fsdp2_prepare_auto_wrap_policy(plugin, model) or (lambda module: False),
+            precision=plugin.mixed_precision_policy or MixedPrecisionPolicy(),
+            offload=self._offload_policy(),
+            reshards_layers=plugin.reshard_after_forward,
+        )
+        if accelerator.mixed_precision != "no":  # the optimizer then steps in float32, even under pure_bf16
+            for weight in model.parameters():
+                if weight.requires_grad:
+                    weight.data = weight.data.float()
+        shard_and_fill(model, sharding, self._world, from_first_rank=self.loads_on_first_rank)
+        accelerator.prepare(model)  # it finds the model sharded, and only notes it
+
+    @cached_property
+    def _meshes(self) -> WeightMeshes:
+        """A policy and its reference share them, since each NCCL communicator takes GPU memory."""
+        sharding = self._options.sharding
+        return form_weight_meshes(self._world, sharding.dp_replicate_size, sharding.expert_parallel_size)
+
+    def _offload_policy(self) -> OffloadPolicy:
+        if self.offloads_optimizer:
+            return CPUOffloadPolicy(pin_memory=self._world.uses_gpu)
+        return OffloadPolicy()
 
     def _accelerator(self, arguments: TrainingArguments) -> Accelerator:
         accelerator = make_accelerator(arguments)
@@ -92,8 +141,17 @@ class Fsdp(Engine):
             plugin.mixed_precision_policy = replace(plugin.mixed_precision_policy, reduce_dtype=self._gradient_dtype)
         return accelerator
 
-    def shard_frozen(self, model: nn.Module, world: World) -> nn.Module:
-        return shard_frozen(model, world, offloads=self.offloads_optimizer)
+    def shard_frozen(self, model: Model, world: World) -> nn.Module:
+        layer_classes = getattr(model, "_no_split_modules", None) or ()
+        sharding = Sharding(
+            meshes=self._meshes,
+            is_layer=lambda module: type(module).__name__ in layer_classes,
+            precision=MixedPrecisionPolicy(),
+            offload=self._offload_policy(),
+            is_frozen=True,
+        )
+        shard_and_fill(model, sharding, world, from_first_rank=self.loads_on_first_rank)
+        return model
 
     def local_part(self, weight: Tensor) -> Tensor:
         return weight.to_local() if isinstance(weight, DTensor) else weight
@@ -107,8 +165,8 @@ class Fsdp(Engine):
     def assign(self, weight: Tensor, value: Tensor | None, world: World) -> None:
         whole = from_first_rank(value, weight.shape, weight.dtype, world)
         if isinstance(weight, DTensor):
-            whole = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
-        self.local_part(weight.detach()).copy_(self.local_part(whole))
+            whole = whole[local_box(weight)]
+        self.local_part(weight.detach()).copy_(whole)
 
     def save_state(self, prepared: PreparedModel, checkpoint: Path, world: World) -> None:
         fsdp_checkpoints.save(prepared, self.weights_to_save(prepared.wrapped), checkpoint, world)

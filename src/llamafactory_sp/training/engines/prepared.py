@@ -28,7 +28,6 @@ class PreparedModel:
     optimizer: Any = None
     """accelerate's wrapper of it. A run that only evaluates has neither an optimizer nor a scheduler."""
     scheduler: Any = None
-    reduces_each_micro_batch: bool = False
     preparation_seconds: float | None = None
     """How long the wrapping took. Only a run that does not train reports it."""
     _gradient_norm: Tensor | None = None
@@ -55,7 +54,7 @@ class PreparedModel:
 
     def accumulating(self, *, is_last: bool) -> AbstractContextManager[None]:
         """Surround both passes of a micro-batch. DDP reduces the gradients only in the last one of a step."""
-        if is_last or self.reduces_each_micro_batch:
+        if is_last:
             return nullcontext()
         return self.accelerator.no_sync(self.wrapped)
 

@@ -1,6 +1,4 @@
-"""Keeping weights tied, or apart, while accelerate moves a model to FSDP2."""
-
-from functools import partial
+"""Making the ranks agree on which weights are tied, before FSDP2 shards them."""
 
 import torch.distributed as dist
 from torch import nn
@@ -9,10 +7,7 @@ from llamafactory_sp.models.anatomy import Model, without_adapter
 
 
 def keep_ties(model: Model) -> None:
-    """Replace the model's `tie_weights`, which accelerate calls, by one that restores the ties as they are now.
-
-    The stock method goes by the config. It knows no adapter, nor what the checkpoint held.
-    """
+    """Tie the weights as they are on the first rank. The others go by the config, not by what the files held."""
     first_names: dict[nn.Parameter, str] = {}
     ties = {}  # from a weight's later names to its first
     for name, weight in model.named_parameters(remove_duplicate=False):
@@ -33,11 +28,7 @@ def keep_ties(model: Model) -> None:
     for name in ties.keys() - kept.keys():
         weight = model.get_parameter(name)
         _put(model, name, nn.Parameter(weight.detach().clone(), weight.requires_grad))
-    vars(model)["tie_weights"] = partial(_tie, model, kept)
-
-
-def _tie(model: Model, ties: dict[str, str]) -> None:
-    for name, first in ties.items():
+    for name, first in kept.items():
         _put(model, name, model.get_parameter(first))
 
 

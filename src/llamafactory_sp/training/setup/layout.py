@@ -71,7 +71,7 @@ def lay_out(description: ModelDescription, options: Options, world: World, *, sa
     with world.together():
         support = check_model(config, options, description.vocabulary_size, takes_pairs=tokenisation.stage.takes_pairs)
     with world.together():
-        engine = choose_engine(options.trainer, options.model, world)
+        engine = choose_engine(options, world)
         if engine.needs_shared_folder and saves and options.trainer.do_train and not is_shared:
             raise UserError(
                 f"{engine.name} checkpoints need an output_dir that all machines share. Choose one, or use DeepSpeed."
