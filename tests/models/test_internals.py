@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 from torch.autograd.graph import saved_tensors_hooks
-from transformers import masking_utils
+from transformers import PreTrainedModel, masking_utils
 from transformers.core_model_loading import Transpose
 from transformers.integrations import hub_kernels
 from transformers.models.llama import modeling_llama
@@ -45,7 +45,10 @@ def test_attention_finds_its_rotation_by_a_global_name_which_a_copy_can_redefine
     assert internals.global_used_by(modeling_llama.LlamaMLP.forward, name) is None
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Transpose, "convert"), (hub_kernels, "is_torchdynamo_exporting")])
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(Transpose, "convert"), (hub_kernels, "is_torchdynamo_exporting"), (PreTrainedModel, "_load_pretrained_model")],
+)
 def test_what_we_patch_exists_and_is_restored(owner, name):
     stock = getattr(owner, name)
     with internals.patched(owner, name, print):

@@ -13,6 +13,7 @@ import llamafactory_sp
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.config.options import ModelOptions
 from llamafactory_sp.models.loading.pretrained import load_config, load_weights
+from tests.support.boxes import assert_boxes_match
 from tests.support.engines import ENGINES
 from tests.support.steps import ROWS, check
 from tests.support.sweep import swept
@@ -175,9 +176,17 @@ def test_a_layout_that_we_cannot_read_is_refused(release, step_of, change, messa
         llamafactory_sp.train(step_of(release("qwen", change)[0], 1), train_dataset=ROWS)
 
 
-def loaded(folder):
+def loaded(folder, **settings):
     options = ModelOptions(model_name_or_path=str(folder))
-    return load_weights(load_config(options, (), 8), options, torch.float32)
+    return load_weights(load_config(options, (), 8), options, torch.float32, **settings)
+
+
+@pytest.mark.parametrize(
+    "name", ["deepseek", "gpt-oss", *map(swept, sorted(RELEASES.keys() - {"deepseek", "gpt-oss"}))]
+)
+def test_any_slice_is_dequantised_alone(release, name):
+    small, plain = release(name)
+    assert_boxes_match(loaded(small, lazily=True).state_dict(), load_stock(plain).state_dict())
 
 
 @pytest.mark.parametrize("name", ["modelopt", "modelopt by row", "modelopt by block"])

@@ -137,7 +137,7 @@ def test_a_failed_final_save_leaves_the_earlier_model_as_it_was(options, monkeyp
 
     train(options, save_strategy="no")
     before = model_files()
-    monkeypatch.setattr(weights_out, "save_file", fill_disk)
+    monkeypatch.setattr(weights_out, "write_file", fill_disk)
     with pytest.raises(llamafactory_sp.UserError, match="No space left"):
         train(options, save_strategy="no", overwrite_output_dir=True, rope_theta=5e6)
     assert model_files() == before

@@ -4,17 +4,19 @@ tests/models/test_internals.py fails when a library moves something that these d
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 PackHook = Callable[[Tensor], Any]
 UnpackHook = Callable[[Any], Tensor]
+TensorT = TypeVar("TensorT", bound=Tensor)
 
 
 def has_same_definition(function: object, example: Callable[..., object]) -> bool:
@@ -60,3 +62,19 @@ def write_count(tensor: Tensor) -> int:
 def viewed_tensor(tensor: Tensor) -> Tensor | None:
     """Return the tensor that this one is a view of, or None if it is no view."""
     return tensor._base
+
+
+def tensor_without_storage(kind: type[TensorT], shape: Sequence[int], dtype: torch.dtype) -> TensorT:
+    """Return a tensor on the CPU whose class answers every operation on it, in `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device="cpu")
+
+
+def map_tensors(kind: type[TensorT], function: Callable[[TensorT], Tensor], nested: Any) -> Any:
+    """Apply the function to each tensor of this kind inside lists, tuples and dicts."""
+    return tree_map_only(kind, function, nested)
+
+
+def writes_first_argument(operation: Any) -> bool:
+    """Return whether an operator of torch, such as `aten.add_.Tensor`, works in place."""
+    alias = operation._schema.arguments[0].alias_info
+    return alias is not None and alias.is_write

@@ -14,6 +14,8 @@ from transformers import PreTrainedConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from llamafactory_sp.errors import UserError
+from llamafactory_sp.models.loading.boxes import Box
+from llamafactory_sp.models.loading.lazy import LazyTensor, read_box, read_whole
 
 _FORMATS = {"fp8": "FP8", "fbgemm_fp8": "FP8", "float-quantized": "FP8", "mxfp4": "MXFP4"}
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -79,7 +81,7 @@ def _is_mxfp4(name: str, tensor: Tensor) -> bool:
 
 
 def dequantised(stored: Mapping[str, Tensor], config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:
-    """Yield the tensors that a bfloat16 checkpoint would hold, on the device that the stored ones are on."""
+    """Yield the tensors that a bfloat16 checkpoint would hold. They are lazy, or meta, if the stored ones are."""
     scale_names = {name: _scale_name(name, stored) for name in stored}
     used = set(scale_names.values())
     block = _block_size(stored_quantisation(config))
@@ -90,14 +92,16 @@ def dequantised(stored: Mapping[str, Tensor], config: PreTrainedConfig) -> Itera
         if scale_name is None:
             yield name, tensor
             continue
-        # A rank's one thread would take an hour for a large model, while the others wait in a collective.
-        device = "cuda" if torch.cuda.is_initialized() and not tensor.is_meta else tensor.device
-        values = tensor.to(device)
-        factors = stored[scale_name].to(device)
+        plain: Tensor
         if tensor.dtype in _FP8:
-            yield name, _scaled(name, values, factors, block).to(tensor.device)
+            plain = _from_fp8(name, tensor, stored[scale_name], block)
         else:
-            yield name.removesuffix("_blocks"), convert_moe_packed_tensors(values, factors).to(tensor.device)
+            plain = _from_mxfp4(tensor, stored[scale_name])
+        if tensor.is_meta:
+            plain = plain.to("meta")
+        elif not isinstance(tensor, LazyTensor):
+            plain = read_whole(plain).contiguous()
+        yield name.removesuffix("_blocks"), plain
 
 
 def _scale_name(name: str, stored: Mapping[str, Tensor]) -> str | None:
@@ -128,26 +132,70 @@ def _block_size(settings: dict) -> list[int] | None:
     return None
 
 
-def _scaled(name: str, weight: Tensor, scale: Tensor, block: list[int] | None) -> Tensor:
+def _from_fp8(name: str, weight: Tensor, scales: Tensor, block: list[int] | None) -> LazyTensor:
     """Return an FP8 weight times its scales, in bfloat16. A scale serves the whole matrix, a row or a block."""
-    if scale.dtype == torch.uint8:  # each byte is an exponent
-        scale = (scale.float() - 127).exp2()
-    scale = scale.float()
-    if scale.dim() == weight.dim() + 2:
-        scale = scale.squeeze((-3, -1))  # ModelOpt's [blocks, 1, blocks, 1]
-    scale = scale.reshape(scale.shape + (1,) * (weight.dim() - scale.dim()))
-    for axis in (-2, -1):
-        count = scale.shape[axis]
-        length = weight.shape[axis]
+    if scales.dim() == weight.dim() + 2:
+        scales = scales.squeeze((-3, -1))  # ModelOpt's [blocks, 1, blocks, 1]
+    scales = scales.reshape(scales.shape + (1,) * (weight.dim() - scales.dim()))
+    sides = _sides_of_blocks(name, weight.shape, scales.shape, block)
+
+    def read(box: Box) -> Tensor:
+        blocks = tuple(_blocks_of(span, side) for span, side in zip(box, sides, strict=True))
+        factors = _to_fast_device(read_box(scales, blocks))
+        if factors.dtype == torch.uint8:  # each byte is an exponent
+            factors = (factors.float() - 127).exp2()
+        for axis, (span, side) in enumerate(zip(box, sides, strict=True)):
+            if factors.shape[axis] > 1:
+                factors = factors.repeat_interleave(side, axis).narrow(axis, span.start % side, span.stop - span.start)
+        values = _to_fast_device(read_box(weight, box))
+        return (values.float() * factors.float()).bfloat16().cpu()
+
+    return LazyTensor(weight.shape, torch.bfloat16, read)
+
+
+def _sides_of_blocks(name: str, shape: torch.Size, scale_shape: torch.Size, block: list[int] | None) -> list[int]:
+    """Return how many values share a scale along each dimension of the weight."""
+    sides = []
+    for axis in range(-len(shape), 0):
+        count = scale_shape[axis]
+        length = shape[axis]
         if count in (1, length):
+            sides.append(length // count)
             continue
-        side = block[axis] if block else length // count
+        side = block[axis] if block and axis >= -2 else length // count
         # Blocks may overhang the matrix, so a size that no config states is certain only if it is a power of two.
         is_certain = bool(block) or side.bit_count() == 1
         if not is_certain or count != math.ceil(length / side):
             raise UserError(
-                f"The scales of {name} do not fit its shape {list(weight.shape)} in blocks of "
+                f"The scales of {name} do not fit its shape {list(shape)} in blocks of "
                 f"{block or 'a known size'}. Use a 16-bit copy of the model."
             )
-        scale = scale.repeat_interleave(side, axis).narrow(axis, 0, length)
-    return (weight.float() * scale).bfloat16()
+        sides.append(side)
+    return sides
+
+
+def _from_mxfp4(codes: Tensor, scales: Tensor) -> LazyTensor:
+    """Return experts [E, in, out] from codes [E, out, blocks, bytes], of which each byte holds two values."""
+    num_experts, num_outputs, num_blocks, block_bytes = codes.shape
+    side = 2 * block_bytes
+
+    def read(box: Box) -> Tensor:
+        experts, inputs, outputs = box
+        blocks = (experts, outputs, _blocks_of(inputs, side))
+        values = convert_moe_packed_tensors(
+            _to_fast_device(read_box(codes, (*blocks, slice(0, block_bytes)))),
+            _to_fast_device(read_box(scales, blocks)),
+        )
+        return values.narrow(1, inputs.start % side, inputs.stop - inputs.start).cpu()
+
+    return LazyTensor((num_experts, num_blocks * side, num_outputs), torch.bfloat16, read)
+
+
+def _blocks_of(span: slice, side: int) -> slice:
+    """Return the blocks of this size that a span of values touches."""
+    return slice(span.start // side, math.ceil(span.stop / side))
+
+
+def _to_fast_device(tensor: Tensor) -> Tensor:
+    """A rank's one thread would take an hour for a large model, while the others wait in a collective."""
+    return tensor.cuda() if torch.cuda.is_initialized() else tensor

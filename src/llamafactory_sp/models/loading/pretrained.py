@@ -3,20 +3,23 @@
 import copy
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
-from typing import Any, cast
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 from accelerate import init_empty_weights
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from llamafactory_sp.config.options import LoraOptions, ModelOptions
 from llamafactory_sp.errors import UserError, counted
 from llamafactory_sp.families import family_of
 from llamafactory_sp.models.anatomy import with_head_exposed
+from llamafactory_sp.models.internals import patched
 from llamafactory_sp.models.loading.conversions import converting_by_whole_shapes, forget_unused_conversions
 from llamafactory_sp.models.loading.dequantising import (
     dequantised,
@@ -26,8 +29,9 @@ from llamafactory_sp.models.loading.dequantising import (
     stored_quantisation,
 )
 from llamafactory_sp.models.loading.hub import explaining_failure, hub_settings
+from llamafactory_sp.models.loading.lazy import LazyTensor, read_whole
 from llamafactory_sp.models.loading.rope_settings import extend_context
-from llamafactory_sp.models.loading.weight_files import stored_tensors
+from llamafactory_sp.models.loading.weight_files import lazy_tensors, stored_tensors
 from llamafactory_sp.models.tuning.adapters import apply_base_changes
 
 logger = logging.getLogger(__name__)
@@ -93,18 +97,20 @@ def load_weights(
     dtype: torch.dtype | str,
     *,
     on_meta: bool = False,
+    lazily: bool = False,
     **placement: object,
 ) -> PreTrainedModel:
     """Return the model with its weights. `placement` holds further arguments for `from_pretrained`.
 
-    With `on_meta` the model has its buffers but no weights, for a rank that will be sent its shards.
+    With `on_meta` the model has its buffers but no weights, for a rank that will be sent its shards. With `lazily`
+    its parameters are lazy tensors, of which a rank can read its own shards.
     """
     config = copy.deepcopy(config)  # the model adopts it
     with explaining_failure("weights", options), converting_by_whole_shapes():
         if on_meta or options.train_from_scratch:
             model = _from_config(config, options, dtype, on_meta=on_meta)
         else:
-            model = _from_files(config, options, dtype, placement)
+            model = _from_files(config, options, dtype, placement, lazily=lazily)
         return with_head_exposed(model)
 
 
@@ -119,27 +125,64 @@ def _from_config(
 
 
 def _from_files(
-    config: PreTrainedConfig, options: ModelOptions, dtype: torch.dtype | str, placement: dict[str, object]
+    config: PreTrainedConfig,
+    options: ModelOptions,
+    dtype: torch.dtype | str,
+    placement: dict[str, object],
+    *,
+    lazily: bool,
 ) -> PreTrainedModel:
     if stored_quantisation(config):
         quantised_as = dequantised_format(config)
     else:
         quantised_as = format_of_tensors(stored_tensors(options, "meta"))
-    # With hub kernels on, every switch between training and evaluation would undo the forwards that we replace.
-    settings = {"output_loading_info": True, **placement, "use_kernels": False}
     name = options.model_name_or_path
+    reading: AbstractContextManager[object] = nullcontext()
     if quantised_as:
         logger.info("%s holds %s weights. They are trained and saved dequantised to bfloat16.", name, quantised_as)
         if dtype == "auto":
             dtype = torch.bfloat16
-        model, report = _load_dequantised(config, options, dtype=dtype, **settings)
-    else:
+        reading = _reading_with(partial(_read_dequantised, config=copy.deepcopy(config), lazily=lazily))
+        forget_quantisation(config)
+    elif lazily:
+        reading = _reading_with(lazy_tensors)
+    # With hub kernels on, every switch between training and evaluation would undo the forwards that we replace.
+    settings = {"output_loading_info": True, **placement, "use_kernels": False}
+    with reading:
         model, report = model_class(config).from_pretrained(
             name, config=config, dtype=dtype, **settings, **hub_settings(options)
         )
     _check_whole(model, report, name)
     forget_unused_conversions(model)
+    for buffer in model.buffers():
+        if isinstance(buffer, LazyTensor):  # every rank needs all of it
+            buffer.data = read_whole(buffer).clone()
     return model
+
+
+def _reading_with(read: Callable[[list[Path]], dict[str, Tensor]]) -> AbstractContextManager[object]:
+    """Make `from_pretrained` take its tensors from `read`, which gets the files that it has found.
+
+    Its own argument `state_dict` rules out a model's name, and so the code and the settings that come with that.
+    """
+    stock: Callable[..., object] = PreTrainedModel._load_pretrained_model
+
+    def load(model: PreTrainedModel, _: object, files: list[str], *args: object, **kwargs: object) -> object:
+        return stock(model, read([Path(file) for file in files]), files, *args, **kwargs)
+
+    return patched(PreTrainedModel, "_load_pretrained_model", staticmethod(load))
+
+
+def _read_dequantised(paths: list[Path], config: PreTrainedConfig, *, lazily: bool) -> dict[str, Tensor]:
+    stored = lazy_tensors(paths)
+    format_of_tensors(stored)  # a config that states FP8 may have some layers in another format
+    weights = dict(dequantised(stored, config))
+    if lazily:
+        return weights
+    # Under ZeRO-3 only rank 0 reads the values, and sends the other ranks their shards.
+    if is_deepspeed_zero3_enabled() and torch.distributed.get_rank() > 0:
+        return {name: weight.to("meta") for name, weight in weights.items()}
+    return {name: read_whole(weight).contiguous() for name, weight in weights.items()}
 
 
 def _check_whole(model: PreTrainedModel, report: LoadingReport, name: str) -> None:
@@ -150,32 +193,6 @@ def _check_whole(model: PreTrainedModel, report: LoadingReport, name: str) -> No
             f"{name} holds no {missing[0]}, so {counted(len(missing), 'weight')} of the model would be random. "
             "Use a whole 16-bit checkpoint of the model that its config.json describes."
         )
-
-
-def _load_dequantised(
-    config: PreTrainedConfig, options: ModelOptions, **settings: object
-) -> tuple[PreTrainedModel, LoadingReport]:
-    name = options.model_name_or_path
-    # Under ZeRO-3 only rank 0 reads the values, and sends the other ranks their shards.
-    receives_shards = is_deepspeed_zero3_enabled() and torch.distributed.get_rank() > 0
-    stored = stored_tensors(options, "meta" if receives_shards else "cpu")
-    format_of_tensors(stored)  # a config that states FP8 may have some layers in another format
-    weights = dict(dequantised(stored, config))
-    forget_quantisation(config)
-    # The Auto classes take no weights in place of a name.
-    if reference := _repository_class(config, options.trust_remote_code):
-        architecture = cast(
-            type[PreTrainedModel], get_class_from_dynamic_module(reference, name, **hub_settings(options))
-        )
-    else:
-        architecture = model_class(config)._model_mapping[type(config)]
-    with suppress(OSError):  # without the file, the model's config gives them
-        settings["generation_config"] = GenerationConfig.from_pretrained(name, **hub_settings(options))
-    load = cast(Callable[..., tuple[PreTrainedModel, LoadingReport]], architecture.from_pretrained)
-    model, report = load(None, config=config, state_dict=weights, **settings)
-    model.name_or_path = name  # an adapter records it
-    model.config.name_or_path = name
-    return model, report
 
 
 def quantisation(options: LoraOptions, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:

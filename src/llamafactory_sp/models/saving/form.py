@@ -1,6 +1,7 @@
 """The names, shapes and types that tensors take in the saved files."""
 
 import re
+from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ class StoredForm(NamedTuple):
 
     def of(self, model: PreTrainedModel, state: State, *, is_final: bool) -> State:
         """Return the tensors as the files will hold them. `state` has whole layers, and all names of a tied weight."""
-        state = remove_tied_weights_from_state_dict(dict(state), model)
+        state = _without_tied_names(model, state)
         vars(model)["_weight_conversions"] = self.conversions
         with converting_by_whole_shapes():
             state = revert_weight_conversion(model, self.downcast(model, state) if is_final else state)
@@ -51,3 +52,12 @@ class StoredForm(NamedTuple):
         if tensor.dim() == 3 and tensor.shape != base_shape and tensor.mT.shape == base_shape:
             return tensor.mT
         return tensor
+
+
+def _without_tied_names(model: PreTrainedModel, state: State) -> State:
+    """Keep the one name of each tied weight that transformers would keep."""
+    num_names = Counter(map(id, state.values()))
+    # A lazy tensor has no storage to tell it by. For tensors on the meta device, transformers asks the model.
+    tied = {name: tensor.to("meta") for name, tensor in state.items() if num_names[id(tensor)] > 1}
+    kept = remove_tied_weights_from_state_dict(dict(tied), model)
+    return {name: tensor for name, tensor in state.items() if name in kept or name not in tied}

@@ -44,7 +44,7 @@ def _read_model(model: PreTrainedModel, checkpoint: Path, layout: Layout, option
     trained_dtypes = [weight.dtype for weight in model.parameters() if weight.requires_grad]
     dtype = max(trained_dtypes, key=lambda dtype: dtype.itemsize)
     with layout.engine.loading_whole(layout.arguments), torch.random.fork_rng([]):
-        return load_weights(load_config(options, (), 0), options, dtype).state_dict()
+        return load_weights(load_config(options, (), 0), options, dtype, lazily=True).state_dict()
 
 
 def _read_adapter(model: PeftModel, weights: State, checkpoint: Path) -> State:

@@ -1,15 +1,15 @@
-"""Writing the weights of a checkpoint or of the final model, without a whole copy on every rank."""
+"""Writing the weights of a checkpoint or of the final model, without a whole copy on any rank."""
 
 import json
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from itertools import zip_longest
 from pathlib import Path
 
 from peft import PeftModel
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
@@ -17,13 +17,14 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.models.anatomy import Model
 from llamafactory_sp.models.saving.form import State
+from llamafactory_sp.models.saving.streaming import file_header, file_pieces, write_file, write_tensors
 from llamafactory_sp.models.saving.writer import ModelWriter
 from llamafactory_sp.training.checkpoints.writing import writing_together
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.setup.layout import Layout
 
 PART_BYTES = range(2**24, 2**32)
-"""Smaller files would only add to their number. The upper end bounds what a rank holds."""
+"""Smaller files would only add to their number. Larger ones would leave ranks idle while others write."""
 ONE_FILE_BYTES = 50 * 10**9
 """Up to this size a final model is one file, as transformers makes it."""
 
@@ -61,12 +62,13 @@ def write_parts(
     layout: Layout,
     *,
     is_final: bool,
-    convert: Callable[[State], State] = dict,
+    convert: Callable[[State], State] | None = None,
     guard: Callable[[Path, World], AbstractContextManager[None]] = writing_together,
 ) -> None:
     """Write a file for each part, and then the model's settings. All ranks call this together.
 
-    `convert` turns a gathered part into tensors of `model`. `guard` makes one rank's failure that of all.
+    The tensors are gathered a piece at a time, as they are written. With `convert`, which turns a part into tensors of
+    `model`, its writer holds that part whole. `guard` makes one rank's failure that of all.
     """
     world = layout.world
     form = world.broadcast(writer.form if writer else None)
@@ -82,18 +84,35 @@ def write_parts(
     else:
         num_writers = world.size
         own_turn = world.rank
+    # The first file takes these too. Only its writer has their values, but all ranks count their pieces.
+    carried_over = world.broadcast(_on_meta(writer.carried_over) if writer else None)
+    if writer:
+        carried_over = writer.carried_over
+
+    def stored(number: int, tensors: State) -> State:
+        tensors = form.of(model, tensors, is_final=is_final)
+        return tensors | carried_over if number == 0 else tensors
+
     own_files: dict[str, dict[str, int]] = {}
     for first in range(0, len(parts), num_writers):
+        numbers = range(first, min(first + num_writers, len(parts)))
+        own_number = first + own_turn
+        path = folder / _file_name(own_number, len(parts))
+        if convert is None:
+            files = [stored(n, _gather_lazily(parts[n], layout.engine, keeps=n == own_number)) for n in numbers]
+            if own_number in numbers:
+                own_files[path.name] = _sizes(files[own_turn])
+            with guard(folder, world):
+                _write_side_by_side(files, own_turn, path)
+            continue
         own_part: State = {}
-        for turn, part in enumerate(parts[first : first + num_writers]):
-            own_part |= _gather(part, layout.engine, keeps=turn == own_turn)
+        for number in numbers:
+            own_part |= _gather(parts[number], layout.engine, keeps=number == own_number)
         with guard(folder, world):
             if own_part:
-                own_part = form.of(model, convert(own_part), is_final=is_final)
-                if writer and first == 0:
-                    own_part |= writer.carried_over
-                name = _file_name(first + own_turn, len(parts))
-                own_files[name] = _write(own_part, folder / name)
+                own_part = stored(own_number, convert(own_part))
+                own_files[path.name] = _sizes(own_part)
+                write_tensors(path, own_part)
     written: dict[str, dict[str, int]] = {}
     for of_rank in world.gather(own_files):
         written |= of_rank
@@ -154,9 +173,38 @@ def _gather(weights: State, engine: Engine, *, keeps: bool) -> State:
     return {name: copies[id(weight)] for name, weight in weights.items()}
 
 
-def _write(weights: State, path: Path) -> dict[str, int]:
-    save_file({name: weight.contiguous() for name, weight in weights.items()}, path, {"format": "pt"})
-    return {name: weight.nbytes for name, weight in weights.items()}
+def _gather_lazily(weights: State, engine: Engine, *, keeps: bool) -> State:
+    """Return lazy tensors, still tied, that gather what is read of them."""
+    lazy = {id(weight): engine.gathered_lazily(weight, keeps=keeps) for weight in _without_ties(weights)}
+    return {name: lazy[id(weight)] for name, weight in weights.items()}
+
+
+def _write_side_by_side(files: list[State], own_turn: int, path: Path) -> None:
+    """Help to gather all of these files, and write the one whose turn is this rank's. All ranks call this together."""
+    header = file_header(files[own_turn]) if own_turn < len(files) else None
+    own_pieces = _own_pieces(files, own_turn)
+    try:
+        if header:
+            write_file(path, header, own_pieces)
+    finally:
+        # Even if this rank has no file, or its disk is full, the others wait for its shards.
+        for _ in own_pieces:
+            pass
+
+
+def _own_pieces(files: list[State], own_turn: int) -> Iterator[Tensor]:
+    """Gather the next piece of every file and yield this rank's, again and again, so that all write at once."""
+    for one_of_each in zip_longest(*map(file_pieces, files)):
+        if own_turn < len(files) and one_of_each[own_turn] is not None:
+            yield one_of_each[own_turn]
+
+
+def _on_meta(tensors: State) -> State:
+    return {name: tensor.to("meta") for name, tensor in tensors.items()}
+
+
+def _sizes(tensors: State) -> dict[str, int]:
+    return {name: tensor.nbytes for name, tensor in tensors.items()}
 
 
 def _write_index(written: dict[str, dict[str, int]], folder: Path) -> None:

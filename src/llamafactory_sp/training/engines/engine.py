@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from transformers import PreTrainedConfig, TrainingArguments
 
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.models.anatomy import Model
+from llamafactory_sp.models.loading.lazy import LazyTensor
 from llamafactory_sp.training.engines.prepared import PreparedModel, make_accelerator, make_scheduler
 
 _OPTIMIZER_FILE = "optimizer.pt"
@@ -124,12 +126,25 @@ class Engine:
         return {name: weight for name, weight in weights.items() if weight.requires_grad or name in buffers}
 
     def between_passes(self, prepared: PreparedModel) -> AbstractContextManager[None]:
-        """Surround any use of `gathered` and `assign`."""
+        """Surround any use of `gathered`, `gathered_lazily` and `assign`."""
         return nullcontext()
 
     def gathered(self, weight: Tensor) -> AbstractContextManager[Tensor]:
         """Give every rank the whole weight. All ranks enter together."""
         return nullcontext(weight)
+
+    def gathered_lazily(self, weight: Tensor, *, keeps: bool) -> LazyTensor:
+        """Return the whole weight as a lazy tensor. All ranks must read the same parts of it, in the same order.
+
+        A rank that `keeps` them gets them in host memory, and the others on the meta device.
+        """
+
+        @cache
+        def whole() -> Tensor:
+            with self.gathered(weight) as gathered:
+                return gathered.detach().to("cpu" if keeps else "meta", copy=True)
+
+        return LazyTensor(self.whole_shape(weight), weight.dtype, lambda box: whole()[box])
 
     def assign(self, weight: Tensor, value: Tensor | None, world: World) -> None:
         """Set a weight to the whole value that the first rank has. All ranks call this together."""
