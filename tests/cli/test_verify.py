@@ -56,6 +56,11 @@ def test_a_sound_setup_matches(verify, tiny_model, settings):
 
 
 @pytest.mark.sweep
+def test_expert_parallelism_matches(verify, tiny_model):
+    assert_matches(verify(tiny_model("qwen3_moe"), "--tiny", fsdp=True, expert_parallel_size=2))
+
+
+@pytest.mark.sweep
 def test_under_offload_verify_takes_its_own_sgd_step(verify, tiny_model, monkeypatch):
     """On GPUs, accelerate swaps the optimizer unless it is told not to."""
     monkeypatch.setattr(deepspeed, "_avoid_compiling", lambda config: None)

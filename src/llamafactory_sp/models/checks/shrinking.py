@@ -66,6 +66,18 @@ def shrunk(
     return config
 
 
+def fit_experts(small: PreTrainedConfig, original: PreTrainedConfig, expert_parallel_size: int) -> None:
+    """Give a shrunk config a number of experts that the ranks can share, if they can share the original's."""
+    text = small.get_text_config()
+    for name in _EXPERT_COUNTS:
+        count = getattr(original.get_text_config(), name, None)
+        if not isinstance(count, int):
+            continue
+        if count % expert_parallel_size == 0:
+            count = math.lcm(getattr(text, name), expert_parallel_size)
+        setattr(text, name, count)
+
+
 def narrow_windows(config: PreTrainedConfig, window: int) -> None:
     """Shorten the model's sliding windows and attention chunks, so that short samples reach past them."""
     text = config.get_text_config()

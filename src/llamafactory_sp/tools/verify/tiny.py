@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, set_seed
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.distributed.world import World
-from llamafactory_sp.models.checks.shrinking import shrunk
+from llamafactory_sp.models.checks.shrinking import fit_experts, shrunk
 from llamafactory_sp.models.loading.description import ModelDescription
 from llamafactory_sp.models.loading.pretrained import model_class
 from llamafactory_sp.tools.verify.samples import Chosen
@@ -32,6 +32,7 @@ def make_tiny(
     vocabulary = np.unique(np.concatenate(used_tokens))
 
     config = shrunk(description.config, len(vocabulary))
+    fit_experts(config, description.config, options.sharding.expert_parallel_size)
     for name, token in media_ids.items():
         setattr(config, name, int(vocabulary.searchsorted(token)))
     tokenisation = description.tokenisation

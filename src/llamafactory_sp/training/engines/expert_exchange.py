@@ -87,7 +87,12 @@ class Route:
         return all_to_all(rows, self.received, self.sent, self.group)  # [N, width] -> [T x k, width]
 
 
-# Neither function saves a tensor, which a recomputation would have to run up to.
+def _add_up(rows: Tensor, routing: Routing) -> Tensor:
+    """Add up each token's rows: [T x k, H] -> [T, H]. This kernel adds in float32, and needs no compiler."""
+    return functional.embedding_bag(routing.places, rows, mode="sum")
+
+
+# Neither function below saves a tensor, which a recomputation would have to run up to.
 
 
 class _Dispatch(torch.autograd.Function):
@@ -109,7 +114,7 @@ class _Dispatch(torch.autograd.Function):
         grad_tokens = None
         grad_weights = None
         if ctx.needs_input_grad[0]:
-            grad_tokens = routing.add_up(route.from_owners(grad_rows))
+            grad_tokens = _add_up(route.from_owners(grad_rows), routing)
         if ctx.needs_input_grad[1]:
             grad_weights = route.from_owners(grad_row_weights).flatten()[routing.places]
         return grad_tokens, grad_weights, None
@@ -121,7 +126,7 @@ class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, results: Tensor, route: Route) -> Tensor:
         ctx.route = route
-        return route.routing().add_up(route.from_owners(results))
+        return _add_up(route.from_owners(results), route.routing())
 
     @staticmethod
     @once_differentiable

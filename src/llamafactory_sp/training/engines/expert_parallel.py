@@ -14,7 +14,7 @@ from transformers.distributed.expert_parallel import EpDispatchExpertsParallel, 
 
 from llamafactory_sp.attention.kernels.interface import matmul_dtype
 from llamafactory_sp.distributed.weight_meshes import ExpertMeshes
-from llamafactory_sp.errors import either
+from llamafactory_sp.errors import counted, either
 from llamafactory_sp.models.anatomy import Model, language_body, without_adapter
 from llamafactory_sp.models.fused.experts import is_stock_experts
 from llamafactory_sp.models.memory.recomputation import count_as_weight
@@ -45,7 +45,7 @@ def expert_problems(model: Model, size: int, replica_ranks: int) -> Iterator[str
     if size not in working:
         yield (
             f"expert_parallel_size={size} must divide both the {' and '.join(map(str, counts))} experts of a layer "
-            f"and the {replica_ranks} ranks that share a copy of the model. Use {either(working)}."
+            f"and the {counted(replica_ranks, 'rank')} holding a copy of the model. Use {either(working)}."
         )
 
 

@@ -23,7 +23,7 @@ def show_overview(model: nn.Module, fused: Sequence[str], data: PreparedData, op
     lines = [
         f"Ranks: {_ranks(layout)}",
         f"Groups: {_groups(layout)}",
-        f"Engine: {layout.engine.name if layout.world.size > 1 or layout.engine.arguments else 'one process'}",
+        f"Engine: {_engine(options, layout)}",
         *describe_attention(layout.attention, layout.description.config, compute_dtype(options)),
         f"Fused: {', '.join(fused) or 'nothing'}",
         f"Parameters: {_parameters(model, options)}",
@@ -53,6 +53,18 @@ def _groups(layout: Layout) -> str:
     else:
         mode = f"Ulysses over {ulysses_size} in a ring of {size // ulysses_size}"
     return f"{layout.group.dp_size} of {size} ranks, with {mode}"
+
+
+def _engine(options: Options, layout: Layout) -> str:
+    if layout.world.size == 1 and not layout.engine.arguments:
+        return "one process"
+    parts = [layout.engine.name]
+    replicas = options.sharding.dp_replicate_size
+    if replicas > 1:
+        parts.append(f"in {replicas} replicas of {counted(layout.world.size // replicas, 'rank')}")
+    if options.sharding.expert_parallel_size > 1:
+        parts.append(f"with the experts shared out over {options.sharding.expert_parallel_size} ranks")
+    return ", ".join(parts)
 
 
 def _parameters(model: nn.Module, options: Options) -> str:

@@ -41,6 +41,8 @@ def training_line(entry: Mapping[str, float], state: TrainerState, charted: Mapp
         columns.append(f"{label} {entry[name]:5.3f}")
     if "grad_norm" in entry:
         columns.append(f"grad norm {entry['grad_norm']:8.3f}")
+    if "expert_imbalance" in entry:
+        columns.append(f"expert imbalance {entry['expert_imbalance']:5.2f}")
     columns.append(f"lr {entry['learning_rate']:.2e}")
     columns.append(f"{entry['tokens_per_second']:9,.0f} tokens/s")
     if "mfu" in entry:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from torch import nn
 from transformers.trainer_utils import speed_metrics
 
 from llamafactory_sp.config.options import Options
@@ -13,7 +12,9 @@ from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.data.stream.position import Progress
+from llamafactory_sp.models.anatomy import Model
 from llamafactory_sp.training.reporting.callbacks import Callbacks
+from llamafactory_sp.training.reporting.expert_load import ExpertLoadMeter
 from llamafactory_sp.training.reporting.log_file import LogFile
 from llamafactory_sp.training.reporting.losses import LossTracker
 from llamafactory_sp.training.reporting.overview import count_outside_embeddings
@@ -32,7 +33,7 @@ class Reporter:
     """All ranks call each method together."""
 
     def __init__(
-        self, packs: Packs | Stream | None, model: nn.Module, options: Options, layout: Layout, callbacks: Callbacks
+        self, packs: Packs | Stream | None, model: Model, options: Options, layout: Layout, callbacks: Callbacks
     ) -> None:
         """`packs` is the training data, if the run trains."""
         world = layout.world
@@ -48,6 +49,7 @@ class Reporter:
         self.throughput = ThroughputMeter(world)
         self.losses = LossTracker(world, packs)
         self._sharing = SharingMeter(world, layout.support.sharing_notice)
+        self._expert_load = ExpertLoadMeter(model, world, options.sharding.expert_parallel_size)
         self._profiler = StepProfiler(world, folder, options.run.profile_steps, self.throughput.restart_clock)
         self._log_file = LogFile(folder, self._charted)
         self._stream_log = StreamLog(self._stream, folder) if self._stream and world.rank == 0 else None
@@ -104,6 +106,7 @@ class Reporter:
             self._state.num_input_tokens_seen += tokens
         self.throughput.count(shards, tokens)
         self._sharing.count(shards)
+        self._expert_load.begin_step()
         if self._stream_log:
             self._stream_log.begin_step(self._state.global_step + 1)
 
@@ -129,6 +132,7 @@ class Reporter:
         entry["learning_rate"] = self._learning_rate
         entry |= self.throughput.read()
         entry |= self._sharing.read()
+        entry |= self._expert_load.read()
         if self._arguments.include_num_input_tokens_seen != "no":
             tokens = self._state.num_input_tokens_seen - self._tokens_seen_before
             entry |= speed_metrics("train", self._start_time, num_tokens=tokens)
