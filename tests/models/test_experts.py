@@ -5,17 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 from transformers.integrations import sonicmoe
 
 from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.distributed.world import World
-from llamafactory_sp.models.anatomy import without_adapter
 from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused, fuse_layers
 from llamafactory_sp.models.fused.expert_activation import Gate, gate_of
-from llamafactory_sp.models.fused.stock_experts import follow_autocast
 from tests.support.models import tiny_config, token_rows
 from tests.support.training import assert_gradients_equal, gradients_of, stock_loss
 
@@ -58,18 +55,6 @@ def test_fused_experts_give_the_loops_gradients(model_type, config):
     stock = looping_model(model_type, **config)
     ours = copy.deepcopy(stock)
     assert fuse_layers(ours, [Fused.EXPERTS]) == [Fused.EXPERTS]
-    assert_same_gradients(ours, stock)
-
-
-@pytest.mark.parametrize("fused", [[], [Fused.EXPERTS]], ids=["stock kernels", "fused"])
-def test_an_adapter_on_the_experts_gets_its_gradients(fused):
-    targets = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-    stock, ours = (
-        get_peft_model(looping_model("qwen3_moe"), LoraConfig(**targets, r=4, init_lora_weights=False))
-        for _ in range(2)
-    )
-    fuse_layers(without_adapter(ours), fused)
-    follow_autocast(ours)
     assert_same_gradients(ours, stock)
 
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -235,22 +234,21 @@ def test_experts_that_train_in_full_get_no_adapter():
 
 
 @pytest.mark.parametrize("settings", [{}, swept({"quantization_bit": 4})], ids=str)
-def test_dropout_on_experts_is_refused_before_the_data_and_the_weights_are_read(tiny_model, run_options, settings):
+def test_dora_on_experts_is_refused_before_the_data_and_the_weights_are_read(tiny_model, run_options, settings):
     options = run_options | settings | {"model_name_or_path": str(tiny_model("mixtral", weights=False))}
-    options |= {"finetuning_type": "lora", "lora_dropout": 0.05, "dataset": "absent.jsonl"}
-    with pytest.raises(llamafactory_sp.UserError, match=r"routed experts.*Remove lora_dropout"):
+    options |= {"finetuning_type": "lora", "use_dora": True, "dataset": "absent.jsonl"}
+    with pytest.raises(llamafactory_sp.UserError, match=r"routed experts.*Remove use_dora"):
         llamafactory_sp.train(options)
 
 
-@pytest.mark.parametrize("setting", [{"lora_dropout": 0.1}, {"use_dora": True}], ids=str)
 @pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
-def test_what_peft_cannot_do_on_experts_is_refused_with_targets_that_work(tiny_model, family, setting):
+def test_what_peft_cannot_do_on_experts_is_refused_with_targets_that_work(tiny_model, family):
     model = load_stock(tiny_model(family))
-    with pytest.raises(llamafactory_sp.UserError, match=f"routed experts.*Remove {next(iter(setting))}, or") as refusal:
-        with_new_adapter(model, **setting)
+    with pytest.raises(llamafactory_sp.UserError, match=r"routed experts.*Remove use_dora, or") as refusal:
+        with_new_adapter(model, use_dora=True)
     targets = str(refusal.value).rpartition("lora_target: ")[2].removesuffix(".").split(",")
     assert "o_proj" in targets
-    assert not ranks_of_stacks(with_new_adapter(model, lora_target=tuple(targets), **setting))
+    assert not ranks_of_stacks(with_new_adapter(model, lora_target=tuple(targets), use_dora=True))
 
 
 def test_all_reaches_a_projector_that_is_not_frozen(tiny_model):
@@ -277,7 +275,7 @@ def test_a_checkpoint_from_when_all_meant_less_resumes(
     tiny_model, step_of, tmp_path, monkeypatch, family, engine, settings
 ):
     def as_it_once_was(model, lora, vision):
-        return choose_targets(model, replace(lora, lora_dropout=0.0), VisionOptions())._replace(stacks=[])
+        return choose_targets(model, lora, VisionOptions())._replace(stacks=[])
 
     options = step_of(tiny_model(family), engine) | settings | {"optim": "adamw_torch", "learning_rate": 0.01}
     options |= {"max_steps": 3, "save_strategy": "steps", "save_steps": 1}
@@ -290,14 +288,6 @@ def test_a_checkpoint_from_when_all_meant_less_resumes(
     train(resumed, ROWS)
     assert logged(resumed, "loss") == pytest.approx(logged(options, "loss"), rel=1e-5)
     assert load_file(tmp_path / "next" / WEIGHTS).keys() == load_file(checkpoint / WEIGHTS).keys()
-
-
-@pytest.mark.sweep
-def test_all_trains_the_experts_of_a_quantised_base(tiny_model, step_of):
-    base = tiny_model("mixtral", hidden_size=64, head_dim=16, intermediate_size=64)
-    train(options := step_of(base) | {"quantization_bit": 4}, ROWS)
-    stored = load_file(Path(options["output_dir"], WEIGHTS))
-    assert any(matrix.any() for name, matrix in stored.items() if ".experts." in name and "lora_B" in name)
 
 
 @pytest.mark.parametrize(

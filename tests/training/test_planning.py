@@ -190,7 +190,7 @@ def test_checkpoints_go_to_the_host_only_if_it_has_room():
 
 @pytest.mark.sweep
 def test_advice_names_only_what_lowers_the_estimate():
-    """Quantising spares no expert, and rules out sharding."""
+    """Quantising does not help where the activations are too large, and rules out sharding."""
     assert list(other_methods(planning_page.job("Qwen3-235B-A22B", 2**22, 1, "lora"))) == []
     small_host = Cluster(card=CARDS["h100"], ranks=1, host_gib=64)
     dense = replace(planning_page.job("Llama-3.1-70B", 4096, 1, "lora"), cluster=small_host)

@@ -43,6 +43,7 @@ _SIZE = Annotated[float, Field(gt=0)]
 _COUNT = Annotated[int, Field(ge=1)]
 _TRIALS = Annotated[int, Field(ge=1, le=10_000)]
 _PERCENT = Annotated[float, Field(ge=0, le=100)]
+_QUANTISING = ("quantization_bit", "quantize_experts")
 _NEEDLE_OPTIONS = ("cutoff_len", "template", "default_system", "enable_thinking", "flash_attn", "tiled_mlp")
 _TRAINING_SECTIONS = ("parallel", "sharding", "model", "data", "lora", "freeze", "vision", "preference", "trainer")
 
@@ -82,7 +83,7 @@ COMMANDS = {
     ),
     "needle": Command(
         "Score how well a model or an adapter finds one sentence in a long text, sharded like training.",
-        (*_LOADING, "stage", "finetuning_type", "pure_bf16", "quantization_bit", "parallel", *_NEEDLE_OPTIONS),
+        (*_LOADING, "stage", "finetuning_type", "pure_bf16", *_QUANTISING, "parallel", *_NEEDLE_OPTIONS),
         {
             "lengths": Flag(tuple[_COUNT, ...], None, "In tokens. By default cutoff_len, halved up to five times."),
             "depths": Flag(tuple[_PERCENT, ...], (0, 25, 50, 75, 100), "Where the sentence stands, in percent."),

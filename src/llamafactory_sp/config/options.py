@@ -183,6 +183,8 @@ class LoraOptions(Section):
     """The 4-bit number format."""
     double_quantization: bool = True
     """Quantise the 4-bit scales too."""
+    quantize_experts: bool = True
+    """Under `quantization_bit`, quantise the routed experts too. Otherwise they stay in 16 bits."""
 
     @property
     def continued_adapter(self) -> str | None:

@@ -18,6 +18,7 @@ from llamafactory_sp.library.kernels import choose_attention, choose_fused_work
 from llamafactory_sp.models.bridge import CROSS_ENTROPY, ShardTask, connect, connect_one_sample_at_a_time
 from llamafactory_sp.models.checks.support import Support
 from llamafactory_sp.models.cost import planner_for, ulysses_size
+from llamafactory_sp.models.fused.adapted_experts import group_adapted_experts
 from llamafactory_sp.models.fused.choice import Fused, fuse_layers
 from llamafactory_sp.models.fused.stock_experts import follow_autocast
 from llamafactory_sp.models.head import LossRule, TokenScores
@@ -42,6 +43,7 @@ class SequenceParallel:
     def prepare_model(self, model: PreTrainedModel) -> list[Fused]:
         """Give the model our attention, our loss and the fused work, in place. Return the fused work that it uses."""
         if not self.support.is_shardable:
+            group_adapted_experts(model, is_fused=False)
             follow_autocast(model)
             connect_one_sample_at_a_time(model, self.loss_rule)
             return []

@@ -26,7 +26,7 @@ from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.training.building import build_loop
 from llamafactory_sp.training.checkpoints.base import identify_base
 from llamafactory_sp.training.checkpoints.formats.changed_rows import upgraded_record
-from llamafactory_sp.training.checkpoints.formats.trained_weights import with_targets_of
+from llamafactory_sp.training.checkpoints.formats.trained_weights import with_experts_of, with_targets_of
 from llamafactory_sp.training.checkpoints.identity import check_resumable, first_day, identify, stream_start
 from llamafactory_sp.training.checkpoints.lock import holding_folder
 from llamafactory_sp.training.checkpoints.record import RunIdentity
@@ -90,6 +90,7 @@ def run(
             stage.check(options, description)
         stack.enter_context(holding_folder(folder, world))
         resumed = checkpoint_to_resume(options, world)
+        options = with_experts_of(resumed, options, description.config)
         tokenisation = description.tokenisation._replace(day=first_day(resumed, world))
 
         logger.info("Checking the model, the options and the kernels.")

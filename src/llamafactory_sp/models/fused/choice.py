@@ -17,6 +17,7 @@ from llamafactory_sp.distributed.world import World
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.anatomy import is_plain_head, is_transformers_code
 from llamafactory_sp.models.fused.activation import check_activation, fused_mlp_forward
+from llamafactory_sp.models.fused.adapted_experts import group_adapted_experts
 from llamafactory_sp.models.fused.expert_activation import Gate
 from llamafactory_sp.models.fused.experts import check_experts, fused_experts_forward
 from llamafactory_sp.models.fused.gated_norm import check_gated_norm, fused_gated_norm_forward
@@ -93,6 +94,8 @@ def fuse_layers(model: PreTrainedModel, chosen: Collection[Fused]) -> list[Fused
         found.add(Fused.HEAD)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.random.default_generator.manual_seed(0)
+        if group_adapted_experts(model, is_fused=Fused.EXPERTS in chosen):
+            found.add(Fused.EXPERTS)
         for name, module in model.get_decoder().named_modules():
             for work, find in _finders(name, is_known=is_known):
                 if work not in chosen or "forward" in vars(module):

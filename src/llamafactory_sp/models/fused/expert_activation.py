@@ -48,9 +48,9 @@ def gate_of(stock: Callable[[Tensor], Tensor]) -> Gate | None:
     return next((form for form in Gate if is_same(partial(stock, rows), form.plain(rows))), None)
 
 
-def weighted_activation(stock: Callable[[Tensor], Tensor]) -> Activation:
-    """Return the fused form of a model's own activation, or else a function that calls it."""
-    form = gate_of(stock)
+def weighted_activation(stock: Callable[[Tensor], Tensor], *, is_fused: bool) -> Activation:
+    """Return the fused form of a model's own activation if that is wanted, or else a function that calls it."""
+    form = gate_of(stock) if is_fused else None
     return partial(_weighted_stock, stock) if form is None else form.fused()
 
 

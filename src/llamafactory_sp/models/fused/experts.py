@@ -3,24 +3,28 @@
 T counts tokens, k the experts that each token picks, and E the experts. A row is one pick of one token.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple, Protocol, Self
+from types import MappingProxyType
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
-from torch.nn import functional
 
-from llamafactory_sp.attention.kernels.interface import accumulator_dtype, matmul_dtype
-from llamafactory_sp.devices.compiling import compiled
+from llamafactory_sp.attention.kernels.interface import matmul_dtype
 from llamafactory_sp.devices.self_check import require_agreement_with_gradients
+from llamafactory_sp.models.expert_stacks import is_stock_experts
 from llamafactory_sp.models.fused.expert_activation import Activation, Gate, weighted_activation
-from llamafactory_sp.models.fused.matching import Context
-from llamafactory_sp.models.memory.kept_products import keepable, placeholder_for
+from llamafactory_sp.models.fused.grouped_product import LowRank, Routing, Stack, grouped_product
+from llamafactory_sp.models.memory.kept_products import keepable
+from llamafactory_sp.models.packed_stacks import dtype_of
 
 ExpertsForward = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes the tokens [T, H], and the experts that they pick and the weights of those, both [T, k]."""
+
+Adapters = Mapping[str, LowRank]
+"""The adapters on a module of experts, by the names of their stacks."""
+NO_ADAPTERS: Adapters = MappingProxyType({})
 
 
 class StockExperts(Protocol):
@@ -41,162 +45,78 @@ class StockExperts(Protocol):
 
     def _apply_gate(self, rows: Tensor) -> Tensor: ...
 
-
-def is_stock_experts(module: nn.Module) -> bool:
-    return {"has_gate", "has_bias", "has_post_expert_norm", "is_transposed"} <= vars(module).keys()
+    def _apply_post_expert_norm(self, rows: Tensor, experts: Tensor) -> Tensor: ...
 
 
-class Routing(NamedTuple):
-    """The rows in the order of their experts."""
-
-    order: Tensor  # [T x k], each row's place among the picks as they lie token by token
-    places: Tensor  # [T, k], each pick's row
-    experts: Tensor  # [T x k], each row's expert
-    ends: Tensor  # [E], where each expert's rows end
-
-    @classmethod
-    def of(cls, picks: Tensor, num_experts: int) -> Self:
-        experts, order = picks.flatten().sort(stable=True)
-        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-        ends = torch.searchsorted(experts, torch.arange(num_experts, device=order.device), right=True, out_int32=True)
-        return cls(order, places.view(picks.shape), experts, ends)
-
-    def spread(self, tokens: Tensor) -> Tensor:
-        """Copy each token to its rows: [T, width] -> [T x k, width]."""
-        return tokens.index_select(0, self.order // self.places.shape[1])
-
-    def add_up(self, rows: Tensor) -> Tensor:
-        """Add up each token's rows: [T x k, width] -> [T, width]."""
-        return _add_up_rows(self.places, rows)
-
-
-def fused_experts_forward(experts: StockExperts) -> ExpertsForward | None:
-    """Return a `forward` for transformers' experts, unless they normalise their own results."""
-    if not isinstance(experts, nn.Module) or not is_stock_experts(experts) or experts.has_post_expert_norm:
+def fused_experts_forward(experts: nn.Module) -> ExpertsForward | None:
+    """Return a `forward` for transformers' experts, unless they normalise their own results, which is no faster."""
+    if not is_stock_experts(experts) or experts.has_post_expert_norm:
         return None
+    return experts_forward(experts, is_fused=True)
+
+
+def experts_forward(module: nn.Module, *, is_fused: bool) -> ExpertsForward:
+    """Return a `forward` for transformers' experts that also takes `adapters`."""
+    experts = cast(StockExperts, module)
     stock = experts._apply_gate if experts.has_gate else experts.act_fn
-    return partial(_forward, experts, weighted_activation(stock))
+    return partial(_forward, experts, weighted_activation(stock, is_fused=is_fused), is_fused)
 
 
 def _forward(
-    experts: StockExperts, activate: Activation, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    experts: StockExperts,
+    activate: Activation,
+    is_fused: bool,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    adapters: Adapters = NO_ADAPTERS,
 ) -> Tensor:
-    first = experts.gate_up_proj if experts.has_gate else experts.up_proj
-    second = experts.down_proj
-    biases = None
-    if experts.has_bias:
-        first_bias = experts.gate_up_proj_bias if experts.has_gate else experts.up_proj_bias
-        biases = (first_bias, experts.down_proj_bias)
-    matrices = Matrices(first, second, experts.is_transposed)
-    return run_experts(hidden_states, top_k_index, top_k_weights, matrices, activate, biases)
+    def stack(name: str) -> Stack:
+        bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+        return Stack(getattr(experts, name), experts.is_transposed, bias, adapters.get(name))
 
-
-class Matrices(NamedTuple):
-    """The stacked weights of the experts' two products."""
-
-    first: Tensor
-    second: Tensor
-    is_transposed: bool
-    """Whether they are [E, inputs, outputs]. Otherwise they are [E, outputs, inputs], like a linear layer's."""
+    first = stack("gate_up_proj" if experts.has_gate else "up_proj")
+    run = partial(run_experts, first=first, second=stack("down_proj"), activate=activate, is_fused=is_fused)
+    if not experts.has_post_expert_norm:
+        return run(hidden_states, top_k_index, top_k_weights)
+    # The norm comes before the routing weights. So each pick passes as a token of its own, with the weight 1.
+    picks = top_k_index.reshape(-1, 1)
+    tokens = hidden_states.repeat_interleave(top_k_index.shape[1], 0)
+    rows = run(tokens, picks, torch.ones_like(picks, dtype=top_k_weights.dtype))
+    rows = experts._apply_post_expert_norm(rows, picks.flatten()).unflatten(0, top_k_index.shape)  # [T, k, H]
+    return (rows * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
 def run_experts(
-    hidden: Tensor,
-    picks: Tensor,
-    weights: Tensor,
-    matrices: Matrices,
-    activate: Activation,
-    biases: tuple[Tensor, Tensor] | None = None,
+    hidden: Tensor, picks: Tensor, weights: Tensor, first: Stack, second: Stack, activate: Activation, *, is_fused: bool
 ) -> Tensor:
     """Return each token's weighted sum over its experts.
 
     The routing weights multiply the activations between the two products. So their gradient needs no result of the
     second product, and a recomputation stops before that.
     """
-    x = hidden.to(matmul_dtype(hidden.device, matrices.first.dtype))
+    x = hidden.to(matmul_dtype(hidden.device, dtype_of(first.weight)))
     # Kept rows lie in the order of the forward pass, so its picks are kept with them.
-    routing = Routing.of(keepable(lambda: picks, depth=torch.inf), len(matrices.first))
-    rows = _grouped_product(x, matrices.first, routing, matrices.is_transposed, is_first=True)
-    if biases:
-        rows = rows + biases[0].index_select(0, routing.experts).to(x.dtype)
+    routing = Routing.of(keepable(lambda: picks, depth=torch.inf), len(first.weight))
+    rows = grouped_product(x, first, routing, is_first=True, is_fused=is_fused)
+    if first.bias is not None:
+        rows = rows + first.bias.index_select(0, routing.experts).to(x.dtype)
     activations = activate(rows, weights.reshape(-1, 1).index_select(0, routing.order))
     output_bias = None
-    if biases:
-        weight_by_expert = weights.new_zeros(len(x), len(biases[1])).scatter_add(1, picks, weights)
-        output_bias = weight_by_expert.to(x.dtype) @ biases[1].to(x.dtype)
-    output = _grouped_product(activations, matrices.second, routing, matrices.is_transposed, is_first=False)
+    if second.bias is not None:
+        weight_by_expert = weights.new_zeros(len(x), len(second.bias)).scatter_add(1, picks, weights)
+        output_bias = weight_by_expert.to(x.dtype) @ second.bias.to(x.dtype)
+    output = grouped_product(activations, second, routing, is_first=False, is_fused=is_fused)
     if output_bias is None:
         return output.to(hidden.dtype)
     return (output + output_bias).to(hidden.dtype)
-
-
-def _grouped_product(x: Tensor, weight: Tensor, routing: Routing, is_transposed: bool, *, is_first: bool) -> Tensor:
-    """Multiply each row by its expert's matrix. The first product takes tokens, and the second returns tokens."""
-
-    def multiply() -> Tensor:
-        matrices = weight.to(x.dtype) if is_transposed else weight.to(x.dtype).mT
-        if is_first:
-            return functional.grouped_mm(routing.spread(x), matrices, offs=routing.ends)
-        return routing.add_up(functional.grouped_mm(x, matrices, offs=routing.ends))
-
-    placeholder = _GroupedProduct.apply(x, weight, is_transposed, is_first, *routing)
-    depth = x.shape[1] if is_first else x.shape[1] * routing.places.shape[1]
-    return keepable(multiply, depth, placeholder)
-
-
-class _GroupedProduct(torch.autograd.Function):
-    """The graph of `_grouped_product`, without its values."""
-
-    @staticmethod
-    def forward(
-        ctx: Context, x: Tensor, weight: Tensor, is_transposed: bool, is_first: bool, *routing: Tensor
-    ) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, *routing)
-        ctx.is_transposed = is_transposed
-        ctx.is_first = is_first
-        places = Routing(*routing).places
-        length = places.numel() if is_first else len(places)
-        width = weight.shape[2] if is_transposed else weight.shape[1]
-        return placeholder_for((length, width), x)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, *indices = ctx.saved_tensors
-        routing = Routing(*indices)
-        grad_rows = grad.contiguous() if ctx.is_first else routing.spread(grad)
-        grad_x = None
-        grad_weight = None
-        if ctx.needs_input_grad[0]:
-            matrices = weight.to(grad.dtype).mT if ctx.is_transposed else weight.to(grad.dtype)
-            grad_x = functional.grouped_mm(grad_rows, matrices, offs=routing.ends)
-            del matrices
-            if ctx.is_first:
-                grad_x = routing.add_up(grad_x)
-        if ctx.needs_input_grad[1]:
-            rows = routing.spread(x) if ctx.is_first else x
-            if ctx.is_transposed:
-                grad_weight = functional.grouped_mm(rows.T, grad_rows, offs=routing.ends)
-            else:
-                grad_weight = functional.grouped_mm(grad_rows.T, rows, offs=routing.ends)
-        grad_routing = [None] * len(routing)
-        return grad_x, grad_weight, None, None, *grad_routing
-
-
-@compiled
-def _add_up_rows(places: Tensor, rows: Tensor) -> Tensor:
-    """Each token gathers its rows, where a scatter would add in 16 bits and in no fixed order."""
-    total = rows[places[:, 0]].to(accumulator_dtype(rows.dtype))
-    for pick in range(1, places.shape[1]):
-        total = total + rows[places[:, pick]]
-    return total.to(rows.dtype)
 
 
 def check_experts(hidden: Tensor, form: Gate) -> None:
     """Raise if the fused experts or their gradients differ from plain torch."""
 
     def forward(tokens: Tensor, picks: Tensor, weights: Tensor, first: Tensor, second: Tensor) -> Tensor:
-        return run_experts(tokens, picks, weights, Matrices(first, second, is_transposed=False), form.fused())
+        return run_experts(tokens, picks, weights, Stack(first), Stack(second), form.fused(), is_fused=True)
 
     compare_with_dense_experts(forward, hidden, form)
 

@@ -5,7 +5,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 from transformers import PreTrainedModel
 from transformers.integrations.liger import apply_liger_kernel
 
-from llamafactory_sp.models.fused.experts import is_stock_experts
+from llamafactory_sp.models.expert_stacks import is_stock_experts
 
 # These would replace the model's forward, which is ours.
 _LOSSES = ("cross_entropy", "fused_linear_cross_entropy")

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from llamafactory_sp.attention.kernels.interface import matmul_dtype
+from llamafactory_sp.models.expert_stacks import is_stock_experts
 from llamafactory_sp.models.fused.expert_activation import Gate, gate_of
 from llamafactory_sp.models.fused.experts import (
     ExpertsForward,
     StockExperts,
     compare_with_dense_experts,
-    is_stock_experts,
 )
 
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_proj_bias", "down_proj_bias")

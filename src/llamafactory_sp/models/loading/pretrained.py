@@ -30,6 +30,7 @@ from llamafactory_sp.models.loading.dequantising import (
 )
 from llamafactory_sp.models.loading.hub import explaining_failure, hub_settings
 from llamafactory_sp.models.loading.lazy import LazyTensor, read_whole
+from llamafactory_sp.models.loading.quantised_experts import quantise_experts_too
 from llamafactory_sp.models.loading.rope_settings import extend_context
 from llamafactory_sp.models.loading.weight_files import lazy_tensors, stored_tensors
 from llamafactory_sp.models.tuning.adapters import apply_base_changes
@@ -206,4 +207,6 @@ def quantisation(options: LoraOptions, dtype: torch.dtype, device: torch.device)
         bnb_4bit_quant_type=options.quantization_type,
         bnb_4bit_use_double_quant=options.double_quantization,
     )
+    if options.quantize_experts:
+        quantise_experts_too(settings)
     return {"quantization_config": settings, "device_map": {"": device}}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from llamafactory_sp.config.options import ModelOptions
 from llamafactory_sp.models.anatomy import token_layers, without_adapter
 from llamafactory_sp.models.loading.pretrained import load_weights
+from llamafactory_sp.models.packed_stacks import PackedStack
 from llamafactory_sp.models.parts import Part, Parts
 from llamafactory_sp.models.saving.form import State
 from llamafactory_sp.models.tuning.adapter_files import PREFIX
@@ -83,7 +84,10 @@ class Merger:
 
     def _dequantised(self, name: str, tensor: Tensor) -> Tensor:
         """Return a quantised weight as the adapter saw it. No engine shards such a base, so this rank has it whole."""
-        if type(self.sources[name]).__name__ not in ("Params4bit", "Int8Params"):
+        source = self.sources[name]
+        if isinstance(source, PackedStack):
+            return source.unpacked().to("cpu", self.plain.dtype)
+        if type(source).__name__ not in ("Params4bit", "Int8Params"):
             return tensor
         layer = self._trained.get_submodule(name.removesuffix(".weight"))
         return dequantize_module_weight(layer).to("cpu", self.plain.dtype)

@@ -14,9 +14,9 @@ from transformers.utils import CONFIG_NAME
 
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import without_adapter
+from llamafactory_sp.models.expert_stacks import whole_shape
 from llamafactory_sp.models.saving.form import State
 from llamafactory_sp.models.saving.writer import ModelWriter
-from llamafactory_sp.models.tuning.lora_targets import whole_shape
 
 _WEIGHT_FILES = ("model*.safetensors", "adapter_model.safetensors")
 

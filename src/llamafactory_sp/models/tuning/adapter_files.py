@@ -15,7 +15,7 @@ from llamafactory_sp.models.tuning.expert_adapters import stack_settings, stack_
 from llamafactory_sp.models.tuning.transposed_adapters import undo_transposition
 
 BASE_CHANGES = "base_model_changes.json"
-"""An adapter has no model config, so this file of ours holds what training changed in it."""
+"""An adapter has no model config, so this file of ours holds what training changed in it, and the experts' dropout."""
 PREFIX = "base_model.model."
 _NESTING = ("model", "language_model", "vision_model")  # the levels that releases of transformers have moved about
 _COPIES = re.compile(r"\.(original_module|modules_to_save)\.")
@@ -28,6 +28,8 @@ class Adapter(NamedTuple):
     weights: dict[str, Tensor]
     is_as_stored: bool
     """Whether PEFT can load the files as they are."""
+    dropout: float
+    """The dropout that was taken out of the settings, as PEFT refuses any on experts."""
 
 
 def adapter_file(adapter: str, name: str) -> Path | None:
@@ -64,8 +66,12 @@ def read_adapter(model: nn.Module, name: str) -> Adapter:
     corrected = {} if is_ours else undo_transposition(model, settings, weights, PREFIX)
     if corrected:
         settings.peft_version = peft.__version__
-    is_as_stored = weights.keys() == in_files.keys() and not corrected
-    return Adapter(settings, weights | corrected, is_as_stored)
+    dropout = 0.0
+    if any(".experts." in key for key in weights):  # transformers 4 held them as linear layers, which could have some
+        dropout = settings.lora_dropout
+        settings.lora_dropout = 0.0
+    is_as_stored = weights.keys() == in_files.keys() and not corrected and not dropout
+    return Adapter(settings, weights | corrected, is_as_stored, dropout)
 
 
 def _target_exactly(settings: LoraConfig, weights: dict[str, Tensor]) -> None:

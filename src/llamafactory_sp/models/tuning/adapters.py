@@ -17,24 +17,29 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.errors import UserError, first_line
-from llamafactory_sp.models.anatomy import Model, token_layers
+from llamafactory_sp.models.anatomy import token_layers
 from llamafactory_sp.models.tuning.adapter_files import BASE_CHANGES, PREFIX, Adapter, adapter_file, read_adapter
+from llamafactory_sp.models.tuning.dropout import set_dropout, unstated_dropout
 
 logger = logging.getLogger(__name__)
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
+"""Version 2 added `lora_dropout`. A file without that still has version 1, which earlier releases can read."""
 
 
-def save_base_changes(model: Model, folder: Path) -> None:
+def save_base_changes(model: PeftModel, folder: Path) -> None:
     """Store beside an adapter the settings of its base model that training may have changed."""
     text = model.config.get_text_config()
     changes = {
-        "format_version": _FORMAT_VERSION,
+        "format_version": 1,
         "vocab_size": text.vocab_size,
         "eos_token_id": model.generation_config.eos_token_id,
     }
     if getattr(text, "rope_parameters", None):
         changes |= {"rope_parameters": text.rope_parameters, "max_position_embeddings": text.max_position_embeddings}
+    dropout = unstated_dropout(model)
+    if dropout:
+        changes |= {"format_version": _FORMAT_VERSION, "lora_dropout": dropout}
     (folder / BASE_CHANGES).write_text(json.dumps(changes, indent=2))
 
 
@@ -44,7 +49,7 @@ def read_base_changes(adapters: Sequence[str]) -> dict[str, Any]:
     for adapter in adapters:
         if path := adapter_file(adapter, BASE_CHANGES):
             changes |= read_json_object(path)
-            if changes.get("format_version") != _FORMAT_VERSION:
+            if changes.get("format_version") not in range(1, _FORMAT_VERSION + 1):
                 raise UserError(f"{path} comes from a newer llamafactory-sp. Upgrade to use this adapter.")
     return changes
 
@@ -81,13 +86,15 @@ def load_adapter(
                 adapter.settings.save_pretrained(fitted)
                 _save_weights(adapter.weights, Path(fitted, SAFETENSORS_WEIGHTS_NAME))
             source = name if adapter.is_as_stored else fitted
-            return PeftModel.from_pretrained(model, source, is_trainable=is_trainable, strict_adapter_check="error")
+            adapted = PeftModel.from_pretrained(model, source, is_trainable=is_trainable, strict_adapter_check="error")
     except (OSError, ValueError, RuntimeError, KeyError, SafetensorError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).splitlines()[:2])
         raise UserError(
             f"The adapter {name} does not fit the model: {textwrap.shorten(cause, 300)}\n"
             "Use the model_name_or_path that it was trained on."
         ) from None
+    set_dropout(adapted, read_base_changes([name]).get("lora_dropout", adapter.dropout))
+    return adapted
 
 
 def _save_weights(weights: dict[str, torch.Tensor], path: Path) -> None:
@@ -119,7 +126,7 @@ def _with_every_token(model: PreTrainedModel, adapter: Adapter, name: str, has_n
                 extended[key] = torch.cat([stored_rows, new_rows])
     has_added_layers = has_new_tokens and _train_in_full(model, adapter, list(layers))
     is_as_stored = adapter.is_as_stored and not extended and not has_added_layers
-    return Adapter(adapter.settings, adapter.weights | extended, is_as_stored)
+    return adapter._replace(weights=adapter.weights | extended, is_as_stored=is_as_stored)
 
 
 def _train_in_full(model: PreTrainedModel, adapter: Adapter, paths: list[str]) -> bool:

@@ -1,18 +1,16 @@
-"""What `lora_target` names in a model.
-
-The routed experts of a layer are not modules. They are a few stacks, each a tensor with one matrix for every expert.
-"""
+"""What `lora_target` names in a model."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from torch import Size, Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from llamafactory_sp.config.options import LoraOptions, VisionOptions
 from llamafactory_sp.errors import UserError, nearest_hint
 from llamafactory_sp.families import decoder_of
+from llamafactory_sp.models.expert_stacks import expert_stacks, is_known_experts
 from llamafactory_sp.models.parts import Part, Parts
 
 _GATE_UP = "gate_up_proj"
@@ -27,20 +25,6 @@ class Targets(NamedTuple):
     stacks: list[str]
     has_double_rank: bool = False
     """Whether the stack of gate and up stands for two layers. As in PEFT, it then gets the rank of both."""
-
-
-def whole_shape(weight: Tensor) -> Size:
-    """Return a weight's shape. Under ZeRO-3 every weight looks empty."""
-    return getattr(weight, "ds_shape", weight.shape)
-
-
-def expert_stacks(model: nn.Module) -> list[str]:
-    """Return the names of the stacks of routed experts, in the model's order."""
-    return [
-        name
-        for name, weight in model.named_parameters()
-        if name.split(".")[-2:-1] == ["experts"] and len(whole_shape(weight)) == 3
-    ]
 
 
 def choose_targets(model: PreTrainedModel, lora: LoraOptions, vision: VisionOptions) -> Targets:
@@ -58,6 +42,15 @@ def choose_targets(model: PreTrainedModel, lora: LoraOptions, vision: VisionOpti
         and not parts.of(name).is_frozen(vision)
     }
     stacks = [name for name in expert_stacks(model) if not parts.of(name).is_frozen(vision)]
+    if (
+        lora.quantization_bit
+        and lora.quantize_experts
+        and any(_lies_in(name, lora.additional_target) for name in stacks)
+    ):
+        raise UserError(
+            f"additional_target={','.join(lora.additional_target)} trains routed experts in full, "
+            "which quantization_bit would quantise. Set quantize_experts: false."
+        )
     if lora.lora_target == ("all",):
         targets = _all_targets(model, Targets(layers, stacks), lora.additional_target)
         _check_projector(model, targets, lora, vision)
@@ -66,7 +59,7 @@ def choose_targets(model: PreTrainedModel, lora: LoraOptions, vision: VisionOpti
     if not targets.layers and not targets.stacks:
         raise UserError("Every layer that lora_target names is frozen. Check the freeze_ options.")
     if targets.stacks:
-        _check_expert_settings(targets, lora)
+        _check_expert_settings(model, targets, lora)
     return targets
 
 
@@ -116,9 +109,11 @@ def _check_projector(model: PreTrainedModel, targets: Targets, lora: LoraOptions
         )
 
 
-def _check_expert_settings(targets: Targets, lora: LoraOptions) -> None:
-    """Refuse the LoRA options that PEFT cannot apply to stacks of experts."""
-    refused = [name for name in ("lora_dropout", "use_dora") if getattr(lora, name)]
+def _check_expert_settings(model: PreTrainedModel, targets: Targets, lora: LoraOptions) -> None:
+    """Refuse the LoRA options that cannot be applied to these stacks of experts."""
+    is_grouped = all(is_known_experts(model.get_submodule(name.rpartition(".")[0])) for name in targets.stacks)
+    impossible = ("use_dora",) if is_grouped else ("lora_dropout", "use_dora")
+    refused = [name for name in impossible if getattr(lora, name)]
     if not refused:
         return
     remedy = f"Remove {' and '.join(refused)}"

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from typing import cast
 
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -11,10 +12,12 @@ from transformers.pytorch_utils import Conv1D
 from llamafactory_sp.config.options import FreezeOptions, LoraOptions, VisionOptions
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import Model, decoder_layers, token_layers
+from llamafactory_sp.models.expert_stacks import expert_stacks, unknown_experts
 from llamafactory_sp.models.parts import Part, Parts
 from llamafactory_sp.models.tuning.adapters import can_tie, load_adapter, merge_adapters
+from llamafactory_sp.models.tuning.dropout import set_dropout
 from llamafactory_sp.models.tuning.expert_adapters import GATE_UP_PATTERN
-from llamafactory_sp.models.tuning.lora_targets import choose_targets, expert_stacks, modules_named
+from llamafactory_sp.models.tuning.lora_targets import choose_targets, modules_named
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +43,9 @@ def add_adapter(
     model: PreTrainedModel, lora: LoraOptions, vision: VisionOptions, *, has_new_tokens: bool, may_tie: bool = True
 ) -> Model:
     """Merge the adapters that are to be merged, then continue the last one or add a new one."""
+    is_stored_quantised = getattr(model, "is_quantized", False) and not lora.quantization_bit
+    if is_stored_quantised and lora.quantize_experts and (expert_stacks(model) or unknown_experts(model)):
+        logger.warning("The base stores its experts in 16 bits. quantization_bit on a 16-bit base quantises them too.")
     model = merge_adapters(model, lora.adapters_to_merge)
     if lora.continued_adapter:
         ignored = [name for name in lora.changed() if name.startswith(_NEW_ADAPTER_ONLY)]
@@ -55,7 +61,6 @@ def add_adapter(
         task_type="CAUSAL_LM",
         r=lora.lora_rank,
         lora_alpha=alpha,
-        lora_dropout=lora.lora_dropout,
         target_modules=_shortest_names(model, set(targets.layers)),
         target_parameters=_shortest_stack_names(model, targets.stacks) or None,
         rank_pattern={GATE_UP_PATTERN: 2 * lora.lora_rank} if is_doubled else {},
@@ -68,15 +73,22 @@ def add_adapter(
     )
     every_stack = _shortest_stack_names(model, expert_stacks(model))
     try:
-        adapted = get_peft_model(model, settings, autocast_adapter_dtype=False)
+        adapted = cast(PeftModel, get_peft_model(model, settings, autocast_adapter_dtype=False))
     except ValueError as error:
         message = f"PEFT cannot make this adapter: {error}"
         if settings.target_parameters:
             message += " It adapts the routed experts: set lora_target to other layers to leave them out."
         raise UserError(message) from None
+    set_dropout(adapted, lora.lora_dropout)
     # PEFT may have added them by itself, for the names of an MLP's projections.
     if every_stack and not adapted.active_peft_config.target_parameters and lora.lora_target != ("all",):
         logger.info("The routed experts are not adapted. For that, name %s under lora_target.", ",".join(every_stack))
+    elif not every_stack and unknown_experts(model):
+        logger.warning(
+            "The routed experts are not adapted, as %s holds them in a form of its own. "
+            "To train them, use finetuning_type: full or freeze.",
+            model.config.model_type,
+        )
     return adapted
 
 

@@ -12,7 +12,7 @@ from packaging.version import Version
 from peft import LoraConfig
 from torch import Tensor, nn
 
-from llamafactory_sp.models.tuning.lora_targets import expert_stacks, whole_shape
+from llamafactory_sp.models.expert_stacks import expert_stacks, whole_shape
 
 State = dict[str, Tensor]
 

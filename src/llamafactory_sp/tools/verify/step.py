@@ -22,6 +22,7 @@ from llamafactory_sp.models.anatomy import Model, disable_dropout, without_adapt
 from llamafactory_sp.models.checks.shrinking import narrow_windows
 from llamafactory_sp.models.checks.stock_kernels import stock_without_libraries
 from llamafactory_sp.models.loading.description import ModelDescription, describe_model
+from llamafactory_sp.models.packed_stacks import unpack_stacks
 from llamafactory_sp.tools.verify.comparison import Comparison, Step, compare
 from llamafactory_sp.tools.verify.one_step import LEARNING_RATE, options_for_one_step
 from llamafactory_sp.tools.verify.samples import Chosen, choose
@@ -124,6 +125,7 @@ def _load_stock(description: ModelDescription, options: Options, world: World, a
     """Load the whole model on this rank, with one of transformers' own attention implementations."""
     config = description.config
     model = assemble_model(description, options, Ddp(), world)
+    unpack_stacks(model)
     if getattr(config, "audio_config", None):
         # Gemma 4's audio tower refuses SDPA, and nothing here runs one.
         parts = [name for name in config.sub_configs if getattr(config, name) and name != "audio_config"]
@@ -139,6 +141,10 @@ def _with_stepped_weights(options: Options) -> Options:
     folder = str(options.trainer.folder)
     if options.run.finetuning_type == "lora":
         adapters = (*options.lora.adapters_to_merge, folder)
-        lora = LoraOptions(adapter_name_or_path=adapters, quantization_bit=options.lora.quantization_bit)
+        lora = LoraOptions(
+            adapter_name_or_path=adapters,
+            quantization_bit=options.lora.quantization_bit,
+            quantize_experts=options.lora.quantize_experts,
+        )
         return replace(options, lora=lora)
     return replace(options, model=replace(options.model, model_name_or_path=folder, train_from_scratch=False))

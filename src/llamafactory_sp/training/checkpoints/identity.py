@@ -29,7 +29,7 @@ _SETTINGS = (
     "freeze_vision_tower", "freeze_multi_modal_projector", "freeze_language_model",
     "freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules",
     "create_new_adapter", "lora_rank", "lora_alpha", "lora_target", "additional_target", "use_rslora", "use_dora",
-    "quantization_bit", "quantization_type", "double_quantization", "lr_scheduler_type",
+    "quantization_bit", "quantization_type", "double_quantization", "quantize_experts", "lr_scheduler_type",
     "rope_scaling", "rope_theta", "loraplus_lr_ratio", "loraplus_lr_embedding",
 )
 # fmt: on

@@ -19,7 +19,8 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from llamafactory_sp.attention.transport import all_to_all
-from llamafactory_sp.models.fused.experts import ExpertsForward, Routing
+from llamafactory_sp.models.fused.experts import ExpertsForward
+from llamafactory_sp.models.fused.grouped_product import Routing
 from llamafactory_sp.models.fused.matching import Context
 from llamafactory_sp.models.memory.first_pass import once
 

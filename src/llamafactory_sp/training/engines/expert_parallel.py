@@ -16,7 +16,7 @@ from llamafactory_sp.attention.kernels.interface import matmul_dtype
 from llamafactory_sp.distributed.weight_meshes import ExpertMeshes
 from llamafactory_sp.errors import counted, either
 from llamafactory_sp.models.anatomy import Model, language_body, without_adapter
-from llamafactory_sp.models.fused.experts import is_stock_experts
+from llamafactory_sp.models.expert_stacks import is_stock_experts
 from llamafactory_sp.models.memory.recomputation import count_as_weight
 from llamafactory_sp.training.engines.expert_exchange import run_on_owners
 

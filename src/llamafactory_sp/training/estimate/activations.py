@@ -143,10 +143,10 @@ class Activations:
         return chunk * size + max(upcast_logits, product)
 
     def _weight_copies(self, layer: Layer) -> float:
-        """Stock products save autocast's copy of their weight, and PEFT adapts experts by a merged copy."""
+        """Stock products save autocast's copy of their weight, and grouped products a copy of their adapter."""
         values = layer.weights.trained if self._sizes.saves_weight_copies else 0
-        if layer.experts and layer.experts.is_adapted:
-            values += layer.experts.weights.frozen
+        if layer.experts:
+            values += layer.experts.adapter
         return values * self._sizes.compute
 
     def _products(self, layer: Layer) -> tuple[Product, ...]:

@@ -135,6 +135,7 @@ def _experts(parts: list[nn.Module], text: PreTrainedConfig) -> Experts | None:
     sizes = [weight.numel() for weight in own_weights if weight.ndim == 3]
     if not sizes:
         return None
+    adapters = [module for module in modules if isinstance(module, LoraLayer) and module.get_base_layer() in owners]
     count = len(own_weights[0])
     per_width = count * text.hidden_size
     return Experts(
@@ -145,5 +146,7 @@ def _experts(parts: list[nn.Module], text: PreTrainedConfig) -> Experts | None:
         matrices=sum(sizes),
         weights=Weights.of(own_weights),
         has_biases=len(own_weights) > len(sizes),
-        is_adapted=any(isinstance(module, LoraLayer) and module.get_base_layer() in owners for module in modules),
+        adapter=sum(
+            weight.numel() for layer in adapters for weight in (*layer.lora_A.parameters(), *layer.lora_B.parameters())
+        ),
     )

@@ -81,18 +81,18 @@ class Experts(NamedTuple):
     """The number of values in both matrices of all experts."""
     weights: Weights
     has_biases: bool
-    is_adapted: bool
+    adapter: int
+    """The number of values in the LoRA adapter of all experts, or 0."""
 
     @property
-    def has_gradients(self) -> bool:
-        """Whether the backward pass forms the gradients of the whole matrices, which PEFT's adapters need too."""
-        return self.weights.trained > 0 or self.is_adapted
+    def needs_inputs(self) -> bool:
+        """Whether the backward pass needs the products' inputs, for the gradients of the matrices or of the adapter."""
+        return self.weights.trained > 0 or self.adapter > 0
 
     def multiplications(self, passes: int) -> float:
         """Return the multiplications for one token. A trained matrix takes one more pass, for its own gradient."""
-        if self.has_gradients:
-            passes += 1
-        return passes * self.matrices * self.top_k / self.total
+        matrix_passes = passes + 1 if self.weights.trained else passes
+        return (matrix_passes * self.matrices + (passes + 1) * self.adapter) * self.top_k / self.total
 
 
 class Layer(NamedTuple):
@@ -122,7 +122,7 @@ class Layer(NamedTuple):
         mlp = tuple(projection._replace(is_trained=False, rank=0) for projection in self.mlp)
         experts = self.experts
         if experts:
-            experts = experts._replace(weights=Weights(frozen=experts.matrices), is_adapted=False)
+            experts = experts._replace(weights=Weights(frozen=experts.matrices), adapter=0)
         return self._replace(mixer=mixer, mlp=mlp, experts=experts, has_backward=False)
 
     @property

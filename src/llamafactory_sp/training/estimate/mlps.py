@@ -76,13 +76,17 @@ class MlpBytes:
             trained = sum(projection.inputs * projection.outputs for projection in last if projection.is_trained)
             yield Moment("MLP", Usage(activations=saved + added), trained)
         experts = layer.experts
-        if experts and self._job.is_fused:
+        if experts and self._is_grouped(experts):
             yield from self._fused_experts_backward(layer, experts, saved)
         elif experts:
             rows = experts.top_k * self._job.model.hidden * size
             inner = experts.top_k * experts.width * size
             added = max(2 * rows, 3 * inner - rows)
             yield Moment("experts", Usage(activations=saved + added), experts.weights.largest_trained)
+
+    def _is_grouped(self, experts: Experts) -> bool:
+        """Return whether the experts run on our grouped products, which adapted and quantised ones always do."""
+        return self._job.is_fused or experts.adapter > 0 or self._job.model.quantises_experts
 
     def _fused_experts_backward(self, layer: Layer, experts: Experts, saved: float) -> Iterator[Moment]:
         """A row is one token for one of its experts. Each product's backward pass makes the rows again."""
@@ -91,14 +95,12 @@ class MlpBytes:
         rows = experts.top_k * hidden
         inner = experts.top_k * experts.width
         activation = self._activation(layer, is_routed=True)
-        result = inner * size if experts.has_gradients else 0
+        result = inner * size if experts.needs_inputs else 0
         first = experts.weights.largest
         second = experts.matrices - first
 
         def moment(name: str, per_token: float, done: int, fresh: int) -> Moment:
             """`done` counts the gradient values that the engine has, and `fresh` those being computed."""
-            if experts.is_adapted:  # the merged copy of a matrix gives way to its gradient
-                return Moment(name, Usage(gradients=fresh * size, activations=per_token))
             if experts.weights.trained:
                 return Moment(name, Usage(gradients=fresh * size, activations=per_token), done)
             return Moment(name, Usage(activations=per_token))
@@ -112,7 +114,7 @@ class MlpBytes:
         rest = saved - result - inner * activation.saved
         in_first = experts.top_k * experts.first_width * size + rows + hidden
         yield moment("experts' first product", rest + in_first, done=second, fresh=first)
-        if experts.weights.trained and self._job.types.has_autocast_copies and not experts.is_adapted:
+        if experts.weights.trained and self._job.types.has_autocast_copies:
             yield moment("experts' gradient, as it is upcast", rest + hidden, done=experts.matrices, fresh=first)
 
     def _saved(self, layer: Layer) -> float:
@@ -126,15 +128,15 @@ class MlpBytes:
         inner = experts.top_k * experts.width
         saved += inner * self._activation(layer, is_routed=True).saved
         saved += experts.total * FLOAT32_BYTES  # the router's probabilities
-        if experts.has_gradients:  # the second product's input
+        if experts.needs_inputs:  # the second product's input
             saved += inner * sizes.compute
-        if self._job.is_fused:
+        if self._is_grouped(experts):
             is_input_saved = any(projection.needs_input for projection in layer.mlp)
-            if experts.has_gradients and not is_input_saved:
+            if experts.needs_inputs and not is_input_saved:
                 saved += hidden
             return saved
         # transformers weighs the rows of the second product, and sorts a copy of each token for each expert.
-        row_tensors = 2 if experts.has_gradients else 1
+        row_tensors = 2 if experts.needs_inputs else 1
         return saved + hidden + row_tensors * experts.top_k * hidden
 
     def _activation(self, layer: Layer, *, is_routed: bool) -> _ActivationBytes:

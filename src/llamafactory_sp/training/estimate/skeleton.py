@@ -61,12 +61,16 @@ class Skeleton:
     """The weights of the whole model, towers included."""
     quantised_bytes: float | None
     """The bytes of one value in the layers' projections, or None if they are not quantised."""
+    quantises_experts: bool
 
     @cached_property
     def quantisable(self) -> int:
-        """The number of values in the layers' projections."""
+        """The number of values in the layers' projections, and in their experts if those are quantised too."""
         projections = [projection for layer in self.layers for projection in (*layer.mixer, *layer.mlp)]
-        return sum(projection.inputs * projection.outputs for projection in projections)
+        values = sum(projection.inputs * projection.outputs for projection in projections)
+        if self.quantises_experts:
+            values += sum(layer.experts.matrices for layer in self.layers if layer.experts)
+        return values
 
     @property
     def head_values(self) -> int:
@@ -124,6 +128,7 @@ def skeleton_of(
         tower=tower,
         weights=Weights.of(model.parameters()),
         quantised_bytes=_quantised_bytes(config, options.lora),
+        quantises_experts=bool(options.lora.quantization_bit and options.lora.quantize_experts),
     )
 
 

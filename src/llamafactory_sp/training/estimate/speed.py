@@ -180,10 +180,6 @@ class _Speeds:
             work += in_mlp / self._layer_share
 
         on_device = 2 * (work * tokens - saved_multiplications / _PRODUCT_SHARE) / self._flops
-        if layer.experts and layer.experts.is_adapted:
-            # For each tile PEFT reads and writes the merged matrices in every pass, and their gradient after the last.
-            merged_bytes = 2 * layer.experts.matrices * job.types.compute
-            on_device += tiles * runs * merged_bytes / job.cluster.memory_bandwidth
         on_host = _LAYER_SECONDS * runs * (1 + (tiles - 1) / 4)
         seconds = max(on_device, on_host)
 

@@ -12,6 +12,7 @@ from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.errors import counted
 from llamafactory_sp.library.kernels import describe_attention
+from llamafactory_sp.models.expert_stacks import whole_shape
 from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.setup.layout import Layout
 
@@ -86,7 +87,7 @@ def _size(weight: nn.Parameter) -> int:
     quantisation = getattr(weight, "quant_state", None)
     if unpacked_shape := getattr(quantisation, "shape", None):
         return int(unpacked_shape.numel())
-    return getattr(weight, "ds_numel", weight.numel())
+    return whole_shape(weight).numel()
 
 
 def _data(data: PreparedData) -> Iterator[str]:

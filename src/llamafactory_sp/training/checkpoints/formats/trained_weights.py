@@ -1,5 +1,6 @@
 """A resumed run must train the weights that it began with, since its optimizer has a state for no others."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from llamafactory_sp.config.options import Options
 from llamafactory_sp.families import family_of
 from llamafactory_sp.training.checkpoints.record import read_record
 from llamafactory_sp.training.setup.assembly import TokenLayerRule
+
+logger = logging.getLogger(__name__)
 
 
 class _Version1Rule(TokenLayerRule):
@@ -64,6 +67,17 @@ def with_targets_of(checkpoint: Path | None, options: Options, config: PreTraine
     if adapted_parts.isdisjoint(family_of(config).projectors):
         options = replace(options, vision=replace(options.vision, freeze_multi_modal_projector=True))
     return options
+
+
+def with_experts_of(checkpoint: Path | None, options: Options, config: PreTrainedConfig) -> Options:
+    """Keep the experts in 16 bits if the checkpoint's adapter was trained on those. QLoRA once left them so."""
+    lora = options.lora
+    if not (checkpoint and lora.quantization_bit and lora.quantize_experts and _mentions_experts(config)):
+        return options
+    if read_record(checkpoint).run.settings.get("quantize_experts") == str(True):
+        return options
+    logger.info("The experts stay in 16 bits, as they were when %s was written.", checkpoint)
+    return replace(options, lora=replace(lora, quantize_experts=False))
 
 
 def _mentions_experts(config: PreTrainedConfig) -> bool:
