@@ -1,6 +1,7 @@
 """Runs that train an adapter on routed experts: under the engines, with dropout, and on quantised experts."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import llamafactory_sp
+from llamafactory_sp.devices import compiling
 from llamafactory_sp.models.tuning.adapters import load_adapter
 from llamafactory_sp.training.checkpoints.record import RECORD
 from tests.support.engines import AT_SCALE, ENGINES
@@ -19,6 +21,7 @@ from tests.support.training import (
     load_stock,
     load_with_adapter,
     logged,
+    run_training,
     save_adapter,
     stock_loss,
     train_on_ranks,
@@ -26,6 +29,13 @@ from tests.support.training import (
 
 ROWS = token_rows((21, 10), (9, 9))
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+EXPERT_PARALLEL = {"fsdp": True, "expert_parallel_size": 2}
+
+
+@pytest.fixture(autouse=True)
+def _uncompiled(monkeypatch):
+    """Every rank would spend seconds on compiling the fused functions, which tests/models covers."""
+    monkeypatch.setattr(compiling, "_optimised", lambda function: function)
 
 
 @pytest.fixture
@@ -35,19 +45,58 @@ def lora(run_options, tiny_model):
     return run_options | ONE_REVEALING_STEP | options
 
 
-def assert_step_is_pefts(options, ranks, folder):
-    base = options["model_name_or_path"]
-    # The first layer's experts then get an input that needs no gradient.
-    adapter = save_adapter(base, folder, target_modules=[], target_parameters=STACKS, r=3)
-    options = options | {"adapter_name_or_path": str(adapter), "sequence_parallel_size": ranks}
-    train_on_ranks(ranks, options, train_dataset=ROWS)
-    after = load_adapter(load_stock(base), options["output_dir"], is_trainable=True)
-    assert_step_matches_stock(options, ROWS, before=load_with_adapter(base, adapter), after=after)
+def train_all(ranks, *runs, rows=ROWS):
+    """Train several times in one launch of ranks."""
+    run_training(ranks, lambda: [llamafactory_sp.train(options, train_dataset=rows) for options in runs])
 
 
-@pytest.mark.parametrize("settings", [swept(AT_SCALE["zero3"]), swept(ENGINES["zero2"])], ids=["zero3", "zero2"])
-def test_a_step_is_pefts(lora, tmp_path, settings):
-    assert_step_is_pefts(lora | settings, 2, tmp_path / "adapter")
+@pytest.mark.parametrize(
+    ("ranks", "variants"),
+    [
+        (2, [EXPERT_PARALLEL]),
+        swept(4, [EXPERT_PARALLEL | {"fused_kernels": True}]),
+        swept(2, [AT_SCALE["zero3"], AT_SCALE["zero3"] | {"fused_kernels": True, "tiled_mlp": True}]),
+        swept(2, [ENGINES["zero2"]]),
+    ],
+    ids=["expert parallelism", "on four ranks", "zero3", "zero2"],
+)
+def test_a_step_is_pefts(lora, tmp_path, ranks, variants):
+    base = lora["model_name_or_path"]
+    # The first layer's experts get an input that needs no gradient.
+    adapter = save_adapter(base, tmp_path / "adapter", target_modules=[], target_parameters=STACKS, r=3)
+    lora |= {"adapter_name_or_path": str(adapter), "sequence_parallel_size": ranks}
+    runs = [lora | variant | {"output_dir": str(tmp_path / str(number))} for number, variant in enumerate(variants)]
+    train_all(ranks, *runs)
+    for options in runs:
+        after = load_adapter(load_stock(base), options["output_dir"], is_trainable=True)
+        assert_step_matches_stock(options, ROWS, before=load_with_adapter(base, adapter), after=after)
+
+
+@pytest.mark.sweep
+def test_an_adapter_resumes_with_and_without_expert_parallelism(lora, tmp_path):
+    options = lora | EXPERT_PARALLEL | {"sequence_parallel_size": 2, "optim": "adamw_torch", "learning_rate": 0.01}
+    options |= {"max_steps": 3, "save_strategy": "steps", "save_steps": 1}
+
+    def resuming(run, step, size):
+        checkpoint = str(Path(run["output_dir"], f"checkpoint-{step}"))
+        changes = {"expert_parallel_size": size, "output_dir": str(tmp_path / str(size))}
+        return run | changes | {"resume_from_checkpoint": checkpoint}
+
+    without = resuming(options, 1, 1)
+    others = [without, resuming(without, 2, 2)]
+    train_all(2, options, *others)
+    for other in others:
+        assert logged(other, "loss") == pytest.approx(logged(options, "loss"), rel=1e-4)
+
+
+@pytest.mark.sweep
+def test_dpo_under_expert_parallelism_has_the_base_for_its_reference(lora):
+    options = lora | EXPERT_PARALLEL | {"stage": "dpo", "learning_rate": 0.01, "max_steps": 2, "lora_dropout": 0.1}
+    pair = {"prompt": "Say yes.", "chosen": "yes", "rejected": "no"}
+    train_all(2, options | {"sequence_parallel_size": 2}, rows=[pair, pair])
+    first, second = logged(options, "loss")
+    assert first == pytest.approx(math.log(2), abs=1e-4)
+    assert second < first
 
 
 @pytest.mark.sweep

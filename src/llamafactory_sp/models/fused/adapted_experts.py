@@ -20,15 +20,30 @@ from llamafactory_sp.models.packed_stacks import PackedStack
 def group_adapted_experts(model: nn.Module, *, is_fused: bool) -> bool:
     """Give adapted and quantised experts our `forward`. Return whether the model has any."""
     chosen = {module for module in model.modules() if _is_quantised(module)}
-    for module in model.modules():
-        is_on_stack = isinstance(module, ParamWrapper) and module.parameter_name in STACK_NAMES
-        if is_on_stack and is_known_experts(module.get_base_layer()):
-            vars(module)["forward"] = partial(_wrapper_forward, module)
-            chosen.add(module.get_base_layer())
+    for wrapper in _wrappers(model):
+        vars(wrapper)["forward"] = partial(_wrapper_forward, wrapper)
+        chosen.add(wrapper.get_base_layer())
     for experts in chosen:
         make_forward = llama4_experts_forward if is_llama4_experts(experts) else experts_forward
         vars(experts)["forward"] = make_forward(experts, is_fused=is_fused)
     return bool(chosen)
+
+
+def outermost_wrappers(model: nn.Module) -> list[nn.Module]:
+    """Return the modules that hold adapted experts with their adapters. They read weights without calling children."""
+    wrappers = _wrappers(model)
+    inner = {wrapper.base_layer for wrapper in wrappers}
+    return [wrapper for wrapper in wrappers if wrapper not in inner]
+
+
+def _wrappers(model: nn.Module) -> list[ParamWrapper]:
+    return [
+        module
+        for module in model.modules()
+        if isinstance(module, ParamWrapper)
+        and module.parameter_name in STACK_NAMES
+        and is_known_experts(module.get_base_layer())
+    ]
 
 
 def _is_quantised(module: nn.Module) -> bool:

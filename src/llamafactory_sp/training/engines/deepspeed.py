@@ -231,8 +231,18 @@ class Zero3(Zero):
 
         for module in modules:
             set_z3_leaf_module(module, True)
+
+    def prepare_for_training(
+        self, model: Model, arguments: TrainingArguments, new_optimizer: Callable[[], Optimizer], total_steps: int
+    ) -> PreparedModel:
+        from deepspeed.utils import get_z3_leaf_modules
+
+        prepared = super().prepare_for_training(model, arguments, new_optimizer, total_steps)
+        # Beside our choice of modules, DeepSpeed gathers some families' blocks of experts as a whole.
+        for module in get_z3_leaf_modules(model):
             if any(weight.requires_grad for weight in module.parameters()):
-                module.register_forward_pre_hook(_with_gradient)
+                module.register_forward_pre_hook(_with_gradient, prepend=True)
+        return prepared
 
 
 def _move_secret_to_environment(config: dict[str, Any]) -> None:
@@ -268,10 +278,11 @@ def _keep_accumulation_type(config: dict[str, Any], saved: dict[str, Any]) -> No
         types["grad_accum_dtype"] = saved_type
 
 
-def _with_gradient(module: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+def _with_gradient(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """Make the input need a gradient. Otherwise ZeRO-3 reduces the module's gradients before they are computed."""
-    (hidden,) = inputs
-    return (hidden if hidden.requires_grad else hidden.detach().requires_grad_(),)
+    if not inputs or inputs[0].requires_grad or not inputs[0].is_floating_point():
+        return inputs
+    return (inputs[0].detach().requires_grad_(), *inputs[1:])
 
 
 def _problems(config: dict[str, object], trainer: TrainerOptions, world: World) -> Iterator[str]:

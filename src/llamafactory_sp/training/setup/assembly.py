@@ -12,6 +12,7 @@ from llamafactory_sp.config.options import ModelOptions, Options, VisionOptions
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import RankError, UserError
 from llamafactory_sp.models.anatomy import Model, token_layers, without_adapter
+from llamafactory_sp.models.fused.adapted_experts import outermost_wrappers
 from llamafactory_sp.models.fused.choice import Fused
 from llamafactory_sp.models.fused.liger import apply_liger
 from llamafactory_sp.models.fused.projection import reads_weights_of_parts
@@ -152,8 +153,10 @@ def connect_model(model: Model, layout: Layout) -> Sequence[str]:
     # ZeRO-3 must gather a module as a whole if it runs in tiles, or if fused code reads its children's weights.
     if layout.tiles_mlp:
         layout.engine.gather_once_a_pass(mlps_of(model))
-    if Fused.PROJECTION in in_use and layout.engine.gathers_by_module:
-        adapted = [layer for layer in model.get_decoder().modules() if reads_weights_of_parts(layer)]
+    if layout.engine.gathers_by_module:
+        adapted = outermost_wrappers(model)
+        if Fused.PROJECTION in in_use:
+            adapted += [layer for layer in model.get_decoder().modules() if reads_weights_of_parts(layer)]
         layout.engine.gather_once_a_pass(adapted)
         for layer in adapted:
             reduce_after_last_call(layer)
