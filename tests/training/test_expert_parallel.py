@@ -155,7 +155,7 @@ def test_every_family_takes_the_stock_step(one_step, lopsided):
 
 @pytest.mark.sweep
 def test_experts_that_do_not_go_round_are_cut_up(one_step, tiny_model):
-    """Three ranks share two experts. Their first stack is cut by rows, and the second leaves one rank empty."""
+    """Three ranks share two experts. One stack is cut by rows. The other's rows leave a rest, so a rank has none."""
     options = one_step(tiny_model("mixtral"), sequence_parallel_size=3, save_strategy="steps", save_steps=1)
     check_steps(6, options)
 

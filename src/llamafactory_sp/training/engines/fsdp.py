@@ -90,7 +90,7 @@ class Fsdp(Engine):
             arguments=arguments,
             optimizer=optimizer,
             scheduler=make_scheduler(optimizer, arguments, total_steps),
-            expert_parallel_size=self._options.sharding.expert_parallel_size,
+            sizes=self._options.sharding,
         )
 
     def prepare_for_evaluation(self, model: Model, arguments: TrainingArguments) -> PreparedModel:

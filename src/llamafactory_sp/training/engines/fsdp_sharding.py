@@ -131,9 +131,8 @@ def _placing_experts_on(mesh: DeviceMesh) -> Callable[[nn.Parameter], Any]:
     def place(weight: nn.Parameter) -> Any:
         if not isinstance(weight, DTensor):
             return None
-        num_local, rows = weight.to_local().shape[:2]
-        # Where the local experts do not go round evenly, each is cut instead. FSDP2 can do that only without a rest.
-        cuts_each_expert = num_local % num_shards != 0 and rows % num_shards == 0
-        return internals.ShardPlacementResult(Shard(1 if cuts_each_expert else 0), mesh_info)
+        # Each expert is cut by rows, which stays even however few a rank has. FSDP2 needs them to leave no rest.
+        dimension = 1 if weight.shape[1] % num_shards == 0 else 0
+        return internals.ShardPlacementResult(Shard(dimension), mesh_info)
 
     return place
