@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from tests.support.traced import private
@@ -119,12 +120,20 @@ def _install_tensor_methods():
             values = [value.item() if is_on_card(value) else value for value in values]
         return stock_make_tensor(values, *args, **named)
 
+    def swap_tensors(old, new):
+        """Fake weights cannot be swapped, but the DTensors around them can."""
+        if isinstance(new, DTensor):
+            stock_swap_tensors(old, new)
+        else:
+            old.data = new
+
+    stock_swap_tensors = torch.utils.swap_tensors
     stock_make_tensor = torch.tensor
     torch.tensor = wraps(stock_make_tensor)(make_tensor)
     torch.Tensor.pin_memory = lambda tensor, *_: tensor
     torch.Tensor.record_stream = lambda tensor, stream: None
     private.FakeTensor.tolist = lambda tensor: tensor.cpu().tolist()
-    torch.utils.swap_tensors = lambda old, new: setattr(old, "data", new)  # fake weights cannot be swapped
+    torch.utils.swap_tensors = swap_tensors
 
 
 def _install_missing_shapes():
