@@ -271,7 +271,7 @@ class ExportOptions(Section):
     export_size: Count = 5
     """The largest weights file, in GB."""
     export_device: Literal["cpu", "auto"] = "cpu"
-    """Where adapters are merged. `auto` uses the GPUs."""
+    """Where adapters are merged. `auto` uses a GPU."""
 
 
 @dataclass(frozen=True, kw_only=True)

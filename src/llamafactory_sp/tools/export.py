@@ -1,9 +1,10 @@
-"""Merge adapters into their base model, and save the result as a plain model folder."""
+"""Merge adapters into their base model, and save the result as a plain model folder, a piece at a time."""
 
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from transformers import PreTrainedConfig
 
 from llamafactory_sp.config.options import LoraOptions, Options
@@ -21,6 +22,7 @@ from llamafactory_sp.models.loading.tokenizer import (
     media_of,
     needed_vocabulary,
 )
+from llamafactory_sp.models.saving.lazy_merging import LazyMerging
 from llamafactory_sp.models.saving.writer import ModelWriter
 from llamafactory_sp.models.tuning.adapters import check_adapter, merge_adapters, read_base_changes
 from llamafactory_sp.training.stages import STAGES
@@ -45,12 +47,11 @@ def export(options: Options) -> None:
     elif options.data.template:
         tokenisation = set_up_tokenisation(tokenizer, vision, stage, options.data, options.model)
 
-    if options.export.export_device == "auto":
-        model = load_weights(config, options.model, options.run.save_dtype, device_map="auto")
-    else:
-        model = load_weights(config, options.model, "auto")
+    uses_gpu = options.export.export_device == "auto" and torch.cuda.is_available()
+    merging = LazyMerging(torch.device("cuda" if uses_gpu else "cpu"))
+    model = load_weights(config, options.model, "auto", lazily=True)
     grow_vocabulary(model, needed_vocabulary(config, tokenizer, options.model, adapters))
-    model = merge_adapters(model, adapters)
+    model = merge_adapters(model, adapters, merging.take_layers)
     if "eos_token_id" in base_changes:
         model.generation_config.eos_token_id = base_changes["eos_token_id"]
     add_stop_tokens(model, tokenisation)
@@ -59,7 +60,7 @@ def export(options: Options) -> None:
     with atomic_folder(folder, "Choose another export_dir.") as draft:
         processing = tokenisation._replace(processor=processor).to_save()
         writer = ModelWriter(model, config, processing, options, is_export=True)
-        writer.write_whole(draft, f"{options.export.export_size}GB")
+        writer.write_whole(draft, options.export.export_size * 10**9)
         writer.write_processing(draft)
     logger.info("The model is in %s.", folder)
 

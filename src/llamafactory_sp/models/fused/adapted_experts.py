@@ -56,11 +56,11 @@ def _wrapper_forward(
     active = [name for name in wrapper.active_adapters if name in wrapper.lora_A]
     if wrapper.disable_adapters or wrapper.merged or len(active) != 1:  # a program may switch, merge or add adapters
         return type(wrapper).forward(wrapper, *inputs, adapters=adapters, **named_inputs)
-    adapters = {**adapters, wrapper.parameter_name: _low_rank_of(wrapper, active[0])}
+    adapters = {**adapters, wrapper.parameter_name: low_rank_of(wrapper, active[0])}
     return wrapper.base_layer(*inputs, adapters=adapters, **named_inputs)
 
 
-def _low_rank_of(wrapper: ParamWrapper, name: str) -> LowRank:
+def low_rank_of(wrapper: ParamWrapper, name: str) -> LowRank:
     """Return the matrices of the experts that this rank holds. Under expert parallelism it has those of all."""
     experts = wrapper.get_base_layer()
     held = slice(None)

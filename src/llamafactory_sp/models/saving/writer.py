@@ -1,13 +1,16 @@
 """Writing a model or an adapter, and its tokenizer, the same way after every engine."""
 
+import json
 import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from peft import PeftModel
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.config.resolved import RESOLVED_CONFIG, resolved_yaml
@@ -21,6 +24,7 @@ from llamafactory_sp.models.saving.older_readers import (
     restate_tokenizer,
     warn_of_older_readers,
 )
+from llamafactory_sp.models.saving.streaming import write_tensors
 from llamafactory_sp.models.tuning.adapter_files import adapter_file, read_adapter
 from llamafactory_sp.models.tuning.adapters import save_base_changes
 from llamafactory_sp.models.tuning.expert_adapters import store_by_expert
@@ -82,7 +86,7 @@ class ModelWriter:
     def write_settings(self, folder: Path, *, is_final: bool) -> None:
         """Write all files of the base model except its tensors."""
         with tempfile.TemporaryDirectory() as draft:  # in `folder`, transformers would delete the weights' files
-            self._save_pretrained(Path(draft), {}, self.form.dtype if is_final else None)
+            self._save_without_tensors(Path(draft), self.form.dtype if is_final else None)
             for path in Path(draft).iterdir():
                 shutil.copyfile(path, folder / path.name)
 
@@ -93,19 +97,26 @@ class ModelWriter:
         self._processing.save_pretrained(folder)
         restate_tokenizer(folder, self._tokenizer)
 
-    def write_whole(self, folder: Path, shard_size: str) -> None:
-        """Write a model that this process holds alone, with its tensors."""
-        state = self._base.state_dict()
-        # Offloaded weights are fetched by their names in the model, so save_pretrained must do the renaming.
-        is_offloaded = any(tensor.is_meta for tensor in state.values())
-        if not is_offloaded:
-            state = self.form.of(self._base, state, is_final=True)
-        state = state | self.carried_over
-        self._save_pretrained(folder, state, self.form.dtype, shard_size, renames=is_offloaded)
+    def write_whole(self, folder: Path, file_bytes: int) -> None:
+        """Write a model that this process has alone, in files of at most this size. Its tensors may be lazy."""
+        state = self._base.state_dict(keep_vars=True)
+        for name in self._base._keys_to_ignore_on_save or ():
+            state.pop(name, None)
+        state = self.form.of(self._base, state, is_final=True) | self.carried_over
+        split = split_state_dict_into_shards_factory(
+            state,
+            get_storage_size=lambda tensor: tensor.nbytes,
+            filename_pattern="model{suffix}.safetensors",
+            max_shard_size=file_bytes,
+        )
+        for file, names in split.filename_to_tensors.items():
+            write_tensors(folder / file, {name: state[name] for name in names})
+        if split.is_sharded:
+            index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+            (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        self.write_settings(folder, is_final=True)
 
-    def _save_pretrained(
-        self, folder: Path, state: State, dtype: torch.dtype | None, shard_size: str = "50GB", *, renames: bool = False
-    ) -> None:
+    def _save_without_tensors(self, folder: Path, dtype: torch.dtype | None) -> None:
         # transformers saves odd settings, such as a temperature without sampling, only if none changed since loading.
         self._base.generation_config._original_object_hash = hash(self._base.generation_config)
         # It would write on the job's first rank alone, and not on each machine that needs a copy.
@@ -115,7 +126,7 @@ class ModelWriter:
             self._base.config.use_cache = self._base_config.use_cache
         else:
             vars(self._base.config).pop("use_cache", None)
-        self._base.save_pretrained(folder, state_dict=state, max_shard_size=shard_size, save_original_format=renames)
+        self._base.save_pretrained(folder, state_dict={}, save_original_format=False)
         restate_config(folder, self._base.config, dtype)
 
 

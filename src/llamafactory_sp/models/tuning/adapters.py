@@ -4,7 +4,7 @@ import json
 import logging
 import tempfile
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -144,22 +144,29 @@ def _train_in_full(model: PreTrainedModel, adapter: Adapter, paths: list[str]) -
     return True
 
 
-def merge_adapters(model: PreTrainedModel, names: Sequence[str]) -> PreTrainedModel:
+def merge_adapters(
+    model: PreTrainedModel, names: Sequence[str], take_layers: Callable[[PeftModel], None] | None = None
+) -> PreTrainedModel:
+    """Merge the adapters in turn. `take_layers` may merge some of each one's layers, and PEFT merges the rest."""
     for name in names:
-        model = _merge_adapter(model, name)
+        model = _merge_adapter(model, name, take_layers)
     return model
 
 
-def _merge_adapter(model: PreTrainedModel, name: str) -> PreTrainedModel:
+def _merge_adapter(
+    model: PreTrainedModel, name: str, take_layers: Callable[[PeftModel], None] | None
+) -> PreTrainedModel:
     """Merge one adapter. Tied embeddings stay tied, unless the adapter makes them differ from the head."""
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
     was_tied = head.weight is embedding.weight
     if was_tied:
         # An adapter on one of a tied pair must not be merged into the other.
-        head.weight = type(head.weight)(head.weight.detach().clone())
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
     adapted = load_adapter(model, name)
     _set_tie_in_config(model, is_tied=False)  # or PEFT would take that copy for a lost tie, and warn
+    if take_layers:
+        take_layers(adapted)
     model = adapted.merge_and_unload()
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
