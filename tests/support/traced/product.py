@@ -16,6 +16,7 @@ from llamafactory_sp.devices import compiling, self_check
 from llamafactory_sp.distributed import heartbeat, mesh
 from llamafactory_sp.models.loading import pretrained as loading
 from llamafactory_sp.models.loading import weight_files
+from llamafactory_sp.training.engines.expert_exchange import Route
 from llamafactory_sp.training.estimate import fitting, hardware
 from tests.support.traced import triton_kernels
 
@@ -34,6 +35,7 @@ def install(card):
     _replace(hardware.host_bytes, lambda: 2 * 2**40)
     torch.nn.Module.to = _keeping_ties(torch.nn.Module.to)
     mesh._high_priority = lambda timeout: None
+    Route.agreed = _with_even_load(Route.agreed)
     _replace(heartbeat.heartbeat, nullcontext)
     _replace(self_check.require_agreement, _require_equal_shapes)
     _replace(loading.load_weights, _load_shapes)
@@ -61,6 +63,16 @@ def _keeping_ties(move):
         return model
 
     return to
+
+
+def _with_even_load(agreed):
+    """The card knows no picks. So each rank sends as many rows to every other, and gets as many back."""
+
+    def call(picks, num_experts, group):
+        counts = [len(part) for part in torch.empty(picks.numel(), device="meta").tensor_split(group.size())]
+        return replace(agreed(picks, num_experts, group), sent=counts, received=counts)
+
+    return call
 
 
 def _require_equal_shapes(results, plain, dtype):
