@@ -142,7 +142,6 @@ def test_a_value_that_cannot_work_is_refused_by_name_before_any_harm(refusal, se
         swept({"deepspeed": {"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 9}}}}, "make it 5"),
         ({"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED"}}, "state_dict_type"),
         swept({"deepspeed": {"optimizer": {"type": "AdamW", "params": {"beta": 0.9}}}}, "no beta"),
-        swept({"fsdp": True, "optim": "adagrad"}, "adagrad"),
         ({"fsdp": True, "optim": "lomo"}, "inside the backward pass"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

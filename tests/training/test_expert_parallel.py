@@ -150,6 +150,7 @@ def test_every_family_takes_the_stock_step(one_step, lopsided):
         one_step("gpt_oss", **FUSED),
         one_step("glm4_moe", fsdp_config={"cpu_offload": True, "cpu_ram_efficient_loading": False}),
         one_step(lopsided),
+        one_step("llama", expert_parallel_size=1, dp_replicate_size=2),
     )
 
 

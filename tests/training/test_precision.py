@@ -80,7 +80,7 @@ def test_deepspeed_may_be_told_to_take_it_anyway(run_options):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    ("optimizer", "fits_fsdp"), [("rmsprop", True), ("adagrad", False), ("lion_32bit", False), ("ademamix", False)]
+    ("optimizer", "fits_fsdp"), [("rmsprop", True), ("adagrad", True), ("lion_32bit", False), ("ademamix", False)]
 )
 def test_the_others_give_the_losses_of_ddp_or_are_refused(run_options, optimizer, fits_fsdp):
     options = run_options | {"optim": optimizer, "max_steps": 4, "learning_rate": 1e-3, "overwrite_output_dir": True}

@@ -20,8 +20,8 @@ _DEPENDENCE = {
     "8bit": "quantises its state in blocks of neighbouring values",
     "4bit": "quantises its state in blocks of neighbouring values",
 }
-# bitsandbytes has no operators for sharded tensors, and Adagrad makes its state before the weights are sharded.
-_FOR_PLAIN_TENSORS = ("bnb", "32bit", "ademamix", "adagrad")
+# bitsandbytes has no operators for sharded tensors.
+_FOR_PLAIN_TENSORS = ("bnb", "32bit", "ademamix")
 _FOR_SHARDED_TENSORS = ("adamw_torch_8bit", "adamw_torch_4bit")  # torchao's
 _PLAIN_ADAMW = ("adamw_torch", "adamw_torch_fused", "paged_adamw_32bit")
 _ONLY_FOR_GPUS = ("adamw_apex_fused",)

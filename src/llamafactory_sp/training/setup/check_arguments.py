@@ -104,8 +104,6 @@ def _check_optimizer(arguments: TrainingArguments) -> None:
         if settings.keys() & {"model", "optimizer_dict"}:
             return  # it takes its steps in hooks on the real weights
         optimizer = kind(settings.pop("params", model.parameters()), **settings)  # type: ignore[arg-type]
-        if arguments.fsdp and optimizer.state:
-            raise ValueError("it makes its state before FSDP2 has sharded the weights")
         start_training = getattr(optimizer, "train", None)
         if callable(start_training):  # as schedule-free optimizers need
             start_training()

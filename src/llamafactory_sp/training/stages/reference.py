@@ -25,7 +25,7 @@ from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.devices.upload import upload
 from llamafactory_sp.distributed.mesh import CpGroup
-from llamafactory_sp.errors import UserError
+from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.models.anatomy import Model, adapter_off
 from llamafactory_sp.models.checks.support import check_model, is_quantised
 from llamafactory_sp.models.loading.description import ModelDescription
@@ -210,6 +210,7 @@ class Reference:
             if is_quantised(config, options.lora):  # which no engine can shard
                 stack.enter_context(engine.loading_whole(layout.arguments))
                 engine = Ddp()
+            refuse(f"In the reference model, {problem}" for problem in engine.model_problems(config))
             model = load_under_engine(config, options.model, compute_dtype(options), engine, world)
             grow_vocabulary(model, layout.description.vocabulary_size)
             model = merge_adapters(model, options.lora.adapters_to_merge).requires_grad_(False)
