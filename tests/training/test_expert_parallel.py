@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 import llamafactory_sp
 from llamafactory_sp.config.validation import launch_problems
 from llamafactory_sp.devices import compiling
+from llamafactory_sp.models.checks.shrinking import fit_experts, shrunk
 from llamafactory_sp.models.memory import tiled_mlp
 from llamafactory_sp.training import building
 from llamafactory_sp.training.engines import expert_exchange
@@ -128,6 +129,14 @@ def test_refusals_name_the_sizes_that_work(run_options):
     ):
         with pytest.raises(llamafactory_sp.UserError, match=message):
             parse_options(run_options | settings)
+
+
+@pytest.mark.parametrize(("size", "expected"), [(1, 8), (16, 16), (3, 24), (5, 96)])
+def test_a_tiny_model_keeps_experts_for_every_rank_or_the_count_that_is_refused(size, expected):
+    config = tiny_config("qwen3_moe", num_experts=96)
+    small = shrunk(config, 10)
+    fit_experts(small, config, size)
+    assert small.num_experts == expected
 
 
 @pytest.mark.sweep
