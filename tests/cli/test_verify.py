@@ -56,6 +56,12 @@ def test_a_sound_setup_matches(verify, tiny_model, settings):
 
 
 @pytest.mark.sweep
+def test_qlora_on_experts_matches(verify, tiny_model):
+    base = tiny_model("mixtral", hidden_size=64, head_dim=16, intermediate_size=128)
+    assert_matches(verify(base, finetuning_type="lora", quantization_bit=4))
+
+
+@pytest.mark.sweep
 def test_expert_parallelism_matches(verify, tiny_model):
     assert_matches(verify(tiny_model("qwen3_moe"), "--tiny", fsdp=True, expert_parallel_size=2))
 

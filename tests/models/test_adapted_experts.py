@@ -212,9 +212,9 @@ def test_qlora_quantises_the_experts_and_gives_pefts_step_on_their_values(
         values = plain.get_parameter(name).detach()
         assert ours.get_parameter(name).nbytes == values.numel() * bits // 8
         assert stock.get_parameter(name).equal(torch.stack([round_trip(matrix, bits) for matrix in values]))
-    ours = grouped(with_adapter(ours)).train()
-    ours.activation_checkpointing_enable()
     if bits == 4:  # the 8-bit linear layers round their inputs, which magnifies any difference
+        ours = grouped(with_adapter(ours)).train()
+        ours.activation_checkpointing_enable()
         assert_same_step(ours, with_adapter(stock).train())
 
 

@@ -189,10 +189,22 @@ def with_lora(model):
     return inject_adapter_in_model(settings, model)
 
 
+def with_lora_on_experts(model):
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    settings = LoraConfig(target_modules=["q_proj"], target_parameters=stacks, init_lora_weights=False, r=2)
+    return inject_adapter_in_model(settings, model)
+
+
 @pytest.mark.parametrize(
     ("model_type", "prepare"),
-    [("llama", None), ("llama", with_lora), ("gemma3_text", None), ("qwen3_moe", None)],
-    ids=["full", "lora", "a norm after the MLP", "experts"],
+    [
+        ("llama", None),
+        ("llama", with_lora),
+        ("gemma3_text", None),
+        ("qwen3_moe", None),
+        ("qwen3_moe", with_lora_on_experts),
+    ],
+    ids=["full", "lora", "a norm after the MLP", "experts", "adapted experts"],
 )
 def test_kept_products_spare_all_recomputed_products_in_less_memory_than_whole_layers(model_type, prepare):
     def bench(mib):

@@ -24,7 +24,7 @@ ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_
     ids=["mixtral", "gpt_oss", "llama4_text"],
 )
 def test_each_file_reads_only_its_own_part_of_the_base(tiny_model, tmp_path, monkeypatch, family, second_adapter):
-    base = tiny_model(family, num_hidden_layers=2)
+    base = tiny_model(family)
     adapters = [save_adapter(base, tmp_path / "first", **ON_EXPERTS)]
     adapters.append(save_adapter(base, tmp_path / "second", **second_adapter))
     file_bytes = 50_000

@@ -67,8 +67,8 @@ class LazyMerging:
             experts, rows, columns = box
             left = update.lora_b[experts, rows].to(self._device, torch.float32)
             right = update.lora_a[experts, :, columns].to(self._device, torch.float32)
-            base = read_box(weight, box).to(self._device, torch.float32)
-            return base.baddbmm(left, right, alpha=update.scale).to("cpu", weight.dtype)
+            merged = read_box(weight, box).to(self._device, torch.float32, copy=True)
+            return merged.baddbmm_(left, right, alpha=update.scale).to("cpu", weight.dtype)
 
         return read
 

@@ -106,9 +106,8 @@ class MlpBytes:
             return Moment(name, Usage(activations=per_token))
 
         if experts.has_biases:  # as it is recomputed: the first product, each row's bias, and their sum
-            yield moment(
-                "experts' biases", saved + 2 * experts.top_k * experts.first_width * size + hidden, done=0, fresh=0
-            )
+            biased = 2 * experts.top_k * experts.first_width * size
+            yield moment("experts' biases", saved - result + biased + hidden, done=0, fresh=0)
         yield moment("experts' second product", saved + rows + inner * size, done=0, fresh=second)
         yield moment("experts' activation", saved - result + inner * activation.in_backward, done=second, fresh=0)
         rest = saved - result - inner * activation.saved
