@@ -197,6 +197,7 @@ def test_overwrite_cache_deletes_no_file_that_a_job_still_reads(plain):
 
     overwriting = plain | {"overwrite_cache": True}
     reader = Prepared(plain)
+    second_reader = Prepared(plain)
     old_path = samples_path(reader)
     old_inode = old_path.stat().st_ino
     assert samples_path(Prepared(overwriting)) == old_path  # the same bytes need no new file
@@ -207,8 +208,26 @@ def test_overwrite_cache_deletes_no_file_that_a_job_still_reads(plain):
     assert old_path.stat().st_ino == old_inode
 
     del reader
+    Prepared(plain)
+    assert old_path.stat().st_ino == old_inode
+
+    del second_reader
     assert Prepared(plain).texts() == [f"a{number}" for number in range(10)]
     assert not old_path.parent.exists()
+    assert len(list(new_path.parent.glob("locks/reader-*"))) == 1  # its readers came one after another
+
+
+def test_a_read_only_cache_opens(plain, monkeypatch):
+    def open_read_only(path, flags, *args, **named):
+        if flags & (os.O_CREAT | os.O_RDWR | os.O_WRONLY):
+            raise OSError(errno.EROFS, "Read-only file system")
+        return real_open(path, flags, *args, **named)
+
+    expected = Prepared(plain).texts()
+    real_open = os.open
+    monkeypatch.setattr(os, "open", open_read_only)  # permissions would not stop root
+    monkeypatch.setattr(cache, "encode_rows", None)
+    assert Prepared(plain).texts() == expected
 
 
 def test_without_locks_an_overwritten_file_stays(plain, monkeypatch):
