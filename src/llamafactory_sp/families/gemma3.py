@@ -46,8 +46,7 @@ class Gemma3Media(MediaProcessor):
         return (1 + item.grid[1]) * self.processor.image_seq_length
 
     def markup(self, item: MediaItem) -> Markup:
-        expanded = self.processor.replace_image_token({"num_crops": [item.grid[1]]}, 0)
-        return Markup(self.processor.image_token, expanded, expanded)
+        return self.image_markup({"num_crops": [item.grid[1]]})
 
     def pixels(self, pieces: Sequence[Piece]) -> Pixels:
         has_crops = any(item.grid[1] for item, _ in pieces)

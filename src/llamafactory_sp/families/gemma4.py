@@ -60,8 +60,7 @@ class Gemma4Media(MediaProcessor):
         return item.grid[1] * item.grid[2]
 
     def markup(self, item: MediaItem) -> Markup:
-        expanded = self.processor.replace_image_token({"num_soft_tokens_per_image": [self.tokens_per_slice(item)]}, 0)
-        return Markup(self.processor.image_token, expanded, expanded)
+        return self.image_markup({"num_soft_tokens_per_image": [self.tokens_per_slice(item)]})
 
     def pixels(self, pieces: Sequence[Piece]) -> Pixels:
         inputs = self.processor.image_processor(images_of(pieces), return_tensors="pt")

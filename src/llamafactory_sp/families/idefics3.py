@@ -50,8 +50,7 @@ class IdeficsMedia(MediaProcessor):
 
     def markup(self, item: MediaItem) -> Markup:
         _, rows, columns = item.grid
-        expanded = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
-        return Markup(self.processor.image_token, expanded, expanded)
+        return self.image_markup({"rows": [[rows]], "cols": [[columns]]})
 
     def pixels(self, pieces: Sequence[Piece]) -> Pixels:
         return dict(self.processor.image_processor([images_of(pieces)], return_tensors="pt"))

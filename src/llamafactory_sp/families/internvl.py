@@ -40,8 +40,7 @@ class InternVlMedia(MediaProcessor):
         return item.grid[1] * self.processor.image_seq_length
 
     def markup(self, item: MediaItem) -> Markup:
-        expanded = self.processor.replace_image_token({"num_patches": [item.grid[1]]}, 0)
-        return Markup(self.processor.image_token, expanded, expanded)
+        return self.image_markup({"num_patches": [item.grid[1]]})
 
     def pixels(self, pieces: Sequence[Piece]) -> Pixels:
         crops = any(item.grid[1] > 1 for item, _ in pieces)

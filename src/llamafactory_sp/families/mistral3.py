@@ -66,8 +66,7 @@ class PixtralMedia(MediaProcessor):
 
     def markup(self, item: MediaItem) -> Markup:
         sides = [count * self._token_side for count in item.grid[1:3]]
-        expanded = self.processor.replace_image_token({"image_sizes": [sides]}, 0)
-        return Markup(self.processor.image_token, expanded, expanded)
+        return self.image_markup({"image_sizes": [sides]})
 
     def pixels(self, pieces: Sequence[Piece]) -> Pixels:
         rounding = pieces[0].item.grid[3]

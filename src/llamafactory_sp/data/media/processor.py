@@ -77,6 +77,11 @@ class MediaProcessor(ABC):
     @abstractmethod
     def markup(self, item: MediaItem) -> Markup: ...
 
+    def image_markup(self, sizes: dict[str, object]) -> Markup:
+        """Return the markup of one image, given what the processor would have measured of it."""
+        expanded = self.processor.replace_image_token(sizes, 0)
+        return Markup(self.processor.image_token, expanded, expanded)
+
     def unexpanded(self, kind: str) -> str:
         """Return what a chat template writes for an image or a video."""
         return self.processor.image_token
