@@ -38,7 +38,7 @@ def prepare(path):
 
     settings = {"template": "chatml", "packing": True, "overwrite_cache": True}
     options = parse_options({"model_name_or_path": MODEL, "dataset": path, **settings})
-    tokenisation = describe_model(options, STAGES[options.run.stage]).tokenisation
+    tokenisation = describe_model(options.model, options.data, options.lora, STAGES[options.run.stage]).tokenisation
     readings, done = [private_memory()], threading.Event()
 
     def watch():

@@ -34,7 +34,7 @@ def stream_once(path):
 
     settings = {"template": "chatml", "packing": True, "streaming": True, "buffer_size": 4096}
     options = parse_options({"model_name_or_path": MODEL, "dataset": path, "preprocessing_num_workers": 1, **settings})
-    tokenisation = describe_model(options, STAGES[options.run.stage]).tokenisation
+    tokenisation = describe_model(options.model, options.data, options.lora, STAGES[options.run.stage]).tokenisation
     readings, done, tokens = [proportional_memory()], threading.Event(), 0
 
     def watch():

@@ -25,7 +25,8 @@ GRID = Grid([200, 333], [0, 50, 100], 2)
 
 def haystacks_of(options, grid=GRID, file=None):
     options = parse_options(options)
-    return Haystacks(grid, describe_model(options, STAGES[options.run.stage]).tokenisation, file, options.trainer.seed)
+    description = describe_model(options.model, options.data, options.lora, STAGES[options.run.stage])
+    return Haystacks(grid, description.tokenisation, file, options.trainer.seed)
 
 
 def rows_of(haystacks):
@@ -57,7 +58,8 @@ def assert_scores_are_stocks(results, model, rows):
 def test_the_needle_stands_at_its_depth_and_only_its_number_is_labelled(tiny_model, settings):
     options = {"model_name_or_path": str(tiny_model(weights=False)), "resize_vocab": True} | settings
     haystacks = haystacks_of(options, grid := Grid([1500, 4000], [0, 30, 100], 1))
-    decode = describe_model(parse_options(options), STAGES["sft"]).tokenisation.tokenizer.decode
+    parsed = parse_options(options)
+    decode = describe_model(parsed.model, parsed.data, parsed.lora, STAGES["sft"]).tokenisation.tokenizer.decode
     for index, (row, cell) in enumerate(zip(rows_of(haystacks), grid.cells, strict=True)):
         text, answer = decode(row["input_ids"]), haystacks.answer(index)
         assert cell.length - 3 <= len(row["input_ids"]) <= cell.length

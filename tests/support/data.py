@@ -20,7 +20,7 @@ ORACLE = Path(__file__).parents[1] / "data" / "oracle"
 class Prepared:
     def __init__(self, raw, in_memory=None, world=None, day=None):
         options = parse_options(raw)
-        tokenisation = describe_model(options, STAGES[options.run.stage]).tokenisation
+        tokenisation = describe_model(options.model, options.data, options.lora, STAGES[options.run.stage]).tokenisation
         tokenisation = tokenisation._replace(day=day or tokenisation.day)
         self.tokenizer, self.vision = tokenisation.tokenizer, tokenisation.vision
         self.data = prepare_data(options, tokenisation, world or World(), in_memory)

@@ -104,7 +104,7 @@ def test_resize_vocab_makes_new_tokens_only_if_the_embeddings_must_grow(tiny_mod
     def has_new_tokens(**settings):
         model = tiny_model(weights=False, **settings)
         options = parse_options({"model_name_or_path": model, "template": "chatml", "resize_vocab": True})
-        return describe_model(options, STAGES["sft"]).tokenisation.has_new_tokens
+        return describe_model(options.model, options.data, options.lora, STAGES["sft"]).tokenisation.has_new_tokens
 
     assert not has_new_tokens()
     assert has_new_tokens(vocab_size=250)

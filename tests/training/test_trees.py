@@ -18,7 +18,7 @@ from llamafactory_sp.data.batching.shards import ShardBuilder
 from llamafactory_sp.data.media.files import read_header
 from llamafactory_sp.data.samples.sample import SCHEMA, Labelled, Sample, SampleFile, record_batch
 from llamafactory_sp.data.samples.trees import join_paths
-from llamafactory_sp.data.storage.tokenized_path import MANIFEST, save_tokenized
+from llamafactory_sp.data.storage.tokenized_path import MANIFEST, Recipe, save_tokenized
 from llamafactory_sp.models.bridge import ShardTask, connect
 from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.sharding.planner import Planner
@@ -73,9 +73,11 @@ def with_stored_trees(options, folder, *trees):
     """The options of a run that loads each list of rows as one sample."""
     options = options | {"tokenized_path": str(folder / "tokenized")}
     parsed = parse_options(options | {"split_turns": True})  # only such a run stores trees
-    tokenisation = describe_model(parsed, STAGES["sft"]).tokenisation
+    tokenisation = describe_model(parsed.model, parsed.data, parsed.lora, STAGES["sft"]).tokenisation
     samples = stored(folder, [tree_of(rows, tokenisation.vision) for rows in trees])
-    save_tokenized(folder / "tokenized", {"train": samples}, parsed, tokenisation)
+    save_tokenized(
+        folder / "tokenized", {"train": samples}, Recipe(tokenisation, parsed.data, parsed.model, parsed.vision)
+    )
     return options
 
 
@@ -264,7 +266,7 @@ def test_a_shared_image_is_encoded_once_and_another_of_its_size_is_not_taken_for
     options = one_step | ENGINES[engine] | {"model_name_or_path": folder, "template": None}
     options |= {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
     parsed = parse_options(options)
-    vision, rows = describe_model(parsed, STAGES["sft"]).tokenisation.vision, []
+    vision, rows = describe_model(parsed.model, parsed.data, parsed.lora, STAGES["sft"]).tokenisation.vision, []
     for images, answer in [([first, second], "No."), ([first, second], "Yes."), ([first, other], "No.")] * 2:
         items = [read_header("image", path, tmp_path, parsed.vision, f"row {len(rows)}") for path in images]
         rows.append(stock_row(folder, "Same?", answer, images) | {"items": list(map(vision.measured, items))})

@@ -8,7 +8,7 @@ from pathlib import Path
 from transformers.utils.logging import get_log_levels_dict
 
 from llamafactory_sp.config.limits import MAX_GROUP_PACKS
-from llamafactory_sp.config.options import DataOptions, Options, ParallelOptions
+from llamafactory_sp.config.options import DataOptions, LoraOptions, ModelOptions, Options, ParallelOptions, RunOptions
 from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.config.values import as_boolean
 from llamafactory_sp.errors import nearest_hint
@@ -50,8 +50,8 @@ def option_problems(options: Options) -> Iterator[str]:
     if options.run.early_stopping_steps and options.trainer.eval_strategy == "no":
         yield "early_stopping_steps counts evaluations, so it needs eval_strategy: steps or epoch."
     if not options.data.eval_on_each_dataset:
-        yield from metric_problems(options, ())
-    yield from _environment_problems(options)
+        yield from metric_problems(options.run, options.trainer, ())
+    yield from _environment_problems(options.model, options.lora, options.preference.ref_model)
     yield from _parallel_problems(options.parallel)
     yield from _data_problems(options.data)
     yield from _trainer_problems(options.trainer)
@@ -59,29 +59,29 @@ def option_problems(options: Options) -> Iterator[str]:
         yield from _stream_problems(options.data, options.trainer)
 
 
-def metric_problems(options: Options, datasets: Iterable[str]) -> Iterator[str]:
+def metric_problems(run: RunOptions, trainer: TrainerOptions, datasets: Iterable[str]) -> Iterator[str]:
     """Check that `metric_for_best_model` is computed. `datasets` names those that are evaluated separately."""
-    asked = options.trainer.metric_for_best_model
+    asked = trainer.metric_for_best_model
     if not asked:
         return
-    figures = ("loss", "accuracy") if options.run.compute_accuracy else ("loss",)
+    figures = ("loss", "accuracy") if run.compute_accuracy else ("loss",)
     computed = [f"eval_{figure}" for figure in figures]
     for dataset in datasets:
         computed += [f"eval_{dataset}_{figure}" for figure in figures]
     if asked in computed or f"eval_{asked}" in computed:
         return
     remedy = f"Use {' or '.join(computed)}"
-    if asked.endswith("accuracy") and not options.run.compute_accuracy:
+    if asked.endswith("accuracy") and not run.compute_accuracy:
         remedy += ", or set compute_accuracy"
     yield f"metric_for_best_model={asked} is never computed. {remedy}."
 
 
-def _environment_problems(options: Options) -> Iterator[str]:
+def _environment_problems(model: ModelOptions, lora: LoraOptions, ref_model: str | None) -> Iterator[str]:
     """Check the environment variables that switch LLaMA-Factory's backends and hubs."""
     for variable in ("USE_RAY", "USE_MCA", "USE_KT"):
         if as_boolean(os.environ.get(variable)):
             yield f"{variable} asks for a LLaMA-Factory backend that llamafactory-sp does not have. Unset it."
-    names = (options.model.model_name_or_path, options.preference.ref_model, *options.lora.adapter_name_or_path)
+    names = (model.model_name_or_path, ref_model, *lora.adapter_name_or_path)
     remote = [name for name in names if name and not Path(name).expanduser().exists()]
     if not remote:
         return

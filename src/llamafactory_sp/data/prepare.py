@@ -19,6 +19,7 @@ from llamafactory_sp.data.batching.packing import (
     pack_for_evaluation,
     pack_samples,
 )
+from llamafactory_sp.data.batching.sampler import order_seed
 from llamafactory_sp.data.reading.catalog import DatasetEntry, find_dataset
 from llamafactory_sp.data.reading.parts import RowIds, row_ids
 from llamafactory_sp.data.reading.report import Report
@@ -27,7 +28,13 @@ from llamafactory_sp.data.reading.stage import DataStage
 from llamafactory_sp.data.samples.mixing import Lineage, hold_out, mix
 from llamafactory_sp.data.samples.sample import Samples, Selection
 from llamafactory_sp.data.storage.cache import SampleCache, TokenisedDataset
-from llamafactory_sp.data.storage.tokenized_path import MANIFEST, load_tokenized, save_tokenized, upstream_sources
+from llamafactory_sp.data.storage.tokenized_path import (
+    MANIFEST,
+    Recipe,
+    load_tokenized,
+    save_tokenized,
+    upstream_sources,
+)
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.data.stream.opening import open_stream
 from llamafactory_sp.data.templates.setup import Tokenisation
@@ -81,7 +88,9 @@ def prepare_data(
     if not (data.streaming and (data.dataset or "train" in in_memory)):
         return _prepare_whole(options, tokenisation, world, in_memory)
     sources = partial(open_sources, "train", data, options.model.cache_dir, in_memory)
-    stream, held_out, report = open_stream(sources, tokenisation, options, world)
+    stream, held_out, report = open_stream(
+        sources, tokenisation, data, options.vision, world, seed=order_seed(options.trainer), shuffles=options.shuffles
+    )
     if held_out is not None:
         return PreparedData(stream, pack_for_evaluation(held_out, tokenisation, data), [], report)
     if not (data.eval_dataset or "eval" in in_memory):
@@ -126,13 +135,14 @@ def _tokenise(
     seed = options.trainer.seed
     cache_dir = options.model.cache_dir
     cache = SampleCache(tokenisation, data, options.vision, seed, cache_dir, job_id, not options.trainer.disable_tqdm)
+    recipe = Recipe(tokenisation, data, options.model, options.vision)
     folder = Path(data.tokenized_path).expanduser() if data.tokenized_path else None
     if folder and _is_in_use(folder):
         if in_memory:
             raise UserError(f"tokenized_path {folder} would be loaded instead of the dataset passed in. Choose one.")
         logger.info("Loading samples from %s. The datasets' files are not read.", folder)
         if (folder / MANIFEST).exists():
-            return _Tokenised(load_tokenized(folder, options, tokenisation), is_finished=True)
+            return _Tokenised(load_tokenized(folder, recipe, options.given), is_finished=True)
         logger.warning("LLaMA-Factory wrote %s, so its tokens cannot be checked against the data options.", folder)
         cache = replace(cache, data=replace(data, packing=False, neat_packing=False, max_samples=None))
         sources = upstream_sources(folder)
@@ -149,7 +159,7 @@ def _tokenise(
     ids = row_ids(opened["train"], data.max_samples) if data.val_size else ()
     tokenised = _Tokenised(splits, is_finished=False, row_ids=ids)
     if folder:
-        save_tokenized(folder, _assemble(tokenised, tokenisation.stage, data, seed), options, tokenisation)
+        save_tokenized(folder, _assemble(tokenised, tokenisation.stage, data, seed), recipe)
         logger.info("Saved the tokenised samples to %s.", folder)
     return tokenised
 

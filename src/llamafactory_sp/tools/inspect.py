@@ -41,7 +41,7 @@ _MICRO_BATCHES_PLANNED = 200
 def inspect(options: Options, dump_path: Path | None) -> None:
     """Print the report. If `dump_path` is given, also write every sample there."""
     stage = STAGES[options.run.stage]
-    description = describe_model(options, stage)
+    description = describe_model(options.model, options.data, options.lora, stage)
     config, tokenisation, vocabulary_size = description
     support = None
     refusal = None

@@ -59,7 +59,7 @@ def _vocabulary(options: Options) -> Vocabulary:
     if not options.model.may_grow_vocabulary:
         return Vocabulary()
     try:
-        return Vocabulary.of(describe_model(options, STAGES[options.run.stage]))
+        return Vocabulary.of(describe_model(options.model, options.data, options.lora, STAGES[options.run.stage]))
     except UserError as error:
         logger.warning("New tokens are assumed, as the tokenizer cannot be read here: %s", first_line(error))
         return Vocabulary(has_new_tokens=True)
@@ -72,7 +72,7 @@ def _workload(options: Options, support: Support) -> Workload:
     if data.streaming or not (data.dataset or data.tokenized_path):
         return assumed
     try:
-        config, tokenisation, _ = describe_model(options, STAGES[options.run.stage])
+        config, tokenisation, _ = describe_model(options.model, options.data, options.lora, STAGES[options.run.stage])
         packs = prepare_data(options, tokenisation._replace(can_share=support.can_share), World()).train
     except UserError as error:
         logger.warning("Samples of cutoff_len are assumed, as the data cannot be read here: %s", first_line(error))

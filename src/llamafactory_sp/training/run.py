@@ -86,7 +86,7 @@ def run(
     with job(options) as world, ExitStack() as stack:
         logger.info("Reading the config and the tokenizer of %s.", options.model.model_name_or_path)
         with world.together():
-            description = describe_model(options, stage)
+            description = describe_model(options.model, options.data, options.lora, stage)
             stage.check(options, description)
         stack.enter_context(holding_folder(folder, world))
         resumed = checkpoint_to_resume(options, world)
@@ -177,7 +177,7 @@ def _check_splits(data: PreparedData, options: Options, layout: Layout) -> None:
         raise UserError(
             f"Evaluation is on, but {options.data.tokenized_path} holds no evaluation samples. Turn it off."
         )
-    refuse(metric_problems(options, data.eval.datasets if data.eval else ()))
+    refuse(metric_problems(options.run, options.trainer, data.eval.datasets if data.eval else ()))
     if not options.trainer.do_train:
         return
     if data.train is None:

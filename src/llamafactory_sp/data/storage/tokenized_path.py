@@ -1,17 +1,17 @@
 """`tokenized_path`: finished samples that users keep, in a format that every later release must open."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
 from llamafactory_sp.config.files import read_json_object
-from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.options import DataOptions, ModelOptions, VisionOptions
 from llamafactory_sp.data.media.processor import FAMILY_OPTIONS
 from llamafactory_sp.data.reading.catalog import DatasetEntry
 from llamafactory_sp.data.reading.report import LISTED_PROBLEMS, Report
@@ -39,13 +39,23 @@ _PROBE = "  It's 1234567.89 o'clock,\tÀ\u0301 ﬁne DAY!\r\n\n你好，世界 s
 """Its tokens show how a tokenizer normalises, splits and merges. Folders store their digest: never change it."""
 
 
-def save_tokenized(folder: Path, splits: Mapping[str, Samples], options: Options, tokenisation: Tokenisation) -> None:
+class Recipe(NamedTuple):
+    """All that decides the samples. A folder records it, and is refused under another."""
+
+    tokenisation: Tokenisation
+    data: DataOptions
+    model: ModelOptions
+    vision: VisionOptions
+
+
+def save_tokenized(folder: Path, splits: Mapping[str, Samples], recipe: Recipe) -> None:
+    tokenisation = recipe.tokenisation
     with atomic_folder(folder, "Free some space, or choose another tokenized_path.") as draft:
-        has_trees = options.data.split_turns
+        has_trees = recipe.data.split_turns
         has_weights = any(map(_has_weights, splits.values()))
         is_needed = {"tree": has_trees, "weights": has_weights}
         schema = pa.schema([field for field in SCHEMA if is_needed.get(field.name, True)])
-        apart = by_dataset(splits["eval"]) if "eval" in splits and options.data.eval_on_each_dataset else {}
+        apart = by_dataset(splits["eval"]) if "eval" in splits and recipe.data.eval_on_each_dataset else {}
         for split, samples in splits.items():
             for stem, name in _files(split, list(apart)).items():
                 _write_samples(draft / f"{stem}.arrow", apart[name] if name else samples, schema)
@@ -53,15 +63,16 @@ def save_tokenized(folder: Path, splits: Mapping[str, Samples], options: Options
             "format_version": _oldest_version(has_trees=has_trees, has_eval_files=bool(apart), has_weights=has_weights),
             "splits": list(splits),
             **({"eval_datasets": list(apart)} if apart else {}),
-            "settings": _settings(options, tokenisation),
-            "tokenizer_digests": _tokenizer_digests(options.data.template, tokenisation),
+            "settings": _settings(recipe),
+            "tokenizer_digests": _tokenizer_digests(recipe.data.template, tokenisation),
             # A model that trains on these tokens is saved with this template, which holds the run's defaults.
             "saved_digests": {"chat template": _digest(tokenisation.tokenizer.chat_template)},
         }
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
-def load_tokenized(folder: Path, options: Options, tokenisation: Tokenisation) -> dict[str, list[TokenisedDataset]]:
+def load_tokenized(folder: Path, recipe: Recipe, given: Collection[str]) -> dict[str, list[TokenisedDataset]]:
+    """Open the folder's splits. Most options must match it only if they are among those `given` by the user."""
     manifest = read_json_object(folder / MANIFEST)
     if manifest.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise UserError(
@@ -69,20 +80,19 @@ def load_tokenized(folder: Path, options: Options, tokenisation: Tokenisation) -
             f"up to version {FORMAT_VERSION}. Upgrade llamafactory-sp, or choose a new folder."
         )
     stored = {"split_turns": False, "eval_on_each_dataset": False, "weight_column": None} | manifest["settings"]
-    wanted = _settings(options, tokenisation)
+    wanted = _settings(recipe)
     refuse(
         f"tokenized_path {folder} was written with {name}={stored[name]}, not {value}. "
         "Restore the setting, or choose a new folder."
         for name, value in wanted.items()
-        if stored.get(name, value) != value
-        and (name in options.given or name not in _COMPARED_IF_GIVEN + FAMILY_OPTIONS)
+        if stored.get(name, value) != value and (name in given or name not in _COMPARED_IF_GIVEN + FAMILY_OPTIONS)
     )
     stored_digests = manifest.get("tokenizer_digests", {})  # early folders have none
     saved_digests = manifest.get("saved_digests", {})
     refuse(
-        f"tokenized_path {folder} was written with another {name} than {options.model.model_name_or_path} now has. "
+        f"tokenized_path {folder} was written with another {name} than {recipe.model.model_name_or_path} now has. "
         "Restore it, or choose a new folder."
-        for name, digest in _tokenizer_digests(options.data.template, tokenisation).items()
+        for name, digest in _tokenizer_digests(recipe.data.template, recipe.tokenisation).items()
         if digest not in (stored_digests.get(name, digest), saved_digests.get(name))
     )
     return {
@@ -145,14 +155,16 @@ def upstream_sources(folder: Path) -> dict[str, list[MemorySource]]:
     return sources
 
 
-def _settings(options: Options, tokenisation: Tokenisation) -> dict[str, Any]:
+def _settings(recipe: Recipe) -> dict[str, Any]:
     """Return the options that decide the samples, as they read back from JSON."""
+    tokenisation = recipe.tokenisation
     vocabulary = json.dumps(sorted(tokenisation.tokenizer.get_vocab().items())).encode()
-    values = options.by_name() | {"vocabulary": xxhash.xxh3_64_hexdigest(vocabulary)}
+    values = vars(recipe.data) | vars(recipe.model) | vars(recipe.vision)
+    values |= {"stage": tokenisation.stage.name, "vocabulary": xxhash.xxh3_64_hexdigest(vocabulary)}
     of_family = tokenisation.vision.own_options if tokenisation.vision else ()
     settings = {name: values[name] for name in _ALWAYS_COMPARED + _COMPARED_IF_GIVEN + of_family}
     if not tokenisation.stage.takes_chats:  # here packing shapes the samples themselves
-        settings |= {"packing": tokenisation.stage.packs(options.data), "neat_packing": options.data.neat_packing}
+        settings |= {"packing": tokenisation.stage.packs(recipe.data), "neat_packing": recipe.data.neat_packing}
     return json.loads(json.dumps(settings))
 
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import xxhash
 
 from llamafactory_sp.config.limits import MAX_TOKENS
-from llamafactory_sp.config.options import DataOptions, Options
-from llamafactory_sp.data.batching.sampler import order_seed
+from llamafactory_sp.config.options import DataOptions, VisionOptions
 from llamafactory_sp.data.reading.parts import parts_of, rows_of
 from llamafactory_sp.data.reading.report import Report
 from llamafactory_sp.data.reading.sources import Source
@@ -29,10 +28,16 @@ class Opened(NamedTuple):
 
 
 def open_stream(
-    find_sources: Callable[[], Sequence[Source]], tokenisation: Tokenisation, options: Options, world: World
+    find_sources: Callable[[], Sequence[Source]],
+    tokenisation: Tokenisation,
+    data: DataOptions,
+    vision: VisionOptions,
+    world: World,
+    *,
+    seed: int,
+    shuffles: bool,
 ) -> Opened:
     """Open the training datasets as one stream. All ranks call this together, and only the first looks for the data."""
-    data = options.data
     buffers = None
     fingerprint = ""
     held_out = None
@@ -46,9 +51,8 @@ def open_stream(
                 )
             sources = find_sources()
             _check_sources(sources, data)
-            seed = order_seed(options.trainer)
-            buffers = Buffers(sources, tokenisation, data, options.vision, seed=seed, shuffles=options.shuffles)
-            fingerprint = stream_fingerprint(sources, data, seed=seed, shuffles=options.shuffles)
+            buffers = Buffers(sources, tokenisation, data, vision, seed=seed, shuffles=shuffles)
+            fingerprint = stream_fingerprint(sources, data, seed=seed, shuffles=shuffles)
             if data.val_size:
                 held_out, report = buffers.held_out()
     stream = Stream(buffers, world.broadcast(fingerprint), world)

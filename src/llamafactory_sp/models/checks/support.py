@@ -80,7 +80,9 @@ def check_model(
     name = f"{options.model.model_name_or_path} ({config.model_type})"
     if config.is_encoder_decoder:
         raise UserError(f"{name} has an encoder, and only decoder-only models can be trained. Choose one of those.")
-    refuse([*_size_problems(config, options, vocabulary_size), *_quantisation_problems(config, options)])
+    problems = list(_size_problems(config, options.model, options.lora, options.data.cutoff_len, vocabulary_size))
+    problems += _quantisation_problems(config, options.model, options.lora, options.run.finetuning_type)
+    refuse(problems)
     for adapter in options.lora.adapter_name_or_path:
         check_adapter(adapter)
     _warn_of_long_samples(config, options.model, options.data.cutoff_len)
@@ -221,15 +223,16 @@ def _option_problems(
             yield f"{name} needs our attention, which {config.model_type} cannot use. Remove it."
 
 
-def _size_problems(config: PreTrainedConfig, options: Options, vocabulary_size: int) -> Iterator[str]:
-    model = options.model
+def _size_problems(
+    config: PreTrainedConfig, model: ModelOptions, lora: LoraOptions, cutoff_len: int, vocabulary_size: int
+) -> Iterator[str]:
     text = config.get_text_config()
-    if decoder_of(config).has_learned_positions and options.data.cutoff_len > text.max_position_embeddings:
+    if decoder_of(config).has_learned_positions and cutoff_len > text.max_position_embeddings:
         yield (
-            f"cutoff_len={options.data.cutoff_len} is past the {text.max_position_embeddings} learned positions of "
+            f"cutoff_len={cutoff_len} is past the {text.max_position_embeddings} learned positions of "
             f"{model.model_name_or_path}. Set cutoff_len: {text.max_position_embeddings} or less."
         )
-    may_grow = model.may_grow_vocabulary or options.lora.adapter_name_or_path
+    may_grow = model.may_grow_vocabulary or lora.adapter_name_or_path
     if vocabulary_size > text.vocab_size and not may_grow:
         yield (
             f"With the template's special tokens the tokenizer has {vocabulary_size} tokens, but the model only "
@@ -242,19 +245,21 @@ def is_quantised(config: PreTrainedConfig, lora: LoraOptions) -> bool:
     return bool(lora.quantization_bit or (stored_quantisation(config) and not dequantised_format(config)))
 
 
-def _quantisation_problems(config: PreTrainedConfig, options: Options) -> Iterator[str]:
-    if not is_quantised(config, options.lora):
+def _quantisation_problems(
+    config: PreTrainedConfig, model: ModelOptions, lora: LoraOptions, finetuning_type: str
+) -> Iterator[str]:
+    if not is_quantised(config, lora):
         return
-    name = options.model.model_name_or_path
+    name = model.model_name_or_path
     stored = {} if dequantised_format(config) else stored_quantisation(config)
-    if stored and (stored.get("quant_method") != "bitsandbytes" or options.run.finetuning_type != "lora"):
+    if stored and (stored.get("quant_method") != "bitsandbytes" or finetuning_type != "lora"):
         yield (
             f"{name} holds weights quantised by {stored.get('quant_method')}. Only FP8 and MXFP4 weights can be "
             "trained, and bitsandbytes weights with LoRA. Use a 16-bit copy of the model."
         )
-    elif stored and options.lora.quantization_bit:
+    elif stored and lora.quantization_bit:
         yield f"{name} is quantised already. Remove quantization_bit."
     elif find_spec("bitsandbytes") is None:
         yield "Quantised weights need bitsandbytes. Install the qlora extra."
-    if options.lora.adapters_to_merge:
+    if lora.adapters_to_merge:
         yield "Adapters cannot be merged into quantised weights. Merge them with `export` first."

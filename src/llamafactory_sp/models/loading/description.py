@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedConfig
 
-from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.options import DataOptions, LoraOptions, ModelOptions
 from llamafactory_sp.data.reading.stage import DataStage
 from llamafactory_sp.data.templates.setup import Tokenisation, set_up_tokenisation
 from llamafactory_sp.models.loading.pretrained import load_config
@@ -19,15 +19,14 @@ class ModelDescription(NamedTuple):
     """How many tokens the embeddings must hold."""
 
 
-def describe_model(options: Options, stage: DataStage) -> ModelDescription:
+def describe_model(model: ModelOptions, data: DataOptions, lora: LoraOptions, stage: DataStage) -> ModelDescription:
     """Load the config, the tokenizer and the processor, and set up the template."""
-    model = options.model
-    adapters = options.lora.adapter_name_or_path
-    config = load_config(model, adapters, options.data.cutoff_len)
+    adapters = lora.adapter_name_or_path
+    config = load_config(model, adapters, data.cutoff_len)
     tokenizer = load_tokenizer(model, adapters)
     processor = load_processor(config, tokenizer, model)
     own_chat_template = tokenizer.chat_template  # the next call may replace it
-    tokenisation = set_up_tokenisation(tokenizer, media_of(config, processor), stage, options.data, model)
+    tokenisation = set_up_tokenisation(tokenizer, media_of(config, processor), stage, data, model)
     vocabulary_size = needed_vocabulary(config, tokenizer, model, adapters)
     if model.resize_vocab and vocabulary_size > config.get_text_config().vocab_size:
         tokenisation = tokenisation._replace(has_new_tokens=True)

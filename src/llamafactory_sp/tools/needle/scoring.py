@@ -9,7 +9,8 @@ import numpy as np
 from transformers import PreTrainedConfig
 
 from llamafactory_sp.config.limits import MAX_TOKENS
-from llamafactory_sp.config.options import DataOptions, ExportOptions, Options
+from llamafactory_sp.config.options import DataOptions, ExportOptions, LoraOptions, ModelOptions, Options
+from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.distributed.world import World
@@ -41,7 +42,7 @@ def needle(options: Options, grid: Grid, haystack: Path | None, path: Path) -> N
             with world.together():
                 if world.rank == 0:
                     check_writable(path)
-                    _point_out_trained_weights(options)
+                    _point_out_trained_weights(options.model, options.lora, options.trainer)
             trials = _score(scoring_options, grid, haystack, world)
             with world.together():
                 if world.rank == 0:
@@ -52,7 +53,7 @@ def needle(options: Options, grid: Grid, haystack: Path | None, path: Path) -> N
 
 def _score(options: Options, grid: Grid, haystack: Path | None, world: World) -> list[Trial]:
     with world.together():
-        description = describe_model(options, STAGES[options.run.stage])
+        description = describe_model(options.model, options.data, options.lora, STAGES[options.run.stage])
         _check_length(max(grid.lengths), description.config, options, world)
         haystacks = Haystacks(grid, description.tokenisation, haystack, options.trainer.seed)
     layout = lay_out(description, options, world)
@@ -127,12 +128,12 @@ def _for_scoring(options: Options, folder: str) -> Options:
     )
 
 
-def _point_out_trained_weights(options: Options) -> None:
+def _point_out_trained_weights(model: ModelOptions, lora: LoraOptions, trainer: TrainerOptions) -> None:
     """Warn if `output_dir` holds trained weights that are not the ones being scored."""
-    if not options.trainer.output_dir:
+    if not trainer.output_dir:
         return
-    folder = options.trainer.folder
-    for scored in (options.model.model_name_or_path, *options.lora.adapter_name_or_path):
+    folder = trainer.folder
+    for scored in (model.model_name_or_path, *lora.adapter_name_or_path):
         if Path(scored).expanduser().resolve().is_relative_to(folder.resolve()):
             return
     for file, option in _SAVED_WEIGHTS.items():

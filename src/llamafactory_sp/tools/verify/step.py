@@ -50,7 +50,7 @@ def verify(options: Options, *, tiny: bool, max_tokens: int) -> Comparison:
 def _verify_in(folder: Path, options: Options, world: World, tiny: bool, max_tokens: int) -> Comparison:
     options = replace(options, trainer=replace(options.trainer, output_dir=str(folder / "stepped")))
     with world.together():
-        description = describe_model(options, STAGES[options.run.stage])
+        description = describe_model(options.model, options.data, options.lora, STAGES[options.run.stage])
     packs = prepare_data(options, description.tokenisation, world).train
     if isinstance(packs, Stream):
         packs = packs.preview().packs

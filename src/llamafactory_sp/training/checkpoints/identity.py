@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from datetime import date
 from pathlib import Path
 
-from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.options import DataOptions, Options
+from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.data.batching.fingerprint import full_fingerprint
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.sampler import StepSampler, order_seed
@@ -55,7 +56,7 @@ def identify(packs: Packs | Stream, options: Options, layout: Layout) -> RunIden
         world_size=layout.world.size,
         packs_per_step=sampler.packs_per_step,
         data=packs.fingerprint if isinstance(packs, Stream) else full_fingerprint(packs, layout.world),
-        order=_order(sampler, options),
+        order=_order(sampler, options.data, options.trainer),
         has_optimizer=not options.trainer.save_only_model,
         settings=_settings(options),
         base=" + ".join(base),
@@ -63,9 +64,8 @@ def identify(packs: Packs | Stream, options: Options, layout: Layout) -> RunIden
     )
 
 
-def _order(sampler: StepSampler, options: Options) -> str:
+def _order(sampler: StepSampler, data: DataOptions, trainer: TrainerOptions) -> str:
     """Describe what decides the order of the packs. Checkpoints store these words, so they must not change."""
-    data = options.data
     order = "the files" if sampler.seed is None else f"seed {sampler.seed}"
     if not data.streaming:
         if sampler.drop_last:
@@ -76,7 +76,7 @@ def _order(sampler: StepSampler, options: Options) -> str:
     order += f" under streaming, with buffer_size={data.buffer_size}, cutoff_len={data.cutoff_len}"
     order += f", mix_strategy={data.mix_strategy}"
     if data.interleave_probs:
-        order += f", interleave_probs={list(data.interleave_probs)} and seed {order_seed(options.trainer)}"
+        order += f", interleave_probs={list(data.interleave_probs)} and seed {order_seed(trainer)}"
     return order
 
 

@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from torch.distributed.checkpoint import CheckpointException
 
 from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import RankError, UserError, first_line
 from llamafactory_sp.training.checkpoints.damage import damage_to
@@ -33,7 +34,7 @@ def checkpoint_to_resume(options: Options, world: World) -> Path | None:
     folder = options.trainer.folder
     if not options.trainer.do_train:
         return None
-    if named := _named_path(options):
+    if named := _named_path(options.trainer):
         _check_named_checkpoint(named, world)
         is_own = named.absolute().parent.resolve() == folder.resolve()
         with world.together():
@@ -49,9 +50,9 @@ def checkpoint_to_resume(options: Options, world: World) -> Path | None:
     return _newest_undamaged(_complete_checkpoints(folder, world, is_required=is_required), world)
 
 
-def _named_path(options: Options) -> Path | None:
+def _named_path(trainer: TrainerOptions) -> Path | None:
     """Return the path in `resume_from_checkpoint`, unless that is unset or only says yes or no."""
-    value = options.trainer.resume_from_checkpoint
+    value = trainer.resume_from_checkpoint
     if not value or value.lower() in ("true", "false"):
         return None
     return Path(value).expanduser()
@@ -124,7 +125,7 @@ def resume_hint(options: Options, checkpoint: str) -> str:
     to_remove = []
     if options.run.overwrite_output_dir:
         to_remove.append("overwrite_output_dir")
-    if _named_path(options):
+    if _named_path(options.trainer):
         to_remove.append("resume_from_checkpoint")
     command = "The same command"
     if to_remove:

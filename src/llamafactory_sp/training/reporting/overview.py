@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
-from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.options import Options, RunOptions
+from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.stream.dealing import Stream
@@ -26,7 +27,7 @@ def show_overview(model: nn.Module, fused: Sequence[str], data: PreparedData, op
         f"Engine: {layout.engine.name if layout.world.size > 1 or layout.engine.arguments else 'one process'}",
         *describe_attention(layout.attention, layout.description.config, compute_dtype(options)),
         f"Fused: {', '.join(fused) or 'nothing'}",
-        f"Parameters: {_parameters(model, options)}",
+        f"Parameters: {_parameters(model, options.run, options.trainer)}",
         *_data(data),
     ]
     if data.train and options.trainer.do_train:
@@ -55,12 +56,12 @@ def _groups(layout: Layout) -> str:
     return f"{layout.group.dp_size} of {size} ranks, with {mode}"
 
 
-def _parameters(model: nn.Module, options: Options) -> str:
+def _parameters(model: nn.Module, run: RunOptions, trainer: TrainerOptions) -> str:
     total = sum(map(_size, model.parameters()))
-    if not options.trainer.do_train:
+    if not trainer.do_train:
         return f"{total:,}"
     trained = sum(_size(weight) for weight in model.parameters() if weight.requires_grad)
-    return f"{trained:,} of {total:,} are trained ({trained / total:.2%}, {options.run.finetuning_type})"
+    return f"{trained:,} of {total:,} are trained ({trained / total:.2%}, {run.finetuning_type})"
 
 
 def count_outside_embeddings(model: nn.Module) -> int:

@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 from transformers.trainer_utils import speed_metrics
 
-from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.options import RunOptions
+from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.data.stream.dealing import Stream
@@ -32,23 +33,29 @@ class Reporter:
     """All ranks call each method together."""
 
     def __init__(
-        self, packs: Packs | Stream | None, model: nn.Module, options: Options, layout: Layout, callbacks: Callbacks
+        self,
+        packs: Packs | Stream | None,
+        model: nn.Module,
+        run: RunOptions,
+        trainer: TrainerOptions,
+        layout: Layout,
+        callbacks: Callbacks,
     ) -> None:
         """`packs` is the training data, if the run trains."""
         world = layout.world
-        folder = options.trainer.folder
+        folder = trainer.folder
         self._layout = layout
         self._arguments = layout.arguments
         self._callbacks = callbacks
         self._state = callbacks.state
-        self._charted = STAGES[options.run.stage].charted
+        self._charted = STAGES[run.stage].charted
         self._stream = packs if isinstance(packs, Stream) else None
-        self._shows_lines = world.local_rank == 0 if options.trainer.log_on_each_node else world.rank == 0
+        self._shows_lines = world.local_rank == 0 if trainer.log_on_each_node else world.rank == 0
 
         self.throughput = ThroughputMeter(world)
         self.losses = LossTracker(world, packs)
         self._sharing = SharingMeter(world, layout.support.sharing_notice)
-        self._profiler = StepProfiler(world, folder, options.run.profile_steps, self.throughput.restart_clock)
+        self._profiler = StepProfiler(world, folder, run.profile_steps, self.throughput.restart_clock)
         self._log_file = LogFile(folder, self._charted)
         self._stream_log = StreamLog(self._stream, folder) if self._stream and world.rank == 0 else None
         self._flops_per_token = 6 * count_outside_embeddings(model)

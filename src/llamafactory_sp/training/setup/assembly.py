@@ -39,13 +39,13 @@ def check_lora_targets(options: Options, layout: Layout) -> None:
         return  # such code may not work without its weights
     with layout.world.together(), layout.engine.loading_whole(layout.arguments):
         model = load_weights(layout.description.config, options.model, compute_dtype(options), on_meta=True)
-        choose_targets(model, options.lora, _vision_options(layout.description, options))
+        choose_targets(model, options.lora, _vision_options(layout.description, options.vision))
 
 
-def _vision_options(description: ModelDescription, options: Options) -> VisionOptions:
+def _vision_options(description: ModelDescription, vision: VisionOptions) -> VisionOptions:
     if description.tokenisation.vision is None:  # nothing will run the tower
-        return replace(options.vision, freeze_vision_tower=True, freeze_multi_modal_projector=True)
-    return options.vision
+        return replace(vision, freeze_vision_tower=True, freeze_multi_modal_projector=True)
+    return vision
 
 
 class TokenLayerRule:
@@ -92,7 +92,7 @@ def assemble_model(
     add_stop_tokens(base, tokenisation)
 
     set_seed(options.trainer.seed)  # and the same under every engine, whatever its loading drew
-    vision = _vision_options(description, options)
+    vision = _vision_options(description, options.vision)
     if method == "lora":
         with engine.changing(token_layers(base).parameters()):
             model = add_adapter(base, options.lora, vision, has_new_tokens=trains_token_layers, may_tie=rule.may_tie)

@@ -6,6 +6,7 @@ from typing import cast
 from transformers import PreTrainedConfig
 
 from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.devices.offload import HostStore
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.families import family_of
@@ -24,7 +25,7 @@ def can_find_budget(options: Options, config: PreTrainedConfig) -> bool:
     """
     is_vision_frozen = options.vision.freeze_vision_tower and options.vision.freeze_multi_modal_projector
     trains_tower = family_of(config).media and not is_vision_frozen
-    checkpoints_every_layer = _checkpointing_settings(options).get("every_n_layers", 1) == 1
+    checkpoints_every_layer = _checkpointing_settings(options.trainer).get("every_n_layers", 1) == 1
     return checkpoints_every_layer and not trains_tower
 
 
@@ -38,7 +39,7 @@ def recomputation_for(
     if is_on and is_shardable and (budget_gib or is_budget_automatic):
         budget = ActivationBudget(budget_gib, world, holds_steady=engine.replays_call_order)
 
-    wants_offloading = options.model.use_unsloth_gc or bool(_checkpointing_settings(options).get("offload"))
+    wants_offloading = options.model.use_unsloth_gc or bool(_checkpointing_settings(options.trainer).get("offload"))
     host = None
     if is_on and _offloads(wants_offloading, world):
         host = HostStore(world.device)
@@ -51,8 +52,8 @@ def recomputation_for(
     )
 
 
-def _checkpointing_settings(options: Options) -> dict[str, object]:
-    return cast(dict[str, object], options.trainer.activation_checkpointing_kwargs or {})
+def _checkpointing_settings(trainer: TrainerOptions) -> dict[str, object]:
+    return cast(dict[str, object], trainer.activation_checkpointing_kwargs or {})
 
 
 def _offloads(is_asked_for: bool, world: World) -> bool:
