@@ -17,8 +17,6 @@ PEAK_TOLERANCE = 0.05
 _TILES_AND_CHUNKS = ("head/", "kernels/tiled.py", "zero/linear.py")  # ZeRO-3 multiplies for the head
 # The first step also makes the optimizer's state, and shows ZeRO-3 what to prefetch from then on.
 _AFTER_THE_FIRST_STEP = ("optim/", "utils/nvtx.py")
-# The last step also adds up the run's figures over all ranks.
-_IN_THE_LAST_STEP = ("transformers/trainer_pt_utils.py",)
 
 
 def trace_two_steps(folder, options, rows, ranks, *, self_checks=True):
@@ -56,5 +54,5 @@ def assert_peak_is_planned(options, run, ranks):
 
 def _launches(step):
     places = (kernel.place for kernel in step.kernels)
-    left_out = _TILES_AND_CHUNKS + _AFTER_THE_FIRST_STEP + _IN_THE_LAST_STEP
+    left_out = _TILES_AND_CHUNKS + _AFTER_THE_FIRST_STEP
     return Counter(place for place in places if not place.startswith(left_out))

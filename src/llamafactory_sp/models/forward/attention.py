@@ -39,7 +39,8 @@ class AttentionSwitch:
                 module.register_forward_pre_hook(partial(_check_still_ours, module.forward))
         for module in language_body(model).modules():
             if _may_call_attention(module):
-                module.forward = partial(self._run_attention_layer, module.forward)
+                forward = vars(module).get("forward") or partial(_forward_of_class, module)
+                module.forward = partial(self._run_attention_layer, forward)
 
     @contextmanager
     def on(self) -> Iterator[None]:
@@ -107,6 +108,14 @@ def _may_call_attention(module: nn.Module) -> bool:
         return False
     parameters = inspect.signature(type(module).forward).parameters.values()
     return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def _forward_of_class(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+    """Call the `forward` of the class that the module has now.
+
+    FSDP2 later gives a decoder layer a subclass, and from then on only that one's `forward` checkpoints the layer.
+    """
+    return type(module).forward(module, *args, **kwargs)
 
 
 def _check_still_ours(forward: Callable[..., Tensor], module: nn.Module, inputs: object) -> None:
