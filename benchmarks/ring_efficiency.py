@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from llamafactory_sp.attention.kernels.interface import Qkv, Softmax
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
+from llamafactory_sp.sharding.nesting import GroupPlan
 from llamafactory_sp.sharding.planner import Planner
 from tests.support.ranks import run_group
 
@@ -31,7 +32,9 @@ def fused(samples):
 
 
 def ring(plan, group, inputs):
-    output = MicroBatchAttention(plan, group, AttentionSettings())("layer", Qkv(*inputs), Softmax(WIDTH**-0.5))
+    output = MicroBatchAttention(GroupPlan.of(plan), group, AttentionSettings())(
+        "layer", Qkv(*inputs), Softmax(WIDTH**-0.5)
+    )
     torch.autograd.grad(output, inputs, torch.ones_like(output))
 
 

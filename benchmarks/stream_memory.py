@@ -24,11 +24,14 @@ def proportional_memory():
 
 def stream_once(path):
     """The tokens of one pass, and the growth of memory in MiB."""
+    from llamafactory_sp.data.batching.dealer import Dealer
     from llamafactory_sp.data.batching.sampler import StepSampler
+    from llamafactory_sp.data.batching.shards import ShardBuilder
     from llamafactory_sp.data.prepare import prepare_data
     from llamafactory_sp.data.stream.steps import Start
     from llamafactory_sp.distributed.world import World
     from llamafactory_sp.models.loading.description import describe_model
+    from llamafactory_sp.sharding.planner import Planner
     from llamafactory_sp.training.options import parse_options
     from llamafactory_sp.training.stages import STAGES
 
@@ -43,7 +46,8 @@ def stream_once(path):
 
     threading.Thread(target=watch, daemon=True).start()
     stream = prepare_data(options, tokenisation, World()).train
-    with stream.reading(Start(), StepSampler(lengths=np.arange(0), batch_size=8)):
+    dealer = Dealer(builder=ShardBuilder(planner=Planner(size=1, crossover=1)))
+    with stream.reading(Start(), StepSampler(lengths=np.arange(0), batch_size=8), dealer):
         for micro_batch in stream.micro_batches():
             stream.begin_step()
             if stream.progress.place.passes:

@@ -63,7 +63,7 @@ def unshared():
         planner = Planner(size=size, crossover=5000)
         builders = [ShardBuilder(planner=planner, shares_prefixes=on) for on in (True, False)]
         on, off = (builder.build(samples, 0) for builder in builders)
-        if not (on.input_ids.equal(off.input_ids) and on.plan.owners == off.plan.owners):
+        if not (on.input_ids.equal(off.input_ids) and on.plan.parts[0].plan.owners == off.plan.parts[0].plan.owners):
             sys.exit("Samples that share nothing got another plan.")
         on, off = (min(seconds(builder.build, samples, 0) for _ in range(REPEATS)) for builder in builders)
         print(f"Unshared, {total:,} tokens at P = {size}: a shard takes {on * 1e3:.2f} ms, {off * 1e3:.2f} without.")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from transformers import AutoConfig
 
+from llamafactory_sp.devices.hardware import CARDS, GIB, Cluster
 from llamafactory_sp.tools.plan import job_of
-from llamafactory_sp.training.estimate.hardware import CARDS, GIB, Cluster
 from llamafactory_sp.training.estimate.job import Job
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.estimate.search import Choice, fastest, longest_reach

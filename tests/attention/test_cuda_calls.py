@@ -14,7 +14,6 @@ from llamafactory_sp.attention.micro_batch import AttentionSettings, _build_back
 from llamafactory_sp.attention.relay import RingBuffers
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
-from llamafactory_sp.attention.transport import DistributedTransport
 from llamafactory_sp.sharding.mask import CAUSAL
 from tests.support import kernel_doubles
 from tests.support.attention import (
@@ -92,7 +91,7 @@ def test_our_ring_agrees_with_ring_flash_attn_over_gloo(size):
 
     def one_rank(group):
         shard = shard_of(problem, plan, group.rank)
-        transport = DistributedTransport(group.process_group)
+        transport = group.peers(group.ranks)
         ours = run_engine(
             NativeRing(Schedule(plan, group.rank, heads_of(problem), [CpuFlashKernel()]), transport), shard
         )

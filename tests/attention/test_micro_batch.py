@@ -7,6 +7,7 @@ from llamafactory_sp.attention.kernels.interface import Qkv, Softmax
 from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
 from llamafactory_sp.distributed.mesh import CpGroup
 from llamafactory_sp.sharding.mask import Mask
+from llamafactory_sp.sharding.nesting import GroupPlan
 from tests.support.attention import (
     SCALE,
     SOFTMAX,
@@ -31,7 +32,7 @@ def kernel_inputs(monkeypatch):
 
 
 def make_attention(keep=False):
-    attention = MicroBatchAttention(make_plan(LENGTHS, 1), CpGroup(), AttentionSettings())
+    attention = MicroBatchAttention(GroupPlan.of(make_plan(LENGTHS, 1)), CpGroup(), AttentionSettings())
     attention.stash = (lambda tensor: lambda: tensor) if keep else None
     return attention
 
@@ -91,7 +92,7 @@ def test_every_mode_matches_the_textbook_at_any_head_count(size, ulysses_size):
         shard = shard_of(problem, plan, group.rank)
         inputs = [tensor.requires_grad_() for tensor in (*shard[:3], pattern["sinks"]) if tensor is not None]
         softmax = Softmax(SCALE, pattern["softcap"])
-        output = MicroBatchAttention(plan, group, AttentionSettings())(
+        output = MicroBatchAttention(GroupPlan.of(plan), group, AttentionSettings())(
             "layer", Qkv(*inputs[:3]), softmax, Mask(pattern["window"]), pattern["sinks"]
         )
         return [output.detach(), *torch.autograd.grad(output, inputs, shard.grad_output)]
@@ -117,7 +118,9 @@ def test_every_mode_attends_both_ways_in_images_that_cross_the_edges_of_shards(s
     def one_mask(group, mask):
         shard = shard_of(problem, plan, group.rank)
         inputs = [tensor.requires_grad_() for tensor in shard[:3]]
-        output = MicroBatchAttention(plan, group, AttentionSettings())("layer", Qkv(*inputs), SOFTMAX, mask)
+        output = MicroBatchAttention(GroupPlan.of(plan), group, AttentionSettings())(
+            "layer", Qkv(*inputs), SOFTMAX, mask
+        )
         return [output.detach(), *torch.autograd.grad(output, inputs, shard.grad_output)]
 
     by_rank = run_group(size, lambda group: [one_mask(group, mask) for mask in masks], ulysses_size=ulysses_size)

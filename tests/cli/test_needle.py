@@ -8,10 +8,10 @@ from transformers import AutoTokenizer
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
+from llamafactory_sp.devices import hardware
 from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.tools.needle import scoring
 from llamafactory_sp.tools.needle.haystacks import Grid, Haystacks, default_lengths
-from llamafactory_sp.training.estimate import hardware
 from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.stages import STAGES
 from tests.support.engines import ENGINES

@@ -6,8 +6,8 @@ from transformers import AutoConfig
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
+from llamafactory_sp.devices.hardware import card_named
 from llamafactory_sp.training.estimate import search
-from llamafactory_sp.training.estimate.hardware import card_named
 from tests.support.data import chat, json_lines
 from tests.support.models import token_rows
 from tests.support.ranks import run_ranks

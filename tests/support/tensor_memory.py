@@ -10,9 +10,9 @@ import torch
 from torch._C._profiler import _EventType
 
 import llamafactory_sp
+from llamafactory_sp.devices.hardware import CPU, Cluster
 from llamafactory_sp.tools.plan import job_of
 from llamafactory_sp.training import building
-from llamafactory_sp.training.estimate.hardware import CPU, Cluster
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.loop import Loop
 from llamafactory_sp.training.options import parse_options

@@ -7,15 +7,16 @@ import pytest
 import torch
 
 import llamafactory_sp
+from llamafactory_sp.devices import hardware
+from llamafactory_sp.devices.hardware import CARDS, GIB, Cluster
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.families import TEXT_FAMILIES, VISION_FAMILIES
 from llamafactory_sp.models.memory import tiled_mlp
 from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.tools.plan import job_of
 from llamafactory_sp.training import run
-from llamafactory_sp.training.estimate import fitting, hardware
+from llamafactory_sp.training.estimate import fitting
 from llamafactory_sp.training.estimate.fitting import fit_into_memory
-from llamafactory_sp.training.estimate.hardware import CARDS, GIB, Cluster
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.estimate.savers import SAVERS, as_run, automatic_savers, open_savers
 from llamafactory_sp.training.estimate.search import other_methods, remedies

@@ -1,5 +1,6 @@
 """What the ring, Ulysses and the library's ring have in common, so that they can stand in for and wrap each other."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from llamafactory_sp.attention.kernels.interface import AttentionResult, Qkv, Softmax
+from llamafactory_sp.sharding.blocks import consecutive
 
 
 class Backend(Protocol):
@@ -22,30 +24,30 @@ class Backend(Protocol):
 
 
 @dataclass(frozen=True)
-class SplitAndWhole:
-    """Uses one backend for the split samples' tokens, and another for the whole samples that follow them."""
+class SideBySide:
+    """Gives each of some consecutive runs of a shard's tokens to a backend of its own, one after the other."""
 
-    split: Backend
-    whole: Backend
-    ring_length: int
+    backends: Sequence[Backend]
+    lengths: Sequence[int]
 
     def forward(self, inputs: Qkv, softmax: Softmax) -> AttentionResult:
         results = []
-        for backend, tokens in self._parts():
+        for backend, tokens in self._runs():
             results.append(backend.forward(_slice_inputs(inputs, tokens), softmax))
         outputs, lses = zip(*results, strict=True)
         return AttentionResult(torch.cat(outputs), torch.cat(lses))
 
     def backward(self, dout: Tensor, inputs: Qkv, merged: AttentionResult, softmax: Softmax) -> Qkv:
         grads = []
-        for backend, tokens in self._parts():
+        for backend, tokens in self._runs():
             result = AttentionResult(merged.output[tokens], merged.lse[tokens])
             grads.append(backend.backward(dout[tokens], _slice_inputs(inputs, tokens), result, softmax))
         query_grads, key_grads, value_grads = zip(*grads, strict=True)
         return Qkv(torch.cat(query_grads), torch.cat(key_grads), torch.cat(value_grads))
 
-    def _parts(self) -> list[tuple[Backend, slice]]:
-        return [(self.split, slice(self.ring_length)), (self.whole, slice(self.ring_length, None))]
+    def _runs(self) -> Iterator[tuple[Backend, slice]]:
+        for backend, tokens in zip(self.backends, consecutive(self.lengths), strict=True):
+            yield backend, slice(tokens.start, tokens.stop)
 
 
 def _slice_inputs(inputs: Qkv, tokens: slice) -> Qkv:

@@ -14,11 +14,11 @@ from itertools import pairwise
 from math import prod
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from llamafactory_sp.attention.kernels.interface import accumulator_dtype
 from llamafactory_sp.devices.upload import upload
+from llamafactory_sp.distributed.peers import Peers
 from llamafactory_sp.sharding.plan import ShardingPlan
 
 
@@ -51,13 +51,13 @@ class HeadShares:
 
 
 class HeadExchange:
-    """Trades heads for the tokens of split samples, among the `size` ranks of a Ulysses group."""
+    """Trades heads for the tokens of split samples, among some peers."""
 
-    def __init__(self, plan: ShardingPlan, size: int, group: dist.ProcessGroup | None, device: torch.device) -> None:
-        self.size = size
-        self.rank = dist.get_rank(group)
-        self._group = group
-        order = _position_order(plan, size)
+    def __init__(self, plan: ShardingPlan, peers: Peers, device: torch.device) -> None:
+        self.size = peers.size
+        self.rank = peers.rank
+        self._peers = peers
+        order = _position_order(plan, peers.size)
         self._order = upload(order, device)
         self._inverse_order = upload(order.argsort(), device)
 
@@ -92,8 +92,7 @@ class HeadExchange:
         outgoing = torch.cat([part.flatten() for part in parts])
         outgoing_sizes = [part.numel() for part in parts]
         incoming_sizes = [prod(shape) for shape in incoming_shapes]
-        incoming = outgoing.new_empty(sum(incoming_sizes))
-        dist.all_to_all_single(incoming, outgoing, incoming_sizes, outgoing_sizes, group=self._group)
+        incoming = self._peers.all_to_all(outgoing, outgoing_sizes, incoming_sizes)
         flat_parts = incoming.split(incoming_sizes)
         return [part.view(shape) for part, shape in zip(flat_parts, incoming_shapes, strict=True)]
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llamafactory_sp.attention.backend import Backend, SplitAndWhole
+from llamafactory_sp.attention.backend import Backend, SideBySide
 from llamafactory_sp.attention.exchange import HeadExchange
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.attention.kernels.interface import (
@@ -28,15 +28,18 @@ from llamafactory_sp.attention.kernels.interface import (
 from llamafactory_sp.attention.kernels.selection import PLAIN
 from llamafactory_sp.attention.library_ring import LibraryRing
 from llamafactory_sp.attention.merge import Merge, plain_merge
+from llamafactory_sp.attention.recurrent.parts import Recurrence
 from llamafactory_sp.attention.recurrent.shard import RecurrentKernels, ShardRecurrence
 from llamafactory_sp.attention.relay import RingBuffers
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
-from llamafactory_sp.attention.transport import DistributedTransport, all_to_all
+from llamafactory_sp.attention.transport import all_to_all
 from llamafactory_sp.attention.ulysses import Ulysses
 from llamafactory_sp.devices.offload import Handle
 from llamafactory_sp.distributed.mesh import CpGroup
+from llamafactory_sp.distributed.peers import Peers
 from llamafactory_sp.sharding.mask import CAUSAL, Mask
+from llamafactory_sp.sharding.nesting import GroupPlan, Part
 from llamafactory_sp.sharding.plan import ShardingPlan
 
 
@@ -76,10 +79,17 @@ class MicroBatchAttention:
     It is a plain class, because FSDP2 copies the dataclasses among a layer's arguments and casts their floats.
     """
 
-    def __init__(self, plan: ShardingPlan, group: CpGroup, settings: AttentionSettings) -> None:
+    def __init__(
+        self, plan: GroupPlan, group: CpGroup, settings: AttentionSettings, ranks: range | None = None
+    ) -> None:
+        """`ranks` are the job's ranks that the plan covers, unless those are the fixed `group`."""
         self.plan = plan
-        self.group = group
+        self.peers = group.peers(ranks or group.ranks)
+        """The ranks that share this micro-batch."""
         self.settings = settings
+        self._group = group
+        self._parts = plan.parts_of(self.peers.rank)
+        self._part_lengths = [part.shard_length(self.peers.rank) for part in self._parts]
         self.stash: Callable[[Tensor], Handle] | None = None
         """While this is set, each result is handed to it, to be kept for the layer's recomputation."""
         self.result_bytes = 0
@@ -88,7 +98,7 @@ class MicroBatchAttention:
         """The layers that have called, which shows whether any has bypassed us."""
         self._backends: dict[Hashable, Backend] = {}
         self._ring_buffers = RingBuffers()
-        self._recurrence: ShardRecurrence | None = None
+        self._recurrence: Recurrence | None = None
         self._kept_results: dict[Hashable, list[Handle] | None] = {}
         self._is_recomputing = False
 
@@ -103,7 +113,7 @@ class MicroBatchAttention:
         inputs = in_compute_type(inputs)
         device = inputs.query.device
         heads = HeadSpec.of(inputs.head_shape, device, inputs.query.dtype, has_softcap=bool(softmax.softcap))
-        backend = self._backend(heads, self.plan.simplify_mask(mask))
+        backend = self._backend(heads, mask)
 
         result = self._take_kept_result(layer)
         if result is None:
@@ -120,11 +130,15 @@ class MicroBatchAttention:
         self._is_recomputing = True
         self.stash = None
 
-    def recurrence(self, device: torch.device) -> ShardRecurrence:
+    def recurrence(self, device: torch.device) -> Recurrence:
         """Return what takes the place of attention in layers that mix tokens through a state or a convolution."""
         if self._recurrence is None:
-            exchange = partial(all_to_all, group=self.group.process_group)
-            self._recurrence = ShardRecurrence(self.plan, self.group.rank, exchange, self.settings.recurrent, device)
+            by_part = []
+            for part in self._parts:
+                peers = self._peers_of(part)
+                exchange = partial(all_to_all, peers=peers)
+                by_part.append(ShardRecurrence(part.plan, peers.rank, exchange, self.settings.recurrent, device))
+            self._recurrence = Recurrence(by_part, self._part_lengths)
         return self._recurrence
 
     def _keep_result(self, layer: Hashable, result: AttentionResult) -> None:
@@ -148,11 +162,53 @@ class MicroBatchAttention:
 
     def _backend(self, heads: HeadSpec, mask: Mask) -> Backend:
         """Return the backend for these heads and this mask. The first layer that has them builds it."""
-        if (heads, mask) not in self._backends:
-            self._backends[heads, mask] = _build_backend(
-                self.plan, self.group, self.settings, heads, mask, self._ring_buffers
-            )
-        return self._backends[heads, mask]
+        masks = tuple(part.plan.simplify_mask(mask) for part in self._parts)
+        if (heads, masks) not in self._backends:
+            backends = [self._part_backend(part, heads, own) for part, own in zip(self._parts, masks, strict=True)]
+            is_single = len(backends) == 1
+            self._backends[heads, masks] = backends[0] if is_single else SideBySide(backends, self._part_lengths)
+        return self._backends[heads, masks]
+
+    def _peers_of(self, part: Part) -> Peers:
+        return self._group.peers(self.peers.ranks[part.ranks.start : part.ranks.stop])
+
+    def _part_backend(self, part: Part, heads: HeadSpec, mask: Mask) -> Backend:
+        """Put together the backend of one part, from our ring, the library's ring and Ulysses."""
+        group = self._group
+        plan = part.plan
+        peers = self._peers_of(part)
+        kernels = self.settings.kernels_for(heads)
+
+        def native_ring(ring_plan: ShardingPlan, ring_rank: int, transport: Peers) -> Backend:
+            schedule = Schedule(ring_plan, ring_rank, heads, kernels, mask)
+            return NativeRing(schedule, transport, self.settings.merge, self._ring_buffers)
+
+        # Consecutive ranks trade heads, and the ring joins those that get the same heads.
+        ulysses_size = part.ulysses_size or group.ulysses_size
+        ring_rank, ulysses_rank = divmod(peers.rank, ulysses_size)
+        traders = group.peers(peers.ranks[ring_rank * ulysses_size : (ring_rank + 1) * ulysses_size])
+        ring = group.peers(peers.ranks[ulysses_rank::ulysses_size])
+        # The library takes a process group, not some of its ranks.
+        may_use_library = self.settings.uses_library_ring and ring.size > 1 and ring.fill_their_process_group()
+        uses_library = may_use_library and _library_can_compute(plan, heads, mask, kernels)
+        if not plan.ring_length or not (ulysses_size > 1 or uses_library):
+            return native_ring(plan, peers.rank, peers)
+
+        # Ulysses and the library take only the split samples, so the whole ones get a backend of their own.
+        split_plan = plan.split_part(ulysses_size)
+        split: Backend
+        if uses_library:
+            split = LibraryRing(split_plan, ring.process_group, heads.device)
+        else:
+            split = native_ring(split_plan, ring_rank, ring)
+        if ulysses_size > 1:
+            split = Ulysses(HeadExchange(plan, traders, heads.device), split)
+
+        whole_plan = plan.whole_part(peers.rank)
+        if not whole_plan.strands:
+            return split
+        lengths = [plan.ring_length, whole_plan.shard_length(0)]
+        return SideBySide([split, native_ring(whole_plan, 0, peers)], lengths)
 
 
 def in_compute_type(inputs: Qkv) -> Qkv:
@@ -162,37 +218,6 @@ def in_compute_type(inputs: Qkv) -> Qkv:
     """
     dtype = matmul_dtype(inputs.query.device, inputs.value.dtype)
     return Qkv(*(tensor.to(dtype).contiguous() for tensor in inputs))
-
-
-def _build_backend(
-    plan: ShardingPlan, group: CpGroup, settings: AttentionSettings, heads: HeadSpec, mask: Mask, buffers: RingBuffers
-) -> Backend:
-    """Put together the backend of one kind of layer, from our ring, the library's ring and Ulysses."""
-    kernels = settings.kernels_for(heads)
-
-    def native_ring(ring_plan: ShardingPlan, ring_rank: int) -> Backend:
-        schedule = Schedule(ring_plan, ring_rank, heads, kernels, mask)
-        return NativeRing(schedule, DistributedTransport(group.ring_group), settings.merge, buffers)
-
-    uses_ulysses = group.ulysses_size > 1
-    uses_library = settings.uses_library_ring and _library_can_compute(plan, heads, mask, kernels)
-    if not plan.ring_length or not (uses_ulysses or uses_library):
-        return native_ring(plan, group.rank)
-
-    # Ulysses and the library take only the split samples, so the whole ones get a backend of their own.
-    split_plan = plan.split_part(group.ulysses_size)
-    split: Backend
-    if uses_library and split_plan.size > 1:
-        split = LibraryRing(split_plan, group.ring_group, heads.device)
-    else:
-        split = native_ring(split_plan, group.rank // group.ulysses_size)
-    if uses_ulysses:
-        split = Ulysses(HeadExchange(plan, group.ulysses_size, group.ulysses_group, heads.device), split)
-
-    whole_plan = plan.whole_part(group.rank)
-    if not whole_plan.strands:
-        return split
-    return SplitAndWhole(split, native_ring(whole_plan, 0), plan.ring_length)
 
 
 def _library_can_compute(plan: ShardingPlan, heads: HeadSpec, mask: Mask, kernels: list[Kernel]) -> bool:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from llamafactory_sp.attention.transport import Transport, Wait
+from llamafactory_sp.attention.transport import Transport
+from llamafactory_sp.distributed.peers import Wait
 
 
 class RingBuffers:

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import torch
 
 from llamafactory_sp.cli.flags import read_arguments
+from llamafactory_sp.devices.hardware import CARDS, CPU, DEFAULT_CARD, Card, Cluster, card_here, card_named
 from llamafactory_sp.distributed.gpus import gpu_problem
 from llamafactory_sp.distributed.placement import ranks_to_expect
 from llamafactory_sp.errors import UserError, nearest_hint
 from llamafactory_sp.tools.plan import Estimate, job_of
-from llamafactory_sp.training.estimate.hardware import CARDS, CPU, DEFAULT_CARD, Card, Cluster, card_here, card_named
 
 logger = logging.getLogger(__name__)
 

@@ -75,6 +75,8 @@ class ParallelOptions(Section):
     """Under `hybrid`, the ranks that trade heads. By default the most that fit a machine and the KV heads."""
     sequence_parallel_split: Literal["auto", "all"] = "auto"
     """`auto` keeps as many samples whole on one rank as an even load allows. `all` splits every sample."""
+    balance_across_groups: bool = True
+    """Give each sample of a step its own number of ranks, so that no group waits. It changes no result."""
     share_prefixes: bool = True
     """Compute once what the sequences of a micro-batch start with, where that pays. It changes no result."""
     ring_engine: Literal["native", "ring-flash-attn"] = "native"

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from llamafactory_sp.distributed.peers import Peers
+
 _DIMENSIONS = ("data", "ring", "ulysses")
 
 
@@ -35,6 +37,24 @@ class CpGroup:
     ring_group: dist.ProcessGroup | None = None
     mesh: DeviceMesh | None = None
     """The mesh of all ranks. Groups of one rank exchange nothing, and so have none."""
+    job_group: dist.ProcessGroup | None = None
+    """A process group of all ranks, for the rings of a balanced step."""
+
+    @property
+    def ranks(self) -> range:
+        """This group's ranks in the job."""
+        return range(self.dp_rank * self.size, (self.dp_rank + 1) * self.size)
+
+    def peers(self, ranks: range) -> Peers:
+        """Return some of the job's ranks, this one among them, with the process group that carries their transfers."""
+        ulysses_rank = self.rank % self.ulysses_size
+        first_trader = self.rank - ulysses_rank
+        own_groups = {
+            self.ranks[first_trader : first_trader + self.ulysses_size]: self.ulysses_group,
+            self.ranks[ulysses_rank :: self.ulysses_size]: self.ring_group,
+            self.ranks: self.process_group,
+        }
+        return Peers(ranks, ranks.index(self.ranks[self.rank]), own_groups.get(ranks, self.job_group))
 
 
 def group_from_mesh(size: int, ulysses_size: int, device: torch.device, timeout: timedelta | None) -> CpGroup:
@@ -67,11 +87,28 @@ def group_from_mesh(size: int, ulysses_size: int, device: torch.device, timeout:
         ring_group=mesh.get_group("ring") if ring_size > 1 else None,
         mesh=mesh,
     )
-    # NCCL connects a group on its first use, and needs every member for that.
     for process_group in dict.fromkeys((group.process_group, group.ulysses_group, group.ring_group)):
         if process_group is not None:
-            dist.all_reduce(torch.zeros(1, device=device), group=process_group)
+            _connect(process_group, device)
     return group
+
+
+def job_group(device: torch.device, timeout: timedelta | None) -> dist.ProcessGroup:
+    """Form a process group of all ranks, apart from the engine's, whose transfers would hold a ring's up."""
+    with timeout_of_new_groups(timeout):
+        mesh = init_device_mesh(
+            device.type,
+            (dist.get_world_size(),),
+            mesh_dim_names=("job",),
+            backend_override={"job": _backend(device, timeout)},
+        )
+    _connect(mesh.get_group(), device)
+    return mesh.get_group()
+
+
+def _connect(process_group: dist.ProcessGroup, device: torch.device) -> None:
+    """NCCL connects a group on its first use, and needs every member for that."""
+    dist.all_reduce(torch.zeros(1, device=device), group=process_group)
 
 
 def _backend(device: torch.device, timeout: timedelta | None) -> Any:

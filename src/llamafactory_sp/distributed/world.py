@@ -57,6 +57,20 @@ class World:
         dist.scatter_object_list(received, values or None, src=0, group=self.control)
         return received[0]
 
+    def spread(self, value: T | None, ranks: range) -> T:
+        """Return the value of the first of some ranks. Only they call this, and each passes it on to a few others."""
+        values = [value]
+        index = ranks.index(self.rank)
+        # In each round, the ranks that have the value send it to as many that lack it.
+        num_having = 1
+        while num_having < len(ranks):
+            if index < num_having and index + num_having < len(ranks):
+                dist.send_object_list(values, dst=ranks[index + num_having], group=self.control)
+            elif num_having <= index < 2 * num_having:
+                dist.recv_object_list(values, src=ranks[index - num_having], group=self.control)
+            num_having *= 2
+        return cast(T, values[0])
+
     def sum(self, *values: float) -> list[float]:
         """Return the sum of each value over the ranks."""
         return self.add_up(torch.tensor(values, dtype=torch.float64)).tolist()

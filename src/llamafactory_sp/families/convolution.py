@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from llamafactory_sp.attention.recurrent.shard import ShardRecurrence
+from llamafactory_sp.attention.recurrent.parts import Recurrence
 
 
 def convolve(
-    parts: Sequence[Tensor], convolution: nn.Conv1d, activation: str | None, recurrence: ShardRecurrence
+    parts: Sequence[Tensor], convolution: nn.Conv1d, activation: str | None, recurrence: Recurrence
 ) -> list[Tensor]:
     """Convolve consecutive parts [T/P, C] of the channels. Kernels include SiLU, and other activations follow."""
     is_silu = activation in ("silu", "swish")

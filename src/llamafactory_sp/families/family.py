@@ -29,7 +29,7 @@ class Family:
     mlp = "mlp"
     """The name of a layer's MLP."""
     recurrent_forwards: ClassVar[dict[str, Callable[..., Tensor]]] = {}
-    """Our forward for each layer that mixes tokens through a state, by class name. Each uses a `ShardRecurrence`."""
+    """Our forward for each layer that mixes tokens through a state, by class name. Each uses a `Recurrence`."""
     barred_from_lora: tuple[str, ...] = ()
     """Names of linear layers that cannot take an adapter of PEFT's."""
     keeps_logit_rule = False

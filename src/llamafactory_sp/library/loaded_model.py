@@ -14,7 +14,8 @@ from transformers import PreTrainedModel
 from llamafactory_sp.attention.kernels.interface import matmul_dtype
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import with_head_exposed
-from llamafactory_sp.models.checks.support import ATTENTION_DROPOUT, Support, examine_architecture
+from llamafactory_sp.models.checks.support import ATTENTION_DROPOUT, examine_architecture
+from llamafactory_sp.models.support import Support
 
 logger = logging.getLogger(__name__)
 

@@ -12,16 +12,17 @@ from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchA
 from llamafactory_sp.config.options import ModelOptions, ParallelOptions
 from llamafactory_sp.data.batching.shards import Shard, ShardBuilder
 from llamafactory_sp.data.media.processor import MediaProcessor
+from llamafactory_sp.distributed.links import ranks_per_machine
 from llamafactory_sp.distributed.mesh import CpGroup
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.library.kernels import choose_attention, choose_fused_work
 from llamafactory_sp.models.bridge import CROSS_ENTROPY, ShardTask, connect, connect_one_sample_at_a_time
-from llamafactory_sp.models.checks.support import Support
 from llamafactory_sp.models.cost import planner_for, ulysses_size
 from llamafactory_sp.models.fused.choice import Fused, fuse_layers
 from llamafactory_sp.models.fused.stock_experts import follow_autocast
 from llamafactory_sp.models.head import LossRule, TokenScores
 from llamafactory_sp.models.memory.recomputation import Recomputation
+from llamafactory_sp.models.support import Support
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +60,7 @@ class SequenceParallel:
         Return the summed loss of this rank's targets, or with `per_token` the loss of each. The sum is cheaper to
         differentiate, since its gradient is formed while the logits are at hand.
         """
-        attention = MicroBatchAttention(shard.plan, self.group, self.attention)
+        attention = MicroBatchAttention(shard.plan, self.group, self.attention, shard.ranks)
         task = ShardTask(shard, attention, per_token=per_token, scores=scores)
         with self.recomputation.forward_pass(shard, attention):
             return model(input_ids=shard.input_ids, shard_task=task)
@@ -92,12 +93,11 @@ def set_up_sequence_parallel(
         attention = choose_attention(
             config, dtype, world, fused, flash_attn=model_options.flash_attn, ring_engine=parallel_options.ring_engine
         )
-    ranks_per_machine = max(world.gather(world.local_rank)) + 1
     group = world.form_groups(
-        parallel_options.sequence_parallel_size, ulysses_size(config, parallel_options, ranks_per_machine)
+        parallel_options.sequence_parallel_size, ulysses_size(config, parallel_options, ranks_per_machine(world))
     )
     builder = ShardBuilder(
-        planner=planner_for(config, parallel_options),
+        planner=planner_for(config, parallel_options, is_shardable=support.is_shardable),
         vision=vision,
         shares_prefixes=support.shares_prefixes,
         counts_missed=bool(support.sharing_notice),

@@ -112,17 +112,17 @@ class _ShardPass:
 
     def __call__(self, input_ids: Tensor, task: ShardTask) -> Tensor:
         shard = task.shard
-        group = task.attention.group
+        peers = task.attention.peers
         outputs = self._run_body(input_ids, task)
         with phase("head"):
             hidden = outputs.last_hidden_state.squeeze(0).index_select(0, shard.labelled)  # [labelled tokens, D]
             if shard.head_route:
                 sent, received = shard.head_route
-                hidden = all_to_all(hidden, sent, received, group.process_group)
+                hidden = all_to_all(hidden, sent, received, peers)
             loss = self._connected_head()(hidden, task)
         if self._aux_loss_coef:
             top_k = self._model.config.get_text_config().num_experts_per_tok
-            loss = loss + self._aux_loss_coef * balancing_loss(outputs.router_logits, top_k, shard, group)
+            loss = loss + self._aux_loss_coef * balancing_loss(outputs.router_logits, top_k, shard, peers)
         return loss
 
     def _run_body(self, input_ids: Tensor, task: ShardTask) -> Any:
@@ -132,7 +132,7 @@ class _ShardPass:
         attention = task.attention
         tower_phase = phase("vision tower") if shard.media else nullcontext()
         with _without_autocast_cache(input_ids.device), tower_phase:
-            features = media_features(model, shard, attention.group, attention.settings)
+            features = media_features(model, shard, attention.peers, attention.settings)
         if self._tiling:
             self._tiling.prepare(shard.largest.tokens, input_ids.device)
 
@@ -200,10 +200,11 @@ def _head_forward(
 def _loss_by_stock_forward(forward: Callable[..., Any], rule: LossRule, input_ids: Tensor, task: ShardTask) -> Tensor:
     """Run the model's own forward on each sample of the shard in turn."""
     shard = task.shard
-    samples = shard.plan.whole_ranges(0)
+    (part,) = shard.plan.parts
+    samples = part.plan.whole_ranges(0)
     losses_by_sample = []
     # ZeRO-3 and FSDP2 need every rank to call the model equally often. A spare call runs one token, with no label.
-    for number in range(max(shard.largest.samples, 1)):
+    for number in range(max(shard.largest.strands, 1)):
         tokens = samples[number] if number < len(samples) else range(0)
         sample_ids = input_ids[:, tokens.start : max(tokens.stop, 1)]
         with _without_autocast_cache(input_ids.device):

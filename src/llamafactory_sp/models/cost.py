@@ -1,12 +1,23 @@
 """What a model's shape means for planning and for grouping ranks."""
 
 import math
+from typing import NamedTuple
 
+import torch
 from transformers import PreTrainedConfig
 
 from llamafactory_sp.config.options import ParallelOptions
+from llamafactory_sp.devices.hardware import Cluster
 from llamafactory_sp.families import decoder_of
+from llamafactory_sp.models.support import Support
+from llamafactory_sp.sharding.balancing import Balancer
 from llamafactory_sp.sharding.planner import Planner
+from llamafactory_sp.sharding.rings import Rings, TransferCosts
+
+_OPERATIONS_PER_WEIGHT = 8
+"""For each token, a weight costs 2 operations forward, 2 in recomputation and 4 backward."""
+_SHARE_OF_PEAK = 0.6
+"""The share of a card's peak FLOPS that a layer is taken to reach."""
 
 
 def ulysses_size(config: PreTrainedConfig, options: ParallelOptions, ranks_per_machine: int) -> int:
@@ -19,19 +30,69 @@ def ulysses_size(config: PreTrainedConfig, options: ParallelOptions, ranks_per_m
     return options.ulysses_size or math.gcd(size, ranks_per_machine, decoder_of(config).num_kv_heads)
 
 
-def planner_for(config: PreTrainedConfig, options: ParallelOptions) -> Planner:
+def planner_for(config: PreTrainedConfig, options: ParallelOptions, *, is_shardable: bool = True) -> Planner:
     """Return a planner that weighs attention against the rest of a layer as this model's sizes do."""
-    if options.sequence_parallel_size == 1:
-        return Planner(size=1, crossover=math.inf)  # there is nothing to balance
-    return Planner(
-        size=options.sequence_parallel_size,
-        crossover=_crossover(config),
-        split_all=options.sequence_parallel_split == "all",
+    if not is_shardable:
+        return Planner(size=1, crossover=math.inf)  # it has nothing to balance, and may have no attention at all
+    size = options.sequence_parallel_size
+    return Planner(size=size, crossover=_mean_layer(config).crossover, split_all=_splits_all(options))
+
+
+def balancer_for(
+    config: PreTrainedConfig, options: ParallelOptions, support: Support, cluster: Cluster, dtype: torch.dtype
+) -> Balancer | None:
+    """Return what balances the steps of this model on this cluster, or None if its groups stay fixed."""
+    if not options.balance_across_groups or not support.is_shardable or cluster.ranks == 1:
+        return None
+    rings = rings_for(config, options, cluster, dtype)
+    # The lengths of packs count a common start once if the model can share it, even if the options then forbid that.
+    joins_lots = support.shares_prefixes or not support.can_share
+    return Balancer(rings=rings, splits_all=_splits_all(options), joins_lots=joins_lots)
+
+
+def rings_for(config: PreTrainedConfig, options: ParallelOptions, cluster: Cluster, dtype: torch.dtype) -> Rings:
+    """Return the rings that the cluster's ranks may form, with what their transfers cost this model."""
+    layer = _mean_layer(config)
+    tflops = cluster.card.float32_tflops if dtype == torch.float32 else cluster.card.tflops
+    seconds_per_token = _OPERATIONS_PER_WEIGHT * layer.weights / (_SHARE_OF_PEAK * 1e12 * tflops)
+    # Keys and values travel in both passes, and their gradients travel in float32.
+    hop_bytes = 2 * layer.key_width * (2 * dtype.itemsize + torch.float32.itemsize)
+    # Ulysses trades queries, keys, values and outputs in both passes, and then the gradients of all four.
+    trade_bytes = 3 * (2 * layer.query_width + 2 * layer.key_width) * dtype.itemsize
+
+    def hop_cost(span: int) -> float:
+        return layer.full_attention_share * hop_bytes / cluster.bandwidth(span) / seconds_per_token
+
+    return Rings(
+        num_ranks=cluster.ranks,
+        group_size=options.sequence_parallel_size,
+        ulysses_size=ulysses_size(config, options, cluster.local_ranks),
+        ranks_per_machine=cluster.local_ranks,
+        num_kv_heads=decoder_of(config).num_kv_heads,
+        costs=TransferCosts(hop_cost(cluster.local_ranks), hop_cost(cluster.ranks), trade_bytes / hop_bytes),
     )
 
 
-def _crossover(config: PreTrainedConfig) -> float:
-    """Return the length of a sample whose attention costs as much as its products with the weights."""
+def _splits_all(options: ParallelOptions) -> bool:
+    return options.sequence_parallel_split == "all" and options.sequence_parallel_size > 1
+
+
+class _MeanLayer(NamedTuple):
+    weights: int
+    """The number of weights that one token passes."""
+    query_width: int
+    key_width: int
+    full_attention_share: float
+    """The share of the layers in which a token attends to all before it."""
+
+    @property
+    def crossover(self) -> float:
+        """The length of a sample whose attention costs as much as its products with the weights."""
+        # For n tokens, causal attention costs 2 n^2 for each unit of query width forward, and 5 n^2 backward.
+        return _OPERATIONS_PER_WEIGHT * self.weights / (7 * self.query_width * self.full_attention_share)
+
+
+def _mean_layer(config: PreTrainedConfig) -> _MeanLayer:
     decoder = decoder_of(config)
     text = decoder.text
     query_width = text.num_attention_heads * decoder.head_dim
@@ -40,10 +101,8 @@ def _crossover(config: PreTrainedConfig) -> float:
     if not isinstance(mlp_width, int):
         mlp_width = 4 * text.hidden_size
     mlps_per_token = getattr(text, "num_experts_per_tok", None) or 1
-    weights_per_layer = text.hidden_size * (2 * query_width + 2 * key_width + 3 * mlp_width * mlps_per_token)
+    weights = text.hidden_size * (2 * query_width + 2 * key_width + 3 * mlp_width * mlps_per_token)
 
     layer_types = getattr(text, "layer_types", None) or ["full_attention"]
     full_attention_share = max(layer_types.count("full_attention"), 1) / len(layer_types)
-    # Each weight costs 8 operations a token: 2 forward, 2 in recomputation and 4 backward.
-    # For n tokens, causal attention costs 2 n^2 for each unit of query width forward, and 5 n^2 backward.
-    return 8 * weights_per_layer / (7 * query_width * full_attention_share)
+    return _MeanLayer(weights, query_width, key_width, full_attention_share)

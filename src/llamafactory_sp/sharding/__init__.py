@@ -8,4 +8,11 @@ Read the modules in this order:
     blocks.py    the rectangles and triangles of the attention matrix that kernels compute
     plan.py      the `ShardingPlan`: where each token lies, and which blocks each rank computes
     planner.py   how a plan is chosen, with placing.py (split or keep whole) and sharing.py (share or copy a start)
+
+Those plan one fixed group. These balance a whole step, by giving each sample a ring of its own width:
+
+    rings.py     which ranks may form a ring, and what its transfers cost
+    widths.py    how the samples of one micro-batch get their rings
+    balancing.py what goes into which micro-batch, and when the fixed groups stay
+    nesting.py   the `GroupPlan`: a `ShardingPlan` for each ring, and how a shard holds them all
 """

@@ -88,6 +88,11 @@ class Planner:
             return shared
         return unshared
 
+    def plan_paths(self, forest: Forest, ends: list[int]) -> ShardingPlan:
+        """Plan only the paths that end with some of a forest's segments, and share each start that is worth a fork."""
+        total_cost = sum(self.cost(forest.ends[end]) for end in ends)
+        return self._shared_plan(forest, ends, slack=COST_TOLERANCE * total_cost / self.size)
+
     def _unshared_plan(self, forest: Forest, leaves: list[int]) -> ShardingPlan:
         """Return the plan in which the path to each leaf is a sample of its own."""
         chains = []

@@ -26,9 +26,10 @@ from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.distributed.placement import ranks_to_expect
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, counted
-from llamafactory_sp.models.checks.support import Support, check_model
+from llamafactory_sp.models.checks.support import check_model
 from llamafactory_sp.models.cost import planner_for
 from llamafactory_sp.models.loading.description import ModelDescription, describe_model
+from llamafactory_sp.models.support import Support
 from llamafactory_sp.training.reporting.console import printable, show_sample
 from llamafactory_sp.training.stages import STAGES
 
@@ -174,7 +175,7 @@ def _describe_training(
 
     shares_prefixes = support.shares_prefixes if support else options.parallel.share_prefixes
     if support and sampler.steps_per_epoch:
-        planner = planner_for(description.config, options.parallel)
+        planner = planner_for(description.config, options.parallel, is_shardable=support.is_shardable)
         builder = ShardBuilder(planner=planner, vision=vision, shares_prefixes=shares_prefixes)
         yield from _describe_load(train, sampler, builder)
     if shares_prefixes and "group_by_prefix" not in STAGES[options.run.stage].refused_options:
@@ -207,7 +208,7 @@ def _describe_load(packs: Packs, sampler: StepSampler, builder: ShardBuilder) ->
     split = 0
     for batch in islice(micro_batches, _MICRO_BATCHES_PLANNED):
         planned = builder.plan([packs.samples[member] for member in packs.members(batch)])
-        plan = planned.plan
+        plan = planned.plan.parts[0].plan
         plans.append(plan)
         trained += planned.trained_tokens
         computed += planned.computed_tokens

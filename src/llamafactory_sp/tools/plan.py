@@ -13,16 +13,17 @@ from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.sampler import training_sampler
 from llamafactory_sp.data.batching.shards import ShardBuilder
 from llamafactory_sp.data.prepare import prepare_data
+from llamafactory_sp.devices.hardware import GIB, Cluster
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, counted, first_line, refuse
-from llamafactory_sp.models.checks.support import Support, check_model
+from llamafactory_sp.models.checks.support import check_model
 from llamafactory_sp.models.cost import planner_for
 from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.models.loading.pretrained import load_config
+from llamafactory_sp.models.support import Support
 from llamafactory_sp.training.engines.choice import engine_problems
 from llamafactory_sp.training.estimate.engines import engine_model
 from llamafactory_sp.training.estimate.fitting import beyond_layouts
-from llamafactory_sp.training.estimate.hardware import GIB, Cluster
 from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Changes, Job, as_yaml
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.estimate.savers import as_run, automatic_savers
@@ -79,7 +80,7 @@ def _workload(options: Options, support: Support) -> Workload:
         return assumed
     if not isinstance(packs, Packs):
         return assumed
-    planner = planner_for(config, options.parallel)
+    planner = planner_for(config, options.parallel, is_shardable=support.is_shardable)
     builder = ShardBuilder(planner=planner, vision=tokenisation.vision, shares_prefixes=support.shares_prefixes)
     return PackedData(packs, builder)
 

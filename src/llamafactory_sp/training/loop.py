@@ -4,7 +4,6 @@ To the engine every rank is an ordinary data-parallel rank. Only the loader and 
 ranks shares each micro-batch.
 """
 
-from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
@@ -15,11 +14,12 @@ from torch import Tensor
 from transformers import TrainerControl
 from transformers.trainer_utils import TrainerMemoryTracker
 
+from llamafactory_sp.data.batching.loader import Place
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.devices.phases import phase
-from llamafactory_sp.errors import DataError, UserError
+from llamafactory_sp.errors import DataError
 from llamafactory_sp.training.checkpoints.best import note_if_best
 from llamafactory_sp.training.checkpoints.early_stopping import has_stopped_improving
 from llamafactory_sp.training.checkpoints.saving import Checkpointer
@@ -118,11 +118,13 @@ class Loop:
 
         while self.state.global_step < self.state.max_steps and not self._control.should_training_stop:
             self.callbacks.fire("on_epoch_begin")
-            # A stream starts at the right place by itself.
-            skipped = 0 if isinstance(packs, Stream) else steps_done * accumulation
-            micro_batches = loader.read_epoch(epoch, skipped)
+            micro_batches = loader.read_epoch(Place(epoch, steps_done))
+            steps_left = self.state.max_steps - self.state.global_step
+            self.feeder.begin_epoch(islice(micro_batches, steps_left * accumulation))
             for step_in_epoch in range(steps_done, steps_per_epoch):
-                shards = self._load_step(micro_batches, packs)
+                shards = self.feeder.take_step(accumulation)
+                if isinstance(packs, Stream):
+                    packs.begin_step()
                 self.step(shards)
                 self.state.epoch = epoch + (step_in_epoch + 1) / steps_per_epoch
                 self.callbacks.fire("on_step_end")
@@ -136,14 +138,6 @@ class Loop:
             steps_done = 0
             if epoch >= self.state.num_train_epochs:  # callbacks may have cut epochs short
                 break
-
-    def _load_step(self, micro_batches: Iterator[Shard | UserError], packs: Packs | Stream) -> list[Shard]:
-        with phase("loading the batch"):
-            loaded = list(islice(micro_batches, self._arguments.gradient_accumulation_steps))
-            shards = self.feeder.agree_on(loaded)
-        if isinstance(packs, Stream):
-            packs.begin_step()
-        return shards
 
     def step(self, shards: list[Shard]) -> None:
         """Take one optimizer step. `shards` holds this rank's part of each micro-batch."""
@@ -160,6 +154,7 @@ class Loop:
             is_last = number == len(shards)
             with prepared.accumulating(is_last=is_last):
                 loss = self.compute_loss(shard, count)
+                self.feeder.load_ahead()  # while the device works through the forward pass
                 self._empty_cache_if_due()
                 with phase("backward"):
                     prepared.backward(loss)

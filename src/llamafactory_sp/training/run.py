@@ -168,7 +168,7 @@ def _training_data_in_place(
             start = stream_start(resumed, saved, identity, ignore_data=ignore_data)
     with ExitStack() as stack:
         if isinstance(data.train, Stream):
-            stack.enter_context(data.train.reading(start, layout.sampler(data.train, "train")))
+            stack.enter_context(data.train.reading(start, layout.sampler(data.train, "train"), layout.dealer))
         yield identity
 
 

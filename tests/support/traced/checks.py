@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
+from llamafactory_sp.devices.hardware import CARDS, Cluster
 from llamafactory_sp.tools.plan import job_of
-from llamafactory_sp.training.estimate.hardware import CARDS, Cluster
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.estimate.savers import as_run
 from llamafactory_sp.training.options import parse_options

@@ -12,11 +12,11 @@ import torch
 import transformers
 
 import llamafactory_sp.training.run  # noqa: F401 (imported once here, so that each job need not)
-from llamafactory_sp.devices import compiling, self_check
-from llamafactory_sp.distributed import heartbeat, mesh
+from llamafactory_sp.devices import compiling, hardware, self_check
+from llamafactory_sp.distributed import heartbeat, links, mesh
 from llamafactory_sp.models.loading import pretrained as loading
 from llamafactory_sp.models.loading import weight_files
-from llamafactory_sp.training.estimate import fitting, hardware
+from llamafactory_sp.training.estimate import fitting
 from tests.support.traced import triton_kernels
 
 _SLOW_IMPORTS = ("deepspeed.runtime.engine", "peft.tuners.lora.bnb")
@@ -34,6 +34,7 @@ def install(card):
     _replace(hardware.host_bytes, lambda: 2 * 2**40)
     torch.nn.Module.to = _keeping_ties(torch.nn.Module.to)
     mesh._high_priority = lambda timeout: None
+    _replace(links.confirmed_speed, lambda expected, *_: expected)
     _replace(heartbeat.heartbeat, nullcontext)
     _replace(self_check.require_agreement, _require_equal_shapes)
     _replace(loading.load_weights, _load_shapes)

@@ -2,7 +2,8 @@
 
 The tokens stay where they are. Only a small summary of each chunk, and the few tokens at its edge, travel.
 
-    shard.py       what a layer calls, and how the pieces below fit together
+    parts.py       what a layer calls
+    shard.py       how the pieces below fit together, for the samples of one ring
     affine.py      the summary: what a stretch of tokens does to the state
     handover.py    from the summaries of all ranks to the state that each chunk starts from
     halo.py        the tokens before a chunk that its convolution needs

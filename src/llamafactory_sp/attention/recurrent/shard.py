@@ -89,13 +89,13 @@ class ShardRecurrence:
             outputs_from_zero, whole_outputs = self._split_and_whole(output)
             corrected = map(with_states, outputs_from_zero, states.split(2), queries, decays)
             split_outputs = [sample.flatten(0, 1) for sample in corrected]
-            return _cat([*split_outputs, *whole_outputs])
+            return cat_tokens([*split_outputs, *whole_outputs])
 
     def delta_rule(self, inputs: DeltaInputs) -> Tensor:
         """Return the output [T/P, H, V] of the gated delta rule."""
         # The inputs fall into the chunks' tokens and the whole samples' tokens, and either may be missing.
         lengths = [sum(runs.lengths) for runs in (self._chunk_runs, self._whole_runs) if runs.lengths]
-        pieces_by_tensor = [_split(tensor, lengths) for tensor in inputs]
+        pieces_by_tensor = [split_tokens(tensor, lengths) for tensor in inputs]
         pieces = [DeltaInputs(*tensors) for tensors in zip(*pieces_by_tensor, strict=True)]
         outputs: list[Tensor] = []
         with torch.autocast(inputs.value.device.type, enabled=False):
@@ -103,7 +103,7 @@ class ShardRecurrence:
                 outputs += self._delta_rule_of_chunks(pieces[0])
             if self._whole_runs.lengths:
                 outputs += self._kernels.delta_rule(pieces[-1], self._whole_runs, None)
-        return _cat(outputs)
+        return cat_tokens(outputs)
 
     def _delta_rule_of_chunks(self, inputs: DeltaInputs) -> list[Tensor]:
         """Return each chunk's output.
@@ -137,7 +137,7 @@ class ShardRecurrence:
         num_split = len(lengths)
         if self._whole_runs.lengths:
             lengths.append(sum(self._whole_runs.lengths))
-        pieces = _split(tensor, lengths)
+        pieces = split_tokens(tensor, lengths)
         split_samples = [piece.unflatten(0, (2, -1)) for piece in pieces[:num_split]]
         return split_samples, pieces[num_split:]
 
@@ -150,11 +150,11 @@ def _concatenated(summaries: Iterable[Summary]) -> Summary:
     return Summary(torch.cat(transitions), torch.cat(offsets))
 
 
-def _split(tokens: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+def split_tokens(tokens: Tensor, lengths: list[int]) -> Sequence[Tensor]:
     """Split like torch, but leave a single piece alone, since the backward pass of a split copies the gradient."""
     return [tokens] if len(lengths) == 1 else tokens.split(lengths)
 
 
-def _cat(pieces: list[Tensor]) -> Tensor:
+def cat_tokens(pieces: list[Tensor]) -> Tensor:
     """Concatenate like torch, but without copying a single piece."""
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

@@ -15,7 +15,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from transformers import TrainingArguments
 
+from llamafactory_sp.data.batching.dealer import Assignment, Dealer
 from llamafactory_sp.data.batching.packing import Packs
+from llamafactory_sp.data.batching.sampler import StepSampler
 from llamafactory_sp.data.batching.shards import Shard, ShardBuilder
 from llamafactory_sp.data.samples.sample import Sample
 from llamafactory_sp.distributed.workers import end_with_parent
@@ -23,37 +25,62 @@ from llamafactory_sp.errors import UserError
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
+Loaded = Shard | UserError | None
+"""A shard, the error that stopped it, or None for a micro-batch that a balanced step can do without."""
+
+
+class Place(NamedTuple):
+    """An optimizer step, counted within its epoch."""
+
+    epoch: int
+    step: int
+
+
+_BEGINNING = Place(0, 0)
+
 
 class MicroBatch(NamedTuple):
-    samples: Sequence[Sample]
-    members: Sequence[int]
+    """A group's assignment, with the samples if they come from a stream."""
+
+    assignment: Assignment
+    samples: Sequence[Sample] = ()
+
+
+Request = MicroBatch | UserError | None
 
 
 @dataclass(frozen=True)
-class ShardDataset(Dataset[Shard | UserError]):
-    """Indexed by a whole micro-batch: the numbers of its packs or, from a stream, its samples."""
+class ShardDataset(Dataset[Loaded]):
+    """It is indexed by a whole micro-batch."""
 
     packs: Packs | None
     split: str
     builder: ShardBuilder
     rank: int
+    """This rank in the job."""
 
-    def __getitem__(self, batch: list[int] | MicroBatch | UserError) -> Shard | UserError:
+    def __getitem__(self, batch: Request) -> Loaded:
         """Return the shard, or the error that stopped it. That is raised later, on every rank at once."""
-        if isinstance(batch, UserError):
+        if not isinstance(batch, MicroBatch):
             return batch
-        if isinstance(batch, list):
-            assert self.packs is not None
-            members = self.packs.members(batch)
-            batch = MicroBatch([self.packs.samples[member] for member in members], members)
+        ranks, members, placements = batch.assignment
+        samples = batch.samples if self.packs is None else [self.packs.samples[member] for member in members]
         try:
-            shard = self.builder.build(batch.samples, self.rank)
+            shard = self.builder.build(samples, ranks.index(self.rank), placements)
         except UserError as error:
             return error
-        return replace(shard, split=self.split, members=batch.members)
+        return replace(shard, split=self.split, members=members, ranks=ranks)
 
 
-class ShardLoader(DataLoader[Shard | UserError]):
+def requests_of(packs: Packs, sampler: StepSampler, dealer: Dealer, rank: int, start: Place) -> Iterator[Request]:
+    """Yield a rank's micro-batches to the end of an epoch, `sampler.accumulation` for each step."""
+    for step in islice(sampler.steps(start.epoch), start.step, None):
+        micro_batches = dealer.deal(packs, sampler.lots(step), rank)
+        yield from (MicroBatch(assignment) for (assignment,) in micro_batches)
+        yield from [None] * (sampler.accumulation - len(micro_batches))
+
+
+class ShardLoader(DataLoader[Loaded]):
     """Every rank of a group draws the same micro-batches, so accelerate must never prepare this loader."""
 
     def __init__(self, dataset: ShardDataset, order: "Order", args: TrainingArguments) -> None:
@@ -72,7 +99,7 @@ class ShardLoader(DataLoader[Shard | UserError]):
             pin_memory=args.dataloader_pin_memory,
         )
 
-    def __iter__(self) -> Iterator[Shard | UserError]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Loaded]:  # type: ignore[override]
         # Workers inherit the mask, which shields them until they have their own handlers.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         try:
@@ -80,10 +107,9 @@ class ShardLoader(DataLoader[Shard | UserError]):
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    def read_epoch(self, epoch: int, skipped: int = 0) -> Iterator[Shard | UserError]:
-        """Return an epoch's micro-batches, without the first `skipped` of them."""
-        self.order.epoch = epoch
-        self.order.skipped = skipped
+    def read_epoch(self, start: Place) -> Iterator[Loaded]:
+        """Return the micro-batches from a step to the end of its epoch."""
+        self.order.start = start
         return iter(self)
 
 
@@ -110,17 +136,15 @@ def _start_worker(is_exiting: c_byte, worker: int) -> None:
 
 @dataclass
 class Order:
-    """A group's micro-batches, for any epoch."""
+    """A rank's micro-batches, from any step on."""
 
-    of_epoch: Callable[[int], Iterator[list[int] | MicroBatch | UserError]]
+    requests_from: Callable[[Place], Iterator[Request]]
     length: int
-    epoch: int = 0
-    skipped: int = 0
-    """The number of micro-batches to leave out at the start."""
+    start: Place = _BEGINNING
 
     def __len__(self) -> int:
         return self.length
 
-    def __iter__(self) -> Iterator[list[int] | MicroBatch | UserError]:
+    def __iter__(self) -> Iterator[Request]:
         # A generator, because a DataLoader with workers makes one iterator that it never starts.
-        yield from islice(self.of_epoch(self.epoch), self.skipped, None)
+        yield from self.requests_from(self.start)

@@ -35,6 +35,8 @@ class Merged(NamedTuple):
     """Each distinct item, in the order of the features' numbers."""
     labels: Labels
     sequence_lengths: list[int]
+    last_segments: list[int]
+    """The forest's segment with which each sequence ends."""
 
 
 class _Sequence(NamedTuple):
@@ -63,8 +65,9 @@ def merge_samples(samples: Sequence[Sample], vision: MediaProcessor | None, *, s
     positions = table[1:]  # [1, T], or [3, T] under M-RoPE
     if len(positions) == 1:
         positions = positions[0]
-    lengths = [forest.ends[segment_of[sequence.end]] for sequence in sequences]
-    return Merged(forest, keys, positions, list(merger.features.items.values()), labels, lengths)
+    last_segments = [segment_of[sequence.end] for sequence in sequences]
+    lengths = [forest.ends[segment] for segment in last_segments]
+    return Merged(forest, keys, positions, list(merger.features.items.values()), labels, lengths, last_segments)
 
 
 def _weights_at(sample: Sample, tokens: np.ndarray) -> np.ndarray:

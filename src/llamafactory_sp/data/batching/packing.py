@@ -25,6 +25,9 @@ class Packs:
         sample_counts = np.bincount(pack)[np.argsort(first_sample)]
         self._edges = np.append(0, np.cumsum(sample_counts))
         self.lengths = np.add.reduceat(added_lengths[self._members], self._edges[:-1])
+        squares = added_lengths * (2.0 * samples.lengths - added_lengths)  # less the square of a start that is shared
+        self.squared_lengths = np.add.reduceat(squares[self._members], self._edges[:-1])
+        """The sum of the squared lengths in each pack, with which its attention grows."""
         self._pack_of_sample = pack
         self._added_lengths = added_lengths
         self.datasets: Mapping[str, int] = {}

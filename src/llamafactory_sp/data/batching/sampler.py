@@ -50,14 +50,20 @@ class StepSampler:
 
     def micro_batches(self, epoch: int, group: int) -> Iterator[list[int]]:
         """Yield the packs of a group's micro-batches, `accumulation` a step. A short last step may leave some empty."""
-        slots = self.accumulation * self.groups
         for packs in self.steps(epoch):
-            # Longest first, dealt back and forth, so that groups working at the same time have similar loads.
-            packs = packs[np.argsort(-self.lengths[packs], kind="stable")]
-            lap, slot = np.divmod(np.arange(len(packs)), slots)
-            slot = np.where(lap % 2, slots - 1 - slot, slot)
-            for micro_step in range(self.accumulation):
-                yield packs[slot == micro_step * self.groups + group].tolist()
+            for by_group in self.lots(packs):
+                yield by_group[group]
+
+    def lots(self, packs: np.ndarray) -> list[list[list[int]]]:
+        """Return the packs of a step that each fixed group gets in each micro-batch: [accumulation][groups]."""
+        num_lots = self.accumulation * self.groups
+        lots: list[list[int]] = [[] for _ in range(num_lots)]
+        # Longest first, dealt back and forth, so that groups working at the same time have similar loads.
+        longest_first = packs[np.argsort(-self.lengths[packs], kind="stable")]
+        for number, pack in enumerate(longest_first.tolist()):
+            lap, lot = divmod(number, num_lots)
+            lots[num_lots - 1 - lot if lap % 2 else lot].append(pack)
+        return [lots[start : start + self.groups] for start in range(0, num_lots, self.groups)]
 
 
 def order_seed(trainer: TrainingArguments) -> int:

@@ -28,13 +28,24 @@ from llamafactory_sp.data.media.routing import Route, route_media
 from llamafactory_sp.data.samples.sample import Sample
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, refuse
-from llamafactory_sp.sharding.plan import PADDING, ShardingPlan
+from llamafactory_sp.sharding.blocks import consecutive
+from llamafactory_sp.sharding.nesting import GroupPlan, Part
+from llamafactory_sp.sharding.plan import PADDING
 from llamafactory_sp.sharding.planner import Planner
 
-_LABELS_WORTH_MOVING = 8
+_TARGETS_WORTH_MOVING = 8
 """Targets move between ranks only if some rank holds at least this many more than the mean."""
 _ID_BITS = 31
 """The low bits that hold a token id, where a place and an id are packed into one integer."""
+
+
+class Placement(NamedTuple):
+    """Some samples of a micro-batch, and the ring that they are split over. On a ring of one rank they stay whole."""
+
+    ranks: range
+    """They count within the group."""
+    ulysses_size: int
+    samples: range
 
 
 class ShardSizes(NamedTuple):
@@ -42,7 +53,7 @@ class ShardSizes(NamedTuple):
 
     tokens: int
     targets: int
-    samples: int
+    strands: int
     """The number of strands in the plan. An ordinary sample is one strand."""
     tower_calls: int
     """The number of batches for the vision tower."""
@@ -52,7 +63,9 @@ class ShardSizes(NamedTuple):
 class Shard:
     """What one rank computes of a micro-batch. T counts the micro-batch's tokens, and P the group's ranks."""
 
-    plan: ShardingPlan
+    plan: GroupPlan
+    rank: int
+    """This rank's index in the group."""
     input_ids: Tensor  # [1, T/P]
     position_ids: Tensor  # [1, T/P], or [3, 1, T/P]
     is_real: Tensor  # [T/P], false for padding. It is for counting only: the plan does the masking.
@@ -90,6 +103,8 @@ class Shard:
     """The split of the data that the samples come from."""
     members: Sequence[int] = ()
     """The samples' indices in that split."""
+    ranks: range | None = None
+    """The job's ranks that form the group. None stands for this rank's fixed group."""
 
     def to(self, device: torch.device) -> Self:
         return replace(self, **send_to_device(vars(self), device, non_blocking=True))
@@ -101,14 +116,14 @@ class Shard:
 class Planned(NamedTuple):
     """A micro-batch's plan and token counts, for callers that need no tensors."""
 
-    plan: ShardingPlan
+    plan: GroupPlan
     trained_tokens: int
     """The tokens of all sequences, as if each ran alone."""
 
     @property
     def computed_tokens(self) -> int:
         """The tokens that go through the model, without padding."""
-        return sum(self.plan.lengths)
+        return self.plan.num_tokens
 
 
 class _Targets(NamedTuple):
@@ -136,15 +151,15 @@ class ShardBuilder:
     counts_missed: bool = False
     """Whether shards say how many tokens sharing would have spared."""
 
-    def plan(self, samples: Sequence[Sample]) -> Planned:
-        """Return the plan of the samples as one micro-batch."""
+    def plan(self, samples: Sequence[Sample], placements: Sequence[Placement] = ()) -> Planned:
+        """Return the plan of the samples as one micro-batch. Without `placements`, it is that of a fixed group."""
         merged = self._merged(samples)
-        return Planned(self._plan(merged), sum(merged.sequence_lengths))
+        return Planned(self._plan(samples, merged, placements), sum(merged.sequence_lengths))
 
-    def build(self, samples: Sequence[Sample], rank: int) -> Shard:
+    def build(self, samples: Sequence[Sample], rank: int, placements: Sequence[Placement] = ()) -> Shard:
         """Return the shard of `rank`, which counts within the group. Its tensors are on the CPU."""
         merged = self._merged(samples)
-        plan = self._plan(merged)
+        plan = self._plan(samples, merged, placements)
         forest = merged.forest
         labels = merged.labels
         trained = sum(merged.sequence_lengths)
@@ -176,6 +191,7 @@ class ShardBuilder:
         pair_weights = np.array([sample.weight for sample in samples if sample.rejected_from], np.float32)
         return Shard(
             plan=plan,
+            rank=rank,
             input_ids=torch.from_numpy(input_ids[None]),
             position_ids=torch.from_numpy(_padded(merged.positions)[..., None, index]),
             is_real=torch.from_numpy(index != PADDING),
@@ -199,12 +215,25 @@ class ShardBuilder:
     def _merged(self, samples: Sequence[Sample]) -> Merged:
         return merge_samples(samples, self.vision, shares=self.shares_prefixes)
 
-    def _plan(self, merged: Merged) -> ShardingPlan:
-        plan = self.planner.plan(merged.forest.lengths, merged.forest.parents)
+    def _plan(self, samples: Sequence[Sample], merged: Merged, placements: Sequence[Placement]) -> GroupPlan:
+        if placements:
+            plan = self._placed_plan(samples, merged, placements)
+        else:
+            plan = GroupPlan.of(self.planner.plan(merged.forest.lengths, merged.forest.parents))
         if self.vision and self.vision.two_way_flags and merged.media:
             # In this model the tokens of an image attend to each other both ways, so the plan must know the images.
             return plan.with_images(merged.keys < 0)
         return plan
+
+    def _placed_plan(self, samples: Sequence[Sample], merged: Merged, placements: Sequence[Placement]) -> GroupPlan:
+        sequences_of_sample = consecutive(sample.sequence_count for sample in samples)
+        parts = []
+        for ranks, ulysses_size, own_samples in placements:
+            sequences = slice(sequences_of_sample[own_samples[0]].start, sequences_of_sample[own_samples[-1]].stop)
+            planner = replace(self.planner, size=len(ranks), split_all=True)
+            parts.append(Part(ranks, planner.plan_paths(merged.forest, merged.last_segments[sequences]), ulysses_size))
+        group_size = max(self.planner.size, *(len(part.ranks) for part in parts))
+        return GroupPlan.nested(group_size, parts)
 
 
 def _padded(values: np.ndarray) -> np.ndarray:
@@ -252,7 +281,7 @@ def _share_targets(held_edges: np.ndarray, rank: int) -> tuple[np.ndarray, list[
     sample, so one rank may hold most of them. The others would then wait while it runs the LM head.
     """
     counts = np.diff(held_edges)
-    if counts.max() - counts.mean() < _LABELS_WORTH_MOVING:
+    if counts.max() - counts.mean() < _TARGETS_WORTH_MOVING:
         return held_edges, []
     num_ranks = len(counts)
     num_targets = held_edges[-1]

@@ -1,4 +1,4 @@
-"""Streamed training data. The first rank reads it for the whole job, and scatters each optimizer step to the groups.
+"""Streamed training data. The first rank reads it for the whole job, and deals each optimizer step to the groups.
 
 A *group* is the ranks that split the same samples between them. The data is read a *buffer* at a time: some rows that
 are tokenised, shuffled and packed together (see buffers.py). A *pack* is samples that go into a micro-batch together,
@@ -19,7 +19,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamafactory_sp.data.batching.loader import MicroBatch
+from llamafactory_sp.data.batching.dealer import Assignment, Dealer
+from llamafactory_sp.data.batching.loader import MicroBatch, Request
+from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.sampler import StepSampler
 from llamafactory_sp.data.reading.report import Report
 from llamafactory_sp.data.samples.sample import Sample
@@ -29,7 +31,6 @@ from llamafactory_sp.data.stream.position import Progress
 from llamafactory_sp.data.stream.steps import Skipped, Start, Step, counted_buffers, steps_by_buffer
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
-from llamafactory_sp.sharding.blocks import consecutive
 
 logger = logging.getLogger(__name__)
 
@@ -37,12 +38,21 @@ _SECONDS_WORTH_A_WARNING = 10
 
 
 class _Share(NamedTuple):
-    """One group's part of a step. Its samples are numbered through the whole step."""
+    """One group's part of a micro-batch. Its samples are numbered through the whole step."""
 
-    micro_batches: list[MicroBatch]
+    micro_batch: MicroBatch
     origins: dict[int, tuple[str, int]]
     """The dataset and the row of each sample, by its number."""
+
+
+class _Dealt(NamedTuple):
+    """What a rank gets of a step."""
+
+    shares: list[_Share]
+    """It has one for each micro-batch."""
     progress: Progress
+    tokens: int
+    """The tokens of the whole step."""
     reports: Sequence[Report] = ()
     """Each dataset's counts of the rows read so far. Only the first rank has them."""
     skipped: Sequence[Skipped] = ()
@@ -63,8 +73,8 @@ class Stream:
         self.reports: list[tuple[str, Report]] = []
         """Each dataset's name, with its counts of the rows read so far."""
         self._skipped: list[Skipped] = []
-        self._steps: Iterator[Step] = iter(())
-        self._dealt: deque[_Share] = deque()  # the steps that have been dealt, but have not begun
+        self._steps: Iterator[list[_Dealt]] = iter(())
+        self._dealt: deque[_Dealt] = deque()  # the steps that have been dealt, but have not begun
         self._origins: dict[int, tuple[str, int]] = {}
         self._has_warned = False
 
@@ -82,15 +92,17 @@ class Stream:
         return self._world.broadcast(buffer)
 
     @contextmanager
-    def reading(self, start: Start, sampler: StepSampler) -> Iterator[None]:
+    def reading(self, start: Start, sampler: StepSampler, dealer: Dealer) -> Iterator[None]:
         """Start reading, and enter the block once the first step is at hand. All ranks enter this together."""
         self.progress = start.progress
-        self._sampler = sampler
+        self._accumulation = sampler.accumulation
         with ExitStack() as stack:
             if self._buffers:
                 logger.info("Reading the stream %s.", "up to the checkpoint" if start.progress else "from its start")
                 steps = steps_by_buffer(self._buffers, start, sampler.packs_per_step)
-                self._steps = chain.from_iterable(stack.enter_context(read_ahead(steps)))
+                # The reader's process plans the steps too, where that holds up no rank.
+                planned = ([_by_rank(step, sampler, dealer) for step in of_buffer] for of_buffer in steps)
+                self._steps = chain.from_iterable(stack.enter_context(read_ahead(planned)))
             first = self._deal()
             if isinstance(first, UserError):
                 raise first
@@ -100,34 +112,34 @@ class Stream:
 
     def first_sample(self) -> Sample | None:
         """Return the first sample of this group's next step, if the stream is being read."""
-        return self._dealt[0].micro_batches[0].samples[0] if self._dealt else None
+        shares = self._dealt[0].shares if self._dealt else []
+        return next((sample for share in shares for sample in share.micro_batch.samples), None)
 
     def next_step_tokens(self) -> int:
-        """Count the next step's tokens in all groups. All ranks call this together, while the stream is being read."""
-        own = sum(len(sample.input_ids) for batch in self._dealt[0].micro_batches for sample in batch.samples)
-        # Every rank of a group counts the same samples, so divide the sum by the size of a group.
-        return int(self._world.sum(own)[0]) * self._sampler.groups // self._world.size
+        """Return the next step's tokens in all groups, while the stream is being read."""
+        return self._dealt[0].tokens
 
-    def micro_batches(self) -> Iterator[MicroBatch | UserError]:
+    def micro_batches(self) -> Iterator[Request]:
         """Yield this group's micro-batches, without end. All ranks must draw equally many, since this scatters.
 
         If reading fails, the error is yielded in place of every further micro-batch. The training loop raises it on
         getting there, so the steps that were prefetched before it are still trained on.
         """
-        share: _Share | UserError = self._dealt[0]
-        while isinstance(share, _Share):
-            yield from share.micro_batches
+        dealt: _Dealt | UserError = self._dealt[0]
+        while isinstance(dealt, _Dealt):
+            yield from (share.micro_batch for share in dealt.shares)
+            yield from [None] * (self._accumulation - len(dealt.shares))
             asked = time.monotonic()
-            share = self._deal()
+            dealt = self._deal()
             self._warn_of_waiting(time.monotonic() - asked)
         while True:
-            yield share  # by now a UserError
+            yield dealt  # by now a UserError
 
     def begin_step(self) -> None:
         """Make the oldest dealt step the current one, to which `progress`, `reports` and `origin` refer."""
-        share = self._noted(self._dealt.popleft())
-        self.progress = share.progress
-        self._origins = share.origins
+        dealt = self._noted(self._dealt.popleft())
+        self.progress = dealt.progress
+        self._origins = {member: origin for share in dealt.shares for member, origin in share.origins.items()}
 
     def origin(self, member: int) -> tuple[str, int]:
         """Return the dataset and the row of a sample of the current step. `member` is from `Shard.members`."""
@@ -139,31 +151,29 @@ class Stream:
         self._skipped = []
         return taken
 
-    def _deal(self) -> _Share | UserError:
-        """Scatter the next step, and queue and return this group's share. If reading failed, return the error."""
+    def _deal(self) -> _Dealt | UserError:
+        """Send the next step round, and queue and return this rank's part. If reading failed, return the error."""
         world = self._world
-        step = None
-        shares: list[_Share | UserError] = []
+        by_rank: list[_Dealt | UserError] = []
         if self._buffers:
             try:
-                step = next(self._steps)
-                by_group = _shares(step, self._sampler)
-                shares = [by_group[rank * len(by_group) // world.size] for rank in range(world.size)]
+                by_rank += next(self._steps)
             except UserError as error:
-                shares = [error] * world.size
-        share = world.scatter(shares)
-        if isinstance(share, _Share):
-            if step:  # only on the first rank
-                share = share._replace(reports=step.reports, skipped=step.skipped)
-            self._dealt.append(share)
-        return share
+                by_rank = [error] * world.size
+        dealt = world.scatter(by_rank)
+        if isinstance(dealt, UserError):
+            return dealt
+        # Only a group's first rank has got its samples. If every rank had, the job's first would send them many times.
+        shares = [world.spread(share, share.micro_batch.assignment.ranks) for share in dealt.shares]
+        self._dealt.append(dealt._replace(shares=shares))
+        return self._dealt[-1]
 
-    def _noted(self, share: _Share) -> _Share:
-        """Record a share's reports and skipped rows. Return it without those rows, so that none is recorded twice."""
+    def _noted(self, dealt: _Dealt) -> _Dealt:
+        """Record a step's reports and skipped rows. Return it without those rows, so that none is recorded twice."""
         if self._buffers:
-            self.reports = list(zip(self._buffers.names, share.reports, strict=True))
-            self._skipped += share.skipped
-        return share._replace(skipped=())
+            self.reports = list(zip(self._buffers.names, dealt.reports, strict=True))
+            self._skipped += dealt.skipped
+        return dealt._replace(skipped=())
 
     def _warn_of_waiting(self, seconds: float) -> None:
         if seconds > _SECONDS_WORTH_A_WARNING and not self._has_warned:
@@ -171,20 +181,35 @@ class Stream:
             logger.warning("Training waited %.0f s for the stream. Raise preprocessing_num_workers.", seconds)
 
 
-def _shares(step: Step, sampler: StepSampler) -> list[_Share]:
-    """Divide a step's packs among the groups, as the sampler does with those of a dataset that is not streamed."""
-    lengths = np.array([sum(len(streamed.sample.input_ids) for streamed in pack) for pack in step.packs])
-    # The step stands in for a dataset whose only step is step 0. It is shuffled already, so the sampler gets no seed.
-    step_sampler = replace(sampler, lengths=lengths, seed=None)
-    members_of_pack = consecutive(map(len, step.packs))  # for each pack, a range of indices into `streamed`
-    streamed = list(chain.from_iterable(step.packs))
-    shares = []
-    for group in range(sampler.groups):
-        micro_batches = []
-        origins = {}
-        for packs in step_sampler.micro_batches(0, group):
-            members = [member for pack in packs for member in members_of_pack[pack]]
-            micro_batches.append(MicroBatch([streamed[member].sample for member in members], members))
-            origins.update({member: streamed[member].origin for member in members})
-        shares.append(_Share(micro_batches, origins, step.progress))
-    return shares
+class _StepSamples:
+    """The samples of one step, as `Packs` takes them."""
+
+    def __init__(self, step: Step) -> None:
+        self._streamed = list(chain.from_iterable(step.packs))
+        self.lengths = np.array([len(streamed.sample.input_ids) for streamed in self._streamed])
+
+    def __getitem__(self, index: int) -> Sample:
+        return self._streamed[index].sample
+
+    def origin(self, index: int) -> tuple[str, int]:
+        return self._streamed[index].origin
+
+
+def _by_rank(step: Step, sampler: StepSampler, dealer: Dealer) -> list[_Dealt]:
+    """Deal a step as if it were a dataset of its own. Of each group, only the first rank gets the samples."""
+    samples = _StepSamples(step)
+    pack_of_sample = np.arange(len(step.packs)).repeat([len(pack) for pack in step.packs])
+    packs = Packs(samples, pack_of_sample, samples.lengths)
+    lots = replace(sampler, lengths=packs.lengths).lots(np.arange(len(packs)))
+
+    tokens = int(samples.lengths.sum())
+    by_rank = [_Dealt([], step.progress, tokens) for _ in range(sampler.groups * dealer.group_size)]
+    for assignment in chain.from_iterable(dealer.deal(packs, lots)):
+        first_rank, *other_ranks = assignment.ranks
+        micro_batch = MicroBatch(assignment, [samples[member] for member in assignment.members])
+        origins = {member: samples.origin(member) for member in assignment.members}
+        by_rank[first_rank].shares.append(_Share(micro_batch, origins))
+        for rank in other_ranks:
+            by_rank[rank].shares.append(_Share(MicroBatch(Assignment(assignment.ranks, ())), {}))
+    by_rank[0] = by_rank[0]._replace(reports=step.reports, skipped=step.skipped)
+    return by_rank

@@ -17,6 +17,7 @@ from llamafactory_sp.models.checks.probe import UNCHECKED, obstacle
 from llamafactory_sp.models.forward.rope import stretching_starts_at
 from llamafactory_sp.models.loading.dequantising import dequantised_format, stored_quantisation
 from llamafactory_sp.models.loading.pretrained import has_foreign_code
+from llamafactory_sp.models.support import Support
 from llamafactory_sp.models.tuning.adapters import check_adapter
 
 logger = logging.getLogger(__name__)
@@ -27,23 +28,6 @@ _FEATURE_OF_SETTING = {
     "add_cross_attention": "cross-attention",
     "alibi": "ALiBi positions",
 }
-
-
-class Support(NamedTuple):
-    """How a run can train a model."""
-
-    is_shardable: bool
-    """Whether it can use our attention. If not, it runs on its stock attention, one sample at a time."""
-    is_tested: bool
-    """Whether our tests run this very code."""
-    can_share: bool
-    """Whether sequences could continue one copy of the start that they have in common."""
-    shares_prefixes: bool
-    """Whether they can, and the options ask for it."""
-    sharing_notice: str
-    """A warning that they cannot, to be logged later if the data turns out to have common starts."""
-    aux_loss_coef: float
-    """The weight of the experts' balancing loss."""
 
 
 class Architecture(NamedTuple):

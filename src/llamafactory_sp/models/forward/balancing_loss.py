@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from llamafactory_sp.data.batching.shards import Shard
-from llamafactory_sp.distributed.mesh import CpGroup
+from llamafactory_sp.distributed.peers import Peers
 
 
-def balancing_loss(router_logits: Sequence[Tensor], top_k: int, shard: Shard, group: CpGroup) -> Tensor:
+def balancing_loss(router_logits: Sequence[Tensor], top_k: int, shard: Shard, peers: Peers) -> Tensor:
     """Return this rank's part of the sum of the samples' balancing losses, each weighted by its labelled tokens.
 
     For one sample the loss is transformers' own: experts x sum(share of picks x mean probability), over all layers.
@@ -29,7 +28,6 @@ def balancing_loss(router_logits: Sequence[Tensor], top_k: int, shard: Shard, gr
     probabilities = probabilities[:-1]  # [samples, experts]
     picks = picks[:-1]
     # The loss is linear in the probabilities, so only the picks need adding up over the group.
-    if group.size > 1 and len(weights):
-        dist.all_reduce(picks, group=group.process_group)
+    peers.add_up(picks)
     tokens = picks.sum(1) / top_k
     return num_experts * (weights * (picks * probabilities).sum(1) / tokens.square()).sum()

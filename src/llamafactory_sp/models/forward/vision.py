@@ -12,13 +12,13 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from llamafactory_sp.attention.micro_batch import AttentionSettings
 from llamafactory_sp.attention.transport import all_to_all
 from llamafactory_sp.data.batching.shards import Shard
-from llamafactory_sp.distributed.mesh import CpGroup
+from llamafactory_sp.distributed.peers import Peers
 from llamafactory_sp.families import family_of
 from llamafactory_sp.models.anatomy import language_body
 from llamafactory_sp.models.parts import Part, Parts
 
 
-def media_features(model: PreTrainedModel, shard: Shard, group: CpGroup, settings: AttentionSettings) -> list[Tensor]:
+def media_features(model: PreTrainedModel, shard: Shard, peers: Peers, settings: AttentionSettings) -> list[Tensor]:
     """Return the features of the shard's image tokens, each [tokens, width], or nothing if no rank runs its tower.
 
     The first take the place of embeddings. Qwen3-VL has more, which it adds after its first few layers.
@@ -42,8 +42,8 @@ def media_features(model: PreTrainedModel, shard: Shard, group: CpGroup, setting
             levels = _levels(family_of(model.config).encode_images(model.base_model, inputs, settings))
             by_call.append(torch.cat(levels, dim=-1))  # they travel side by side
         features = torch.cat(by_call)[route.outgoing]
-        if group.size > 1 and route.sent:
-            features = all_to_all(features, route.sent, route.received, group.process_group)
+        if peers.size > 1 and route.sent:
+            features = all_to_all(features, route.sent, route.received, peers)
         return list(features[route.arrangement].chunk(len(levels), dim=-1))
 
 

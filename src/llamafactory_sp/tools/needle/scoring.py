@@ -13,6 +13,7 @@ from llamafactory_sp.config.options import DataOptions, ExportOptions, LoraOptio
 from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
+from llamafactory_sp.devices.hardware import GIB, Cluster
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.families import decoder_of
@@ -20,7 +21,6 @@ from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.tools.needle.haystacks import Grid, Haystacks
 from llamafactory_sp.tools.needle.report import Results, Trial, check_writable
 from llamafactory_sp.training.building import build_loop
-from llamafactory_sp.training.estimate.hardware import GIB, Cluster
 from llamafactory_sp.training.reporting.out_of_memory import advising_on_memory
 from llamafactory_sp.training.run import job
 from llamafactory_sp.training.setup.arguments import compute_dtype

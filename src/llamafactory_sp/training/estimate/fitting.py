@@ -13,8 +13,8 @@ from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.data.samples.sample import Sample
 from llamafactory_sp.data.stream.dealing import Stream
+from llamafactory_sp.devices.hardware import GIB, Cluster
 from llamafactory_sp.errors import UserError, first_line
-from llamafactory_sp.training.estimate.hardware import GIB, Cluster
 from llamafactory_sp.training.estimate.job import Changes, Job, as_yaml, with_changes
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.estimate.savers import automatic_savers

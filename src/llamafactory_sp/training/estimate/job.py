@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, Self
 from transformers import PreTrainedConfig
 
 from llamafactory_sp.config.options import SECTIONS, LoraOptions, Options
-from llamafactory_sp.models.checks.support import Support
+from llamafactory_sp.devices.hardware import CPU, Card, Cluster
 from llamafactory_sp.models.cost import planner_for, ulysses_size
 from llamafactory_sp.models.loading.pretrained import load_config
 from llamafactory_sp.models.memory.tiled_mlp import GPU_TILE_TOKENS, TILE_TOKENS
+from llamafactory_sp.models.support import Support
 from llamafactory_sp.training.engines.deepspeed import read_deepspeed_config
-from llamafactory_sp.training.estimate.hardware import CPU, Card, Cluster
 from llamafactory_sp.training.estimate.layers import Attention
 from llamafactory_sp.training.estimate.skeleton import Skeleton, Vocabulary, skeleton_of
 from llamafactory_sp.training.estimate.workload import Batching, Load, Workload
@@ -152,7 +152,7 @@ class Job:
     @cached_property
     def batching(self) -> Batching:
         return Batching(
-            planner=planner_for(self.model.config, self.options.parallel),
+            planner=planner_for(self.model.config, self.options.parallel, is_shardable=self.support.is_shardable),
             batch_size=self.options.trainer.per_device_train_batch_size,
             accumulation=self.options.trainer.gradient_accumulation_steps,
             groups=self.cluster.ranks // self.options.parallel.sequence_parallel_size,

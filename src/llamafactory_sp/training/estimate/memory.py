@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate
 
+from llamafactory_sp.devices.hardware import GIB
 from llamafactory_sp.models.memory.activation_budget import Footprint, Keeping, choose_keeping
 from llamafactory_sp.training.estimate.activations import Activations, LayerBytes
 from llamafactory_sp.training.estimate.engines import engine_model
 from llamafactory_sp.training.estimate.engines.ddp import Position
-from llamafactory_sp.training.estimate.hardware import GIB
 from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Job
 from llamafactory_sp.training.estimate.layers import Layer
 from llamafactory_sp.training.estimate.tower_bytes import TowerBytes

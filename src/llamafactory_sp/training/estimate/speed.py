@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from statistics import fmean
 
+from llamafactory_sp.devices.hardware import GIB
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.memory.activation_budget import SPARE_SHARE_OF_CARD
-from llamafactory_sp.training.estimate.hardware import GIB
 from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Job
 from llamafactory_sp.training.estimate.layers import Attention, Layer
 from llamafactory_sp.training.estimate.memory import Memory

@@ -14,7 +14,7 @@ from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.sampler import StepSampler
 from llamafactory_sp.data.batching.shards import Shard, ShardBuilder
 from llamafactory_sp.data.samples.sample import Sample
-from llamafactory_sp.sharding.plan import ShardingPlan
+from llamafactory_sp.sharding.nesting import GroupPlan
 from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.training.stages import STAGES
 
@@ -39,12 +39,15 @@ class Load:
     """The number of features in each image, or slice of a video, that its vision tower encodes."""
 
     @classmethod
-    def of(cls, plan: ShardingPlan, labelled_share: float = 1.0) -> Self:
+    def of(cls, plan: GroupPlan, labelled_share: float = 1.0) -> Self:
         chains = [chain for strand in plan.strands for chain in strand.chains]
         starts = np.array([chain.position for chain in chains], float)
         stops = np.array([chain.position + chain.length for chain in chains], float)
-        tokens = max(plan.shard_length(owner or 0) for owner in {0, *plan.owners})  # other ranks hold no more
-        return cls(tokens, plan.ring_length, labelled_share, plan.size, starts, stops)
+        # Any other rank is in the same parts as one of these, and holds none of their whole samples.
+        ranks = {part.ranks[owner or 0] for part in plan.parts for owner in {0, *part.plan.owners}}
+        fullest = max(ranks, key=plan.shard_length)
+        ring_tokens = sum(part.plan.ring_length for part in plan.parts_of(fullest))
+        return cls(plan.shard_length(fullest), ring_tokens, labelled_share, plan.size, starts, stops)
 
     @classmethod
     def of_samples(cls, samples: Sequence[Sample], builder: ShardBuilder) -> Self:
@@ -143,7 +146,7 @@ class EqualSamples(Workload):
         key = (batching.planner, batching.batch_size)
         if key not in self._loads:
             lengths = [self.length] * (self.sequences * batching.batch_size)
-            self._loads[key] = Load.of(batching.planner.plan(lengths))
+            self._loads[key] = Load.of(GroupPlan.of(batching.planner.plan(lengths)))
         return self._loads[key]
 
 

@@ -4,9 +4,9 @@ import logging
 from dataclasses import replace
 from statistics import fmean
 
+from llamafactory_sp.devices.hardware import GIB
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import counted, first_line
-from llamafactory_sp.training.estimate.hardware import GIB
 from llamafactory_sp.training.estimate.job import Job
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.estimate.speed import seconds_per_step

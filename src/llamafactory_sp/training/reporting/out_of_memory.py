@@ -8,9 +8,9 @@ import torch
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.data.prepare import PreparedData
+from llamafactory_sp.devices.hardware import GIB, Cluster
 from llamafactory_sp.errors import RankError, first_line
 from llamafactory_sp.training.estimate.fitting import job_of_run, suggestion
-from llamafactory_sp.training.estimate.hardware import GIB, Cluster
 from llamafactory_sp.training.estimate.job import Job, as_yaml
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.estimate.search import remedies

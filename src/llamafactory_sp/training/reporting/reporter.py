@@ -100,10 +100,10 @@ class Reporter:
         sums = self._layout.world.sum(
             sum(shard.trained_tokens for shard in shards),
             sum(shard.input_ids.numel() for shard in shards),
-            sum(len(shard.members) for shard in shards),
+            sum(len(shard.members) for shard in shards if shard.rank == 0),  # every rank of a group lists them
         )
         tokens, padded_tokens, members = map(int, sums)
-        self._samples += members // self._layout.group.size  # every rank of a group lists them
+        self._samples += members
         self._state.total_flos += float(self._flops_per_token * padded_tokens)
         if self._arguments.include_num_input_tokens_seen == "all":
             self._state.num_input_tokens_seen += padded_tokens

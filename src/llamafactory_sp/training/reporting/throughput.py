@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 
 from llamafactory_sp.data.batching.shards import Shard
+from llamafactory_sp.devices.hardware import card_here
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.training.estimate.flops import model_flops
-from llamafactory_sp.training.estimate.hardware import card_here
 from llamafactory_sp.training.estimate.job import Job
 from llamafactory_sp.training.estimate.workload import Load
 

@@ -8,7 +8,8 @@ import torch
 from transformers import TrainingArguments
 
 from llamafactory_sp.config.options import Options
-from llamafactory_sp.data.batching.loader import Order, ShardDataset, ShardLoader
+from llamafactory_sp.data.batching.dealer import Dealer
+from llamafactory_sp.data.batching.loader import Order, ShardDataset, ShardLoader, requests_of
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.sampler import StepSampler, training_sampler
 from llamafactory_sp.data.storage.folders import is_folder_shared
@@ -19,9 +20,11 @@ from llamafactory_sp.library.sequence_parallel import SequenceParallel, set_up_s
 from llamafactory_sp.models.checks.support import check_model
 from llamafactory_sp.models.head import LossRule
 from llamafactory_sp.models.loading.description import ModelDescription
+from llamafactory_sp.sharding.balancing import Balancer
 from llamafactory_sp.training.engines.choice import choose_engine, engine_problems
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.setup.arguments import compute_dtype, training_arguments
+from llamafactory_sp.training.setup.balancing import set_up_balancing
 from llamafactory_sp.training.setup.recomputation import recomputation_for
 
 
@@ -33,6 +36,12 @@ class Layout(SequenceParallel):
     engine: Engine
     shuffles: bool
     arguments: TrainingArguments
+    balancer: Balancer | None
+    """It is None if the groups are fixed."""
+
+    @property
+    def dealer(self) -> Dealer:
+        return Dealer(builder=self.builder, balancer=self.balancer)
 
     def sampler(self, packs: Packs | Stream, split: str) -> StepSampler:
         """Return what deals the packs of a split out to the groups."""
@@ -51,15 +60,16 @@ class Layout(SequenceParallel):
     def loader(self, packs: Packs | Stream, split: str, *, takes_all: bool = False) -> ShardLoader:
         """Return the loader of this rank's shards. `takes_all` keeps a last step that is not full."""
         sampler = self.sampler(packs, split)
-        if isinstance(packs, Stream):  # the whole run counts as one epoch
-            dataset = ShardDataset(None, split, self.builder, self.group.rank)
+        rank = self.world.rank
+        if isinstance(packs, Stream):  # the whole run counts as one epoch, and starts at the right place by itself
+            dataset = ShardDataset(None, split, self.builder, rank)
             order = Order(lambda _: packs.micro_batches(), self.arguments.max_steps * sampler.accumulation)
             return ShardLoader(dataset, order, self.arguments)
         if takes_all:
             sampler = replace(sampler, drop_last=False)
-        dataset = ShardDataset(packs, split, self.builder, self.group.rank)
+        dataset = ShardDataset(packs, split, self.builder, rank)
         num_micro_batches = sampler.steps_per_epoch * sampler.accumulation
-        order = Order(partial(sampler.micro_batches, group=self.group.dp_rank), num_micro_batches)
+        order = Order(partial(requests_of, packs, sampler, self.dealer, rank), num_micro_batches)
         return ShardLoader(dataset, order, self.arguments)
 
 
@@ -100,8 +110,16 @@ def lay_out(description: ModelDescription, options: Options, world: World, *, sa
         loss_rule=LossRule(smoothing=arguments.label_smoothing_factor, is_dft=options.run.use_dft_loss),
         vision=tokenisation.vision,
     )
+    parallel, balancer = set_up_balancing(
+        parallel, config, options.parallel, compute_dtype(options), is_deterministic=arguments.full_determinism
+    )
     return Layout(
-        **vars(parallel), description=description, engine=engine, shuffles=options.shuffles, arguments=arguments
+        **vars(parallel),
+        description=description,
+        engine=engine,
+        shuffles=options.shuffles,
+        arguments=arguments,
+        balancer=balancer,
     )
 
 

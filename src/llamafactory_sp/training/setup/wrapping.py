@@ -12,7 +12,7 @@ from transformers.utils.logging import set_verbosity
 
 from llamafactory_sp.distributed.joining import take_share_of_cores
 from llamafactory_sp.models.anatomy import Model, language_body, without_adapter
-from llamafactory_sp.models.checks.support import Support
+from llamafactory_sp.models.support import Support
 from llamafactory_sp.training.engines.prepared import PreparedModel
 from llamafactory_sp.training.setup.layout import Layout
 from llamafactory_sp.training.setup.optimizer import make_optimizer

@@ -96,7 +96,7 @@ class Preferences(Objective):
             self._reference.save(checkpoint)
 
     def count(self, shard: Shard) -> int:
-        return len(shard.members) if self._group.rank == 0 else 0
+        return len(shard.members) if shard.rank == 0 else 0
 
     def scored_labels(self, shard: Shard) -> np.ndarray:
         """Return the labels of the chosen answers, which are the even sequences."""
@@ -109,7 +109,7 @@ class Preferences(Objective):
         losses = figures["loss"] * shard.pair_weights
         figures["loss"] = losses
         # Every rank of the group has the same figures, but its own part of the gradient.
-        sums = {name: values.detach().sum() / self._group.size for name, values in figures.items()}
+        sums = {name: values.detach().sum() / shard.plan.size for name, values in figures.items()}
         zero_with_gradient = (losses - losses.detach()).sum()
         sums["loss"] = (sums["loss"] + zero_with_gradient).float()
         return sums

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -59,8 +58,7 @@ def summed_log_probs(shard: Shard, forward: Forward, group: CpGroup) -> Tensor:
     local = losses.new_zeros(len(shard.labelled_counts), dtype=torch.float64)
     local = local.index_add(0, shard.label_sequences, -losses.double()[shard.label_targets])
     total = local.detach().clone()
-    if group.size > 1 and len(total):
-        dist.all_reduce(total, group=group.process_group)
+    group.peers(shard.ranks or group.ranks).add_up(total)
     return total + (local - local.detach())
 
 
@@ -168,9 +166,11 @@ class Reference:
             log_probs = torch.zeros(len(self._splits[split]), 2, dtype=torch.float64)
             loader = layout.loader(self._splits[split], split, takes_all=True)
             for loaded in tqdm(loader, f"Reference, {split}", disable=hides_bar):
+                if loaded is None:
+                    continue
                 shard = agree_on_shards([loaded], world)[0].to(world.device)
                 values = answer_log_probs(shard, partial(layout.run_model, model, shard), layout.group)
-                if layout.group.rank == 0:  # the ranks of a group have the same values, and all ranks are added up
+                if shard.rank == 0:  # the ranks of a group have the same values, and all ranks are added up
                     log_probs[list(shard.members)] = values.cpu()
             self._log_probs[split] = world.add_up(log_probs)
 

@@ -1,0 +1,130 @@
+"""Deals the samples of an optimizer step to the ranks: in fixed groups, or balanced (see sharding/balancing.py)."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from llamafactory_sp.data.batching.bundles import Bundles, bundle
+from llamafactory_sp.data.batching.packing import Packs
+from llamafactory_sp.data.batching.shards import Placement, ShardBuilder
+from llamafactory_sp.sharding.balancing import Balancer
+from llamafactory_sp.sharding.placing import Work
+from llamafactory_sp.sharding.widths import Widths
+
+
+class Assignment(NamedTuple):
+    """What one group computes in one micro-batch."""
+
+    ranks: range
+    """The group's ranks in the job. They are a fixed group, or several that a ring joins."""
+    members: Sequence[int]
+    """The indices of its samples."""
+    placements: Sequence[Placement] = ()
+    """The ring of each sample. Without them, the group is a fixed one and plans for itself."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dealer:
+    """It is deterministic, so each rank can deal for itself."""
+
+    builder: ShardBuilder
+    balancer: Balancer | None = None
+    """Without one, the groups are fixed."""
+
+    @property
+    def group_size(self) -> int:
+        return self.builder.planner.size
+
+    def deal(
+        self, packs: Packs, lots: Sequence[Sequence[list[int]]], rank: int | None = None
+    ) -> list[list[Assignment]]:
+        """Return the assignments of each micro-batch: that of the group of `rank`, or else those of all groups.
+
+        `lots[micro_batch][group]` holds the packs that a fixed group gets. Balancing may need fewer micro-batches.
+        """
+        fullest = 0
+        if self.balancer:
+            lots, fullest = self._regroup(packs, lots, self.balancer)
+        micro_batches = []
+        for by_group in lots:
+            assignments: list[Assignment] = []
+            for pool in self._pools(len(by_group), rank):
+                own_lots = by_group[pool.start // self.group_size : pool.stop // self.group_size]
+                assignments += self._assign(packs, [packs.members(lot) for lot in own_lots], pool, fullest)
+            micro_batches.append([own for own in assignments if rank is None or rank in own.ranks])
+        return micro_batches
+
+    def _pools(self, num_groups: int, rank: int | None) -> list[range]:
+        """Return the ranks that plan together: the pool of `rank`, or else all pools."""
+        pools = self.balancer.pools if self.balancer else self._fixed_groups(range(num_groups * self.group_size))
+        return [pool for pool in pools if rank is None or rank in pool]
+
+    def _fixed_groups(self, ranks: range) -> list[range]:
+        return [range(start, start + self.group_size) for start in ranks[:: self.group_size]]
+
+    def _regroup(
+        self, packs: Packs, lots: Sequence[Sequence[list[int]]], balancer: Balancer
+    ) -> tuple[list[list[list[int]]], int]:
+        """Return the lots in their balanced order, and the tokens that the longest of them computes at least."""
+        flat_lots = list(chain.from_iterable(lots))
+        lot_of_pack = np.arange(len(flat_lots)).repeat([len(lot) for lot in flat_lots])
+        own_packs = np.fromiter(chain.from_iterable(flat_lots), int)
+        tokens = np.bincount(lot_of_pack, packs.lengths[own_packs], len(flat_lots)).astype(int)
+        squares = np.bincount(lot_of_pack, packs.squared_lengths[own_packs], len(flat_lots))
+        costs = tokens + squares / self.builder.planner.crossover
+
+        # Lengths do not show the starts that samples share, so the limit of memory comes from reading one lot.
+        fullest = self._bundle(packs, packs.members(flat_lots[tokens.argmax()])).shared_tokens
+        works = list(map(Work, tokens.tolist(), costs.tolist()))
+        regrouped = []
+        for by_group in balancer.regroup(works, fullest):
+            regrouped.append([[pack for lot in joined for pack in flat_lots[lot]] for joined in by_group])
+        return regrouped, fullest
+
+    def _bundle(self, packs: Packs, members: list[int]) -> Bundles:
+        return bundle([packs.samples[member] for member in members], self.builder)
+
+    def _assign(self, packs: Packs, members_by_group: list[list[int]], pool: range, fullest: int) -> list[Assignment]:
+        """Return the assignments of a pool for one micro-batch."""
+        fixed = list(map(Assignment, self._fixed_groups(pool), members_by_group))
+        if not self.balancer or len(fixed) == 1:
+            return fixed
+        bundles_by_group = [self._bundle(packs, members) for members in members_by_group]
+        fullest = max(fullest, *(bundles.shared_tokens for bundles in bundles_by_group))
+        widths = self.balancer.choose_widths([bundles.works for bundles in bundles_by_group], fullest, pool)
+        if widths is None:
+            return fixed
+        members_of_bundle = []
+        for members, bundles in zip(members_by_group, bundles_by_group, strict=True):
+            members_of_bundle += [[members[index] for index in indices] for indices in bundles.samples]
+        return list(self._by_group(widths, members_of_bundle, pool, self.balancer))
+
+    def _by_group(
+        self, widths: Widths, members_of_bundle: list[list[int]], pool: range, balancer: Balancer
+    ) -> Iterator[Assignment]:
+        """Yield an assignment for each outermost ring.
+
+        No group is smaller than a fixed one, whose ranks go on sharing out the head's work and the images.
+        """
+        rings = list(widths.samples_by_ring)
+        widest_from: dict[int, range] = {}
+        for ranks in sorted([*rings, *self._fixed_groups(pool)], key=len):
+            widest_from[ranks.start] = ranks
+        start = pool.start
+        while start < pool.stop:
+            group = widest_from[start]
+            members: list[int] = []
+            placements = []
+            for ranks in rings:
+                if ranks.start not in group:
+                    continue
+                first_sample = len(members)
+                members += chain.from_iterable(members_of_bundle[own] for own in widths.samples_by_ring[ranks])
+                ranks_in_group = range(ranks.start - start, ranks.stop - start)
+                ulysses_size = balancer.rings.ring(ranks).ulysses_size
+                placements.append(Placement(ranks_in_group, ulysses_size, range(first_sample, len(members))))
+            yield Assignment(group, members, placements)
+            start = group.stop

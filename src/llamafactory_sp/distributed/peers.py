@@ -1,0 +1,82 @@
+"""Transfers among some ranks of a process group, which need no communicator of their own.
+
+A balanced step forms other rings for every micro-batch. Each NCCL communicator takes GPU memory, and every rank has to
+join in forming it. So such rings use sends and receives on one communicator that spans the job.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Wait = Callable[[], None]
+"""Waits for a transfer. Its tensors may be used again afterwards."""
+
+
+@dataclass(frozen=True)
+class Peers:
+    """Ranks that work on the same samples, as one of them sees them. All of them call each method together."""
+
+    ranks: range
+    """Their ranks in the job."""
+    rank: int
+    """The index of this rank among them."""
+    process_group: dist.ProcessGroup | None
+    """A process group that holds them, and maybe others. A rank on its own needs none."""
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def shift(self, outgoing: Tensor, incoming: Tensor, hop: int) -> Wait:
+        """Start sending `outgoing` to the peer `hop` ahead, and receiving `incoming` from as far behind."""
+        ahead = (self.rank + hop) % self.size
+        behind = (self.rank - hop) % self.size
+        return self._start(sends={ahead: outgoing}, receives={behind: incoming})
+
+    def all_to_all(self, outgoing: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Return the rows that arrive. `sent` counts the rows for each peer, and `received` those from each."""
+        outgoing = outgoing.contiguous()
+        incoming = outgoing.new_empty((sum(received), *outgoing.shape[1:]))
+        if self.fill_their_process_group():
+            dist.all_to_all_single(incoming, outgoing, received, sent, group=self.process_group)
+            return incoming
+        sends = dict(enumerate(outgoing.split(sent)))
+        receives = dict(enumerate(incoming.split(received)))
+        receives.pop(self.rank).copy_(sends.pop(self.rank))
+        wait = self._start(sends, receives)
+        wait()
+        return incoming
+
+    def add_up(self, values: Tensor) -> None:
+        """Sum a small tensor over the peers, in place. All of them get the same bits."""
+        if self.size == 1 or not values.numel():
+            return
+        if self.fill_their_process_group():
+            dist.all_reduce(values, group=self.process_group)
+            return
+        one_each = [1] * self.size
+        by_peer = self.all_to_all(values.expand(self.size, *values.shape), one_each, one_each)
+        torch.sum(by_peer, dim=0, out=values)
+
+    def fill_their_process_group(self) -> bool:
+        """Return whether the process group holds no other rank, so that its collectives can serve."""
+        return self.process_group is not None and dist.get_world_size(self.process_group) == self.size
+
+    def _start(self, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> Wait:
+        """Start the transfers to and from some peers, which are the keys. Empty tensors do not travel."""
+        transfers = []
+        for operation, tensors in ((dist.isend, sends), (dist.irecv, receives)):
+            for peer, tensor in tensors.items():
+                if tensor.numel():
+                    transfers.append(dist.P2POp(operation, tensor, self.ranks[peer], self.process_group))
+        # NCCL can deadlock on a separate send and receive. It ignores tags, and matches transfers by their order.
+        requests = dist.batch_isend_irecv(transfers) if transfers else []
+
+        def wait() -> None:
+            for request in requests:
+                request.wait()
+
+        return wait
