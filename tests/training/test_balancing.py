@@ -18,6 +18,7 @@ from tests.support.balancing import train_noting_rings
 from tests.support.data import chat, json_lines
 from tests.support.engines import AT_SCALE, ENGINES
 from tests.support.models import token_rows
+from tests.support.preferences import plain_loss
 from tests.support.ranks import join_cpu_world, run_ranks
 from tests.support.sweep import swept
 from tests.support.training import (
@@ -102,22 +103,21 @@ def test_images_give_the_stock_step(options, tiny_model, tmp_path, model_type):
     folder = tiny_model(model_type)
     paths = save_images(tmp_path, (200, 170), (60, 90), (64, 40))
     turns = [("What is in these? " * 22, "Noise" * 9, paths), ("And here? " * 12, "More", paths[1:2]), ("Hi", "Ho", [])]
-    turns += [("Is this the same?", "Yes", paths[2:])]
+    turns += [("Is this the same?", "Yes", paths[2:]), *((f"Is {number} odd?", "Maybe", []) for number in range(9))]
     rows = [chat("<image>" * len(images) + question, answer) | {"images": images} for question, answer, images in turns]
-    options |= {"model_name_or_path": folder, "template": None, "cutoff_len": 1024, "gradient_accumulation_steps": 1}
+    options |= {"model_name_or_path": folder, "template": None, "cutoff_len": 1024, "gradient_accumulation_steps": 4}
     options |= {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
     train(options, train_dataset=rows)
     assert_step_matches_stock(options, [stock_row(folder, *turn) for turn in turns])
 
 
 def test_preference_pairs_give_the_step_of_the_formula(options, tiny_model):
-    from tests.training.test_preferences import plain_loss
-
     texts = [
         ("The ferry waits for the tide. " * 10, "At noon. " * 20, "Never. " * 9),
         ("Name a knot. " * 9, "Bow", "No"),
     ]
     texts += [("Q", "A one-token prompt.", "No"), ("Why?", "Because " * 5, "So"), ("How?", "Thus", "Somehow")]
+    texts += [(f"Is {number} odd? " * 3, "It may well be.", "It is not.") for number in range(3)]
     rows = [dict(zip(("instruction", "chosen", "rejected"), own, strict=True)) for own in texts]
     reference = tiny_model(initializer_range=0.19)
     options |= {"stage": "dpo", "template": "empty", "ref_model": str(reference), "pref_beta": 0.01}

@@ -6,8 +6,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
-from torch.nn import functional
 from transformers import AutoTokenizer
 
 import llamafactory_sp
@@ -15,6 +13,7 @@ from llamafactory_sp.cli.main import main
 from llamafactory_sp.training.stages.reference import Reference
 from tests.support.data import ORACLE, chat, json_lines
 from tests.support.engines import ENGINES
+from tests.support.preferences import log_prob, plain_loss
 from tests.support.sweep import swept
 from tests.support.training import (
     ONE_REVEALING_STEP,
@@ -24,7 +23,6 @@ from tests.support.training import (
     load_with_adapter,
     logged,
     save_adapter,
-    stock_outputs,
     train_on_ranks,
 )
 from tests.support.vision import save_images, stock_row
@@ -49,42 +47,6 @@ def encoded_pairs(options):
         [{"input_ids": encode(prompt + answer), "labels": [-100] * len(prompt) + encode(answer)} for answer in answers]
         for prompt, *answers in TEXTS
     ]
-
-
-def log_prob(model, row):
-    targets = torch.tensor(row["labels"][1:])
-    losses = functional.cross_entropy(stock_outputs(model, row).logits[0, :-1], targets, reduction="none")
-    return -losses.double().sum(), int((targets != -100).sum())
-
-
-def plain_loss(options, pairs, reference):
-    """The formulas of the papers, for a function of the policy."""
-    kind, beta, flipped = (
-        options.get("pref_loss", "sigmoid"),
-        options.get("pref_beta", 0.1),
-        options.get("dpo_label_smoothing", 0),
-    )
-
-    def of_pair(model, pair):
-        (chosen, chosen_length), (rejected, rejected_length) = (log_prob(model, row) for row in pair)
-        with torch.no_grad():
-            chosen_before, rejected_before = (log_prob(reference, row)[0] for row in pair)
-        margin = (chosen - chosen_before) - (rejected - rejected_before)
-        mean_margin = (chosen - chosen_before) / chosen_length - (rejected - rejected_before) / rejected_length
-        rewards = beta * torch.stack([chosen - chosen_before, rejected - rejected_before])
-        good, bad = (chosen / chosen_length).exp(), (rejected / rejected_length).exp()
-        losses = {
-            "sigmoid": -(1 - flipped) * torch.sigmoid(beta * margin).log()
-            - flipped * torch.sigmoid(-beta * margin).log(),
-            "hinge": (1 - beta * margin).clamp(min=0),
-            "nca_pair": -torch.sigmoid(rewards[0]).log() - torch.sigmoid(-rewards).log().mean(),
-            "ipo": (mean_margin - 0.5 / beta) ** 2,
-            "orpo": -good.log() - beta * torch.sigmoid(((good / (1 - good)) / (bad / (1 - bad))).log()).log(),
-            "simpo": -torch.sigmoid(beta * (good / bad).log() - 0.5).log(),
-        }
-        return losses[kind] - options.get("pref_ftx", 0) * good.log()
-
-    return lambda model: sum(of_pair(model, pair) for pair in pairs) / len(pairs)
 
 
 def check(options, ranks=None, rows=PAIRS, pairs=None):
