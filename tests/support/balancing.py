@@ -7,7 +7,7 @@ from llamafactory_sp.data.batching.dealer import Dealer
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.sampler import StepSampler
 from llamafactory_sp.data.batching.shards import ShardBuilder
-from llamafactory_sp.sharding import rings
+from llamafactory_sp.sharding import rings, widths
 from llamafactory_sp.sharding.balancing import Balancer
 from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.sharding.rings import Rings, TransferCosts
@@ -45,7 +45,9 @@ def plan_of(assignment, samples, dealer):
 
 def train_noting_rings(options, **datasets):
     """Train on this rank. Return the metrics, and for each of its shards the size and Ulysses size of its rings."""
-    rings.HOP_LATENCY = 0  # so that short samples are split as long ones would be
+    # A few short samples then get rings of several widths, as many long ones would.
+    rings.HOP_LATENCY = 0
+    widths._HALVING_TOLERANCE = 0.1
     noted = []
     build = ShardBuilder.build
 

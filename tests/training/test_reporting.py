@@ -208,7 +208,8 @@ def test_loading_counts_in_the_speed_but_evaluation_and_saving_do_not(run_option
     options = run_options | {"max_steps": 4, "eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True}
     options |= {"save_strategy": "steps", "save_steps": 3}
     llamafactory_sp.train(options, train_dataset=token_rows(*[(30, 5)] * 4), eval_dataset=HELD_OUT)
-    assert logged(options, "tokens_per_second") == [30 / 5] * 4
+    # Each step loads the next one, so the first loads two and the last none.
+    assert logged(options, "tokens_per_second") == [round(30 / seconds, 1) for seconds in (9, 5, 5, 1)]
     assert not any("mfu" in line for line in log_lines(options))  # a CPU has no data sheet
 
 
@@ -223,7 +224,7 @@ def test_a_profile_names_the_phases_of_its_steps(run_options, engine, ranks, ste
     events = json.loads(gzip.decompress(paths[-1].read_bytes()))["traceEvents"]
     phases = Counter(event["name"].removeprefix(PREFIX) for event in events if event["name"].startswith(PREFIX))
     assert [phases[name] for name in ("forward", "backward", "optimizer step")] == [2, 2, 2]
-    assert phases["loading the batch"] == 4  # reading it, and moving it to the device
+    assert phases["loading the batch"] == 6  # agreeing on it, moving it to the device, and reading the next
 
 
 def test_a_profile_that_cannot_be_written_stops_no_run(run_options, caplog):
