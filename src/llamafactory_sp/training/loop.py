@@ -1,7 +1,7 @@
 """The training loop. `Loop.step` is one whole optimizer step.
 
-To the engine every rank is an ordinary data-parallel rank. Only the loader and the loss scale know that a group of
-ranks shares each micro-batch.
+To the engine every rank is an ordinary data-parallel rank. Only the loader and the loss scale know that groups of
+ranks share each micro-batch.
 """
 
 from functools import partial
