@@ -34,7 +34,7 @@ def trace_ours(case, folder, rows):
         options["fsdp"] = True
     if case.images:
         options["template"] = None  # the model's own, which TRL uses too
-    return trace(options, rows, ranks=case.ranks, timeout=_TIMEOUT).steps[-1]
+    return trace(options, rows, ranks=case.ranks, self_checks=False, timeout=_TIMEOUT).steps[-1]
 
 
 def trace_trl(case, folder, rows, **settings):

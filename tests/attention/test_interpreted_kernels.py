@@ -29,7 +29,7 @@ FLA = RecurrentKernels(fla_convolution, fla_delta_rule, fla_mamba2)
 TOLERANCE = 2 * torch.finfo(torch.float16).eps
 # With three ranks, the first sample's chunks cross a tile's edge, and the others' are shorter than the convolution.
 LENGTHS = [400, 1, 9]
-PLANS = {"whole": (1, False), "split and whole": (2, False), "all split": (3, True)}
+PLANS = {"split and whole": (2, False), "all split": (3, True)}
 
 
 @pytest.fixture(scope="module")

@@ -27,13 +27,18 @@ def test_the_interpreted_programs_pass_the_self_check_and_match_the_textbook():
     assert all(error < 1e-3 for of_case in errors.values() for error in of_case), errors
 
 
-@pytest.mark.parametrize("width", [128, 256])
-@pytest.mark.parametrize(("architecture", "shared_kib"), [(86, 99), (90, 227), (100, 227)], ids=["A40", "H100", "B200"])
-def test_the_programs_compile_within_what_a_card_has(architecture, shared_kib, width):
-    usage = report_of("compile", architecture, width)
-    assert len(usage) == 3
-    for program in usage.values():
-        assert program["uses_tensor_cores"]
-        assert program["shared"] <= shared_kib * 1024
-        assert program["tensor_memory_columns"] <= 512
-        assert program["spilled"] <= 256
+SHARED_KIB = {"86": 99, "90": 227, "100": 227}
+"""The shared memory of an A40, an H100 and a B200, by their architecture."""
+
+
+def test_the_programs_compile_within_what_a_card_has():
+    reports = report_of("compile", *SHARED_KIB)
+    assert len(reports) == 2 * len(SHARED_KIB)
+    for architecture, width, usage in reports:
+        assert len(usage) == 3
+        for name, program in usage.items():
+            case = f"{name} at a width of {width} on sm_{architecture}"
+            assert program["uses_tensor_cores"], case
+            assert program["shared"] <= SHARED_KIB[architecture] * 1024, case
+            assert program["tensor_memory_columns"] <= 512, case
+            assert program["spilled"] <= 256, case

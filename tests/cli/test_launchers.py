@@ -131,6 +131,7 @@ def test_a_loader_worker_survives_a_stop_signal_while_it_starts(job, monkeypatch
     job.check()
 
 
+@pytest.mark.sweep
 def test_loader_workers_do_not_hold_up_the_exit(job):
     script = (
         "import llamafactory_sp, sys\n"

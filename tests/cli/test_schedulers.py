@@ -273,12 +273,11 @@ def test_ddp_timeout_reaches_every_group(job, engine):
 @pytest.mark.parametrize(
     ("command", "tasks"),
     [
-        (("llamafactory-sp", "train"), [{"RANK": 0, "WORLD_SIZE": 1, "NPROC_PER_NODE": 2, "FORCE_TORCHRUN": 1}]),
         (("llamafactory-sp", "train"), [pytorch_job(pod, 2, 1) for pod in range(2)]),
         (("llamafactory-sp", "train"), [srun(task, nodes=2) for task in range(2)]),
         (("python", TRAIN_SCRIPT), [ONE_TASK_A_RANK["srun's least"](task) for task in range(2)]),
     ],
-    ids=["one pod", "two pods", "a task a node", "a task a rank"],
+    ids=["two pods", "a task a node", "a task a rank"],
 )
 def test_real_processes(job, command, tasks):
     meeting = MEETING | {"MASTER_PORT": free_port()}

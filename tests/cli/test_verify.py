@@ -88,8 +88,8 @@ def test_tiny_experts_start_on_16_bytes_and_match(verify, tmp_path, monkeypatch,
     ("model_type", "config"),
     [
         ("qwen2", QWEN_72B),
-        *((name, {}) for name in ("gpt_oss", "deepseek_v3", "qwen3_next")),
-        *(swept(name, {}) for name in ("gemma3_text", "qwen3_5_text")),
+        *((name, {}) for name in ("gpt_oss", "deepseek_v3")),
+        *(swept(name, {}) for name in ("gemma3_text", "qwen3_next")),
         swept("granitemoehybrid", {"layer_types": ["mamba", "attention"] * 16}),
         swept("nemotron_h", {}),
         swept("lfm2_moe", {"layer_types": ["conv", "full_attention"] * 16}),
@@ -101,6 +101,7 @@ def test_tiny_needs_no_weights_for_a_full_size_config(verify, tmp_path, model_ty
     assert_matches(verify(tmp_path / "model", "--tiny"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["qwen3_5_moe", "qwen2_5_vl", "idefics3"])
 def test_tiny_covers_media(verify, tiny_model, tmp_path, model_type):
     images = save_images(tmp_path, *[(100, 60)] * 3)

@@ -252,6 +252,7 @@ def test_one_rank_for_each_disk_tokenises(plain, caplog, tmp_path, shared_disk, 
     assert all(texts == [f"a{number}" for number in range(10)] for texts, _ in results)
 
 
+@pytest.mark.sweep
 def test_ranks_outwait_their_collective_timeout_for_a_slow_tokeniser(plain, monkeypatch):
     import time
     from datetime import timedelta

@@ -23,16 +23,21 @@ from tests.support.training import (
     train_on_ranks,
 )
 
-ONE_OF_EACH_PATTERN = ["gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text"]
-ONE_OF_EACH_PATTERN += map(swept, ["llama", "qwen2_moe", "qwen3_next", "llama4_text", "gemma4_text"])
+ONE_OF_EACH_PATTERN = ["gpt_oss", "qwen3_5_text"]
+ONE_OF_EACH_PATTERN += map(swept, ["gemma2", "deepseek_v3", "qwen2_moe", "llama4_text", "gemma4_text"])
 
 
-@pytest.mark.parametrize("size", [swept(2), 3])
 @pytest.mark.parametrize("model_type", swept_if_akin(TEXT_FAMILIES))
-def test_the_zigzag_ring(step_of, model_type, size):
-    options = step_of(model_type, size) | {"sequence_parallel_split": "all" if size == 3 else "auto"}
+def test_the_zigzag_ring(step_of, model_type):
+    options = step_of(model_type, 3) | {"sequence_parallel_split": "all"}
     check(options)
     assert stored_names(options["output_dir"]) == stored_names(options["model_name_or_path"])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_type", [*ONE_OF_EACH_PATTERN, "gpt2", "ministral3"])
+def test_the_zigzag_ring_beside_whole_samples(step_of, model_type):
+    check(step_of(model_type, 2) | {"sequence_parallel_split": "auto"})
 
 
 @pytest.mark.parametrize(("mode", "size"), [swept("ulysses", 3), ("hybrid", 4)])
@@ -79,9 +84,8 @@ def test_a_new_adapter_on_all_layers_learns(step_of, model_type):
     [
         ("qwen3_moe", "zero3"),
         ("qwen3_moe", "ddp"),
-        swept("qwen3_next", "zero3"),
         swept("gpt_oss", "zero3"),
-        ("qwen3_5_text", "fsdp2"),
+        swept("qwen3_5_text", "fsdp2"),
     ],
 )
 def test_a_group_with_one_token_of_padding_hangs_no_engine(step_of, model_type, engine):
@@ -89,13 +93,15 @@ def test_a_group_with_one_token_of_padding_hangs_no_engine(step_of, model_type, 
 
 
 @pytest.mark.parametrize(
-    ("model_type", "size"), [("mixtral", 1), ("mixtral", 3), ("gpt_oss", 2), ("qwen3_5_moe_text", 2)]
+    ("model_type", "size"), [("mixtral", 1), ("mixtral", 3), swept("gpt_oss", 2), swept("qwen3_5_moe_text", 2)]
 )
 def test_the_balancing_loss_is_each_samples_own(step_of, model_type, size):
     check(step_of(model_type, size) | {"moe_aux_loss_coef": 0.5})
 
 
-@pytest.mark.parametrize(("model_type", "engine"), [("llama", "ddp"), ("llama", "zero3"), swept("gpt_oss", "fsdp2")])
+@pytest.mark.parametrize(
+    ("model_type", "engine"), [("llama", "ddp"), swept("llama", "zero3"), swept("gpt_oss", "fsdp2")]
+)
 def test_tiled_mlps(step_of, monkeypatch, model_type, engine):
     monkeypatch.setattr(tiled_mlp, "TILE_TOKENS", 50)
     check(step_of(model_type) | ENGINES[engine] | {"tiled_mlp": True}, ranks=4)

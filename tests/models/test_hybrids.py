@@ -22,6 +22,7 @@ from tests.support import recurrent_doubles
 from tests.support.engines import AT_SCALE, ENGINES
 from tests.support.models import tiny_config, token_rows, with_lasting_states
 from tests.support.steps import stored_names
+from tests.support.sweep import in_turns, swept_except
 from tests.support.training import (
     assert_adapter_step_matches_stock,
     assert_gradients_equal,
@@ -38,18 +39,16 @@ from tests.support.training import (
 )
 from tests.training.test_preferences import PAIRS, encoded_pairs, plain_loss
 
-HYBRIDS = ["granitemoehybrid", "nemotron_h", "lfm2", "lfm2_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
+# The families with Mamba-2, with short convolutions, and with the gated delta rule.
+KINDS = [("granitemoehybrid", "nemotron_h"), ("lfm2", "lfm2_moe"), ("qwen3_5_text", "qwen3_next", "qwen3_5_moe_text")]
 ROWS = token_rows((1, 1), (5, 4), (21, 9), (150, 100), (13, 2))
 PROJECTIONS = ["in_proj", "in_proj_qkv", "in_proj_qkvz", "in_proj_a", "q_proj", "v_proj"]
 
 
-def grid(settings, *in_every_run):
-    """Each family under each setting. Only some run by default, and the rest in the sweep."""
-    return [
-        pytest.param(family, setting, marks=[] if (family, setting) in in_every_run else [pytest.mark.sweep])
-        for family in HYBRIDS
-        for setting in settings
-    ]
+def grid(settings, *quick):
+    """Return each kind of layer under each setting. The families of a kind take turns."""
+    cases = [(family, setting) for kind in KINDS for setting, family in in_turns(settings, kind)]
+    return swept_except(cases, *quick)
 
 
 def check(options, ranks=None):
@@ -58,7 +57,7 @@ def check(options, ranks=None):
     assert stored_names(options["output_dir"]) == stored_names(options["model_name_or_path"])
 
 
-@pytest.mark.parametrize(("model_type", "engine"), grid(AT_SCALE, ("nemotron_h", "zero3"), ("lfm2_moe", "fsdp2")))
+@pytest.mark.parametrize(("model_type", "engine"), grid(AT_SCALE, ("nemotron_h", "zero3"), ("lfm2", "fsdp2")))
 def test_each_engine_with_recomputation_and_the_stored_names(step_of, model_type, engine):
     check(step_of(model_type) | AT_SCALE[engine])
 

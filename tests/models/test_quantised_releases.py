@@ -15,7 +15,7 @@ from llamafactory_sp.config.options import ModelOptions
 from llamafactory_sp.models.loading.pretrained import load_config, load_weights
 from tests.support.engines import ENGINES
 from tests.support.steps import ROWS, check
-from tests.support.sweep import swept
+from tests.support.sweep import in_turns, swept_except
 from tests.support.training import load_stock, load_with_adapter, train_on_ranks
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -123,10 +123,9 @@ def assert_is_plain(folder, plain):
 
 @pytest.mark.parametrize(
     ("name", "engine"),
-    [
-        case if case in (("deepseek", "ddp"), ("gpt-oss", "zero3")) else swept(*case)
-        for case in product(RELEASES, ("ddp", "zero3", "fsdp2"))
-    ],
+    swept_except(
+        [*in_turns(RELEASES, ("zero3", "fsdp2")), ("gpt-oss", "fsdp2")], ("deepseek", "ddp"), ("gpt-oss", "zero3")
+    ),
 )
 def test_it_trains_and_is_saved_like_its_bfloat16_copy(release, step_of, tmp_path, name, engine):
     small, plain = release(name)

@@ -10,7 +10,7 @@ from llamafactory_sp.families import VISION_FAMILIES
 from tests.support.engines import ENGINES
 from tests.support.models import byte_tokenizer, tiny_config
 from tests.support.steps import ROWS, check
-from tests.support.sweep import swept
+from tests.support.sweep import in_turns, swept
 from tests.support.training import load_stock, logged, stock_loss, train_on_ranks
 
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
@@ -45,8 +45,8 @@ def is_tower(name):
     [
         ("llava", 2, "ddp"),
         ("gemma3", 3, "ddp"),
-        *(swept(name, size, "ddp") for name in ("llava_next", "llama4", "mistral3", "gemma4") for size in (2, 3)),
-        *(swept(name, 2, engine) for name in ("llava", "llama4", "gemma3") for engine in ("zero3", "fsdp2")),
+        *(swept(name, size, "ddp") for name, size in in_turns(("llava_next", "llama4", "mistral3", "gemma4"), (2, 3))),
+        *(swept(name, 2, engine) for name, engine in in_turns(("llava", "gemma3", "llama4"), ("zero3", "fsdp2"))),
     ],
 )
 def test_the_step_is_exact_and_the_towers_are_saved_unchanged(checkpoint, step_of, tmp_path, model_type, size, engine):

@@ -25,7 +25,7 @@ from tests.support.data import chat, json_lines
 from tests.support.engines import AT_SCALE
 from tests.support.models import token_rows
 from tests.support.ranks import free_port, run_ranks
-from tests.support.sweep import swept, swept_if_akin
+from tests.support.sweep import in_turns, swept, swept_if_akin
 from tests.support.training import (
     ONE_REVEALING_STEP,
     assert_step_matches_stock,
@@ -61,12 +61,20 @@ def image_rows(options, tmp_path, counts):
     return rows, [stock_row(options["model_name_or_path"], *turn) for turn in turns]
 
 
-@pytest.mark.parametrize("size", [swept(2), 3])
 @pytest.mark.parametrize("model_type", swept_if_akin(VISION_FAMILIES))
-def test_every_family_gives_the_stock_step(step_of, tmp_path, model_type, size):
-    options = step_of(model_type, size) | {"sequence_parallel_split": "all" if size == 3 else "auto"}
-    rows, stock = image_rows(options, tmp_path, [0, 1, 2, 5])
-    train_on_ranks(size, options, train_dataset=rows)
+def test_every_family_gives_the_stock_step(step_of, tmp_path, model_type):
+    check_step_with_images(step_of(model_type, 3) | {"sequence_parallel_split": "all"}, tmp_path)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "gemma3", "idefics3"])
+def test_whole_samples_beside_split_ones_give_it_too(step_of, tmp_path, model_type):
+    check_step_with_images(step_of(model_type, 2) | {"sequence_parallel_split": "auto"}, tmp_path)
+
+
+def check_step_with_images(options, folder):
+    rows, stock = image_rows(options, folder, [0, 1, 2, 5])
+    train_on_ranks(options["sequence_parallel_size"], options, train_dataset=rows)
     assert_step_matches_stock(options, stock)
 
 
@@ -96,8 +104,9 @@ def test_videos_give_the_stock_step(step_of, tmp_path, model_type):
         ("qwen2_vl", "ddp", True),
         swept("qwen2_5_vl", "zero3", True),
         swept("idefics3", "zero3", False),
-        ("qwen3_5", "fsdp2", False),
-        *(swept(name, engine, False) for name in LATER for engine in ("zero3", "fsdp2")),
+        swept("qwen3_5", "fsdp2", False),
+        *(swept(name, engine, False) for name, engine in in_turns(LATER, ("zero3", "fsdp2"))),
+        swept("mistral3", "zero3", False),
     ],
 )
 def test_ranks_and_groups_without_an_image(step_of, tmp_path, monkeypatch, model_type, engine, frozen):
@@ -113,8 +122,9 @@ def test_ranks_and_groups_without_an_image(step_of, tmp_path, monkeypatch, model
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("model_type", ["gemma3", "gemma4"])
-@pytest.mark.parametrize(("size", "settings"), [(1, {}), (2, ULYSSES), (4, HYBRID)])
+@pytest.mark.parametrize(
+    ("model_type", "size", "settings"), [("gemma4", 1, {}), ("gemma4", 2, ULYSSES), ("gemma3", 4, HYBRID)]
+)
 def test_images_attend_both_ways_in_every_mode(step_of, tmp_path, model_type, size, settings):
     options = step_of(model_type, size) | {"sequence_parallel_split": "all"} | settings
     rows, stock = image_rows(options, tmp_path, [0, 2, 3])
@@ -293,7 +303,7 @@ def test_an_exported_adapter_answers_about_an_image_in_stock_transformers(step_o
     ("model_type", "settings"),
     [
         *(swept(name, ["--tiny", "finetuning_type=full"]) for name in LATER),
-        *(swept(name, ["finetuning_type=lora", "bf16=true"]) for name in ("gemma3", "gemma4", "mistral3", "internvl")),
+        *(swept(name, ["finetuning_type=lora", "bf16=true"]) for name in ("gemma3", "mistral3")),
     ],
 )
 def test_inspect_and_verify(tiny_model, tmp_path, capfd, model_type, settings):

@@ -78,6 +78,7 @@ def assert_plan_is_even(size, lengths, parents=()):
     assert max(plan.shard_length(rank) for rank in range(size)) <= 1.1 * sum(lengths) / size
 
 
+@pytest.mark.sweep
 @settings(max_examples=30)
 @given(st.integers(0, 10**6), st.sampled_from([2, 3, 4, 8, 16, 64]), st.floats(0.3, 2.5))
 def test_long_tailed_batches_load_the_ranks_evenly(seed, size, spread):

@@ -104,5 +104,9 @@ def _spilled_bytes(cubin):
     return int(re.search(r"STACK:(\d+)", report)[1])
 
 
+def compile_for_each(architectures):
+    return [(name, width, compile_for(int(name), width)) for name in architectures for width in (128, 256)]
+
+
 if __name__ == "__main__":
-    print(json.dumps(interpret() if sys.argv[1] == "interpret" else compile_for(*map(int, sys.argv[2:]))))
+    print(json.dumps(interpret() if sys.argv[1] == "interpret" else compile_for_each(sys.argv[2:])))

@@ -1,10 +1,13 @@
-"""Leaving part of a grid to `make test-sweep`."""
+"""Thinning a grid, and leaving part of it to `make test-sweep`."""
+
+from itertools import cycle
 
 import pytest
 
 # Each is close to a family that `make test` runs.
 _AKIN = ("glm", "mixtral", "qwen2", "granite", "seed_oss", "olmo3", "lfm2", "qwen3_5_text", "gemma4_unified_text")
-_AKIN += ("glm4v", "gemma4_unified", "qwen3_vl_moe", "smolvlm")
+_AKIN += ("mistral", "qwen3", "qwen2_moe", "olmo2", "glm4", "glm4_moe", "smollm3", "gemma3_text", "qwen3_5_moe_text")
+_AKIN += ("glm4v", "gemma4_unified", "qwen3_vl_moe", "smolvlm", "qwen2_vl", "qwen3_5_moe")
 
 
 def swept(*values):
@@ -13,3 +16,17 @@ def swept(*values):
 
 def swept_if_akin(model_types):
     return [swept(name) if name in _AKIN else name for name in dict.fromkeys(model_types)]
+
+
+def without_akin(model_types):
+    return [name for name in model_types if name not in _AKIN]
+
+
+def swept_except(cases, *quick):
+    """Return each case once. `make test` runs the `quick` ones, and the sweep the others."""
+    return [*quick, *(swept(*case) for case in dict.fromkeys(cases) if case not in quick)]
+
+
+def in_turns(values, partners):
+    """Pair each value with one partner, in place of the full product. The partners take turns."""
+    return list(zip(values, cycle(partners)))

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.support.traced import save_model, text_rows
-from tests.support.traced.compiler import compile_run, functions_called, fused_functions
+from tests.support.traced.compiler import compile_run, fused_functions
 
 pytestmark = [
     pytest.mark.sweep,
@@ -29,20 +29,22 @@ CACHED_ROW_BYTES = 64 * 2**10
 """A row of this size is still in the cache when its kernel comes back to it."""
 
 
-def run_of(folder, family, lengths):
+def run_of(folder, family):
     settings, ranks = RUNS[family]
-    options = {"model_name_or_path": save_model(folder / family, family), "cutoff_len": max(lengths)}
-    return options | settings | {"sequence_parallel_size": ranks}, text_rows(lengths), ranks
+    options = {"model_name_or_path": save_model(folder / family, family), "cutoff_len": max(LENGTHS)}
+    return options | settings | {"sequence_parallel_size": ranks}, text_rows(LENGTHS), ranks
 
 
-def test_the_runs_reach_every_fused_function(tmp_path):
-    reached = set().union(*(functions_called(*run_of(tmp_path, family, LENGTHS[:1])) for family in RUNS))
+def test_every_fused_function_compiles_once_to_one_pass_over_its_tensors(tmp_path):
+    reached = set()
+    for family in RUNS:
+        variants = compile_run(*run_of(tmp_path, family))
+        check_variants(variants)
+        reached |= {variant.function for variant in variants}
     assert reached == fused_functions()
 
 
-@pytest.mark.parametrize("family", RUNS)
-def test_a_fused_function_compiles_once_to_one_pass_over_its_tensors(tmp_path, family):
-    variants = compile_run(*run_of(tmp_path, family, LENGTHS))
+def check_variants(variants):
     # Other counts of tokens compile nothing, until a tensor needs 64-bit indices.
     steps = {variant.step for variant in variants if variant.most_elements < 2**31}
     assert steps == {0, 1}, [variant[:3] for variant in variants if variant.step > 1]

@@ -3,7 +3,7 @@
 import pytest
 
 from llamafactory_sp.families import TEXT_FAMILIES, VISION_FAMILIES
-from tests.support.sweep import swept, swept_if_akin
+from tests.support.sweep import in_turns, swept_except
 from tests.support.traced import image_rows, save_model, text_rows
 from tests.support.traced.checks import assert_fit_for_a_gpu, assert_peak_is_planned, trace_two_steps
 
@@ -11,13 +11,30 @@ IN_FULL = {"finetuning_type": "full", "fsdp": True}
 WITH_TOWER = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
 # The options, and the ranks that form one group.
 METHODS = {"lora": ({"finetuning_type": "lora"}, 2), "full": (IN_FULL, 8)}
-EACH_METHOD = pytest.mark.parametrize("method", ["lora", swept("full")])
-# The sweep runs every family's self-checks. These have the kinds of heads, experts and recurrent layers between them.
-SELF_CHECKED = ("gemma4_text", "gpt_oss", "qwen3_next", "nemotron_h")
+# The self-checks take a third of a trace or more. These have the kinds of heads, experts and towers between them.
+# test_compiled_kernels.py runs those of the recurrent layers.
+SELF_CHECKED = ("gemma2", "gemma4_text", "gpt_oss", "deepseek_v3", "gpt2", "lfm2", "qwen2_5_vl", "gemma4", "mistral3")
+QUICK_TEXT = [(name, "lora") for name in ("llama", "gemma4_text", "gpt_oss", "qwen3_moe", "qwen3_next", "nemotron_h")]
+QUICK_TEXT += [("gemma2", "full")]  # its layers hold the config, and once lost their checkpoints under FSDP2
+QUICK_VISION = [(name, "lora") for name in ("gemma3", "qwen3_vl", "internvl")]
+# Each of these trains the same tower as another family.
+WITH_FROZEN_TOWER = ("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "glm4v_moe", "smolvlm")
 
 
-@EACH_METHOD
-@pytest.mark.parametrize("family", swept_if_akin(TEXT_FAMILIES))
+def text_cases():
+    """Return each family under one method. Each kind of experts and of recurrent layers also trains in full."""
+    quick = dict(QUICK_TEXT)
+    cases = in_turns([name for name in TEXT_FAMILIES if name not in quick], METHODS)
+    cases += [(name, "full") for name in ("gpt_oss", "qwen3_next", "nemotron_h", "deepseek_v3", "llama4_text")]
+    return swept_except(cases, *QUICK_TEXT)
+
+
+def vision_cases():
+    cases = [(name, "lora" if name in WITH_FROZEN_TOWER else "full") for name in VISION_FAMILIES]
+    return swept_except(cases, *QUICK_VISION)
+
+
+@pytest.mark.parametrize(("family", "method"), text_cases())
 def test_a_text_family(tmp_path, family, method):
     settings, ranks = METHODS[method]
     options = settings | {"model_name_or_path": save_model(tmp_path, family)}
@@ -31,14 +48,12 @@ def test_a_text_family(tmp_path, family, method):
         options["tiled_mlp"] = False  # which the run would turn on, and whose launches grow with the tokens
         if method == "full":  # with all 256, the host must find room for a tensor of 28 GiB
             save_model(tmp_path, family, n_routed_experts=32)
-    self_checks = method == "full" or family in SELF_CHECKED
-    options, run = trace_two_steps(tmp_path, options, text_rows(lengths), ranks, self_checks=self_checks)
+    options, run = trace_two_steps(tmp_path, options, text_rows(lengths), ranks, self_checks=family in SELF_CHECKED)
     assert_fit_for_a_gpu(run)
     assert_peak_is_planned(options, run, ranks)
 
 
-@EACH_METHOD
-@pytest.mark.parametrize("family", swept_if_akin(VISION_FAMILIES))
+@pytest.mark.parametrize(("family", "method"), vision_cases())
 def test_a_vision_family(tmp_path, family, method):
     settings, ranks = METHODS[method]
     options = settings | {"model_name_or_path": save_model(tmp_path, family), "template": None}
@@ -47,6 +62,6 @@ def test_a_vision_family(tmp_path, family, method):
     # Both steps must leave flash a remainder beside cuDNN. With these families' images, 6,000 happens to leave none.
     shorter = 6020 if family.startswith(("glm4v", "qwen2")) else 6000
     rows = image_rows(tmp_path, [(504, 2 * ranks, shorter * ranks), (756, 2 * ranks, 12000 * ranks)])
-    options, run = trace_two_steps(tmp_path, options, rows, ranks, self_checks=method == "full")
+    options, run = trace_two_steps(tmp_path, options, rows, ranks, self_checks=family in SELF_CHECKED)
     assert_fit_for_a_gpu(run)
     assert_peak_is_planned(options, run, ranks)

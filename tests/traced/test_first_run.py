@@ -47,6 +47,7 @@ def saver_lines(run):
     return [line for line in run.log.splitlines() if line.startswith("Memory: ")]
 
 
+@pytest.mark.sweep
 def test_savers_come_on_where_the_user_has_set_none_and_make_the_run_fit(tmp_path):
     card_bytes = 10 * GIB
     chosen = run_with(tmp_path, {"activation_budget_gib": 0}, [32768], total_memory=card_bytes)

@@ -8,7 +8,6 @@ import pytest
 import yaml
 from safetensors import safe_open
 
-from tests.support.sweep import swept
 from tests.support.traced import save_model, text_rows, trace
 from tests.support.traced.cuda import TOTAL_BYTES
 
@@ -23,15 +22,13 @@ def last_step(folder, settings, lengths=(16384, 16384), model_type="qwen3", rank
     return trace(options, text_rows(lengths), ranks=ranks, self_checks=False).steps[-1]
 
 
-@pytest.mark.parametrize("changes", [{"max_steps": 1}, swept({})], ids=["one step", "as it is"])
-def test_the_readmes_config_runs_from_start_to_end(tmp_path, changes):
+@pytest.mark.sweep
+def test_the_readmes_config_runs_from_start_to_end(tmp_path):
     blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     (options,) = [yaml.safe_load(block) for block in blocks if "Qwen/Qwen3-8B" in block]
     model = save_model(tmp_path / "model", "qwen3", num_hidden_layers=36, max_position_embeddings=40960)
     Path(model, "chat_template.jinja").write_text(CHAT_TEMPLATE)
-    run = trace(
-        options | changes | {"model_name_or_path": model, "output_dir": str(tmp_path / "out")}, ranks=2, saves=True
-    )
+    run = trace(options | {"model_name_or_path": model, "output_dir": str(tmp_path / "out")}, ranks=2, saves=True)
     assert "21,823,488 of 8,212,558,848 are trained" in run.log
     assert "goes on without" not in run.log
     assert run.steps
@@ -40,6 +37,7 @@ def test_the_readmes_config_runs_from_start_to_end(tmp_path, changes):
         assert len(adapter.keys()) == 36 * 7 * 2
 
 
+@pytest.mark.sweep
 def test_spare_memory_spares_products_and_a_longer_sample_still_fits(tmp_path):
     options = {"model_name_or_path": save_model(tmp_path, "qwen3", num_hidden_layers=6), "tiled_mlp": False}
     _, recomputing, keeping, longer = trace(options, text_rows([131072] * 3 + [262144]), self_checks=False).steps
@@ -59,6 +57,7 @@ def test_a_micro_batch_makes_the_host_wait_for_nothing(tmp_path):
     assert len(two) == len(one), two
 
 
+@pytest.mark.sweep
 def test_no_16_bit_copy_of_the_layers_waits_for_the_head(tmp_path):
     """One more layer costs its float32 weights, their gradients and Adam's state, and its checkpoint."""
     settings = {"finetuning_type": "full", "fused_kernels": False, "gradient_accumulation_steps": 2}
@@ -73,6 +72,7 @@ def test_tiling_adds_no_products_and_few_launches(tmp_path):
     assert len(tiled.kernels) < 1.6 * len(plain.kernels)
 
 
+@pytest.mark.sweep
 def test_zero3_multiplies_no_more_than_fsdp2(tmp_path):
     engines = {"fsdp": True}, {"deepspeed": str(ROOT / "configs" / "deepspeed" / "zero3.json")}
     settings = {"finetuning_type": "full", "sequence_parallel_size": 2}
@@ -93,6 +93,7 @@ def test_a_token_of_llama_4_meets_only_its_own_expert(tmp_path):
     assert sum(kernel.flops for kernel in step.kernels if kernel.name == "_grouped_mm") == 3 * one_pass
 
 
+@pytest.mark.sweep
 @needs_liger
 @pytest.mark.parametrize(
     ("model_type", "settings", "has_ligers_norms"),

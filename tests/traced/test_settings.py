@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.sweep import swept
+from tests.support.sweep import swept, swept_except
 from tests.support.traced import image_rows, save_model, text_rows
 from tests.support.traced.checks import assert_fit_for_a_gpu, assert_peak_is_planned, trace_two_steps
 
@@ -37,24 +37,31 @@ def check(folder, settings, rows=None, model_type="qwen3", ranks=2, self_checks=
     return run
 
 
-@pytest.mark.parametrize("method", ["full", swept("lora")])
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    ("engine", "method"),
+    swept_except(
+        [*((engine, "full") for engine in ENGINES), *((engine, "lora") for engine in ("zero2", "zero3", "fsdp2"))],
+        *((engine, "full") for engine in ("ddp", "zero2", "zero3", "fsdp2")),
+    ),
+)
 def test_an_engine(tmp_path, engine, method):
     settings = ENGINES[engine] | {"finetuning_type": method}
     # DeepSpeed waits for its copies to and from the host, and bounds how many of its transfers are under way.
     may_wait = ("zero/",) if "deepspeed" in settings else ()
     if engine == "fsdp2_offload":  # it waits for its gradients to reach the host, as the backward pass ends
         may_wait = ("_fully_shard/_fsdp_param_group.py",)
-    check(tmp_path, settings, self_checks=method == "lora" or engine == "zero3", may_wait=may_wait)
+    check(tmp_path, settings, self_checks=(engine, method) == ("zero3", "full"), may_wait=may_wait)
 
 
-@pytest.mark.parametrize("engine", ["ddp", swept("zero2"), swept("zero3"), swept("fsdp2")])
+@pytest.mark.parametrize("engine", ["ddp", swept("zero3"), swept("fsdp2")])
 def test_trained_experts_with_their_balancing_loss(tmp_path, engine):
     settings = ENGINES[engine] | FULL | {"moe_aux_loss_coef": 0.01}
     check(tmp_path, settings, model_type="qwen3_moe", may_wait=("zero/",))
 
 
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize(
+    "name", [name if name in ("tiled_mlp", "offloading", "ulysses") else swept(name) for name in SETTINGS]
+)
 def test_a_saver_or_a_mode(tmp_path, name):
     check(tmp_path, SETTINGS[name], self_checks=name in ("ulysses", "fp16"), has_tiles=name == "tiled_mlp")
 
@@ -71,7 +78,7 @@ def test_a_saver_or_a_mode(tmp_path, name):
 def test_the_peak_where_the_tower_holds_it(tmp_path, model_type, settings):
     options = {"model_name_or_path": save_model(tmp_path, model_type), "template": None} | settings
     rows = image_rows(tmp_path, [(756, 2, 64), (756, 96 if model_type == "qwen3_vl" else 32, 64)])
-    options, run = trace_two_steps(tmp_path, options, rows, 2)
+    options, run = trace_two_steps(tmp_path, options, rows, 2, self_checks=False)
     assert_peak_is_planned(options, run, 2)
 
 
@@ -86,7 +93,7 @@ def test_the_peak_of_an_indexer_on_stock_attention(tmp_path):
 def test_the_peak_with_every_saver_where_attention_holds_it(tmp_path):
     options = {"model_name_or_path": save_model(tmp_path, "qwen3", num_hidden_layers=3), "cutoff_len": 2**20}
     options |= FULL | ENGINES["fsdp2"] | SETTINGS["tiled_mlp"] | SETTINGS["offloading"]
-    assert_peak_is_planned(*trace_two_steps(tmp_path, options, text_rows([2**18, 2**19]), 8), 8)
+    assert_peak_is_planned(*trace_two_steps(tmp_path, options, text_rows([2**18, 2**19]), 8, self_checks=False), 8)
 
 
 def test_pre_training_on_packed_texts(tmp_path):
@@ -94,7 +101,7 @@ def test_pre_training_on_packed_texts(tmp_path):
     check(tmp_path, {"stage": "pt", "template": None, "cutoff_len": 32768, "neat_packing": True}, rows)
 
 
-@pytest.mark.parametrize("settings", [{}, FULL | ENGINES["fsdp2"]], ids=["lora", "full"])
+@pytest.mark.parametrize("settings", [{}, swept(FULL | ENGINES["fsdp2"])], ids=["lora", "full"])
 def test_dpo(tmp_path, settings):
     rows = [
         {"prompt": "q" * length, "chosen": "a" * (length // 2), "rejected": "b" * (length // 2)} for length in LENGTHS

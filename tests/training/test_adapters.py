@@ -4,7 +4,6 @@ import json
 import math
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import pytest
@@ -26,7 +25,7 @@ from llamafactory_sp.models.tuning.methods import add_adapter
 from llamafactory_sp.training.setup import assembly
 from tests.support.engines import ENGINES
 from tests.support.models import FAMILY_SETTINGS, VOCABULARY_SIZE, tiny_config, token_rows
-from tests.support.sweep import swept
+from tests.support.sweep import swept, without_akin
 from tests.support.training import (
     ONE_REVEALING_STEP,
     PLAIN_SGD,
@@ -107,9 +106,17 @@ def assert_token_layers_get_the_stock_step(options, rows, load):
 
 @pytest.mark.parametrize(
     ("engine", "is_tied", "origin"),
-    [
-        case if case in (("fsdp2", True, "embed_tokens"), ("ddp", False, "continued")) else swept(*case)
-        for case in product(("ddp", *SHARDING), (False, True), ("new", "continued", "embed_tokens", "lm_head"))
+    [  # every two values meet
+        ("fsdp2", True, "embed_tokens"),
+        ("ddp", False, "continued"),
+        *(swept(engine, True, "new") for engine in SHARDING),
+        swept("ddp", False, "new"),
+        *(swept(engine, True, "continued") for engine in SHARDING),
+        swept("ddp", True, "embed_tokens"),
+        swept("zero3", False, "embed_tokens"),
+        swept("ddp", True, "lm_head"),
+        swept("zero3", True, "lm_head"),
+        swept("fsdp2", False, "lm_head"),
     ],
 )
 def test_new_tokens_train_and_a_tie_holds(tiny_model, step_of, tmp_path, engine, is_tied, origin):
@@ -170,7 +177,7 @@ def test_embeddings_that_an_adapter_brings_frozen_stay_in_it(tiny_model, step_of
     [
         ("qwen3_moe", "all", "ddp"),
         *(swept(family, "all", "ddp") for family in WITH_EXPERTS if family != "qwen3_moe"),
-        *(swept(family, "all", engine) for family in ("mixtral", "gpt_oss", "llama4_text") for engine in SHARDING),
+        *(swept(family, "all", engine) for family in ("gpt_oss", "llama4_text") for engine in SHARDING),
         swept("qwen3_moe", "gate_proj,up_proj,down_proj", "ddp"),
         *(swept("qwen3_moe", "q_proj,gate_proj,up_proj,down_proj", engine) for engine in ("zero2", *SHARDING)),
         swept("mixtral", "w1,w2,w3", "ddp"),
@@ -438,7 +445,7 @@ def test_dpo_in_bfloat16_has_the_same_losses_under_fsdp(dpo):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("family", TEXT_FAMILIES + VISION_FAMILIES)
+@pytest.mark.parametrize("family", without_akin(TEXT_FAMILIES + VISION_FAMILIES))
 def test_the_adapter_of_every_family_loads_in_peft_and_exports(tiny_model, step_of, tmp_path, family):
     base = tiny_model(family, **{} if family in VISION_FAMILIES else {"tie_word_embeddings": True})
     options = step_of(base) | {"add_special_tokens": "<a>", "learning_rate": 0.1, "do_eval": True}

@@ -426,7 +426,8 @@ def test_a_finished_run_is_evaluated_again_on_another_set(options):
     [
         ("fsdp2", {"save_only_model": True}),
         *(swept(engine, {"save_only_model": True}) for engine in ("ddp", "zero2", "zero3")),
-        *(swept(engine, settings) for engine in AT_SCALE for settings in (LORA, LORA | {"add_tokens": "<a>"})),
+        swept("zero3", LORA),
+        *(swept(engine, LORA | {"add_tokens": "<a>"}) for engine in AT_SCALE),
     ],
 )
 def test_the_best_weights_come_back_under_every_engine(choosing, engine, settings):

@@ -41,9 +41,19 @@ def one_step(run_options):
     return run_options | ONE_REVEALING_STEP | layout | {"max_grad_norm": 1e9}
 
 
-@pytest.mark.parametrize(("ranks", "method"), [(2, "full"), (2, "lora"), swept(4, "full"), swept(4, "lora")])
+@pytest.mark.parametrize("method", ["full", "lora"])
 @pytest.mark.parametrize("engine", EACH_ENGINE)
-def test_every_engine_gives_the_stock_step(one_step, tmp_path, engine, ranks, method):
+def test_every_engine_gives_the_stock_step(one_step, tmp_path, engine, method):
+    check_step(one_step, tmp_path, engine, method, ranks=2)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("engine", EACH_ENGINE)
+def test_every_engine_gives_it_with_two_groups_too(one_step, tmp_path, engine):
+    check_step(one_step, tmp_path, engine, "lora" if engine in ("zero1", "zero2_offload", "zero3") else "full", ranks=4)
+
+
+def check_step(one_step, tmp_path, engine, method, ranks):
     options = one_step | ENGINES[engine] | {"finetuning_type": method}
     if method == "lora":
         options["adapter_name_or_path"] = str(save_adapter(options["model_name_or_path"], tmp_path / "adapter"))

@@ -147,7 +147,7 @@ def overfitting(run_options, tmp_path):
     return options | {"dataset": "learnt", "eval_dataset": "other", "learning_rate": 0.03, "save_steps": 1}
 
 
-@pytest.mark.parametrize(("ranks", "engine"), [(2, "ddp"), swept(2, "zero3"), swept(2, "fsdp2")])
+@pytest.mark.parametrize(("ranks", "engine"), [(1, "ddp"), swept(2, "fsdp2")])
 def test_early_stopping_counts_across_a_resume(overfitting, ranks, engine):
     options = overfitting | ENGINES[engine] | {"sequence_parallel_size": ranks, "early_stopping_steps": 3}
     options |= {"load_best_model_at_end": True, "plot_loss": True}

@@ -65,8 +65,8 @@ MOMENTS = {
     ("engine", "moment"),
     [
         *(("ddp", moment) for moment in MOMENTS),
-        *(swept("zero3", moment) for moment in MOMENTS),
-        ("fsdp2", "before sealing"),
+        swept("zero3", "between a save's files"),
+        swept("fsdp2", "before sealing"),
     ],
 )
 def test_the_same_command_after_a_kill_gives_the_uninterrupted_curve(options, tmp_path, monkeypatch, engine, moment):
@@ -165,11 +165,10 @@ def stop_after_step_two(options, ranks=2):
         swept({}, 4, 4),
         swept({"finetuning_type": "lora"}, 4, 2),
         (ENGINES["zero2"], 2, 1),
-        swept(ENGINES["fsdp2"], 4, 4),
-        (ENGINES["zero3"] | {"finetuning_type": "lora"}, 2, 1),
+        swept(ENGINES["zero3"] | {"finetuning_type": "lora"}, 2, 1),
         swept(ENGINES["fsdp2"] | {"finetuning_type": "lora"}, 2, 1),
     ],
-    ids=["1 rank", "4 ranks", "lora", "zero2", "fsdp2", "zero3 lora", "fsdp2 lora"],
+    ids=["1 rank", "4 ranks", "lora", "zero2", "zero3 lora", "fsdp2 lora"],
 )
 def test_resuming_under_another_layout(options, settings, ranks, size):
     options |= settings

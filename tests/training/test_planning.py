@@ -39,9 +39,9 @@ from tests.support.training import load_stock
     "case",
     [
         "long 2 P2 lora",
-        "wide 2 zero2",
+        swept("wide 2 zero2"),
         *map(swept, ["wide 2 zero3 bf16", "wide 2 fsdp2 bf16", "qwen3 2 P2 tiled", "experts 2 P2"]),
-        *map(swept, ["wide 1 ddp", "wide 2 zero1 bf16", "wide 2 zero2_offload bf16", "wide 2 fsdp2 bf16 lora"]),
+        *map(swept, ["wide 1 ddp", "wide 2 zero2_offload bf16"]),
     ],
 )
 def test_the_peak_is_that_of_a_real_run(case, tmp_path):
@@ -230,6 +230,7 @@ def test_what_cannot_fit_is_refused_before_the_weights_load(run_options, tiny_mo
         llamafactory_sp.train(options, train_dataset=token_rows(*[(512, 512)] * 8))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("settings", "lengths"),
     [

@@ -1,7 +1,5 @@
 """The type in which gradients are added up, and optimizers that sharding would change."""
 
-from itertools import product
-
 import pytest
 
 import llamafactory_sp
@@ -9,7 +7,7 @@ from tests.support.engines import ENGINES
 from tests.support.models import token_rows
 from tests.support.precision import summing_error
 from tests.support.ranks import run_ranks
-from tests.support.sweep import swept
+from tests.support.sweep import swept_except
 from tests.support.training import log_of_training, logged, train_on_ranks
 
 ROWS = token_rows((21, 10), (9, 9))
@@ -18,10 +16,7 @@ BFLOAT16_ROUNDING = 2**-9
 
 @pytest.mark.parametrize(
     ("engine", "ranks", "accumulation"),
-    [
-        (engine, *layout) if (engine, layout) in product(("zero2", "fsdp2"), [(2, 4)]) else swept(engine, *layout)
-        for engine, layout in product(ENGINES, [(2, 4), (4, 16)])
-    ],
+    swept_except([*((engine, 2, 4) for engine in ENGINES), ("zero3", 4, 4)], ("zero2", 2, 4), ("fsdp2", 2, 4)),
 )
 def test_gradients_are_added_in_float32(run_options, engine, ranks, accumulation):
     assert summing_error(run_options | ENGINES[engine], ranks, accumulation) < 1e-6
@@ -41,8 +36,9 @@ def test_the_option_or_the_deepspeed_config_may_choose_bfloat16(run_options, set
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("engine", ["zero1", "zero2", "zero3"])
-@pytest.mark.parametrize("method", ["full", "lora"])
+@pytest.mark.parametrize(
+    ("engine", "method"), [("zero1", "full"), ("zero1", "lora"), ("zero2", "lora"), ("zero3", "full")]
+)
 def test_a_checkpoint_from_gradients_in_bfloat16_resumes_with_them_in_float32(run_options, tmp_path, engine, method):
     """Under ZeRO-1 that changes the class of DeepSpeed's optimizer. One micro-batch a step leaves little to add."""
     options = run_options | ENGINES[engine] | {"bf16": True, "finetuning_type": method, "learning_rate": 0.01}

@@ -71,6 +71,7 @@ def test_every_loss_under_a_sliding_window(dpo_step, tiny_model, kind, size):
     check(options | {"sequence_parallel_split": "all" if size == 3 else "auto"})
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("ranks", "settings"),
     [
@@ -112,12 +113,13 @@ def test_ref_model_makes_the_bare_base_the_reference(dpo_step, tmp_path):
     check(dpo_step | {"finetuning_type": "lora", "adapter_name_or_path": adapter, "ref_model": base})
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("engine", "streaming", "bf16"),
     [
-        *(swept(engine, True, True) for engine in ("ddp", "zero2", "zero3", "fsdp2")),
-        *(swept(engine, True, False) for engine in ("ddp", "zero2", "zero3", "fsdp2")),
-        *(swept(engine, False, False) for engine in ("ddp", "zero3", "fsdp2")),
+        *((engine, True, True) for engine in ("ddp", "zero2", "zero3", "fsdp2")),
+        ("fsdp2", True, False),
+        *((engine, False, False) for engine in ("ddp", "zero3")),
     ],
 )
 def test_a_continued_adapter_stays_the_reference_as_it_started(dpo_step, tmp_path, engine, streaming, bf16):

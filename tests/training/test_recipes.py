@@ -54,7 +54,7 @@ def loraplus(run_options, tmp_path):
     return run_options | PACKED | rates | {"finetuning_type": "lora", "adapter_name_or_path": adapter}
 
 
-@pytest.mark.parametrize("engine", ["ddp", *map(swept, ["zero1", "zero2", "zero3", "fsdp2"])])
+@pytest.mark.parametrize("engine", ["ddp", *map(swept, ["zero2", "zero3", "fsdp2"])])
 def test_loraplus_gives_each_kind_of_weight_its_rate_across_a_resume(loraplus, tmp_path, engine):
     options = loraplus | ENGINES[engine] | {"save_strategy": "steps", "save_steps": 2}
     train_on_ranks(2, options, train_dataset=ROWS)

@@ -6,6 +6,7 @@ import logging
 import re
 import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -112,27 +113,29 @@ def assert_all_is_ours(output):
 
 
 @pytest.mark.filterwarnings("default")
-def test_a_healthy_run_on_two_machines_says_each_thing_once_and_no_library_speaks(healthy, capfd):
-    config = healthy("zero2", "lora")
+@pytest.mark.parametrize(
+    ("engine", "method"),
+    [("zero2", "lora"), swept("ddp", "lora"), swept("zero3_offload", "lora"), swept("fsdp2", "full")],
+)
+def test_a_healthy_run_on_two_machines_says_each_thing_once_and_no_library_speaks(healthy, capfd, engine, method):
+    config = healthy(engine, method)
 
-    def outside_pytest():
+    def outside_pytest(steps):
         logging.root.handlers.clear()
         warnings.showwarning = lambda message, *_, **__: print(message)
-        return main(["train", config])
+        return main(["train", config, f"max_steps={steps}"])
 
     capfd.readouterr()
-    assert run_ranks(2, outside_pytest, ranks_per_machine=1) == [0, 0]
-    assert_all_is_ours("".join(capfd.readouterr()))
+    for steps in (1, 2) if method == "full" else (1,):
+        assert run_ranks(2, partial(outside_pytest, steps), ranks_per_machine=1) == [0, 0]
+        assert_all_is_ours("".join(capfd.readouterr()))
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(
-    ("engine", "method"), [("ddp", "lora"), ("zero2", "full"), ("zero3_offload", "lora"), ("fsdp2", "full")]
-)
-def test_nor_does_one_as_the_real_command_starts_resumes_and_ends(healthy, monkeypatch, engine, method):
+def test_nor_does_one_as_the_real_command_starts_resumes_and_ends(healthy, monkeypatch):
     monkeypatch.delenv("DS_ACCELERATOR")  # which users do not set
-    config = healthy(engine, method)
-    for steps in (1, 2) if method == "full" else (1,):
+    config = healthy("zero2", "full")
+    for steps in (1, 2):
         assert_all_is_ours(run_command("llamafactory-sp", "train", config, f"max_steps={steps}"))
 
 

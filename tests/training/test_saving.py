@@ -15,7 +15,7 @@ from llamafactory_sp.cli.main import main
 from llamafactory_sp.families import TEXT_FAMILIES, VISION_FAMILIES
 from tests.support.engines import ENGINES
 from tests.support.models import token_rows
-from tests.support.sweep import swept
+from tests.support.sweep import in_turns, swept, swept_except, without_akin
 from tests.support.training import load_stock, logged, save_adapter, stock_loss, train_on_ranks
 
 ROWS = token_rows((21, 10), (9, 9))
@@ -50,13 +50,14 @@ def idle_step(run_options):
     return lambda base, engine="ddp": run_options | settings | ENGINES[engine] | {"model_name_or_path": str(base)}
 
 
-@pytest.mark.parametrize(
-    ("family", "engine"),
-    [
-        case if case == ("qwen2_vl", "zero3") else swept(*case)
-        for case in product(TEXT_FAMILIES + VISION_FAMILIES, SOME_ENGINES)
-    ],
-)
+# These are stored under other names or in other shapes than they have in the model.
+CONVERTED = ("mixtral", "qwen3_moe", "deepseek_v3", "nemotron_h", "qwen3_vl_moe", "gemma3", "gemma4")
+FAMILIES = without_akin(TEXT_FAMILIES + VISION_FAMILIES)
+SAVED = in_turns(FAMILIES, ("fsdp2", "zero3"))
+SAVED += [*product(CONVERTED, ("fsdp2", "zero3")), *in_turns(CONVERTED, ("zero2", "ddp"))]
+
+
+@pytest.mark.parametrize(("family", "engine"), swept_except(SAVED, ("qwen2_vl", "zero3")))
 def test_every_family_saves_what_it_loaded(tiny_model, idle_step, family, engine):
     options = idle_step(base := tiny_model(family), engine) | {"save_strategy": "steps"}
     train_on_ranks(2, options, train_dataset=ROWS)
@@ -68,7 +69,7 @@ def test_every_family_saves_what_it_loaded(tiny_model, idle_step, family, engine
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("family", TEXT_FAMILIES + VISION_FAMILIES)
+@pytest.mark.parametrize("family", dict.fromkeys([*FAMILIES, *CONVERTED]))
 def test_every_family_loads_in_our_next_run(tiny_model, idle_step, tmp_path, family):
     first = idle_step(tiny_model(family)) | {"learning_rate": 0.01}
     train_on_ranks(1, first, train_dataset=ROWS)
@@ -92,8 +93,12 @@ def test_a_tied_head_is_stored_once(copy_of, idle_step, family, engine):
 @pytest.mark.parametrize(
     ("width", "is_transposed", "engine"),
     [
-        case if case == (12, True, "zero3") else swept(*case)
-        for case in product((12, 16), (False, True), ("ddp", "zero3", "fsdp2"))
+        (12, True, "zero3"),
+        swept(16, False, "zero3"),
+        swept(12, False, "fsdp2"),
+        swept(16, True, "fsdp2"),
+        swept(12, False, "ddp"),
+        swept(16, True, "ddp"),
     ],
 )
 def test_experts_keep_the_way_round_that_the_base_has(copy_of, idle_step, width, is_transposed, engine):
@@ -112,9 +117,9 @@ def test_experts_keep_the_way_round_that_the_base_has(copy_of, idle_step, width,
     ("family", "name", "engine"),
     [
         ("qwen3_5_text", "mtp.fc.weight", "ddp"),
-        *(swept("qwen3_5", "mtp.layers.0.mlp.up_proj.weight", engine) for engine in SOME_ENGINES),
+        *(swept("qwen3_5", "mtp.layers.0.mlp.up_proj.weight", engine) for engine in ("zero2", "fsdp2")),
         # This one has a name that saving would otherwise split into experts.
-        *(swept("glm4_moe", "model.layers.2.mlp.experts.0.up_proj.weight", engine) for engine in SOME_ENGINES),
+        *(swept("glm4_moe", "model.layers.2.mlp.experts.0.up_proj.weight", engine) for engine in ("ddp", "zero3")),
         swept("llama", "model.layers.0.mlp.unknown_gain", "ddp"),
     ],
 )

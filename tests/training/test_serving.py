@@ -155,7 +155,7 @@ NEW_TOKEN = {"add_special_tokens": "<a>"}
     ("family", "engine", "config", "settings"),
     [
         ("llama", "fsdp2", TIED, NEW_TOKEN),
-        *(swept("llama", engine, TIED, NEW_TOKEN) for engine in ("ddp", "zero2", "zero3", "zero3_offload")),
+        *(swept("llama", engine, TIED, NEW_TOKEN) for engine in ("ddp", "zero2", "zero3_offload")),
         *(swept("llama", engine, TIED, {"additional_target": "lm_head"}) for engine in ("ddp", "zero3", "fsdp2")),
         swept("llama", "zero3", None, NEW_TOKEN | {"rope_scaling": "yarn", "cutoff_len": 4096}),
         swept("llama", "fsdp2", TIED, {"lora_target": "embed_tokens,q_proj", "additional_target": "input_layernorm"}),

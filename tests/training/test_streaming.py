@@ -335,6 +335,7 @@ def test_streamed_pairs_give_the_losses_of_a_stored_reference(options, method, e
     assert expected[-2] < math.log(2) - 1e-3
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("streaming", [False, True])
 def test_an_image_that_fails_to_decode_saves_first(options, tiny_model, tmp_path, streaming):
     images = save_images(tmp_path, (56, 56), (56, 84), (84, 56))

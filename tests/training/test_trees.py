@@ -258,6 +258,7 @@ def test_the_notice_waits_for_data_that_would_have_shared_and_comes_once(one_ste
     assert [log.count("cannot share") for log in logs] == [0, 1]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("model_type", "engine"), [("qwen3_vl", "zero3"), ("idefics3", "ddp")])
 def test_a_shared_image_is_encoded_once_and_another_of_its_size_is_not_taken_for_it(
     one_step, tiny_model, tmp_path, model_type, engine

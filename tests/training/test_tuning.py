@@ -36,6 +36,7 @@ def lora_step(run_options):
     return run_options | ONE_REVEALING_STEP | layout | {"finetuning_type": "lora"}
 
 
+@pytest.mark.sweep
 def test_a_new_adapter_is_the_same_under_every_layout_and_engine(run_options):
     options = run_options | {
         "finetuning_type": "lora",

@@ -45,10 +45,6 @@ def fused_functions():
     return on_the_card(_find_functions)
 
 
-def functions_called(options, rows, ranks):
-    return on_the_card(_name_calls, options, rows, ranks)
-
-
 def compile_run(options, rows, ranks):
     """Return a `Variant` for each time that the run would compile."""
     with tempfile.TemporaryDirectory() as cache:
@@ -141,10 +137,6 @@ def _record_calls(card, options, rows, ranks):
     with tempfile.TemporaryDirectory() as folder:
         runs._train(card, runs.DEFAULTS | options | {"output_dir": folder}, rows, ranks, False)
     return list(calls.values())
-
-
-def _name_calls(card, options, rows, ranks):
-    return {_name(call.function) for call in _record_calls(card, options, rows, ranks)}
 
 
 def _compile_calls(card, cache, options, rows, ranks):
