@@ -6,6 +6,7 @@ import logging
 import re
 import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -112,27 +113,29 @@ def assert_all_is_ours(output):
 
 
 @pytest.mark.filterwarnings("default")
-def test_a_healthy_run_on_two_machines_says_each_thing_once_and_no_library_speaks(healthy, capfd):
-    config = healthy("zero2", "lora")
+@pytest.mark.parametrize(
+    ("engine", "method"),
+    [("zero2", "lora"), swept("ddp", "lora"), swept("zero3_offload", "lora"), swept("fsdp2", "full")],
+)
+def test_a_healthy_run_on_two_machines_says_each_thing_once_and_no_library_speaks(healthy, capfd, engine, method):
+    config = healthy(engine, method)
 
-    def outside_pytest():
+    def outside_pytest(steps):
         logging.root.handlers.clear()
         warnings.showwarning = lambda message, *_, **__: print(message)
-        return main(["train", config])
+        return main(["train", config, f"max_steps={steps}"])
 
     capfd.readouterr()
-    assert run_ranks(2, outside_pytest, ranks_per_machine=1) == [0, 0]
-    assert_all_is_ours("".join(capfd.readouterr()))
+    for steps in (1, 2) if method == "full" else (1,):
+        assert run_ranks(2, partial(outside_pytest, steps), ranks_per_machine=1) == [0, 0]
+        assert_all_is_ours("".join(capfd.readouterr()))
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(
-    ("engine", "method"), [("ddp", "lora"), ("zero2", "full"), ("zero3_offload", "lora"), ("fsdp2", "full")]
-)
-def test_nor_does_one_as_the_real_command_starts_resumes_and_ends(healthy, monkeypatch, engine, method):
+def test_nor_does_one_as_the_real_command_starts_resumes_and_ends(healthy, monkeypatch):
     monkeypatch.delenv("DS_ACCELERATOR")  # which users do not set
-    config = healthy(engine, method)
-    for steps in (1, 2) if method == "full" else (1,):
+    config = healthy("zero2", "full")
+    for steps in (1, 2):
         assert_all_is_ours(run_command("llamafactory-sp", "train", config, f"max_steps={steps}"))
 
 
@@ -208,7 +211,8 @@ def test_loading_counts_in_the_speed_but_evaluation_and_saving_do_not(run_option
     options = run_options | {"max_steps": 4, "eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True}
     options |= {"save_strategy": "steps", "save_steps": 3}
     llamafactory_sp.train(options, train_dataset=token_rows(*[(30, 5)] * 4), eval_dataset=HELD_OUT)
-    assert logged(options, "tokens_per_second") == [30 / 5] * 4
+    # Each step loads the next one, so the first loads two and the last none.
+    assert logged(options, "tokens_per_second") == [round(30 / seconds, 1) for seconds in (9, 5, 5, 1)]
     assert not any("mfu" in line for line in log_lines(options))  # a CPU has no data sheet
 
 
@@ -223,7 +227,7 @@ def test_a_profile_names_the_phases_of_its_steps(run_options, engine, ranks, ste
     events = json.loads(gzip.decompress(paths[-1].read_bytes()))["traceEvents"]
     phases = Counter(event["name"].removeprefix(PREFIX) for event in events if event["name"].startswith(PREFIX))
     assert [phases[name] for name in ("forward", "backward", "optimizer step")] == [2, 2, 2]
-    assert phases["loading the batch"] == 4  # reading it, and moving it to the device
+    assert phases["loading the batch"] == 6  # agreeing on it, moving it to the device, and reading the next
 
 
 def test_a_profile_that_cannot_be_written_stops_no_run(run_options, caplog):

@@ -19,6 +19,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from llamafactory_sp.attention.transport import all_to_all
+from llamafactory_sp.distributed.peers import Peers
 from llamafactory_sp.models.fused.experts import ExpertsForward
 from llamafactory_sp.models.fused.grouped_product import Routing
 from llamafactory_sp.models.fused.matching import Context
@@ -53,7 +54,7 @@ def run_on_owners(
 class Route:
     """Which rows travel between which ranks, in one call of a layer's experts."""
 
-    group: dist.ProcessGroup
+    peers: Peers
     picks: Tensor  # [T, k], in int32
     arriving: Tensor  # [X, E/X], the rows from each rank for each local expert
     sent: list[int]
@@ -69,7 +70,7 @@ class Route:
         arriving = torch.empty_like(leaving)
         dist.all_to_all_single(arriving, leaving, group=group)
         sent, received = torch.stack([leaving, arriving]).sum(2).tolist()
-        return cls(group=group, picks=picks.int(), arriving=arriving, sent=sent, received=received)
+        return cls(peers=Peers.of(group), picks=picks.int(), arriving=arriving, sent=sent, received=received)
 
     def routing(self) -> Routing:
         """Sort the rows by expert, and so by rank. Sorting again is cheaper than holding the order for every layer."""
@@ -82,10 +83,10 @@ class Route:
         return experts.repeat_interleave(self.arriving.flatten(), output_size=sum(self.received))[:, None]
 
     def to_owners(self, rows: Tensor) -> Tensor:
-        return all_to_all(rows, self.sent, self.received, self.group)  # [T x k, width] -> [N, width]
+        return all_to_all(rows, self.sent, self.received, self.peers)  # [T x k, width] -> [N, width]
 
     def from_owners(self, rows: Tensor) -> Tensor:
-        return all_to_all(rows, self.received, self.sent, self.group)  # [N, width] -> [T x k, width]
+        return all_to_all(rows, self.received, self.sent, self.peers)  # [N, width] -> [T x k, width]
 
 
 def _add_up(rows: Tensor, routing: Routing) -> Tensor:

@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager
 
 from transformers.trainer_utils import speed_metrics
 
-from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.options import RunOptions, ShardingOptions
+from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.data.stream.dealing import Stream
@@ -33,24 +34,31 @@ class Reporter:
     """All ranks call each method together."""
 
     def __init__(
-        self, packs: Packs | Stream | None, model: Model, options: Options, layout: Layout, callbacks: Callbacks
+        self,
+        packs: Packs | Stream | None,
+        model: Model,
+        run: RunOptions,
+        trainer: TrainerOptions,
+        sharding: ShardingOptions,
+        layout: Layout,
+        callbacks: Callbacks,
     ) -> None:
         """`packs` is the training data, if the run trains."""
         world = layout.world
-        folder = options.trainer.folder
+        folder = trainer.folder
         self._layout = layout
         self._arguments = layout.arguments
         self._callbacks = callbacks
         self._state = callbacks.state
-        self._charted = STAGES[options.run.stage].charted
+        self._charted = STAGES[run.stage].charted
         self._stream = packs if isinstance(packs, Stream) else None
-        self._shows_lines = world.local_rank == 0 if options.trainer.log_on_each_node else world.rank == 0
+        self._shows_lines = world.local_rank == 0 if trainer.log_on_each_node else world.rank == 0
 
         self.throughput = ThroughputMeter(world)
         self.losses = LossTracker(world, packs)
         self._sharing = SharingMeter(world, layout.support.sharing_notice)
-        self._expert_load = ExpertLoadMeter(model, world, options.sharding.expert_parallel_size)
-        self._profiler = StepProfiler(world, folder, options.run.profile_steps, self.throughput.restart_clock)
+        self._expert_load = ExpertLoadMeter(model, world, sharding.expert_parallel_size)
+        self._profiler = StepProfiler(world, folder, run.profile_steps, self.throughput.restart_clock)
         self._log_file = LogFile(folder, self._charted)
         self._stream_log = StreamLog(self._stream, folder) if self._stream and world.rank == 0 else None
         self._flops_per_token = 6 * count_outside_embeddings(model)
@@ -95,10 +103,10 @@ class Reporter:
         sums = self._layout.world.sum(
             sum(shard.trained_tokens for shard in shards),
             sum(shard.input_ids.numel() for shard in shards),
-            sum(len(shard.members) for shard in shards),
+            sum(len(shard.members) for shard in shards if shard.rank == 0),  # every rank of a group lists them
         )
         tokens, padded_tokens, members = map(int, sums)
-        self._samples += members // self._layout.group.size  # every rank of a group lists them
+        self._samples += members
         self._state.total_flos += float(self._flops_per_token * padded_tokens)
         if self._arguments.include_num_input_tokens_seen == "all":
             self._state.num_input_tokens_seen += padded_tokens
