@@ -86,10 +86,12 @@ class Rings:
 
     def halves(self, ranks: range) -> tuple[range, range]:
         """Cut a ring's ranks in two. The first half may be the larger one."""
-        size = len(ranks)
-        grain = next(grain for grain in self._grains if grain < size and size % grain == 0)
-        middle = grain * math.ceil(size / grain / 2)
-        return ranks[:middle], ranks[middle:]
+        if ranks not in self._known_halves:
+            size = len(ranks)
+            grain = next(grain for grain in self._grains if grain < size and size % grain == 0)
+            middle = grain * math.ceil(size / grain / 2)
+            self._known_halves[ranks] = (ranks[:middle], ranks[middle:])
+        return self._known_halves[ranks]
 
     def ring(self, ranks: range, ulysses_size: int | None = None) -> Ring:
         """Describe the ring of these ranks. Without `ulysses_size`, it trades heads as a balanced step would."""
@@ -100,6 +102,10 @@ class Rings:
 
     @cached_property
     def _known(self) -> dict[tuple[range, int | None], Ring]:
+        return {}
+
+    @cached_property
+    def _known_halves(self) -> dict[range, tuple[range, range]]:
         return {}
 
     @cached_property

@@ -70,7 +70,8 @@ def _start(sample: Sample, features: FeatureNumbers) -> np.ndarray:
     if sample.tree:
         input_ids = input_ids[: sample.tree.lengths[0]]
         media = media[: sample.tree.media_counts[0]]
-    return features.keys(input_ids, media).astype(np.int32)
+    keys = features.keys(input_ids, media) if media else input_ids
+    return keys.astype(np.int32, copy=False)
 
 
 def _segments(sample: Sample, *, shares: bool) -> list[range]:

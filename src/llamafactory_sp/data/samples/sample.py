@@ -171,6 +171,8 @@ class SampleTable:
     def __init__(self, table: pa.Table, name: str) -> None:
         self._table = table
         self._name = name
+        self._input_ids = table["input_ids"]
+        self._labels = table["labels"]
         self.lengths = self._table["length"].to_numpy()
         self.rows = self._table["row"].to_numpy()
         self._rejected_from = self._has_media = self._is_tree = np.zeros(len(self.rows), bool)
@@ -184,8 +186,8 @@ class SampleTable:
             self._is_weighted = pc.list_value_length(self._table["weights"]).to_numpy() > 0
 
     def __getitem__(self, index: int) -> Sample:
-        input_ids = self._table["input_ids"][index].values.to_numpy()
-        labels = self._table["labels"][index].values.to_numpy()
+        input_ids = self._input_ids[index].values.to_numpy()
+        labels = self._labels[index].values.to_numpy()
         tree = Tree.from_json(self._table["tree"][index].as_py()) if self._is_tree[index] else None
         return Sample(input_ids, labels, int(self._rejected_from[index]), self._media(index), tree, self._weight(index))
 
@@ -315,4 +317,4 @@ class Blocks:
 
 def _interval(edges: np.ndarray, position: int) -> int:
     """Return the number of the interval between two edges that holds the position."""
-    return int(np.searchsorted(edges, position, side="right")) - 1
+    return int(edges.searchsorted(position, side="right")) - 1
