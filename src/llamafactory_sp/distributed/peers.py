@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from llamafactory_sp.distributed.stopwatch import waiting_for_others
+
 Wait = Callable[[], None]
 """Waits for a transfer. Its tensors may be used again afterwards."""
 
@@ -41,7 +43,8 @@ class Peers:
         outgoing = outgoing.contiguous()
         incoming = outgoing.new_empty((sum(received), *outgoing.shape[1:]))
         if self.fill_their_process_group():
-            dist.all_to_all_single(incoming, outgoing, received, sent, group=self.process_group)
+            with waiting_for_others():
+                dist.all_to_all_single(incoming, outgoing, received, sent, group=self.process_group)
             return incoming
         sends = dict(enumerate(outgoing.split(sent)))
         receives = dict(enumerate(incoming.split(received)))
@@ -55,7 +58,8 @@ class Peers:
         if self.size == 1 or not values.numel():
             return
         if self.fill_their_process_group():
-            dist.all_reduce(values, group=self.process_group)
+            with waiting_for_others():
+                dist.all_reduce(values, group=self.process_group)
             return
         one_each = [1] * self.size
         by_peer = self.all_to_all(values.expand(self.size, *values.shape), one_each, one_each)
@@ -76,7 +80,8 @@ class Peers:
         requests = dist.batch_isend_irecv(transfers) if transfers else []
 
         def wait() -> None:
-            for request in requests:
-                request.wait()
+            with waiting_for_others():
+                for request in requests:
+                    request.wait()
 
         return wait

@@ -75,6 +75,13 @@ class World:
         """Return the sum of each value over the ranks."""
         return self.add_up(torch.tensor(values, dtype=torch.float64)).tolist()
 
+    def max(self, *values: float) -> list[float]:
+        """Return the largest of each value over the ranks."""
+        largest = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.control)
+        return largest.tolist()
+
     def add_up(self, on_cpu: torch.Tensor) -> torch.Tensor:
         """Sum a tensor over the ranks in place, and return it."""
         if self.size > 1:

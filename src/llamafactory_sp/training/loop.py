@@ -180,7 +180,7 @@ class Loop:
         """Run the forward pass, and return the loss to differentiate. `count` divides the whole step's sums."""
         with phase("loading the batch"):
             shard = shard.to(self._arguments.device)
-        with phase("forward"):
+        with phase("forward"), self.reporter.waits.forward_pass():
             forward = partial(self.layout.run_model, self.prepared.wrapped, shard)
             sums = self.objective.sums(shard, forward)
         shares = {name: total / max(count, 1) for name, total in sums.items()}

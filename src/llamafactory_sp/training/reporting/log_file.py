@@ -9,7 +9,15 @@ from transformers import TrainerState
 from llamafactory_sp.training.reporting.progress import Clock
 
 LOG_FILE = "trainer_log.jsonl"
-_WRITTEN_AS_THEY_ARE = ("epoch", "tokens_per_second", "mfu", "peak_memory_mib", "trained_tokens", "computed_tokens")
+_WRITTEN_AS_THEY_ARE = (
+    "epoch",
+    "tokens_per_second",
+    "mfu",
+    "wait",
+    "peak_memory_mib",
+    "trained_tokens",
+    "computed_tokens",
+)
 
 
 class LogFile:

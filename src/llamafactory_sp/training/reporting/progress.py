@@ -45,6 +45,8 @@ def training_line(entry: Mapping[str, float], state: TrainerState, charted: Mapp
     columns.append(f"{entry['tokens_per_second']:9,.0f} tokens/s")
     if "mfu" in entry:
         columns.append(f"mfu {entry['mfu']:5.1%}")
+    if "wait" in entry:
+        columns.append(f"wait {entry['wait']:5.1%}")
     columns.append(f"peak {entry['peak_memory_mib'] / 1024:5.1f} GiB")
     columns.append(f"{clock.remaining():>8} left")
     return "  ".join(columns)

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from torch import nn
 from transformers.trainer_utils import speed_metrics
 
 from llamafactory_sp.config.options import RunOptions
@@ -14,6 +13,7 @@ from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.data.stream.position import Progress
+from llamafactory_sp.models.anatomy import Model
 from llamafactory_sp.training.reporting.callbacks import Callbacks
 from llamafactory_sp.training.reporting.log_file import LogFile
 from llamafactory_sp.training.reporting.losses import LossTracker
@@ -23,6 +23,7 @@ from llamafactory_sp.training.reporting.progress import Clock, evaluation_line, 
 from llamafactory_sp.training.reporting.sharing import SharingMeter
 from llamafactory_sp.training.reporting.stream_log import StreamLog
 from llamafactory_sp.training.reporting.throughput import ThroughputMeter
+from llamafactory_sp.training.reporting.waiting import WaitMeter
 from llamafactory_sp.training.setup.layout import Layout
 from llamafactory_sp.training.stages import STAGES
 
@@ -35,7 +36,7 @@ class Reporter:
     def __init__(
         self,
         packs: Packs | Stream | None,
-        model: nn.Module,
+        model: Model,
         run: RunOptions,
         trainer: TrainerOptions,
         layout: Layout,
@@ -53,6 +54,7 @@ class Reporter:
         self._shows_lines = world.local_rank == 0 if trainer.log_on_each_node else world.rank == 0
 
         self.throughput = ThroughputMeter(world)
+        self.waits = WaitMeter(model, world, is_shardable=layout.support.is_shardable)
         self.losses = LossTracker(world, packs)
         self._sharing = SharingMeter(world, layout.support.sharing_notice)
         self._profiler = StepProfiler(world, folder, run.profile_steps, self.throughput.restart_clock)
@@ -91,6 +93,7 @@ class Reporter:
         if step < total:
             logger.info("Starting step %d of %d.", step + 1, total)
         self._bar = self._at_the_end.enter_context(progress_bar("Training", total, self._arguments, done=step))
+        self._at_the_end.enter_context(self.waits.watching())
         self._clock.begin_steps()
         self._profiler.begin(step, total)
         self.throughput.restart_clock()
@@ -119,6 +122,7 @@ class Reporter:
         self._learning_rate = learning_rate
         self.has_new_steps = True
         self.throughput.finish_step()
+        self.waits.finish_step()
         self.losses.finish_step(self._state.global_step)
         self._profiler.finish_step(self._state.global_step)
         self._bar.update()
@@ -135,6 +139,7 @@ class Reporter:
             entry["grad_norm"] = gradient_norm
         entry["learning_rate"] = self._learning_rate
         entry |= self.throughput.read()
+        entry |= self.waits.read()
         entry |= self._sharing.read()
         if self._arguments.include_num_input_tokens_seen != "no":
             tokens = self._state.num_input_tokens_seen - self._tokens_seen_before
