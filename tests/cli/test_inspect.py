@@ -35,7 +35,8 @@ def test_the_report(inspect, monkeypatch):
         "2 packs of up to 64 tokens, 87.5% full.",
         "packs a step: 16 (batch 8 x accumulation 1 x 2 groups)",
         "1 step an epoch, 3 in all.",
-        "     1           32           32                 100.0%",
+        "== Load in the first 1 step, counted for 4 x h100 ==",
+        "The fullest rank holds 32 tokens. Micro-batches a step: 1.",
     ):
         assert expected in out
 
@@ -104,4 +105,4 @@ def test_a_tree_that_overfills_its_pack_is_pointed_out(inspect, monkeypatch):
     arguments = ("template=qwen3", "split_turns=true", "packing=true", "cutoff_len=72", "sequence_parallel_size=2")
     out = inspect(rows, *arguments)[1]
     assert "1 pack of up to 72 tokens, 100.0% full.\nThe limit is exceeded in 1 pack, the longest of 92 tokens." in out
-    assert "100% of those are split over the group" in out
+    assert "computed tokens\n                   2           100.0%" in out

@@ -86,6 +86,8 @@ def test_a_dataset_gives_its_lengths_and_steps(plan, tiny_model, tmp_path, caplo
     found = plan("--gpus", "2", dataset=str(tmp_path / "rows.jsonl"), num_train_epochs=3, **options)
     assert "10 packs, 2 to a step: a mean of 19 tokens, and the longest 120." in found["out"]
     assert found["steps"] == 15
+    assert 0 < found["busy_with_fixed_groups"] <= found["busy"] < 1
+    assert f"busy {found['busy']:.0%} of the time, against {found['busy_with_fixed_groups']:.0%} with" in found["out"]
     assert found["hours"] == pytest.approx(15 * found["seconds_per_step"] / 3600)
 
     absent = plan("--gpus", "2", dataset=str(tmp_path / "elsewhere.jsonl"), **options)

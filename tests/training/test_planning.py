@@ -12,16 +12,17 @@ from llamafactory_sp.devices.hardware import CARDS, GIB, Cluster
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.families import TEXT_FAMILIES, VISION_FAMILIES
 from llamafactory_sp.models.memory import tiled_mlp
+from llamafactory_sp.sharding.nesting import GroupPlan
 from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.tools.plan import job_of
 from llamafactory_sp.training import run
 from llamafactory_sp.training.estimate import fitting
 from llamafactory_sp.training.estimate.fitting import fit_into_memory
+from llamafactory_sp.training.estimate.load import Load
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.estimate.savers import SAVERS, as_run, automatic_savers, open_savers
 from llamafactory_sp.training.estimate.search import other_methods, remedies
 from llamafactory_sp.training.estimate.speed import seconds_before_training, seconds_per_step
-from llamafactory_sp.training.estimate.workload import Load
 from llamafactory_sp.training.options import parse_options
 from llamafactory_sp.training.setup import layout as layout_module
 from scripts import planning_page
@@ -68,8 +69,8 @@ def test_every_layer_of_a_family_is_understood(family, tiny_model):
 def test_attention_is_counted_within_samples_and_windows(window):
     lengths = [900, 300, 50]
     seen = sum(np.minimum(np.arange(length) + 1, window or length).sum() for length in lengths)
-    load = Load.of(Planner(size=2, crossover=1000).plan(lengths))
-    assert 2 * load.pairs(window) == pytest.approx(seen, rel=0.01)
+    plan = GroupPlan.of(Planner(size=2, crossover=1000).plan(lengths))
+    assert sum(Load.of(plan, rank).pairs(window) for rank in range(2)) == pytest.approx(seen, rel=0.01)
 
 
 def test_the_time_is_near_that_of_trls_million_tokens():

@@ -57,7 +57,7 @@ def test_the_opening_block(run_options, caplog, engine, name):
     assert block_of(options, 4, caplog, ranks_per_machine=2).splitlines() == [
         "This run:",
         "  Ranks: 4 on 2 machines (CPU).",
-        "  Groups: 2 of 2 ranks, with a zigzag ring.",
+        "  Groups: 2 of 2 ranks, with a zigzag ring, and other widths where they balance a step.",
         f"  Engine: {name}.",
         "  Attention in float32: torch CPU flash attention.",
         "  Fused: nothing.",

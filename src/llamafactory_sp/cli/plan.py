@@ -7,8 +7,16 @@ from types import SimpleNamespace
 import torch
 
 from llamafactory_sp.cli.flags import read_arguments
-from llamafactory_sp.devices.hardware import CARDS, CPU, DEFAULT_CARD, Card, Cluster, card_here, card_named
-from llamafactory_sp.distributed.gpus import gpu_problem
+from llamafactory_sp.devices.hardware import (
+    CARDS,
+    CPU,
+    DEFAULT_CARD,
+    Card,
+    Cluster,
+    card_here,
+    card_named,
+    card_to_expect,
+)
 from llamafactory_sp.distributed.placement import ranks_to_expect
 from llamafactory_sp.errors import UserError, nearest_hint
 from llamafactory_sp.tools.plan import Estimate, job_of
@@ -30,14 +38,7 @@ def _cluster(flags: SimpleNamespace, group_size: int, *, use_cpu: bool) -> Clust
     """Describe the cluster by the flags. What they leave out is taken from this machine."""
     gpus_here = 0 if use_cpu else torch.cuda.device_count()
     ranks = flags.gpus or ranks_to_expect(gpus_here, group_size)
-    if flags.gpu:
-        card = _card(flags.gpu, has_memory=bool(flags.gpu_memory))
-    elif use_cpu:
-        card = CPU
-    elif gpus_here and not gpu_problem():
-        card = card_here(torch.device("cuda", 0))
-    else:
-        card = DEFAULT_CARD
+    card = _card(flags.gpu, has_memory=bool(flags.gpu_memory)) if flags.gpu else card_to_expect(use_cpu=use_cpu)
     if card == CPU:
         card = card_here(torch.device("cpu"), min(ranks, flags.gpus_per_machine))
     return Cluster(

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import psutil
 import torch
 
+from llamafactory_sp.distributed.gpus import gpu_problem
 from llamafactory_sp.distributed.placement import number
 from llamafactory_sp.distributed.world import World
 
@@ -89,6 +90,15 @@ def card_here(device: torch.device, ranks_per_machine: int = 1) -> Card:
     known = None if "MIG" in properties.name else card_named(properties.name)
     card = known or DEFAULT_CARD._replace(name=properties.name)
     return card._replace(gib=properties.total_memory / GIB)
+
+
+def card_to_expect(*, use_cpu: bool) -> Card:
+    """Return the card that a run would have here. Without a usable GPU it is taken to run elsewhere, on the default."""
+    if use_cpu:
+        return CPU
+    if torch.cuda.device_count() and not gpu_problem():
+        return card_here(torch.device("cuda", 0))
+    return DEFAULT_CARD
 
 
 def host_bytes() -> int:

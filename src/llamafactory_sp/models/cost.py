@@ -50,8 +50,24 @@ def balancer_for(
     return Balancer(rings=rings, splits_all=_splits_all(options), joins_lots=joins_lots)
 
 
-def rings_for(config: PreTrainedConfig, options: ParallelOptions, cluster: Cluster, dtype: torch.dtype) -> Rings:
+def rings_for(
+    config: PreTrainedConfig,
+    options: ParallelOptions,
+    cluster: Cluster,
+    dtype: torch.dtype,
+    *,
+    is_shardable: bool = True,
+) -> Rings:
     """Return the rings that the cluster's ranks may form, with what their transfers cost this model."""
+    if not is_shardable:  # its ranks stay alone, and it may have no attention at all
+        return Rings(
+            num_ranks=cluster.ranks,
+            group_size=1,
+            ulysses_size=1,
+            ranks_per_machine=cluster.local_ranks,
+            num_kv_heads=1,
+            costs=TransferCosts(0, 0, 0),
+        )
     layer = _mean_layer(config)
     tflops = cluster.card.float32_tflops if dtype == torch.float32 else cluster.card.tflops
     seconds_per_token = _OPERATIONS_PER_WEIGHT * layer.weights / (_SHARE_OF_PEAK * 1e12 * tflops)

@@ -4,7 +4,6 @@ import json
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from llamafactory_sp.config.options import DataOptions, Options
 from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.config.validation import size_problems
+from llamafactory_sp.data.batching.dealer import Dealer
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.sampler import StepSampler, training_sampler
 from llamafactory_sp.data.batching.shards import ShardBuilder
@@ -23,20 +23,22 @@ from llamafactory_sp.data.reading.report import LISTED_PROBLEMS, Report
 from llamafactory_sp.data.samples.sample import Sample, Samples
 from llamafactory_sp.data.stream.buffers import Buffer
 from llamafactory_sp.data.stream.dealing import Stream
-from llamafactory_sp.distributed.placement import ranks_to_expect
+from llamafactory_sp.devices.hardware import Cluster, card_to_expect
+from llamafactory_sp.distributed.placement import machines, may_start_ranks, number, ranks_to_expect
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, counted
 from llamafactory_sp.models.checks.support import check_model
-from llamafactory_sp.models.cost import planner_for
+from llamafactory_sp.models.cost import balancer_for, planner_for, rings_for
 from llamafactory_sp.models.loading.description import ModelDescription, describe_model
 from llamafactory_sp.models.support import Support
+from llamafactory_sp.tools.busy import Busy
 from llamafactory_sp.training.reporting.console import printable, show_sample
+from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.stages import STAGES
 
 logger = logging.getLogger(__name__)
 
 _SAMPLES_SHOWN = 2
-_MICRO_BATCHES_PLANNED = 200
 
 
 def inspect(options: Options, dump_path: Path | None) -> None:
@@ -77,7 +79,7 @@ def inspect(options: Options, dump_path: Path | None) -> None:
         if packs is not None:
             print(f"== {title} ==", *_describe_lengths(packs, capacity), "", sep="\n")
     if train is not None:
-        for line in _describe_training(train, options, description, support, ranks):
+        for line in _describe_training(train, options, description, support, _cluster(options, gpus, ranks)):
             print(line)
 
     for warning in (*tokenisation.notices, *data.warnings()):
@@ -86,6 +88,20 @@ def inspect(options: Options, dump_path: Path | None) -> None:
         logger.warning("`train` would stop: %s", problem)
     if refusal:
         logger.warning("`train` would stop: %s", refusal)
+
+
+def _cluster(options: Options, gpus: int, ranks: int) -> Cluster:
+    """Describe the job that `train` would start here, with as many ranks as fill whole groups."""
+    group_size = options.parallel.sequence_parallel_size
+    if may_start_ranks():
+        ranks_per_machine = machines(gpus, group_size).ranks_on_each
+    else:
+        ranks_per_machine = number("LOCAL_WORLD_SIZE", gpus or Cluster.ranks_per_machine)
+    return Cluster(
+        card=card_to_expect(use_cpu=options.trainer.use_cpu),
+        ranks=max(ranks // group_size, 1) * group_size,
+        ranks_per_machine=ranks_per_machine,
+    )
 
 
 def _dump(datasets: Sequence[Samples], path: Path) -> None:
@@ -163,21 +179,26 @@ def _describe_lengths(packs: Packs, capacity: int | None) -> Iterator[str]:
 
 
 def _describe_training(
-    train: Packs, options: Options, description: ModelDescription, support: Support | None, ranks: int
+    train: Packs, options: Options, description: ModelDescription, support: Support | None, cluster: Cluster
 ) -> Iterator[str]:
-    """Describe the steps, each rank's load, and what sharing prefixes saves. `support` is None for a refused model."""
+    """Describe the steps, their load, and what sharing prefixes saves. `support` is None for a refused model."""
     group_size = options.parallel.sequence_parallel_size
     vision = description.tokenisation.vision
-    groups = max(ranks // group_size, 1)
+    groups = cluster.ranks // group_size
     sampler = training_sampler(train.lengths, options.trainer, groups, shuffles=options.shuffles)
     yield "== Steps =="
     yield from _describe_steps(sampler, options.trainer, group_size, is_streamed=options.data.streaming)
 
     shares_prefixes = support.shares_prefixes if support else options.parallel.share_prefixes
     if support and sampler.steps_per_epoch:
-        planner = planner_for(description.config, options.parallel, is_shardable=support.is_shardable)
+        config = description.config
+        parallel = options.parallel
+        dtype = compute_dtype(options)
+        planner = planner_for(config, parallel, is_shardable=support.is_shardable)
         builder = ShardBuilder(planner=planner, vision=vision, shares_prefixes=shares_prefixes)
-        yield from _describe_load(train, sampler, builder)
+        dealer = Dealer(builder=builder, balancer=balancer_for(config, parallel, support, cluster, dtype))
+        rings = rings_for(config, parallel, cluster, dtype, is_shardable=support.is_shardable)
+        yield from _describe_load(Busy.of(train, sampler, dealer, rings), cluster)
     if shares_prefixes and "group_by_prefix" not in STAGES[options.run.stage].refused_options:
         yield from _describe_grouping(train, options.data, vision)
 
@@ -199,30 +220,20 @@ def _describe_steps(
     yield "Set NPROC_PER_NODE and NNODES to count for another job size."
 
 
-def _describe_load(packs: Packs, sampler: StepSampler, builder: ShardBuilder) -> Iterator[str]:
-    planner = builder.planner
-    micro_batches = (batch for batch in sampler.micro_batches(epoch=0, group=0) if batch)
-    plans = []
-    trained = 0
-    computed = 0
-    split = 0
-    for batch in islice(micro_batches, _MICRO_BATCHES_PLANNED):
-        planned = builder.plan([packs.samples[member] for member in packs.members(batch)])
-        plan = planned.plan.parts[0].plan
-        plans.append(plan)
-        trained += planned.trained_tokens
-        computed += planned.computed_tokens
-        split += sum(length for length, owner in zip(plan.lengths, plan.owners, strict=True) if owner is None)
-    costs = np.array([planner.rank_costs(plan) for plan in plans]).sum(0)  # [ranks]
-
-    yield f"\n== Load over the first {len(plans)} micro-batches of a group =="
+def _describe_load(busy: Busy, cluster: Cluster) -> Iterator[str]:
+    tally = busy.as_run
+    trained = tally.trained_tokens
+    computed = tally.tokens_by_width.total()
+    yield f"\n== Load in the first {counted(tally.steps, 'step')}, counted for {cluster.ranks} x {cluster.card.name} =="
     yield f"{trained:,} tokens are trained, and {computed:,} computed ({trained / computed:.2f}x)."
-    yield f"{split / computed:.0%} of those are split over the group; the others stay whole on one rank."
-    yield "  rank  mean tokens  most tokens  work against the mean"
-    for rank in range(planner.size):
-        held = np.array([plan.shard_length(rank) for plan in plans])
-        share = costs[rank] / costs.mean()
-        yield f"  {rank:>4}  {held.mean():>11,.0f}  {held.max():>11,}  {share:>21.1%}"
+    yield "  ranks for a sample  computed tokens"
+    for width, tokens in sorted(tally.tokens_by_width.items()):
+        yield f"  {width:>18,}  {tokens / computed:>15.1%}"
+    yield (
+        f"The fullest rank holds {tally.most_tokens:,} tokens. "
+        f"Micro-batches a step: {tally.micro_batches / tally.steps:,.3g}."
+    )
+    yield busy.sentence()
 
 
 def _describe_grouping(packs: Packs, options: DataOptions, vision: MediaProcessor | None) -> Iterator[str]:

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from llamafactory_sp.models.cost import planner_for
 from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.models.loading.pretrained import load_config
 from llamafactory_sp.models.support import Support
+from llamafactory_sp.tools.busy import Busy
 from llamafactory_sp.training.engines.choice import engine_problems
 from llamafactory_sp.training.estimate.engines import engine_model
 from llamafactory_sp.training.estimate.fitting import beyond_layouts
@@ -30,7 +32,7 @@ from llamafactory_sp.training.estimate.savers import as_run, automatic_savers
 from llamafactory_sp.training.estimate.search import Choice, fastest, longest_reach, longest_sample
 from llamafactory_sp.training.estimate.skeleton import Vocabulary
 from llamafactory_sp.training.estimate.speed import seconds_before_training, seconds_per_step
-from llamafactory_sp.training.estimate.workload import EqualSamples, PackedData, Workload
+from llamafactory_sp.training.estimate.workload import Batching, EqualSamples, PackedData, Workload
 from llamafactory_sp.training.stages import STAGES
 
 logger = logging.getLogger(__name__)
@@ -144,6 +146,7 @@ class Estimate:
 
     def _figures(self, choice: Choice) -> dict[str, object]:
         memory = choice.memory
+        busy = self._busy(choice)
         return {
             "fits": memory.fits,
             "peak_gib": memory.peak.total / GIB,
@@ -152,7 +155,25 @@ class Estimate:
             "automatic_savers": self._savers(choice),
             "seconds_per_step": choice.seconds,
             "hours": self._hours(choice),
+            "busy": busy.as_run.busy_share if busy else None,
+            "busy_with_fixed_groups": (busy.with_fixed_groups or busy.as_run).busy_share if busy else None,
         }
+
+    def _busy(self, choice: Choice) -> Busy | None:
+        """Count the first steps under a layout, if there is data. Most changes of the layout leave them as they are."""
+        job = choice.memory.job
+        if not isinstance(job.workload, PackedData):
+            return None
+        packs = job.workload.packs
+        batching = job.batching
+        sampler = training_sampler(packs.lengths, job.options.trainer, batching.groups, shuffles=job.options.shuffles)
+        if sampler.steps_per_epoch and batching not in self._counted:
+            self._counted[batching] = Busy.of(packs, sampler, job.workload.dealer(batching), batching.rings)
+        return self._counted.get(batching)
+
+    @cached_property
+    def _counted(self) -> dict[Batching, Busy]:
+        return {}
 
     def _savers(self, choice: Choice) -> Changes:
         return automatic_savers(self.job.changed(choice.changes))
@@ -219,6 +240,9 @@ class Estimate:
         if self.steps:
             in_all = f", and the run {self._hours(choice):,.2f} hours for {counted(self.steps, 'step')}"
         yield f"A step takes {choice.seconds:,.2f} seconds{in_all}."
+        busy = self._busy(choice)
+        if busy:
+            yield busy.sentence()
 
     def _describe_suggestion(self) -> Iterator[str]:
         choice = self.suggested

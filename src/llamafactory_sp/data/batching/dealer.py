@@ -45,30 +45,29 @@ class Dealer:
 
         `lots[micro_batch][group]` holds the packs that a fixed group gets. Balancing may need fewer micro-batches.
         """
-        fullest = 0
-        if self.balancer:
-            lots, fullest = self._regroup(packs, lots, self.balancer)
+        lots, fullest = self.regroup(packs, lots)
+        pools = [pool for pool in self.pools(len(lots[0])) if rank is None or rank in pool]
         micro_batches = []
         for by_group in lots:
-            assignments: list[Assignment] = []
-            for pool in self._pools(len(by_group), rank):
-                own_lots = by_group[pool.start // self.group_size : pool.stop // self.group_size]
-                assignments += self._assign(packs, [packs.members(lot) for lot in own_lots], pool, fullest)
+            assignments = chain.from_iterable(self.assign(packs, by_group, pool, fullest) for pool in pools)
             micro_batches.append([own for own in assignments if rank is None or rank in own.ranks])
         return micro_batches
 
-    def _pools(self, num_groups: int, rank: int | None) -> list[range]:
-        """Return the ranks that plan together: the pool of `rank`, or else all pools."""
-        pools = self.balancer.pools if self.balancer else self._fixed_groups(range(num_groups * self.group_size))
-        return [pool for pool in pools if rank is None or rank in pool]
+    def pools(self, num_groups: int) -> list[range]:
+        """Return the ranks that plan together. Without balancing, each fixed group is a pool."""
+        return self.balancer.pools if self.balancer else self._fixed_groups(range(num_groups * self.group_size))
+
+    def lots_of(self, pool: range, by_group: Sequence[list[int]]) -> Sequence[list[int]]:
+        """Return a pool's lots, among those of one micro-batch."""
+        return by_group[pool.start // self.group_size : pool.stop // self.group_size]
 
     def _fixed_groups(self, ranks: range) -> list[range]:
         return [range(start, start + self.group_size) for start in ranks[:: self.group_size]]
 
-    def _regroup(
-        self, packs: Packs, lots: Sequence[Sequence[list[int]]], balancer: Balancer
-    ) -> tuple[list[list[list[int]]], int]:
+    def regroup(self, packs: Packs, lots: Sequence[Sequence[list[int]]]) -> tuple[Sequence[Sequence[list[int]]], int]:
         """Return the lots in their balanced order, and the tokens that the longest of them computes at least."""
+        if not self.balancer:
+            return lots, 0
         flat_lots = list(chain.from_iterable(lots))
         lot_of_pack = np.arange(len(flat_lots)).repeat([len(lot) for lot in flat_lots])
         own_packs = np.fromiter(chain.from_iterable(flat_lots), int)
@@ -80,15 +79,16 @@ class Dealer:
         fullest = self._bundle(packs, packs.members(flat_lots[tokens.argmax()])).shared_tokens
         works = list(map(Work, tokens.tolist(), costs.tolist()))
         regrouped = []
-        for by_group in balancer.regroup(works, fullest):
+        for by_group in self.balancer.regroup(works, fullest):
             regrouped.append([[pack for lot in joined for pack in flat_lots[lot]] for joined in by_group])
         return regrouped, fullest
 
     def _bundle(self, packs: Packs, members: list[int]) -> Bundles:
         return bundle([packs.samples[member] for member in members], self.builder)
 
-    def _assign(self, packs: Packs, members_by_group: list[list[int]], pool: range, fullest: int) -> list[Assignment]:
-        """Return the assignments of a pool for one micro-batch."""
+    def assign(self, packs: Packs, by_group: Sequence[list[int]], pool: range, fullest: int) -> list[Assignment]:
+        """Return the assignments of a pool for one micro-batch. `by_group` and `fullest` come from `regroup`."""
+        members_by_group = [packs.members(lot) for lot in self.lots_of(pool, by_group)]
         fixed = list(map(Assignment, self._fixed_groups(pool), members_by_group))
         if not self.balancer or len(fixed) == 1:
             return fixed

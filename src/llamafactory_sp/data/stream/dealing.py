@@ -115,6 +115,10 @@ class Stream:
         shares = self._dealt[0].shares if self._dealt else []
         return next((sample for share in shares for sample in share.micro_batch.samples), None)
 
+    def first_micro_batch(self) -> MicroBatch | None:
+        """Return the first micro-batch of this group's next step, if the stream is being read."""
+        return self._dealt[0].shares[0].micro_batch if self._dealt else None
+
     def next_step_tokens(self) -> int:
         """Return the next step's tokens in all groups, while the stream is being read."""
         return self._dealt[0].tokens

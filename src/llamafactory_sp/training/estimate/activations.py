@@ -8,12 +8,12 @@ from llamafactory_sp.models.memory.activation_budget import Footprint
 from llamafactory_sp.models.memory.kept_products import Product
 from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Job
 from llamafactory_sp.training.estimate.layers import Layer
+from llamafactory_sp.training.estimate.load import Load
 from llamafactory_sp.training.estimate.mixers import MixerBytes
 from llamafactory_sp.training.estimate.mlps import MlpBytes
 from llamafactory_sp.training.estimate.skeleton import Skeleton
 from llamafactory_sp.training.estimate.tensor_sizes import Moment, TensorSizes
 from llamafactory_sp.training.estimate.usage import Usage
-from llamafactory_sp.training.estimate.workload import Load
 
 _INDEX_BYTES = 64
 """The bytes for each token of a shard that hold its id, its position, its target and the like."""

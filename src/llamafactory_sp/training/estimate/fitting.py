@@ -6,21 +6,22 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import psutil
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.prepare import PreparedData
-from llamafactory_sp.data.samples.sample import Sample
 from llamafactory_sp.data.stream.dealing import Stream
 from llamafactory_sp.devices.hardware import GIB, Cluster
 from llamafactory_sp.errors import UserError, first_line
 from llamafactory_sp.training.estimate.job import Changes, Job, as_yaml, with_changes
+from llamafactory_sp.training.estimate.load import Load
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.estimate.savers import automatic_savers
 from llamafactory_sp.training.estimate.search import fastest, longest_reach, other_methods
 from llamafactory_sp.training.estimate.skeleton import Vocabulary
-from llamafactory_sp.training.estimate.workload import EqualSamples, Load, PackedData
+from llamafactory_sp.training.estimate.workload import EqualSamples, PackedData
 from llamafactory_sp.training.setup.layout import Layout, with_savers
 
 logger = logging.getLogger(__name__)
@@ -142,19 +143,30 @@ def _excess(memory: Memory) -> str:
 
 
 def _certain_load(layout: Layout, train: Packs | Stream, resumed: Path | None) -> Load:
-    """Return the fullest micro-batch that the run is sure to meet. It may never meet the longest that could occur."""
-    samples: list[Sample] = []
+    """Return a full micro-batch that the run is sure to meet. It may never meet the longest that could occur."""
+    builder = layout.builder
+    nothing = Load.of_samples([], builder)
     if isinstance(train, Stream):
-        first = train.first_sample()
-        samples = [first] if first else []
-    elif resumed is None:  # a resumed run may have its long packs behind it
-        sampler = layout.sampler(train, "train")
-        steps = min(sampler.total_steps(layout.arguments), _STEPS_LOOKED_AHEAD)
-        # The first group is dealt the longest packs of each step.
-        batches = islice(sampler.micro_batches(epoch=0, group=0), steps * sampler.accumulation)
-        longest = max(batches, key=lambda packs: train.lengths[packs].sum(), default=[])
-        samples = [train.samples[member] for member in train.members(longest)]
-    else:
-        shortest = int(train.lengths.argmin())
-        samples = [train.samples[member] for member in train.members([shortest])]
-    return Load.of_samples(samples, layout.builder)
+        first = train.first_micro_batch()
+        return Load.of_samples(first.samples, builder, first.assignment.placements) if first else nothing
+    if resumed:  # it may have its long packs behind it
+        if layout.balancer and layout.group.dp_size > 1:  # even the shortest may be spread over many groups
+            return nothing
+        shortest = train.members([int(train.lengths.argmin())])
+        return Load.of_samples([train.samples[member] for member in shortest], builder)
+
+    sampler = layout.sampler(train, "train")
+
+    def longest_lot(step: np.ndarray) -> int:
+        return max(train.lengths[by_group[0]].sum() for by_group in sampler.lots(step))
+
+    # The first group, and under balancing the first pool, is dealt the longest packs of each step.
+    steps = islice(sampler.steps(epoch=0), min(sampler.total_steps(layout.arguments), _STEPS_LOOKED_AHEAD))
+    fullest_step = max(steps, key=longest_lot, default=None)
+    if fullest_step is None:
+        return nothing
+    loads = []
+    for (assignment,) in layout.dealer.deal(train, sampler.lots(fullest_step), rank=0):
+        samples = [train.samples[member] for member in assignment.members]
+        loads.append(Load.of_samples(samples, builder, assignment.placements))
+    return max(loads, key=lambda load: load.tokens)

@@ -3,9 +3,9 @@
 from collections import Counter
 
 from llamafactory_sp.training.estimate.layers import Layer
+from llamafactory_sp.training.estimate.load import Load
 from llamafactory_sp.training.estimate.skeleton import Skeleton
 from llamafactory_sp.training.estimate.tower import Tower
-from llamafactory_sp.training.estimate.workload import Load
 
 
 def model_flops(model: Skeleton, load: Load) -> float:

@@ -11,14 +11,15 @@ from transformers import PreTrainedConfig
 
 from llamafactory_sp.config.options import SECTIONS, LoraOptions, Options
 from llamafactory_sp.devices.hardware import CPU, Card, Cluster
-from llamafactory_sp.models.cost import planner_for, ulysses_size
+from llamafactory_sp.models.cost import balancer_for, planner_for, rings_for
 from llamafactory_sp.models.loading.pretrained import load_config
 from llamafactory_sp.models.memory.tiled_mlp import GPU_TILE_TOKENS, TILE_TOKENS
 from llamafactory_sp.models.support import Support
 from llamafactory_sp.training.engines.deepspeed import read_deepspeed_config
 from llamafactory_sp.training.estimate.layers import Attention
+from llamafactory_sp.training.estimate.load import PartLoad
 from llamafactory_sp.training.estimate.skeleton import Skeleton, Vocabulary, skeleton_of
-from llamafactory_sp.training.estimate.workload import Batching, Load, Workload
+from llamafactory_sp.training.estimate.workload import Batching, Workload
 from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.setup.recomputation import can_find_budget
 from llamafactory_sp.training.stages import STAGES
@@ -151,33 +152,37 @@ class Job:
 
     @cached_property
     def batching(self) -> Batching:
+        config = self.model.config
+        parallel = self.options.parallel
+        dtype = compute_dtype(self.options)
         return Batching(
-            planner=planner_for(self.model.config, self.options.parallel, is_shardable=self.support.is_shardable),
+            planner=planner_for(config, parallel, is_shardable=self.is_shardable),
             batch_size=self.options.trainer.per_device_train_batch_size,
             accumulation=self.options.trainer.gradient_accumulation_steps,
-            groups=self.cluster.ranks // self.options.parallel.sequence_parallel_size,
+            groups=self.cluster.ranks // parallel.sequence_parallel_size,
+            rings=rings_for(config, parallel, self.cluster, dtype, is_shardable=self.is_shardable),
+            balancer=balancer_for(config, parallel, self.support, self.cluster, dtype),
         )
 
     @property
     def packs_per_step(self) -> int:
         return self.batching.batch_size * self.batching.accumulation * self.batching.groups
 
-    @cached_property
-    def ulysses_size(self) -> int:
-        return ulysses_size(self.model.config, self.options.parallel, self.cluster.local_ranks)
+    def ulysses_size(self, part: PartLoad) -> int:
+        """Return how many ranks trade heads for the split samples of a part."""
+        return part.ulysses_size or self.batching.rings.ulysses_size
 
-    @property
-    def ring_size(self) -> int:
-        return self.options.parallel.sequence_parallel_size // self.ulysses_size
+    def ring_size(self, part: PartLoad) -> int:
+        return part.ranks // self.ulysses_size(part)
 
-    def ring_steps(self, attention: Attention, load: Load) -> int:
+    def ring_steps(self, attention: Attention, part: PartLoad) -> int:
         """Return how many other ranks' keys visit a rank. Under a window only the neighbours within its reach do."""
-        if not load.ring_tokens:
+        if not part.ring_tokens:
             return 0
         if not attention.window:
-            return self.ring_size - 1
-        chunks_reached = math.ceil(2 * attention.window / (self.ulysses_size * load.ring_tokens))
-        return min(self.ring_size - 1, 2 * chunks_reached)
+            return self.ring_size(part) - 1
+        chunks_reached = math.ceil(2 * attention.window / (self.ulysses_size(part) * part.ring_tokens))
+        return min(self.ring_size(part) - 1, 2 * chunks_reached)
 
     def repeats_kv_heads(self, attention: Attention) -> bool:
         """Whether torch's memory-efficient kernel runs, which alone takes large heads and float32 on a GPU."""

@@ -17,10 +17,10 @@ from llamafactory_sp.training.estimate.engines import engine_model
 from llamafactory_sp.training.estimate.engines.ddp import Position
 from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Job
 from llamafactory_sp.training.estimate.layers import Layer
+from llamafactory_sp.training.estimate.load import Load
 from llamafactory_sp.training.estimate.tower_bytes import TowerBytes
 from llamafactory_sp.training.estimate.usage import Usage
 from llamafactory_sp.training.estimate.weights import Weights
-from llamafactory_sp.training.estimate.workload import Load
 
 _NOTHING = Weights()
 

@@ -10,9 +10,9 @@ from llamafactory_sp.attention.recurrent.selection import Mixing, RecurrentSpec
 from llamafactory_sp.attention.running_total import MAX_HELD_BYTES
 from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Job
 from llamafactory_sp.training.estimate.layers import Attention, Layer
+from llamafactory_sp.training.estimate.load import Load, PartLoad
 from llamafactory_sp.training.estimate.tensor_sizes import Moment, TensorSizes
 from llamafactory_sp.training.estimate.usage import Usage
-from llamafactory_sp.training.estimate.workload import Load
 
 
 class MixerBytes:
@@ -33,10 +33,10 @@ class MixerBytes:
 
     def ring_values(self, layers: Iterable[Layer]) -> float:
         """Return the values of one ring buffer, which is as large as the widest of these layers has needed."""
-        if self._job.ring_size == 1:
-            return 0
-        widths = (self._kv_width(layer.attention) for layer in layers if layer.attention)
-        return self._load.ring_tokens * max(widths, default=0)
+        parts = [part for part in self._load.parts if self._job.ring_size(part) > 1]  # they take turns with it
+        attentions = [layer.attention for layer in layers if layer.attention]
+        values = (part.ring_tokens * self._kv_width(attention, part) for part in parts for attention in attentions)
+        return max(values, default=0)
 
     def stored_keys(self, layers: Iterable[Layer]) -> float:
         """Return the bytes of the keys and values that these layers leave for later ones."""
@@ -63,9 +63,9 @@ class MixerBytes:
         elif layer.attention:
             yield Moment("attention", Usage(activations=self._stock_temporaries(layer.attention)))
 
-    def _kv_width(self, attention: Attention) -> int:
+    def _kv_width(self, attention: Attention, part: PartLoad) -> int:
         """Return the width of keys and values together. Under Ulysses each rank that needs a KV head gets a copy."""
-        return max(attention.kv_heads, self._job.ulysses_size) * (attention.head_dim + attention.value_dim)
+        return max(attention.kv_heads, self._job.ulysses_size(part)) * (attention.head_dim + attention.value_dim)
 
     def _attention_saved(self, attention: Attention, *, trains_norms: bool) -> float:
         tokens = self._load.tokens
@@ -84,18 +84,30 @@ class MixerBytes:
 
     def _attention_backward(self, attention: Attention) -> Iterator[Usage]:
         """Yield the usage at each point of our attention's backward pass at which its peak can lie."""
+        finished = 0.0  # the gradients of the parts that have had their turn
+        for part in self._load.parts:
+            for usage in self._part_backward(attention, part):
+                yield usage.plus(Usage(ring=finished))
+            width = attention.query_width + attention.key_width + attention.value_width
+            finished += part.tokens * self._sizes.compute * width
+        if len(self._load.parts) > 1:  # their gradients are copied together
+            yield Usage(ring=2 * finished)
+
+    def _part_backward(self, attention: Attention, part: PartLoad) -> Iterator[Usage]:
+        """Yield the same for one part of the plan."""
         job = self._job
-        load = self._load
-        query = self._column * attention.query_width
-        key_value = self._column * self._kv_width(attention)
+        column = part.tokens * self._sizes.compute
+        is_ragged = self._load.is_ragged
+        query = column * attention.query_width
+        key_value = column * self._kv_width(attention, part)
         upcast = FLOAT32_BYTES / self._sizes.compute
         # The kernel for large heads gives each query head its own keys and values, and so their gradients too.
         repeated = 0.0
         if job.repeats_kv_heads(attention):
-            repeated = 2 * self._column * attention.heads * (attention.head_dim + attention.value_dim)
+            repeated = 2 * column * attention.heads * (attention.head_dim + attention.value_dim)
         all_to_all = 0.0
-        if job.ulysses_size > 1 and load.ring_tokens:
-            all_to_all = query + key_value + 2 * self._column * attention.output_width
+        if job.ulysses_size(part) > 1 and part.ring_tokens:
+            all_to_all = query + key_value + 2 * column * attention.output_width
             # The queries' gradient goes back through a copy in the ranks' order, a buffer to send and one to receive.
             yield Usage(ring=all_to_all + key_value + 4 * query)
 
@@ -104,23 +116,23 @@ class MixerBytes:
             return Usage(ring=all_to_all + held, workspace=queries * upcast if job.uses_gpu else 0)
 
         yield in_kernel(query + key_value + repeated, query)
-        if job.uses_gpu and load.is_ragged:  # several calls share the diagonal, and their results are copied together
+        if job.uses_gpu and is_ragged:  # several calls share the diagonal, and their results are copied together
             yield Usage(ring=all_to_all + 2 * (query + key_value))
 
-        steps = job.ring_steps(attention, load)
+        steps = job.ring_steps(attention, part)
         if not steps:
             return
         # In a ring step the first rank has half its queries meet all keys, and the last all its queries half the keys.
-        share_in_reach = min(attention.window or load.ring_tokens, load.ring_tokens) / load.tokens
+        share_in_reach = min(attention.window or part.ring_tokens, part.ring_tokens) / part.tokens
         for query_share, key_share in ((share_in_reach / 2, share_in_reach), (share_in_reach, share_in_reach / 2)):
-            # Each step gives a part of the queries' gradient. Parts are held back, and then added up in float32.
-            part = query_share * query
-            parts = min(steps, MAX_PARTS + 1, math.ceil(MAX_HELD_BYTES / part))
-            held = key_value + parts * part + key_share * key_value
-            adds_up_early = parts < steps
+            # Each step gives a term of the queries' gradient. Terms are held back, and then added up in float32.
+            term = query_share * query
+            terms = min(steps, MAX_PARTS + 1, math.ceil(MAX_HELD_BYTES / term))
+            held = key_value + terms * term + key_share * key_value
+            adds_up_early = terms < steps
             running_total = query * upcast if adds_up_early else query
-            yield in_kernel(running_total + held + key_share * repeated, part)
-            is_upcast = adds_up_early or parts * part >= MAX_HELD_BYTES or load.is_ragged
+            yield in_kernel(running_total + held + key_share * repeated, term)
+            is_upcast = adds_up_early or terms * term >= MAX_HELD_BYTES or is_ragged
             if is_upcast and upcast > 1:
                 yield Usage(ring=all_to_all + query * (1 + upcast) + held)
 
@@ -152,7 +164,7 @@ class MixerBytes:
             return self._column * 3 * projected + gated_norm
         if not spec.rule:  # the convolution's input and output
             return self._column * (projected + 2 * self._job.model.hidden)
-        is_split = bool(self._load.ring_tokens)
+        is_split = self._load.is_split
         # The convolved queries, keys and values, and the gated norm's input.
         width = projected + 2 * keys + 2 * values
         if spec.rule == Mixing.DELTA_RULE:
@@ -174,7 +186,7 @@ class MixerBytes:
         if spec.rule != Mixing.DELTA_RULE:
             # A quarter of the heads runs at a time, with each tile's state and its gradient, and copies of the keys.
             return self._column * (2 * values + (2 * values * spec.key_width / TILE_TOKENS + 4 * keys) / 4)
-        is_split = bool(self._load.ring_tokens)
+        is_split = self._load.is_split
         columns = values + keys if is_split else values
         # Each tile's state and its gradient, five tensors like the values, and three like the keys.
         width = 2 * columns * spec.key_width / TILE_TOKENS + 5 * columns + 3 * keys + spec.heads * TILE_TOKENS

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Job
 from llamafactory_sp.training.estimate.layers import Experts, Layer
+from llamafactory_sp.training.estimate.load import Load
 from llamafactory_sp.training.estimate.tensor_sizes import Moment, TensorSizes
 from llamafactory_sp.training.estimate.usage import Usage
-from llamafactory_sp.training.estimate.workload import Load
 
 
 class _ActivationBytes(NamedTuple):

@@ -97,7 +97,8 @@ def longest_sample(job: Job) -> int:
     """Return the longest sample that fits with the job's layout and the savers that the run would turn on, or 0."""
 
     def overflows(length: int) -> bool:
-        return not can_fit(replace(job, workload=EqualSamples.under(job.options, length)))
+        samples = EqualSamples.under(job.options, length, has_shorter_ones=job.workload.is_uneven)
+        return not can_fit(replace(job, workload=samples))
 
     lengths = range(_LENGTH_STEP, _MAX_LENGTH, _LENGTH_STEP)
     fitting_count = bisect_left(lengths, True, key=overflows)
@@ -189,6 +190,7 @@ def _for_activations(job: Job) -> Iterator[Changes]:
         yield {"use_unsloth_gc": True}
     if job.is_shardable:
         yield {"keep_attention_results": False}
+    yield {"balance_across_groups": False}
 
 
 def _sizes(job: Job) -> list[int]:

@@ -9,9 +9,9 @@ from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.memory.activation_budget import SPARE_SHARE_OF_CARD
 from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Job
 from llamafactory_sp.training.estimate.layers import Attention, Layer
+from llamafactory_sp.training.estimate.load import Load, PartLoad
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.estimate.skeleton import Skeleton
-from llamafactory_sp.training.estimate.workload import Load
 
 # The shares of the card's peak FLOPS that each kind of work reaches.
 _PRODUCT_SHARE = 0.7  # a large matrix product alone
@@ -47,8 +47,9 @@ def seconds_per_step(memory: Memory) -> float:
     bandwidth = cluster.bandwidth(cluster.ranks, uses_all_ports=True)
     budget = _activation_budget(memory)
 
+    typical = job.workload.typical(job.batching)
     micro_batch_seconds = []
-    for load in job.workload.typical(job.batching):
+    for load in typical.loads:
         seconds, offloaded_bytes = _compute_micro_batch(job, load, budget)
         seconds = _overlapped(seconds, (offloaded_bytes + traffic.host_each_pass) / cluster.host_bandwidth)
         seconds = _overlapped(seconds, traffic.overlapped / bandwidth)
@@ -56,7 +57,7 @@ def seconds_per_step(memory: Memory) -> float:
 
     stepping = traffic.each_step / bandwidth + traffic.host_each_step / cluster.host_bandwidth
     stepping += _optimizer_seconds(memory)
-    return job.batching.accumulation * fmean(micro_batch_seconds) + stepping
+    return typical.micro_batches * fmean(micro_batch_seconds) + stepping
 
 
 def seconds_before_training(job: Job, steps_per_epoch: int) -> float:
@@ -64,8 +65,9 @@ def seconds_before_training(job: Job, steps_per_epoch: int) -> float:
     if not job.reference or job.options.data.streaming:
         return 0
     reference = job.reference
-    seconds = fmean(_Speeds(job, load).without_gradients(reference) for load in job.workload.typical(job.batching))
-    return steps_per_epoch * job.batching.accumulation * seconds
+    typical = job.workload.typical(job.batching)
+    seconds = fmean(_Speeds(job, load).without_gradients(reference) for load in typical.loads)
+    return steps_per_epoch * typical.micro_batches * seconds
 
 
 def _compute_micro_batch(job: Job, load: Load, budget: float) -> tuple[float, float]:
@@ -187,8 +189,10 @@ class _Speeds:
         on_host = _LAYER_SECONDS * runs * (1 + (tiles - 1) / 4)
         seconds = max(on_device, on_host)
 
-        if layer.attention:
-            forward, backward = self._attention(layer.attention)
+        if not layer.attention:
+            return seconds
+        for part in self._load.parts:
+            forward, backward = self._attention(layer.attention, part)
             seconds += forward
             if recomputes and not job.options.parallel.keep_attention_results:
                 seconds += forward
@@ -209,23 +213,22 @@ class _Speeds:
         is_flash2 = kernel == "fa2" or job.options.parallel.ring_engine != "native" or needs_flash
         return card.flash2_share if is_flash2 else card.attention_share
 
-    def _attention(self, attention: Attention) -> tuple[float, float]:
+    def _attention(self, attention: Attention, part: PartLoad) -> tuple[float, float]:
         """Return the seconds of attention's forward pass and of its backward pass, with their communication."""
         job = self._job
-        load = self._load
         size = job.types.compute
-        ulysses = job.ulysses_size if load.ring_tokens else 1
+        ulysses = job.ulysses_size(part) if part.ring_tokens else 1
         heads = math.ceil(attention.heads / ulysses) * ulysses  # the rank with the most heads decides
-        flops = load.pairs(attention.window) * attention.flops_per_pair * heads / attention.heads
+        flops = part.pairs(attention.window) * attention.flops_per_pair * heads / attention.heads
         kernel_seconds = flops / (self._attention_share(attention) * self._flops)
 
-        steps = job.ring_steps(attention, load)
-        kv_values = load.ring_tokens * (attention.head_dim + attention.value_dim) * max(attention.kv_heads, ulysses)
-        ring_bandwidth = job.cluster.bandwidth(job.options.parallel.sequence_parallel_size)
+        steps = job.ring_steps(attention, part)
+        kv_values = part.ring_tokens * (attention.head_dim + attention.value_dim) * max(attention.kv_heads, ulysses)
+        ring_bandwidth = job.cluster.bandwidth(part.ranks)
         forward_ring = steps * kv_values * size / ring_bandwidth
         backward_ring = steps * kv_values * (size + FLOAT32_BYTES) / ring_bandwidth  # their gradients travel too
 
-        all_to_all_bytes = (2 * load.ring_tokens * attention.query_width + kv_values) * size * (ulysses - 1) / ulysses
+        all_to_all_bytes = (2 * part.ring_tokens * attention.query_width + kv_values) * size * (ulysses - 1) / ulysses
         blocking = all_to_all_bytes / job.cluster.bandwidth(ulysses) + steps * _RING_STEP_SECONDS
         forward = _overlapped(kernel_seconds, forward_ring) + blocking
         backward = _overlapped(_ATTENTION_BACKWARD_COST * kernel_seconds, backward_ring) + 2 * blocking

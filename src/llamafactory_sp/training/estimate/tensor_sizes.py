@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Job
 from llamafactory_sp.training.estimate.layers import Projection
+from llamafactory_sp.training.estimate.load import Load
 from llamafactory_sp.training.estimate.usage import Usage
-from llamafactory_sp.training.estimate.workload import Load
 
 
 class Moment(NamedTuple):

@@ -1,8 +1,8 @@
 """What a vision tower holds for one rank's images. Its layers keep their stock code, but for attention."""
 
 from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Job
+from llamafactory_sp.training.estimate.load import Load
 from llamafactory_sp.training.estimate.tower import Tower
-from llamafactory_sp.training.estimate.workload import Load
 
 
 class TowerBytes:

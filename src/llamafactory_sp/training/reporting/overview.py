@@ -45,6 +45,8 @@ def _ranks(layout: Layout) -> str:
 def _groups(layout: Layout) -> str:
     size = layout.group.size
     ulysses_size = layout.group.ulysses_size
+    if size == 1 and layout.balancer:
+        return "formed anew in each step, to balance the ranks"
     if size == 1:
         return "none, as sequence_parallel_size is 1"
     if ulysses_size == 1:
@@ -53,7 +55,10 @@ def _groups(layout: Layout) -> str:
         mode = "Ulysses"
     else:
         mode = f"Ulysses over {ulysses_size} in a ring of {size // ulysses_size}"
-    return f"{layout.group.dp_size} of {size} ranks, with {mode}"
+    groups = f"{layout.group.dp_size} of {size} ranks, with {mode}"
+    if layout.balancer and layout.group.dp_size > 1:
+        return f"{groups}, and other widths where they balance a step"
+    return groups
 
 
 def _parameters(model: nn.Module, run: RunOptions, trainer: TrainerOptions) -> str:

@@ -14,7 +14,7 @@ from llamafactory_sp.devices.hardware import card_here
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.training.estimate.flops import model_flops
 from llamafactory_sp.training.estimate.job import Job
-from llamafactory_sp.training.estimate.workload import Load
+from llamafactory_sp.training.estimate.load import Load
 
 STEPS_WITHOUT_BUDGET = 2
 """After these, the automatic activation budget fills free memory."""
