@@ -10,11 +10,11 @@ from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.kernels.selection import BY_OPTION
 from llamafactory_sp.attention.kernels.softcap import SoftcapKernel
 from llamafactory_sp.attention.library_ring import LibraryRing, load_zigzag_module
-from llamafactory_sp.attention.micro_batch import AttentionSettings, _build_backend
-from llamafactory_sp.attention.relay import RingBuffers
+from llamafactory_sp.attention.micro_batch import AttentionSettings, MicroBatchAttention
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.sharding.mask import CAUSAL
+from llamafactory_sp.sharding.nesting import GroupPlan
 from tests.support import kernel_doubles
 from tests.support.attention import (
     SCALE,
@@ -114,8 +114,8 @@ def test_ring_flash_attn_as_the_engine(monkeypatch, dtype, tolerance, lengths):
     problem, plan = random_problem(lengths).to(dtype), make_plan(lengths, 3)
 
     def one_rank(group):
-        engine = _build_backend(plan, group, settings, heads_of(problem), CAUSAL, RingBuffers())
-        assert isinstance(getattr(engine, "split", engine), LibraryRing)
+        engine = MicroBatchAttention(GroupPlan.of(plan), group, settings)._backend(heads_of(problem), CAUSAL)
+        assert isinstance(getattr(engine, "backends", [engine])[0], LibraryRing)
         return run_engine(engine, shard_of(problem, plan, group.rank))
 
     results = unshard(run_group(3, one_rank), plan)
