@@ -13,6 +13,7 @@ _WRITTEN_AS_THEY_ARE = (
     "epoch",
     "tokens_per_second",
     "mfu",
+    "wait",
     "peak_memory_mib",
     "trained_tokens",
     "computed_tokens",

@@ -24,6 +24,7 @@ from llamafactory_sp.training.reporting.progress import Clock, evaluation_line, 
 from llamafactory_sp.training.reporting.sharing import SharingMeter
 from llamafactory_sp.training.reporting.stream_log import StreamLog
 from llamafactory_sp.training.reporting.throughput import ThroughputMeter
+from llamafactory_sp.training.reporting.waiting import WaitMeter
 from llamafactory_sp.training.setup.layout import Layout
 from llamafactory_sp.training.stages import STAGES
 
@@ -55,6 +56,7 @@ class Reporter:
         self._shows_lines = world.local_rank == 0 if trainer.log_on_each_node else world.rank == 0
 
         self.throughput = ThroughputMeter(world)
+        self.waits = WaitMeter(model, world, is_shardable=layout.support.is_shardable)
         self.losses = LossTracker(world, packs)
         self._sharing = SharingMeter(world, layout.support.sharing_notice)
         self._expert_load = ExpertLoadMeter(model, world, sharding.expert_parallel_size)
@@ -94,6 +96,7 @@ class Reporter:
         if step < total:
             logger.info("Starting step %d of %d.", step + 1, total)
         self._bar = self._at_the_end.enter_context(progress_bar("Training", total, self._arguments, done=step))
+        self._at_the_end.enter_context(self.waits.watching())
         self._clock.begin_steps()
         self._profiler.begin(step, total)
         self.throughput.restart_clock()
@@ -123,6 +126,7 @@ class Reporter:
         self._learning_rate = learning_rate
         self.has_new_steps = True
         self.throughput.finish_step()
+        self.waits.finish_step()
         self.losses.finish_step(self._state.global_step)
         self._profiler.finish_step(self._state.global_step)
         self._bar.update()
@@ -139,6 +143,7 @@ class Reporter:
             entry["grad_norm"] = gradient_norm
         entry["learning_rate"] = self._learning_rate
         entry |= self.throughput.read()
+        entry |= self.waits.read()
         entry |= self._sharing.read()
         entry |= self._expert_load.read()
         if self._arguments.include_num_input_tokens_seen != "no":
