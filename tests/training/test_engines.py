@@ -13,6 +13,7 @@ from transformers import get_linear_schedule_with_warmup
 
 import llamafactory_sp
 from llamafactory_sp.models import bridge
+from llamafactory_sp.models.loading.lazy import LazyTensor
 from llamafactory_sp.models.memory import tiled_mlp
 from llamafactory_sp.training import building, run
 from llamafactory_sp.training.engines import deepspeed
@@ -111,13 +112,13 @@ def test_zero3_trains_a_tiled_mlp_that_only_frozen_weights_precede(one_step, mon
 
 
 @pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
-def test_no_rank_but_the_first_ever_holds_the_whole_model(one_step, monkeypatch, engine):
+def test_no_rank_ever_holds_the_whole_model(one_step, monkeypatch, engine):
     seen = {}
     assemble, train = building.assemble_model, run.train_and_record
 
     def spy_on_loading(*args, **settings):
         model = assemble(*args, **settings)
-        seen["loaded"] = sum(weight.numel() for weight in model.parameters() if not weight.is_meta)
+        seen["loaded"] = sum(weight.numel() for weight in model.parameters() if not isinstance(weight, LazyTensor))
         return model
 
     def spy_on_training(loop, *args):
@@ -130,8 +131,8 @@ def test_no_rank_but_the_first_ever_holds_the_whole_model(one_step, monkeypatch,
     monkeypatch.setattr(building, "assemble_model", spy_on_loading)
     monkeypatch.setattr(run, "train_and_record", spy_on_training)
     options = one_step | ENGINES[engine] | {"bf16": True}
-    _, second = run_ranks(2, lambda: llamafactory_sp.train(options, train_dataset=ROWS) and seen)
-    assert second == {"loaded": 0, "held": 32 * 48 // 2, "rotary": torch.float32}
+    each = run_ranks(2, lambda: llamafactory_sp.train(options, train_dataset=ROWS) and seen)
+    assert each == 2 * [{"loaded": 0, "held": 32 * 48 // 2, "rotary": torch.float32}]
 
 
 @pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.on_gpus_too)])

@@ -86,14 +86,17 @@ def test_the_pages_are_up_to_date():
 
 @pytest.mark.sweep
 def test_loading_counts_on_the_host():
-    """Qwen3-235B is stored in bfloat16, and the first rank loads it in float32."""
+    """Qwen3-235B is stored in bfloat16, and a rank that loads it whole holds it in float32."""
     job = planning_page.job("Qwen3-235B-A22B", 8192, 256).changed({"fsdp": True})
     job = replace(job, cluster=replace(job.cluster, host_gib=512))
-    memory = Memory(job)
-    assert memory.host == 4 * 235_093_634_560  # the published count
-    assert memory.peak.total < job.cluster.usable_bytes
-    assert not memory.fits
-    assert Memory(job.changed({"fsdp_config": {"cpu_ram_efficient_loading": False}})).host == 8 * memory.host
+    whole = 4 * 235_093_634_560  # the published count
+    sliced = Memory(job)
+    assert sliced.host <= 2**30
+    assert sliced.fits
+    assert Memory(job.changed({"train_from_scratch": True})).host == whole + sliced.host
+    unsliced = Memory(job.changed({"fsdp_config": {"cpu_ram_efficient_loading": False}}))
+    assert unsliced.host == 8 * whole
+    assert not unsliced.fits
 
 
 def test_weights_that_stay_in_their_mapped_file_do_not():

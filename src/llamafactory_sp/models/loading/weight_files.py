@@ -47,6 +47,17 @@ def weight_files(options: ModelOptions, *, downloads: bool = False) -> list[Path
     raise failures[0]  # its message tells a missing file from a failed download
 
 
+def has_weight_files(options: ModelOptions) -> bool:
+    """Return whether the weights come from files that this machine has already."""
+    if options.train_from_scratch:
+        return False
+    try:
+        weight_files(options)
+    except OSError:
+        return False
+    return True
+
+
 def stored_tensors(options: ModelOptions, device: str) -> dict[str, Tensor]:
     """Return the tensors as the files hold them. For the meta device, only the files' headers are read."""
     tensors: dict[str, Tensor] = {}

@@ -21,20 +21,20 @@ from llamafactory_sp.training.setup.layout import Layout
 
 
 def load_saved_weights(model: Model, checkpoint: Path, layout: Layout, options: ModelOptions) -> None:
-    """Read the files on the first rank, and deal them out a tensor at a time. All ranks call this together."""
+    """Read the files a tensor or a slice at a time, into the model. All ranks call this together."""
     world = layout.world
     engine = layout.engine
     weights = engine.weights_to_save(model)
     stored: State = {}
     with world.together():
-        if world.rank == 0:
-            if isinstance(model, PeftModel):
+        if isinstance(model, PeftModel):
+            if world.rank == 0:
                 stored = _read_adapter(model, weights, checkpoint)
-            else:
-                stored = _read_model(model, checkpoint, layout, options)
+        elif world.rank == 0 or engine.loads_slices:
+            stored = _read_model(model, checkpoint, layout, options)
+        if world.rank == 0:
             _check_fit(stored, weights, checkpoint, engine)
-    for name in world.broadcast(list(stored)):
-        engine.assign(weights[name], stored.pop(name, None), world)
+    engine.fill(weights, stored, world)
 
 
 def _read_model(model: PreTrainedModel, checkpoint: Path, layout: Layout, options: ModelOptions) -> State:

@@ -204,11 +204,11 @@ class Zero3(Zero):
         with zero.GatheredParameters([weight]):
             yield weight
 
-    def assign(self, weight: Tensor, value: Tensor | None, world: World) -> None:
+    def _assign(self, weight: Tensor, value: Tensor | None, world: World) -> None:
         from deepspeed import zero
 
         with zero.GatheredParameters([weight], modifier_rank=0):
-            super().assign(weight, value, world)
+            super()._assign(weight, value, world)
 
     def shard_frozen(self, model: nn.Module, world: World) -> nn.Module:
         """Start an engine without an optimizer, which gathers the weights that were sharded as they loaded."""

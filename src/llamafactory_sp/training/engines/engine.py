@@ -45,8 +45,8 @@ class Engine:
     """Whether the optimizer takes its step on the host."""
     loads_collectively = False
     """Whether the ranks wait for each other while the weights load."""
-    loads_on_first_rank = False
-    """Whether the first rank alone reads the weights, and deals them out."""
+    loads_slices = False
+    """Whether the weights load as lazy tensors, of which each rank reads only its shards."""
     needs_shared_folder = False
     state_holds_weights = False
     """Whether `load_state` restores the weights too."""
@@ -126,7 +126,7 @@ class Engine:
         return {name: weight for name, weight in weights.items() if weight.requires_grad or name in buffers}
 
     def between_passes(self, prepared: PreparedModel) -> AbstractContextManager[None]:
-        """Surround any use of `gathered`, `gathered_lazily` and `assign`."""
+        """Surround any use of `gathered`, `gathered_lazily` and `fill`."""
         return nullcontext()
 
     def gathered(self, weight: Tensor) -> AbstractContextManager[Tensor]:
@@ -146,8 +146,12 @@ class Engine:
 
         return LazyTensor(self.whole_shape(weight), weight.dtype, lambda box: whole()[box])
 
-    def assign(self, weight: Tensor, value: Tensor | None, world: World) -> None:
-        """Set a weight to the whole value that the first rank has. All ranks call this together."""
+    def fill(self, weights: dict[str, Tensor], values: dict[str, Tensor], world: World) -> None:
+        """Set weights to the whole values that the first rank has, and empty `values`. All ranks call this together."""
+        for name in world.broadcast(list(values)):
+            self._assign(weights[name], values.pop(name, None), world)
+
+    def _assign(self, weight: Tensor, value: Tensor | None, world: World) -> None:
         weight.detach().copy_(from_first_rank(value, weight.shape, weight.dtype, world))
 
     # Checkpoints.

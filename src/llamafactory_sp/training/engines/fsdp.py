@@ -22,13 +22,14 @@ from llamafactory_sp.distributed.weight_meshes import WeightMeshes, form_weight_
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.anatomy import Model
+from llamafactory_sp.models.loading.lazy import LazyTensor
 from llamafactory_sp.models.loading.pretrained import load_weights
 from llamafactory_sp.training.engines import fsdp_checkpoints
-from llamafactory_sp.training.engines.engine import Engine, from_first_rank
+from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.engines.expert_parallel import expert_problems
 from llamafactory_sp.training.engines.fsdp_prepared import FsdpPrepared
-from llamafactory_sp.training.engines.fsdp_sharding import Sharding, has_mesh_for_each_weight, local_box
-from llamafactory_sp.training.engines.fsdp_weights import shard_and_fill
+from llamafactory_sp.training.engines.fsdp_sharding import Sharding, has_mesh_for_each_weight
+from llamafactory_sp.training.engines.fsdp_weights import fill, gather_lazily, shard_and_fill
 from llamafactory_sp.training.engines.prepared import PreparedModel, make_accelerator, make_scheduler
 from llamafactory_sp.training.engines.ties import keep_ties
 
@@ -55,9 +56,10 @@ class Fsdp(Engine):
             raise UserError(
                 "fsdp_config asks for activation checkpointing, and disable_gradient_checkpointing for none."
             )
-        self.loads_on_first_rank = str(config.get("cpu_ram_efficient_loading")).lower() != "false"
+        self.loads_slices = str(config.get("cpu_ram_efficient_loading")).lower() != "false"
         self.offloads_optimizer = bool(config.get("cpu_offload")) or "offload" in str(trainer.fsdp)
-        self.arguments = {"fsdp_config": config | {"cpu_ram_efficient_loading": self.loads_on_first_rank}}
+        # With that key on, transformers would leave the buffers empty on all ranks but a machine's first.
+        self.arguments = {"fsdp_config": config | {"cpu_ram_efficient_loading": False}}
 
     def model_problems(self, config: PreTrainedConfig) -> Iterator[str]:
         sharding = self._options.sharding
@@ -112,7 +114,7 @@ class Fsdp(Engine):
             for weight in model.parameters():
                 if weight.requires_grad:
                     weight.data = weight.data.float()
-        shard_and_fill(model, sharding, self._world, from_first_rank=self.loads_on_first_rank)
+        shard_and_fill(model, sharding, self._world)
         accelerator.prepare(model)  # it finds the model sharded, and only notes it
 
     @cached_property
@@ -150,7 +152,7 @@ class Fsdp(Engine):
             offload=self._offload_policy(),
             is_frozen=True,
         )
-        shard_and_fill(model, sharding, world, from_first_rank=self.loads_on_first_rank)
+        shard_and_fill(model, sharding, world)
         return model
 
     def local_part(self, weight: Tensor) -> Tensor:
@@ -162,11 +164,13 @@ class Fsdp(Engine):
         on_device = weight.detach().to(weight.device_mesh.device_type)  # an offloaded weight is gathered there too
         return nullcontext(cast(DTensor, on_device).full_tensor())
 
-    def assign(self, weight: Tensor, value: Tensor | None, world: World) -> None:
-        whole = from_first_rank(value, weight.shape, weight.dtype, world)
-        if isinstance(weight, DTensor):
-            whole = whole[local_box(weight)]
-        self.local_part(weight.detach()).copy_(whole)
+    def gathered_lazily(self, weight: Tensor, *, keeps: bool) -> LazyTensor:
+        if not isinstance(weight, DTensor):
+            return super().gathered_lazily(weight, keeps=keeps)
+        return gather_lazily(weight, self._world, keeps=keeps)
+
+    def fill(self, weights: dict[str, Tensor], values: dict[str, Tensor], world: World) -> None:
+        fill(weights, values, world)
 
     def save_state(self, prepared: PreparedModel, checkpoint: Path, world: World) -> None:
         fsdp_checkpoints.save(prepared, self.weights_to_save(prepared.wrapped), checkpoint, world)

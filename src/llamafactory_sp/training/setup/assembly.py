@@ -17,8 +17,10 @@ from llamafactory_sp.models.fused.choice import Fused
 from llamafactory_sp.models.fused.liger import apply_liger
 from llamafactory_sp.models.fused.projection import reads_weights_of_parts
 from llamafactory_sp.models.loading.description import ModelDescription
+from llamafactory_sp.models.loading.lazy import LazyTensor
 from llamafactory_sp.models.loading.pretrained import has_foreign_code, load_weights, quantisation
 from llamafactory_sp.models.loading.tokenizer import add_stop_tokens, grow_vocabulary
+from llamafactory_sp.models.loading.weight_files import has_weight_files
 from llamafactory_sp.models.memory.tiled_mlp import mlps_of
 from llamafactory_sp.models.saving.trial_save import try_saving
 from llamafactory_sp.models.saving.writer import ModelWriter
@@ -86,7 +88,7 @@ def assemble_model(
         world,
         **quantisation(options.lora, compute_dtype(options), world.device),
     )
-    has_grown = grow_vocabulary(base, description.vocabulary_size)
+    has_grown = grow_under_engine(base, description.vocabulary_size, world)
     trains_token_layers = rule.trains_token_layers(
         options, has_new_tokens=tokenisation.has_new_tokens, has_grown=has_grown
     )
@@ -115,14 +117,27 @@ def assemble_model(
 def load_under_engine(
     config: PreTrainedConfig, options: ModelOptions, dtype: torch.dtype, engine: Engine, world: World, **placement: Any
 ) -> PreTrainedModel:
-    """Load the weights on the ranks that the engine wants them on."""
-    on_meta = engine.loads_on_first_rank and world.rank > 0
+    """Load the weights in the way that the engine takes them."""
+    # A rank without the files is sent its shards by the first, as all are if the weights are drawn at random.
+    on_meta = engine.loads_slices and world.rank > 0 and not has_weight_files(options)
     try:
-        return load_weights(config, options, dtype, on_meta=on_meta, **placement)
+        return load_weights(config, options, dtype, on_meta=on_meta, lazily=engine.loads_slices, **placement)
     except UserError as error:
         if engine.loads_collectively:  # the ranks that can load them are waiting for this one
             raise RankError(str(error)) from None
         raise
+
+
+def grow_under_engine(model: PreTrainedModel, size: int, world: World) -> bool:
+    """Grow the vocabulary as `grow_vocabulary` does.
+
+    The new rows are drawn from all of the old ones. Of lazy weights, the first rank alone reads those and sends shards.
+    """
+    if world.rank > 0 and size > model.config.get_text_config().vocab_size:
+        for weight in token_layers(model).parameters():
+            if isinstance(weight, LazyTensor):
+                weight.data = weight.data.to("meta")
+    return grow_vocabulary(model, size)
 
 
 def _loaded_dtype(config: PreTrainedConfig, options: Options, trained_dtype: torch.dtype) -> torch.dtype:

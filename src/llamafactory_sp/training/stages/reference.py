@@ -29,12 +29,12 @@ from llamafactory_sp.models.anatomy import Model, adapter_off
 from llamafactory_sp.models.checks.support import check_model, is_quantised
 from llamafactory_sp.models.loading.description import ModelDescription
 from llamafactory_sp.models.loading.pretrained import load_config
-from llamafactory_sp.models.loading.tokenizer import grow_vocabulary, load_tokenizer
+from llamafactory_sp.models.loading.tokenizer import load_tokenizer
 from llamafactory_sp.models.tuning.adapters import merge_adapters
 from llamafactory_sp.training.engines.ddp import Ddp
 from llamafactory_sp.training.engines.engine import Engine
 from llamafactory_sp.training.setup.arguments import compute_dtype
-from llamafactory_sp.training.setup.assembly import assemble_model, connect_model, load_under_engine
+from llamafactory_sp.training.setup.assembly import assemble_model, connect_model, grow_under_engine, load_under_engine
 from llamafactory_sp.training.setup.layout import Layout
 from llamafactory_sp.training.stages.stage import Forward, StoredReference
 
@@ -212,7 +212,7 @@ class Reference:
                 engine = Ddp()
             refuse(f"In the reference model, {problem}" for problem in engine.model_problems(config))
             model = load_under_engine(config, options.model, compute_dtype(options), engine, world)
-            grow_vocabulary(model, layout.description.vocabulary_size)
+            grow_under_engine(model, layout.description.vocabulary_size, world)
             model = merge_adapters(model, options.lora.adapters_to_merge).requires_grad_(False)
             connect_model(model, layout)
         return engine.shard_frozen(model, world), engine

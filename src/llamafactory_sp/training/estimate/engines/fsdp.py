@@ -3,10 +3,16 @@
 from pathlib import Path
 
 from llamafactory_sp.config.files import read_json_object
+from llamafactory_sp.models.loading.boxes import PIECE_VALUES
 from llamafactory_sp.training.estimate.engines.ddp import EngineModel, Position, Traffic
-from llamafactory_sp.training.estimate.job import Job
+from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Job
 from llamafactory_sp.training.estimate.usage import Usage
 from llamafactory_sp.training.estimate.weights import Weights
+
+_PIECES_HELD = 4
+"""A piece is held as it was stored, as it is joined with others, scaled, and cast."""
+_COPIES_WHILE_GROWING = 4
+"""The grown embeddings, the new head, and the old head as it is read and as it is centred."""
 
 
 class FsdpModel(EngineModel):
@@ -22,19 +28,37 @@ class FsdpModel(EngineModel):
         config = {key.removeprefix("fsdp_"): value for key, value in given.items()}
         self.steps_on_host = bool(config.get("cpu_offload")) or "offload" in str(job.options.trainer.fsdp)
         self._reshards = str(config.get("reshard_after_forward")).lower() != "false"
-        self.loads_on_first_rank = str(config.get("cpu_ram_efficient_loading")).lower() != "false"
+        self.loads_slices = str(config.get("cpu_ram_efficient_loading")).lower() != "false"
 
     def loading_bytes(self) -> float:
-        if self.loads_on_first_rank:
-            return self._bytes_copied_on_loading()
-        return super().loading_bytes()
+        """Each rank reads its shards a piece at a time. What no file holds is made whole first."""
+        if not self.loads_slices:
+            return super().loading_bytes()
+        local_ranks = self._job.cluster.local_ranks
+        pieces = local_ranks * _PIECES_HELD * PIECE_VALUES * FLOAT32_BYTES
+        return pieces + self._whole_on_first_rank() + (local_ranks - 1) * self._adapter_bytes()
 
     def at_start(self) -> Usage:
-        """The first rank holds the whole model on the host, and sends one tensor at a time."""
-        weights = self._loaded_bytes() / self._ranks + self._weights.largest * self._types.frozen
+        """The shards are filled a piece at a time, while the host still holds what is whole."""
+        weights = self._loaded_bytes() / self._ranks
         if not self._job.uses_gpu:
-            weights += self._loaded_bytes()
+            weights += self._whole_on_first_rank()
         return Usage(weights=weights)
+
+    def _whole_on_first_rank(self) -> float:
+        model = self._job.model
+        if not self.loads_slices or self._job.options.model.train_from_scratch:
+            return self._loaded_bytes()
+        whole = self._adapter_bytes()
+        if model.vocabulary > model.config.get_text_config().vocab_size:
+            whole += _COPIES_WHILE_GROWING * model.head_values * FLOAT32_BYTES
+        return whole
+
+    def _adapter_bytes(self) -> float:
+        """Every rank makes the whole adapter before it is sharded."""
+        if self._job.options.run.finetuning_type != "lora":
+            return 0
+        return self._weights.trained * self._types.trained
 
     def persistent(self) -> Usage:
         return Usage() if self.steps_on_host else self._shards()
