@@ -66,7 +66,7 @@ def viewed_tensor(tensor: Tensor) -> Tensor | None:
 
 def tensor_without_storage(kind: type[TensorT], shape: Sequence[int], dtype: torch.dtype) -> TensorT:
     """Return a tensor on the CPU whose class answers every operation on it, in `__torch_dispatch__`."""
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device="cpu")
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
 
 
 def map_tensors(kind: type[TensorT], function: Callable[[TensorT], Tensor], nested: Any) -> Any:

@@ -41,7 +41,7 @@ class LazyTensor(Tensor):
         tensor.source = _Source(read)
         return tensor
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyTensor({list(self.shape)}, {self.dtype})"
 
     @property

@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+import torch
 import torch.distributed.checkpoint as dcp
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor
@@ -27,10 +28,26 @@ def load(prepared: PreparedModel, weights: dict[str, Tensor], checkpoint: Path, 
     read_in_place = partial(dcp.load, checkpoint_id=checkpoint / SHARDS, process_group=world.control)
     read_in_place({"model": {name: weight.detach() for name, weight in weights.items()}})
     optimizer = bare_optimizer(prepared)
+    _make_empty_state(optimizer)
     moments = get_optimizer_state_dict(prepared.wrapped, optimizer)
     # A weight that has never had a gradient has no saved state.
     read_in_place({"optimizer": moments}, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
     set_optimizer_state_dict(prepared.wrapped, optimizer, moments)
+
+
+def _make_empty_state(optimizer: Optimizer) -> None:
+    """Make the tensors that the saved state is read into, by steps that change no weight.
+
+    torch would take one step for all weights, and hold all their gradients for it.
+    """
+    for group in optimizer.param_groups:
+        learning_rate = group["lr"]
+        group["lr"] = 0 * learning_rate
+        for weight in group["params"]:
+            weight.grad = torch.zeros_like(weight)
+            optimizer.step()
+            weight.grad = None
+        group["lr"] = learning_rate
 
 
 def bare_optimizer(prepared: PreparedModel) -> Optimizer:
