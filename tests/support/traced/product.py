@@ -16,6 +16,7 @@ from llamafactory_sp.devices import compiling, hardware, self_check
 from llamafactory_sp.distributed import heartbeat, links, mesh
 from llamafactory_sp.models.loading import pretrained as loading
 from llamafactory_sp.models.loading import weight_files
+from llamafactory_sp.training.engines import fsdp_weights
 from llamafactory_sp.training.engines.expert_exchange import Route
 from llamafactory_sp.training.estimate import fitting
 from tests.support.traced import triton_kernels
@@ -41,6 +42,7 @@ def install(card):
     _replace(self_check.require_agreement, _require_equal_shapes)
     _replace(loading.load_weights, _load_shapes)
     _replace(weight_files.weight_files, lambda options, **_: [])
+    _replace(fsdp_weights._read_shard, lambda weight, value: None)
 
 
 def _replace(old, new):
