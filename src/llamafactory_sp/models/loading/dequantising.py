@@ -15,7 +15,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.loading.boxes import Box
-from llamafactory_sp.models.loading.lazy import LazyTensor, read_box, read_whole
+from llamafactory_sp.models.loading.lazy import LazyTensor, read_box
 
 _FORMATS = {"fp8": "FP8", "fbgemm_fp8": "FP8", "float-quantized": "FP8", "mxfp4": "MXFP4"}
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -81,7 +81,7 @@ def _is_mxfp4(name: str, tensor: Tensor) -> bool:
 
 
 def dequantised(stored: Mapping[str, Tensor], config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:
-    """Yield the tensors that a bfloat16 checkpoint would hold. They are lazy, or meta, if the stored ones are."""
+    """Yield the tensors that a bfloat16 checkpoint would hold. Those that need dequantising are lazy."""
     scale_names = {name: _scale_name(name, stored) for name in stored}
     used = set(scale_names.values())
     block = _block_size(stored_quantisation(config))
@@ -91,17 +91,10 @@ def dequantised(stored: Mapping[str, Tensor], config: PreTrainedConfig) -> Itera
         scale_name = scale_names[name]
         if scale_name is None:
             yield name, tensor
-            continue
-        plain: Tensor
-        if tensor.dtype in _FP8:
-            plain = _from_fp8(name, tensor, stored[scale_name], block)
+        elif tensor.dtype in _FP8:
+            yield name, _from_fp8(name, tensor, stored[scale_name], block)
         else:
-            plain = _from_mxfp4(tensor, stored[scale_name])
-        if tensor.is_meta:
-            plain = plain.to("meta")
-        elif not isinstance(tensor, LazyTensor):
-            plain = read_whole(plain).contiguous()
-        yield name.removesuffix("_blocks"), plain
+            yield name.removesuffix("_blocks"), _from_mxfp4(tensor, stored[scale_name])
 
 
 def _scale_name(name: str, stored: Mapping[str, Tensor]) -> str | None:

@@ -32,7 +32,7 @@ from llamafactory_sp.models.loading.hub import explaining_failure, hub_settings
 from llamafactory_sp.models.loading.lazy import LazyTensor, read_whole
 from llamafactory_sp.models.loading.quantised_experts import quantise_experts_too
 from llamafactory_sp.models.loading.rope_settings import extend_context
-from llamafactory_sp.models.loading.weight_files import lazy_tensors, stored_tensors
+from llamafactory_sp.models.loading.weight_files import lazy_tensors, stored_headers
 from llamafactory_sp.models.tuning.adapters import apply_base_changes
 
 logger = logging.getLogger(__name__)
@@ -136,7 +136,7 @@ def _from_files(
     if stored_quantisation(config):
         quantised_as = dequantised_format(config)
     else:
-        quantised_as = format_of_tensors(stored_tensors(options, "meta"))
+        quantised_as = format_of_tensors(stored_headers(options))
     name = options.model_name_or_path
     reading: AbstractContextManager[object] = nullcontext()
     if quantised_as:

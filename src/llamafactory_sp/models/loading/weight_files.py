@@ -58,11 +58,11 @@ def has_weight_files(options: ModelOptions) -> bool:
     return True
 
 
-def stored_tensors(options: ModelOptions, device: str) -> dict[str, Tensor]:
-    """Return the tensors as the files hold them. For the meta device, only the files' headers are read."""
+def stored_headers(options: ModelOptions) -> dict[str, Tensor]:
+    """Return the tensors that the files hold, on the meta device."""
     tensors: dict[str, Tensor] = {}
     for path in weight_files(options, downloads=True):
-        tensors |= load_state_dict(path, device)
+        tensors |= load_state_dict(path, "meta")
     return tensors
 
 

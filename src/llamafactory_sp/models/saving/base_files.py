@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -10,12 +9,12 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
-from transformers.modeling_utils import load_state_dict
 
 from llamafactory_sp.config.options import ModelOptions
 from llamafactory_sp.errors import counted
 from llamafactory_sp.models.loading.dequantising import dequantised, dequantised_format, format_of_tensors
-from llamafactory_sp.models.loading.weight_files import weight_files
+from llamafactory_sp.models.loading.lazy import read_whole
+from llamafactory_sp.models.loading.weight_files import lazy_tensors, weight_files
 
 logger = logging.getLogger(__name__)
 
@@ -37,19 +36,12 @@ def read_base_files(model: PreTrainedModel, config: PreTrainedConfig, options: M
     Call this at the start of a run, as the files may be gone or overwritten by its end.
     """
     paths = [] if options.train_from_scratch else weight_files(options)
-    headers_by_file = {path: load_state_dict(path, "meta") for path in paths}
-    headers = {name: tensor for tensors in headers_by_file.values() for name, tensor in tensors.items()}
-    is_quantised = dequantised_format(config) or format_of_tensors(headers)
-
-    def unquantised(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return dict(dequantised(tensors, config)) if is_quantised else tensors
-
-    stored = unquantised(headers)
+    stored = lazy_tensors(paths)
+    if dequantised_format(config) or format_of_tensors(stored):
+        stored = dict(dequantised(stored, config))
     places = _places_in_model(model, stored)
     unloaded_names = tuple(name for name, place in places.items() if place is None and not name.endswith(_COMPUTED))
-    # The name of a scale starts with that of its weight, so this reads the scales too.
-    values = unquantised(_tensors_starting_with(unloaded_names, headers_by_file))
-    unloaded = {name: values[name].clone() for name in unloaded_names}
+    unloaded = {name: read_whole(stored[name]).clone() for name in unloaded_names}
     if unloaded:
         logger.info(
             "Not trained, and saved as they are: %s that are never loaded, such as %s.",
@@ -58,17 +50,6 @@ def read_base_files(model: PreTrainedModel, config: PreTrainedConfig, options: M
         )
     shapes = {name: tensor.shape for name, tensor in stored.items()}
     return BaseFiles(shapes, unloaded, _kept_in_float32(stored, places))
-
-
-def _tensors_starting_with(
-    prefixes: tuple[str, ...], headers_by_file: dict[Path, dict[str, Tensor]]
-) -> dict[str, Tensor]:
-    """Read the tensors whose names start with any of the prefixes, and open only the files that hold some."""
-    tensors: dict[str, Tensor] = {}
-    for path, headers in headers_by_file.items():
-        if any(name.startswith(prefixes) for name in headers):
-            tensors |= {name: tensor for name, tensor in load_state_dict(path).items() if name.startswith(prefixes)}
-    return tensors
 
 
 def _places_in_model(model: PreTrainedModel, names: Iterable[str]) -> dict[str, str | None]:
