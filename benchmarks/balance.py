@@ -127,7 +127,7 @@ def print_dealing():
             milliseconds = []
             for lots, rank in product(steps, (0, ranks - 1)):
                 start = time.process_time()
-                dealer.deal(packs, lots, rank)
+                list(dealer.deal(packs, lots, rank))
                 milliseconds.append(1000 * (time.process_time() - start))
             print(f"{ranks:>5}  {np.median(milliseconds):>9.1f}  {max(milliseconds):>8.1f}")
 

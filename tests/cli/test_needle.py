@@ -128,3 +128,15 @@ def test_a_length_that_cannot_fit_is_refused_before_its_text_is_built(run_option
     monkeypatch.setattr(scoring, "Haystacks", None)
     assert main(["needle", *(f"{name}={value}" for name, value in run_options.items()), "--lengths", "16000000"]) == 2
     assert "A length of 16,000,000 cannot fit" in capfd.readouterr().err
+
+
+@pytest.mark.sweep
+def test_haystacks_of_uneven_lengths_are_scored_apart_on_several_groups(run_options, tmp_path):
+    """A balanced step would split the long haystack over both ranks, beside the short one."""
+    grid = Grid([200, 500], [50], 1)
+    (tmp_path / "config.json").write_text(json.dumps(run_options))
+    command = ["needle", str(tmp_path / "config.json"), "--lengths", "200,500", "--depths", "50", "trials=1"]
+    assert run_ranks(2, lambda: main(command)) == [0, 0]
+    results = json.loads(Path(run_options["output_dir"], "needle.json").read_text())
+    rows = rows_of(haystacks_of(run_options, grid))
+    assert_scores_are_stocks(results, load_stock(run_options["model_name_or_path"]), rows)

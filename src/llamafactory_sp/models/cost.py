@@ -1,6 +1,7 @@
 """What a model's shape means for planning and for grouping ranks."""
 
 import math
+from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,10 @@ _OPERATIONS_PER_WEIGHT = 8
 """For each token, a weight costs 2 operations forward, 2 in recomputation and 4 backward."""
 _SHARE_OF_PEAK = 0.6
 """The share of a card's peak FLOPS that a layer is taken to reach."""
+_SPLIT_RECURRENCE_COST = 0.1
+"""A guess at what splitting adds to a recurrent layer, whose kernel then also computes a summary of each chunk."""
+_LONG_WINDOW = 2**15
+"""A sliding window of this length or more counts as full attention."""
 
 
 def ulysses_size(config: PreTrainedConfig, options: ParallelOptions, ranks_per_machine: int) -> int:
@@ -46,8 +51,13 @@ def balancer_for(
         return None
     rings = rings_for(config, options, cluster, dtype)
     # The lengths of packs count a common start once if the model can share it, even if the options then forbid that.
-    joins_lots = support.shares_prefixes or not support.can_share
-    return Balancer(rings=rings, splits_all=_splits_all(options), joins_lots=joins_lots)
+    lengths_show_tokens = support.shares_prefixes or not support.can_share
+    return Balancer(
+        rings=rings,
+        splits_all=_splits_all(options),
+        joins_lots=lengths_show_tokens and not support.trains_tower,
+        limits_media=support.trains_tower,
+    )
 
 
 def rings_for(
@@ -85,7 +95,13 @@ def rings_for(
         ulysses_size=ulysses_size(config, options, cluster.local_ranks),
         ranks_per_machine=cluster.local_ranks,
         num_kv_heads=decoder_of(config).num_kv_heads,
-        costs=TransferCosts(hop_cost(cluster.local_ranks), hop_cost(cluster.ranks), trade_bytes / hop_bytes),
+        costs=TransferCosts(
+            hop_in_machine=hop_cost(cluster.local_ranks),
+            hop_across_machines=hop_cost(cluster.ranks),
+            hops_per_trade=trade_bytes / hop_bytes,
+            windowed_layers=layer.windowed_share / layer.full_attention_share,
+            recurrence=_SPLIT_RECURRENCE_COST * layer.recurrent_share,
+        ),
     )
 
 
@@ -100,6 +116,8 @@ class _MeanLayer(NamedTuple):
     key_width: int
     full_attention_share: float
     """The share of the layers in which a token attends to all before it."""
+    windowed_share: float
+    recurrent_share: float
 
     @property
     def crossover(self) -> float:
@@ -119,6 +137,11 @@ def _mean_layer(config: PreTrainedConfig) -> _MeanLayer:
     mlps_per_token = getattr(text, "num_experts_per_tok", None) or 1
     weights = text.hidden_size * (2 * query_width + 2 * key_width + 3 * mlp_width * mlps_per_token)
 
-    layer_types = getattr(text, "layer_types", None) or ["full_attention"]
-    full_attention_share = max(layer_types.count("full_attention"), 1) / len(layer_types)
-    return _MeanLayer(weights, query_width, key_width, full_attention_share)
+    window = getattr(text, "sliding_window", None) or math.inf
+    kinds = Counter(decoder.layer_types)
+    if not kinds:
+        kinds["sliding_attention" if window < _LONG_WINDOW else "full_attention"] = text.num_hidden_layers
+    full_layers = max(kinds["full_attention"], 1)  # which keeps the crossover finite
+    windowed_layers = kinds["sliding_attention"] + kinds["chunked_attention"]
+    shares = (count / kinds.total() for count in (full_layers, windowed_layers, kinds["linear_attention"]))
+    return _MeanLayer(weights, query_width, key_width, *shares)

@@ -18,3 +18,5 @@ class Support(NamedTuple):
     """A warning that they cannot, to be logged later if the data turns out to have common starts."""
     aux_loss_coef: float
     """The weight of the experts' balancing loss."""
+    trains_tower: bool = False
+    """Whether it has a vision tower that is trained."""

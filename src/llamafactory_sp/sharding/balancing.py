@@ -33,13 +33,15 @@ _POOL_GROUPS = 8
 _JOINED_TOKENS = 6144
 """Lots are joined up to this many tokens for each rank. A longer shard is no faster, and may have to recompute more."""
 _ROOM_SHARES = (0.5, 0.9, 0.25)
+"""The values of `WidthChooser.room_share` to try. None is the best for every micro-batch."""
 _GOOD_ENOUGH = 0.07
 """The next of those shares is tried while the slowest rank, with its transfers, lies this far above the mean cost."""
 _LEAST_GAIN = 0.01
 """Fixed groups stay unless rings of other widths are faster by this share."""
+_EVEN_LENGTHS = 1.1
+"""Lengths count as even if the longest is at most this many times the shortest."""
 
-Lots = list[int]
-"""The numbers of some lots."""
+LotNumbers = list[int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,17 +52,19 @@ class Balancer:
     splits_all: bool = False
     """Whether no ring may be narrower than a fixed group."""
     joins_lots: bool = True
-    """It must be false if a lot may compute more tokens than it is said to have."""
+    """It must be false if a lot may need more memory than its tokens show."""
+    limits_media: bool = False
+    """Whether a rank's images take memory as its tokens do, because the vision tower is trained."""
 
     @cached_property
     def pools(self) -> list[range]:
         """The ranks of each pool."""
         return list(self._pools_in(range(self.rings.num_ranks)))
 
-    def regroup(self, lots: Sequence[Work], fullest: int) -> list[list[Lots]]:
+    def regroup(self, lots: Sequence[Work], fullest: int) -> list[list[LotNumbers]]:
         """Return the lots of each fixed group in each micro-batch. `lots` lists them by micro-batch, and then by group.
 
-        `fullest` is a number of tokens that some group of the job would compute without balancing.
+        `fullest` sets the limit of memory. It is a number of tokens that some fixed group computes without balancing.
         """
         group_size = self.rings.group_size
         num_groups = self.rings.num_ranks // group_size
@@ -78,14 +82,20 @@ class Balancer:
             micro_batches.append([joined[number] for number in dealt])
         return micro_batches
 
+    def may_gain(self, lots: Sequence[Work], lengths: np.ndarray) -> bool:
+        """Return whether other rings could beat a pool's fixed groups. `lengths` are those of the lots' samples."""
+        if not _is_even(np.array([[lot.cost for lot in lots]])):
+            return True
+        # No group waits. But one that spans machines may have samples that a ring within a machine would serve better.
+        spans_machines = self.rings.group_size > self.rings.ranks_per_machine
+        return spans_machines and len(lengths) > 1 and lengths.max() > _EVEN_LENGTHS * lengths.min()
+
     def choose_widths(self, by_group: Sequence[Sequence[Work]], fullest: int, pool: range) -> Widths | None:
         """Return the rings of a pool for one micro-batch, or None unless they are faster than its fixed groups.
 
         `by_group` lists the samples of each of those groups, and the result numbers them in that order. `fullest` is
         as for `regroup`.
         """
-        if _is_even(np.array([[sum(work.cost for work in works) for works in by_group]])):
-            return None
         max_tokens = (1 + _TOKEN_TOLERANCE) * fullest / self.rings.group_size
         works = list(chain.from_iterable(by_group))
         mean_cost = sum(work.cost for work in works) / len(pool)
@@ -136,12 +146,17 @@ class Balancer:
         return max(times)
 
 
+def is_within_memory(tokens: float, tokens_with_fixed_groups: float) -> bool:
+    """Return whether a rank may hold so many tokens, where it would hold the others without balancing."""
+    return tokens <= (1 + _TOKEN_TOLERANCE) * tokens_with_fixed_groups
+
+
 def _is_even(costs: np.ndarray) -> bool:
     """Return whether fixed groups with these costs [micro-batches, groups] hardly wait for each other."""
     return bool(costs.max(axis=1).sum() <= (1 + COST_TOLERANCE) * costs.mean(axis=1).sum())
 
 
-def _join(lots: Sequence[Work], num_groups: int, max_tokens: int) -> list[Lots] | None:
+def _join(lots: Sequence[Work], num_groups: int, max_tokens: int) -> list[LotNumbers] | None:
     """Join lots into as few micro-batches as they fit, with an entry for each group. Return None if none is saved.
 
     Each micro-batch that is saved spares the engine's transfers, and lets short samples run beside a long one.
@@ -157,9 +172,9 @@ def _join(lots: Sequence[Work], num_groups: int, max_tokens: int) -> list[Lots] 
     return None
 
 
-def _join_into(count: int, lots: Sequence[Work], fullest_first: list[int], max_tokens: int) -> list[Lots] | None:
+def _join_into(count: int, lots: Sequence[Work], fullest_first: list[int], max_tokens: int) -> list[LotNumbers] | None:
     """Add each lot to the emptiest of `count` entries. Return None if one does not fit."""
-    joined: list[Lots] = [[] for _ in range(count)]
+    joined: list[LotNumbers] = [[] for _ in range(count)]
     loads = [(0, number) for number in range(count)]  # a heap, by tokens
     for lot in fullest_first:
         tokens, number = loads[0]

@@ -31,6 +31,10 @@ class TransferCosts(NamedTuple):
     """These two move its keys and values, and their gradients, one rank on."""
     hops_per_trade: float
     """The all-to-alls of Ulysses move this many times the bytes of a hop."""
+    windowed_layers: float = 0
+    """The layers with a sliding window, for each layer with full attention. The costs above are those of the latter."""
+    recurrence: float = 0
+    """What splitting adds to a token's cost in the recurrent layers."""
 
 
 class Ring(NamedTuple):
@@ -44,6 +48,8 @@ class Ring(NamedTuple):
     trade_cost: float
     """The cost of trading heads, for each token that a rank holds. It overlaps with nothing."""
     trades_across_machines: bool
+    other_layers_cost: float
+    """What splitting costs for each token in the windowed and recurrent layers, which have no compute to hide it."""
 
     def tokens_held(self, tokens: int) -> int:
         """Return how many tokens of a sample each rank holds, with padding."""
@@ -58,10 +64,10 @@ class Ring(NamedTuple):
 
     def overhead(self, tokens: float, attention: float) -> float:
         """Return the cost of the transfers that no compute hides. The arguments are one rank's share."""
-        if not tokens:
+        if not tokens or len(self.ranks) == 1:
             return 0
         steps = len(self.ranks) // self.ulysses_size
-        cost = 0.0
+        cost = tokens * self.other_layers_cost
         if self.ulysses_size > 1:
             cost += tokens * self.trade_cost + 2 * HOP_LATENCY
         if steps > 1:
@@ -135,4 +141,7 @@ class Rings:
         trades_across = crosses and self.ranks_per_machine % ulysses_size > 0
         trade_hop = costs.hop_across_machines if trades_across else costs.hop_in_machine
         trade_cost = costs.hops_per_trade * trade_hop * (ulysses_size - 1) / ulysses_size
-        return Ring(ranks, ulysses_size, crosses, hop_cost * copies_of_heads, trade_cost, trades_across)
+        hop_cost *= copies_of_heads
+        window_hops = min(len(ranks) // ulysses_size - 1, 2)  # a window reaches only the neighbours on both sides
+        other_layers_cost = costs.windowed_layers * (trade_cost + window_hops * hop_cost) + costs.recurrence
+        return Ring(ranks, ulysses_size, crosses, hop_cost, trade_cost, trades_across, other_layers_cost)

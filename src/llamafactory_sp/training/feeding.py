@@ -34,7 +34,7 @@ class Feeder:
         self._next_step = []
 
     def load_ahead(self) -> None:
-        """Load one micro-batch of the next step, if there is one. The first also makes that step's plan.
+        """Plan and load one micro-batch of the next step, if there is one.
 
         Call this when the device has work queued, so that it does not wait for the host.
         """

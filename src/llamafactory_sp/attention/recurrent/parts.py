@@ -12,8 +12,8 @@ from llamafactory_sp.attention.recurrent.shard import ShardRecurrence, cat_token
 class Recurrence:
     """What a recurrent layer calls. `ShardRecurrence` describes the methods.
 
-    The forward pass goes from the widest part to the narrowest, and autograd goes back the same way. So all ranks meet
-    their exchanges in one order.
+    The forward pass goes from the widest part to the narrowest, and autograd goes from the narrowest to the widest.
+    Either way, all ranks meet their exchanges in the same order.
     """
 
     def __init__(self, parts: Sequence[ShardRecurrence], lengths: list[int]) -> None:

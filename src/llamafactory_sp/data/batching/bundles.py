@@ -21,33 +21,28 @@ _COPY_SHARE = 0.03
 """A bundle ends where the next one has to copy a start of at most this share of either's tokens."""
 
 
-class Bundles(NamedTuple):
-    samples: list[list[int]]
-    """The indices of each bundle's samples."""
-    works: list[Work]
-    shared_tokens: int
-    """The tokens of all samples, if every common start counts once. No plan computes fewer."""
+class Bundle(NamedTuple):
+    members: list[int]
+    work: Work
+    """No plan computes more."""
 
 
-def bundle(samples: Sequence[Sample], builder: ShardBuilder) -> Bundles:
-    """Cut the samples into bundles."""
+def bundle(members: list[int], samples: Sequence[Sample], builder: ShardBuilder) -> list[Bundle]:
+    """Cut the samples into bundles. `members` has the number of each sample."""
     cost = builder.planner.cost
-    members: list[list[int]] = []
-    works: list[Work] = []
-    shared_tokens = 0
+    bundles: list[Bundle] = []
     for index, common in _with_common_starts(samples, builder):
         segments = _segments(samples[index], shares=builder.shares_prefixes)
         tokens = sum(map(len, segments))
         own_cost = sum(cost(segment.stop) - cost(segment.start) for segment in segments)
-        shared_tokens += tokens - common
-        if not works or common <= _COPY_SHARE * max(works[-1].tokens, tokens):
-            members.append([index])
-            works.append(Work(tokens, own_cost))
+        if not bundles or common <= _COPY_SHARE * max(bundles[-1].work.tokens, tokens):
+            bundles.append(Bundle([members[index]], Work(tokens, own_cost)))
             continue
         saved = _surely_shared(common, tokens)
-        members[-1].append(index)
-        works[-1] = Work(works[-1].tokens + tokens - saved, works[-1].cost + own_cost - cost(saved))
-    return Bundles(members, works, shared_tokens)
+        earlier, work = bundles[-1]
+        earlier.append(members[index])
+        bundles[-1] = Bundle(earlier, Work(work.tokens + tokens - saved, work.cost + own_cost - cost(saved)))
+    return bundles
 
 
 def _with_common_starts(samples: Sequence[Sample], builder: ShardBuilder) -> list[tuple[int, int]]:
@@ -64,13 +59,9 @@ def _with_common_starts(samples: Sequence[Sample], builder: ShardBuilder) -> lis
 
 
 def _start(sample: Sample, features: FeatureNumbers) -> np.ndarray:
-    """Return the keys of the tokens with which a sample begins: a tree's root, a pair's first half, or all of them."""
-    input_ids = sample.input_ids[: sample.rejected_from or None]
-    media = sample.media
-    if sample.tree:
-        input_ids = input_ids[: sample.tree.lengths[0]]
-        media = media[: sample.tree.media_counts[0]]
-    keys = features.keys(input_ids, media) if media else input_ids
+    """Return the keys of a sample's tokens. Of a tree or a pair, only the first sequence is compared."""
+    first = sample.sequence(0)
+    keys = features.keys(first.input_ids, first.media) if first.media else first.input_ids
     return keys.astype(np.int32, copy=False)
 
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamafactory_sp.data.batching.bundles import Bundles, bundle
+from llamafactory_sp.data.batching.bundles import Bundle, bundle
+from llamafactory_sp.data.batching.merging import merge_samples
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.shards import Placement, ShardBuilder
-from llamafactory_sp.sharding.balancing import Balancer
+from llamafactory_sp.sharding.balancing import Balancer, is_within_memory
 from llamafactory_sp.sharding.placing import Work
 from llamafactory_sp.sharding.widths import Widths
 
@@ -40,18 +41,16 @@ class Dealer:
 
     def deal(
         self, packs: Packs, lots: Sequence[Sequence[list[int]]], rank: int | None = None
-    ) -> list[list[Assignment]]:
-        """Return the assignments of each micro-batch: that of the group of `rank`, or else those of all groups.
+    ) -> Iterator[list[Assignment]]:
+        """Yield the assignments of each micro-batch: that of the group of `rank`, or else those of all groups.
 
         `lots[micro_batch][group]` holds the packs that a fixed group gets. Balancing may need fewer micro-batches.
         """
         lots, fullest = self.regroup(packs, lots)
         pools = [pool for pool in self.pools(len(lots[0])) if rank is None or rank in pool]
-        micro_batches = []
         for by_group in lots:
             assignments = chain.from_iterable(self.assign(packs, by_group, pool, fullest) for pool in pools)
-            micro_batches.append([own for own in assignments if rank is None or rank in own.ranks])
-        return micro_batches
+            yield [own for own in assignments if rank is None or rank in own.ranks]
 
     def pools(self, num_groups: int) -> list[range]:
         """Return the ranks that plan together. Without balancing, each fixed group is a pool."""
@@ -69,42 +68,61 @@ class Dealer:
         if not self.balancer:
             return lots, 0
         flat_lots = list(chain.from_iterable(lots))
-        lot_of_pack = np.arange(len(flat_lots)).repeat([len(lot) for lot in flat_lots])
-        own_packs = np.fromiter(chain.from_iterable(flat_lots), int)
-        tokens = np.bincount(lot_of_pack, packs.lengths[own_packs], len(flat_lots)).astype(int)
-        squares = np.bincount(lot_of_pack, packs.squared_lengths[own_packs], len(flat_lots))
-        costs = tokens + squares / self.builder.planner.crossover
-
+        works = self._estimate(packs, flat_lots)
         # Lengths do not show the starts that samples share, so the limit of memory comes from reading one lot.
-        fullest = self._bundle(packs, packs.members(flat_lots[tokens.argmax()])).shared_tokens
-        works = list(map(Work, tokens.tolist(), costs.tolist()))
+        longest = max(range(len(works)), key=lambda lot: works[lot].tokens)
+        samples = [packs.samples[member] for member in packs.members(flat_lots[longest])]
+        fullest = len(merge_samples(samples, self.builder.vision, shares=self.builder.shares_prefixes).keys)
         regrouped = []
         for by_group in self.balancer.regroup(works, fullest):
             regrouped.append([[pack for lot in joined for pack in flat_lots[lot]] for joined in by_group])
         return regrouped, fullest
 
-    def _bundle(self, packs: Packs, members: list[int]) -> Bundles:
-        return bundle([packs.samples[member] for member in members], self.builder)
+    def _estimate(self, packs: Packs, lots: Sequence[list[int]]) -> list[Work]:
+        """Return the work of each lot, as far as the lengths of its samples tell."""
+        lot_of_pack = np.arange(len(lots)).repeat([len(lot) for lot in lots])
+        own_packs = np.fromiter(chain.from_iterable(lots), int)
+        tokens = np.bincount(lot_of_pack, packs.lengths[own_packs], len(lots)).astype(int)
+        squares = np.bincount(lot_of_pack, packs.squared_lengths[own_packs], len(lots))
+        costs = tokens + squares / self.builder.planner.crossover
+        return list(map(Work, tokens.tolist(), costs.tolist()))
 
     def assign(self, packs: Packs, by_group: Sequence[list[int]], pool: range, fullest: int) -> list[Assignment]:
         """Return the assignments of a pool for one micro-batch. `by_group` and `fullest` come from `regroup`."""
-        members_by_group = [packs.members(lot) for lot in self.lots_of(pool, by_group)]
+        lots = self.lots_of(pool, by_group)
+        members_by_group = [packs.members(lot) for lot in lots]
         fixed = list(map(Assignment, self._fixed_groups(pool), members_by_group))
-        if not self.balancer or len(fixed) == 1:
-            return fixed
-        bundles_by_group = [self._bundle(packs, members) for members in members_by_group]
-        fullest = max(fullest, *(bundles.shared_tokens for bundles in bundles_by_group))
-        widths = self.balancer.choose_widths([bundles.works for bundles in bundles_by_group], fullest, pool)
+        balancer = self.balancer
+        lengths = packs.samples.lengths[list(chain.from_iterable(members_by_group))]
+        if not balancer or not balancer.may_gain(self._estimate(packs, lots), lengths):
+            return fixed  # before any sample is read
+
+        bundles_by_group = []
+        for members in members_by_group:
+            bundles_by_group.append(bundle(members, [packs.samples[member] for member in members], self.builder))
+        works_by_group = [[own.work for own in bundles] for bundles in bundles_by_group]
+        widths = balancer.choose_widths(works_by_group, fullest, pool)
         if widths is None:
             return fixed
-        members_of_bundle = []
-        for members, bundles in zip(members_by_group, bundles_by_group, strict=True):
-            members_of_bundle += [[members[index] for index in indices] for indices in bundles.samples]
-        return list(self._by_group(widths, members_of_bundle, pool, self.balancer))
+        balanced = list(self._by_group(widths, list(chain.from_iterable(bundles_by_group)), pool, balancer))
+        if balancer.limits_media and not is_within_memory(
+            self._most_media(packs, balanced), self._most_media(packs, fixed)
+        ):
+            return fixed
+        return balanced
 
-    def _by_group(
-        self, widths: Widths, members_of_bundle: list[list[int]], pool: range, balancer: Balancer
-    ) -> Iterator[Assignment]:
+    def _most_media(self, packs: Packs, assignments: list[Assignment]) -> float:
+        """Return the most tokens of images and videos that a rank's tower encodes, if each group shares them evenly."""
+        vision = self.builder.vision
+        if vision is None:
+            return 0
+        shares = []
+        for ranks, members, _ in assignments:
+            items = [item for member in members for item in packs.samples[member].media]
+            shares.append(sum(item.grid[0] * vision.tokens_per_slice(item) for item in items) / len(ranks))
+        return max(shares)
+
+    def _by_group(self, widths: Widths, bundles: list[Bundle], pool: range, balancer: Balancer) -> Iterator[Assignment]:
         """Yield an assignment for each outermost ring.
 
         No group is smaller than a fixed one, whose ranks go on sharing out the head's work and the images.
@@ -122,7 +140,7 @@ class Dealer:
                 if ranks.start not in group:
                     continue
                 first_sample = len(members)
-                members += chain.from_iterable(members_of_bundle[own] for own in widths.samples_by_ring[ranks])
+                members += chain.from_iterable(bundles[own].members for own in widths.samples_by_ring[ranks])
                 ranks_in_group = range(ranks.start - start, ranks.stop - start)
                 ulysses_size = balancer.rings.ring(ranks).ulysses_size
                 placements.append(Placement(ranks_in_group, ulysses_size, range(first_sample, len(members))))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_byte
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import islice
+from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 import torch
@@ -75,9 +75,8 @@ class ShardDataset(Dataset[Loaded]):
 def requests_of(packs: Packs, sampler: StepSampler, dealer: Dealer, rank: int, start: Place) -> Iterator[Request]:
     """Yield a rank's micro-batches to the end of an epoch, `sampler.accumulation` for each step."""
     for step in islice(sampler.steps(start.epoch), start.step, None):
-        micro_batches = dealer.deal(packs, sampler.lots(step), rank)
-        yield from (MicroBatch(assignment) for (assignment,) in micro_batches)
-        yield from [None] * (sampler.accumulation - len(micro_batches))
+        needed = (MicroBatch(assignment) for (assignment,) in dealer.deal(packs, sampler.lots(step), rank))
+        yield from islice(chain(needed, repeat(None)), sampler.accumulation)
 
 
 class ShardLoader(DataLoader[Loaded]):

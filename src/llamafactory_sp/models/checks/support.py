@@ -95,6 +95,7 @@ def check_model(
         shares_prefixes=options.parallel.share_prefixes and not cause,
         sharing_notice=notice,
         aux_loss_coef=coef,
+        trains_tower=bool(family_of(config).media) and not options.vision.freeze_vision_tower,
     )
 
 

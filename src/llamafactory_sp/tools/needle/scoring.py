@@ -123,6 +123,7 @@ def _for_scoring(options: Options, folder: str) -> Options:
         trainer=trainer,
         run=run,
         data=data,
+        parallel=replace(options.parallel, balance_across_groups=False),  # a group's totals are those of one haystack
         model=replace(options.model, moe_aux_loss_coef=0.0, train_from_scratch=False),
         export=ExportOptions(),
     )

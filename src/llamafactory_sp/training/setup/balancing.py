@@ -34,17 +34,21 @@ def set_up_balancing(
     world = parallel.world
     # Every rank has to plan with the same figures, even if their cards differ.
     cluster = replace(world.broadcast(Cluster.here(world)), ranks_per_machine=ranks_per_machine(world))
-    if not balancer_for(config, options, parallel.support, cluster, dtype):
-        return parallel, None
+    balancer = balancer_for(config, options, parallel.support, cluster, dtype)
+    if not balancer or (parallel.group.dp_size == 1 and cluster.ranks_per_machine == world.size):
+        return parallel, balancer  # one group within one machine keeps its own ring
 
-    if parallel.group.dp_size > 1:
-        group = replace(parallel.group, job_group=job_group(world.device, world.timeout))
-        parallel = replace(parallel, group=group)
-        if is_deterministic:  # another speed gives other rings, and those round differently
-            cluster = replace(cluster, network=_UNMEASURED_NETWORK)
-        elif world.uses_gpu:
-            cluster = with_measured_links(cluster, group.peers(range(world.size)), world)
-    return parallel, balancer_for(config, options, parallel.support, cluster, dtype)
+    group = replace(parallel.group, job_group=job_group(world.device, world.timeout))
+    (pool,) = (pool for pool in balancer.pools if world.rank in pool)
+    # NCCL connects two ranks when they first send, with buffers of its own. Later the card may be too full for those.
+    one_each = [1] * len(pool)
+    greetings = torch.zeros(len(pool), device=world.device)
+    Peers(pool, pool.index(world.rank), group.job_group).all_to_all(greetings, one_each, one_each)
+    if is_deterministic:  # another speed gives other rings, and those round differently
+        cluster = replace(cluster, network=_UNMEASURED_NETWORK)
+    elif world.uses_gpu:
+        cluster = with_measured_links(cluster, Peers(range(world.size), world.rank, group.job_group), world)
+    return replace(parallel, group=group), balancer_for(config, options, parallel.support, cluster, dtype)
 
 
 def with_measured_links(cluster: Cluster, everyone: Peers, world: World) -> Cluster:
