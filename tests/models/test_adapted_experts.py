@@ -20,7 +20,7 @@ from llamafactory_sp.models.expert_stacks import expert_stacks
 from llamafactory_sp.models.fused.choice import Fused, fuse_layers
 from llamafactory_sp.models.loading.pretrained import load_config, load_weights, quantisation
 from llamafactory_sp.models.packed_stacks import PackedStack, unpack_stacks
-from llamafactory_sp.models.tuning.adapters import load_adapter, save_base_changes
+from llamafactory_sp.models.tuning.adapters import load_adapter, read_base_changes, save_base_changes
 from llamafactory_sp.models.tuning.methods import add_adapter
 from tests.support.models import tiny_config, token_rows
 from tests.support.sweep import swept
@@ -171,6 +171,7 @@ def test_an_adapter_with_dropout_loads_in_peft_and_keeps_its_dropout_when_it_is_
     assert stock_loss(stock, ROWS).item() == pytest.approx(stock_loss(model, ROWS).item(), rel=1e-5)
     continued = load_adapter(looping_model("mixtral"), str(tmp_path), is_trainable=True)
     assert dropouts_of(continued) == dropouts_of(model) == {(True, 0.25), (False, 0.25)}
+    assert read_base_changes([str(tmp_path)])["format_version"] == 2
 
     # Another tool's adapter states its dropout, which PEFT would refuse.
     (tmp_path / "base_model_changes.json").unlink()
@@ -180,6 +181,8 @@ def test_an_adapter_with_dropout_loads_in_peft_and_keeps_its_dropout_when_it_is_
 
     without_experts = with_adapter(looping_model("mixtral"), lora_dropout=0.25, lora_target=("q_proj",))
     assert without_experts.active_peft_config.lora_dropout == 0.25
+    save_base_changes(without_experts, tmp_path)
+    assert read_base_changes([str(tmp_path)])["format_version"] == 1  # which earlier releases can read
 
 
 def load_quantised(folder, **options):

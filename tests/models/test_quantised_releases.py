@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from itertools import product
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -11,8 +11,10 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config, GenerationC
 
 import llamafactory_sp
 from llamafactory_sp.cli.main import main
-from llamafactory_sp.config.options import ModelOptions
-from llamafactory_sp.models.loading.pretrained import load_config, load_weights
+from llamafactory_sp.config.options import LoraOptions, ModelOptions
+from llamafactory_sp.models.loading import weight_files
+from llamafactory_sp.models.loading.pretrained import load_config, load_weights, quantisation
+from llamafactory_sp.models.packed_stacks import PackedStack
 from tests.support.boxes import assert_boxes_match
 from tests.support.engines import ENGINES
 from tests.support.steps import ROWS, check
@@ -141,6 +143,24 @@ def test_transformers_reads_these_files_alike(release, name, settings):
         small, dtype=torch.bfloat16, quantization_config=settings(dequantize=True)
     )
     torch.testing.assert_close(stock.float().state_dict(), load_stock(plain).state_dict(), rtol=0, atol=0)
+
+
+def test_qlora_packs_each_stack_before_it_reads_the_next(release, monkeypatch):
+    def load(folder):
+        options = ModelOptions(model_name_or_path=str(folder))
+        placement = quantisation(LoraOptions(quantization_bit=4), torch.bfloat16, torch.device("cpu"))
+        return load_weights(load_config(options, (), 8), options, torch.bfloat16, **placement).state_dict()
+
+    def noting(event, function):
+        return lambda *arguments: events.append(event) or function(*arguments)
+
+    small, plain = release("gpt-oss")
+    expected = load(plain)
+    events = []
+    monkeypatch.setattr(weight_files, "_read_values", noting("read", weight_files._read_values))
+    monkeypatch.setattr(PackedStack, "of", noting("pack", PackedStack.of))
+    torch.testing.assert_close(load(small), expected, rtol=0, atol=0)
+    assert [before for before, event in pairwise(events) if event == "pack"] == ["read"] * 4
 
 
 def test_an_adapter_names_its_base_and_exports_with_a_notice(release, step_of, tmp_path, caplog):

@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import llamafactory_sp
 from llamafactory_sp.devices import compiling
 from llamafactory_sp.models.tuning.adapters import load_adapter
 from llamafactory_sp.training.checkpoints.record import RECORD
 from tests.support.engines import AT_SCALE, ENGINES
-from tests.support.models import token_rows
+from tests.support.models import byte_tokenizer, token_rows
 from tests.support.sweep import swept
 from tests.support.training import (
     ONE_REVEALING_STEP,
@@ -119,6 +120,19 @@ def test_qlora_merges_into_the_values_that_the_experts_had(lora):
     loss = llamafactory_sp.train(evaluated | {"output_dir": f"{output}-evaluated"}, eval_dataset=ROWS)["eval_loss"]
     with torch.no_grad():
         assert stock_loss(load_stock(output / "merged-for-serving"), ROWS).item() == pytest.approx(loss, rel=1e-4)
+
+
+def test_a_base_that_is_stored_quantised_but_for_its_experts_is_refused_unless_a_run_has_begun(lora, tmp_path):
+    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    base = AutoModelForCausalLM.from_pretrained(lora["model_name_or_path"], quantization_config=settings)
+    base.save_pretrained(tmp_path / "stored")
+    byte_tokenizer().save_pretrained(tmp_path / "stored")
+    options = lora | {"model_name_or_path": str(tmp_path / "stored"), "learning_rate": 0.01, "save_strategy": "steps"}
+    with pytest.raises(llamafactory_sp.UserError, match="its routed experts would stay in 16 bits"):
+        llamafactory_sp.train(options, train_dataset=ROWS)
+    llamafactory_sp.train(options | {"quantize_experts": False}, train_dataset=ROWS)
+    llamafactory_sp.train(options | {"max_steps": 2}, train_dataset=ROWS)
+    assert len(logged(options, "loss")) == 2
 
 
 @pytest.mark.sweep

@@ -1,14 +1,16 @@
 """Expert parallelism and hybrid sharding over real gloo processes, against stock transformers on one device."""
 
 import json
+import math
 import shutil
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from accelerate import Accelerator, AutocastKwargs
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 import llamafactory_sp
 from llamafactory_sp.config.validation import launch_problems
@@ -16,11 +18,11 @@ from llamafactory_sp.devices import compiling
 from llamafactory_sp.models.checks.shrinking import fit_experts, shrunk
 from llamafactory_sp.models.memory import tiled_mlp
 from llamafactory_sp.training import building
-from llamafactory_sp.training.engines import expert_exchange
+from llamafactory_sp.training.engines import expert_exchange, fsdp
 from llamafactory_sp.training.engines.expert_parallel import expert_problems
 from llamafactory_sp.training.options import parse_options
 from tests.support.models import byte_tokenizer, tiny_config, token_rows
-from tests.support.ranks import run_ranks
+from tests.support.ranks import run_ranks, this_rank
 from tests.support.training import (
     ONE_REVEALING_STEP,
     assert_step_matches_stock,
@@ -241,6 +243,44 @@ def test_clipping_evaluation_and_a_reference_model(one_step, tiny_model):
     assert after_clipping["eval_loss"] == pytest.approx(stock_loss(model, ROWS[:3]).item(), rel=1e-5)
     loss_of = plain_loss(preferring, encoded_pairs(preferring), load_stock(reference))
     assert_step_matches_stock(preferring, None, loss_of=loss_of)
+
+
+@pytest.mark.sweep
+def test_the_loss_scaler_and_a_foreach_optimizer_span_both_meshes(one_step, monkeypatch):
+    """Only GPUs get these by themselves. The scaler runs on float32 here, and one rank's experts overflow once."""
+
+    def with_scaler(arguments):
+        accelerator = make_accelerator(arguments)
+        accelerator.native_amp = True
+        accelerator.autocast_handler = AutocastKwargs(enabled=False)
+        accelerator.scaler = torch.amp.GradScaler("cpu")
+        return accelerator
+
+    def overflow(weight):
+        weight.grad.to_local().fill_(math.inf)
+
+    class AsOnGpus(TrainerCallback):
+        def on_train_begin(self, *_, model, optimizer, **__):
+            for group in optimizer.param_groups:
+                group["foreach"] = True
+            stack = model.model.layers[0].mlp.experts.down_proj
+            self.hook = stack.register_post_accumulate_grad_hook(overflow if this_rank() == 1 else lambda weight: None)
+
+        def on_step_end(self, *_, **__):
+            self.hook.remove()
+
+    adam = {"optim": "adamw_torch", "learning_rate": 0.01, "adam_epsilon": 1e-3, "max_grad_norm": 1.0}
+    plain = one_step("mixtral", fsdp=False, expert_parallel_size=1, **adam)
+    train_each([plain])
+    make_accelerator = fsdp.make_accelerator
+    monkeypatch.setattr(fsdp, "make_accelerator", with_scaler)
+    monkeypatch.setattr(Accelerator, "mixed_precision", "fp16")
+    scaled = one_step("mixtral", max_steps=2, **adam)
+    run_ranks(2, lambda: llamafactory_sp.train(scaled, train_dataset=ROWS, callbacks=[AsOnGpus()]))
+
+    assert logged(scaled, "grad_norm") == pytest.approx([math.inf, *logged(plain, "grad_norm")], rel=1e-4)
+    ours, expected = (load_file(Path(options["output_dir"], "model.safetensors")) for options in (scaled, plain))
+    torch.testing.assert_close(ours, expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.sweep

@@ -49,6 +49,7 @@ def train_on_a_made_up_clock(options):
 
     start = dist.batch_isend_irecv
     dist.batch_isend_irecv = lambda transfers: [SimpleNamespace(wait=slowly(own.wait)) for own in start(transfers)]
+    dist.all_to_all_single = slowly(dist.all_to_all_single)
     if options.get("fsdp"):
         from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
@@ -63,8 +64,10 @@ def train_on_a_made_up_clock(options):
 
 
 @pytest.mark.parametrize("engine", ["fsdp2", swept("zero3")])
-def test_only_a_ranks_own_work_counts_in_each_micro_batch(run_options, engine):
+def test_only_a_ranks_own_work_counts_in_each_micro_batch(run_options, tiny_model, engine):
     options = run_options | ENGINES[engine] | {"sequence_parallel_size": 2, "gradient_accumulation_steps": 2}
+    if engine == "fsdp2":
+        options |= {"model_name_or_path": str(tiny_model("mixtral")), "expert_parallel_size": 2}
     options |= {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 1}
     assert all(run_ranks(2, lambda: train_on_a_made_up_clock(options)))
     assert logged(options, "wait") == [0.3333] * 2  # the mean rank works for 2 s of 3

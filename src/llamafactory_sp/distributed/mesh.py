@@ -1,6 +1,7 @@
-"""The device mesh that arranges a job's ranks, and the process groups that come from it.
+"""The device mesh that arranges a job's ranks for their tokens, and the process groups that come from it.
 
-The mesh has the shape [data, ring, ulysses]. Its last two dimensions together are one context-parallel group.
+The mesh has the shape [data, ring, ulysses]. Its last two dimensions together are one context-parallel group. FSDP2
+arranges the same ranks in other meshes for the weights, which weight_meshes.py forms.
 """
 
 from collections.abc import Iterator
@@ -89,7 +90,7 @@ def group_from_mesh(size: int, ulysses_size: int, device: torch.device, timeout:
     )
     for process_group in dict.fromkeys((group.process_group, group.ulysses_group, group.ring_group)):
         if process_group is not None:
-            _connect(process_group, device)
+            connect_group(process_group, device)
     return group
 
 
@@ -102,11 +103,11 @@ def job_group(device: torch.device, timeout: timedelta | None) -> dist.ProcessGr
             mesh_dim_names=("job",),
             backend_override={"job": _backend(device, timeout)},
         )
-    _connect(mesh.get_group(), device)
+    connect_group(mesh.get_group(), device)
     return mesh.get_group()
 
 
-def _connect(process_group: dist.ProcessGroup, device: torch.device) -> None:
+def connect_group(process_group: dist.ProcessGroup, device: torch.device) -> None:
     """NCCL connects a group on its first use, and needs every member for that."""
     dist.all_reduce(torch.zeros(1, device=device), group=process_group)
 

@@ -11,6 +11,7 @@ from typing import cast
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from llamafactory_sp.distributed.mesh import connect_group
 from llamafactory_sp.distributed.world import World
 
 
@@ -45,6 +46,7 @@ def form_weight_meshes(world: World, replicate_size: int, expert_size: int) -> W
     exchange_group = mesh.get_group("expert")
     if expert_size == world.size:  # the meshes then both take the default group
         exchange_group = cast(dist.ProcessGroup, dist.new_group(timeout=world.timeout))
+        connect_group(exchange_group, world.device)
     experts = ExpertMeshes(
         across_experts=mesh["expert"],
         within_experts=mesh[(*replicas, "expert_shard")],
@@ -54,4 +56,12 @@ def form_weight_meshes(world: World, replicate_size: int, expert_size: int) -> W
 
 
 def _mesh(world: World, **sizes: int) -> DeviceMesh:
-    return init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    """Form a mesh, and connect its groups while the GPU is empty.
+
+    The replicas would first meet in a backward pass. By then torch has cached most memory, and NCCL cannot free that.
+    """
+    mesh = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for name, size in sizes.items():
+        if size > 1:
+            connect_group(mesh.get_group(name), world.device)
+    return mesh

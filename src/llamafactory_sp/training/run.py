@@ -39,7 +39,7 @@ from llamafactory_sp.training.reporting.noise import quiet_libraries
 from llamafactory_sp.training.reporting.out_of_memory import advising_on_memory
 from llamafactory_sp.training.reporting.summary import introduce
 from llamafactory_sp.training.results import conclude, evaluate_and_record, train_and_record
-from llamafactory_sp.training.setup.assembly import check_lora_targets
+from llamafactory_sp.training.setup.assembly import check_lora_targets, check_stored_experts
 from llamafactory_sp.training.setup.check_arguments import check_schedule
 from llamafactory_sp.training.setup.layout import Layout, lay_out
 from llamafactory_sp.training.stages import STAGES
@@ -96,6 +96,7 @@ def run(
         logger.info("Checking the model, the options and the kernels.")
         layout = lay_out(description._replace(tokenisation=tokenisation), options, world)
         check_lora_targets(with_targets_of(resumed, options, description.config), layout)
+        check_stored_experts(options, layout)
 
         logger.info("Preparing the data.")
         data = prepare_data(options, tokenisation._replace(can_share=layout.support.can_share), world, in_memory)

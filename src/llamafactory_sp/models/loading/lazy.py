@@ -87,6 +87,14 @@ def read_whole(tensor: Tensor) -> Tensor:
     return read_box(tensor, whole_box(tensor.shape))
 
 
+def read_in_pieces(tensor: Tensor) -> Tensor:
+    """Return a contiguous copy. What the reading takes on the way, as for dequantising, stays small."""
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype)
+    for box in pieces(tensor):
+        whole[box] = read_box(tensor, box)
+    return whole
+
+
 def _reader(tensor: Tensor) -> Reader:
     if isinstance(tensor, LazyTensor):
         return tensor.source.read

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,7 @@ from llamafactory_sp.models.loading.dequantising import (
     stored_quantisation,
 )
 from llamafactory_sp.models.loading.hub import explaining_failure, hub_settings
-from llamafactory_sp.models.loading.lazy import LazyTensor, read_whole
+from llamafactory_sp.models.loading.lazy import LazyTensor, read_in_pieces
 from llamafactory_sp.models.loading.quantised_experts import quantise_experts_too
 from llamafactory_sp.models.loading.rope_settings import extend_context
 from llamafactory_sp.models.loading.weight_files import lazy_tensors, stored_headers
@@ -143,7 +143,9 @@ def _from_files(
         logger.info("%s holds %s weights. They are trained and saved dequantised to bfloat16.", name, quantised_as)
         if dtype == "auto":
             dtype = torch.bfloat16
-        reading = _reading_with(partial(_read_dequantised, config=copy.deepcopy(config), lazily=lazily))
+        quantises = "quantization_config" in placement
+        read = partial(_read_dequantised, config=copy.deepcopy(config), lazily=lazily, quantises=quantises)
+        reading = _reading_with(read)
         forget_quantisation(config)
     elif lazily:
         reading = _reading_with(lazy_tensors)
@@ -157,11 +159,11 @@ def _from_files(
     forget_unused_conversions(model)
     for buffer in model.buffers():
         if isinstance(buffer, LazyTensor):  # every rank needs all of it
-            buffer.data = read_whole(buffer).clone()
+            buffer.data = read_in_pieces(buffer)
     return model
 
 
-def _reading_with(read: Callable[[list[Path]], dict[str, Tensor]]) -> AbstractContextManager[object]:
+def _reading_with(read: Callable[[list[Path]], Mapping[str, object]]) -> AbstractContextManager[object]:
     """Make `from_pretrained` take its tensors from `read`, which gets the files that it has found.
 
     Its own argument `state_dict` rules out a model's name, and so the code and the settings that come with that.
@@ -174,16 +176,30 @@ def _reading_with(read: Callable[[list[Path]], dict[str, Tensor]]) -> AbstractCo
     return patched(PreTrainedModel, "_load_pretrained_model", staticmethod(load))
 
 
-def _read_dequantised(paths: list[Path], config: PreTrainedConfig, *, lazily: bool) -> dict[str, Tensor]:
+class _ReadOnIndexing:
+    """Stands for a tensor as a slice of safetensors does, which transformers indexes when its turn has come."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return read_in_pieces(self._tensor)[index]
+
+
+def _read_dequantised(
+    paths: list[Path], config: PreTrainedConfig, *, lazily: bool, quantises: bool
+) -> Mapping[str, object]:
     stored = lazy_tensors(paths)
     format_of_tensors(stored)  # a config that states FP8 may have some layers in another format
     weights = dict(dequantised(stored, config))
     if lazily:
         return weights
+    if quantises:  # or every rank would hold the whole model in bfloat16, four times what QLoRA makes of it
+        return {name: _ReadOnIndexing(weight) for name, weight in weights.items()}
     # Under ZeRO-3 only rank 0 reads the values, and sends the other ranks their shards.
     if is_deepspeed_zero3_enabled() and torch.distributed.get_rank() > 0:
         return {name: weight.to("meta") for name, weight in weights.items()}
-    return {name: read_whole(weight).contiguous() for name, weight in weights.items()}
+    return {name: read_in_pieces(weight) for name, weight in weights.items()}
 
 
 def _check_whole(model: PreTrainedModel, report: LoadingReport, name: str) -> None:

@@ -43,9 +43,6 @@ def add_adapter(
     model: PreTrainedModel, lora: LoraOptions, vision: VisionOptions, *, has_new_tokens: bool, may_tie: bool = True
 ) -> Model:
     """Merge the adapters that are to be merged, then continue the last one or add a new one."""
-    is_stored_quantised = getattr(model, "is_quantized", False) and not lora.quantization_bit
-    if is_stored_quantised and lora.quantize_experts and (expert_stacks(model) or unknown_experts(model)):
-        logger.warning("The base stores its experts in 16 bits. quantization_bit on a 16-bit base quantises them too.")
     model = merge_adapters(model, lora.adapters_to_merge)
     if lora.continued_adapter:
         ignored = [name for name in lora.changed() if name.startswith(_NEW_ADAPTER_ONLY)]

@@ -20,6 +20,7 @@ from torch.nn import functional
 
 from llamafactory_sp.attention.transport import all_to_all
 from llamafactory_sp.distributed.peers import Peers
+from llamafactory_sp.distributed.stopwatch import waiting_for_others
 from llamafactory_sp.models.fused.experts import ExpertsForward
 from llamafactory_sp.models.fused.grouped_product import Routing
 from llamafactory_sp.models.fused.matching import Context
@@ -68,8 +69,9 @@ class Route:
         ends = Routing.of(picks, num_experts).ends
         leaving = ends.diff(prepend=ends.new_zeros(1)).view(group.size(), -1)
         arriving = torch.empty_like(leaving)
-        dist.all_to_all_single(arriving, leaving, group=group)
-        sent, received = torch.stack([leaving, arriving]).sum(2).tolist()
+        with waiting_for_others():
+            dist.all_to_all_single(arriving, leaving, group=group)
+            sent, received = torch.stack([leaving, arriving]).sum(2).tolist()
         return cls(peers=Peers.of(group), picks=picks.int(), arriving=arriving, sent=sent, received=received)
 
     def routing(self) -> Routing:

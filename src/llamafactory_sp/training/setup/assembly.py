@@ -12,6 +12,8 @@ from llamafactory_sp.config.options import ModelOptions, Options, VisionOptions
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import RankError, UserError
 from llamafactory_sp.models.anatomy import Model, token_layers, without_adapter
+from llamafactory_sp.models.checks.support import is_quantised
+from llamafactory_sp.models.expert_stacks import expert_stacks, unknown_experts
 from llamafactory_sp.models.fused.adapted_experts import outermost_wrappers
 from llamafactory_sp.models.fused.choice import Fused
 from llamafactory_sp.models.fused.liger import apply_liger
@@ -43,6 +45,23 @@ def check_lora_targets(options: Options, layout: Layout) -> None:
     with layout.world.together(), layout.engine.loading_whole(layout.arguments):
         model = load_weights(layout.description.config, options.model, compute_dtype(options), on_meta=True)
         choose_targets(model, options.lora, _vision_options(layout.description, options.vision))
+
+
+def check_stored_experts(options: Options, layout: Layout) -> None:
+    """Refuse a base that bitsandbytes has quantised without its routed experts, which are most of it."""
+    config = layout.description.config
+    is_stored_quantised = is_quantised(config, options.lora) and not options.lora.quantization_bit
+    if not (is_stored_quantised and options.lora.quantize_experts):
+        return
+    if has_foreign_code(config, options.model.trust_remote_code):
+        return  # such code holds its experts as linear layers
+    with layout.world.together():
+        model = load_weights(config, options.model, compute_dtype(options), on_meta=True)
+        if expert_stacks(model) or unknown_experts(model):
+            raise UserError(
+                f"{options.model.model_name_or_path} is quantised, but its routed experts would stay in 16 bits. "
+                "Name the 16-bit model and set quantization_bit, or set quantize_experts: false."
+            )
 
 
 def _vision_options(description: ModelDescription, vision: VisionOptions) -> VisionOptions:

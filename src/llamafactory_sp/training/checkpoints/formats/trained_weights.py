@@ -11,6 +11,7 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.families import family_of
+from llamafactory_sp.models.checks.support import is_quantised
 from llamafactory_sp.training.checkpoints.record import read_record
 from llamafactory_sp.training.setup.assembly import TokenLayerRule
 
@@ -72,7 +73,7 @@ def with_targets_of(checkpoint: Path | None, options: Options, config: PreTraine
 def with_experts_of(checkpoint: Path | None, options: Options, config: PreTrainedConfig) -> Options:
     """Keep the experts in 16 bits if the checkpoint's adapter was trained on those. QLoRA once left them so."""
     lora = options.lora
-    if not (checkpoint and lora.quantization_bit and lora.quantize_experts and _mentions_experts(config)):
+    if not (checkpoint and is_quantised(config, lora) and lora.quantize_experts and _mentions_experts(config)):
         return options
     if read_record(checkpoint).run.settings.get("quantize_experts") == str(True):
         return options
