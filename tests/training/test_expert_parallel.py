@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 import llamafactory_sp
 from llamafactory_sp.config.validation import launch_problems
 from llamafactory_sp.devices import compiling
+from llamafactory_sp.distributed.world import World
 from llamafactory_sp.models.checks.shrinking import fit_experts, shrunk
 from llamafactory_sp.models.memory import tiled_mlp
 from llamafactory_sp.training import building
@@ -131,6 +132,9 @@ def test_refusals_name_the_sizes_that_work(run_options):
     ):
         with pytest.raises(llamafactory_sp.UserError, match=message):
             parse_options(run_options | settings)
+    by_size = {"fsdp": True, "fsdp_config": {"auto_wrap_policy": "SIZE_BASED_WRAP", "min_num_params": 1000}}
+    with pytest.raises(llamafactory_sp.UserError, match="Remove auto_wrap_policy"):
+        fsdp.Fsdp(parse_options(run_options | by_size), World())
 
 
 @pytest.mark.parametrize(("size", "expected"), [(1, 8), (16, 16), (3, 24), (5, 96)])

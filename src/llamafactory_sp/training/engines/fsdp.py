@@ -56,6 +56,11 @@ class Fsdp(Engine):
             raise UserError(
                 "fsdp_config asks for activation checkpointing, and disable_gradient_checkpointing for none."
             )
+        if config.get("auto_wrap_policy") == "SIZE_BASED_WRAP" and config.get("min_num_params"):
+            raise UserError(
+                "SIZE_BASED_WRAP would wrap the list of layers, which FSDP2 cannot gather. "
+                "Remove auto_wrap_policy and min_num_params from fsdp_config, and each layer is gathered on its own."
+            )
         self.loads_slices = str(config.get("cpu_ram_efficient_loading")).lower() != "false"
         self.offloads_optimizer = bool(config.get("cpu_offload")) or "offload" in str(trainer.fsdp)
         # With that key on, transformers would leave the buffers empty on all ranks but a machine's first.
