@@ -83,6 +83,7 @@ def set_up_sequence_parallel(
     recomputation: Recomputation,
     loss_rule: LossRule = CROSS_ENTROPY,
     vision: MediaProcessor | None = None,
+    expert_parallel_size: int = 1,
 ) -> SequenceParallel:
     """Choose and self-check the kernels for `dtype`, and form the groups. All ranks call this together.
 
@@ -98,8 +99,11 @@ def set_up_sequence_parallel(
     group = world.form_groups(
         parallel_options.sequence_parallel_size, ulysses_size(config, parallel_options, ranks_per_machine(world))
     )
+    planner = planner_for(
+        config, parallel_options, is_shardable=support.is_shardable, expert_parallel_size=expert_parallel_size
+    )
     builder = ShardBuilder(
-        planner=planner_for(config, parallel_options, is_shardable=support.is_shardable),
+        planner=planner,
         vision=vision,
         shares_prefixes=support.shares_prefixes,
         counts_missed=bool(support.sharing_notice),

@@ -35,21 +35,30 @@ def ulysses_size(config: PreTrainedConfig, options: ParallelOptions, ranks_per_m
     return options.ulysses_size or math.gcd(size, ranks_per_machine, decoder_of(config).num_kv_heads)
 
 
-def planner_for(config: PreTrainedConfig, options: ParallelOptions, *, is_shardable: bool = True) -> Planner:
+def planner_for(
+    config: PreTrainedConfig, options: ParallelOptions, *, is_shardable: bool = True, expert_parallel_size: int = 1
+) -> Planner:
     """Return a planner that weighs attention against the rest of a layer as this model's sizes do."""
     if not is_shardable:
         return Planner(size=1, crossover=math.inf)  # it has nothing to balance, and may have no attention at all
     size = options.sequence_parallel_size
-    return Planner(size=size, crossover=_mean_layer(config).crossover, split_all=_splits_all(options))
+    layer = _mean_layer(config, expert_parallel_size)
+    return Planner(size=size, crossover=layer.crossover, split_all=_splits_all(options))
 
 
 def balancer_for(
-    config: PreTrainedConfig, options: ParallelOptions, support: Support, cluster: Cluster, dtype: torch.dtype
+    config: PreTrainedConfig,
+    options: ParallelOptions,
+    support: Support,
+    cluster: Cluster,
+    dtype: torch.dtype,
+    *,
+    expert_parallel_size: int = 1,
 ) -> Balancer | None:
     """Return what balances the steps of this model on this cluster, or None if its groups stay fixed."""
     if not options.balance_across_groups or not support.is_shardable or cluster.ranks == 1:
         return None
-    rings = rings_for(config, options, cluster, dtype)
+    rings = rings_for(config, options, cluster, dtype, expert_parallel_size=expert_parallel_size)
     # The lengths of packs count a common start once if the model can share it, even if the options then forbid that.
     lengths_show_tokens = support.shares_prefixes or not support.can_share
     return Balancer(
@@ -67,6 +76,7 @@ def rings_for(
     dtype: torch.dtype,
     *,
     is_shardable: bool = True,
+    expert_parallel_size: int = 1,
 ) -> Rings:
     """Return the rings that the cluster's ranks may form, with what their transfers cost this model."""
     if not is_shardable:  # its ranks stay alone, and it may have no attention at all
@@ -78,7 +88,7 @@ def rings_for(
             num_kv_heads=1,
             costs=TransferCosts(0, 0, 0),
         )
-    layer = _mean_layer(config)
+    layer = _mean_layer(config, expert_parallel_size)
     tflops = cluster.card.float32_tflops if dtype == torch.float32 else cluster.card.tflops
     seconds_per_token = _OPERATIONS_PER_WEIGHT * layer.weights / (_SHARE_OF_PEAK * 1e12 * tflops)
     # Keys and values travel in both passes, and their gradients travel in float32.
@@ -111,7 +121,7 @@ def _splits_all(options: ParallelOptions) -> bool:
 
 class _MeanLayer(NamedTuple):
     weights: int
-    """The number of weights that one token passes."""
+    """The number of weights that one token passes on the rank that holds it."""
     query_width: int
     key_width: int
     full_attention_share: float
@@ -126,7 +136,7 @@ class _MeanLayer(NamedTuple):
         return _OPERATIONS_PER_WEIGHT * self.weights / (7 * self.query_width * self.full_attention_share)
 
 
-def _mean_layer(config: PreTrainedConfig) -> _MeanLayer:
+def _mean_layer(config: PreTrainedConfig, expert_parallel_size: int) -> _MeanLayer:
     decoder = decoder_of(config)
     text = decoder.text
     query_width = text.num_attention_heads * decoder.head_dim
@@ -135,6 +145,8 @@ def _mean_layer(config: PreTrainedConfig) -> _MeanLayer:
     if not isinstance(mlp_width, int):
         mlp_width = 4 * text.hidden_size
     mlps_per_token = getattr(text, "num_experts_per_tok", None) or 1
+    if expert_parallel_size > 1:  # the exchange evens out the experts' work, whichever rank holds the tokens
+        mlps_per_token = 0
     weights = text.hidden_size * (2 * query_width + 2 * key_width + 3 * mlp_width * mlps_per_token)
 
     window = getattr(text, "sliding_window", None) or math.inf

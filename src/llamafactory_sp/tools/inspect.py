@@ -194,10 +194,14 @@ def _describe_training(
         config = description.config
         parallel = options.parallel
         dtype = compute_dtype(options)
-        planner = planner_for(config, parallel, is_shardable=support.is_shardable)
+        expert_size = options.sharding.expert_parallel_size
+        planner = planner_for(config, parallel, is_shardable=support.is_shardable, expert_parallel_size=expert_size)
         builder = ShardBuilder(planner=planner, vision=vision, shares_prefixes=shares_prefixes)
-        dealer = Dealer(builder=builder, balancer=balancer_for(config, parallel, support, cluster, dtype))
-        rings = rings_for(config, parallel, cluster, dtype, is_shardable=support.is_shardable)
+        balancer = balancer_for(config, parallel, support, cluster, dtype, expert_parallel_size=expert_size)
+        dealer = Dealer(builder=builder, balancer=balancer)
+        rings = rings_for(
+            config, parallel, cluster, dtype, is_shardable=support.is_shardable, expert_parallel_size=expert_size
+        )
         yield from _describe_load(Busy.of(train, sampler, dealer, rings), cluster)
     if shares_prefixes and "group_by_prefix" not in STAGES[options.run.stage].refused_options:
         yield from _describe_grouping(train, options.data, vision)

@@ -29,12 +29,19 @@ def set_up_balancing(
     dtype: torch.dtype,
     *,
     is_deterministic: bool,
+    expert_parallel_size: int,
 ) -> tuple[SequenceParallel, Balancer | None]:
     """Return `parallel`, able to form any ring, and the balancer if there is one. All ranks call this together."""
     world = parallel.world
+
+    def balancer_on(cluster: Cluster) -> Balancer | None:
+        return balancer_for(
+            config, options, parallel.support, cluster, dtype, expert_parallel_size=expert_parallel_size
+        )
+
     # Every rank has to plan with the same figures, even if their cards differ.
     cluster = replace(world.broadcast(Cluster.here(world)), ranks_per_machine=ranks_per_machine(world))
-    balancer = balancer_for(config, options, parallel.support, cluster, dtype)
+    balancer = balancer_on(cluster)
     if not balancer or (parallel.group.dp_size == 1 and cluster.ranks_per_machine == world.size):
         return parallel, balancer  # one group within one machine keeps its own ring
 
@@ -48,7 +55,7 @@ def set_up_balancing(
         cluster = replace(cluster, network=_UNMEASURED_NETWORK)
     elif world.uses_gpu:
         cluster = with_measured_links(cluster, Peers(range(world.size), world.rank, group.job_group), world)
-    return replace(parallel, group=group), balancer_for(config, options, parallel.support, cluster, dtype)
+    return replace(parallel, group=group), balancer_on(cluster)
 
 
 def with_measured_links(cluster: Cluster, everyone: Peers, world: World) -> Cluster:

@@ -109,9 +109,15 @@ def lay_out(description: ModelDescription, options: Options, world: World, *, sa
         recomputation=recomputation,
         loss_rule=LossRule(smoothing=arguments.label_smoothing_factor, is_dft=options.run.use_dft_loss),
         vision=tokenisation.vision,
+        expert_parallel_size=options.sharding.expert_parallel_size,
     )
     parallel, balancer = set_up_balancing(
-        parallel, config, options.parallel, compute_dtype(options), is_deterministic=arguments.full_determinism
+        parallel,
+        config,
+        options.parallel,
+        compute_dtype(options),
+        is_deterministic=arguments.full_determinism,
+        expert_parallel_size=options.sharding.expert_parallel_size,
     )
     return Layout(
         **vars(parallel),
