@@ -117,6 +117,8 @@ def _cell(choice: Choice | None) -> str:
     if options.parallel.sequence_parallel_mode == "hybrid":
         words.append("hybrid")
     words.append(f"{memory.engine.name} on the host" if memory.engine.steps_on_host else memory.engine.name)
+    if options.sharding.dp_replicate_size > 1:
+        words[-1] += f" in {options.sharding.dp_replicate_size} replicas"
     if options.model.tiled_mlp:
         words.append("tiled")
     if options.model.use_unsloth_gc:

@@ -221,7 +221,7 @@ def test_launch_problems(parse, line, ranks, message):
 def test_the_example_configs_are_valid(path, caplog):
     options = parse_options(read_command_line([str(path)]))
     if not options.export.export_dir:
-        assert list(launch_problems(options, options.parallel.sequence_parallel_size)) == []
+        assert list(launch_problems(options, options.least_ranks)) == []
     assert options.trainer.deepspeed is None or (ROOT / options.trainer.deepspeed).is_file()
     assert caplog.messages == []
 

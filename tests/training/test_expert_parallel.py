@@ -17,7 +17,7 @@ from llamafactory_sp.models.checks.shrinking import fit_experts, shrunk
 from llamafactory_sp.models.memory import tiled_mlp
 from llamafactory_sp.training import building
 from llamafactory_sp.training.engines import expert_exchange
-from llamafactory_sp.training.engines.expert_parallel import expert_problems
+from llamafactory_sp.training.engines.expert_parallel import ExpertSharing
 from llamafactory_sp.training.options import parse_options
 from tests.support.models import byte_tokenizer, tiny_config, token_rows
 from tests.support.ranks import run_ranks
@@ -107,7 +107,7 @@ def test_refusals_name_the_sizes_that_work(run_options):
     def problems(model_type, size, ranks, **settings):
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(tiny_config(model_type, **settings))
-        return " ".join(expert_problems(model, size, ranks))
+        return " ".join(ExpertSharing.of(model).problems(size, ranks))
 
     assert problems("qwen3_moe", 4, 12) == ""
     assert problems("qwen3_moe", 3, 12) == (

@@ -1,7 +1,6 @@
 """Start the ranks through torch's launcher."""
 
 import logging
-import math
 import os
 import signal
 import sys
@@ -44,8 +43,7 @@ def launch(command: str, arguments: list[str]) -> int | None:
         _, options = read_arguments(command, arguments)
     gpus = count_gpus(use_cpu=options.trainer.use_cpu)
     size = options.parallel.sequence_parallel_size
-    least_ranks = math.lcm(size, options.sharding.dp_replicate_size * options.sharding.expert_parallel_size)
-    job = machines(gpus, least_ranks)
+    job = machines(gpus, options.least_ranks)
     if gpus and job.ranks < size and not is_elastic():
         raise UserError(
             f"sequence_parallel_size={size} needs {size} GPUs, but the job has {job.ranks}. "

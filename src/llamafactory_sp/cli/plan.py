@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 def main(arguments: list[str]) -> int:
     flags, options = read_arguments("plan", arguments)
-    cluster = _cluster(flags, options.parallel.sequence_parallel_size, use_cpu=options.trainer.use_cpu)
+    cluster = _cluster(flags, options.least_ranks, use_cpu=options.trainer.use_cpu)
     estimate = Estimate.of(job_of(options, cluster))
     print(*estimate.lines(), sep="\n")
     if flags.json:
@@ -34,10 +34,10 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _cluster(flags: SimpleNamespace, group_size: int, *, use_cpu: bool) -> Cluster:
+def _cluster(flags: SimpleNamespace, least_ranks: int, *, use_cpu: bool) -> Cluster:
     """Describe the cluster by the flags. What they leave out is taken from this machine."""
     gpus_here = 0 if use_cpu else torch.cuda.device_count()
-    ranks = flags.gpus or ranks_to_expect(gpus_here, group_size)
+    ranks = flags.gpus or ranks_to_expect(gpus_here, least_ranks)
     card = _card(flags.gpu, has_memory=bool(flags.gpu_memory)) if flags.gpu else card_to_expect(use_cpu=use_cpu)
     if card == CPU:
         card = card_here(torch.device("cpu"), min(ranks, flags.gpus_per_machine))

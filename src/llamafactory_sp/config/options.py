@@ -1,5 +1,6 @@
 """Every option of ours, declared once. Parsing, `--help` and the reference page all read these classes."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -368,6 +369,14 @@ class Options:
         for section in ("trainer", *SECTIONS):
             values |= vars(getattr(self, section))
         return values
+
+    @property
+    def least_ranks(self) -> int:
+        """The fewest ranks that can form the groups and the replicas, and share the experts."""
+        sharding = self.sharding
+        return math.lcm(
+            self.parallel.sequence_parallel_size, sharding.dp_replicate_size * sharding.expert_parallel_size
+        )
 
     @property
     def loraplus_rates(self) -> tuple[float, float] | None:

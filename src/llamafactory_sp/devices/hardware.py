@@ -163,15 +163,16 @@ class Cluster:
         """The host memory that tensors can have on each machine."""
         return USABLE_SHARE * self.host_gib * GIB
 
-    def bandwidth(self, span: int, *, uses_all_ports: bool = False) -> float:
+    def bandwidth(self, span: int, *, uses_all_ports: bool = False, stride: int = 1) -> float:
         """Return the bytes a second among `span` consecutive ranks.
 
-        Collectives spread over all of a machine's network ports, where a ring uses one.
+        Collectives spread over all of a machine's network ports, where a ring uses one. If those that take part
+        are `stride` apart, the ranks between them need their own ports at the same time.
         """
         gigabytes = self.card.link
         stays_in_machine = self.local_ranks % span == 0 or self.ranks == self.local_ranks
         if not stays_in_machine:
-            ports = self.local_ranks if uses_all_ports else 1
+            ports = max(self.local_ranks // stride, 1) if uses_all_ports else 1
             gigabytes = min(gigabytes, ports * self.network / 8)
         return _LINK_EFFICIENCY * 1e9 * gigabytes
 

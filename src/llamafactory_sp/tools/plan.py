@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from llamafactory_sp.config.options import Options
+from llamafactory_sp.config.validation import replica_problems
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.sampler import training_sampler
 from llamafactory_sp.data.batching.shards import ShardBuilder
@@ -51,6 +52,7 @@ def job_of(options: Options, cluster: Cluster) -> Job:
             f"sequence_parallel_size={size} does not divide {counted(cluster.ranks, 'card')}. "
             f"Change --gpus, or use one of {sizes}."
         )
+    refuse(replica_problems(options.sharding, cluster.ranks))
     config = load_config(options.model, options.lora.adapter_name_or_path, options.data.cutoff_len)
     support = check_model(config, options, config.get_text_config().vocab_size, takes_pairs=stage.takes_pairs)
     job = Job.of(options, config, _vocabulary(options), support, _workload(options, support), cluster)
@@ -82,7 +84,12 @@ def _workload(options: Options, support: Support) -> Workload:
         return assumed
     if not isinstance(packs, Packs):
         return assumed
-    planner = planner_for(config, options.parallel, is_shardable=support.is_shardable)
+    planner = planner_for(
+        config,
+        options.parallel,
+        is_shardable=support.is_shardable,
+        expert_parallel_size=options.sharding.expert_parallel_size,
+    )
     builder = ShardBuilder(planner=planner, vision=tokenisation.vision, shares_prefixes=support.shares_prefixes)
     return PackedData(packs, builder)
 
@@ -266,6 +273,9 @@ class Estimate:
         yield "Memory is counted tensor by tensor, and was checked on the CPU. Times come from data sheets."
         if job.uses_gpu and job.types.compute == FLOAT32_BYTES:
             yield "This run computes in float32, which is slow on GPUs. Consider bf16: true."
+        choices = [self.given, self.suggested or self.given]
+        if any(choice.memory.job.expert_parallel_size > 1 for choice in choices):
+            yield f"Under expert parallelism, a rank has room for {job.expert_load} times its even share of the tokens."
         if job.finds_budget:
             yield "From its third step the run also fills free memory, to recompute less."
         if job.model.tower and not isinstance(job.workload, PackedData):

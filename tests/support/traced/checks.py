@@ -44,9 +44,12 @@ def assert_fit_for_a_gpu(run, *, may_wait=(), has_tiles=False):
 
 
 def assert_peak_is_planned(options, run, ranks):
-    """Compares the steps. The traced card does not see the libraries' workspaces, so the estimate leaves those out."""
+    """Compares the steps. The traced card does not see the libraries' workspaces, so the estimate leaves those out.
+
+    Its experts are loaded evenly.
+    """
     job = as_run(job_of(parse_options(options), Cluster(card=CARDS["h100"], ranks=ranks)))
-    in_steps = [usage for name, usage in Memory(job).moments.items() if name != "the start"]
+    in_steps = [usage for name, usage in Memory(job.with_even_experts()).moments.items() if name != "the start"]
     planned = max(usage.total - usage.workspace for usage in in_steps)
     fullest = max(run.steps, key=lambda step: step.peak_bytes)
     assert planned == pytest.approx(fullest.peak_bytes, rel=PEAK_TOLERANCE), fullest.report()

@@ -3,9 +3,10 @@
 Routers, shared experts and adapters stay ordinary weights.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch.distributed as dist
 from torch import Tensor
@@ -26,27 +27,48 @@ def routed_experts(model: Model) -> list[Any]:
     return [module for module in language_body(without_adapter(model)).modules() if is_stock_experts(module)]
 
 
-def expert_problems(model: Model, size: int, replica_ranks: int) -> Iterator[str]:
-    """Yield why `size` ranks cannot share the experts of this model, which needs no weights."""
-    model_type = model.config.model_type
-    layers = routed_experts(model)
-    if not layers:
-        yield (
-            f"expert_parallel_size={size} needs routed experts with transformers' common interface, "
-            f"and this {model_type} model has none. Remove it."
-        )
-        return
-    if not all(map(_has_only_stacks, layers)):
-        yield f"The experts of {model_type} hold more than a stack of weights each. Remove expert_parallel_size."
-        return
-    counts = sorted({layer.num_experts for layer in layers})
-    totals = [*counts, replica_ranks]
-    working = [count for count in range(1, replica_ranks + 1) if all(total % count == 0 for total in totals)]
-    if size not in working:
-        yield (
-            f"expert_parallel_size={size} must divide both the {' and '.join(map(str, counts))} experts of a layer "
-            f"and the {counted(replica_ranks, 'rank')} holding a copy of the model. Use {either(working)}."
-        )
+class ExpertSharing(NamedTuple):
+    """What decides how many ranks can share the experts of a model."""
+
+    model_type: str
+    counts: tuple[int, ...]
+    """The numbers of experts that its layers have."""
+    has_only_stacks: bool
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        """Describe a model, which needs no weights."""
+        layers = routed_experts(model)
+        counts = sorted({layer.num_experts for layer in layers})
+        return cls(model.config.model_type, tuple(counts), all(map(_has_only_stacks, layers)))
+
+    def sizes(self, replica_ranks: int) -> list[int]:
+        """Return the values of `expert_parallel_size` that work, in rising order."""
+        if not (self.counts and self.has_only_stacks):
+            return [1]
+        largest = math.gcd(*self.counts, replica_ranks)
+        return [size for size in range(1, largest + 1) if largest % size == 0]
+
+    def problems(self, size: int, replica_ranks: int) -> Iterator[str]:
+        """Yield why `size` ranks cannot share the experts."""
+        working = self.sizes(replica_ranks)
+        if size in working:
+            return
+        if not self.counts:
+            yield (
+                f"expert_parallel_size={size} needs routed experts with transformers' common interface, "
+                f"and this {self.model_type} model has none. Remove it."
+            )
+        elif not self.has_only_stacks:
+            yield (
+                f"The experts of {self.model_type} hold more than a stack of weights each. Remove expert_parallel_size."
+            )
+        else:
+            counts = " and ".join(map(str, self.counts))
+            yield (
+                f"expert_parallel_size={size} must divide both the {counts} experts of a layer "
+                f"and the {counted(replica_ranks, 'rank')} holding a copy of the model. Use {either(working)}."
+            )
 
 
 def _has_only_stacks(experts: Any) -> bool:

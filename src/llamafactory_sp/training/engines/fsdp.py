@@ -26,7 +26,7 @@ from llamafactory_sp.models.loading.lazy import LazyTensor
 from llamafactory_sp.models.loading.pretrained import load_weights
 from llamafactory_sp.training.engines import fsdp_checkpoints
 from llamafactory_sp.training.engines.engine import Engine
-from llamafactory_sp.training.engines.expert_parallel import expert_problems
+from llamafactory_sp.training.engines.expert_parallel import ExpertSharing
 from llamafactory_sp.training.engines.fsdp_prepared import FsdpPrepared
 from llamafactory_sp.training.engines.fsdp_sharding import Sharding, has_mesh_for_each_weight
 from llamafactory_sp.training.engines.fsdp_weights import fill, gather_lazily, shard_and_fill
@@ -69,7 +69,7 @@ class Fsdp(Engine):
             yield f"expert_parallel_size needs a later torch than {torch.__version__}. Install 2.14 or later."
         model = load_weights(config, self._options.model, torch.float32, on_meta=True)
         replica_ranks = self._world.size // sharding.dp_replicate_size
-        yield from expert_problems(model, sharding.expert_parallel_size, replica_ranks)
+        yield from ExpertSharing.of(model).problems(sharding.expert_parallel_size, replica_ranks)
 
     def add_gradients_in(self, dtype: torch.dtype) -> None:
         self._gradient_dtype = dtype

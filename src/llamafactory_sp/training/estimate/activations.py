@@ -114,7 +114,7 @@ class Activations:
         for moment in self._mlps.backward(layer):
             yield moment.plus(Usage(weights=weights, activations=before_mlp + grad_output))
 
-        mlp_gradients = layer.weights.trained - layer.trained_in_mixer
+        mlp_gradients = self._mlps.trained_values(layer)
         in_norm = before_mlp + 2 * grad_output + sizes.norm_backward
         yield Moment("second norm", Usage(activations=in_norm), mlp_gradients)
 
@@ -146,7 +146,7 @@ class Activations:
         """Stock products save autocast's copy of their weight, and grouped products a copy of their adapter."""
         values = layer.weights.trained if self._sizes.saves_weight_copies else 0
         if layer.experts:
-            values += layer.experts.adapter
+            values += layer.experts.adapter // self._job.expert_parallel_size
         return values * self._sizes.compute
 
     def _products(self, layer: Layer) -> tuple[Product, ...]:

@@ -112,7 +112,7 @@ def _decide(job: Job, certain_load: Load) -> Changes:
     memory = Memory(job.changed(savers))
     samples = "its longest packs" if isinstance(job.workload, PackedData) else "samples of cutoff_len"
     excess = _excess(memory)
-    certain_excess = _excess(Memory(memory.job, certain_load))
+    certain_excess = _excess(Memory(memory.job.with_even_experts(), certain_load))
     if certain_excess and job.support.is_tested:
         even_with = f", even with {' and '.join(as_yaml(savers))}" if savers else ""
         raise UserError("\n".join([f"This run cannot fit{even_with}: it needs {certain_excess}.", *suggestion(job)]))

@@ -25,6 +25,8 @@ from llamafactory_sp.training.setup.recomputation import can_find_budget
 from llamafactory_sp.training.stages import STAGES
 
 FLOAT32_BYTES = 4
+EXPERT_LOAD_ALLOWANCE = 1.5
+"""Under expert parallelism, memory is counted for a rank whose experts get this many times the mean load."""
 _MAX_FLASH_HEAD_DIM = 256
 Changes = Mapping[str, object]
 """Options by name, as a config would hold them."""
@@ -72,6 +74,7 @@ class Job:
     support: Support
     reference: Skeleton | None = None
     """The reference model of preference training, if the loss needs one."""
+    expert_load: float = EXPERT_LOAD_ALLOWANCE
 
     @classmethod
     def of(
@@ -155,14 +158,32 @@ class Job:
         config = self.model.config
         parallel = self.options.parallel
         dtype = compute_dtype(self.options)
+        expert_size = self.expert_parallel_size
         return Batching(
-            planner=planner_for(config, parallel, is_shardable=self.is_shardable),
+            planner=planner_for(config, parallel, is_shardable=self.is_shardable, expert_parallel_size=expert_size),
             batch_size=self.options.trainer.per_device_train_batch_size,
             accumulation=self.options.trainer.gradient_accumulation_steps,
             groups=self.cluster.ranks // parallel.sequence_parallel_size,
-            rings=rings_for(config, parallel, self.cluster, dtype, is_shardable=self.is_shardable),
-            balancer=balancer_for(config, parallel, self.support, self.cluster, dtype),
+            rings=rings_for(
+                config, parallel, self.cluster, dtype, is_shardable=self.is_shardable, expert_parallel_size=expert_size
+            ),
+            balancer=balancer_for(
+                config, parallel, self.support, self.cluster, dtype, expert_parallel_size=expert_size
+            ),
         )
+
+    @property
+    def expert_parallel_size(self) -> int:
+        return self.options.sharding.expert_parallel_size
+
+    @property
+    def replica_ranks(self) -> int:
+        """The ranks that an engine shards over. Only under hybrid sharding are they fewer than all."""
+        return self.cluster.ranks // self.options.sharding.dp_replicate_size
+
+    def with_even_experts(self) -> Self:
+        """Return the job at its best, when the experts of all ranks get equally many tokens."""
+        return replace(self, expert_load=1)
 
     @property
     def packs_per_step(self) -> int:

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from llamafactory_sp.families import Family, decoder_of, recurrent_forward
+from llamafactory_sp.models.expert_stacks import is_stock_experts
 from llamafactory_sp.training.estimate.layers import Attention, Experts, Layer, Projection
 from llamafactory_sp.training.estimate.weights import Weights
 
@@ -33,7 +34,7 @@ def describe_layer(layer: nn.Module, index: int, config: PreTrainedConfig, *, ha
     mlp_dropouts = [name for mlp in mlps for name, module in mlp.named_modules() if _drops_out(module)]
     has_gated_parts = any(name.endswith((".down_proj", "feed_forward.w2")) for name, _ in layer.named_modules())
     return Layer(
-        weights=Weights.of(layer.parameters()),
+        weights=count_weights(layer),
         norms=len(norms),
         trains_norms=any(weight.requires_grad for norm in norms.values() for weight in norm.parameters()),
         attention=attention,
@@ -46,6 +47,12 @@ def describe_layer(layer: nn.Module, index: int, config: PreTrainedConfig, *, ha
         ends_in_norm=any(name.startswith(("post_feedforward", "post_mlp")) for name in norms),
         has_backward=has_backward,
     )
+
+
+def count_weights(module: nn.Module) -> Weights:
+    """Count a module's weights, and those among them that expert parallelism would share out."""
+    experts = [part for part in module.modules() if is_stock_experts(part)]
+    return Weights.of(module.parameters(), of_experts=[weight for part in experts for weight in part.parameters()])
 
 
 def _attention(module: nn.Module, family: Family, window: int | None) -> Attention:
@@ -149,4 +156,5 @@ def _experts(parts: list[nn.Module], text: PreTrainedConfig) -> Experts | None:
         adapter=sum(
             weight.numel() for layer in adapters for weight in (*layer.lora_A.parameters(), *layer.lora_B.parameters())
         ),
+        has_dropout=any(_drops_out(module) for adapter in adapters for module in adapter.lora_dropout.modules()),
     )

@@ -83,6 +83,8 @@ class Experts(NamedTuple):
     has_biases: bool
     adapter: int
     """The number of values in the LoRA adapter of all experts, or 0."""
+    has_dropout: bool
+    """Whether dropout comes before that adapter."""
 
     @property
     def needs_inputs(self) -> bool:

@@ -138,6 +138,7 @@ class Memory:
         if in_tower:
             yield "the vision tower", self.engine.in_tower(_NOTHING).plus(Usage(activations=in_tower))
         images = Usage(activations=self._tower.inputs())
+        yield "gathering the last layer", saved_before[-2].plus(self.engine.before_last_forward(), images)
         in_last_layer = saved_before[-2].plus(self.engine.in_last_forward(), self._last_forward, images)
         yield "the last layer's forward pass", in_last_layer
         yield from self._in_head(saved_before[-1], images)
@@ -189,7 +190,7 @@ class Memory:
             if layer_bytes:
                 finished.add(layer)
             previous = layer.weights
-            done = previous._replace(trained=done.trained + previous.trained, frozen=done.frozen + previous.frozen)
+            done = previous.after(done)
 
         ring = self._key_buffers().plus(self._gradient_buffers(finished))
         if model.embedding.trained:

@@ -28,6 +28,12 @@ class MlpBytes:
         self._is_tiled = tiles > 1
         self._tokens = load.tokens / tiles
         """The tokens that the MLP takes at once."""
+        self._exchanges = job.expert_parallel_size > 1
+        self._expert_load = min(job.expert_load, job.expert_parallel_size)
+
+    def trained_values(self, layer: Layer) -> int:
+        """Return the number of gradient values that a rank has once the MLP's backward pass is over."""
+        return layer.weights.on_one_rank(self._job.expert_parallel_size).trained - layer.trained_in_mixer
 
     def saved(self, layer: Layer) -> float:
         if self._is_tiled:  # each tile is a checkpoint, which holds its input alone
@@ -37,10 +43,14 @@ class MlpBytes:
     def in_forward(self, layer: Layer) -> float:
         """Return the peak of a forward pass that saves nothing."""
         dense = sum(projection.inputs if projection.is_last else projection.outputs for projection in layer.mlp)
-        routed = 0
+        routed = 0.0
         experts = layer.experts
         if experts:
-            routed = experts.top_k * (experts.first_width + experts.width + self._job.model.hidden)
+            # Under expert parallelism, the rows that arrive and those that leave stand beside the product's own.
+            row_tensors = 1
+            if self._exchanges:
+                row_tensors = 4 if experts.adapter else 3
+            routed = self._rows(experts) * (experts.first_width + experts.width + row_tensors * self._job.model.hidden)
         return self._tokens * max(dense, routed) * self._sizes.compute
 
     def backward(self, layer: Layer) -> Iterator[Moment]:
@@ -53,7 +63,16 @@ class MlpBytes:
                 yield moment._replace(usage=usage)
                 continue
             usage = usage.plus(Usage(activations=around_tiles, gradients=self._tile_gradients(moment)))
-            yield Moment(moment.name, usage, layer.weights.trained - layer.trained_in_mixer)
+            yield Moment(moment.name, usage, self.trained_values(layer))
+
+    def _rows(self, experts: Experts) -> float:
+        """Return how many rows the rank's experts get for each of its tokens. A row is one pick of one token."""
+        return experts.top_k * self._expert_load
+
+    def _expert_inputs(self, experts: Experts) -> float:
+        """Return how many values the experts take in. Under expert parallelism each row arrives as a token."""
+        hidden = self._job.model.hidden
+        return self._rows(experts) * hidden if self._exchanges else hidden
 
     def _tile_gradients(self, moment: Moment) -> float:
         """A later tile's gradient of a weight stands beside the sum of the earlier ones, until autograd adds it."""
@@ -79,25 +98,29 @@ class MlpBytes:
         if experts and self._is_grouped(experts):
             yield from self._fused_experts_backward(layer, experts, saved)
         elif experts:
-            rows = experts.top_k * self._job.model.hidden * size
-            inner = experts.top_k * experts.width * size
+            rows = self._rows(experts) * self._job.model.hidden * size
+            inner = self._rows(experts) * experts.width * size
             added = max(2 * rows, 3 * inner - rows)
-            yield Moment("experts", Usage(activations=saved + added), experts.weights.largest_trained)
+            largest = experts.weights.largest_trained // self._job.expert_parallel_size
+            yield Moment("experts", Usage(activations=saved + added), largest)
 
     def _is_grouped(self, experts: Experts) -> bool:
         """Return whether the experts run on our grouped products, which adapted and quantised ones always do."""
         return self._job.is_fused or experts.adapter > 0 or self._job.model.quantises_experts
 
     def _fused_experts_backward(self, layer: Layer, experts: Experts, saved: float) -> Iterator[Moment]:
-        """A row is one token for one of its experts. Each product's backward pass makes the rows again."""
+        """Each product's backward pass makes the rows again."""
         size = self._sizes.compute
-        hidden = self._job.model.hidden * size
-        rows = experts.top_k * hidden
-        inner = experts.top_k * experts.width
+        inputs = self._expert_inputs(experts) * size
+        rows = self._rows(experts) * self._job.model.hidden * size
+        arrived = rows if self._exchanges else 0  # the gradient of the results
+        inner = self._rows(experts) * experts.width
+        first_result = self._rows(experts) * experts.first_width * size
         activation = self._activation(layer, is_routed=True)
         result = inner * size if experts.needs_inputs else 0
-        first = experts.weights.largest
-        second = experts.matrices - first
+        matrices = experts.matrices // self._job.expert_parallel_size
+        first = experts.weights.largest // self._job.expert_parallel_size
+        second = matrices - first
 
         def moment(name: str, per_token: float, done: int, fresh: int) -> Moment:
             """`done` counts the gradient values that the engine has, and `fresh` those being computed."""
@@ -106,15 +129,15 @@ class MlpBytes:
             return Moment(name, Usage(activations=per_token))
 
         if experts.has_biases:  # as it is recomputed: the first product, each row's bias, and their sum
-            biased = 2 * experts.top_k * experts.first_width * size
-            yield moment("experts' biases", saved - result + biased + hidden, done=0, fresh=0)
-        yield moment("experts' second product", saved + rows + inner * size, done=0, fresh=second)
+            yield moment("experts' biases", saved - result + 2 * first_result + inputs, done=0, fresh=0)
+        yield moment("experts' second product", saved + arrived + rows + inner * size, done=0, fresh=second)
         yield moment("experts' activation", saved - result + inner * activation.in_backward, done=second, fresh=0)
         rest = saved - result - inner * activation.saved
-        in_first = experts.top_k * experts.first_width * size + rows + hidden
+        input_gradients = 2 if experts.adapter else 1
+        in_first = first_result + rows + input_gradients * inputs
         yield moment("experts' first product", rest + in_first, done=second, fresh=first)
         if experts.weights.trained and self._job.types.has_autocast_copies:
-            yield moment("experts' gradient, as it is upcast", rest + hidden, done=experts.matrices, fresh=first)
+            yield moment("experts' gradient, as it is upcast", rest + inputs, done=matrices, fresh=first)
 
     def _saved(self, layer: Layer) -> float:
         sizes = self._sizes
@@ -124,19 +147,23 @@ class MlpBytes:
         if not experts:
             return saved
         hidden = self._job.model.hidden * sizes.compute
-        inner = experts.top_k * experts.width
+        inputs = self._expert_inputs(experts)
+        inner = self._rows(experts) * experts.width
         saved += inner * self._activation(layer, is_routed=True).saved
         saved += experts.total * FLOAT32_BYTES  # the router's probabilities
         if experts.needs_inputs:  # the second product's input
             saved += inner * sizes.compute
+        if experts.has_dropout:
+            saved += (inputs + inner) * sizes.mask
         if self._is_grouped(experts):
+            is_own_input = self._exchanges or experts.has_dropout
             is_input_saved = any(projection.needs_input for projection in layer.mlp)
-            if experts.needs_inputs and not is_input_saved:
-                saved += hidden
+            if experts.needs_inputs and (is_own_input or not is_input_saved):
+                saved += inputs * sizes.compute
             return saved
         # transformers weighs the rows of the second product, and sorts a copy of each token for each expert.
         row_tensors = 2 if experts.needs_inputs else 1
-        return saved + hidden + row_tensors * experts.top_k * hidden
+        return saved + hidden + row_tensors * self._rows(experts) * hidden
 
     def _activation(self, layer: Layer, *, is_routed: bool) -> _ActivationBytes:
         job = self._job

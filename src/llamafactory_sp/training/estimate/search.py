@@ -36,6 +36,7 @@ _DEEPSPEED_RECIPE = ("optimizer", "scheduler", "gradient_clipping")
 """With these in its config, leaving DeepSpeed would change the training."""
 _DEEPSPEED_BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _CHECKPOINTING: Changes = {"disable_gradient_checkpointing": False, "activation_budget_gib": None}
+_PLAIN_SHARDING: Changes = {"expert_parallel_size": 1, "dp_replicate_size": 1}
 _TO_HOST = {"device": "cpu", "pin_memory": True}
 _ZEROS = (
     _ZERO2,
@@ -129,6 +130,7 @@ def remedies(job: Job, *, for_activations: bool = True) -> Iterator[tuple[Change
     if job.cluster.ranks > 1 and not engine_model(job).shards_weights:
         sharding = [changes for changes in _engines(job) if engine_model(job.changed(changes)).shards_weights]
         steps += sharding[:1]
+    steps.append({"dp_replicate_size": 1})
     for step in steps:
         changes = _differences(job, step)
         after = job.changed(changes)
@@ -153,7 +155,9 @@ def _lighter_methods(job: Job) -> Iterator[tuple[Changes, Job]]:
     if job.options.run.finetuning_type != "lora":
         methods.append({"finetuning_type": "lora"})
     if not job.model.quantised_bytes:
-        whole_weights = {"deepspeed": False, "fsdp": False} if engine_model(job).shards_weights else {}
+        whole_weights = (
+            {"deepspeed": False, "fsdp": False, **_PLAIN_SHARDING} if engine_model(job).shards_weights else {}
+        )
         methods.append(_differences(job, {"finetuning_type": "lora", "quantization_bit": 4, **whole_weights}))
     for changes in methods:
         other = job.changed(changes)
@@ -231,19 +235,34 @@ def _modes(job: Job) -> Iterator[Changes]:
 def _engines(job: Job) -> Iterator[Changes]:
     """Yield the job's own engine, and then the others that `train` would accept here."""
     yield {}
-    ddp: Changes = {"deepspeed": False, "fsdp": False, "fsdp_config": None}
+    ddp: Changes = {"deepspeed": False, "fsdp": False, "fsdp_config": None, **_PLAIN_SHARDING}
     deepspeed = job.deepspeed or {}
     others = []
     if all(deepspeed.get(key, "auto") == "auto" for key in _DEEPSPEED_RECIPE):
         others.append(ddp)
         if job.cluster.ranks > 1:
-            others.append({**ddp, "fsdp": True})
+            others += [{**ddp, "fsdp": True, **sharding} for sharding in _shardings(job)]
     if find_spec("deepspeed") and not job.options.trainer.optim.endswith(("layerwise", "lomo")):
         others += [{**ddp, "deepspeed": deepspeed | {"zero_optimization": zero}} for zero in _ZEROS]
     for changes in others:
         other = job.changed(changes)
         if not any(engine_problems(engine_model(other), job.model.config, other.options)):
             yield changes
+
+
+def _shardings(job: Job) -> Iterator[Changes]:
+    """Yield the ways in which FSDP2 may spread the weights, beginning with the plain one.
+
+    Only the edges of a machine change the speed of the links. So a replica takes all ranks or one machine, and the
+    experts go to as many ranks as can share them within a machine, or within the replica.
+    """
+    cluster = job.cluster
+    sharing = job.model.expert_sharing
+    replica_sizes = [size for size in (cluster.ranks, cluster.local_ranks) if size > 1 and cluster.ranks % size == 0]
+    for replica_ranks in dict.fromkeys(replica_sizes):
+        in_machine = max(sharing.sizes(math.gcd(replica_ranks, cluster.local_ranks)))
+        for size in sorted({1, in_machine, max(sharing.sizes(replica_ranks))}):
+            yield {"expert_parallel_size": size, "dp_replicate_size": cluster.ranks // replica_ranks}
 
 
 def _savers(job: Job) -> Iterator[Changes]:

@@ -18,7 +18,8 @@ from llamafactory_sp.models.loading.description import ModelDescription
 from llamafactory_sp.models.loading.pretrained import model_class
 from llamafactory_sp.models.loading.tokenizer import grow_vocabulary
 from llamafactory_sp.models.tuning.methods import add_adapter, choose_layers
-from llamafactory_sp.training.estimate.layer_sizes import describe_layer
+from llamafactory_sp.training.engines.expert_parallel import ExpertSharing
+from llamafactory_sp.training.estimate.layer_sizes import count_weights, describe_layer
 from llamafactory_sp.training.estimate.layers import Layer
 from llamafactory_sp.training.estimate.tower import Tower
 from llamafactory_sp.training.estimate.weights import Weights
@@ -62,6 +63,7 @@ class Skeleton:
     quantised_bytes: float | None
     """The bytes of one value in the layers' projections, or None if they are not quantised."""
     quantises_experts: bool
+    expert_sharing: ExpertSharing
 
     @cached_property
     def quantisable(self) -> int:
@@ -126,9 +128,10 @@ def skeleton_of(
         has_sdpa=model.config.get_text_config()._attn_implementation != "eager",
         activation=_activation_name(decoder_of(config).text),
         tower=tower,
-        weights=Weights.of(model.parameters()),
+        weights=count_weights(model),
         quantised_bytes=_quantised_bytes(config, options.lora),
         quantises_experts=bool(options.lora.quantization_bit and options.lora.quantize_experts),
+        expert_sharing=ExpertSharing.of(model),
     )
 
 

@@ -33,6 +33,12 @@ _LAYER_SECONDS = 1e-3
 """The host's time to launch one pass of a layer."""
 _RING_STEP_SECONDS = 1e-4
 """The host's time to launch one step of the ring."""
+_EXCHANGE_SECONDS = 1e-4
+"""The time of one exchange with the experts' owners, however few the tokens."""
+_EXCHANGE_MEMORY_PASSES = 3
+"""An exchange reads or writes its rows this often, to sort them on either side."""
+_BUSIEST_EXPERTS = 1.25
+"""Under expert parallelism, a layer waits for a rank whose experts get this many times the mean load."""
 _HOST_ADAM_VALUES = 4e9
 """The weights that Adam steps in a second on the CPUs of one machine."""
 _ATTENTION_BACKWARD_COST = 2.5
@@ -44,7 +50,9 @@ def seconds_per_step(memory: Memory) -> float:
     job = memory.job
     cluster = job.cluster
     traffic = memory.engine.traffic()
-    bandwidth = cluster.bandwidth(cluster.ranks, uses_all_ports=True)
+    bandwidth = cluster.bandwidth(job.replica_ranks, uses_all_ports=True)
+    expert_bandwidth = cluster.bandwidth(job.replica_ranks, uses_all_ports=True, stride=job.expert_parallel_size)
+    replica_bandwidth = cluster.bandwidth(cluster.ranks, uses_all_ports=True, stride=job.replica_ranks)
     budget = _activation_budget(memory)
 
     typical = job.workload.typical(job.batching)
@@ -52,12 +60,35 @@ def seconds_per_step(memory: Memory) -> float:
     for load in typical.loads:
         seconds, offloaded_bytes = _compute_micro_batch(job, load, budget)
         seconds = _overlapped(seconds, (offloaded_bytes + traffic.host_each_pass) / cluster.host_bandwidth)
-        seconds = _overlapped(seconds, traffic.overlapped / bandwidth)
+        seconds = _overlapped(seconds, traffic.overlapped / bandwidth + traffic.for_experts / expert_bandwidth)
         micro_batch_seconds.append(seconds + traffic.blocking / bandwidth)
 
     stepping = traffic.each_step / bandwidth + traffic.host_each_step / cluster.host_bandwidth
     stepping += _optimizer_seconds(memory)
-    return typical.micro_batches * fmean(micro_batch_seconds) + stepping
+    mean_seconds = fmean(micro_batch_seconds)
+    last_seconds = _overlapped(mean_seconds, traffic.between_replicas / replica_bandwidth)
+    return (typical.micro_batches - 1) * mean_seconds + last_seconds + stepping
+
+
+def exchanged_bytes(job: Job, layer: Layer, tokens: int, *, is_whole: bool) -> float:
+    """Return the bytes of the rows that a rank exchanges for a layer's experts, including those that it keeps."""
+    if not layer.experts:
+        return 0
+    rows = tokens * layer.experts.top_k
+    return _exchanges(job, layer, tokens, is_whole=is_whole) * rows * job.model.hidden * job.types.compute
+
+
+def _exchanges(job: Job, layer: Layer, tokens: int, *, is_whole: bool) -> int:
+    """Return how often a layer's rows travel. Each pass sends them to their experts and back."""
+    if job.expert_parallel_size == 1:
+        return 0
+    count = 2 * layer.passes
+    is_tiled = job.tiles(tokens) > 1
+    if layer.has_backward and (is_tiled or not is_whole):
+        # A recomputation stops at the last saved tensor. Mostly the results need not come back for that.
+        stops_early = not layer.mlp and (is_tiled or not layer.ends_in_norm)
+        count += 1 if stops_early else 2
+    return count
 
 
 def seconds_before_training(job: Job, steps_per_epoch: int) -> float:
@@ -92,12 +123,13 @@ def _compute_micro_batch(job: Job, load: Load, budget: float) -> tuple[float, fl
 
 
 def _optimizer_seconds(memory: Memory) -> float:
-    cluster = memory.job.cluster
-    values: float = memory.job.model.weights.trained
+    job = memory.job
+    cluster = job.cluster
+    values: float = job.model.weights.trained
     if memory.engine.steps_on_host:
-        return values / cluster.ranks * cluster.local_ranks / _HOST_ADAM_VALUES
+        return values / job.replica_ranks * cluster.local_ranks / _HOST_ADAM_VALUES
     if memory.engine.shards_optimizer:
-        values /= cluster.ranks
+        values /= job.replica_ranks
     return values * _OPTIMIZER_BYTES / cluster.memory_bandwidth
 
 
@@ -129,6 +161,7 @@ class _Speeds:
         self._flops = job.peak_flops(job.cluster.card)
         self._layer_share = _FUSED_LAYER_SHARE if job.is_fused else _STOCK_LAYER_SHARE
         self._expert_share = _FUSED_EXPERT_SHARE if job.is_fused else _STOCK_EXPERT_SHARE
+        self._expert_load = min(_BUSIEST_EXPERTS, job.expert_parallel_size)
 
     def of_head(self) -> float:
         model = self._job.model
@@ -171,7 +204,7 @@ class _Speeds:
         projections = (*layer.mixer, *layer.mlp)
         work = sum(projection.multiplications(layer.passes) for projection in projections) / self._layer_share
         if layer.experts:
-            work += layer.experts.multiplications(layer.passes) / self._expert_share
+            work += self._expert_load * layer.experts.multiplications(layer.passes) / self._expert_share
         work += (runs + 1) * layer.state_multiplications / _PLAIN_ATTENTION_SHARE
         in_layer = _multiplications(layer.recomputed_products())
         in_mlp = in_layer - _multiplications(layer.recomputed_products(with_mlp=False))
@@ -183,7 +216,7 @@ class _Speeds:
 
         on_device = 2 * (work * tokens - saved_multiplications / _PRODUCT_SHARE) / self._flops
         on_host = _LAYER_SECONDS * runs * (1 + (tiles - 1) / 4)
-        seconds = max(on_device, on_host)
+        seconds = max(on_device, on_host) + self._exchange(layer, is_whole=is_whole)
 
         if not layer.attention:
             return seconds
@@ -195,6 +228,19 @@ class _Speeds:
             if layer.has_backward:
                 seconds += backward
         return seconds
+
+    def _exchange(self, layer: Layer, *, is_whole: bool) -> float:
+        """Return the seconds in which tokens travel to their experts and back. Nothing is computed meanwhile."""
+        job = self._job
+        size = job.expert_parallel_size
+        if size == 1 or not layer.experts:
+            return 0
+        tokens = self._load.tokens
+        busiest_bytes = self._expert_load * exchanged_bytes(job, layer, tokens, is_whole=is_whole)
+        on_links = busiest_bytes * (size - 1) / size / job.cluster.bandwidth(size)
+        in_memory = busiest_bytes * _EXCHANGE_MEMORY_PASSES / job.cluster.memory_bandwidth
+        calls = job.tiles(tokens) * _exchanges(job, layer, tokens, is_whole=is_whole)
+        return on_links + in_memory + calls * _EXCHANGE_SECONDS
 
     def _attention_share(self, attention: Attention) -> float:
         job = self._job

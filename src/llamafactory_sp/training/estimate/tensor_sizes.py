@@ -34,6 +34,8 @@ class TensorSizes:
         if types.has_autocast_copies:
             embedding = job.model.embedding
             self.residual = types.trained if embedding.trained >= embedding.frozen else types.frozen
+        self.mask = 1 if job.uses_gpu else FLOAT32_BYTES
+        """The bytes of one value in a dropout mask."""
         self.casts_residual = self.residual != self.compute
         self.saves_weight_copies = types.has_autocast_copies and not job.is_fused
 
@@ -66,8 +68,7 @@ class TensorSizes:
             if projection.has_dropout:
                 mask_values += projection.inputs
         values += sum(width for width, _ in shared_inputs)
-        mask_bytes = 1 if self._job.uses_gpu else FLOAT32_BYTES
-        return values * self.compute + mask_values * mask_bytes
+        return values * self.compute + mask_values * self.mask
 
     def _has_own_copy(self, projection: Projection) -> bool:
         """Autocast casts the input anew for each stock product, and PEFT upcasts it for an adapter first."""

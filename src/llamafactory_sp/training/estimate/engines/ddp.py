@@ -22,6 +22,10 @@ class Traffic(NamedTuple):
     each_step: float = 0
     host_each_pass: float = 0
     host_each_step: float = 0
+    for_experts: float = 0
+    """Sent like `overlapped`, but among the ranks that hold the same experts."""
+    between_replicas: float = 0
+    """Sent in each step under hybrid sharding, most of it while the last micro-batch is computed."""
 
 
 class Position(NamedTuple):
@@ -50,7 +54,7 @@ class EngineModel(Engine):
         self._job = job
         self._types = job.types
         self._weights = job.model.weights
-        self._ranks = job.cluster.ranks
+        self._ranks = job.replica_ranks
         self._accumulates = trainer.gradient_accumulation_steps > 1
         self._optimizer = str(getattr(trainer.optim, "value", trainer.optim)).lower()
         self._remote_share = (self._ranks - 1) / self._ranks
@@ -87,6 +91,10 @@ class EngineModel(Engine):
     def while_computing(self, position: Position) -> Usage:
         """Return what is held while the current part computes, without that part's own gradients."""
         return Usage(gradients=self._with_gradients(position).trained * self._types.trained)
+
+    def before_last_forward(self) -> Usage:
+        """Return what is held while the last layer's weights are made ready, if that takes memory."""
+        return Usage()
 
     def in_last_forward(self) -> Usage:
         """Return what is held in the last layer's forward pass."""
