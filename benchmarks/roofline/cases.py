@@ -19,8 +19,12 @@ class Model:
     layer_types: tuple[str, ...] = ()
     """The pattern that repeats, if the layers are of several kinds."""
     lora_targets: tuple[str, ...] = _ATTENTION + _MLP
-    """The decoder's linear layers. Both trainers adapt these and no routed experts."""
+    """The decoder's linear layers that both trainers adapt."""
+    adapts_experts: bool = False
+    """Whether they also adapt the routed experts."""
     tower: dict = field(default_factory=dict)
+    sizes: dict = field(default_factory=dict)
+    """Where it differs from the model that the traced tests have for its type."""
 
     def cut_to(self, layers):
         """Return a shallower model that still has every kind of layer."""
@@ -32,7 +36,7 @@ class Model:
 
     def save(self, folder):
         """Write the config and the tokenizer, and return the folder's name."""
-        settings = {"num_hidden_layers": self.layers}
+        settings = self.sizes | {"num_hidden_layers": self.layers}
         if self.layer_types:
             settings["layer_types"] = self.layer_types
         return save_model(folder, self.model_type, tower=self.tower, **settings)
@@ -47,6 +51,8 @@ class Case:
     uses_lora: bool = False
     ranks: int = 1
     sequence_parallel_size: int = 1
+    expert_parallel_size: int = 1
+    """This is ours alone. TRL gathers the experts."""
     images: int = 0
     target: float = 1.0
     """The least speed, as a multiple of plain TRL's. No case may be behind TRL's faster setups either."""
@@ -75,6 +81,14 @@ QWEN35 = Model(
     "Qwen3.5-9B", "qwen3_5_text", 32, ("linear_attention",) * 3 + ("full_attention",), _ATTENTION + _MLP + _DELTA_RULE
 )
 QWEN3_MOE = Model("Qwen3-30B-A3B", "qwen3_moe", 48, lora_targets=_ATTENTION)
+QWEN3_LARGE_MOE = Model(
+    "Qwen3-235B-A22B",
+    "qwen3_moe",
+    94,
+    lora_targets=_ATTENTION,
+    adapts_experts=True,
+    sizes={"hidden_size": 4096, "num_attention_heads": 64, "moe_intermediate_size": 1536},
+)
 
 CASES = {
     "qwen3-full": Case(QWEN3, 131072, ranks=8, sequence_parallel_size=8, target=1.42),

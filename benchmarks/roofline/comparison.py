@@ -42,7 +42,7 @@ class Comparison(NamedTuple):
             for work, kinds in (("products", ("product",)), ("attention", _ATTENTION_KINDS)):
                 if step.flops(*kinds) < (1 - _SLACK) * floor.flops(*kinds):
                     found.append(f"{self.case.title}: {name} is under the floor in its {work}.")
-            if not math.isclose(_optimizer_bytes(step), _optimizer_bytes(self.steps[OURS]), rel_tol=_SLACK):
+            if not math.isclose(optimizer_bytes(step), optimizer_bytes(self.steps[OURS]), rel_tol=_SLACK):
                 found.append(f"{self.case.title}: {name} does not train the same weights with the same optimizer.")
         return found
 
@@ -114,7 +114,7 @@ def _seconds_with_transfers(step):
     return step.roofline_seconds + step.exposed_seconds
 
 
-def _optimizer_bytes(step):
+def optimizer_bytes(step):
     return sum(kernel.bytes for kernel in step.kernels if kernel.name == "_fused_adamw_")
 
 

@@ -19,8 +19,8 @@ _TRL_STEPS = 2
 _TIMEOUT = 3600
 
 
-def trace_ours(case, folder, rows):
-    """Return the last step. Every option that bears on speed or memory has its default."""
+def trace_ours(case, folder, rows, **settings):
+    """Return the last step. Every option that bears on speed or memory has its default, unless `settings` have it."""
     options = {
         "model_name_or_path": folder,
         "finetuning_type": "lora" if case.uses_lora else "full",
@@ -29,12 +29,13 @@ def trace_ours(case, folder, rows):
     }
     if case.uses_lora:
         options["lora_rank"] = LORA_RANK
-        options["lora_target"] = case.model.lora_targets
+        options["lora_target"] = "all" if case.model.adapts_experts else case.model.lora_targets
     if case.ranks > 1:
         options["fsdp"] = True
+        options["expert_parallel_size"] = case.expert_parallel_size
     if case.images:
         options["template"] = None  # the model's own, which TRL uses too
-    return trace(options, rows, ranks=case.ranks, self_checks=False, timeout=_TIMEOUT).steps[-1]
+    return trace(options | settings, rows, ranks=case.ranks, self_checks=False, timeout=_TIMEOUT).steps[-1]
 
 
 def trace_trl(case, folder, rows, **settings):
@@ -103,7 +104,9 @@ def _trl_settings(case):
     if case.ranks > 1:
         settings |= {"fsdp": True, "fsdp_config": {"cpu_ram_efficient_loading": True}}
     if case.sequence_parallel_size > 1:
-        settings["parallelism_config"] = ParallelismConfig(cp_size=case.sequence_parallel_size)
+        settings["parallelism_config"] = ParallelismConfig(
+            cp_size=case.sequence_parallel_size, dp_shard_size=case.samples_per_step
+        )
     return settings
 
 
@@ -126,4 +129,8 @@ def _lora_config(case):
     from peft import LoraConfig
 
     in_decoder = rf".*\.layers\.\d+\..*\.({'|'.join(case.model.lora_targets)})"
-    return LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules=in_decoder, task_type="CAUSAL_LM")
+    settings = {"r": LORA_RANK, "lora_alpha": 2 * LORA_RANK, "target_modules": in_decoder, "task_type": "CAUSAL_LM"}
+    if case.model.adapts_experts:
+        settings["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
+        settings["rank_pattern"] = {"gate_up_proj": 2 * LORA_RANK}  # it holds two projections, and ours adapts both
+    return LoraConfig(**settings)
