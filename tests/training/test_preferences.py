@@ -227,7 +227,7 @@ def test_inspect_counts_the_prompt_once_and_dumps_both_sides(dpo_step, tmp_path,
     assert main(["inspect", *arguments, f"dataset={tmp_path}/pairs.jsonl", "--dump", f"{tmp_path}/dump.json"]) == 0
     dumped, (chosen, rejected) = json.loads((tmp_path / "dump.json").read_text()), encoded_pairs(dpo_step)[0]
     assert (dumped["chosen_input_ids"], dumped["rejected_labels"]) == (chosen["input_ids"], rejected["labels"])
-    assert f" {len(''.join(TEXTS[0]))}                 100.0%" in capsys.readouterr().out
+    assert f"The fullest rank holds {len(''.join(TEXTS[0]))} tokens." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
