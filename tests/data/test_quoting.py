@@ -45,6 +45,7 @@ def added_in(encoded):
 
 def letters_of(text):
     """Templates have their own ways to escape a text, and some sort the keys of arguments."""
+    text = re.sub(r"<!\[CDATA\[(.*?)\]\]>", r"\1", text)
     return sorted(html.unescape(text).replace("\\", ""))
 
 
