@@ -243,7 +243,7 @@ def test_ranks_that_accelerate_takes_for_lone_processes_load_no_weights(job, mon
     assert all("accelerate sees 1" in message for message in run_ranks(2, lambda: refusal_of(job.options)))
 
 
-@pytest.mark.parametrize(("engine", "found"), [("ddp", "DDP on 1"), swept("fsdp2", "DDP on 2")])
+@pytest.mark.parametrize(("engine", "found"), [("ddp", "DDP on 1"), swept("fsdp2", "MULTI_CPU")])
 def test_a_model_that_the_engine_has_not_wrapped_does_not_train(job, monkeypatch, engine, found):
     if engine == "ddp":
         monkeypatch.setattr(Accelerator, "prepare_model", lambda self, model, **_: model)

@@ -31,6 +31,7 @@ from llamafactory_sp.training.engines.fsdp_prepared import FsdpPrepared
 from llamafactory_sp.training.engines.fsdp_sharding import Sharding, has_mesh_for_each_weight
 from llamafactory_sp.training.engines.fsdp_weights import fill, gather_lazily, shard_and_fill
 from llamafactory_sp.training.engines.prepared import PreparedModel, make_accelerator, make_scheduler
+from llamafactory_sp.training.engines.span import fsdp_plugin_of
 from llamafactory_sp.training.engines.ties import keep_ties
 
 
@@ -106,7 +107,7 @@ class Fsdp(Engine):
         return PreparedModel(model=model, wrapped=model, accelerator=accelerator, arguments=arguments)
 
     def _shard(self, model: Model, accelerator: Accelerator) -> None:
-        plugin = accelerator.state.fsdp_plugin
+        plugin = fsdp_plugin_of(accelerator)
         plugin.set_auto_wrap_policy(model)
         sharding = Sharding(
             meshes=self._meshes,

@@ -1,5 +1,6 @@
 """Checking that gradients are summed over all ranks. Left to a wrong guess, accelerate silently trains each alone."""
 
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
@@ -21,6 +22,17 @@ def check_accelerate(arguments: TrainingArguments, world: World) -> None:
             f"but accelerate sees {arguments.world_size} on {arguments.device.type}, "
             f"so they would not train together. {_REMEDY}"
         )
+
+
+def fsdp_plugin_of(accelerator: Accelerator) -> FullyShardedDataParallelPlugin:
+    """Return accelerate's settings for FSDP2, or refuse a job for which it has chosen another engine."""
+    plugin = getattr(accelerator.state, "fsdp_plugin", None)
+    if plugin is None:
+        raise UserError(
+            f"The model should be under FSDP2, but accelerate is under {accelerator.distributed_type.value}, "
+            f"so nothing was trained. {_REMEDY}"
+        )
+    return plugin
 
 
 def check_span(wrapped: nn.Module, engine: Engine, world: World) -> None:
