@@ -112,7 +112,7 @@ def test_our_launcher_ends_with_the_rank_that_died(job, tmp_path):
 @pytest.mark.sweep
 def test_the_ranks_and_their_workers_end_with_our_launcher(job):
     command = "llamafactory-sp", "train", job.config, "max_steps=100000000", "dataloader_num_workers=1"
-    with started(*command) as process:
+    with started(*command, "dataloader_persistent_workers=true") as process:  # others pause between two epochs
         wait_for_a_step(job, process)
         descendants = psutil.Process(process.pid).children(recursive=True)
         process.kill()

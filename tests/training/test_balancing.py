@@ -106,7 +106,7 @@ def test_images_give_the_stock_step(options, tiny_model, tmp_path, model_type):
     turns = [("What is in these? " * 22, "Noise" * 9, paths), ("And here? " * 12, "More", paths[1:2]), ("Hi", "Ho", [])]
     turns += [("Is this the same?", "Yes", paths[2:]), *((f"Is {number} odd?", "Maybe", []) for number in range(9))]
     rows = [chat("<image>" * len(images) + question, answer) | {"images": images} for question, answer, images in turns]
-    options |= {"model_name_or_path": folder, "template": None, "cutoff_len": 1024, "gradient_accumulation_steps": 4}
+    options |= {"model_name_or_path": folder, "template": None, "cutoff_len": 1024, "per_device_train_batch_size": 4}
     options |= {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
     train(options, train_dataset=rows)
     assert_step_matches_stock(options, [stock_row(folder, *turn) for turn in turns])

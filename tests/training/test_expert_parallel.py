@@ -195,6 +195,7 @@ def test_only_the_first_pass_waits_for_the_counts(one_step, monkeypatch):
     monkeypatch.setattr(expert_exchange.Route, "agreed", counting)
     monkeypatch.setattr(tiled_mlp, "TILE_TOKENS", 32)
     settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 3, "disable_shuffling": True} | FUSED
+    settings["balance_across_groups"] = False  # which would join the micro-batches
     runs = [
         one_step("qwen3_moe", activation_budget_gib=2e-4, **settings, **BALANCED),
         one_step("qwen3_5_moe_text", tiled_mlp=True, **settings),
