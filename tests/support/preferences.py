@@ -20,10 +20,11 @@ def plain_loss(options, pairs, reference):
         options.get("dpo_label_smoothing", 0),
     )
 
-    def of_pair(model, pair):
+    with torch.no_grad():  # once, since the policy may later run in float64
+        before = [[log_prob(reference, row)[0] for row in pair] for pair in pairs]
+
+    def of_pair(model, pair, chosen_before, rejected_before):
         (chosen, chosen_length), (rejected, rejected_length) = (log_prob(model, row) for row in pair)
-        with torch.no_grad():
-            chosen_before, rejected_before = (log_prob(reference, row)[0] for row in pair)
         margin = (chosen - chosen_before) - (rejected - rejected_before)
         mean_margin = (chosen - chosen_before) / chosen_length - (rejected - rejected_before) / rejected_length
         rewards = beta * torch.stack([chosen - chosen_before, rejected - rejected_before])
@@ -39,4 +40,4 @@ def plain_loss(options, pairs, reference):
         }
         return losses[kind] - options.get("pref_ftx", 0) * good.log()
 
-    return lambda model: sum(of_pair(model, pair) for pair in pairs) / len(pairs)
+    return lambda model: sum(of_pair(model, pair, *own) for pair, own in zip(pairs, before, strict=True)) / len(pairs)
