@@ -6,6 +6,7 @@ import os
 import pickle
 import queue
 import socket
+import threading
 import time
 import traceback
 from collections import Counter, defaultdict
@@ -15,11 +16,15 @@ from multiprocessing.connection import wait
 
 import pytest
 import torch
+from tqdm import tqdm
 
 import llamafactory_sp.training.run  # noqa: F401 (imported once here, so that forked ranks need not)
 from llamafactory_sp.distributed.joining import join_world
 
 TIMEOUT = 120
+
+# Forked ranks would share tqdm's default lock, and one that is killed while it prints would hold it for ever.
+tqdm.set_lock(threading.RLock())
 
 
 def free_port():

@@ -41,7 +41,8 @@ class _Handler(logging.Handler):
         if record.levelno == logging.WARNING:
             line = f"Warning: {line}"
         if is_first_rank():
-            tqdm.write(line, file=sys.stderr)
+            # Forked workers share the lock of tqdm, and one that is killed while it logs would hold it for ever.
+            tqdm.write(line, file=sys.stderr, nolock=True)
         elif isinstance(sys.stderr, _Copying):
             print(line, file=sys.stderr.file)
 
