@@ -10,6 +10,10 @@ from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.sampler import StepSampler
 
 
+def micro_batches_of(sampler, epoch, group):
+    return [by_group[group] for step in sampler.steps(epoch) for by_group in sampler.lots(step)]
+
+
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=80))
 def test_packs_hold_every_sample_once_within_the_capacity(lengths):
     packs = Packs.fitted(SimpleNamespace(lengths=np.array(lengths)), 50)
@@ -32,7 +36,7 @@ def test_a_steps_rows_do_not_depend_on_the_layout(count, factors, epoch):
         sampler = StepSampler(lengths=lengths, batch_size=batch_size, accumulation=accumulation, groups=groups, seed=1)
         rows = [[] for _ in range(sampler.steps_per_epoch)]
         for group in range(groups):
-            micro_batches = list(sampler.micro_batches(epoch, group))
+            micro_batches = micro_batches_of(sampler, epoch, group)
             assert len(micro_batches) == accumulation * len(rows)
             for number, micro_batch in enumerate(micro_batches):
                 assert len(micro_batch) <= batch_size
@@ -45,9 +49,9 @@ def test_a_steps_rows_do_not_depend_on_the_layout(count, factors, epoch):
 
 def test_each_epoch_has_its_own_order():
     sampler = StepSampler(lengths=np.ones(20), batch_size=1, seed=0)
-    assert len({str(list(sampler.micro_batches(epoch, 0))) for epoch in range(3)}) == 3
+    assert len({str(micro_batches_of(sampler, epoch, 0)) for epoch in range(3)}) == 3
 
 
 def test_drop_last_drops_only_the_short_step():
     sampler = StepSampler(lengths=np.ones(5), batch_size=2, drop_last=True)
-    assert list(sampler.micro_batches(0, 0)) == [[0, 1], [2, 3]]
+    assert micro_batches_of(sampler, 0, 0) == [[0, 1], [2, 3]]

@@ -48,14 +48,11 @@ class StepSampler:
         for starts, stop in self._runs():
             yield from (order[start : min(start + self.packs_per_step, stop)] for start in starts)
 
-    def micro_batches(self, epoch: int, group: int) -> Iterator[list[int]]:
-        """Yield the packs of a group's micro-batches, `accumulation` a step. A short last step may leave some empty."""
-        for packs in self.steps(epoch):
-            for by_group in self.lots(packs):
-                yield by_group[group]
-
     def lots(self, packs: np.ndarray) -> list[list[list[int]]]:
-        """Return the packs of a step that each fixed group gets in each micro-batch: [accumulation][groups]."""
+        """Return the packs of a step that each fixed group gets in each micro-batch: [accumulation][groups].
+
+        A short last step may leave some of them empty.
+        """
         num_lots = self.accumulation * self.groups
         lots: list[list[int]] = [[] for _ in range(num_lots)]
         # Longest first, dealt back and forth, so that groups working at the same time have similar loads.
