@@ -1,11 +1,13 @@
 import re
 
+import numpy as np
 import pytest
 from torch.nn import functional
 from transformers import AutoConfig
 
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.cli.main import main
+from llamafactory_sp.data.batching import merging
 from llamafactory_sp.models.forward import masks
 from llamafactory_sp.sharding.mask import CAUSAL
 from llamafactory_sp.training.engines import deepspeed
@@ -53,6 +55,16 @@ def assert_matches(result):
 )
 def test_a_sound_setup_matches(verify, tiny_model, settings):
     assert_matches(verify(tiny_model("mistral", sliding_window=4096), **settings))
+
+
+@pytest.mark.sweep
+def test_the_rows_weights_are_checked(verify, tiny_model, monkeypatch):
+    rows = [row | {"reward": reward} for row, reward in zip(ROWS, (-3e-4, 0, 1e-4), strict=True)]
+    assert_matches(verify(tiny_model(), rows=rows, weight_column="reward"))
+    monkeypatch.setattr(merging, "_weights_at", lambda sample, tokens: np.ones(len(tokens)))
+    status, output = verify(tiny_model(), rows=rows, weight_column="reward")
+    assert status == 2
+    assert "Verdict: MISMATCH" in output
 
 
 @pytest.mark.sweep

@@ -1,6 +1,7 @@
 """Whatever says "do not learn this", on a message, a row or a token, is honoured or refused."""
 
 import json
+import math
 
 import pytest
 
@@ -43,7 +44,8 @@ def test_every_flag_on_a_message_leaves_it_unlabelled():
         (row(U("?"), A("4"), completion_mask=[0, 0, 1]), "ignored_columns: completion_mask"),
         (EXCHANGE | {"loss_mask": [0, 1]}, "ignored_columns: loss_mask"),
         (EXCHANGE | {"kto_tag": "maybe"}, "must be true or false"),
-        *((EXCHANGE | {"weight": value}, "ignored_columns: weight") for value in ("70 kg", [1], "nan", 1e39)),
+        *((EXCHANGE | {"weight": value}, "ignored_columns: weight") for value in ("70 kg", [1], [], "nan", 1e39)),
+        *((EXCHANGE | {"weight": value}, f"`weight` is {value}") for value in (math.nan, math.inf, -math.inf)),
         ({"input_ids": [11, 12, 13], "response_mask": [1]}, "1 values for 3"),
         ({"input_ids": [11, 12, 13], "loss_mask": [0, 0.5, 1]}, "list of 0 and 1"),
         ({"input_ids": [11, 12, 13], "seq_lengths": [1, 1]}, "does not add up"),
@@ -57,17 +59,18 @@ def test_a_signal_that_cannot_be_honoured_stops_the_run(written, reason):
 
 
 def test_a_row_that_is_marked_as_bad_is_left_out_and_counted():
-    marks = [{"label": False}, {"label": "FALSE"}, {"kto_tag": False}, {"kto_tag": 0}, {"train": 0}, {"weight": 0}]
+    marks = [{"label": False}, {"label": "FALSE"}, {"kto_tag": False}, {"kto_tag": 0}, {"train": 0}]
     bad = [{"prompt": "2+2?", "completion": "5"} | mark for mark in marks] + [row(U("?"), A("5"), label=False)]
     encoded = encode(*bad, EXCHANGE | {"label": True})
     assert encoded.labelled() == [["4"]]
     assert encoded.report.skipped_count == len(bad)
-    assert len(encode(*bad, ignored_columns=("label", "kto_tag", "train", "weight")).samples) == len(bad)
+    assert len(encode(*bad, ignored_columns=("label", "kto_tag", "train")).samples) == len(bad)
 
 
 def test_other_names_for_a_row_s_signals():
-    marks = [{"training": False}, {"trainable": 0}, {"sample_weight": 0}, {"loss_weight": 0}]
-    assert encode(*(EXCHANGE | mark for mark in marks)).report.skipped_count == len(marks)
+    marks = [{"training": False}, {"trainable": 0}, {"sample_weight": 0}, {"loss_weight": 2}, {"weight": None}]
+    report = encode(*(EXCHANGE | mark for mark in marks)).report
+    assert (report.skipped_count, report.weighted, report.samples) == (2, 2, 3)
 
 
 def test_a_label_that_is_a_class_changes_nothing():
@@ -95,7 +98,7 @@ def test_a_row_that_trl_packed_comes_apart():
 
 @pytest.mark.parametrize(
     ("column", "values", "weights"),
-    [("reward", (0, 1), [1]), ("advantage", (-1, "0.5"), [-1, 0.5]), ("label", (0, 1), [1])],
+    [("reward", (0, 1), [0, 1]), ("advantage", (-1, "0.5"), [-1, 0.5]), ("label", (0, 1), [0, 1])],
 )
 def test_scores_of_both_signs_are_refused_until_the_user_chooses(prepare, column, values, weights):
     rows = [EXCHANGE | {column: value} for value in values]
@@ -121,6 +124,8 @@ def test_an_entry_names_its_weight_and_its_tag(prepare):
     assert weights_of(prepare(rows, entry={"columns": {"weight": None}}, weight_column="reward")) == [1, 1, 1]
     with pytest.raises(UserError, match="has no `rewrd` to weigh it by"):
         prepare(rows, weight_column="rewrd")
+    with pytest.raises(UserError, match=r"rows\.jsonl:4: `reward` is nan, but a weight is a number"):
+        prepare([*rows, rows[0] | {"reward": math.nan}], entry={"columns": {"weight": "reward"}})
 
 
 def test_a_stream_is_refused_when_the_other_sign_comes_in_a_later_buffer(prepare):
@@ -145,8 +150,6 @@ def test_a_tokenized_path_keeps_the_weights_and_says_so(prepare, data_options, t
 def test_inspect_counts_and_dumps_the_weights(data_options, tmp_path, capsys):
     (tmp_path / "rows.jsonl").write_text(json_lines([EXCHANGE | {"weight": weight} for weight in (0.5, 1, 0)]))
     inspect(parse_options(data_options | {"dataset": "rows.jsonl"}), tmp_path / "dump.jsonl")
-    assert "1 skipped, 1 weighted" in capsys.readouterr().out
-    assert [json.loads(line).get("weight") for line in (tmp_path / "dump.jsonl").read_text().splitlines()] == [
-        0.5,
-        None,
-    ]
+    assert "0 skipped, 2 weighted" in capsys.readouterr().out
+    dumped = (tmp_path / "dump.jsonl").read_text().splitlines()
+    assert [json.loads(line).get("weight") for line in dumped] == [0.5, None, 0]

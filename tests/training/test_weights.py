@@ -19,10 +19,10 @@ from tests.support.training import (
     train_on_ranks,
 )
 
-PLAIN = token_rows((41, 20), (24, 4), (9, 9), (13, 2))
+PLAIN = token_rows((41, 20), (24, 4), (9, 9), (17, 11), (13, 2))
 # The last two share all their tokens, so their targets are scored once, with the sum of their weights.
-ROWS = [one | {"weight": weight} for one, weight in zip([*PLAIN, PLAIN[-1]], (2.5, 1, -0.5, 0.25, 3), strict=True)]
-UNWANTED = PLAIN[0] | {"weight": 0}
+ROWS = [one | {"weight": weight} for one, weight in zip([*PLAIN, PLAIN[-1]], (2.5, 1, -0.5, 0, 0.25, 3), strict=True)]
+UNWANTED = PLAIN[0] | {"train": False}
 
 
 def token_losses(model, written):
@@ -74,21 +74,29 @@ def test_a_step_and_an_evaluation_match_stock(one_step, tmp_path, ranks, setting
 
 
 @pytest.mark.sweep
+def test_a_model_on_its_own_attention_takes_the_weights(one_step, tiny_model):
+    options = one_step | {"model_name_or_path": str(tiny_model("falcon", alibi=True)), "sequence_parallel_size": 1}
+    write(options, ROWS)
+    train_on_ranks(1, options)
+    assert_step_matches_stock(options, ROWS, loss_of=lambda model: weighted_loss(model, ROWS))
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize("shares", [True, False])
 def test_every_path_of_a_tree_has_the_rows_weight(one_step, shares):
     options = one_step | {"template": "qwen3", "split_turns": True, "cutoff_len": 256, "share_prefixes": shares}
     chat = [U("a"), A("b", reasoning="c"), U("d"), A("e", reasoning="f")]
     write(options, [row(*chat), row(*chat[:2])])
     paths = [{"input_ids": ids, "labels": labels} for ids, labels in Prepared(options).samples()]
-    rows = [path | {"weight": weight} for path, weight in zip(paths, (3, 3, 0.5), strict=True)]
-    write(options, [row(*chat, weight=3), row(*chat[:2], weight=0.5)])
+    rows = [path | {"weight": weight} for path, weight in zip(paths, (3, 3, -0.5), strict=True)]
+    write(options, [row(*chat, weight=3), row(*chat[:2], weight=-0.5)])
     train_on_ranks(2, options)
     assert_step_matches_stock(options, rows, loss_of=lambda model: weighted_loss(model, rows))
 
 
 @pytest.mark.sweep
 def test_texts_keep_their_weights_inside_a_block(one_step, tmp_path):
-    texts = {"The ferry leaves at nine.": 2.0, "Bring a coat.": 0.5, "Or two.": 1.0}
+    texts = {"The ferry leaves at nine.": 2.0, "Bring a coat.": -0.5, "No.": 0.0, "Or two.": 1.0}
     options = one_step | {"stage": "pt", "template": None, "cutoff_len": 20, "tokenized_path": str(tmp_path / "t")}
     write(options, [{"text": text, "weight": weight} for text, weight in texts.items()])
     Prepared(options)

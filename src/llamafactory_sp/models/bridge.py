@@ -215,4 +215,4 @@ def _loss_by_stock_forward(forward: Callable[..., Any], rule: LossRule, input_id
     losses = torch.cat(losses_by_sample)
     if task.per_token:
         return losses
-    return losses.sum()
+    return (losses * shard.target_weights).sum()

@@ -30,24 +30,25 @@ def refuse_if_unwanted(cells: Mapping[str, object], keys: Mapping[str, object], 
             raise UnusableRow(f"its `{name}` is false, so it is not to be learned, unless ignored_columns names that")
 
 
-def row_weight(cells: Mapping[str, object], keys: Mapping[str, object], declared: str | None) -> float | None:
+def row_weight(row: Mapping[object, object], keys: Mapping[str, object], declared: str | None) -> float | None:
     """Return the row's weight, if it has one.
 
-    `declared` is the column that the user has named, which every row needs.
+    `declared` is the column that the user has named, which every row needs. Elsewhere NaN is an empty cell, but here
+    it is refused: it is what normalising equal rewards gives.
     """
-    value = cells.get("weight")
-    if is_empty(value):
+    value = row[keys["weight"]] if "weight" in keys else None
+    if value is None or value == "":
         if declared:
             raise InvalidRow(f"the row has no `{declared}` to weigh it by; check weight_column, or `columns`")
         return None
     weight = _as_number(value)
     if weight is None or not abs(weight) <= MAX_WEIGHT:
-        raise InvalidRow(
-            f"`{keys['weight']}` is {value!r:.40}, but a weight is a number such as 0.5, within ±{MAX_WEIGHT:,.0f}; "
-            f"if it means something else, set ignored_columns: {keys['weight']}"
+        problem = (
+            f"`{keys['weight']}` is {value!r:.40}, but a weight is a number such as 0.5, within ±{MAX_WEIGHT:,.0f}"
         )
-    if not weight:
-        raise UnusableRow(f"its `{keys['weight']}` is 0, so it is not to be learned")
+        if not declared:
+            problem += f"; if it means something else, set ignored_columns: {keys['weight']}"
+        raise InvalidRow(problem)
     return weight
 
 

@@ -202,6 +202,8 @@ def _weighted(samples: list[Labelled], weight: float | None, cells: Cells, repor
     if weight is None or weight == 1:
         return samples
     report.weighted += 1
+    if weight == 0:
+        cells.notes.add("have a weight of 0, so they take time and teach nothing; `train: false` leaves a row out")
     return [sample._replace(weight=weight) for sample in samples]
 
 

@@ -14,6 +14,8 @@ class Step(NamedTuple):
 
     loss: float
     gradients: dict[str, Tensor]
+    loss_size: float = 0.0
+    """What the loss would be if the losses of samples with weights of opposite signs did not cancel out."""
 
 
 class Difference(NamedTuple):
@@ -68,5 +70,5 @@ def compare(ours: Step, exact: Step, unsharded: Step, dtype: torch.dtype) -> Com
         differences[name] = relative(float(error), float(stock_error), size)
     worst = max(differences, key=lambda name: differences[name].found / differences[name].allowed)
 
-    loss = relative(abs(ours.loss - exact.loss), abs(unsharded.loss - exact.loss), abs(exact.loss))
+    loss = relative(abs(ours.loss - exact.loss), abs(unsharded.loss - exact.loss), exact.loss_size)
     return Comparison(ours.loss, exact.loss, loss, worst, differences[worst])

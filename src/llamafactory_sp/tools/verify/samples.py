@@ -52,6 +52,8 @@ def choose(samples: Samples, max_tokens: int, takes_media: bool) -> Chosen:
     evenly_spaced = np.unique(np.linspace(0, len(samples.lengths) - 1, 5 * ROWS_READ).astype(int))
     shortest_first = evenly_spaced[np.argsort(samples.lengths[evenly_spaced], kind="stable")].tolist()
     candidates = [index for index in shortest_first if samples[index].labelled_count]
+    # A sample of weight 0 has no gradient to compare.
+    candidates = [index for index in candidates if _weight_of(samples[index])] or candidates
 
     picked = []
     texts = [index for index in candidates if not samples[index].media]
@@ -76,13 +78,29 @@ def choose(samples: Samples, max_tokens: int, takes_media: bool) -> Chosen:
         )
     chosen = [_shortened(samples[index], max_tokens) for index in picked]
     chosen[0] = _forked(chosen[0])
-    return Chosen(chosen, [samples.origin(index) for index in picked])
+    weights = _scaled([_weight_of(samples[index]) for index in picked])
+    weighted = [sample._replace(weight=weight) for sample, weight in zip(chosen, weights, strict=True)]
+    return Chosen(weighted, [samples.origin(index) for index in picked])
+
+
+def _weight_of(sample: Sample) -> float:
+    """Return the sample's weight. Of a block whose texts differ in weight, return the one that is furthest from 0."""
+    weights = np.atleast_1d(sample.weight)
+    return float(weights[np.abs(weights).argmax()])
+
+
+def _scaled(weights: list[float]) -> list[float]:
+    """Scale the weights so that the largest is 1 or -1. A much smaller step would be lost in the model's rounding."""
+    largest = max(map(abs, weights))
+    if largest == 0:
+        return [1.0] * len(weights)
+    return [weight / largest for weight in weights]
 
 
 def _shortened(sample: Sample, max_tokens: int) -> Sample:
     """Cut a sample down to the tokens around the first label of each of its sequences."""
     if sample.media:
-        return sample._replace(weight=1.0)  # cut samples get weight 1 too, as weights of both signs could cancel out
+        return sample
     sequences = list(sample.sequences())
     if sample.tree:
         sequences = [sequence for sequence in sequences if sequence.labelled_count]

@@ -33,18 +33,20 @@ def stock_step(
     )
     count = sum(stage.stock_count(sample) for sample in samples)
     total_loss = 0.0
+    loss_size = 0.0
     for sample in samples:
         with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
             loss = stage.stock_loss(options, model, sample, summed_loss) / count
         loss.backward()
         total_loss += loss.item()
+        loss_size += abs(loss.item())
 
     gradients = {}
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
             gradients[name] = gradient.float().cpu()
-    return Step(total_loss, gradients)
+    return Step(total_loss, gradients, loss_size)
 
 
 def _summed_loss(
@@ -56,7 +58,7 @@ def _summed_loss(
     use_dft_loss: bool,
     aux_loss_coef: float,
 ) -> Tensor:
-    """Return the sum of the losses of one sequence's labelled tokens."""
+    """Return the sum of the losses of one sequence's labelled tokens, times its weight."""
     inputs: dict[str, object] = {"input_ids": torch.tensor(sample.input_ids[None], dtype=torch.long)}
     if vision and sample.media:
         inputs |= vision.stock_inputs(sample.input_ids, sample.media)
@@ -70,7 +72,7 @@ def _summed_loss(
     losses = functional.cross_entropy(logits, targets, reduction="none", label_smoothing=label_smoothing)
     if use_dft_loss:
         losses = losses * (-losses).exp().detach()
-    loss = losses.double().sum()
+    loss = float(sample.weight) * losses.double().sum()
     if aux_loss_coef:
         loss = loss + aux_loss_coef * sample.labelled_count * outputs.aux_loss
     return loss
