@@ -65,7 +65,7 @@ def best_single_call(length):
     def both_passes(kernel):
         kernel.backward(inputs.query, inputs, kernel.forward(inputs, blocks, SOFTMAX), blocks, SOFTMAX)
 
-    usable = [kernel for kernel in FASTEST_FIRST if is_installed(kernel) and kernel.fits(HEADS)]
+    usable = [kernel for kernel in FASTEST_FIRST if is_installed(kernel.package) and kernel.fits(HEADS)]
     return min(seconds(lambda kernel=kernel: both_passes(kernel)) for kernel in usable)
 
 

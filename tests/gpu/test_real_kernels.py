@@ -53,7 +53,7 @@ def _plans_at_once(monkeypatch):
 
 
 def with_fallback(kernel, **changes):
-    if not is_installed(kernel) or not kernel.fits(QWEN3_8B._replace(**changes)):
+    if not is_installed(kernel.package) or not kernel.fits(QWEN3_8B._replace(**changes)):
         pytest.skip(f"{kernel.name} is not installed, or does not fit")
     return [kernel] if kernel.is_varlen else [kernel, TorchFlashKernel()]
 
@@ -61,7 +61,8 @@ def with_fallback(kernel, **changes):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_self_check_drops_nothing(caplog, dtype):
     heads = QWEN3_8B._replace(dtype=dtype)
-    for preference in ("sdpa", *(name for name, one in BY_OPTION.items() if is_installed(one) and one.fits(heads))):
+    usable = [name for name, kernel in BY_OPTION.items() if is_installed(kernel.package) and kernel.fits(heads)]
+    for preference in ("sdpa", *usable):
         assert PLAIN not in choose_kernels(preference, heads, WORLD)
     wanted = tuple(work for work in Fused if work is not Fused.SONIC_MOE or is_sonicmoe_loadable())
     assert choose_fused(wanted, Sizes(heads, 4096, 151_936), WORLD) == wanted

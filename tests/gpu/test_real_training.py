@@ -24,7 +24,7 @@ pytestmark = [
     pytest.mark.on_gpus_too,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU; run `make test-gpu` on one"),
 ]
-needs_flash_attn = pytest.mark.skipif(not is_installed(BY_OPTION["fa2"]), reason="needs flash-attn")
+needs_flash_attn = pytest.mark.skipif(not is_installed(BY_OPTION["fa2"].package), reason="needs flash-attn")
 needs_liger = pytest.mark.skipif(not find_spec("liger_kernel"), reason="needs liger-kernel")
 
 ROWS = token_rows((120, 40), (64, 4), (9, 9), (1, 1), (37, 20))

@@ -29,6 +29,15 @@ _DELTA_NET = {
 _MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 16}
 _MINISTRAL_ROPE |= {"llama_4_scaling_beta": 0.5}
 _SHORT_CONVOLUTION = {"layer_types": ["conv", "full_attention"], "conv_bias": True}
+_LATENT = _EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_key_value_heads": 4}
+_LATENT |= {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+# With fewer heads, the relu leaves ties at zero, which stock transformers breaks in no fixed way.
+_INDEXED = _LATENT | {"index_topk": 8, "index_n_heads": 24, "index_head_dim": 16, "v_head_dim": 12}
+_INDEXED |= {"kv_lora_rank": 24, "mlp_layer_types": ["dense", "sparse"]}
+_POOLED = {"layer_types": ["linear_attention", "indexed_attention"], "indexer_n_heads": 24, "indexer_head_dim": 8}
+_POOLED |= {"indexer_budget": 9, "indexer_compress_ratio": 3}
+_SHARED_PICKS = {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}
+_SHARED_PICKS |= {"mlp_layer_types": ["dense", "sparse", "dense"]}
 # Each family with everything turned on that sharding could lose.
 FAMILY_SETTINGS = {
     "mistral": {"sliding_window": 8},
@@ -42,9 +51,12 @@ FAMILY_SETTINGS = {
     "phi3": {"sliding_window": 8},
     "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5},
     "gpt_oss": _ALTERNATING | {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
-    "deepseek_v3": _EXPERTS
-    | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4}
-    | {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
+    "deepseek_v3": _LATENT | {"first_k_dense_replace": 1},
+    "deepseek_v32": _INDEXED,
+    "axk2": _INDEXED,
+    "glm_moe_dsa": _INDEXED | _SHARED_PICKS,
+    "hy_v4": _INDEXED | _SHARED_PICKS,
+    "dots3_note_text": _INDEXED | {"layer_types": ["sliding_attention", "indexed_attention"], "sliding_window": 8},
     "glm": {"partial_rotary_factor": 0.5},
     "glm4": {"partial_rotary_factor": 0.5},
     "glm4_moe": _EXPERTS | {"n_routed_experts": 4, "first_k_dense_replace": 1, "use_qk_norm": True},
@@ -71,6 +83,7 @@ FAMILY_SETTINGS = {
     "lfm2": _SHORT_CONVOLUTION | {"block_multiple_of": 16},
     "lfm2_moe": _SHORT_CONVOLUTION | _EXPERTS | {"num_experts": 4, "num_dense_layers": 1, "conv_L_cache": 5},
     "qwen3_5_text": _DELTA_NET,
+    "qwen4_text": _DELTA_NET | _POOLED,
     "qwen3_5_moe_text": _DELTA_NET | _EXPERTS | {"num_experts": 4},
 }
 

@@ -5,7 +5,7 @@ two steps, activation checkpointing can keep a result from the forward pass and 
 which then repeats neither the kernels nor the ring.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from llamafactory_sp.attention.backend import Backend, SideBySide
 from llamafactory_sp.attention.exchange import HeadExchange
+from llamafactory_sp.attention.indexed.shard import IndexedKernels, ShardIndexing
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.attention.kernels.interface import (
     AttentionResult,
@@ -33,11 +34,13 @@ from llamafactory_sp.attention.recurrent.shard import RecurrentKernels, ShardRec
 from llamafactory_sp.attention.relay import RingBuffers
 from llamafactory_sp.attention.ring import NativeRing
 from llamafactory_sp.attention.schedule import Schedule
+from llamafactory_sp.attention.sinks import sinks_gradient, with_sinks
 from llamafactory_sp.attention.transport import all_to_all
 from llamafactory_sp.attention.ulysses import Ulysses
 from llamafactory_sp.devices.offload import Handle
 from llamafactory_sp.distributed.mesh import CpGroup
 from llamafactory_sp.distributed.peers import Peers
+from llamafactory_sp.sharding.key_table import KeyTable
 from llamafactory_sp.sharding.mask import CAUSAL, Mask
 from llamafactory_sp.sharding.nesting import GroupPlan, Part
 from llamafactory_sp.sharding.plan import ShardingPlan
@@ -57,6 +60,8 @@ class AttentionSettings:
     uses_library_ring: bool = False
     """Whether ring-flash-attn runs the ring wherever it can."""
     recurrent: RecurrentKernels = field(default_factory=RecurrentKernels)
+    indexed: IndexedKernels | None = None
+    """The kernels for indexed layers, if the model has any."""
 
     def kernels_for(self, heads: HeadSpec) -> list[Kernel]:
         """Return the kernels for a layer, from the fastest to one that takes every block."""
@@ -91,15 +96,18 @@ class MicroBatchAttention:
         self._parts = plan.parts_of(self.peers.rank)
         self._part_lengths = [part.shard_length(self.peers.rank) for part in self._parts]
         self.stash: Callable[[Tensor], Handle] | None = None
-        """While this is set, each result is handed to it, to be kept for the layer's recomputation."""
-        self.result_bytes = 0
-        """The size of all results so far that a backward pass will need."""
+        """While this is set, what a layer's recomputation should not repeat is handed to it."""
+        self.keeps_results = True
+        """Whether that includes attention's results. An indexer's picks are always kept."""
+        self.kept_bytes = 0
+        """The size of all so far that would be handed to a stash."""
         self.callers: set[Hashable] = set()
         """The layers that have called, which shows whether any has bypassed us."""
         self._backends: dict[Hashable, Backend] = {}
         self._ring_buffers = RingBuffers()
         self._recurrence: Recurrence | None = None
-        self._kept_results: dict[Hashable, list[Handle] | None] = {}
+        self._indexing: ShardIndexing | None = None
+        self._kept: dict[Hashable, list[Handle] | None] = {}
         self._is_recomputing = False
 
     def __call__(
@@ -115,14 +123,16 @@ class MicroBatchAttention:
         heads = HeadSpec.of(inputs.head_shape, device, inputs.query.dtype, has_softcap=bool(softmax.softcap))
         backend = self._backend(heads, mask)
 
-        result = self._take_kept_result(layer)
-        if result is None:
+        kept = self._take_kept(layer)
+        if kept:
+            result = AttentionResult(*kept)
+        else:
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 result = backend.forward(inputs, softmax)
                 if sinks is not None:
-                    result = _with_sinks(result, sinks)
-            if any(tensor.requires_grad for tensor in inputs):
-                self._keep_result(layer, result)
+                    result = with_sinks(result, sinks)
+            if self.keeps_results and any(tensor.requires_grad for tensor in inputs):
+                self._keep(layer, result)
         return AttachBackward.apply(*inputs, sinks, result, backend, softmax)
 
     def finish_forward(self) -> None:
@@ -141,24 +151,43 @@ class MicroBatchAttention:
             self._recurrence = Recurrence(by_part, self._part_lengths)
         return self._recurrence
 
-    def _keep_result(self, layer: Hashable, result: AttentionResult) -> None:
-        self.result_bytes += result.output.nbytes + result.lse.nbytes
+    def indexing(self, device: torch.device) -> ShardIndexing:
+        """Return what takes the place of the ring in layers whose queries pick their keys."""
+        if self._indexing is None:
+            layout = KeyTable(self._parts, self.peers.rank)
+            peers_by_part = [self._peers_of(part) for part in self._parts]
+            kernels = self.settings.indexed or IndexedKernels()
+            self._indexing = ShardIndexing(layout, peers_by_part, kernels, device)
+        return self._indexing
+
+    def picks(self, layer: Hashable, compute: Callable[[], Tensor], *, has_backward: bool) -> Tensor:
+        """Return a layer's picks, and in its recomputation the same ones.
+
+        Finding them is the one part of such a layer that is quadratic, and a near tie could fall the other way.
+        """
+        kept = self._take_kept(layer)
+        if kept:
+            return kept[0]
+        picks = compute()
+        if has_backward:
+            self._keep(layer, [picks])
+        return picks
+
+    def _keep(self, layer: Hashable, tensors: Sequence[Tensor]) -> None:
+        self.kept_bytes += sum(tensor.nbytes for tensor in tensors)
         if not self.stash:
             return
-        if layer in self._kept_results:
+        if layer in self._kept:
             # A layer that attends twice could not tell its results apart, so it computes them again.
-            self._kept_results[layer] = None
+            self._kept[layer] = None
         else:
-            self._kept_results[layer] = [self.stash(result.output), self.stash(result.lse)]
+            self._kept[layer] = [self.stash(tensor) for tensor in tensors]
 
-    def _take_kept_result(self, layer: Hashable) -> AttentionResult | None:
+    def _take_kept(self, layer: Hashable) -> list[Tensor]:
+        """Return what the layer's forward pass kept, which may be nothing."""
         if not self._is_recomputing:
-            return None
-        handles = self._kept_results.pop(layer, None)
-        if not handles:
-            return None
-        fetch_output, fetch_lse = handles
-        return AttentionResult(fetch_output(), fetch_lse())
+            return []
+        return [fetch() for fetch in self._kept.pop(layer, None) or ()]
 
     def _backend(self, heads: HeadSpec, mask: Mask) -> Backend:
         """Return the backend for these heads and this mask. The first layer that has them builds it."""
@@ -227,20 +256,6 @@ def _library_can_compute(plan: ShardingPlan, heads: HeadSpec, mask: Mask, kernel
     return is_plain_causal and has_its_kernel and heads.head_dim == heads.value_dim
 
 
-def _with_sinks(result: AttentionResult, sinks: Tensor) -> AttentionResult:
-    """Merge the sinks into a result. A sink is one more key for every token, with a learned score and a zero value."""
-    lse = torch.logaddexp(result.lse, sinks.to(result.lse.dtype))
-    weight_of_real_keys = (result.lse - lse).exp()  # [T/P, H]
-    return AttentionResult(result.output.mul_(weight_of_real_keys[..., None]), lse)
-
-
-def _sinks_gradient(sinks: Tensor, dout: Tensor, merged: AttentionResult) -> Tensor:
-    """Return this shard's share of the sinks' gradient [H]. A sink's weight only shrinks the output."""
-    sink_weights = (sinks - merged.lse).exp()  # [T/P, H]
-    grad_along_output = (dout * merged.output).sum(-1, dtype=merged.lse.dtype)
-    return -(sink_weights * grad_along_output).sum(0)
-
-
 class AttachBackward(torch.autograd.Function):
     """Connects a finished result, fresh or kept, to its inputs, so that their gradients come from the backend."""
 
@@ -270,5 +285,5 @@ class AttachBackward(torch.autograd.Function):
         merged = AttentionResult(output, lse)
         with torch.autocast(query.device.type, enabled=False):
             grads = ctx.backend.backward(dout.contiguous(), Qkv(query, key, value), merged, ctx.softmax)
-            grad_sinks = None if sinks is None else _sinks_gradient(sinks, dout, merged)
+            grad_sinks = None if sinks is None else sinks_gradient(sinks, dout, merged)
         return grads.query, grads.key, grads.value, grad_sinks, None, None, None

@@ -60,6 +60,34 @@ class Peers:
         wait()
         return incoming
 
+    def all_gather(self, own: Tensor) -> Tensor:
+        """Return the tensors of all peers, which have one shape: [...] -> [peers, ...]."""
+        if self.size == 1:
+            return own[None]
+        own = own.contiguous()
+        by_peer = own.new_empty(self.size, *own.shape)
+        if self.fill_their_process_group():
+            with waiting_for_others():
+                dist.all_gather(list(by_peer.unbind()), own, group=self.process_group)
+            return by_peer
+        receives = dict(enumerate(by_peer.unbind()))
+        receives.pop(self.rank).copy_(own)
+        wait = self._start(dict.fromkeys(receives, own), receives)
+        wait()
+        return by_peer
+
+    def reduce_scatter(self, by_peer: Tensor) -> Tensor:
+        """Return the sum of what all peers hold for this rank: [peers, ...] -> [...]."""
+        if self.size == 1:
+            return by_peer[0]
+        if self.fill_their_process_group():
+            total = by_peer.new_empty(by_peer.shape[1:])
+            with waiting_for_others():
+                dist.reduce_scatter(total, list(by_peer.contiguous().unbind()), group=self.process_group)
+            return total
+        one_each = [1] * self.size
+        return self.all_to_all(by_peer, one_each, one_each).sum(0)
+
     def add_up(self, values: Tensor) -> None:
         """Sum a small tensor over the peers, in place. All of them get the same bits."""
         if self.size == 1 or not values.numel():

@@ -11,6 +11,7 @@ from importlib import import_module
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from llamafactory_sp.attention.indexed.shard import Index
 from llamafactory_sp.families.family import FAMILIES, Family
 
 for _module in pkgutil.iter_modules(__path__):
@@ -20,6 +21,7 @@ TEXT_FAMILIES = [name for name, family in FAMILIES.items() if family.is_tested a
 VISION_FAMILIES = [name for name, family in FAMILIES.items() if family.media]
 RECURRENT_FORWARDS = ChainMap(*(family.recurrent_forwards for family in FAMILIES.values()))
 """Our forwards for the recurrent layers of all families, so that none is missed however a config names its decoder."""
+_INDEXERS = ChainMap(*(family.indexers for family in FAMILIES.values()))
 
 
 def family_of(config: PreTrainedConfig) -> Family:
@@ -40,7 +42,15 @@ def decoder_of(config: PreTrainedConfig) -> Family:
 
 def recurrent_forward(module: nn.Module) -> Callable[..., Tensor] | None:
     """Return our forward for a recurrent layer, or None for any other module."""
+    return RECURRENT_FORWARDS.get(_stock_class_name(module))
+
+
+def index_function(module: nn.Module) -> Callable[..., Index] | None:
+    """Return our function for an indexer of sparse attention, or None for any other module."""
+    return _INDEXERS.get(_stock_class_name(module))
+
+
+def _stock_class_name(module: nn.Module) -> str:
+    """Return the name of a class of transformers, or nothing. A repository's class of that name may do anything."""
     module_class = type(module)
-    if not module_class.__module__.startswith("transformers."):
-        return None  # a model repository's class of the same name may compute anything
-    return RECURRENT_FORWARDS.get(module_class.__name__)
+    return module_class.__name__ if module_class.__module__.startswith("transformers.") else ""

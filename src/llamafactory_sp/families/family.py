@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from llamafactory_sp.attention.indexed.interface import IndexedSpec
+from llamafactory_sp.attention.indexed.shard import Index
 from llamafactory_sp.attention.kernels.interface import HeadShape
 from llamafactory_sp.attention.micro_batch import AttentionSettings
 from llamafactory_sp.attention.recurrent.selection import RecurrentSpec
@@ -30,6 +32,8 @@ class Family:
     """The name of a layer's MLP."""
     recurrent_forwards: ClassVar[dict[str, Callable[..., Tensor]]] = {}
     """Our forward for each layer that mixes tokens through a state, by class name. Each uses a `Recurrence`."""
+    indexers: ClassVar[dict[str, Callable[..., Index]]] = {}
+    """What each indexer of sparse attention computes for a token, by class name. It gets the indexer's arguments."""
     barred_from_lora: tuple[str, ...] = ()
     """Names of linear layers that cannot take an adapter of PEFT's."""
     keeps_logit_rule = False
@@ -49,9 +53,9 @@ class Family:
 
     def __init__(self, config: PreTrainedConfig) -> None:
         text = config.get_text_config()
-        self.text = text.per_layer_config[0] if text.is_heterogeneous else text
-        """The language model's config. Where its layers differ, this is the first layer's, and is for reading only."""
         self._text_of_all_layers = text
+        self.text = self.config_of_layer(0)
+        """The language model's config. Where its layers differ, this is the first layer's, and is for reading only."""
         self.vision: Any = getattr(config, "vision_config", None)
         """The vision tower's config, or None."""
         wraps_decoder = text is not config
@@ -92,6 +96,15 @@ class Family:
         return [shape] * (self._setting("num_hidden_layers") or 1)
 
     @property
+    def ring_head_shapes(self) -> list[HeadShape]:
+        """The different heads of the layers that go round the ring. Indexed layers do not."""
+        shapes = self.head_shapes
+        if self.indexed_layers:
+            kinds = zip(shapes, self.layer_types, strict=False)
+            shapes = [shape for shape, kind in kinds if kind in ("full_attention", "sliding_attention")]
+        return list(dict.fromkeys(shapes))
+
+    @property
     def logit_scale(self) -> float:
         """The factor by which the head's output is multiplied."""
         if not self._has_logit_rule:
@@ -120,9 +133,24 @@ class Family:
         return None
 
     @property
+    def indexed_layers(self) -> dict[int, IndexedSpec]:
+        """The sizes of each layer with indexed attention, by its number."""
+        numbers = [number for number, kind in enumerate(self.layer_types) if kind == "indexed_attention"]
+        return {number: spec for number in numbers if (spec := self.indexed_spec(number))}
+
+    @property
     def tower_heads(self) -> HeadShape | None:
         """The heads of a vision tower to which `encode_images` gives our attention."""
         return None
+
+    def indexed_spec(self, number: int) -> IndexedSpec | None:
+        """Return the sizes of a layer with indexed attention, or None if the family does not know such layers."""
+        return None
+
+    def config_of_layer(self, number: int) -> Any:
+        """Return the language model's config as one layer reads it."""
+        text = self._text_of_all_layers
+        return text.per_layer_config[number] if text.is_heterogeneous else text
 
     def encode_images(self, body: Any, inputs: TowerInputs, settings: AttentionSettings) -> BaseModelOutputWithPooling:
         """Run the tower and the projector. Stock SDPA suits a tower whose images or tiles all have one size."""

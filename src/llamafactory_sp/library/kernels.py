@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.integrations.sonicmoe import is_sonicmoe_loadable
 
+from llamafactory_sp.attention.indexed.selection import choose_indexed_kernels
 from llamafactory_sp.attention.kernels.interface import HeadShape, HeadSpec, Kernel
 from llamafactory_sp.attention.kernels.selection import choose_kernels, describe
 from llamafactory_sp.attention.library_ring import load_zigzag_module
@@ -79,11 +80,11 @@ def choose_attention(
         preference = "fa2"
 
     by_shape: dict[HeadShape, tuple[Kernel, ...]] = {}
-    for shape in dict.fromkeys(decoder.head_shapes):
+    for shape in decoder.ring_head_shapes:
         heads = HeadSpec.of(shape, world.device, dtype, has_softcap=bool(decoder.attention_softcap))
         by_shape[shape] = choose_kernels(preference, heads, world)
-    first_kernels = by_shape[decoder.head_shapes[0]]
-    if uses_library:
+    first_kernels = next(iter(by_shape.values()), ())
+    if uses_library and first_kernels:
         with world.together():
             _check_library_ring(first_kernels)
 
@@ -101,18 +102,24 @@ def choose_attention(
     if decoder.has_recurrent_layers:
         recurrent = choose_recurrent_kernels(decoder.recurrence, _first_layers_heads(decoder, dtype, world), world)
         settings = replace(settings, recurrent=recurrent)
+    if decoder.indexed_layers:
+        indexed = choose_indexed_kernels(flash_attn, list(decoder.indexed_layers.values()), dtype, world)
+        settings = replace(settings, indexed=indexed)
     return settings
 
 
 def describe_attention(settings: AttentionSettings, config: PreTrainedConfig, dtype: torch.dtype) -> list[str]:
     """Return the log's lines on the kernels: one for each shape of heads, and any for a tower and recurrent layers."""
     title = f"Attention in {str(dtype).removeprefix('torch.')}"
-    if not settings.kernels_by_shape:
+    if not settings.kernels_by_shape and not settings.indexed:
         return [f"{title}: the model's own"]
     lines = []
     for shape, kernels in settings.kernels_by_shape.items():
         which = f", for {shape}" if len(settings.kernels_by_shape) > 1 else ""
         lines.append(f"{title}{which}: {describe(kernels)}")
+    if settings.indexed:
+        sparse_names = " and ".join(dict.fromkeys(kernel.name for kernel in settings.indexed.sparse.values()))
+        lines.append(f"{title}, in indexed layers: {sparse_names}, with scores by {settings.indexed.score.name}")
     if settings.tower_kernel:
         lines.append(f"{title}, in the vision tower: {settings.tower_kernel.name}")
     decoder = decoder_of(config)

@@ -6,7 +6,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from llamafactory_sp.config.options import VisionOptions
-from llamafactory_sp.families import family_of
+from llamafactory_sp.families import family_of, index_function
 from llamafactory_sp.models.anatomy import language_body
 
 
@@ -16,8 +16,14 @@ class Part(Enum):
     LANGUAGE = auto()
     TOWER = auto()
     PROJECTOR = auto()
+    INDEXER = auto()
+    """This picks the keys of sparse attention. The loss gives it no gradient, so it is always frozen."""
     IDLE = auto()
     """This serves media that we do not train on, and is always frozen."""
+
+    @property
+    def serves_text(self) -> bool:
+        return self in (Part.LANGUAGE, Part.INDEXER)
 
     def is_frozen(self, options: VisionOptions) -> bool:
         if self is Part.LANGUAGE:
@@ -34,6 +40,7 @@ class Parts:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._family = family_of(model.config)
+        self._indexer_prefixes = tuple(f"{name}." for name, module in model.named_modules() if index_function(module))
         self._language_prefixes: tuple[str, ...] = ("",)
         self._inner_tower_prefixes: tuple[str, ...] = ()
         if not self._family.is_multimodal:
@@ -47,6 +54,8 @@ class Parts:
     def of(self, name: str) -> Part:
         """Return the part that holds the module or the parameter of this name."""
         path = f"{name}."
+        if path.startswith(self._indexer_prefixes):
+            return Part.INDEXER
         if path.startswith(self._language_prefixes) and not path.startswith(self._inner_tower_prefixes):
             return Part.LANGUAGE
         if not self._family.media:

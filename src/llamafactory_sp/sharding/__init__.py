@@ -15,4 +15,6 @@ Those plan one fixed group. These balance a whole step, by giving each sample a 
     widths.py    how the samples of one micro-batch get their rings
     balancing.py what goes into which micro-batch, and when the fixed groups stay
     nesting.py   the `GroupPlan`: a `ShardingPlan` for each ring, and how a shard holds them all
+
+Indexed attention has no ring. key_table.py says where a rank finds the keys that it has gathered.
 """

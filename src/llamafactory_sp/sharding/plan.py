@@ -68,7 +68,7 @@ class Strand(NamedTuple):
     """The rank that holds it whole, or None if it is split. A chain's ancestors have the same owner as it has."""
 
 
-class _PlacedChain(NamedTuple):
+class PlacedChain(NamedTuple):
     """A chain, with where it lies in its strand and where that strand lies in a shard."""
 
     chain: Chain
@@ -77,7 +77,7 @@ class _PlacedChain(NamedTuple):
     """The strand's tokens in a shard (local)."""
     span: range
     """The chain's offsets in the unsplit strand (global). The last chain's span includes the strand's padding."""
-    ancestors: tuple[tuple["_PlacedChain", int], ...]
+    ancestors: tuple[tuple["PlacedChain", int], ...]
     """Each ancestor, with the position at which this chain's path forks from it."""
 
 
@@ -91,14 +91,14 @@ class _Descendant(NamedTuple):
 class _Ancestor(NamedTuple):
     """A chain, with those of its descendants of which a rank holds tokens."""
 
-    placed: _PlacedChain
+    placed: PlacedChain
     descendants: list[_Descendant]
 
 
 class _RankView(NamedTuple):
     """The chains of which a rank holds tokens, and all ancestors of those."""
 
-    chains: list[_PlacedChain]
+    chains: list[PlacedChain]
     ancestors: list[_Ancestor]
 
 
@@ -214,7 +214,7 @@ class ShardingPlan:
                     blocks += self._blocks_within_images(placed, rank, source, mask)
         for ancestor, descendants in view.ancestors:
             if is_own_keys or ancestor.owner is None:
-                keys = self._chunks(ancestor, source)
+                keys = self.chunks(ancestor, source)
                 if keys:
                     blocks += _blocks_on_ancestor(descendants, keys, mask)
         return tuple(blocks)
@@ -237,7 +237,7 @@ class ShardingPlan:
         is_needed = np.array([min(distance, self.size - distance) <= chunks_in_reach for distance in range(self.size)])
 
         # A branch's first tokens see the tokens before its fork, and those may lie on any rank.
-        for placed in self._placed_chains(None):
+        for placed in self.placed_chains(None):
             start = placed.chain.position
             for ancestor, fork in placed.ancestors:
                 query_ranks = self._ranks_holding(placed, start, fork + window - 1)
@@ -293,9 +293,9 @@ class ShardingPlan:
             tokens[owner] = dict(zip(length_by_number, ranges, strict=True))
         return tokens
 
-    def _placed_chains(self, owner: int | None) -> Iterator[_PlacedChain]:
+    def placed_chains(self, owner: int | None) -> Iterator[PlacedChain]:
         """Yield the chains that `owner` holds whole, or for None the split ones."""
-        lineage: list[_PlacedChain] = []  # from a root down to the latest chain
+        lineage: list[PlacedChain] = []  # from a root down to the latest chain
         for number, tokens in self._strand_tokens.get(owner, {}).items():
             chains = self.strands[number].chains
             padded_length = len(tokens) * self.size if owner is None else len(tokens)
@@ -303,11 +303,11 @@ class ShardingPlan:
             spans[-1] = range(spans[-1].start, padded_length)
             for chain, span in zip(chains, spans, strict=True):
                 del lineage[chain.depth :]
-                ancestors: tuple[tuple[_PlacedChain, int], ...] = ()
+                ancestors: tuple[tuple[PlacedChain, int], ...] = ()
                 if lineage:
                     parent = lineage[-1]
                     ancestors = (*parent.ancestors, (parent, chain.position))
-                placed = _PlacedChain(chain, owner, tokens, span, ancestors)
+                placed = PlacedChain(chain, owner, tokens, span, ancestors)
                 lineage.append(placed)
                 yield placed
 
@@ -317,8 +317,8 @@ class ShardingPlan:
             return self._views[rank]
         chains = []
         ancestors: dict[tuple[int, int], _Ancestor] = {}
-        for placed in (*self._placed_chains(None), *self._placed_chains(rank)):
-            chunks = self._chunks(placed, rank)
+        for placed in (*self.placed_chains(None), *self.placed_chains(rank)):
+            chunks = self.chunks(placed, rank)
             if not chunks:
                 continue
             chains.append(placed)
@@ -330,7 +330,7 @@ class ShardingPlan:
         self._views[rank] = _RankView(chains, list(ancestors.values()))
         return self._views[rank]
 
-    def _early_and_late(self, placed: _PlacedChain, rank: int) -> tuple[range, range]:
+    def _early_and_late(self, placed: PlacedChain, rank: int) -> tuple[range, range]:
         """Return a split chain's tokens in the rank's early and late chunk. If both have some, they adjoin."""
         tokens = placed.strand_tokens
         span = placed.span
@@ -345,7 +345,7 @@ class ShardingPlan:
         late = late[max(span.start - late_offset, 0) : max(span.stop - late_offset, 0)]
         return early, late
 
-    def _chunks(self, placed: _PlacedChain, rank: int) -> list[Chunk]:
+    def chunks(self, placed: PlacedChain, rank: int) -> list[Chunk]:
         """Return what `rank` holds of a chain: one chunk if it is whole, and up to two if it is split."""
         span = placed.span
         position = placed.chain.position
@@ -360,7 +360,7 @@ class ShardingPlan:
                 chunks.append(Chunk(tokens, position + offset_in_chain))
         return chunks
 
-    def _ranks_holding(self, placed: _PlacedChain, start: int, stop: int) -> np.ndarray:
+    def _ranks_holding(self, placed: PlacedChain, start: int, stop: int) -> np.ndarray:
         """Return the ranks that hold a split chain's tokens between two positions."""
         position = placed.chain.position
         offsets = placed.span[max(start - position, 0) : stop - position]
@@ -372,17 +372,17 @@ class ShardingPlan:
 
     # Cutting attention into blocks.
 
-    def _blocks_within_chain(self, placed: _PlacedChain, rank: int, source: int, mask: Mask) -> Iterator[Block]:
+    def _blocks_within_chain(self, placed: PlacedChain, rank: int, source: int, mask: Mask) -> Iterator[Block]:
         """Yield the blocks of a chain's queries on `rank` against the same chain's keys on `source`."""
         chain = placed.chain
         if not _reaches(mask, chain.position + chain.length - 1, chain.position):
-            for queries, keys in product(self._chunks(placed, rank), self._chunks(placed, source)):
+            for queries, keys in product(self.chunks(placed, rank), self.chunks(placed, source)):
                 yield from local_attention_blocks(queries, keys, mask)
             return
 
         if source == rank:
             # The early chunk precedes the late one in the sample and in the shard, so together they are one triangle.
-            tokens = _tokens_of(self._chunks(placed, rank))
+            tokens = _tokens_of(self.chunks(placed, rank))
             # The window hides nothing here, but lets the block share a kernel call with the longer ones.
             yield Block(tokens, tokens, causal=True, window=mask.window)
             return
@@ -398,10 +398,10 @@ class ShardingPlan:
         if block.queries and block.keys:
             yield block
 
-    def _blocks_within_images(self, placed: _PlacedChain, rank: int, source: int, mask: Mask) -> Iterator[Block]:
+    def _blocks_within_images(self, placed: PlacedChain, rank: int, source: int, mask: Mask) -> Iterator[Block]:
         """Yield what the tokens of a chain's images see beyond what text at their positions would."""
         images = placed.chain.images
-        for queries, keys in product(self._chunks(placed, rank), self._chunks(placed, source)):
+        for queries, keys in product(self.chunks(placed, rank), self.chunks(placed, source)):
             first = bisect_right(images, max(queries.position, keys.position), key=lambda image: image.stop)
             stop = bisect_left(images, min(queries.end, keys.end), key=lambda image: image.start)
             images_in_both = images[first:stop]

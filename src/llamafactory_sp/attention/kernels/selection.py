@@ -40,10 +40,11 @@ def choose_kernels(preference: str, heads: HeadSpec, world: World, *, only_varle
     for kernel in _candidates(preference):
         if only_varlen and not kernel.is_varlen:
             continue
-        fits_every_rank = all(world.gather(is_installed(kernel) and kernel.fits(heads)))
+        has_package = is_installed(kernel.package)
+        fits_every_rank = all(world.gather(has_package and kernel.fits(heads)))
         if not fits_every_rank:
             if kernel is BY_OPTION.get(preference):
-                cause = "does not fit this device, type or model" if is_installed(kernel) else "is not installed"
+                cause = "does not fit this device, type or model" if has_package else "is not installed"
                 logger.warning("flash_attn=%s is ignored, as %s %s.", preference, kernel.name, cause)
             continue
         if passing({kernel.name: partial(_check, kernel, heads)}, world):
@@ -59,9 +60,9 @@ def describe(kernels: Sequence[Kernel]) -> str:
     return ", then ".join(names)
 
 
-def is_installed(kernel: Kernel) -> bool:
-    """Return whether the kernel's package is installed. An import could not tell FlashAttention 2 from 4."""
-    return kernel.package is None or any(metadata.distributions(name=kernel.package))
+def is_installed(package: str | None) -> bool:
+    """Return whether a kernel's package is installed. An import could not tell FlashAttention 2 from 4."""
+    return package is None or any(metadata.distributions(name=package))
 
 
 def _candidates(preference: str) -> list[Kernel]:

@@ -26,7 +26,7 @@ from llamafactory_sp.models.bridge import ShardTask, connect
 from llamafactory_sp.models.checks.shrinking import narrow_windows, shrunk
 from llamafactory_sp.models.forward.reach import Unshardable
 from llamafactory_sp.models.loading.pretrained import has_foreign_code, model_class
-from llamafactory_sp.models.parts import Part, Parts
+from llamafactory_sp.models.parts import Parts
 from llamafactory_sp.sharding.mask import CAUSAL, Mask
 from llamafactory_sp.sharding.planner import Planner
 
@@ -90,7 +90,7 @@ def _small_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTraine
         model = with_head_exposed(model_class(config).from_config(config, **settings).eval())
     parts = Parts(model)
     shapes = {name: weight.shape for name, weight in model.named_parameters()}
-    language_names = {name for name in shapes if parts.of(name) == Part.LANGUAGE}
+    language_names = {name for name in shapes if parts.of(name).serves_text}
     if sum(shapes[name].numel() for name in language_names) > _MAX_WEIGHTS:
         raise ValueError("it cannot be made small")
     state = {}

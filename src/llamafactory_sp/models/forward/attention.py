@@ -14,8 +14,9 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from llamafactory_sp.attention.kernels.interface import Qkv, Softmax
 from llamafactory_sp.attention.micro_batch import MicroBatchAttention
-from llamafactory_sp.families import recurrent_forward
-from llamafactory_sp.models.anatomy import language_body
+from llamafactory_sp.families import decoder_of, recurrent_forward
+from llamafactory_sp.models.anatomy import decoder_layers, language_body
+from llamafactory_sp.models.forward.indexed import attend_to_picks, connect_indexed_layer
 from llamafactory_sp.models.forward.masks import StockMask
 from llamafactory_sp.models.forward.reach import Unshardable
 from llamafactory_sp.sharding.mask import Mask
@@ -37,6 +38,8 @@ class AttentionSwitch:
             if ours:
                 module.forward = partial(self._run_recurrent_layer, partial(ours, module), module.forward)
                 module.register_forward_pre_hook(partial(_check_still_ours, module.forward))
+        for number, spec in decoder_of(model.config).indexed_layers.items():
+            connect_indexed_layer(decoder_layers(model)[number], spec.rule, self._is_on_shard)
         for module in language_body(model).modules():
             if _may_call_attention(module):
                 forward = vars(module).get("forward") or partial(_forward_of_class, module)
@@ -54,6 +57,9 @@ class AttentionSwitch:
         finally:
             self._is_on = was_on
             _set_attention_names(self._configs, earlier_names)
+
+    def _is_on_shard(self) -> bool:
+        return self._is_on
 
     def _run_attention_layer(self, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         """Switch over again if activation checkpointing is recomputing the layer, long after the forward pass."""
@@ -136,24 +142,34 @@ def _attend(
     sliding_window: int | None = None,
     s_aux: Tensor | None = None,
     query_scales: Tensor | None = None,
+    indices: Tensor | None = None,
     **unused: object,
 ) -> tuple[Tensor, None]:
-    """Attend over the whole group's tokens: [1, H, T/P, D] -> [1, T/P, H, D]. `s_aux` holds the attention sinks."""
-    if isinstance(attention_mask, Tensor):
-        raise Unshardable("a mask that it builds itself")
-    if attention_mask is None:
-        mask = Mask(sliding_window)
-    else:
-        mask = attention_mask.meaning
-        if not shard_attention.plan.longest_image and attention_mask.has_blocks:
-            raise Unshardable("a mask with blocks of two-way attention that are not images")
+    """Attend over the whole group's tokens: [1, H, T/P, D] -> [1, T/P, H, D].
+
+    `s_aux` holds the attention sinks, and `indices` the picks of an indexed layer.
+    """
     if query_scales is not None:
         query = (query * query_scales[..., None]).to(query.dtype)
     if scaling is None:
         scaling = query.shape[-1] ** -0.5
     inputs = Qkv(_tokens_first(query), _tokens_first(key), _tokens_first(value))
-    output = shard_attention(module, inputs, Softmax(scaling, softcap), mask, s_aux)
+    mask = _mask_of(attention_mask, sliding_window, shard_attention)
+    if indices is None:
+        output = shard_attention(module, inputs, Softmax(scaling, softcap), mask, s_aux)
+    else:
+        output = attend_to_picks(module, inputs, indices, shard_attention, scale=scaling, sinks=s_aux)
     return output[None], None
+
+
+def _mask_of(stock_mask: StockMask | Tensor | None, window: int | None, shard_attention: MicroBatchAttention) -> Mask:
+    if isinstance(stock_mask, Tensor):
+        raise Unshardable("a mask that it builds itself")
+    if stock_mask is None:
+        return Mask(window)
+    if not shard_attention.plan.longest_image and stock_mask.has_blocks:
+        raise Unshardable("a mask with blocks of two-way attention that are not images")
+    return stock_mask.meaning
 
 
 def _tokens_first(heads: Tensor) -> Tensor:

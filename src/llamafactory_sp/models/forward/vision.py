@@ -15,7 +15,7 @@ from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.distributed.peers import Peers
 from llamafactory_sp.families import family_of
 from llamafactory_sp.models.anatomy import language_body
-from llamafactory_sp.models.parts import Part, Parts
+from llamafactory_sp.models.parts import Parts
 
 
 def media_features(model: PreTrainedModel, shard: Shard, peers: Peers, settings: AttentionSettings) -> list[Tensor]:
@@ -28,7 +28,7 @@ def media_features(model: PreTrainedModel, shard: Shard, peers: Peers, settings:
         return []
     part_of = Parts(model).of
     is_trained = torch.is_grad_enabled() and any(
-        weight.requires_grad for name, weight in model.named_parameters() if part_of(name) != Part.LANGUAGE
+        weight.requires_grad for name, weight in model.named_parameters() if not part_of(name).serves_text
     )
     calls = shard.largest.tower_calls
     if is_trained:  # even without an image, as every trained weight needs a gradient

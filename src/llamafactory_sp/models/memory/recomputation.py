@@ -110,14 +110,15 @@ class Recomputation:
         if current is None:
             return checkpoint(forward, *inputs, **kwargs)
         attention = current.attention
-        results_before = attention.result_bytes
+        attention.keeps_results = self.keeps_attention
+        kept_before = attention.kept_bytes
         keeping = Keeping() if number is None else current.keeping[number]
         is_measured = current.is_measured and number is not None
         call = _LayerCall(forward, LayerProducts(keeping.products), is_measured=is_measured)
         if keeping.is_whole:
             output = call(*inputs, **kwargs)
         else:
-            attention.stash = self._attention_stash()
+            attention.stash = self.host.stash if self.host else _on_device
             with self.host.layer() if self.host else nullcontext():
                 output = checkpoint(call, *inputs, **kwargs)
             attention.stash = None
@@ -128,22 +129,13 @@ class Recomputation:
                 self.host.forget_layer()
         elif number is not None:
             checkpointed = sum(tensor.nbytes for tensor in inputs if isinstance(tensor, Tensor))
-            if self.keeps_attention:
-                checkpointed += attention.result_bytes - results_before
+            checkpointed += attention.kept_bytes - kept_before
             products = call.recomputed_products if self._may_keep_products else ()
             if self.host:  # the checkpoint takes no memory on the device
                 checkpointed = 0
             footprint = Footprint(call.saved_bytes, checkpointed, products)
             current.footprints[number] = _added(current.footprints[number], footprint)
         return output
-
-    def _attention_stash(self) -> Callable[[Tensor], Handle] | None:
-        """Return the function that keeps attention's results for the recomputation, or None if they are not kept."""
-        if not self.keeps_attention:
-            return None
-        if self.host:
-            return self.host.stash
-        return _on_device
 
 
 def _added(earlier: Footprint, later: Footprint) -> Footprint:

@@ -13,7 +13,7 @@ from llamafactory_sp.config.options import ModelOptions
 from llamafactory_sp.models.anatomy import token_layers, without_adapter
 from llamafactory_sp.models.loading.pretrained import load_weights
 from llamafactory_sp.models.packed_stacks import PackedStack
-from llamafactory_sp.models.parts import Part, Parts
+from llamafactory_sp.models.parts import Parts
 from llamafactory_sp.models.saving.form import State
 from llamafactory_sp.models.tuning.adapter_files import PREFIX
 from llamafactory_sp.models.tuning.expert_adapters import (
@@ -37,7 +37,7 @@ def why_vllm_refuses(model: PeftModel) -> str:
     if settings.lora_bias or settings.bias != "none":
         return "it trains biases"
     parts = Parts(base)
-    if any(parts.of(name) != Part.LANGUAGE for name, layer in base.named_modules() if isinstance(layer, LoraLayer)):
+    if any(not parts.of(name).serves_text for name, layer in base.named_modules() if isinstance(layer, LoraLayer)):
         return "it adapts the vision tower or the projector"  # by default vLLM would ignore those matrices
     if not any(adapted_stacks(base).values()):
         return ""

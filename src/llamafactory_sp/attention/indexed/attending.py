@@ -1,0 +1,168 @@
+"""Attention over the picks for a whole shard, and its backward pass.
+
+Under latent attention (MLA), a matrix for each head expands a token's latent vector into that head's key and value.
+Expanded, DeepSeek-V3.2 has 40,960 values a token, and 576 before. So the table holds the latent vectors, and the
+matrices are *folded* into the queries and the outputs instead. That widens those, so it goes a tile at a time.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llamafactory_sp.attention.indexed.gathering import TableExchange
+from llamafactory_sp.attention.indexed.interface import SparseHeads, SparseInputs, SparseKernel
+from llamafactory_sp.attention.kernels.interface import AttentionResult, accumulator_dtype
+from llamafactory_sp.attention.sinks import sinks_gradient, with_sinks
+
+TILE_TOKENS = 2048
+
+
+class SparseCall(NamedTuple):
+    """All that one layer's attention needs besides its tensors."""
+
+    heads: SparseHeads
+    kernel: SparseKernel
+    exchange: TableExchange
+    positions: np.ndarray
+    """The position of each token of the shard."""
+    scale: float
+
+
+class _Unfolded:
+    """Stands for a layer whose table holds the keys and values themselves."""
+
+    grad = None
+
+    def query(self, query: Tensor) -> Tensor:
+        return query.contiguous()
+
+    def output(self, attended: Tensor) -> Tensor:
+        return attended
+
+    def backward_through_output(self, grad_output: Tensor, attended: Tensor) -> Tensor:
+        return grad_output.contiguous()
+
+    def backward_through_query(self, grad_folded: Tensor, query: Tensor) -> Tensor:
+        return grad_folded
+
+
+class _Folded:
+    """Folds the expansion [H, key and value, C] into queries and outputs.
+
+    A row of the table is C latent values, and then the rotated end of the key, which all heads share.
+    """
+
+    def __init__(self, query: Tensor, heads: SparseHeads, expansion: Tensor, *, wants_grad: bool = False) -> None:
+        self._latent_dim = heads.shape.value_dim
+        rotated_dim = heads.row_width - self._latent_dim
+        self._unrotated_dim = query.shape[2] - rotated_dim
+        self._to_key = expansion[:, : self._unrotated_dim]
+        self._to_value = expansion[:, self._unrotated_dim :]
+        self.grad = torch.zeros_like(expansion, dtype=accumulator_dtype(expansion.dtype)) if wants_grad else None
+        """The expansion's gradient, which the backward methods add to."""
+
+    def query(self, query: Tensor) -> Tensor:
+        return _with_start_multiplied(query, self._to_key)
+
+    def output(self, attended: Tensor) -> Tensor:
+        return _by_head(attended, self._to_value.mT)
+
+    def backward_through_output(self, grad_output: Tensor, attended: Tensor) -> Tensor:
+        if self.grad is not None:
+            self.grad[:, self._unrotated_dim :] += _outer_products(grad_output, attended)
+        return _by_head(grad_output, self._to_value)
+
+    def backward_through_query(self, grad_folded: Tensor, query: Tensor) -> Tensor:
+        if self.grad is not None:
+            unrotated = query[..., : self._unrotated_dim]
+            self.grad[:, : self._unrotated_dim] += _outer_products(unrotated, grad_folded[..., : self._latent_dim])
+        return _with_start_multiplied(grad_folded, self._to_key.mT)
+
+
+def _by_head(vectors: Tensor, matrices: Tensor, out: Tensor | None = None) -> Tensor:
+    """Multiply each head by its own matrix: [T, H, A] and [H, A, B] -> [T, H, B], with no copy on a GPU."""
+    if out is None:
+        out = vectors.new_empty(*vectors.shape[:2], matrices.shape[2])
+    torch.bmm(vectors.transpose(0, 1), matrices, out=out.transpose(0, 1))
+    return out
+
+
+def _with_start_multiplied(vectors: Tensor, matrices: Tensor) -> Tensor:
+    """Multiply the first values of each head by that head's matrix, and leave the rest as they are."""
+    _, old_width, new_width = matrices.shape
+    rest = vectors[..., old_width:]
+    result = vectors.new_empty(*vectors.shape[:2], new_width + rest.shape[2])
+    _by_head(vectors[..., :old_width], matrices, out=result[..., :new_width])
+    result[..., new_width:] = rest
+    return result
+
+
+def _outer_products(left: Tensor, right: Tensor) -> Tensor:
+    """Sum each head's outer products over the tokens: [T, H, A] and [T, H, B] -> [H, A, B]."""
+    return left.permute(1, 2, 0) @ right.transpose(0, 1)
+
+
+def _tiles(
+    call: SparseCall, folding: _Folded | _Unfolded, query: Tensor, table: Tensor, picks: Tensor
+) -> Iterator[tuple[slice, SparseInputs]]:
+    for start in range(0, len(query), TILE_TOKENS):
+        tile = slice(start, start + TILE_TOKENS)
+        longest = min(int(call.positions[tile].max()) + 1, picks.shape[1])
+        yield tile, SparseInputs(folding.query(query[tile]), table, picks[tile], longest, call.heads, call.scale)
+
+
+class SparseAttention(torch.autograd.Function):
+    """Attends from queries [T/P, H, D] to their picks among the rows [T/P, K, W] of all ranks.
+
+    The backward pass gathers the table again, so that what a layer holds does not grow with the number of ranks.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        rows: Tensor,
+        expansion: Tensor | None,
+        sinks: Tensor | None,
+        picks: Tensor,
+        call: SparseCall,
+    ) -> Tensor:
+        folding = _Unfolded() if expansion is None else _Folded(query, call.heads, expansion)
+        attended = query.new_empty(*query.shape[:2], call.heads.shape.value_dim)
+        lse = query.new_empty(query.shape[:2], dtype=accumulator_dtype(query.dtype))
+        with torch.autocast(query.device.type, enabled=False):
+            table = call.exchange.gather(rows)
+            for tile, inputs in _tiles(call, folding, query, table, picks):
+                result = call.kernel.forward(inputs)
+                attended[tile], lse[tile] = result if sinks is None else with_sinks(result, sinks)
+            output = folding.output(attended)
+        saved_sinks = None if sinks is None else sinks.clone()  # ZeRO-3 frees the weight itself
+        ctx.save_for_backward(query, rows, expansion, saved_sinks, picks, attended, lse)
+        ctx.call = call
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        query, rows, expansion, sinks, picks, attended, lse = ctx.saved_tensors
+        call: SparseCall = ctx.call
+        folding: _Folded | _Unfolded = _Unfolded()
+        if expansion is not None:
+            folding = _Folded(query, call.heads, expansion, wants_grad=ctx.needs_input_grad[2])
+        grad_query = torch.empty_like(query)
+        grad_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=lse.dtype)
+        with torch.autocast(query.device.type, enabled=False):
+            table = call.exchange.gather(rows)
+            grad_table = torch.zeros_like(table, dtype=lse.dtype)
+            for tile, inputs in _tiles(call, folding, query, table, picks):
+                merged = AttentionResult(attended[tile], lse[tile])
+                dout = folding.backward_through_output(grad_output[tile], merged.output)
+                grad_folded = call.kernel.backward(dout, inputs, merged, grad_table)
+                grad_query[tile] = folding.backward_through_query(grad_folded, query[tile])
+                if grad_sinks is not None:
+                    grad_sinks += sinks_gradient(sinks, dout, merged)
+            grad_rows = call.exchange.reduce_scatter(grad_table)
+        return grad_query, grad_rows, folding.grad, grad_sinks, None, None

@@ -1,0 +1,64 @@
+"""What the families with indexed attention have in common."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llamafactory_sp.attention.indexed.interface import IndexedSpec, PickRule, SparseHeads
+from llamafactory_sp.attention.kernels.interface import HeadShape
+from llamafactory_sp.families.family import Family
+
+Rotation = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Rotates heads [T, H, R] by the tables cos and sin [T, 1, R / 2]."""
+
+
+def rotate_halves(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate each value of the first half together with its counterpart in the second."""
+    return _rotate_pairs(*heads.chunk(2, dim=-1), cos, sin)
+
+
+def rotate_neighbours(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate each even value together with the next. That reorders the values, of queries and keys alike."""
+    return _rotate_pairs(heads[..., 0::2], heads[..., 1::2], cos, sin)
+
+
+def _rotate_pairs(first: Tensor, second: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+def rotated(heads: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, start: int = 0) -> Tensor:
+    """Return heads [T, H, D] with R values rotated from `start` on, by transformers' tables [T, R]."""
+    width = cos.shape[-1]
+    before, to_rotate, after = heads.tensor_split([start, start + width], dim=-1)
+    middle = rotation(to_rotate, cos[:, None, : width // 2], sin[:, None, : width // 2])
+    return torch.cat([before, middle.to(heads.dtype), after], dim=-1)
+
+
+def head_weights(indexer: Any, hidden_states: Tensor) -> Tensor:
+    """Return the weight [T, H] of each head in a token's scores. Its projection may be held in float32."""
+    return indexer.weights_proj(hidden_states.to(indexer.weights_proj.weight.dtype)).squeeze(0)
+
+
+class LatentIndexed(Family):
+    """A decoder whose indexed layers have DeepSeek's latent attention."""
+
+    model_types = ()
+    is_tested = True
+
+    def indexed_spec(self, number: int) -> IndexedSpec:
+        text = self.config_of_layer(number)
+        shape = HeadShape(text.num_attention_heads, 1, text.kv_lora_rank + self.rotated_dim(number), text.kv_lora_rank)
+        indexer_types = self._setting("indexer_types")
+        return IndexedSpec(
+            heads=SparseHeads(shape, is_latent=True),
+            rule=PickRule(text.index_topk, self._setting("index_kpool") or 1),
+            num_index_heads=text.index_n_heads,
+            index_dim=text.index_head_dim,
+            has_indexer=not indexer_types or indexer_types[number] != "shared",
+        )
+
+    def rotated_dim(self, number: int) -> int:
+        """Return how many values of a layer's keys are rotated."""
+        return self.config_of_layer(number).qk_rope_head_dim
