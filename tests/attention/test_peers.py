@@ -11,7 +11,7 @@ COUNTS = [[1, 0, 2], [3, 1, 0], [0, 0, 0]]
 """How many rows each peer sends to each."""
 
 
-def test_three_of_four_ranks_exchange_add_up_and_spread_without_the_fourth():
+def test_three_of_four_ranks_exchange_gather_add_up_and_spread_without_the_fourth():
     def one_rank():
         world = join_cpu_world()
         process_group = job_group(world.device, None)
@@ -23,6 +23,9 @@ def test_three_of_four_ranks_exchange_add_up_and_spread_without_the_fourth():
         arrived = peers.all_to_all(rows, COUNTS[index], [sent[index] for sent in COUNTS])
         total = torch.tensor([[world.rank, world.rank**2]], dtype=torch.float64)
         peers.add_up(total)
+        gathered = peers.all_gather(torch.tensor([world.rank]))
+        assert gathered.tolist() == [[1], [2], [3]]
+        assert peers.reduce_scatter(world.rank * gathered).tolist() == [6 * world.rank]
         return arrived.tolist(), total.tolist(), world.spread(f"from {world.rank}", RANKS)
 
     idle, *results = run_ranks(4, one_rank)

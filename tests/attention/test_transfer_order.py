@@ -51,6 +51,11 @@ def noting_distributed(rank, batches):
         copies = values.expand(len(one_each), *values.shape).contiguous()
         all_to_all_single(copies.clone(), copies, one_each, one_each, group)
 
+    def all_gather(by_rank, own, group):
+        all_reduce(own, group)
+        for received in by_rank:
+            received.zero_()
+
     return SimpleNamespace(
         isend=True,
         irecv=False,
@@ -58,6 +63,8 @@ def noting_distributed(rank, batches):
         batch_isend_irecv=lambda batch: batches.append(batch) or [],
         all_to_all_single=all_to_all_single,
         all_reduce=all_reduce,
+        all_gather=all_gather,
+        reduce_scatter=lambda total, by_rank, group: all_reduce(total.zero_(), group),
         get_world_size=lambda communicator: len(communicator.ranks),
     )
 
@@ -98,17 +105,20 @@ def fixed_group(rank, ranks, size, ulysses):
 
 @pytest.fixture(scope="module")
 def models(tiny_model):
-    """One has sliding and full attention. One has recurrent layers and a balancing loss, and recomputes its layers."""
+    """They have windows, recurrent layers with a balancing loss and recomputation, and indexed layers."""
     windows = load_stock(tiny_model("qwen2"))
     connect(windows)
     recurrent = load_stock(tiny_model("qwen3_next"))
     recurrent.activation_checkpointing_enable()
     connect(recurrent.train(), aux_loss_coef=0.1)
-    return {"windows": windows, "recurrent": recurrent}
+    indexed = load_stock(tiny_model("dots3_note_text"))
+    connect(indexed)
+    return {"windows": windows, "recurrent": recurrent, "indexed": indexed}
 
 
-@settings(max_examples=10)
-@given(job=st.sampled_from(JOBS), name=st.sampled_from(["windows", "recurrent"]), seed=st.integers(0, 999))
+@pytest.mark.parametrize("name", ["windows", "recurrent", "indexed"])
+@settings(max_examples=5)
+@given(job=st.sampled_from(JOBS), seed=st.integers(0, 999))
 def test_every_transfer_meets_its_counterpart(models, job, name, seed):
     ranks, size, machine, ulysses = job
     random = np.random.default_rng(seed)

@@ -56,7 +56,10 @@ FAMILY_SETTINGS = {
     "axk2": _INDEXED,
     "glm_moe_dsa": _INDEXED | _SHARED_PICKS,
     "hy_v4": _INDEXED | _SHARED_PICKS,
-    "dots3_note_text": _INDEXED | {"layer_types": ["sliding_attention", "indexed_attention"], "sliding_window": 8},
+    "dots3_note_text": _INDEXED
+    | {"layer_types": ["sliding_attention", "indexed_attention"], "sliding_window": 8}
+    | {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_q_lora_rank": 16, "swa_kv_lora_rank": 16}
+    | {"swa_head_dim": 16, "swa_qk_nope_head_dim": 12, "swa_v_head_dim": 8},
     "glm": {"partial_rotary_factor": 0.5},
     "glm4": {"partial_rotary_factor": 0.5},
     "glm4_moe": _EXPERTS | {"n_routed_experts": 4, "first_k_dense_replace": 1, "use_qk_norm": True},

@@ -67,11 +67,12 @@ def test_every_engine_gives_the_stock_step(options, engine):
     ("model_type", "settings"),
     [
         ("qwen3_next", {"moe_aux_loss_coef": 0.1}),
+        ("deepseek_v32", {}),
         swept("granitemoehybrid", {"keep_attention_results": False}),
         swept("gpt_oss", {"sequence_parallel_size": 2, "per_device_train_batch_size": 2}),
         swept("mixtral", {"fsdp": True, "expert_parallel_size": 2, "dp_replicate_size": 2, "moe_aux_loss_coef": 0.1}),
     ],
-    ids=["delta net and experts", "mamba", "windows and sinks", "experts shared out in replicas"],
+    ids=["delta net and experts", "indexed", "mamba", "windows and sinks", "experts shared out in replicas"],
 )
 def test_other_layers_give_the_stock_step(options, tiny_model, model_type, settings):
     options |= settings | {"model_name_or_path": str(tiny_model(model_type))}

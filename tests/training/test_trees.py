@@ -116,11 +116,16 @@ def test_a_tree_is_never_unfolded_where_the_model_can_share(tmp_path, monkeypatc
 
 @pytest.mark.parametrize(
     ("size", "ulysses_size", "model_type"),
-    [(1, 1, "gpt_oss"), (2, 2, "qwen2"), (3, 1, "gpt_oss"), (8, 1, "qwen2"), (6, 2, "gpt_oss")],
+    [
+        *[(1, 1, "gpt_oss"), (2, 2, "qwen2"), (3, 1, "gpt_oss"), (8, 1, "qwen2"), (6, 2, "gpt_oss")],
+        (2, 1, "deepseek_v32"),
+        pytest.param(3, 1, "qwen4_text", marks=pytest.mark.sweep),
+    ],
 )
 def test_random_forests_give_the_stock_losses_and_gradients(tiny_model, size, ulysses_size, model_type):
-    """Both models alternate windows with full attention, and one has sinks. Half of the paths come as a stored tree."""
-    stock, ours = (load_stock(tiny_model(model_type)) for _ in range(2))
+    """The models have windows, sinks, or picks of tokens or of pools. Half of the paths come as a stored tree."""
+    without_recurrence = {"layer_types": ["indexed_attention"] * 2} if model_type == "qwen4_text" else {}
+    stock, ours = (load_stock(tiny_model(model_type, **without_recurrence)) for _ in range(2))
     connect(ours)
     planner, cases = Planner(size=size, crossover=100), []
     for seed, (shares_all, split_all) in enumerate([(True, True), (True, False), (False, False)], 3 * size):
