@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.recurrent import head_slices, mamba2, runs
 from llamafactory_sp.attention.recurrent.convolution import fla_convolution
-from llamafactory_sp.attention.recurrent.delta_rule import fla_delta_rule
+from llamafactory_sp.attention.recurrent.delta_rule import fla_delta_rule, fla_kimi_delta_rule
 from llamafactory_sp.attention.recurrent.selection import (
     Mixing,
     RecurrentSpec,
@@ -26,7 +26,8 @@ from tests.support.recurrent import PLAIN, Problem
 
 LIBRARIES = RecurrentKernels(fla_convolution, fla_delta_rule, mamba2.mamba_ssm_mamba2)
 FLA_ALONE = LIBRARIES._replace(mamba2=mamba2.fla_mamba2)
-RULES = ["delta rule", "mamba2"]
+KIMI = "kimi delta rule"
+RULES = ["delta rule", KIMI, "mamba2"]
 each_kind = pytest.mark.parametrize("kind", ["convolution", *RULES])
 LENGTHS = [45, 1, 7, 2, 12]
 
@@ -39,6 +40,10 @@ def _small_tiles(monkeypatch):
 @pytest.fixture
 def installed(monkeypatch):
     return lambda *packages: recurrent_doubles.install(monkeypatch, *packages or recurrent_doubles.PACKAGES)
+
+
+def kernels_for(kind, kernels=LIBRARIES):
+    return kernels._replace(delta_rule=fla_kimi_delta_rule) if kind == KIMI and kernels != PLAIN else kernels
 
 
 def check(problem, size, split_all=False, kernels=PLAIN):
@@ -65,6 +70,18 @@ def test_a_rank_with_one_token_of_padding(kind):
     problem = Problem(kind, [9])
     torch.testing.assert_close(problem.in_threads(plan), problem.textbook())
     assert problem.traffic == [[], [], []]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_channels_that_forget_at_once_beside_channels_that_last(size):
+    """In float32, a key that was divided by its decay would overflow, and a difference of sums would lose digits."""
+    problem = Problem(KIMI, [150, 3])
+    log_decay = problem.by_token[-1]
+    log_decay[:, :, 0] = -200
+    log_decay[::7, :, 1] = -1e6
+    log_decay[:, :, 2] = -5
+    results = problem.in_threads(make_plan(problem.lengths, size), dtype=torch.float32)
+    assert max(relative_errors(results, problem.textbook())) < 1e-6
 
 
 @pytest.mark.parametrize("width", [1, 2])
@@ -142,7 +159,7 @@ def test_plain_torch_takes_a_long_shard_one_head_at_a_time(monkeypatch, kind):
 @pytest.mark.parametrize(("size", "split_all"), [(2, False), (3, True)])
 def test_the_calls_of_the_libraries(installed, kind, size, split_all):
     installed()
-    check(Problem(kind, LENGTHS, heads=4, groups=2), size, split_all, LIBRARIES)
+    check(Problem(kind, LENGTHS, heads=4, groups=2), size, split_all, kernels_for(kind))
     assert {name for name, _ in recurrent_doubles.calls} == {kind}
 
 
@@ -157,7 +174,7 @@ def test_mamba2_by_flash_linear_attention(installed, heads, groups):
 def test_sharding_adds_little_to_the_rounding_of_bfloat16(installed, kind, kernels):
     installed()
     problem = Problem(kind, [96], heads=16, key_width=8, value_width=8)
-    results = problem.in_threads(make_plan([96], 3, split_all=True), kernels, torch.bfloat16)
+    results = problem.in_threads(make_plan([96], 3, split_all=True), kernels_for(kind, kernels), torch.bfloat16)
     assert results[0].dtype == torch.bfloat16
     assert max(relative_errors(results, problem.textbook())) < torch.finfo(torch.bfloat16).eps
 
@@ -189,6 +206,7 @@ def warnings_in(caplog):
 def test_installed_libraries_are_checked_and_used(installed, choose, caplog, dtype):
     installed()
     assert choose(Mixing.DELTA_RULE, dtype) == LIBRARIES._replace(mamba2=PLAIN.mamba2)
+    assert choose(Mixing.KIMI_DELTA_RULE, dtype) == kernels_for(KIMI)._replace(mamba2=PLAIN.mamba2)
     assert choose(Mixing.MAMBA2, dtype) == LIBRARIES._replace(delta_rule=PLAIN.delta_rule)
     assert {name for name, _ in recurrent_doubles.calls} == {"convolution", *RULES}
     assert warnings_in(caplog) == []
@@ -232,6 +250,10 @@ def _without_the_halos_gradient(real, *args, initial_state, **settings):
     return real(*args, initial_state=state, **settings)
 
 
+def _with_one_decay_for_each_head(real, *args, g, **settings):
+    return real(*args, g=g.mean(-1, keepdim=True).expand_as(g), **settings)
+
+
 def _raising(real, *args, **settings):
     raise RuntimeError("Triton is too old")
 
@@ -241,6 +263,7 @@ def _raising(real, *args, **settings):
     [
         (Mixing.MAMBA2, "mamba_chunk_scan_combined", _leaking, "mamba2", FLA_ALONE),
         (Mixing.DELTA_RULE, "chunk_gated_delta_rule", _without_the_last_states_gradient, "delta_rule", PLAIN),
+        (Mixing.KIMI_DELTA_RULE, "chunk_kda", _with_one_decay_for_each_head, "delta_rule", PLAIN),
         (Mixing.MAMBA2, "causal_conv1d", _raising, "convolution", PLAIN),
         (Mixing.MAMBA2, "causal_conv1d", _without_the_halos_gradient, "convolution", PLAIN),
     ],

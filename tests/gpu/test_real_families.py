@@ -35,6 +35,8 @@ FAMILIES = {
     "gemma2": {"query_pre_attn_scalar": 64},
     "gemma4_text": {"global_head_dim": 512, "top_k_experts": 4},
     "qwen3_5_text": {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
+    "kimi_linear": EXPERTS
+    | {"linear_head_dim": 64, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128},
     "nemotron_h": EXPERTS | {"mamba_head_dim": 64, "ssm_state_size": 64},
 }
 

@@ -8,7 +8,7 @@ import torch
 from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.recurrent import selection
 from llamafactory_sp.attention.recurrent.convolution import fla_convolution
-from llamafactory_sp.attention.recurrent.delta_rule import fla_delta_rule
+from llamafactory_sp.attention.recurrent.delta_rule import fla_delta_rule, fla_kimi_delta_rule
 from llamafactory_sp.attention.recurrent.mamba2 import fla_mamba2, mamba_ssm_mamba2
 from llamafactory_sp.attention.recurrent.selection import Mixing, RecurrentSpec, choose_recurrent_kernels
 from llamafactory_sp.distributed.world import World
@@ -29,6 +29,7 @@ LENGTHS = [1100, 1, 333, 40, 7]
     [
         ("convolution", None, "fla", fla_convolution),
         ("delta rule", Mixing.DELTA_RULE, "fla", fla_delta_rule),
+        ("kimi delta rule", Mixing.KIMI_DELTA_RULE, "fla", fla_kimi_delta_rule),
         ("mamba2", Mixing.MAMBA2, "fla", fla_mamba2),
         ("mamba2", Mixing.MAMBA2, "mamba_ssm", mamba_ssm_mamba2),
     ],
@@ -41,8 +42,8 @@ def test_the_libraries_pass_the_self_check_and_are_right_in_shards(
     if kernel is fla_mamba2:
         monkeypatch.setitem(selection._FASTEST_FIRST, rule, {kernel: selection._FLA})
     spec, heads = RecurrentSpec(4, rule, 16, 2, 64, 64), HeadSpec(WORLD.device, torch.bfloat16, 32, 8, 128)
-    kernels, field = choose_recurrent_kernels(spec, heads, WORLD), kind.replace(" ", "_")
-    assert getattr(kernels, field) is kernel
+    kernels = choose_recurrent_kernels(spec, heads, WORLD)
+    assert kernel in kernels
     problem = Problem(kind, LENGTHS, *spec[2:])
     results = problem.in_threads(make_plan(LENGTHS, size, split_all), kernels, heads.dtype, WORLD.device)
     assert max(relative_errors(results, problem.textbook())) < 2 * torch.finfo(heads.dtype).eps

@@ -54,7 +54,7 @@ LEFT_ALONE = {
         ("gemma4_text", "granite", "olmo2", "deepseek_v3", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
         frozenset(),
     ),
-    "lfm2": frozenset(),
+    **dict.fromkeys(("lfm2", "lfm3", "olmo_hybrid", "falcon_h1"), frozenset()),
     "mixtral": {Fused.ACTIVATION},
     "qwen3_moe": {Fused.ACTIVATION},
     "gpt_oss": {Fused.ACTIVATION, Fused.ROPE},

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from transformers.models.falcon_h1.modeling_falcon_h1 import FalconH1RMSNormGated
 from transformers.models.granitemoehybrid.modeling_granitemoehybrid import GraniteMoeHybridRMSNormGated
+from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearRMSNormGated
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHRMSNormGated
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated
 
@@ -15,6 +17,9 @@ from tests.support.training import load_stock
 
 NORMS = {
     "delta net": lambda: Qwen3_5RMSNormGated(12, eps=0.01),
+    "sigmoid": lambda: KimiLinearRMSNormGated(12, eps=0.01),
+    "counted groups": lambda: FalconH1RMSNormGated(12, eps=0.01, n_groups=3, norm_before_gate=False),
+    "counted groups, gated last": lambda: FalconH1RMSNormGated(12, eps=0.01, n_groups=2, norm_before_gate=True),
     "one group": lambda: GraniteMoeHybridRMSNormGated(12, 12, eps=0.01),
     "three groups": lambda: NemotronHRMSNormGated(12, 4, eps=0.01),
 }
@@ -42,7 +47,7 @@ def test_the_result_and_the_gradients_are_the_stock_ones(kind, is_trained):
 
 def test_a_norm_with_another_gate_keeps_its_own_code():
     norm = NORMS["delta net"]()
-    norm.activation = "sigmoid"
+    norm.activation = "gelu"
     assert fused_gated_norm_forward(norm) is None
 
 
@@ -51,7 +56,7 @@ def test_each_family_gets_it(tiny_model, model_type):
     assert fuse_layers(load_stock(tiny_model(model_type)), [Fused.GATED_NORM]) == [Fused.GATED_NORM]
 
 
-@pytest.mark.parametrize("rule", [Mixing.DELTA_RULE, Mixing.MAMBA2])
+@pytest.mark.parametrize("rule", [Mixing.DELTA_RULE, Mixing.KIMI_DELTA_RULE, Mixing.MAMBA2])
 def test_the_self_check_passes_sound_code_and_finds_a_wrong_gradient(monkeypatch, rule):
     def swapped(*arguments):
         grad_hidden, grad_gate, terms = gated_norm._gated_norm_gradients(*arguments)

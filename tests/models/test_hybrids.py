@@ -10,11 +10,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import llamafactory_sp
 from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.recurrent import head_slices, selection
-from llamafactory_sp.config.options import LoraOptions, VisionOptions
+from llamafactory_sp.config.options import LoraOptions, ParallelOptions, VisionOptions
+from llamafactory_sp.devices.hardware import CARDS, Cluster
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.bridge import connect
 from llamafactory_sp.models.checks.shrinking import shrunk
 from llamafactory_sp.models.checks.support import check_model
+from llamafactory_sp.models.cost import rings_for
 from llamafactory_sp.models.memory import tiled_mlp
 from llamafactory_sp.models.tuning.methods import add_adapter
 from llamafactory_sp.training.options import parse_options
@@ -42,13 +44,13 @@ from tests.training.test_preferences import PAIRS, encoded_pairs, plain_loss
 # The families with Mamba-2, with short convolutions, and with the gated delta rule.
 KINDS = [("granitemoehybrid", "nemotron_h"), ("lfm2", "lfm2_moe"), ("qwen3_5_text", "qwen3_next", "qwen3_5_moe_text")]
 ROWS = token_rows((1, 1), (5, 4), (21, 9), (150, 100), (13, 2))
-PROJECTIONS = ["in_proj", "in_proj_qkv", "in_proj_qkvz", "in_proj_a", "q_proj", "v_proj"]
+PROJECTIONS = ["in_proj", "in_proj_qkv", "in_proj_qkvz", "in_proj_a", "f_b_proj", "q_proj", "v_proj"]
 
 
-def grid(settings, *quick):
+def grid(settings, *quick, more=()):
     """Return each kind of layer under each setting. The families of a kind take turns."""
     cases = [(family, setting) for kind in KINDS for setting, family in in_turns(settings, kind)]
-    return swept_except(cases, *quick)
+    return swept_except([*cases, *more], *quick)
 
 
 def check(options, ranks=None):
@@ -57,7 +59,10 @@ def check(options, ranks=None):
     assert stored_names(options["output_dir"]) == stored_names(options["model_name_or_path"])
 
 
-@pytest.mark.parametrize(("model_type", "engine"), grid(AT_SCALE, ("nemotron_h", "zero3"), ("lfm2", "fsdp2")))
+@pytest.mark.parametrize(
+    ("model_type", "engine"),
+    grid(AT_SCALE, ("nemotron_h", "zero3"), ("lfm2", "fsdp2"), more=[("bailing_hybrid", "zero3")]),
+)
 def test_each_engine_with_recomputation_and_the_stored_names(step_of, model_type, engine):
     check(step_of(model_type) | AT_SCALE[engine])
 
@@ -87,10 +92,13 @@ def test_other_settings(step_of, model_type, setting):
     check(step_of(model_type) | SETTINGS[setting])
 
 
-@pytest.mark.parametrize(("model_type", "engine"), grid(AT_SCALE, ("granitemoehybrid", "ddp")))
+@pytest.mark.parametrize(
+    ("model_type", "engine"),
+    grid(AT_SCALE, ("granitemoehybrid", "ddp"), more=[("kimi_linear", "fsdp2"), ("falcon_h1", "zero3")]),
+)
 def test_lora(step_of, tmp_path, model_type, engine):
     options = step_of(model_type) | AT_SCALE[engine] | {"finetuning_type": "lora"}
-    targets = PROJECTIONS + ["out_proj"] * (model_type != "nemotron_h")
+    targets = PROJECTIONS + ["out_proj"] * (model_type not in ("nemotron_h", "falcon_h1"))
     adapter = save_adapter(options["model_name_or_path"], tmp_path / "adapter", target_modules=targets)
     options["adapter_name_or_path"] = str(adapter)
     train_on_ranks(2, options, train_dataset=ROWS)
@@ -120,7 +128,7 @@ def test_granites_balancing_loss(step_of):
     check(step_of("granitemoehybrid") | {"moe_aux_loss_coef": 0.5})
 
 
-@pytest.mark.parametrize(("model_type", "engine"), grid(["ddp", "zero3", "fsdp2"]))
+@pytest.mark.parametrize(("model_type", "engine"), grid(["ddp", "zero3", "fsdp2"], more=[("bailing_hybrid", "ddp")]))
 def test_a_bf16_run_reaches_the_libraries(step_of, monkeypatch, model_type, engine):
     class OnACard(HeadSpec):
         capability = (9, 0)
@@ -138,7 +146,8 @@ def test_a_bf16_run_reaches_the_libraries(step_of, monkeypatch, model_type, engi
     stock = load_stock(options["model_name_or_path"])
     recurrent_doubles.install(monkeypatch, *recurrent_doubles.PACKAGES)
     monkeypatch.setattr("llamafactory_sp.library.kernels.choose_recurrent_kernels", choose)
-    rule = ["delta rule"] if "qwen" in model_type else [] if "lfm2" in model_type else ["mamba2"]
+    rules = {"qwen": "delta rule", "bailing": "kimi delta rule", "granite": "mamba2", "nemotron": "mamba2"}
+    rule = [name for prefix, name in rules.items() if model_type.startswith(prefix)]
     assert run_training(2, train) == [{"convolution", *rule}] * 2
     assert logged(options, "loss") == pytest.approx([stock_loss(stock, ROWS).item()], rel=5e-3)
 
@@ -150,6 +159,10 @@ def test_a_bf16_run_reaches_the_libraries(step_of, monkeypatch, model_type, engi
         ("granitemoehybrid", {"hidden_act": "gelu", "mamba_proj_bias": True, "mamba_n_groups": 2, "mamba_d_conv": 2}),
         ("nemotron_h", {"moe_latent_size": 8, "use_bias": True, "sliding_window": 8}),
         ("lfm2", {"conv_bias": False}),
+        ("olmo_hybrid", {"linear_allow_neg_eigval": False}),
+        ("bailing_hybrid", {"kda_safe_gate": False, "short_conv_kernel_size": 2}),
+        ("falcon_h1", {"mamba_norm_before_gate": True}),
+        ("falcon_h1", {"mamba_rms_norm": False}),
     ],
 )
 def test_the_variants_of_a_family(model_type, config):
@@ -162,6 +175,23 @@ def test_the_variants_of_a_family(model_type, config):
     loss, expected = shard_loss(ours, ROWS), stock_loss(stock, ROWS)
     torch.testing.assert_close(loss, expected, rtol=1e-5, atol=0)
     assert_gradients_equal(gradients_of(ours, loss), gradients_of(stock, expected), 1e-5, None)
+
+
+def test_attention_beside_a_recurrence_must_call_ours():
+    model = AutoModelForCausalLM.from_config(tiny_config("falcon_h1"))
+    connect(model)
+    model.model.layers[1].self_attn.forward = lambda hidden_states, **_: (hidden_states, None)
+    with pytest.raises(llamafactory_sp.UserError, match="attention of its own in layer 1"):
+        shard_loss(model, ROWS)
+
+
+def test_a_layer_with_both_costs_as_attention_and_as_a_recurrence():
+    def costs(config):
+        return rings_for(config, ParallelOptions(), Cluster(card=CARDS["h100"], ranks=2), torch.bfloat16).costs
+
+    both = costs(tiny_config("falcon_h1"))
+    assert both.hop_in_machine == costs(tiny_config("llama")).hop_in_machine
+    assert both.recurrence == 2 * costs(tiny_config("olmo_hybrid")).recurrence > 0
 
 
 def test_an_adapter_on_all_of_nemotron_leaves_out_what_peft_refuses(tiny_model):
@@ -195,6 +225,8 @@ def test_granite_by_its_layers():
         ("granitemoehybrid", {"layer_types": ["mamba", "attention"] * 16, "mamba_d_state": 128}),
         ("nemotron_h", {"hybrid_override_pattern": "M-ME*" * 8}),
         ("lfm2_moe", {"layer_types": ["conv", "full_attention"] * 16}),
+        ("kimi_linear", {}),
+        ("bailing_hybrid", {}),
     ],
 )
 def test_a_full_size_config_shrinks_and_keeps_each_kind_of_layer(model_type, config):

@@ -22,7 +22,7 @@ from tests.support.ranks import run_ranks
         ("gemma3_text", {"use_bidirectional_attention": True}, "two-way attention"),
         ("llama", {"is_causal": False}, "two-way attention"),
         ("bert", {}, "neither causal nor a sliding window"),
-        ("falcon_h1", {}, "layers|mixes its tokens|could not be checked"),
+        ("zaya", {}, "layers|mixes its tokens|could not be checked"),
     ],
 )
 def test_what_cannot_be_sharded_is_named(model_type, settings, feature):

@@ -18,6 +18,8 @@ SIGLIP = TOWER | {"model_type": "siglip_vision_model", "patch_size": 14}
 LLAMA4 = TOWER | dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 16)
 # The first ignores its decoder's scaling of logits, and the second keeps it.
 WRAPPERS = {"llava": ("granite", SIGLIP), "llava_next": ("granite", SIGLIP), "llama4": ("llama4_text", LLAMA4)}
+WRAPPERS["muse_glimmer"] = "muse_glimmer_text", TOWER | {"pos_emb_height": 2, "pos_emb_width": 2}
+PROJECTORS = {"muse_glimmer": {"out_hidden_size": 64, "projector_hidden_size": 16}}
 TOWER_NAMES = ("vision", "visual", "projector", "connector", "audio", "image_newline")
 
 
@@ -27,7 +29,8 @@ def checkpoint(tiny_model, tmp_path):
         if model_type in VISION_FAMILIES:
             return tiny_model(model_type)
         decoder, tower = WRAPPERS[model_type]
-        config = AutoConfig.for_model(model_type, text_config=tiny_config(decoder).to_dict(), vision_config=dict(tower))
+        parts = {"text_config": tiny_config(decoder).to_dict(), "vision_config": dict(tower)}
+        config = AutoConfig.for_model(model_type, **parts, **PROJECTORS.get(model_type, {}))
         torch.manual_seed(0)
         AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "base")
         byte_tokenizer().save_pretrained(tmp_path / "base")
@@ -45,6 +48,7 @@ def is_tower(name):
     [
         ("llava", 2, "ddp"),
         ("gemma3", 3, "ddp"),
+        swept("muse_glimmer", 2, "fsdp2"),
         *(swept(name, size, "ddp") for name, size in in_turns(("llava_next", "llama4", "mistral3", "gemma4"), (2, 3))),
         *(swept(name, 2, engine) for name, engine in in_turns(("llava", "gemma3", "llama4"), ("zero3", "fsdp2"))),
     ],

@@ -38,6 +38,11 @@ _POOLED = {"layer_types": ["linear_attention", "indexed_attention"], "indexer_n_
 _POOLED |= {"indexer_budget": 9, "indexer_compress_ratio": 3}
 _SHARED_PICKS = {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}
 _SHARED_PICKS |= {"mlp_layer_types": ["dense", "sparse", "dense"]}
+_KIMI = (
+    {"layer_types": ["linear_attention", "full_attention"], "mlp_layer_types": ["dense", "sparse"]}
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1}
+    | {"num_key_value_heads": 4, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+)
 # Each family with everything turned on that sharding could lose.
 FAMILY_SETTINGS = {
     "mistral": {"sliding_window": 8},
@@ -85,6 +90,19 @@ FAMILY_SETTINGS = {
     | {"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16},
     "lfm2": _SHORT_CONVOLUTION | {"block_multiple_of": 16},
     "lfm2_moe": _SHORT_CONVOLUTION | _EXPERTS | {"num_experts": 4, "num_dense_layers": 1, "conv_L_cache": 5},
+    "lfm3": {"layer_types": ["conv", "sliding_attention", "full_attention"], "num_hidden_layers": 3}
+    | {"conv_bias": True, "attention_bias": True, "sliding_window": 8},
+    "kimi_linear": _KIMI | {"linear_num_heads": 3, "linear_head_dim": 8, "q_lora_rank": 16},
+    "bailing_hybrid": _KIMI | {"expert_swiglu_limit_list": [0, 1.0], "share_expert_swiglu_limit_list": [0, 1.0]},
+    "olmo_hybrid": _DELTA_NET | {"partial_rotary_factor": 1.0, "linear_num_value_heads": 2, "attention_bias": True},
+    "falcon_h1": {"mamba_d_ssm": 16, "mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 8}
+    | {"mamba_chunk_size": 16, "mamba_rms_norm": True, "mamba_norm_before_gate": False, "time_step_limit": (0.1, 2.0)}
+    | dict.fromkeys(("mamba_proj_bias", "projectors_bias", "attention_bias", "mlp_bias"), True)
+    | {"embedding_multiplier": 2.0, "lm_head_multiplier": 0.5, "mlp_multipliers": [0.7, 1.2], "key_multiplier": 0.6}
+    | {"attention_in_multiplier": 1.1, "attention_out_multiplier": 0.8, "ssm_in_multiplier": 0.9}
+    | {"ssm_out_multiplier": 1.3, "ssm_multipliers": [0.5, 0.7, 1.2, 1.4, 0.8]},
+    "muse_glimmer_text": _ALTERNATING
+    | {"final_logit_softcapping": 3.0, "output_multiplier": 0.6, "qk_scale_factor": 1.5},
     "qwen3_5_text": _DELTA_NET,
     "qwen4_text": _DELTA_NET | _POOLED,
     "qwen3_5_moe_text": _DELTA_NET | _EXPERTS | {"num_experts": 4},
@@ -113,7 +131,11 @@ def tiny_config(model_type, **settings):
 def with_lasting_states(model):
     """A new DeltaNet or Mamba-2 forgets within a token, which would hide a lost state and magnifies rounding."""
     for name, weight in model.named_parameters():
-        if name.endswith("A_log"):
+        if name.endswith("forget_gate.dt_bias") and model.config.model_type == "bailing_hybrid":
+            weight.data.uniform_(-8, -2)  # its gate is a sigmoid, which a low rate would hold at one half
+        elif name.endswith("A_log") and model.config.model_type == "bailing_hybrid":
+            weight.data.uniform_(-0.2, 0.2)
+        elif name.endswith("A_log"):
             weight.data -= 4
         elif name.endswith("q_norm.weight") and model.config.model_type.startswith(("gemma4_", "gemma3n")):
             weight.data /= len(weight) ** 0.5  # its scores have no other scale, and sharp ones magnify rounding too

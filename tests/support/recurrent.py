@@ -27,7 +27,7 @@ def textbook_delta_rule(query, key, value, write, log_decay, state=None):
     query, key = (one.repeat_interleave(value.shape[1] // one.shape[1], 1) for one in (query, key))
     state, outputs = value.new_zeros((*key.shape[1:], value.shape[2])) if state is None else state, []
     for q, k, v, beta, decay in zip(query, key, value, write, log_decay.exp(), strict=True):
-        state = decay[:, None, None] * state
+        state = decay.reshape(len(state), -1, 1) * state
         state = state + (beta[:, None] * k)[..., None] * (v[:, None] - k[:, None] @ state)
         outputs.append((q[:, None] @ state)[:, 0] / k.shape[1] ** 0.5)
     return torch.stack(outputs), state
@@ -46,7 +46,8 @@ class Problem:
     """`by_token` is sharded, and every rank has the `weights`. States last for dozens of tokens."""
 
     def __init__(self, kind, lengths, heads=2, groups=1, key_width=4, value_width=2, width=4):
-        generator, self.kind, self.lengths = torch.Generator().manual_seed(0), kind, lengths
+        generator, self.lengths = torch.Generator().manual_seed(0), lengths
+        self.kind = kind.removeprefix("kimi ")
         draw, tokens = {"generator": generator, "dtype": torch.float64}, sum(lengths)
         normal, uniform = partial(torch.randn, **draw), partial(torch.rand, **draw)
         qkv = [*normal(2, tokens, groups, key_width), normal(tokens, heads, value_width)]
@@ -54,7 +55,9 @@ class Problem:
             "convolution": ([normal(tokens, heads)], [normal(heads, width), normal(heads)]),
             "delta rule": ([*qkv, 0.3 * uniform(tokens, heads), -0.03 * uniform(tokens, heads)], []),
             "mamba2": ([*qkv, 0.1 * uniform(tokens, heads)], [-0.5 * uniform(1, heads), normal(1, heads)]),
-        }[kind]
+        }[self.kind]
+        if kind == "kimi delta rule":
+            self.by_token[-1] = -0.06 * uniform(tokens, heads, key_width) * uniform(heads, key_width)
         self.grad_output = normal(tokens, heads) if kind == "convolution" else normal(tokens, heads, value_width)
 
     def textbook(self):

@@ -59,14 +59,33 @@ def chunk_gated_delta_rule(
     cu_seqlens_cpu=None, chunk_indices=None, cp_context=None,
 ):  # fmt: skip
     _note("delta rule", q, k, v)
-    assert q.dtype == k.dtype == v.dtype != torch.float32
-    assert (q.shape, g.shape, beta.shape, len(q)) == (k.shape, v.shape[:3], v.shape[:3], 1)
-    assert v.shape[2] % k.shape[2] == 0
-    assert k.shape[3] <= 256
+    assert g.shape == v.shape[:3]
     assert use_qk_l2norm_in_kernel
     assert not any((scale, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, cp_context))
     assert torch.equal(cu_seqlens, cu_seqlens_cpu)
-    runs = _runs(q, cu_seqlens, chunk_indices)
+    return _delta_rule(q, k, v, g, beta, initial_state, output_final_state, _runs(q, cu_seqlens, chunk_indices))
+
+
+def chunk_kda(
+    q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False, use_qk_l2norm_in_kernel=False,
+    use_gate_in_kernel=False, use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, safe_gate=False,
+    state_v_first=False, cu_seqlens=None, cu_seqlens_cpu=None, cp_context=None,
+):  # fmt: skip
+    _note("kimi delta rule", q, k, v, g)
+    assert g.shape == (*v.shape[:3], k.shape[3])
+    assert initial_state is None or initial_state.dtype == torch.promote_types(q.dtype, torch.float32)
+    assert use_qk_l2norm_in_kernel
+    assert not any((scale, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, safe_gate))
+    assert not any((state_v_first, cp_context))
+    assert torch.equal(cu_seqlens, cu_seqlens_cpu)
+    return _delta_rule(q, k, v, g, beta, initial_state, output_final_state, _runs(q, cu_seqlens, None))
+
+
+def _delta_rule(q, k, v, g, beta, initial_state, output_final_state, runs):
+    assert q.dtype == k.dtype == v.dtype != torch.float32
+    assert (q.shape, beta.shape, len(q)) == (k.shape, v.shape[:3], 1)
+    assert v.shape[2] % k.shape[2] == 0
+    assert k.shape[3] <= 256
     assert initial_state is None or initial_state.shape == (len(runs), v.shape[2], k.shape[3], v.shape[3])
     states = [None] * len(runs) if initial_state is None else initial_state.double()
     results = [
@@ -116,7 +135,7 @@ def mamba_chunk_scan_combined(
 
 
 _MODULES = {
-    "fla-core": ["fla.modules.causal_conv1d", "fla.ops.gated_delta_rule", "fla.ops.simple_gla"],
+    "fla-core": ["fla.modules.causal_conv1d", "fla.ops.gated_delta_rule", "fla.ops.kda", "fla.ops.simple_gla"],
     "mamba-ssm": ["mamba_ssm.ops.triton.ssd_combined"],
 }
 PACKAGES = tuple(_MODULES)

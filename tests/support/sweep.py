@@ -8,6 +8,7 @@ import pytest
 _AKIN = ("glm", "mixtral", "qwen2", "granite", "seed_oss", "olmo3", "lfm2", "qwen3_5_text", "gemma4_unified_text")
 _AKIN += ("mistral", "qwen3", "qwen2_moe", "olmo2", "glm4", "glm4_moe", "smollm3", "gemma3_text", "qwen3_5_moe_text")
 _AKIN += ("axk2", "glm_moe_dsa", "hy_v4", "dots3_note_text")
+_AKIN += ("lfm3", "olmo_hybrid", "bailing_hybrid")
 _AKIN += ("glm4v", "gemma4_unified", "qwen3_vl_moe", "smolvlm", "qwen2_vl", "qwen3_5_moe")
 
 

@@ -49,7 +49,8 @@ def test_a_text_family(tmp_path, family, method):
         if method == "full":  # with all 256, the host must find room for a tensor of 28 GiB
             save_model(tmp_path, family, n_routed_experts=32)
     options, run = trace_two_steps(tmp_path, options, text_rows(lengths), ranks, self_checks=family in SELF_CHECKED)
-    assert_fit_for_a_gpu(run)
+    # The library's kernel for Kimi delta attention uploads its own tile indices, once for all layers.
+    assert_fit_for_a_gpu(run, may_wait=("utils/index.py",) if "Kimi delta" in run.log else ())
     assert_peak_is_planned(options, run, ranks)
 
 

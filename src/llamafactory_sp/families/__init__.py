@@ -10,6 +10,7 @@ from importlib import import_module
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from llamafactory_sp.attention.indexed.shard import Index
 from llamafactory_sp.families.family import FAMILIES, Family
@@ -17,7 +18,12 @@ from llamafactory_sp.families.family import FAMILIES, Family
 for _module in pkgutil.iter_modules(__path__):
     import_module(f"{__name__}.{_module.name}")
 
-TEXT_FAMILIES = [name for name, family in FAMILIES.items() if family.is_tested and not family.media]
+TEXT_FAMILIES = [
+    name
+    for name, family in FAMILIES.items()
+    if family.is_tested and not family.media and name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+]
+"""The tested families whose checkpoints have no towers."""
 VISION_FAMILIES = [name for name, family in FAMILIES.items() if family.media]
 RECURRENT_FORWARDS = ChainMap(*(family.recurrent_forwards for family in FAMILIES.values()))
 """Our forwards for the recurrent layers of all families, so that none is missed however a config names its decoder."""

@@ -16,6 +16,8 @@ from llamafactory_sp.data.media.processor import MediaProcessor, TowerInputs
 
 FAMILIES: dict[str, type["Family"]] = {}
 """Every family, by the `model_type` in a config."""
+BESIDE_ATTENTION = "hybrid"
+"""The kind of a layer that has a recurrence beside full attention."""
 _TOWER_CONFIGS = ("vision_config", "audio_config")
 
 
@@ -125,7 +127,7 @@ class Family:
 
     @property
     def has_recurrent_layers(self) -> bool:
-        return any(kind in ("linear_attention", "conv") for kind in self.layer_types)
+        return any(kind in ("linear_attention", "conv", BESIDE_ATTENTION) for kind in self.layer_types)
 
     @property
     def recurrence(self) -> RecurrentSpec | None:

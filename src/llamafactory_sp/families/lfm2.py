@@ -1,4 +1,4 @@
-"""LFM2 and its mixture of experts, most of whose layers are gated short convolutions."""
+"""LFM2, its mixture of experts and LFM3, many of whose layers are gated short convolutions."""
 
 from typing import TYPE_CHECKING
 
@@ -24,10 +24,12 @@ def _short_convolution_forward(
 
 
 class Lfm2(Family):
-    model_types = ("lfm2", "lfm2_moe")
+    model_types = ("lfm2", "lfm2_moe", "lfm3")
     is_tested = True
     mlp = "feed_forward"
-    recurrent_forwards = dict.fromkeys(("Lfm2ShortConv", "Lfm2MoeShortConv"), _short_convolution_forward)
+    recurrent_forwards = dict.fromkeys(
+        ("Lfm2ShortConv", "Lfm2MoeShortConv", "Lfm3ShortConv"), _short_convolution_forward
+    )
 
     @property
     def recurrence(self) -> RecurrentSpec:

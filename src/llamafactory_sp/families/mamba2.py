@@ -1,4 +1,4 @@
-"""The Mamba-2 layer, which Granite 4 and Nemotron-H share."""
+"""The Mamba-2 layer, which Granite 4, Nemotron-H and Falcon-H1 share."""
 
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,7 @@ from llamafactory_sp.attention.recurrent.mamba2 import MambaInputs
 from llamafactory_sp.families.convolution import convolve
 
 if TYPE_CHECKING:
+    from transformers.models.falcon_h1.modeling_falcon_h1 import FalconH1Mixer
     from transformers.models.granitemoehybrid.modeling_granitemoehybrid import GraniteMoeHybridMambaLayer
     from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMamba2Mixer
 
@@ -22,11 +23,20 @@ def mamba2_forward(
     **unused: object,
 ) -> Tensor:
     """Replace the layer's forward, for one shard: [1, T/P, hidden] -> [1, T/P, hidden]."""
-    recurrence = shard_attention.recurrence(hidden_states.device)
+    output, gate = scan(layer, layer.in_proj(hidden_states), shard_attention)
+    return layer.out_proj(layer.norm(output, gate)[None].to(gate.dtype))
+
+
+def scan(
+    layer: "GraniteMoeHybridMambaLayer | NemotronHMamba2Mixer | FalconH1Mixer",
+    projected: Tensor,
+    attention: MicroBatchAttention,
+) -> tuple[Tensor, Tensor]:
+    """Convolve and scan the projected tokens [1, T/P, C]. Return the output and its gate, each [T/P, H x V]."""
+    recurrence = attention.recurrence(projected.device)
     value_size = layer.intermediate_size
     key_size = (layer.conv_dim - value_size) // 2
-    projected = layer.in_proj(hidden_states).squeeze(0)
-    gate, *parts, step = projected.split([value_size, value_size, key_size, key_size, layer.num_heads], 1)
+    gate, *parts, step = projected.squeeze(0).split([value_size, value_size, key_size, key_size, layer.num_heads], 1)
     value, key, query = convolve(parts, layer.conv1d, layer.activation, recurrence)
     step_limits = layer.time_step_limit or (0.0,)
     inputs = MambaInputs(
@@ -37,5 +47,4 @@ def mamba2_forward(
         rate=-layer.A_log.float().exp()[None],
         skip=layer.D.float()[None],
     )
-    output = layer.norm(recurrence.mamba2(inputs).flatten(1).contiguous(), gate)
-    return layer.out_proj(output[None].to(projected.dtype))
+    return recurrence.mamba2(inputs).flatten(1).contiguous(), gate

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from llamafactory_sp.attention.indexed.interface import IndexedSpec, PickRule, SparseHeads
 from llamafactory_sp.attention.indexed.shard import Index
-from llamafactory_sp.families.gated_delta_net import GatedDeltaNet
+from llamafactory_sp.families.gated_delta_net import GatedDeltaNet, gated_delta_net_forward
 from llamafactory_sp.families.indexers import rotate_halves, rotated
 
 _CLASS_PREFIXES = ("Qwen4Text", "Qwen4MoeText", "Qwen4ExpText")
@@ -37,9 +37,7 @@ def _index(indexer: Any, hidden_states: Tensor, position_embeddings: tuple[Tenso
 class Qwen4(GatedDeltaNet):
     model_types = ("qwen4_text",)
     indexers: ClassVar = {f"{prefix}QSAIndexer": _index for prefix in _CLASS_PREFIXES}
-    recurrent_forwards: ClassVar = {
-        f"{prefix}GatedDeltaNet": GatedDeltaNet.recurrent_forwards["Qwen3_5GatedDeltaNet"] for prefix in _CLASS_PREFIXES
-    }
+    recurrent_forwards: ClassVar = {f"{prefix}GatedDeltaNet": gated_delta_net_forward for prefix in _CLASS_PREFIXES}
 
     def indexed_spec(self, number: int) -> IndexedSpec:
         text = self.text

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from llamafactory_sp.config.options import ParallelOptions
 from llamafactory_sp.devices.hardware import Cluster
 from llamafactory_sp.families import decoder_of
+from llamafactory_sp.families.family import BESIDE_ATTENTION
 from llamafactory_sp.models.support import Support
 from llamafactory_sp.sharding.balancing import Balancer
 from llamafactory_sp.sharding.planner import Planner
@@ -153,7 +154,8 @@ def _mean_layer(config: PreTrainedConfig, expert_parallel_size: int) -> _MeanLay
     kinds = Counter(decoder.layer_types)
     if not kinds:
         kinds["sliding_attention" if window < _LONG_WINDOW else "full_attention"] = text.num_hidden_layers
-    full_layers = max(kinds["full_attention"], 1)  # which keeps the crossover finite
+    full_layers = max(kinds["full_attention"] + kinds[BESIDE_ATTENTION], 1)  # which keeps the crossover finite
     windowed_layers = kinds["sliding_attention"] + kinds["chunked_attention"]
-    shares = (count / kinds.total() for count in (full_layers, windowed_layers, kinds["linear_attention"]))
+    recurrent_layers = kinds["linear_attention"] + kinds[BESIDE_ATTENTION]
+    shares = (count / kinds.total() for count in (full_layers, windowed_layers, recurrent_layers))
     return _MeanLayer(weights, query_width, key_width, *shares)

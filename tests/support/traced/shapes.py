@@ -14,6 +14,10 @@ _GEMMA3_12B = {"hidden_size": 3840, "intermediate_size": 15360, "num_attention_h
 _GEMMA4_31B = {"hidden_size": 5376, "intermediate_size": 21504, "num_attention_heads": 32, "num_key_value_heads": 16}
 _GEMMA4_31B |= {"global_head_dim": 512, "num_global_key_value_heads": 4, "attention_k_eq_v": True}
 _GEMMA4_31B |= {"sliding_window": 1024, "final_logit_softcapping": 30.0, "layer_types": _SLIDING}
+_FALCON_H1_34B = {"hidden_size": 5120, "intermediate_size": 21504, "vocab_size": 261120, "head_dim": 128}
+_FALCON_H1_34B |= {"num_attention_heads": 20, "num_key_value_heads": 4, "mlp_multipliers": [0.18, 0.011]}
+_FALCON_H1_34B |= {"mamba_d_ssm": 4096, "mamba_n_heads": 32, "mamba_n_groups": 2}
+_FALCON_H1_34B |= {"mamba_rms_norm": True, "mamba_norm_before_gate": False}
 _GLM_EXPERTS = {"head_dim": 128}
 _M_ROPE = {"rope_type": "default", "rope_theta": 1e6}
 
@@ -41,6 +45,12 @@ _DECODERS = {
     | {"n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856}
     | {"moe_shared_expert_intermediate_size": 3712, "hidden_size": 2688},
     "lfm2": {"layer_types": _CONVOLVING},
+    "lfm3": {"layer_types": _CONVOLVING},
+    "olmo_hybrid": {"layer_types": _LINEAR},
+    "kimi_linear": {"layer_types": _LINEAR},
+    # Half of its experts. With all, its own float32 router is over the share of a step that we allow for float32.
+    "bailing_hybrid": {"layer_types": _LINEAR, "first_k_dense_replace": 1, "num_local_experts": 256},
+    "falcon_h1": _FALCON_H1_34B,
     "lfm2_moe": {"layer_types": _CONVOLVING, "num_dense_layers": 1},
     "qwen2_vl_text": _QWEN25_7B | {"rope_parameters": _M_ROPE | {"mrope_section": [16, 24, 24]}},
     "qwen2_5_vl_text": _QWEN25_7B | {"rope_parameters": _M_ROPE | {"mrope_section": [16, 24, 24]}},

@@ -75,19 +75,21 @@ class Decay(NamedTuple):
     Each is summed over its own tokens, as the difference of two long sums would lose the short ones' digits.
     """
 
-    since_start: Tensor  # [n, L, H, 1], including the token's own
-    until_end: Tensor  # [n, L, H, 1]
+    since_start: Tensor  # [n, L, H, 1] or [n, L, H, K], including the token's own
+    until_end: Tensor  # likewise, but without the token's own
 
     @classmethod
     def of(cls, log_decay: Tensor) -> "Decay":
-        """Accumulate the tokens' own decays, which are given as logarithms [n, L, H]."""
-        by_head = log_decay.mT  # a GPU sums only along the last dimension in parallel
-        until_end = functional.pad(by_head[..., 1:], (0, 1)).flip(-1).cumsum(-1).flip(-1)
-        return cls(since_start=by_head.cumsum(-1).exp().mT[..., None], until_end=until_end.exp().mT[..., None])
+        """Accumulate the tokens' own decays, which are given as logarithms: [n, L, H], or [n, L, H, K] by channel."""
+        by_channel = log_decay if log_decay.ndim == 4 else log_decay[..., None]
+        terms = by_channel.movedim(1, -1)  # a GPU sums only along the last dimension in parallel
+        since_start = terms.cumsum(-1)
+        until_end = functional.pad(terms[..., 1:], (0, 1)).flip(-1).cumsum(-1).flip(-1)
+        return cls(since_start.exp().movedim(-1, 1), until_end.exp().movedim(-1, 1))
 
     @property
     def whole(self) -> Tensor:
-        """The decay [n, H, 1, 1] over each whole stretch."""
+        """The decay [n, H, 1, 1] or [n, H, K, 1] over each whole stretch."""
         return self.since_start[:, -1, ..., None]
 
 
@@ -98,6 +100,34 @@ def decay_between(log_decay: Tensor) -> Tensor:
     """
     terms = log_decay.mT[..., None].expand(-1, -1, -1, log_decay.shape[1])
     return terms.tril(-1).cumsum(-2).exp().tril()
+
+
+def decayed_scores(readers: Tensor, keys: Tensor, log_decay: Tensor) -> Tensor:
+    """Multiply each token's reader with the keys of the tokens up to itself, as they have decayed since.
+
+    `readers` stacks R kinds, such as queries. The shapes are [R, n, L, H, K] and [n, L, H, K] -> [R, n, H, L, L].
+
+    A decay for each channel does not factor out of the product. Spelling it out would take L x L x K terms, and
+    dividing the keys by their decay would overflow. So the stretch is halved. From the first half to the second, the
+    decay is that until the middle times that since the middle, and neither exceeds 1. Each half is then halved again.
+    """
+    if log_decay.ndim == 3:
+        return torch.einsum("rnlhk,nshk->rnhls", readers, keys) * decay_between(log_decay)
+    length = keys.shape[1]
+    if length == 1:
+        return (readers * keys).sum(-1).mT[..., None]
+    if length % 2:
+        padded = [functional.pad(tensor, (0, 0, 0, 0, 0, 1)) for tensor in (readers, keys, log_decay)]
+        return decayed_scores(*padded)[..., :length, :length]
+
+    half = length // 2
+    late_readers = readers[:, :, half:] * Decay.of(log_decay[:, half:]).since_start
+    early_keys = keys[:, :half] * Decay.of(log_decay[:, :half]).until_end
+    across = torch.einsum("rnlhk,nshk->rnhls", late_readers, early_keys)
+
+    halves = [tensor.unflatten(-3, (2, half)).flatten(-5, -4) for tensor in (readers, keys, log_decay)]
+    early, late = decayed_scores(*halves).unflatten(1, (-1, 2)).unbind(2)
+    return torch.cat([functional.pad(early, (0, half)), torch.cat([across, late], -1)], -2)
 
 
 def _composed(first: Summary, second: Summary) -> Summary:

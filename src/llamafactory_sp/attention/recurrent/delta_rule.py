@@ -4,7 +4,8 @@
     S = S + write * outer(k, v - k @ S)
     output = q @ S / sqrt(K)
 
-The literature calls `write` beta, and the logarithm of `decay` g.
+The literature calls `write` beta, and the logarithm of `decay` g. A gated delta net has one decay for each head.
+Kimi delta attention has one for each channel of the keys, which is a row of the state.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from llamafactory_sp.attention.kernels.interface import accumulator_dtype
-from llamafactory_sp.attention.recurrent.affine import Decay, Summary, decay_between, states_around
+from llamafactory_sp.attention.recurrent.affine import Decay, Summary, decayed_scores, states_around
 from llamafactory_sp.attention.recurrent.head_slices import in_bounded_memory
 from llamafactory_sp.attention.recurrent.runs import Runs, Tiles
 
@@ -27,7 +28,7 @@ class DeltaInputs(NamedTuple):
     key: Tensor  # [T, G, K]
     value: Tensor  # [T, H, V]
     write: Tensor  # [T, H]
-    log_decay: Tensor  # [T, H], in at least float32
+    log_decay: Tensor  # [T, H] or [T, H, K], in at least float32
 
 
 DeltaKernel = Callable[[DeltaInputs, Runs, Tensor | None], tuple[Tensor, ...]]
@@ -44,8 +45,24 @@ def fla_delta_rule(inputs: DeltaInputs, runs: Runs, initial: Tensor | None) -> t
     """Run the delta rule with the kernel of flash-linear-attention."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
+    return _call_fla(partial(chunk_gated_delta_rule, chunk_indices=runs.fla_tiles), inputs, runs, initial)
+
+
+def fla_kimi_delta_rule(inputs: DeltaInputs, runs: Runs, initial: Tensor | None) -> tuple[Tensor, ...]:
+    """Run the delta rule with a decay for each channel, with the kernel of flash-linear-attention.
+
+    That takes no tile indices. It uploads its own, and keeps them for the micro-batch's other layers.
+    """
+    from fla.ops.kda import chunk_kda
+
+    return _call_fla(chunk_kda, inputs, runs, initial)
+
+
+def _call_fla(
+    kernel: Callable[..., tuple[Tensor, Tensor]], inputs: DeltaInputs, runs: Runs, initial: Tensor | None
+) -> tuple[Tensor, ...]:
     query, key, value, write, log_decay = (tensor[None] for tensor in inputs)
-    output, final = chunk_gated_delta_rule(
+    output, final = kernel(
         query,
         key,
         value,
@@ -56,7 +73,6 @@ def fla_delta_rule(inputs: DeltaInputs, runs: Runs, initial: Tensor | None) -> t
         use_qk_l2norm_in_kernel=True,
         cu_seqlens=runs.offsets,
         cu_seqlens_cpu=runs.host_offsets,
-        chunk_indices=runs.fla_tiles,
     )
     output = output.squeeze(0)
     return (output,) if initial is None else (output, final)
@@ -79,11 +95,13 @@ def _by_tiles(
     key_dim = key.shape[-1]
     heads_per_group = value.shape[2] // key.shape[2]
     decay = Decay.of(log_decay)
-    between = decay_between(log_decay)  # [tiles, H, L, L]
+    readers = _normalized(torch.stack([query, key])).repeat_interleave(heads_per_group, 3)  # [2, tiles, L, H, K]
+    query, key = readers.unbind()
+    query_scores, key_scores = decayed_scores(readers, key, log_decay).unbind()  # [tiles, H, L, L]
 
     # From here on, the heads come before the tokens: [tiles, H, L, ...].
-    query = _normalized(query).repeat_interleave(heads_per_group, 2).transpose(1, 2)
-    key = _normalized(key).repeat_interleave(heads_per_group, 2).transpose(1, 2)
+    query = query.transpose(1, 2)
+    key = key.transpose(1, 2)
     value = value.transpose(1, 2)
     write = write[..., None].transpose(1, 2)
     since_start = decay.since_start.transpose(1, 2)
@@ -91,7 +109,7 @@ def _by_tiles(
 
     # What a token writes depends on what the tile's earlier tokens wrote, which is a triangular system. Its solution
     # is `written - erased @ S`, where S is the state before the tile.
-    system = key @ key.mT * (between * write)
+    system = key_scores * write
     solve = partial(torch.linalg.solve_triangular, system, upper=False, unitriangular=True)
     written = solve(value * write)  # [tiles, H, L, V]
     erased = solve(key * (write * since_start))  # [tiles, H, L, K]
@@ -103,7 +121,7 @@ def _by_tiles(
     del summary
 
     # A token reads the state before its tile, and what the tile's tokens up to itself wrote.
-    output = query @ before * since_start + (query @ key.mT * between) @ (written - erased @ before)
+    output = (query * since_start) @ before + query_scores @ (written - erased @ before)
     output = output * key_dim**-0.5
     output = tiles.join(output.transpose(1, 2)).to(dtype)
     return (output,) if initial is None else (output, final)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from llamafactory_sp.attention.recurrent.runs import TILE_TOKENS
 
 PLAIN_ELEMENTS = 2**24
-"""The most elements of one intermediate tensor in plain torch, which holds about twenty such tensors."""
+"""The most elements of one intermediate tensor in plain torch, which holds twenty to forty such tensors."""
 
 ByHead = Callable[..., tuple[Tensor, ...]]
 """A function whose arguments and results have heads, or groups of heads, as their second dimension."""

@@ -12,7 +12,12 @@ from torch import Tensor
 
 from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.recurrent.convolution import ConvolutionInputs, fla_convolution, plain_convolution
-from llamafactory_sp.attention.recurrent.delta_rule import DeltaInputs, fla_delta_rule, plain_delta_rule
+from llamafactory_sp.attention.recurrent.delta_rule import (
+    DeltaInputs,
+    fla_delta_rule,
+    fla_kimi_delta_rule,
+    plain_delta_rule,
+)
 from llamafactory_sp.attention.recurrent.mamba2 import MambaInputs, fla_mamba2, mamba_ssm_mamba2, plain_mamba2
 from llamafactory_sp.attention.recurrent.runs import Runs
 from llamafactory_sp.attention.recurrent.shard import RecurrentKernels
@@ -33,6 +38,7 @@ class Mixing(StrEnum):
 
     CONVOLUTION = "the short convolution"
     DELTA_RULE = "the gated delta rule"
+    KIMI_DELTA_RULE = "Kimi delta attention"
     MAMBA2 = "Mamba-2's scan"
 
 
@@ -64,9 +70,15 @@ _Kernel = Callable[..., Any]
 _FASTEST_FIRST: dict[Mixing, dict[_Kernel, _Library]] = {
     Mixing.CONVOLUTION: {fla_convolution: _FLA},
     Mixing.DELTA_RULE: {fla_delta_rule: _FLA},
+    Mixing.KIMI_DELTA_RULE: {fla_kimi_delta_rule: _FLA},
     Mixing.MAMBA2: {mamba_ssm_mamba2: _MAMBA_SSM, fla_mamba2: _FLA},
 }
-_FIELDS = {Mixing.CONVOLUTION: "convolution", Mixing.DELTA_RULE: "delta_rule", Mixing.MAMBA2: "mamba2"}
+_FIELDS = {
+    Mixing.CONVOLUTION: "convolution",
+    Mixing.DELTA_RULE: "delta_rule",
+    Mixing.KIMI_DELTA_RULE: "delta_rule",
+    Mixing.MAMBA2: "mamba2",
+}
 """The field of `RecurrentKernels` for each operation."""
 
 
@@ -102,10 +114,10 @@ def describe_recurrent(kernels: RecurrentKernels, spec: RecurrentSpec) -> str:
 
 
 def _first_usable(operation: Mixing, spec: RecurrentSpec, heads: HeadSpec, world: World) -> _Kernel | None:
-    checks = {Mixing.CONVOLUTION: _check_convolution, Mixing.DELTA_RULE: _check_delta, Mixing.MAMBA2: _check_mamba2}
+    checks = {"convolution": _check_convolution, "delta_rule": _check_delta, "mamba2": _check_mamba2}
     for kernel, library in _FASTEST_FIRST[operation].items():
         name = f"{library.name}'s kernel for {operation}"
-        check = partial(checks[operation], kernel, spec, heads)
+        check = partial(checks[_FIELDS[operation]], kernel, spec, heads)
         if _is_installed(library, world) and passing({name: check}, world):
             return kernel
     return None
@@ -148,7 +160,11 @@ def _check_delta(kernel: _Kernel, spec: RecurrentSpec, heads: HeadSpec) -> None:
     for as_chunks in (False, True):
         value_dim = spec.value_width + spec.key_width if as_chunks else spec.value_width
         query, key, value, gate = _random_inputs(spec._replace(value_width=value_dim), heads)
-        inputs = DeltaInputs(query, key, value, write=torch.rand_like(gate, dtype=heads.dtype), log_decay=-gate)
+        log_decay = -gate
+        if spec.rule is Mixing.KIMI_DELTA_RULE:
+            # The first channels outlast a tile, and the last forget within a few tokens, as trained ones may.
+            log_decay = log_decay[..., None] * torch.logspace(0, 2, spec.key_width, device=heads.device)
+        inputs = DeltaInputs(query, key, value, torch.rand_like(gate, dtype=heads.dtype), log_decay)
         initial = None
         if as_chunks:
             initial = gate.new_empty((len(runs.lengths), spec.heads, spec.key_width, value_dim)).normal_()

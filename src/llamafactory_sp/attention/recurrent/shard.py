@@ -92,7 +92,7 @@ class ShardRecurrence:
             return cat_tokens([*split_outputs, *whole_outputs])
 
     def delta_rule(self, inputs: DeltaInputs) -> Tensor:
-        """Return the output [T/P, H, V] of the gated delta rule."""
+        """Return the output [T/P, H, V] of the gated delta rule, whose decay may differ by channel."""
         # The inputs fall into the chunks' tokens and the whole samples' tokens, and either may be missing.
         lengths = [sum(runs.lengths) for runs in (self._chunk_runs, self._whole_runs) if runs.lengths]
         pieces_by_tensor = [split_tokens(tensor, lengths) for tensor in inputs]

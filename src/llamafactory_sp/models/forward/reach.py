@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.families import decoder_of, recurrent_forward
+from llamafactory_sp.families.family import BESIDE_ATTENTION
 from llamafactory_sp.models.anatomy import decoder_layers
 
 _TOKEN_BY_TOKEN = ("mlp", "moe")
@@ -37,7 +38,9 @@ class Reach:
         self._modules_by_layer: dict[int, set[nn.Module]] = {}
         for number, layer in enumerate(decoder_layers(model)):
             is_recurrent = any(recurrent_forward(module) for module in layer.modules())
-            if layer_types.get(number) not in _TOKEN_BY_TOKEN and not is_recurrent:
+            kind = layer_types.get(number)
+            has_attention = kind == BESIDE_ATTENTION if is_recurrent else kind not in _TOKEN_BY_TOKEN
+            if has_attention:
                 self._modules_by_layer[number] = set(layer.modules())
 
     def check(self, callers: Set[object]) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,10 +22,15 @@ _GELU_CUBIC = 0.044715
 _LAYOUTS = (("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 
+class _Multipliers(NamedTuple):
+    gate: float
+    output: float
+
+
 def fused_mlp_forward(mlp: nn.Module) -> Callable[[Tensor], Tensor] | None:
     """Return a `forward` for an MLP that computes down(activation(gate(x)) x up(x)), or None for any other module.
 
-    The activation must be SiLU or the tanh form of GELU.
+    The activation must be SiLU or the tanh form of GELU. The gate and the result may have multipliers, as in Falcon-H1.
     """
     parts = dict(mlp.named_children())
     activation = parts.pop("act_fn", None) or parts.pop("activation_fn", None)
@@ -38,15 +44,17 @@ def fused_mlp_forward(mlp: nn.Module) -> Callable[[Tensor], Tensor] | None:
     stock = stand_in(mlp, **activations, **small)
     hidden = torch.randn(1, 16, 8).double() * torch.logspace(0, 2, 16)[:, None]  # up to where a clamp would show
     twin = nn.ModuleDict(small).double()
+    multipliers = _Multipliers(getattr(mlp, "gate_multiplier", 1), getattr(mlp, "down_multiplier", 1))
     for is_gelu in (False, True):
-        if is_same(lambda: stock(hidden), _forward(twin, layout, _activate, is_gelu, hidden)):
-            return partial(_forward, mlp, layout, _Activation.apply, is_gelu)
+        if is_same(lambda: stock(hidden), _forward(twin, layout, multipliers, _activate, is_gelu, hidden)):
+            return partial(_forward, mlp, layout, multipliers, _Activation.apply, is_gelu)
     return None
 
 
 def _forward(
     mlp: nn.Module,
     layout: tuple[str, ...],
+    multipliers: _Multipliers,
     activate: Callable[[Tensor, Tensor, bool], Tensor],
     is_gelu: bool,
     x: Tensor,
@@ -59,7 +67,12 @@ def _forward(
     else:
         gate, up = projections[0](x).chunk(2, -1)
     down_projection = projections[-1]
-    return down_projection(activate(gate, up, is_gelu))
+    gate = _multiplied(gate, multipliers.gate)
+    return _multiplied(down_projection(activate(gate, up, is_gelu)), multipliers.output)
+
+
+def _multiplied(tensor: Tensor, multiplier: float) -> Tensor:
+    return tensor if multiplier == 1 else tensor * multiplier
 
 
 class _Activation(torch.autograd.Function):

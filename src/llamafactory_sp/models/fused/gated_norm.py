@@ -1,7 +1,8 @@
-"""The RMS norm with a SiLU gate, which stands between a recurrence and its output projection."""
+"""The RMS norm with a SiLU or sigmoid gate, which stands between a recurrence and its output projection."""
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -22,8 +23,10 @@ class GatedNormForm(NamedTuple):
     epsilon: float
     gates_first: bool
     """Mamba-2 normalises the gated values. A delta net gates the normalised ones."""
-    group_width: int | None
-    """How many channels are normalised together, or None for all of them."""
+    is_silu: bool
+    """Whether the gate goes through SiLU. If not, it goes through a sigmoid."""
+    groups: tuple[int, int] = (1, -1)
+    """The number and the width of the groups of channels that are normalised together. -1 follows from the other."""
 
 
 def fused_gated_norm_forward(norm: nn.Module) -> Callable[[Tensor, Tensor], Tensor] | None:
@@ -32,13 +35,15 @@ def fused_gated_norm_forward(norm: nn.Module) -> Callable[[Tensor, Tensor], Tens
     if not type(norm).__name__.endswith("RMSNormGated") or not isinstance(epsilon, float):
         return None
     group_width = getattr(norm, "group_size", None)
-    width = 2 * (group_width or 12)
+    num_groups = getattr(norm, "n_groups", 1)
+    groups = (-1, group_width) if group_width else (num_groups, -1)
+    width = 2 * (group_width or 12 * num_groups)
     weight = torch.randn(width)
     hidden = torch.randn(3, width) * epsilon**0.5  # so small that the place of epsilon shows
     gate = torch.randn(3, width)
     stock = stand_in(norm, weight=nn.Parameter(weight))
-    for gates_first in (False, True):
-        form = GatedNormForm(epsilon, gates_first, group_width)
+    for gates_first, is_silu in product((False, True), repeat=2):
+        form = GatedNormForm(epsilon, gates_first, is_silu, groups)
         if is_same(lambda: stock(hidden, gate), _gated_norm(hidden, gate, weight, form, hidden.dtype)):
             return partial(_forward, norm, form)
     return None
@@ -77,16 +82,20 @@ class _GatedNorm(torch.autograd.Function):
 def _by_group(tensor: Tensor, form: GatedNormForm) -> Tensor:
     """Upcast to at least float32, and reshape: [..., channels] -> [..., groups, group width]."""
     upcast = tensor.to(accumulator_dtype(tensor.dtype))
-    return upcast.unflatten(-1, (-1, form.group_width or tensor.shape[-1]))
+    return upcast.unflatten(-1, form.groups)
 
 
 def _inverse_rms(groups: Tensor, form: GatedNormForm) -> Tensor:
     return (groups.square().mean(-1, keepdim=True) + form.epsilon).rsqrt()
 
 
+def _activated(logits: Tensor, form: GatedNormForm) -> Tensor:
+    return functional.silu(logits) if form.is_silu else logits.sigmoid()
+
+
 def _gated_norm(hidden: Tensor, gate: Tensor, weight: Tensor, form: GatedNormForm, dtype: torch.dtype) -> Tensor:
     values = _by_group(hidden, form)
-    gated = values * functional.silu(_by_group(gate, form))
+    gated = values * _activated(_by_group(gate, form), form)
     factor = _inverse_rms(gated if form.gates_first else values, form)
     return (gated * factor * _by_group(weight, form)).to(dtype).flatten(1)
 
@@ -97,8 +106,13 @@ def _gated_norm_gradients(
     """Return the gradients of the values and of the gate, and each row's term of the weight's."""
     grad, values, logits, scale = (_by_group(tensor, form) for tensor in (grad, hidden, gate, weight))
     sigmoid = logits.sigmoid()
-    silu = logits * sigmoid
-    gated = values * silu
+    if form.is_silu:
+        activated = logits * sigmoid
+        slope = sigmoid * (1 + logits * (1 - sigmoid))
+    else:
+        activated = sigmoid
+        slope = sigmoid * (1 - sigmoid)
+    gated = values * activated
     factor = _inverse_rms(gated if form.gates_first else values, form)
 
     # The result is gated x factor x scale. The factor depends on whichever tensor was normalised.
@@ -106,10 +120,10 @@ def _gated_norm_gradients(
     through_factor = factor.square() * (grad_gated * gated).mean(-1, keepdim=True)
     if form.gates_first:
         grad_gated = grad_gated - gated * through_factor
-        grad_values = grad_gated * silu
+        grad_values = grad_gated * activated
     else:
-        grad_values = grad_gated * silu - values * through_factor
-    grad_logits = grad_gated * values * sigmoid * (1 + logits * (1 - sigmoid))
+        grad_values = grad_gated * activated - values * through_factor
+    grad_logits = grad_gated * values * slope
     terms = (grad * gated * factor).to(weight.dtype).flatten(1) if is_trained else None
     return grad_values.to(hidden.dtype).flatten(1), grad_logits.to(gate.dtype).flatten(1), terms
 
@@ -124,10 +138,10 @@ def check_gated_norm(spec: RecurrentSpec | None, heads: HeadSpec, tokens: int) -
         return
     channels = spec.heads * spec.value_width
     if spec.rule is Mixing.MAMBA2:
-        form = GatedNormForm(1e-5, gates_first=True, group_width=channels // spec.groups)
+        form = GatedNormForm(1e-5, gates_first=True, is_silu=True, groups=(-1, channels // spec.groups))
         shape = (tokens, channels)
     else:
-        form = GatedNormForm(1e-6, gates_first=False, group_width=None)
+        form = GatedNormForm(1e-6, gates_first=False, is_silu=spec.rule is Mixing.DELTA_RULE)
         shape = (tokens * spec.heads, spec.value_width)
     random = partial(torch.randn, device=heads.device, dtype=heads.dtype, requires_grad=True)
     hidden = random(shape)
@@ -139,6 +153,6 @@ def check_gated_norm(spec: RecurrentSpec | None, heads: HeadSpec, tokens: int) -
         groups = _by_group(values, form)
         return functional.rms_norm(groups, groups.shape[-1:], eps=form.epsilon).flatten(1)
 
-    silu = functional.silu(gate.float())
-    plain = normalised(hidden * silu) if form.gates_first else normalised(hidden) * silu
+    activated = _activated(gate.float(), form)
+    plain = normalised(hidden * activated) if form.gates_first else normalised(hidden) * activated
     require_agreement_with_gradients(ours, plain * weight, [hidden, gate, weight], heads.dtype)

@@ -98,7 +98,7 @@ class Experts(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """A decoder layer. Its mixer is the part that mixes tokens: attention or a recurrence."""
+    """A decoder layer. Its mixer is the part that mixes tokens: attention, a recurrence or both."""
 
     weights: Weights
     norms: int

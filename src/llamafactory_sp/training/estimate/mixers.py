@@ -14,6 +14,9 @@ from llamafactory_sp.training.estimate.load import Load, PartLoad
 from llamafactory_sp.training.estimate.tensor_sizes import Moment, TensorSizes
 from llamafactory_sp.training.estimate.usage import Usage
 
+_KIMI_DECAY_TENSORS = 4.5
+"""The float32 tensors like the keys that Kimi's decay leaves: the steps of its formula, and its running sum."""
+
 
 class MixerBytes:
     """The memory of attention and recurrences, in bytes for the whole shard."""
@@ -56,7 +59,7 @@ class MixerBytes:
         """Yield what the mixer's backward pass holds, beside what was saved."""
         if layer.recurrence and layer.recurrence.rule:
             yield Moment("recurrence", Usage(activations=self._recurrence_backward(layer.recurrence)))
-        elif layer.attention and self._job.is_shardable:
+        if layer.attention and self._job.is_shardable:
             grad_output = Usage(activations=self._column * layer.attention.output_width)
             for usage in self._attention_backward(layer.attention):
                 yield Moment("attention", usage.plus(grad_output))
@@ -158,32 +161,39 @@ class MixerBytes:
         projected = sum(projection.outputs for projection in layer.mixer if not projection.is_last)
         values = spec.heads * spec.value_width
         keys = spec.groups * spec.key_width
+        decays = 0.0
+        if spec.rule == Mixing.KIMI_DELTA_RULE:
+            projected -= keys  # the decay's projection is saved only once it is upcast
+            decays = self._load.tokens * keys * _KIMI_DECAY_TENSORS * FLOAT32_BYTES
         if not self._job.uses_gpu:
             # The projections, the convolution's input and output, and a gated norm that works in float32.
             gated_norm = self._load.tokens * values * (3 * FLOAT32_BYTES + self._sizes.compute) if spec.rule else 0
-            return self._column * 3 * projected + gated_norm
+            return self._column * 3 * projected + gated_norm + decays
         if not spec.rule:  # the convolution's input and output
             return self._column * (projected + 2 * self._job.model.hidden)
         is_split = self._load.is_split
         # The convolved queries, keys and values, and the gated norm's input.
         width = projected + 2 * keys + 2 * values
-        if spec.rule == Mixing.DELTA_RULE:
+        if spec.rule != Mixing.MAMBA2:
             width += spec.heads * TILE_TOKENS  # each tile's solved system
             if is_split:  # the values get more columns, and so does the output that is saved
                 width += 2 * spec.heads * spec.key_width + values
         elif is_split:  # the weighted values of the sample's summary, and what it reads of the first state
             width += 2 * values
+        if spec.rule == Mixing.KIMI_DELTA_RULE:
+            width += spec.heads * TILE_TOKENS  # each tile's scores
         stock_norm = 0 if self._job.is_fused else self._load.tokens * values * 3 * FLOAT32_BYTES
-        return self._column * width + stock_norm
+        return self._column * width + stock_norm + decays
 
     def _recurrence_backward(self, spec: RecurrentSpec) -> float:
         values = spec.heads * spec.value_width
         keys = spec.heads * spec.key_width
         if not self._job.uses_gpu:
-            # The plain kernel holds about 20 float32 tensors, over as many heads at a time as its limit allows.
+            # The plain kernel holds many float32 tensors, over as many heads at a time as its limit allows.
             widest = max(values * spec.key_width / TILE_TOKENS, values, keys, spec.heads * TILE_TOKENS)
-            return 20 * FLOAT32_BYTES * min(self._load.tokens * widest, PLAIN_ELEMENTS)
-        if spec.rule != Mixing.DELTA_RULE:
+            tensors = 40 if spec.rule == Mixing.KIMI_DELTA_RULE else 20
+            return tensors * FLOAT32_BYTES * min(self._load.tokens * widest, PLAIN_ELEMENTS)
+        if spec.rule == Mixing.MAMBA2:
             # A quarter of the heads runs at a time, with each tile's state and its gradient, and copies of the keys.
             return self._column * (2 * values + (2 * values * spec.key_width / TILE_TOKENS + 4 * keys) / 4)
         is_split = self._load.is_split
@@ -193,4 +203,7 @@ class MixerBytes:
         freed = 2 * values  # what the gated norm and the projection had saved
         if is_split:
             freed += columns
-        return self._column * (width - freed)
+        in_float32 = 0
+        if spec.rule == Mixing.KIMI_DELTA_RULE:  # the gradients of queries, keys, decays and both kinds of scores
+            in_float32 = 3 * keys + 2 * spec.heads * TILE_TOKENS
+        return self._column * (width - freed) + self._load.tokens * in_float32 * FLOAT32_BYTES

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from statistics import fmean
 
+from llamafactory_sp.attention.recurrent.selection import Mixing
 from llamafactory_sp.devices.hardware import GIB
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.memory.activation_budget import SPARE_SHARE_OF_CARD
@@ -25,6 +26,8 @@ _PLAIN_ATTENTION_SHARE = 0.1
 
 _OPTIMIZER_BYTES = 40
 """The memory traffic of clipping and of a fused AdamW, for each float32 weight."""
+_KIMI_DECAY_BYTES = 160
+"""The memory traffic that a decay for each channel adds to each run of a layer, for each token and channel."""
 _OUTSIDE_TORCH_BYTES = 2 * GIB
 """About what CUDA's context and NCCL's buffers take of a card."""
 _EXPOSED_SHARE = 0.2
@@ -215,6 +218,9 @@ class _Speeds:
             work += in_mlp / self._layer_share
 
         on_device = 2 * (work * tokens - saved_multiplications / _PRODUCT_SHARE) / self._flops
+        spec = layer.recurrence
+        if spec and spec.rule == Mixing.KIMI_DELTA_RULE:
+            on_device += runs * tokens * spec.heads * spec.key_width * _KIMI_DECAY_BYTES / job.cluster.memory_bandwidth
         on_host = _LAYER_SECONDS * runs * (1 + (tiles - 1) / 4)
         seconds = max(on_device, on_host) + self._exchange(layer, is_whole=is_whole)
 
