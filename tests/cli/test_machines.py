@@ -102,7 +102,7 @@ def unusable_gpus(monkeypatch, tmp_path):
     return install
 
 
-@pytest.mark.parametrize("command", ["train", "verify", "needle"])
+@pytest.mark.parametrize("command", ["train", "verify", "needle", "score"])
 def test_an_old_driver_is_refused_before_launching(unusable_gpus, run_options, capsys, command):
     unusable_gpus("570.124.06")
     arguments = [f"{name}={value}" for name, value in run_options.items()]

@@ -89,7 +89,7 @@ class Encoded:
         self.tokenizer = tokenizer
         self.tokenisation = set_up_tokenisation(tokenizer, None, STAGES[stage], data, model)._replace(day=day)
         encoder = RowEncoder(DatasetEntry(name="rows"), self.tokenisation, data, VisionOptions())
-        batch, self.report = encoder([Row(row, number=number) for number, row in enumerate(rows, 1)])
+        batch, self.report, _ = encoder([Row(row, number=number) for number, row in enumerate(rows, 1)])
         stored = [
             Sample(*map(np.array, (one["input_ids"], one["labels"])), one["rejected_from"], tree=_tree(one["tree"]))
             for one in batch.to_pylist()

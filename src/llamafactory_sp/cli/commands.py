@@ -45,6 +45,7 @@ _TRIALS = Annotated[int, Field(ge=1, le=10_000)]
 _PERCENT = Annotated[float, Field(ge=0, le=100)]
 _QUANTISING = ("quantization_bit", "quantize_experts")
 _NEEDLE_OPTIONS = ("cutoff_len", "template", "default_system", "enable_thinking", "flash_attn", "tiled_mlp")
+_SCORE_OPTIONS = ("flash_attn", "tiled_mlp", "parallel", "sharding", "data", "vision")
 _TRAINING_SECTIONS = ("parallel", "sharding", "model", "data", "lora", "freeze", "vision", "preference", "trainer")
 
 COMMANDS = {
@@ -92,6 +93,14 @@ COMMANDS = {
             "json": Flag(
                 str, None, "The file for the scores, in place of output_dir/needle.json. The heat map goes beside it."
             ),
+        },
+    ),
+    "score": Command(
+        "Write the loss of each row of the data, sharded like training. It continues after a kill.",
+        (*_LOADING, "stage", "finetuning_type", "pure_bf16", *_QUANTISING, *_SCORE_OPTIONS),
+        {
+            "output": Flag(str, None, "The file for the rows' lines of JSON. Required."),
+            "per_token": Flag(bool, False, "Also write each labelled token's loss, id, text and position."),
         },
     ),
     "export": Command(

@@ -9,7 +9,7 @@ from llamafactory_sp import __version__
 from llamafactory_sp.cli.commands import COMMANDS, USAGE, command_help
 from llamafactory_sp.errors import MISTAKE, nearest_hint
 
-_RUN_ON_RANKS = ("train", "verify", "needle")
+_RUN_ON_RANKS = ("train", "verify", "needle", "score")
 
 
 def main(arguments: Sequence[str] | None = None, *, may_launch: bool = True) -> int:

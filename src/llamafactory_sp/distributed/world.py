@@ -42,6 +42,14 @@ class World:
         dist.all_gather_object(values, value, group=self.control)
         return values
 
+    def collect(self, value: T) -> list[T]:
+        """Return the value of each rank on the first rank, and an empty list on the others."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size if self.rank == 0 else []
+        dist.gather_object(value, values or None, dst=0, group=self.control)
+        return values
+
     def broadcast(self, value: T | None) -> T:
         """Return the first rank's value."""
         values = [value]

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,56 @@ from llamafactory_sp.training.reporting.positions import BUCKET_EDGES, Bucket, b
 from llamafactory_sp.training.reporting.progress import progress_bar
 from llamafactory_sp.training.setup.layout import Layout
 from llamafactory_sp.training.stages.stage import Objective
+
+
+class LabelScores(NamedTuple):
+    """An entry for each label that this rank has scored in a micro-batch. The rows' weights play no part in them."""
+
+    sequences: np.ndarray
+    positions: np.ndarray
+    token_ids: np.ndarray
+    hits: np.ndarray
+    """Whether the model found the token the most likely."""
+    figures: dict[str, np.ndarray]
+    """The cross-entropy, under `loss`."""
+
+
+class ScoredShard(NamedTuple):
+    """The results of a pass without gradients. They are still on the device, which may not have finished them."""
+
+    shard: Shard
+    sums: dict[str, Tensor]
+    scores: TokenScores
+
+    def labels(self) -> LabelScores:
+        """Wait for the device, and return the scores of each label."""
+        shard = self.shard
+        targets = shard.label_targets.numpy()
+
+        def of_labels(chunks: list[Tensor]) -> np.ndarray:
+            return torch.cat(chunks).cpu().numpy()[targets] if chunks else np.zeros(0)
+
+        return LabelScores(
+            sequences=shard.label_sequences.numpy(),
+            positions=shard.label_positions,
+            token_ids=shard.targets.numpy()[targets],
+            hits=of_labels(self.scores.hits),
+            figures={"loss": of_labels(self.scores.losses)},
+        )
+
+
+@torch.no_grad()
+def score_shard(shard: Shard, prepared: PreparedModel, objective: Objective, layout: Layout) -> ScoredShard:
+    """Run the objective on a shard that is on the host. All ranks call this together."""
+    on_device = shard.to(layout.arguments.device)
+    passes: list[TokenScores] = []
+
+    def forward(*, per_token: bool = False) -> Tensor:
+        passes.append(TokenScores())
+        return layout.run_model(prepared.evaluated, on_device, per_token=per_token, scores=passes[-1])
+
+    sums = objective.sums(on_device, forward)
+    return ScoredShard(shard, sums, passes[-1])  # a reference model's pass comes before the trained model's
 
 
 class Totals:
@@ -97,7 +148,7 @@ class Evaluator:
     def evaluate(self) -> dict[str, float]:
         """Return the means over the whole data and over each dataset, and record the loss by position."""
         start_time = time.time()
-        by_dataset = self.totals_by_dataset()
+        by_dataset = self._totals_by_dataset()
         whole = Totals.of(by_dataset.values())
         metrics = whole.means("eval", with_accuracy=self._with_accuracy)
         for name in self.packs.datasets:
@@ -114,7 +165,7 @@ class Evaluator:
             write_positions(state, state.global_step, Path(arguments.output_dir or ""))
         return metrics
 
-    def totals_by_dataset(self) -> dict[str, Totals]:
+    def _totals_by_dataset(self) -> dict[str, Totals]:
         """Return all ranks' totals, and write nothing. A micro-batch counts towards the dataset of its first sample."""
         loader = self._layout.loader(self.packs, "eval")
         self._callbacks.handler.eval_dataloader = loader
@@ -133,32 +184,19 @@ class Evaluator:
                 parts[name].append(totals)
         return {name: Totals.of(of_dataset) for name, of_dataset in parts.items()}
 
-    @torch.no_grad()
     def _add_shard(self, shard: Shard, by_dataset: dict[str, Totals]) -> None:
-        on_device = shard.to(self._layout.arguments.device)
-        passes: list[TokenScores] = []
-
-        def forward(*, per_token: bool = False) -> Tensor:
-            passes.append(TokenScores())
-            return self._layout.run_model(self._prepared.evaluated, on_device, per_token=per_token, scores=passes[-1])
-
-        sums = self._objective.sums(on_device, forward)
+        scored = score_shard(shard, self._prepared, self._objective, self._layout)
         if not shard.members:
             return
         dataset, _ = self.packs.origin(shard.members[0])
         totals = by_dataset[dataset]
         totals.count += self._objective.count(shard)
-        for name, total in sums.items():
+        for name, total in scored.sums.items():
             totals.sums[name] += total.item()
 
-        labels = self._objective.scored_labels(shard)
-        if len(labels) == 0:
-            return
-        scores = passes[-1]  # a reference model's pass comes before the trained model's
-        targets = shard.label_targets[labels]
-        losses = torch.cat(scores.losses).cpu()[targets]
-        hits = torch.cat(scores.hits).cpu()[targets]
-        buckets = np.searchsorted(BUCKET_EDGES, shard.label_positions[labels], side="right") - 1
-        totals.hits += int(hits.sum())
+        labels = scored.labels()
+        counted = self._objective.scored_labels(shard)
+        buckets = np.searchsorted(BUCKET_EDGES, labels.positions[counted], side="right") - 1
+        totals.hits += int(labels.hits[counted].sum())
         totals.tokens += np.bincount(buckets, minlength=len(BUCKET_EDGES))
-        totals.losses += np.bincount(buckets, losses.double().numpy(), len(BUCKET_EDGES))
+        totals.losses += np.bincount(buckets, labels.figures["loss"][counted], len(BUCKET_EDGES))

@@ -39,6 +39,8 @@ Outcome = list[Labelled] | UnusableRow | InvalidRow
 class EncodedBatch(NamedTuple):
     samples: pa.RecordBatch
     report: Report
+    tokens_cut: dict[int, int]
+    """How many tokens each row that was cut has lost, by its number."""
 
 
 @contextmanager
@@ -60,14 +62,22 @@ class RowEncoder:
     """Turns a batch of one dataset's rows into samples, with a report of what was cut or skipped."""
 
     def __init__(
-        self, entry: DatasetEntry, tokenisation: Tokenisation, data: DataOptions, vision: VisionOptions
+        self,
+        entry: DatasetEntry,
+        tokenisation: Tokenisation,
+        data: DataOptions,
+        vision: VisionOptions,
+        *,
+        heeds_verdicts: bool = True,
     ) -> None:
+        """Unless it `heeds_verdicts`, rows have no weights, and those that are not to be learned are encoded too."""
         stage = tokenisation.stage
         if entry.formatting and entry.ranking != stage.takes_pairs:
             raise _wrong_stage(entry, stage.name)
         self._reader = RowReader(entry, data, stage.name, holds_chats=stage.takes_chats)
         self._tokenisation = tokenisation
         self._options = data
+        self._heeds_verdicts = heeds_verdicts
         self._vocabulary_size = len(tokenisation.tokenizer)
         self._keeps_texts_whole = stage.joins_texts(data)
         chat_format = tokenisation.chat_format
@@ -78,19 +88,23 @@ class RowEncoder:
         report = Report(rows=len(rows))
         numbers = []
         samples = []
+        tokens_cut = {}
         for row, outcome in zip(rows, self._outcomes(rows, report), strict=True):
             if isinstance(outcome, Exception):
                 is_fatal = isinstance(outcome, InvalidRow) and not self._options.skip_invalid_samples
                 report.add_problem(row, str(outcome), is_fatal=is_fatal)
                 continue
+            cut_before = report.tokens_cut
             for sample in outcome:
                 if self._accept(sample, row, report):
                     stays_whole = self._keeps_texts_whole or sample.rejected_from or sample.tree
                     limit = None if stays_whole else self._options.cutoff_len
                     numbers.append(row.number)
                     samples.append(sample._replace(input_ids=sample.input_ids[:limit], labels=sample.labels[:limit]))
+            if report.tokens_cut > cut_before:
+                tokens_cut[row.number] = report.tokens_cut - cut_before
         report.samples = len(numbers)
-        return EncodedBatch(record_batch(numbers, samples), report)
+        return EncodedBatch(record_batch(numbers, samples), report, tokens_cut)
 
     def _outcomes(self, rows: list[Row], report: Report) -> list[Outcome]:
         """Return each row's samples, or its problem. All rows are read first, so that one call tokenises them."""
@@ -105,7 +119,7 @@ class RowEncoder:
                 if row.problem:
                     raise InvalidRow(row.problem)
                 cells[place] = self._reader.cells(row.value)
-                weights[place] = cells[place].weight()
+                weights[place] = cells[place].weight() if self._heeds_verdicts else 1.0
                 content = self._read(row, cells[place])
                 if isinstance(content, TokenRow):
                     outcomes[place] = self._without_media(unpack_token_row(content, self._vocabulary_size))

@@ -20,7 +20,8 @@ _DIED = "The process that reads the stream has died. If it printed no error, it 
 def read_ahead(items: Iterator[T]) -> Iterator[Iterator[T]]:
     """Iterate in a forked process, one item ahead.
 
-    `items` has not started and never ends. The child inherits it, so nothing but its items is pickled.
+    `items` has not started, and must not be drawn from beyond its end. The child inherits it, so nothing but its
+    items is pickled.
     """
     reading, writing = os.pipe()
     with os.fdopen(reading, "rb") as source:

@@ -72,8 +72,7 @@ class Haystacks:
             )
 
     def origin(self, index: int) -> tuple[str, int]:
-        """Name a dataset of its own for each sample, so that the evaluation scores it separately."""
-        return str(index), 1
+        return "haystacks", index + 1
 
     def answer(self, index: int) -> str:
         """Return the sample's secret number, which has seven digits."""
