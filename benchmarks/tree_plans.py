@@ -13,6 +13,7 @@ from llamafactory_sp.attention.kernels.interface import HeadSpec
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.config.options import ParallelOptions
 from llamafactory_sp.models.cost import planner_for
+from llamafactory_sp.sharding.ring_blocks import RankBlocks
 
 QWEN3_8B = Qwen3Config(hidden_size=4096, intermediate_size=12288, num_attention_heads=32, num_key_value_heads=8)
 HEADS = HeadSpec(torch.device("cpu"), torch.bfloat16, 32, 8, 128)
@@ -47,8 +48,9 @@ def schedule(planner, lengths, parents):
 def waiting(plan, crossover):
     """How much longer than the mean the ranks take, if each ring step waits for its slowest rank."""
     steps = np.zeros((plan.size, plan.size))
+    by_rank = [RankBlocks(plan, rank) for rank in range(plan.size)]
     for rank, distance in np.ndindex(steps.shape):
-        blocks = plan.blocks(rank, (rank - distance) % plan.size)
+        blocks = by_rank[rank].against((rank - distance) % plan.size)
         steps[rank, distance] = sum(len(one.queries) * len(one.keys) * (2 - one.causal) for one in blocks) / crossover
     steps[:, 0] += [plan.shard_length(rank) for rank in range(plan.size)]
     return steps.max(0).sum() / steps.mean(0).sum() - 1

@@ -10,6 +10,7 @@ from llamafactory_sp.sharding.mask import Mask
 from llamafactory_sp.sharding.placing import _Placer
 from llamafactory_sp.sharding.plan import PADDING
 from llamafactory_sp.sharding.planner import Planner
+from llamafactory_sp.sharding.ring_blocks import RankBlocks, ring_distances
 from tests.support.attention import allowed_pairs, random_forest, random_images, trajectory
 
 forests = st.builds(random_forest, st.integers(0, 10**6), st.integers(0, 12), st.sampled_from([3, 12, 45]))
@@ -44,9 +45,10 @@ def test_each_copy_of_a_token_meets_what_it_may_see_once_and_nothing_else(forest
     allowed, mask = allowed_pairs(forest[0], mask.window, forest[1], mask.period, *in_images), plan.simplify_mask(mask)
     tokens = [shard.tolist() for shard in plan.token_indices()]
     for rank in range(plan.size):
+        own_blocks = RankBlocks(plan, rank)
         met = [[] for _ in tokens[rank]]
-        for source in [(rank - distance) % plan.size for distance in (0, *plan.ring_distances(mask))]:
-            for block in plan.blocks(rank, source, mask):
+        for source in [(rank - distance) % plan.size for distance in (0, *ring_distances(plan, mask))]:
+            for block in own_blocks.against(source, mask):
                 keys = [tokens[source][key] for key in block.keys]
                 for row, query in enumerate(block.queries):
                     met[query] += keys[: row + 1][-(block.window or 0) :] if block.causal else keys
@@ -69,7 +71,8 @@ def assert_plan_is_even(size, lengths, parents=()):
     plan = Planner(size=size, crossover=60_000).plan(lengths, parents)
 
     def work(rank):
-        blocks = [block for source in range(size) for block in plan.blocks(rank, source)]
+        own_blocks = RankBlocks(plan, rank)
+        blocks = [block for source in range(size) for block in own_blocks.against(source)]
         pairs = sum(len(block.queries) * len(block.keys) / (2 if block.causal else 1) for block in blocks)
         return plan.shard_length(rank) + 2 * pairs / 60_000
 
@@ -155,7 +158,7 @@ def test_a_long_system_prompt_is_computed_once_a_rank_and_stays_out_of_the_ring(
 
 def test_under_a_short_window_the_keys_of_a_tree_skip_most_of_the_ring():
     plan = Planner(size=64, crossover=60_000).plan(*fan(30_000, [90_000, 80_000]))
-    assert len(plan.ring_distances(Mask(window=128))) <= 6
+    assert len(ring_distances(plan, Mask(window=128))) <= 6
 
 
 def test_questions_that_begin_with_the_same_word_fork_in_one_place():

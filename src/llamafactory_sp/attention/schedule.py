@@ -24,6 +24,7 @@ from llamafactory_sp.attention.kernels.interface import HeadSpec, Kernel
 from llamafactory_sp.sharding.blocks import Block
 from llamafactory_sp.sharding.mask import CAUSAL, Mask
 from llamafactory_sp.sharding.plan import ShardingPlan
+from llamafactory_sp.sharding.ring_blocks import RankBlocks, ring_distances
 
 
 class Schedule:
@@ -36,9 +37,10 @@ class Schedule:
         self.ring_length = plan.ring_length
         """The number of leading tokens of the shard that travel round the ring."""
 
+        own_blocks = RankBlocks(plan, rank)
         on_diagonal = []
         off_diagonal = []
-        for kernel, block in _assign_all(plan.blocks(rank, rank, mask), kernels, heads):
+        for kernel, block in _assign_all(own_blocks.against(rank, mask), kernels, heads):
             if block.queries == block.keys:
                 on_diagonal.append((kernel, block))
             else:
@@ -50,8 +52,8 @@ class Schedule:
         self.max_key_additions = deepest_overlap(call.blocks.keys for call in self.local)
         """The most blocks of `local` that add to the gradient of one key."""
 
-        distances = plan.ring_distances(mask)
-        blocks_by_step = [plan.blocks(rank, (rank - distance) % plan.size, mask) for distance in distances]
+        distances = ring_distances(plan, mask)
+        blocks_by_step = [own_blocks.against((rank - distance) % plan.size, mask) for distance in distances]
         # Most steps have the same blocks as others, and those share their calls.
         calls_by_blocks = {}
         for blocks, repeats in Counter(blocks_by_step).items():

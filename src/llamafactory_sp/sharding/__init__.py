@@ -6,7 +6,7 @@ Read the modules in this order:
     forest.py    a micro-batch as trees of segments, in which samples share their starts
     mask.py      which earlier tokens a token attends to
     blocks.py    the rectangles and triangles of the attention matrix that kernels compute
-    plan.py      the `ShardingPlan`: where each token lies, and which blocks each rank computes
+    plan.py      the `ShardingPlan`: where each token lies. ring_blocks.py says which blocks each rank computes
     planner.py   how a plan is chosen, with placing.py (split or keep whole) and sharing.py (share or copy a start)
 
 Those plan one fixed group. These balance a whole step, by giving each sample a ring of its own width:

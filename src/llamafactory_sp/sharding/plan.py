@@ -1,4 +1,4 @@
-"""A sharding plan says which rank of a group holds which tokens of a micro-batch, and which blocks it computes.
+"""A sharding plan says which rank of a group holds which tokens of a micro-batch.
 
 A plan is a list of strands, and an ordinary sample is one strand. A strand is either *split* in zigzag order over all P
 ranks, or kept *whole* on its owner. A rank's shard holds its two chunks of every split strand, and then its whole
@@ -17,26 +17,18 @@ ancestor chain that lies before its fork.
 Ranges of *tokens* are local: they index a shard. *Positions*, and the lengths of chains and strands, are global.
 """
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from llamafactory_sp.sharding.blocks import (
-    Block,
     Chunk,
-    Stair,
     consecutive,
-    image_ahead_blocks,
-    image_behind_blocks,
-    local_attention_blocks,
-    stair_blocks,
 )
-from llamafactory_sp.sharding.mask import CAUSAL, Mask
+from llamafactory_sp.sharding.mask import Mask
 from llamafactory_sp.sharding.zigzag import chunk_length
 
 PADDING = -1
@@ -81,27 +73,6 @@ class PlacedChain(NamedTuple):
     """Each ancestor, with the position at which this chain's path forks from it."""
 
 
-class _Descendant(NamedTuple):
-    """A rank's chunks of a chain that attends to some ancestor, up to the position `fork`."""
-
-    chunks: list[Chunk]
-    fork: int
-
-
-class _Ancestor(NamedTuple):
-    """A chain, with those of its descendants of which a rank holds tokens."""
-
-    placed: PlacedChain
-    descendants: list[_Descendant]
-
-
-class _RankView(NamedTuple):
-    """The chains of which a rank holds tokens, and all ancestors of those."""
-
-    chains: list[PlacedChain]
-    ancestors: list[_Ancestor]
-
-
 @dataclass(frozen=True)
 class ShardingPlan:
     """The layout of one micro-batch over the ranks of a group. Every rank holds the same plan."""
@@ -111,7 +82,6 @@ class ShardingPlan:
     strands: tuple[Strand, ...]
     chunk_multiple: int = 1
     """The length of every zigzag chunk is a multiple of this."""
-    _views: dict[int, _RankView] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     # What the micro-batch holds.
 
@@ -194,57 +164,6 @@ class ShardingPlan:
             shards.append(shard if len(shard) else np.array([PADDING]))
         return shards
 
-    # What each rank computes.
-
-    def blocks(self, rank: int, source: int, mask: Mask = CAUSAL) -> tuple[Block, ...]:
-        """Return the blocks that the queries of `rank` compute against the keys of the rank `source`.
-
-        Padding continues the last chain of its strand, where causality already hides it from real tokens.
-        """
-        view = self._view_of(rank)
-        is_own_keys = source == rank
-        if is_own_keys and not view.chains:
-            return (Block(range(1), range(1), causal=True),)  # the idle rank's one token of padding
-
-        blocks: list[Block] = []
-        for placed in view.chains:
-            if is_own_keys or placed.owner is None:
-                blocks += self._blocks_within_chain(placed, rank, source, mask)
-                if mask.sees_whole_images and placed.chain.images:
-                    blocks += self._blocks_within_images(placed, rank, source, mask)
-        for ancestor, descendants in view.ancestors:
-            if is_own_keys or ancestor.owner is None:
-                keys = self.chunks(ancestor, source)
-                if keys:
-                    blocks += _blocks_on_ancestor(descendants, keys, mask)
-        return tuple(blocks)
-
-    def ring_distances(self, mask: Mask = CAUSAL) -> list[int]:
-        """Return how far behind a rank, in the ring, lie the ranks whose keys it may need.
-
-        The answer is the same for every rank. It is 1 to P - 1, unless a window lets the ring skip distant ranks.
-        """
-        if not self.ring_length:
-            return []
-        window = mask.reach
-        if window is None:
-            return list(range(1, self.size))
-
-        longest_reach = max(window, self.longest_image) if mask.sees_whole_images else window
-        shortest_chunk = min(len(tokens) // 2 for tokens in self.split_ranges)
-        chunks_in_reach = -(-(longest_reach - 1) // shortest_chunk)
-        # An early chunk follows that of the rank before, and a late chunk that of the rank after. So both ways count.
-        is_needed = np.array([min(distance, self.size - distance) <= chunks_in_reach for distance in range(self.size)])
-
-        # A branch's first tokens see the tokens before its fork, and those may lie on any rank.
-        for placed in self.placed_chains(None):
-            start = placed.chain.position
-            for ancestor, fork in placed.ancestors:
-                query_ranks = self._ranks_holding(placed, start, fork + window - 1)
-                key_ranks = self._ranks_holding(ancestor, start - window + 1, fork)
-                is_needed[np.subtract.outer(query_ranks, key_ranks)] = True  # a negative distance wraps round
-        return [distance for distance in range(1, self.size) if is_needed[distance]]
-
     # Plans that derive from this one.
 
     def with_images(self, is_image: np.ndarray) -> "ShardingPlan":
@@ -311,26 +230,7 @@ class ShardingPlan:
                 lineage.append(placed)
                 yield placed
 
-    def _view_of(self, rank: int) -> _RankView:
-        """Return a rank's view. It is cached, so that a ring step costs what the rank holds, not the whole forest."""
-        if rank in self._views:
-            return self._views[rank]
-        chains = []
-        ancestors: dict[tuple[int, int], _Ancestor] = {}
-        for placed in (*self.placed_chains(None), *self.placed_chains(rank)):
-            chunks = self.chunks(placed, rank)
-            if not chunks:
-                continue
-            chains.append(placed)
-            for ancestor, fork in placed.ancestors:
-                identity = (ancestor.strand_tokens.start, ancestor.span.start)  # far cheaper to hash than the chain
-                if identity not in ancestors:
-                    ancestors[identity] = _Ancestor(ancestor, [])
-                ancestors[identity].descendants.append(_Descendant(chunks, fork))
-        self._views[rank] = _RankView(chains, list(ancestors.values()))
-        return self._views[rank]
-
-    def _early_and_late(self, placed: PlacedChain, rank: int) -> tuple[range, range]:
+    def early_and_late(self, placed: PlacedChain, rank: int) -> tuple[range, range]:
         """Return a split chain's tokens in the rank's early and late chunk. If both have some, they adjoin."""
         tokens = placed.strand_tokens
         span = placed.span
@@ -354,85 +254,11 @@ class ShardingPlan:
         chunk = len(placed.strand_tokens) // 2
         chunk_numbers = (rank, 2 * self.size - 1 - rank)
         chunks = []
-        for tokens, number in zip(self._early_and_late(placed, rank), chunk_numbers, strict=True):
+        for tokens, number in zip(self.early_and_late(placed, rank), chunk_numbers, strict=True):
             if tokens:
                 offset_in_chain = max(number * chunk - span.start, 0)
                 chunks.append(Chunk(tokens, position + offset_in_chain))
         return chunks
-
-    def _ranks_holding(self, placed: PlacedChain, start: int, stop: int) -> np.ndarray:
-        """Return the ranks that hold a split chain's tokens between two positions."""
-        position = placed.chain.position
-        offsets = placed.span[max(start - position, 0) : stop - position]
-        if not offsets:
-            return np.arange(0)
-        chunk = len(placed.strand_tokens) // 2
-        chunk_numbers = np.arange(offsets[0] // chunk, offsets[-1] // chunk + 1)
-        return np.minimum(chunk_numbers, 2 * self.size - 1 - chunk_numbers)
-
-    # Cutting attention into blocks.
-
-    def _blocks_within_chain(self, placed: PlacedChain, rank: int, source: int, mask: Mask) -> Iterator[Block]:
-        """Yield the blocks of a chain's queries on `rank` against the same chain's keys on `source`."""
-        chain = placed.chain
-        if not _reaches(mask, chain.position + chain.length - 1, chain.position):
-            for queries, keys in product(self.chunks(placed, rank), self.chunks(placed, source)):
-                yield from local_attention_blocks(queries, keys, mask)
-            return
-
-        if source == rank:
-            # The early chunk precedes the late one in the sample and in the shard, so together they are one triangle.
-            tokens = _tokens_of(self.chunks(placed, rank))
-            # The window hides nothing here, but lets the block share a kernel call with the longer ones.
-            yield Block(tokens, tokens, causal=True, window=mask.window)
-            return
-
-        our_early, our_late = self._early_and_late(placed, rank)
-        their_early, their_late = self._early_and_late(placed, source)
-        if source < rank:
-            # In the sample they lie as: their early, our early, our late, their late.
-            block = Block(_adjoined(our_early, our_late), their_early, causal=False)
-        else:
-            # In the sample they lie as: our early, their early, their late, our late.
-            block = Block(our_late, _adjoined(their_early, their_late), causal=False)
-        if block.queries and block.keys:
-            yield block
-
-    def _blocks_within_images(self, placed: PlacedChain, rank: int, source: int, mask: Mask) -> Iterator[Block]:
-        """Yield what the tokens of a chain's images see beyond what text at their positions would."""
-        images = placed.chain.images
-        for queries, keys in product(self.chunks(placed, rank), self.chunks(placed, source)):
-            first = bisect_right(images, max(queries.position, keys.position), key=lambda image: image.stop)
-            stop = bisect_left(images, min(queries.end, keys.end), key=lambda image: image.start)
-            images_in_both = images[first:stop]
-            yield from image_ahead_blocks(queries, keys, images_in_both)
-            if mask.window and mask.window_spares_images:
-                yield from image_behind_blocks(queries, keys, images_in_both, mask.window)
-
-
-def _blocks_on_ancestor(descendants: list[_Descendant], keys: list[Chunk], mask: Mask) -> Iterator[Block]:
-    """Yield the blocks of some descendants' queries against one rank's keys of their ancestor."""
-    query_end = max(descendant.chunks[-1].end for descendant in descendants)
-    if not _reaches(mask, query_end - 1, keys[0].position):
-        for query_chunks, fork in descendants:
-            for query_chunk, key_chunk in product(query_chunks, keys):
-                yield from local_attention_blocks(query_chunk, key_chunk.before(fork), mask)
-        return
-
-    # Chains are listed depth first, so the descendants adjoin in the shard, and each sees at least as much of the
-    # ancestor as the one before. That is a staircase.
-    stairs = []
-    for query_chunks, fork in descendants:
-        keys_before_fork = sum(len(key_chunk.before(fork).tokens) for key_chunk in keys)
-        stairs.append(Stair(_tokens_of(query_chunks), keys_before_fork))
-    yield from stair_blocks(stairs, _tokens_of(keys))
-
-
-def _reaches(mask: Mask, query_position: int, key_position: int) -> bool:
-    """Return whether the mask's window or period, if it has one, lets a query see an earlier key."""
-    if mask.period:
-        return query_position // mask.period <= key_position // mask.period
-    return not mask.window or query_position - key_position < mask.window
 
 
 def _with_images(chain: Chain, is_image: np.ndarray) -> Chain:
@@ -441,15 +267,3 @@ def _with_images(chain: Chain, is_image: np.ndarray) -> Chain:
     edges = chain.position + np.flatnonzero(np.diff(flags, prepend=False, append=False))
     images = tuple(range(start, stop) for start, stop in edges.reshape(-1, 2).tolist())
     return chain._replace(images=images)
-
-
-def _tokens_of(chunks: list[Chunk]) -> range:
-    """Return the tokens of chunks that adjoin in a shard."""
-    return range(chunks[0].tokens.start, chunks[-1].tokens.stop)
-
-
-def _adjoined(early: range, late: range) -> range:
-    """Join two adjoining ranges, either of which may be empty."""
-    if early and late:
-        return range(early.start, late.stop)
-    return early or late
