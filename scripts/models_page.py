@@ -51,6 +51,11 @@ def _every_type(results: dict[str, dict[str, str]], version: str) -> Iterator[st
         f"`make models` builds a tiny random model of each of the {len(results)} types that generate text, and runs "
         f"one packed step of text on two ranks against stock transformers. Of them, {counts}. None is wrong."
     )
+    yield from _paragraph(
+        "Each model has every kind of layer that its type offers, whether or not its default config does: each kind "
+        "of attention and of MLP, shared keys, n-gram embeddings and so on. A type is exact only if all of them are. "
+        "A checkpoint that lacks the kind named below may still pass the structural check."
+    )
     yield from ("### Exact, besides the tested ones", "")
     yield from _paragraph(_names(name for name in types["exact"] if not FAMILIES.get(name, Family).is_tested) + ".")
     yield from ("### On one rank only", "")

@@ -21,6 +21,7 @@ from tests.support.ranks import run_ranks
         ("bloom", {}, "attention of its own"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "two-way attention"),
         ("llama", {"is_causal": False}, "two-way attention"),
+        ("mllama", {}, "cross-attention"),
         ("bert", {}, "neither causal nor a sliding window"),
         ("zaya", {}, "layers|mixes its tokens|could not be checked"),
     ],

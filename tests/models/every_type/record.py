@@ -1,5 +1,7 @@
 """Runs one sharded step of every model type in transformers against stock, and writes results.json.
 
+Each model has every kind of layer that its type offers, so a type is exact only if all of them are.
+
 python -m tests.models.every_type.record [TYPE ...]
 """
 
@@ -25,7 +27,8 @@ from llamafactory_sp.models.checks.probe import UNCHECKED
 from llamafactory_sp.models.checks.support import check_model
 from llamafactory_sp.models.loading.pretrained import load_config
 from llamafactory_sp.training.options import parse_options
-from tests.models.every_type.tiny import MODEL_TYPES, NotBuilt, default_config, load, save_tiny
+from tests.models.every_type.kinds import kinds_in, parts_lost_by_shrinking
+from tests.models.every_type.tiny import MODEL_TYPES, NotBuilt, full_size_config, load, save_tiny
 from tests.support.models import token_rows
 from tests.support.ranks import run_ranks
 from tests.support.training import ONE_REVEALING_STEP, assert_step_matches_stock
@@ -70,9 +73,20 @@ def refusal_of_a_step(base, size):
 
 def examine(model_type, folder):
     try:
-        default_config(model_type).save_pretrained(folder / "full")
+        config = full_size_config(model_type)
+        config.save_pretrained(folder / "full")
     except Exception as error:
         return {"verdict": "not built", "reason": f"{type(error).__name__}: {' '.join(str(error).split())[:150]}"}
+    result = verdict_of(model_type, folder)
+    if result["verdict"] in ("refused", "not built"):
+        return result
+    if "not_run" not in result:
+        lost = parts_lost_by_shrinking(config)
+        assert not lost, f"the structural check would not see {lost}"
+    return result | {"kinds": sorted(kinds_in(config))}
+
+
+def verdict_of(model_type, folder):
     message = refusal_at_full_size(folder / "full")
     if message and UNCHECKED not in message and ALONE not in message:
         return {"verdict": "refused", "reason": message}

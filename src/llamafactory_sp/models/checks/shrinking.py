@@ -2,6 +2,8 @@
 
 import copy
 import math
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from transformers import PreTrainedConfig
 
@@ -13,7 +15,11 @@ _MLP_WIDTHS = (
     "intermediate_size_mlp",
     "moe_intermediate_size",
     "shared_expert_intermediate_size",
+    "shared_experts_intermediate_size",
     "shared_intermediate_size",
+    "dense_intermediate_size",
+    "prefix_dense_intermediate_size",
+    "mlp_only_intermediate_size",
     "ffn_dim",
     "ffn_hidden_size",
     "n_inner",
@@ -30,9 +36,13 @@ _AT_MOST = {
     "kv_lora_rank": 64,
     "word_embed_proj_dim": 128,
     "hidden_size_per_layer_input": 32,
+    "ngram_vocab_size_base": 1024,
+    "index_num_heads": 4,  # they are among the query heads of one key head
 }
-_NOT_BY_LAYER = ("architectures", "moe_layers")
-"""These lists may have as many entries as the model has layers, but only by chance."""
+_LISTS_OF_LAYERS = ("_layers", "_layer_ids", "_layer_indices", "_attn_idxs")
+"""The endings of the settings that list layers by their numbers."""
+_FIRST_EXPERT_LAYER = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
+_EXPERT_LAYER_PERIOD = ("decoder_sparse_step", "moe_layer_interval", "expert_layer_period")
 
 
 def shrunk(
@@ -44,7 +54,7 @@ def shrunk(
     overrides_by_layer = text.to_dict().get("per_layer_config")
     text.per_layer_config = None
     if not keeps_depth:
-        _shrink_depth(text)
+        _shrink_depth(text, overrides_by_layer or {})
     if not keeps_width:
         _shrink_width(text)
     _cap_sizes(text)
@@ -98,24 +108,57 @@ def _fitted(own: dict[str, int], text: PreTrainedConfig) -> dict[str, int]:
     return fitted
 
 
-def _shrink_depth(text: PreTrainedConfig) -> None:
+def _shrink_depth(text: PreTrainedConfig, overrides_by_layer: dict[str, Any]) -> None:
     """Keep the fewest layers that show every kind. They are the first ones, as many rules go by a layer's number."""
     depth = text.num_hidden_layers
-    lists_by_layer = {
-        name: value
-        for name, value in vars(text).items()
-        if isinstance(value, list) and len(value) == depth and "token" not in name and name not in _NOT_BY_LAYER
-    }
-    needed_depths = [2, getattr(text, "first_k_dense_replace", 0) + 1, getattr(text, "decoder_sparse_step", 1)]
-    for kinds in lists_by_layer.values():
-        needed_depths += [kinds.index(kind) + 1 for kind in kinds]
-    kept = min(max(needed_depths), depth)
+    overrides = {int(number): own for number, own in overrides_by_layer.items()}
+    kinds = list(zip([overrides.get(number) for number in range(depth)], *_traits_by_layer(text), strict=True))
+    kept = max(2, *(kinds.index(kind) + 1 for kind in kinds))
+    if kept >= depth:
+        return
     if getattr(text, "num_kv_shared_layers", 0):  # the same kinds follow again, and reuse those layers' keys
-        text.num_kv_shared_layers = kept if 2 * kept <= depth else 0
-        kept += text.num_kv_shared_layers
+        if 2 * kept > depth:
+            return
+        text.num_kv_shared_layers = kept
+        kept *= 2
+    for name, value in list(vars(text).items()):
+        if _lists_layers(name, value):
+            setattr(text, name, [number for number in value if number < kept])
+        elif _is_by_layer(name, value, depth):
+            setattr(text, name, value[:kept])
     text.num_hidden_layers = kept
-    for name, kinds in lists_by_layer.items():
-        setattr(text, name, kinds[:kept])
+
+
+def _traits_by_layer(text: PreTrainedConfig) -> Iterator[Sequence[object]]:
+    """Yield each way in which the config tells its layers apart, as one value for each layer."""
+    depth = text.num_hidden_layers
+    numbers = range(depth)
+    layer_types = decoder_of(text).layer_types  # some configs compute it, and do not store it
+    if len(layer_types) == depth:
+        yield layer_types
+    for name, value in vars(text).items():
+        if name == "kv_source_layers":
+            yield [source == number for number, source in enumerate(value)]
+        elif _lists_layers(name, value):
+            yield [number in value for number in numbers]
+        elif _is_by_layer(name, value, depth):
+            yield value
+        elif name in _FIRST_EXPERT_LAYER and value:
+            yield [number < value for number in numbers]
+        elif name in _EXPERT_LAYER_PERIOD and value:
+            yield [number % value for number in numbers]
+
+
+def _lists_layers(name: str, value: Any) -> bool:
+    """Return whether the setting lists some layers by their numbers. One with a value for each layer has repeats."""
+    if not name.endswith(_LISTS_OF_LAYERS) or not isinstance(value, list):
+        return False
+    return all(isinstance(entry, int) for entry in value) and len(set(value)) == len(value)
+
+
+def _is_by_layer(name: str, value: object, depth: int) -> bool:
+    """Return whether the setting has a value for each layer. A list of tokens or classes is that long by chance."""
+    return isinstance(value, list) and len(value) == depth and "token" not in name and name != "architectures"
 
 
 def _shrink_width(text: PreTrainedConfig) -> None:
@@ -158,6 +201,7 @@ def _shrink_vocabulary(config: PreTrainedConfig, size: int) -> None:
 
 
 def _shrink_tower(tower: PreTrainedConfig, text_width: int) -> None:
+    tower.per_layer_config = None  # it would name layers that are cut
     output_width_name = "hidden_size" if hasattr(tower, "embed_dim") else "out_hidden_size"
     settings = {
         "depth": 2,
@@ -166,6 +210,7 @@ def _shrink_tower(tower: PreTrainedConfig, text_width: int) -> None:
         "deepstack_visual_indexes": [0],
         "intermediate_size": 128,
         output_width_name: text_width,
+        "adapter_out_dim": text_width,
     }
     for name, value in settings.items():
         if type(getattr(tower, name, None)) is type(value):  # each family has only some of them

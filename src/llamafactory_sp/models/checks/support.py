@@ -26,6 +26,7 @@ ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop")
 _TWO_WAY = "two-way attention"
 _FEATURE_OF_SETTING = {
     "add_cross_attention": "cross-attention",
+    "cross_attention_layers": "cross-attention",
     "alibi": "ALiBi positions",
 }
 
