@@ -8,6 +8,7 @@ from transformers import AutoConfig
 from llamafactory_sp.attention.schedule import Schedule
 from llamafactory_sp.cli.main import main
 from llamafactory_sp.data.batching import merging
+from llamafactory_sp.families import Family
 from llamafactory_sp.models.forward import masks
 from llamafactory_sp.sharding.mask import CAUSAL
 from llamafactory_sp.training.engines import deepspeed
@@ -55,6 +56,23 @@ def assert_matches(result):
 )
 def test_a_sound_setup_matches(verify, tiny_model, settings):
     assert_matches(verify(tiny_model("mistral", sliding_window=4096), **settings))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings"),
+    [((), {"distill_beta": 0.5, "distill_cross_entropy": 0.2}), swept(("--tiny",), {"bf16": True, "fsdp": True})],
+)
+def test_distillation_matches(verify, tiny_model, arguments, settings):
+    teacher = tiny_model("gemma2", sliding_window=4096, vocab_size=320)
+    assert_matches(verify(tiny_model(), *arguments, teacher_model=teacher, distill_temperature=2, **settings))
+
+
+@pytest.mark.sweep
+def test_a_teacher_whose_softcap_is_lost_is_found(verify, tiny_model, monkeypatch):
+    monkeypatch.setattr(Family, "logit_softcap", None)
+    status, output = verify(tiny_model(), teacher_model=tiny_model("gemma2"))
+    assert status != 0
+    assert "Verdict: MISMATCH" in output
 
 
 @pytest.mark.sweep

@@ -25,6 +25,7 @@ LENGTHS = [16384, 511, 20001, 65536]
 # A function is one kernel that reads its inputs once, as the traced card counts it, unless it is listed here.
 KERNELS = {"models.fused.rope._rotate_each": 2}  # one for the queries, and one for the keys
 READS = {"models.head.cross_entropy._score_in_place": 2}  # for a row's sum, and then for its gradient
+READS["models.head.divergence._compare_in_place"] = 3  # the gradient of a reverse KL needs its value
 CACHED_ROW_BYTES = 64 * 2**10
 """A row of this size is still in the cache when its kernel comes back to it."""
 
@@ -32,6 +33,9 @@ CACHED_ROW_BYTES = 64 * 2**10
 def run_of(folder, family):
     settings, ranks = RUNS[family]
     options = {"model_name_or_path": save_model(folder / family, family), "cutoff_len": max(LENGTHS)}
+    if family == "qwen3":
+        teacher = save_model(folder / "teacher", family, vocab_size=152064)
+        options |= {"teacher_model": teacher, "distill_beta": 0.5, "distill_cross_entropy": 0.1}
     return options | settings | {"sequence_parallel_size": ranks}, text_rows(LENGTHS), ranks
 
 

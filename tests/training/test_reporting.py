@@ -89,6 +89,7 @@ OUR_LINES = (
     r"|Checking the files of .*|Starting step \d of \d.|Saving the model."
     r"|Peak memory .*|(Training|Held-out) loss: .*|The model and the logs are in .*|Resuming from .*"
     r"|There are new tokens.*|vLLM cannot load this adapter.*|The merged model is in .*"
+    r"|Loading the teacher .*|The teacher takes .*"
 )
 
 

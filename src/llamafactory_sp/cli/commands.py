@@ -46,7 +46,8 @@ _PERCENT = Annotated[float, Field(ge=0, le=100)]
 _QUANTISING = ("quantization_bit", "quantize_experts")
 _NEEDLE_OPTIONS = ("cutoff_len", "template", "default_system", "enable_thinking", "flash_attn", "tiled_mlp")
 _SCORE_OPTIONS = ("flash_attn", "tiled_mlp", "parallel", "sharding", "data", "vision")
-_TRAINING_SECTIONS = ("parallel", "sharding", "model", "data", "lora", "freeze", "vision", "preference", "trainer")
+_METHODS = ("lora", "freeze", "vision", "preference", "distillation")
+_TRAINING_SECTIONS = ("parallel", "sharding", "model", "data", *_METHODS, "trainer")
 
 COMMANDS = {
     "train": Command(

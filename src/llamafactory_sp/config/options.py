@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+RopeScaling = Literal["linear", "dynamic", "yarn", "llama3"] | dict[str, object] | None
 # fmt: off
 ToolFormat = Literal[
     "default", "qwen", "qwen3_5", "llama3", "gemma4", "glm4", "glm4_moe", "lfm2", "ling", "minimax1", "minimax2",
@@ -112,7 +114,7 @@ class ModelOptions(Section):
     """The attention kernel to try first. `sdpa` uses only what comes with torch, and `disabled` nothing fused."""
     fused_kernels: Literal["auto", "true", "false"] = "auto"
     """Fuse the head, norms, RoPE, activations, projections, experts and the ring's merge. `auto` does so on GPUs."""
-    rope_scaling: Literal["linear", "dynamic", "yarn", "llama3"] | dict[str, object] | None = None
+    rope_scaling: RopeScaling = None
     """Stretch the rotary positions: a mapping as in config.json, or a method that fits them to `cutoff_len`."""
     rope_theta: Annotated[float, Field(gt=1)] | None = None
     """The base of the rotary positions, in place of the model's."""
@@ -266,6 +268,28 @@ class PreferenceOptions(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DistillationOptions(Section):
+    """Distillation"""
+
+    teacher_model: str | None = None
+    """A model with the same tokenizer, whose distribution over each labelled token is learned in place of the label."""
+    teacher_model_revision: str = "main"
+    """The branch, tag or commit of a teacher on the hub."""
+    teacher_adapter: str | None = None
+    """A LoRA adapter that belongs to the teacher."""
+    teacher_quantization_bit: int | None = None
+    """Hold the teacher in 4 or 8 bits, whole on every rank. Needs the `qlora` extra."""
+    teacher_rope_scaling: RopeScaling = None
+    """`rope_scaling` for the teacher, which does not follow the student's."""
+    distill_beta: Share = 0.0
+    """0 is KL(teacher, student), and 1 is the reverse. Between them lies the generalised Jensen-Shannon divergence."""
+    distill_temperature: Annotated[float, Field(gt=0)] = 1.0
+    """Divides both models' logits in the divergence."""
+    distill_cross_entropy: Share = 0.0
+    """The share of the loss that is the cross-entropy of the labels. The divergence has the rest."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExportOptions(Section):
     """Export"""
 
@@ -358,6 +382,7 @@ class Options:
     freeze: FreezeOptions
     vision: VisionOptions
     preference: PreferenceOptions
+    distillation: DistillationOptions
     export: ExportOptions
     trainer: "TrainerOptions"
     given: frozenset[str]

@@ -10,17 +10,15 @@ from transformers.utils.logging import get_log_levels_dict
 from llamafactory_sp.config.limits import MAX_GROUP_PACKS
 from llamafactory_sp.config.options import (
     DataOptions,
-    LoraOptions,
-    ModelOptions,
     Options,
     ParallelOptions,
-    RunOptions,
     ShardingOptions,
 )
 from llamafactory_sp.config.trainer import TrainerOptions
 from llamafactory_sp.config.values import as_boolean
 from llamafactory_sp.errors import either, nearest_hint
 
+DISTILLATION_FIGURES = ("divergence", "cross_entropy")
 _CHECKPOINTING_KEYS = (
     "use_reentrant",
     "offload",
@@ -58,8 +56,9 @@ def option_problems(options: Options) -> Iterator[str]:
     if options.run.early_stopping_steps and options.trainer.eval_strategy == "no":
         yield "early_stopping_steps counts evaluations, so it needs eval_strategy: steps or epoch."
     if not options.data.eval_on_each_dataset:
-        yield from metric_problems(options.run, options.trainer, ())
-    yield from _environment_problems(options.model, options.lora, options.preference.ref_model)
+        yield from metric_problems(options, ())
+    yield from _distillation_problems(options)
+    yield from _environment_problems(options)
     yield from _parallel_problems(options.parallel)
     yield from _sharding_problems(options)
     yield from _data_problems(options.data)
@@ -68,12 +67,15 @@ def option_problems(options: Options) -> Iterator[str]:
         yield from _stream_problems(options.data, options.trainer)
 
 
-def metric_problems(run: RunOptions, trainer: TrainerOptions, datasets: Iterable[str]) -> Iterator[str]:
+def metric_problems(options: Options, datasets: Iterable[str]) -> Iterator[str]:
     """Check that `metric_for_best_model` is computed. `datasets` names those that are evaluated separately."""
-    asked = trainer.metric_for_best_model
+    run = options.run
+    asked = options.trainer.metric_for_best_model
     if not asked:
         return
-    figures = ("loss", "accuracy") if run.compute_accuracy else ("loss",)
+    figures = ["loss", "accuracy"] if run.compute_accuracy else ["loss"]
+    if options.distillation.teacher_model:
+        figures += DISTILLATION_FIGURES
     computed = [f"eval_{figure}" for figure in figures]
     for dataset in datasets:
         computed += [f"eval_{dataset}_{figure}" for figure in figures]
@@ -85,12 +87,26 @@ def metric_problems(run: RunOptions, trainer: TrainerOptions, datasets: Iterable
     yield f"metric_for_best_model={asked} is never computed. {remedy}."
 
 
-def _environment_problems(model: ModelOptions, lora: LoraOptions, ref_model: str | None) -> Iterator[str]:
+def _distillation_problems(options: Options) -> Iterator[str]:
+    distillation = options.distillation
+    if not distillation.teacher_model:
+        if changed := distillation.changed():
+            yield f"teacher_model is missing beside {', '.join(changed)}. Name the model to distil from."
+        return
+    if distillation.teacher_quantization_bit not in (None, 4, 8):
+        yield f"teacher_quantization_bit={distillation.teacher_quantization_bit} must be 4 or 8."
+    for name in ("use_dft_loss", "label_smoothing_factor"):
+        if options.by_name()[name]:
+            yield f"teacher_model and {name} are two losses. Choose one."
+
+
+def _environment_problems(options: Options) -> Iterator[str]:
     """Check the environment variables that switch LLaMA-Factory's backends and hubs."""
     for variable in ("USE_RAY", "USE_MCA", "USE_KT"):
         if as_boolean(os.environ.get(variable)):
             yield f"{variable} asks for a LLaMA-Factory backend that llamafactory-sp does not have. Unset it."
-    names = (model.model_name_or_path, ref_model, *lora.adapter_name_or_path)
+    names = [options.model.model_name_or_path, options.preference.ref_model, *options.lora.adapter_name_or_path]
+    names += [options.distillation.teacher_model, options.distillation.teacher_adapter]
     remote = [name for name in names if name and not Path(name).expanduser().exists()]
     if not remote:
         return

@@ -6,6 +6,7 @@ from torch.profiler import record_function
 
 Phase = Literal[
     "loading the batch",
+    "teacher",
     "vision tower",
     "forward",
     "attention",

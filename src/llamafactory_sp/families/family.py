@@ -121,6 +121,10 @@ class Family:
         return not self.attention_softcap
 
     @property
+    def has_experts(self) -> bool:
+        return bool(self._setting("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"))
+
+    @property
     def has_balancing_loss(self) -> bool:
         """Whether the model can add an auxiliary loss that balances its experts."""
         return hasattr(self.text, "router_aux_loss_coef") and getattr(self.text, "num_local_experts", None) != 0

@@ -20,8 +20,6 @@ from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused
 from llamafactory_sp.models.fused.expert_activation import Gate
 from llamafactory_sp.models.head import LossRule
 
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-
 
 def choose_fused_work(
     config: PreTrainedConfig, dtype: torch.dtype, world: World, fused_kernels: str, label_smoothing: float
@@ -31,7 +29,7 @@ def choose_fused_work(
         return ()
     decoder = decoder_of(config)
     text = decoder.text
-    has_experts = any(getattr(text, name, None) for name in _EXPERT_COUNTS)
+    has_experts = decoder.has_experts
     is_wanted = {  # every model wants the rest
         Fused.GATED_NORM: decoder.has_recurrent_layers,
         Fused.SQUARED_RELU: getattr(text, "mlp_hidden_act", None) == "relu2",

@@ -21,7 +21,7 @@ from llamafactory_sp.models.cost import planner_for, ulysses_size
 from llamafactory_sp.models.fused.adapted_experts import group_adapted_experts
 from llamafactory_sp.models.fused.choice import Fused, fuse_layers
 from llamafactory_sp.models.fused.stock_experts import follow_autocast
-from llamafactory_sp.models.head import LossRule, TokenScores
+from llamafactory_sp.models.head import LossRule, SoftTargets, TokenScores
 from llamafactory_sp.models.memory.recomputation import Recomputation
 from llamafactory_sp.models.support import Support
 
@@ -55,15 +55,25 @@ class SequenceParallel:
         return in_use
 
     def run_model(
-        self, model: nn.Module, shard: Shard, *, per_token: bool = False, scores: TokenScores | None = None
+        self,
+        model: nn.Module,
+        shard: Shard,
+        *,
+        per_token: bool = False,
+        scores: TokenScores | None = None,
+        records: SoftTargets | None = None,
+        soft_targets: SoftTargets | None = None,
     ) -> Tensor:
         """Run a prepared model, or a wrapper of it, on this rank's shard. All ranks call this together.
 
         Return the summed loss of this rank's targets, or with `per_token` the loss of each. The sum is cheaper to
-        differentiate, since its gradient is formed while the logits are at hand.
+        differentiate, since its gradient is formed while the logits are at hand. To distil, run the teacher with
+        `records`, and then the student with the same object as `soft_targets`.
         """
         attention = MicroBatchAttention(shard.plan, self.group, self.attention, shard.ranks)
-        task = ShardTask(shard, attention, per_token=per_token, scores=scores)
+        task = ShardTask(
+            shard, attention, per_token=per_token, scores=scores, records=records, soft_targets=soft_targets
+        )
         with self.recomputation.forward_pass(shard, attention):
             return model(input_ids=shard.input_ids, shard_task=task)
 
@@ -100,7 +110,11 @@ def set_up_sequence_parallel(
         parallel_options.sequence_parallel_size, ulysses_size(config, parallel_options, ranks_per_machine(world))
     )
     planner = planner_for(
-        config, parallel_options, is_shardable=support.is_shardable, expert_parallel_size=expert_parallel_size
+        config,
+        parallel_options,
+        is_shardable=support.is_shardable,
+        expert_parallel_size=expert_parallel_size,
+        teacher=support.teacher,
     )
     builder = ShardBuilder(
         planner=planner,

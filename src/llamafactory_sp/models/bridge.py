@@ -34,6 +34,7 @@ from llamafactory_sp.models.forward.rope import stretched_by_sample
 from llamafactory_sp.models.forward.vision import media_features, placing_features
 from llamafactory_sp.models.head import (
     LossRule,
+    SoftTargets,
     TokenScores,
     plain_losses,
     summed_loss,
@@ -48,6 +49,7 @@ CROSS_ENTROPY = LossRule()
 class ShardTask:
     """What one forward pass on a shard computes: the summed loss, or with `per_token` the loss of each target.
 
+    A teacher's pass computes no loss, and fills `records`. The student's pass then gets those as `soft_targets`.
     It is no dataclass, because FSDP2 copies those and casts their floats.
     """
 
@@ -58,11 +60,15 @@ class ShardTask:
         *,
         per_token: bool = False,
         scores: TokenScores | None = None,
+        records: SoftTargets | None = None,
+        soft_targets: SoftTargets | None = None,
     ) -> None:
         self.shard = shard
         self.attention = attention
         self.per_token = per_token
         self.scores = scores
+        self.records = records
+        self.soft_targets = soft_targets
 
 
 def connect(
@@ -186,12 +192,19 @@ def _head_forward(
     """Return the task's loss, or without a task the logits."""
     if task is None:
         return to_logits(hidden, **kwargs)
+    if task.records:
+        task.records.record(head, to_logits, hidden, rule)
+        return hidden.new_zeros(())
     shard = task.shard
+    targets = shard.targets
+    soft_targets = task.soft_targets
     if is_plain_head(head):
         if task.per_token:
-            return token_losses(hidden, head.weight, head.bias, shard.targets, rule, task.scores)
-        return summed_loss(hidden, head.weight, head.bias, shard.targets, rule, shard.target_weights, task.scores)
-    losses = token_losses_through(to_logits, hidden, shard.targets, rule, shard.largest.targets, task.scores)
+            assert soft_targets is None, "the distillation loss comes only as a sum"
+            return token_losses(hidden, head.weight, head.bias, targets, rule, task.scores)
+        weights = shard.target_weights
+        return summed_loss(hidden, head.weight, head.bias, targets, rule, weights, task.scores, soft_targets)
+    losses = token_losses_through(to_logits, hidden, targets, rule, shard.largest.targets, task.scores, soft_targets)
     if task.per_token:
         return losses
     return (losses * shard.target_weights).sum()

@@ -11,7 +11,7 @@ from llamafactory_sp.config.options import ParallelOptions
 from llamafactory_sp.devices.hardware import Cluster
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.families.family import BESIDE_ATTENTION
-from llamafactory_sp.models.support import Support
+from llamafactory_sp.models.support import Support, Teacher
 from llamafactory_sp.sharding.balancing import Balancer
 from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.sharding.rings import Rings, TransferCosts
@@ -37,13 +37,18 @@ def ulysses_size(config: PreTrainedConfig, options: ParallelOptions, ranks_per_m
 
 
 def planner_for(
-    config: PreTrainedConfig, options: ParallelOptions, *, is_shardable: bool = True, expert_parallel_size: int = 1
+    config: PreTrainedConfig,
+    options: ParallelOptions,
+    *,
+    is_shardable: bool = True,
+    expert_parallel_size: int = 1,
+    teacher: Teacher | None = None,
 ) -> Planner:
     """Return a planner that weighs attention against the rest of a layer as this model's sizes do."""
     if not is_shardable:
         return Planner(size=1, crossover=math.inf)  # it has nothing to balance, and may have no attention at all
     size = options.sequence_parallel_size
-    layer = _mean_layer(config, expert_parallel_size)
+    layer = _layer_with_teacher(config, teacher, expert_parallel_size)
     return Planner(size=size, crossover=layer.crossover, split_all=_splits_all(options))
 
 
@@ -59,7 +64,9 @@ def balancer_for(
     """Return what balances the steps of this model on this cluster, or None if its groups stay fixed."""
     if not options.balance_across_groups or not support.is_shardable or cluster.ranks == 1:
         return None
-    rings = rings_for(config, options, cluster, dtype, expert_parallel_size=expert_parallel_size)
+    rings = rings_for(
+        config, options, cluster, dtype, expert_parallel_size=expert_parallel_size, teacher=support.teacher
+    )
     # The lengths of packs count a common start once if the model can share it, even if the options then forbid that.
     lengths_show_tokens = support.shares_prefixes or not support.can_share
     return Balancer(
@@ -78,6 +85,7 @@ def rings_for(
     *,
     is_shardable: bool = True,
     expert_parallel_size: int = 1,
+    teacher: Teacher | None = None,
 ) -> Rings:
     """Return the rings that the cluster's ranks may form, with what their transfers cost this model."""
     if not is_shardable:  # its ranks stay alone, and it may have no attention at all
@@ -89,7 +97,7 @@ def rings_for(
             num_kv_heads=1,
             costs=TransferCosts(0, 0, 0),
         )
-    layer = _mean_layer(config, expert_parallel_size)
+    layer = _layer_with_teacher(config, teacher, expert_parallel_size)
     tflops = cluster.card.float32_tflops if dtype == torch.float32 else cluster.card.tflops
     seconds_per_token = _OPERATIONS_PER_WEIGHT * layer.weights / (_SHARE_OF_PEAK * 1e12 * tflops)
     # Keys and values travel in both passes, and their gradients travel in float32.
@@ -137,6 +145,22 @@ class _MeanLayer(NamedTuple):
         return _OPERATIONS_PER_WEIGHT * self.weights / (7 * self.query_width * self.full_attention_share)
 
 
+def _layer_with_teacher(config: PreTrainedConfig, teacher: Teacher | None, expert_parallel_size: int) -> _MeanLayer:
+    """Return the model's mean layer, widened until it costs as much as with its share of the teacher's forward pass."""
+    layer = _mean_layer(config, expert_parallel_size)
+    if teacher is None:
+        return layer
+    other = _mean_layer(teacher.config, expert_parallel_size)
+    layers = teacher.config.get_text_config().num_hidden_layers / config.get_text_config().num_hidden_layers
+    attention_layers = layers * other.full_attention_share / layer.full_attention_share
+    # The forward pass is 2 of a weight's 8 operations, 2 of attention's 7, and 2 of the 8 bytes of a key's journeys.
+    return layer._replace(
+        weights=layer.weights + round(layers * other.weights * 2 / _OPERATIONS_PER_WEIGHT),
+        query_width=layer.query_width + round(attention_layers * other.query_width * 2 / 7),
+        key_width=layer.key_width + round(attention_layers * other.key_width * 2 / 8),
+    )
+
+
 def _mean_layer(config: PreTrainedConfig, expert_parallel_size: int) -> _MeanLayer:
     decoder = decoder_of(config)
     text = decoder.text
@@ -146,7 +170,7 @@ def _mean_layer(config: PreTrainedConfig, expert_parallel_size: int) -> _MeanLay
     if not isinstance(mlp_width, int):
         mlp_width = 4 * text.hidden_size
     mlps_per_token = getattr(text, "num_experts_per_tok", None) or 1
-    if expert_parallel_size > 1:  # the exchange evens out the experts' work, whichever rank holds the tokens
+    if expert_parallel_size > 1 and decoder.has_experts:  # the exchange evens out their work, wherever the tokens are
         mlps_per_token = 0
     weights = text.hidden_size * (2 * query_width + 2 * key_width + 3 * mlp_width * mlps_per_token)
 

@@ -2,6 +2,15 @@
 
 from typing import NamedTuple
 
+from transformers import PreTrainedConfig
+
+
+class Teacher(NamedTuple):
+    """A frozen model that runs on every shard before the trained one does."""
+
+    config: PreTrainedConfig
+    support: "Support"
+
 
 class Support(NamedTuple):
     """How a run can train a model."""
@@ -20,3 +29,5 @@ class Support(NamedTuple):
     """The weight of the experts' balancing loss."""
     trains_tower: bool = False
     """Whether it has a vision tower that is trained."""
+    teacher: Teacher | None = None
+    """The model that it is distilled from. What is said above about sharing then holds for both."""

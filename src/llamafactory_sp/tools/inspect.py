@@ -28,6 +28,7 @@ from llamafactory_sp.distributed.placement import machines, may_start_ranks, num
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, counted
 from llamafactory_sp.models.checks.support import check_model
+from llamafactory_sp.models.checks.teacher import fit_to_teacher, with_teacher
 from llamafactory_sp.models.cost import balancer_for, planner_for, rings_for
 from llamafactory_sp.models.loading.description import ModelDescription, describe_model
 from llamafactory_sp.models.support import Support
@@ -45,11 +46,12 @@ def inspect(options: Options, dump_path: Path | None) -> None:
     """Print the report. If `dump_path` is given, also write every sample there."""
     stage = STAGES[options.run.stage]
     description = describe_model(options.model, options.data, options.lora, stage)
+    description = fit_to_teacher(description, options)
     config, tokenisation, vocabulary_size = description
     support = None
     refusal = None
     try:
-        support = check_model(config, options, vocabulary_size, takes_pairs=stage.takes_pairs)
+        support = with_teacher(check_model(config, options, vocabulary_size, takes_pairs=stage.takes_pairs), options)
     except UserError as error:
         refusal = error  # the data is worth showing even if the model cannot be trained
     group_size = options.parallel.sequence_parallel_size
@@ -195,12 +197,24 @@ def _describe_training(
         parallel = options.parallel
         dtype = compute_dtype(options)
         expert_size = options.sharding.expert_parallel_size
-        planner = planner_for(config, parallel, is_shardable=support.is_shardable, expert_parallel_size=expert_size)
+        planner = planner_for(
+            config,
+            parallel,
+            is_shardable=support.is_shardable,
+            expert_parallel_size=expert_size,
+            teacher=support.teacher,
+        )
         builder = ShardBuilder(planner=planner, vision=vision, shares_prefixes=shares_prefixes)
         balancer = balancer_for(config, parallel, support, cluster, dtype, expert_parallel_size=expert_size)
         dealer = Dealer(builder=builder, balancer=balancer)
         rings = rings_for(
-            config, parallel, cluster, dtype, is_shardable=support.is_shardable, expert_parallel_size=expert_size
+            config,
+            parallel,
+            cluster,
+            dtype,
+            is_shardable=support.is_shardable,
+            expert_parallel_size=expert_size,
+            teacher=support.teacher,
         )
         yield from _describe_load(Busy.of(train, sampler, dealer, rings), cluster)
     if shares_prefixes and "group_by_prefix" not in STAGES[options.run.stage].refused_options:

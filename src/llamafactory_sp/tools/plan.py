@@ -19,6 +19,7 @@ from llamafactory_sp.devices.hardware import GIB, Cluster
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, counted, first_line, refuse
 from llamafactory_sp.models.checks.support import check_model
+from llamafactory_sp.models.checks.teacher import fit_to_teacher, with_teacher
 from llamafactory_sp.models.cost import planner_for
 from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.models.loading.pretrained import load_config
@@ -55,8 +56,9 @@ def job_of(options: Options, cluster: Cluster) -> Job:
     refuse(replica_problems(options.sharding, cluster.ranks))
     config = load_config(options.model, options.lora.adapter_name_or_path, options.data.cutoff_len)
     support = check_model(config, options, config.get_text_config().vocab_size, takes_pairs=stage.takes_pairs)
+    support = with_teacher(support, options)
     job = Job.of(options, config, _vocabulary(options), support, _workload(options, support), cluster)
-    refuse(engine_problems(engine_model(job), config, options))
+    refuse(engine_problems(engine_model(job), config, options, support.teacher))
     return job
 
 
@@ -77,7 +79,8 @@ def _workload(options: Options, support: Support) -> Workload:
     if data.streaming or not (data.dataset or data.tokenized_path):
         return assumed
     try:
-        config, tokenisation, _ = describe_model(options.model, options.data, options.lora, STAGES[options.run.stage])
+        description = describe_model(options.model, options.data, options.lora, STAGES[options.run.stage])
+        config, tokenisation, _ = fit_to_teacher(description, options)
         packs = prepare_data(options, tokenisation._replace(can_share=support.can_share), World()).train
     except UserError as error:
         logger.warning("Samples of cutoff_len are assumed, as the data cannot be read here: %s", first_line(error))
@@ -89,6 +92,7 @@ def _workload(options: Options, support: Support) -> Workload:
         options.parallel,
         is_shardable=support.is_shardable,
         expert_parallel_size=options.sharding.expert_parallel_size,
+        teacher=support.teacher,
     )
     builder = ShardBuilder(planner=planner, vision=tokenisation.vision, shares_prefixes=support.shares_prefixes)
     return PackedData(packs, builder)
@@ -200,6 +204,10 @@ class Estimate:
         cluster = job.cluster
         weights = job.model.weights
         yield f"{options.model.model_name_or_path}: {weights.total:,} weights, {weights.trained:,} of them trained."
+        if job.teacher and self.given.memory.teacher:
+            on_card = self.given.memory.teacher.on_card.total / GIB
+            name = options.distillation.teacher_model
+            yield f"Its teacher {name}: {job.teacher.weights.total:,} weights, and {on_card:,.2f} GiB on each card."
         yield (
             f"{cluster.ranks} x {cluster.card.name} with {cluster.card.gib:.3g} GiB, "
             f"under {self.given.memory.engine.name}, in {counted(job.batching.groups, 'group')} "
@@ -239,7 +247,7 @@ class Estimate:
             return ""
         needed = memory.host / GIB
         usable = self.job.cluster.usable_host_bytes / GIB
-        purpose = "Loading" if memory.host == memory.engine.loading_bytes() else "Offloading"
+        purpose = "Loading" if memory.host == memory.loading else "Offloading"
         return f" {purpose} needs {needed:,.0f} GiB on a machine, and can have {usable:,.0f}."
 
     def _describe_time(self, choice: Choice) -> Iterator[str]:

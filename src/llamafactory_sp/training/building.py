@@ -75,7 +75,9 @@ def build_loop(
         prepared = prepare_for_training(model, tokenizer, layout, state.max_steps, options.loraplus_rates)
 
     events = Callbacks(callbacks, prepared, tokenizer, state, world)
-    reporter = Reporter(train_packs, model, options.run, options.trainer, options.sharding, layout, events)
+    reporter = Reporter(
+        train_packs, model, options.run, options.trainer, options.sharding, layout, events, objective.charted
+    )
     checkpointer = Checkpointer(prepared, objective, writer, options, layout, events, identity)
     if resumed:
         logger.info("Resuming from %s.", resumed)

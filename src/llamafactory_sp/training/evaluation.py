@@ -14,7 +14,7 @@ from transformers.trainer_utils import speed_metrics
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.errors import UserError
-from llamafactory_sp.models.head import TokenScores
+from llamafactory_sp.models.head import SoftTargets, TokenScores
 from llamafactory_sp.training.engines.prepared import PreparedModel
 from llamafactory_sp.training.feeding import Feeder
 from llamafactory_sp.training.reporting.callbacks import Callbacks
@@ -66,9 +66,11 @@ def score_shard(shard: Shard, prepared: PreparedModel, objective: Objective, lay
     on_device = shard.to(layout.arguments.device)
     passes: list[TokenScores] = []
 
-    def forward(*, per_token: bool = False) -> Tensor:
+    def forward(*, per_token: bool = False, soft_targets: SoftTargets | None = None) -> Tensor:
         passes.append(TokenScores())
-        return layout.run_model(prepared.evaluated, on_device, per_token=per_token, scores=passes[-1])
+        return layout.run_model(
+            prepared.evaluated, on_device, per_token=per_token, scores=passes[-1], soft_targets=soft_targets
+        )
 
     sums = objective.sums(on_device, forward)
     return ScoredShard(shard, sums, passes[-1])  # a reference model's pass comes before the trained model's

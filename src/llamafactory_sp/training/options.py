@@ -7,7 +7,7 @@ from dataclasses import replace
 from llamafactory_sp.config.idle import idle_options
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.config.parsing import read_options
-from llamafactory_sp.config.validation import option_problems
+from llamafactory_sp.config.validation import DISTILLATION_FIGURES, option_problems
 from llamafactory_sp.errors import refuse
 from llamafactory_sp.training.stages import STAGES
 
@@ -51,4 +51,6 @@ def _with_implied(options: Options) -> Options:
         trainer.do_eval = True
     if trainer.save_strategy == "best":
         trainer.metric_for_best_model = trainer.metric_for_best_model or "loss"
+    if trainer.greater_is_better is None and (trainer.metric_for_best_model or "").endswith(DISTILLATION_FIGURES):
+        trainer.greater_is_better = False  # transformers assumes that only for a name that ends in "loss"
     return replace(options, trainer=trainer)

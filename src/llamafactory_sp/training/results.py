@@ -18,7 +18,6 @@ from llamafactory_sp.training.reporting.comparison import compare_with_estimate
 from llamafactory_sp.training.reporting.plots import save_plots
 from llamafactory_sp.training.reporting.positions import write_positions
 from llamafactory_sp.training.reporting.summary import sum_up
-from llamafactory_sp.training.stages import STAGES
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +99,7 @@ def conclude(loop: Loop, data: PreparedData, options: Options) -> None:
     step = _step_of_weights(loop)
     plots = []
     if options.run.plot_loss:
-        plots = save_plots(loop.state, step, STAGES[options.run.stage].charted, folder)
+        plots = save_plots(loop.state, step, loop.objective.charted, folder)
     sum_up(loop.state, step, peaks, plots, data, folder)
     logger.info("The %s in %s.", "model and the logs are" if options.trainer.do_train else "results are", folder)
 

@@ -22,6 +22,7 @@ from llamafactory_sp.distributed.joining import join_world
 from llamafactory_sp.distributed.mesh import timeout_of_new_groups
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, refuse
+from llamafactory_sp.models.checks.teacher import fit_to_teacher
 from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.training.building import build_loop
 from llamafactory_sp.training.checkpoints.base import identify_base
@@ -87,6 +88,7 @@ def run(
         logger.info("Reading the config and the tokenizer of %s.", options.model.model_name_or_path)
         with world.together():
             description = describe_model(options.model, options.data, options.lora, stage)
+            description = fit_to_teacher(description, options)
             stage.check(options, description)
         stack.enter_context(holding_folder(folder, world))
         resumed = checkpoint_to_resume(options, world)
@@ -179,7 +181,7 @@ def _check_splits(data: PreparedData, options: Options, layout: Layout) -> None:
         raise UserError(
             f"Evaluation is on, but {options.data.tokenized_path} holds no evaluation samples. Turn it off."
         )
-    refuse(metric_problems(options.run, options.trainer, data.eval.datasets if data.eval else ()))
+    refuse(metric_problems(options, data.eval.datasets if data.eval else ()))
     if not options.trainer.do_train:
         return
     if data.train is None:

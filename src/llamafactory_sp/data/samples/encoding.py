@@ -150,7 +150,7 @@ class RowEncoder:
         content = self._tokenisation.stage.read(cells)
         written = cells.media
         if written and not (vision and isinstance(content, Conversation | Pair)):
-            holder = "only conversations can hold those" if vision else "the model takes text only"
+            holder = "only conversations can hold those" if vision else self._tokenisation.media_refusal
             raise InvalidRow(
                 f"the row has {next(iter(written))}s, but {holder}; ignored_columns can leave a column out"
             )

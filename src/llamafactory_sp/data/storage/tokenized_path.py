@@ -97,7 +97,7 @@ def load_tokenized(folder: Path, recipe: Recipe, given: Collection[str]) -> dict
     )
     return {
         split: [
-            _open(folder.absolute() / f"{stem}.arrow", name or f"{folder}/{split}")
+            _open(folder.absolute() / f"{stem}.arrow", name or f"{folder}/{split}", recipe.tokenisation)
             for stem, name in _files(split, manifest.get("eval_datasets", [])).items()
         ]
         for split in manifest["splits"]
@@ -122,11 +122,14 @@ def _files(split: str, eval_datasets: list[str]) -> dict[str, str | None]:
     return {split: None}
 
 
-def _open(path: Path, name: str) -> TokenisedDataset:
+def _open(path: Path, name: str, tokenisation: Tokenisation) -> TokenisedDataset:
     try:
         file = SampleFile(path, name)
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is damaged: {first_line(error)} Delete the folder to write it again.") from None
+    if tokenisation.vision is None:
+        with_media = (f"{origin} has media, but {tokenisation.media_refusal}." for origin, _ in file.media_files())
+        refuse(islice(with_media, 1))
     missing = (
         f"{origin}: {media} no longer exists. Restore it."
         for origin, media in file.media_files()

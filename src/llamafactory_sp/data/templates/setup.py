@@ -52,6 +52,8 @@ class Tokenisation(NamedTuple):
     """Whether the options or the template add tokens, even if those fill spare places in the embeddings."""
     own_chat_template: str | Mapping[str, str] | None = None
     """The model's chat template as it was loaded. The tokenizer holds the one that will be saved."""
+    media_refusal: str = "the model takes text only"
+    """Why a row must hold no media, if there is no `vision`."""
 
     def content_key(self) -> object:
         """Return what decides the tokens, besides the tokenizer, the options, the rows and the day."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,11 +15,9 @@ from llamafactory_sp.attention.kernels.interface import accumulator_dtype, matmu
 from llamafactory_sp.devices.self_check import require_agreement_with_gradients
 from llamafactory_sp.models.chunking import split_evenly
 from llamafactory_sp.models.head.cross_entropy import fused_cross_entropy, plain_cross_entropy
-from llamafactory_sp.models.head.rule import LossRule, TokenScores, plain_losses
+from llamafactory_sp.models.head.rule import CHUNK_TOKENS, FUSED_CHUNK_TOKENS, LossRule, TokenScores, plain_losses
+from llamafactory_sp.models.head.soft_targets import SoftTargets
 
-CHUNK_TOKENS = 512
-FUSED_CHUNK_TOKENS = 1536
-"""Fused 16-bit logits are never upcast, so this many tokens take the memory of a plain chunk."""
 _NO_GRADIENTS = (False, False, False)
 
 
@@ -30,13 +29,14 @@ def summed_loss(
     rule: LossRule,
     counts: Tensor | None = None,
     scores: TokenScores | None = None,
+    soft_targets: SoftTargets | None = None,
 ) -> Tensor:
     """Return the sum of -log p(target) for `hidden` [N, D] under a linear head.
 
     Each target enters `counts` [N] times, or once. N may be 0, and the graph then stays connected. `scores` is for
-    passes without gradients.
+    passes without gradients. With `soft_targets`, the distillation loss takes the place of -log p(target).
     """
-    return _SummedLoss.apply(hidden, weight, bias, targets, rule, counts, scores, torch.is_grad_enabled())
+    return _SummedLoss.apply(hidden, weight, bias, targets, rule, counts, scores, soft_targets, torch.is_grad_enabled())
 
 
 def token_losses(
@@ -58,18 +58,51 @@ def token_losses_through(
     rule: LossRule,
     most_tokens: int,
     scores: TokenScores | None = None,
+    soft_targets: SoftTargets | None = None,
 ) -> Tensor:
     """Return each token's loss under any head, such as one with an adapter.
 
     `most_tokens` is the largest N of any rank, so that all ranks call the head equally often.
     """
 
-    def chunk_losses(hidden: Tensor, targets: Tensor) -> Tensor:
-        return plain_losses(head(hidden), targets, rule, scores)
+    def chunk_losses(hidden: Tensor, start: int) -> Tensor:
+        tokens = slice(start, start + len(hidden))
+        logits = head(hidden)
+        if soft_targets:
+            return _DistilledLosses.apply(logits, tokens, targets[tokens], rule, scores, soft_targets)
+        return plain_losses(logits, targets[tokens], rule, scores)
 
-    count = max(math.ceil(most_tokens / CHUNK_TOKENS), 1)
-    chunks = zip(split_evenly(hidden, count), split_evenly(targets, count), strict=True)
-    return torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks])
+    chunks = split_evenly(hidden, max(math.ceil(most_tokens / CHUNK_TOKENS), 1))
+    starts = accumulate(map(len, chunks[:-1]), initial=0)
+    return torch.cat(
+        [checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in zip(chunks, starts, strict=True)]
+    )
+
+
+class _DistilledLosses(torch.autograd.Function):
+    """Gives autograd the gradient of the distillation loss, for logits that came from any head."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        tokens: slice,
+        targets: Tensor,
+        rule: LossRule,
+        scores: TokenScores | None,
+        soft_targets: SoftTargets,
+    ) -> Tensor:
+        gradient = logits.clone()
+        losses = soft_targets.losses(gradient, tokens, targets, rule, ctx.needs_input_grad[0], scores)
+        ctx.save_for_backward(gradient)
+        ctx.scale = rule.scale
+        return losses
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_losses: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,) = ctx.saved_tensors
+        return gradient * (ctx.scale * grad_losses[:, None]), None, None, None, None, None
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -85,11 +118,14 @@ class _SummedLoss(torch.autograd.Function):
         rule: LossRule,
         counts: Tensor | None,
         scores: TokenScores | None,
+        soft_targets: SoftTargets | None,
         is_grad_enabled: bool,
     ) -> Tensor:
         wanted = ctx.needs_input_grad[:3] if is_grad_enabled else _NO_GRADIENTS
         dtype = matmul_dtype(weight.device, weight.dtype)
-        losses, ctx.grads = _run_chunks(hidden, weight, bias, targets, rule, dtype, wanted, counts, scores)
+        losses, ctx.grads = _run_chunks(
+            hidden, weight, bias, targets, rule, dtype, wanted, counts, scores, soft_targets
+        )
         if counts is None:
             return losses.sum()
         return (losses * counts).sum()
@@ -103,7 +139,7 @@ class _SummedLoss(torch.autograd.Function):
         for grad in grads:
             if grad is not None:
                 grad.mul_(grad_loss)
-        return *grads, None, None, None, None, None
+        return *grads, None, None, None, None, None, None
 
 
 class _TokenLosses(torch.autograd.Function):
@@ -144,6 +180,7 @@ def _run_chunks(
     wanted: tuple[bool, ...],
     token_weights: Tensor | None = None,
     scores: TokenScores | None = None,
+    soft_targets: SoftTargets | None = None,
 ) -> tuple[Tensor, list[Tensor | None]]:
     """Return each token's loss, and the gradients of the losses' weighted sum for `hidden`, `weight` and `bias`.
 
@@ -166,13 +203,16 @@ def _run_chunks(
         for start in range(0, len(hidden), chunk_size):
             tokens = slice(start, start + chunk_size)
             logits = functional.linear(hidden[tokens], weight, bias)  # [chunk_size, V]
-            unweighted = cross_entropy(logits, targets[tokens, None], rule, any(wanted))
-            if scores:
-                scores.note(logits, targets[tokens], unweighted)
+            if soft_targets:
+                unweighted = soft_targets.losses(logits, tokens, targets[tokens], rule, any(wanted), scores)
+            else:
+                unweighted = cross_entropy(logits, targets[tokens, None], rule, any(wanted))
+                if scores:
+                    scores.note(logits, targets[tokens], unweighted)
             rule_weights = rule.weights(unweighted, is_evaluation=scores is not None)
             losses[tokens] = unweighted * rule_weights
 
-            grad_logits = logits  # the cross-entropy has overwritten them
+            grad_logits = logits  # the loss has overwritten them
             # Each token's factor multiplies a [chunk_size, D] tensor, which saves a pass over the logits.
             factors = torch.full_like(unweighted, rule.scale) * rule_weights
             if token_weights is not None:

@@ -9,6 +9,10 @@ from torch.nn import functional
 from llamafactory_sp.attention.kernels.interface import accumulator_dtype
 from llamafactory_sp.families import Family
 
+CHUNK_TOKENS = 512
+FUSED_CHUNK_TOKENS = 1536
+"""Fused 16-bit logits are never upcast, so this many tokens take the memory of a plain chunk."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class LossRule:
@@ -54,6 +58,8 @@ class TokenScores:
     def __init__(self) -> None:
         self.losses: list[Tensor] = []
         self.hits: list[Tensor] = []
+        self.divergences: list[Tensor] = []
+        """Under distillation, each target's divergence from the teacher."""
 
     def note(self, logits: Tensor, targets: Tensor, losses: Tensor) -> None:
         """Append the scores of the next chunk of tokens."""

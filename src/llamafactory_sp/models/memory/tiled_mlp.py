@@ -23,13 +23,17 @@ GPU_TILE_TOKENS = 8192
 """A GPU takes longer over such a tile than the host takes to launch its kernels. An 8B model's needs about 1 GiB."""
 
 
+def has_mlps(model: PreTrainedModel) -> bool:
+    """Return whether every decoder layer has its MLP where tiling looks for it."""
+    return all(hasattr(layer, decoder_of(model.config).mlp) for layer in decoder_layers(model))
+
+
 def mlps_of(model: PreTrainedModel) -> list[nn.Module]:
     """Return the MLP of each decoder layer."""
     name = decoder_of(model.config).mlp
-    layers = decoder_layers(model)
-    if not all(hasattr(layer, name) for layer in layers):
+    if not has_mlps(model):
         raise UserError(f"tiled_mlp finds no `{name}` in the layers of {model.config.model_type}. Remove it.")
-    return [layer.get_submodule(name) for layer in layers]
+    return [layer.get_submodule(name) for layer in decoder_layers(model)]
 
 
 class MlpTiling:

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from llamafactory_sp.config.limits import MAX_TOKENS
-from llamafactory_sp.config.options import DataOptions, Options
+from llamafactory_sp.config.options import DataOptions, DistillationOptions, Options
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.devices.hardware import GIB, Cluster
 from llamafactory_sp.distributed.world import World
@@ -100,11 +100,11 @@ def _check_length(length: int, config: PreTrainedConfig, options: Options, world
 
 
 def _without_data(options: Options) -> Options:
-    """Return the options with only those about data that also shape a haystack."""
+    """Return the options with only those about data that also shape a haystack, and without a teacher."""
     data = DataOptions(
         template=options.data.template,
         cutoff_len=options.data.cutoff_len,
         default_system=options.data.default_system,
         enable_thinking=options.data.enable_thinking,
     )
-    return replace(options, data=data)
+    return replace(options, data=data, distillation=DistillationOptions())

@@ -9,6 +9,7 @@ from llamafactory_sp.data.batching.loader import Order, ShardDataset, ShardLoade
 from llamafactory_sp.data.stream.ahead import read_ahead
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, counted
+from llamafactory_sp.models.checks.teacher import fit_to_teacher
 from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.tools.score.feed import Feed, Received, read_windows
 from llamafactory_sp.tools.score.lines import LineFormat, Scores
@@ -55,6 +56,7 @@ class _ScoringJob:
         expected_rows = 0
         with world.together():
             description = describe_model(options.model, options.data, options.lora, STAGES[options.run.stage])
+            description = fit_to_teacher(description, options)
             STAGES[self._model_options.run.stage].check(self._model_options, description)
             if world.rank == 0:
                 output = self._stack.enter_context(holding_output(path))

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from transformers import PreTrainedConfig
 
 from llamafactory_sp.config.options import LoraOptions, Options
 from llamafactory_sp.data.batching.packing import Packs
@@ -21,12 +22,14 @@ from llamafactory_sp.families import decoder_of, family_of
 from llamafactory_sp.models.anatomy import Model, disable_dropout, without_adapter
 from llamafactory_sp.models.checks.shrinking import narrow_windows
 from llamafactory_sp.models.checks.stock_kernels import stock_without_libraries
+from llamafactory_sp.models.checks.teacher import count_tokens, fit_to_teacher, teacher_options
 from llamafactory_sp.models.loading.description import ModelDescription, describe_model
 from llamafactory_sp.models.packed_stacks import unpack_stacks
+from llamafactory_sp.models.support import Support
 from llamafactory_sp.tools.verify.comparison import Comparison, Step, compare
 from llamafactory_sp.tools.verify.one_step import LEARNING_RATE, options_for_one_step
 from llamafactory_sp.tools.verify.samples import Chosen, choose
-from llamafactory_sp.tools.verify.stock import stock_step
+from llamafactory_sp.tools.verify.stock import StockTeacher, stock_step
 from llamafactory_sp.tools.verify.tiny import make_tiny
 from llamafactory_sp.training.building import build_loop
 from llamafactory_sp.training.engines.choice import engines_reset_afterwards
@@ -36,6 +39,7 @@ from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.setup.assembly import assemble_model
 from llamafactory_sp.training.setup.layout import Layout, lay_out
 from llamafactory_sp.training.stages import STAGES
+from llamafactory_sp.training.stages.frozen import load_frozen_weights
 
 
 def verify(options: Options, *, tiny: bool, max_tokens: int) -> Comparison:
@@ -52,6 +56,7 @@ def _verify_in(folder: Path, options: Options, world: World, tiny: bool, max_tok
     options = replace(options, trainer=replace(options.trainer, output_dir=str(folder / "stepped")))
     with world.together():
         description = describe_model(options.model, options.data, options.lora, STAGES[options.run.stage])
+        description = fit_to_teacher(description, options)
     packs = prepare_data(options, description.tokenisation, world).train
     if isinstance(packs, Stream):
         packs = packs.preview().packs
@@ -62,25 +67,31 @@ def _verify_in(folder: Path, options: Options, world: World, tiny: bool, max_tok
         if tiny:
             description, options, chosen = make_tiny(description, options, chosen, folder / "tiny", world)
     # A sliding window is only checked if it is shorter than the samples.
-    narrow_windows(description.config, max(int(chosen.lengths.max()) // 8, 2))
+    window = max(int(chosen.lengths.max()) // 8, 2)
+    narrow_windows(description.config, window)
     if world.rank == 0:
         print(f"Samples of {', '.join(map(str, chosen.lengths))} tokens are checked.", flush=True)
 
     with engines_reset_afterwards():
-        loss, aux_loss_coef = _sharded_step(options, chosen, lay_out(description, options, world, saves=False))
+        layout = lay_out(description, options, world, saves=False)
+        support = layout.support
+        if support.teacher:
+            narrow_windows(support.teacher.config, window)
+        loss = _sharded_step(options, chosen, layout)
+        del layout
     gc.collect()
 
     comparison = None
     with world.together():
         if world.rank == 0:
-            comparison = _compare_with_stock(loss, description, options, chosen, aux_loss_coef, world)
+            comparison = _compare_with_stock(loss, description, options, chosen, support, world)
     comparison = world.gather(comparison)[0]
     assert comparison is not None
     return comparison
 
 
-def _sharded_step(options: Options, chosen: Chosen, layout: Layout) -> tuple[float, float]:
-    """Take the step and save the weights. Return its loss, and the weight of the experts' balancing loss in it."""
+def _sharded_step(options: Options, chosen: Chosen, layout: Layout) -> float:
+    """Take the step, save the weights, and return its loss."""
     # These samples are too short for sharing to pay, and say nothing of what it would spare on the whole data.
     planner = replace(layout.builder.planner, shares_all=True)
     layout = replace(layout, builder=replace(layout.builder, planner=planner, counts_missed=False))
@@ -90,29 +101,33 @@ def _sharded_step(options: Options, chosen: Chosen, layout: Layout) -> tuple[flo
     disable_dropout(loop.prepared.model)
     loop.train(packs)
     loop.checkpointer.save_model(options.trainer.folder, is_final=False)  # a final save would round the weights
-    return loop.reporter.losses.drain()["loss"], layout.support.aux_loss_coef
+    return loop.reporter.losses.drain()["loss"]
 
 
 def _compare_with_stock(
-    loss: float, description: ModelDescription, options: Options, chosen: Chosen, aux_loss_coef: float, world: World
+    loss: float, description: ModelDescription, options: Options, chosen: Chosen, support: Support, world: World
 ) -> Comparison:
     """Take the stock step in the run's dtype and in float32, and compare the sharded step with them."""
 
-    def step(model: Model, options: Options) -> Step:
+    def step(model: Model, options: Options, *, is_exact: bool) -> Step:
+        teacher = None
+        if support.teacher:
+            frozen = _load_stock_teacher(support.teacher.config, options, world, is_exact=is_exact)
+            teacher = StockTeacher(frozen, options.distillation, count_tokens(description))
+        vision = description.tokenisation.vision
         # The libraries of recurrent kernels multiply float32 in TF32, which is too coarse for a reference.
         is_float32 = compute_dtype(options) == torch.float32
         with stock_without_libraries() if is_float32 else nullcontext():
-            return stock_step(model, chosen.samples, description.tokenisation.vision, options, aux_loss_coef)
+            return stock_step(model, chosen.samples, vision, options, support.aux_loss_coef, teacher)
 
-    trusts_sdpa = family_of(description.config).is_tested and decoder_of(description.config).has_exact_sdpa
-    attention = "sdpa" if trusts_sdpa else "eager"
-    unsharded = step(_load_stock(description, options, world, attention), options)
+    attention = _usual_attention(description.config)
+    unsharded = step(_load_stock(description, options, world, attention), options, is_exact=False)
 
     in_float32 = replace(
         options, run=replace(options.run, pure_bf16=False), trainer=replace(options.trainer, bf16=False)
     )
     model = _load_stock(description, in_float32, world)
-    exact = step(model, in_float32)
+    exact = step(model, in_float32, is_exact=True)
     before = {name: weight.detach().cpu() for name, weight in model.named_parameters() if name in exact.gradients}
     del model
 
@@ -123,8 +138,24 @@ def _compare_with_stock(
 
 def _load_stock(description: ModelDescription, options: Options, world: World, attention: str = "eager") -> Model:
     """Load the whole model on this rank, with one of transformers' own attention implementations."""
-    config = description.config
     model = assemble_model(description, options, Ddp(), world)
+    return _as_stock(model, attention, world).train()
+
+
+def _load_stock_teacher(config: PreTrainedConfig, options: Options, world: World, *, is_exact: bool) -> Model:
+    """Load the whole teacher on this rank. Under `is_exact` it gets eager attention."""
+    own_options = teacher_options(options)
+    model = load_frozen_weights(config, own_options, Ddp(), world, 0, own_options.lora.continued_adapter)
+    return _as_stock(model, "eager" if is_exact else _usual_attention(config), world).eval()
+
+
+def _usual_attention(config: PreTrainedConfig) -> str:
+    trusts_sdpa = family_of(config).is_tested and decoder_of(config).has_exact_sdpa
+    return "sdpa" if trusts_sdpa else "eager"
+
+
+def _as_stock(model: Model, attention: str, world: World) -> Model:
+    config = model.config
     unpack_stacks(model)
     if getattr(config, "audio_config", None):
         # Gemma 4's audio tower refuses SDPA, and nothing here runs one.
@@ -133,7 +164,7 @@ def _load_stock(description: ModelDescription, options: Options, world: World, a
     else:
         without_adapter(model).set_attn_implementation(attention)
     disable_dropout(model)
-    return model.to(world.device).train()
+    return model.to(world.device)
 
 
 def _with_stepped_weights(options: Options) -> Options:

@@ -13,6 +13,7 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME, 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, first_line
+from llamafactory_sp.models.checks.teacher import teacher_options
 from llamafactory_sp.models.loading.weight_files import weight_files
 from llamafactory_sp.training.checkpoints.checksums import Block, blocks_of, combine, hash_blocks
 from llamafactory_sp.training.checkpoints.formats.records import compare_base_by_name
@@ -62,6 +63,10 @@ def _starting_points(options: Options) -> Iterator[tuple[str, str, Callable[[], 
         yield _adapter_option(number), adapter, partial(_adapter_files, adapter)
     if STAGES[options.run.stage].takes_pairs and (name := options.preference.ref_model):
         yield "ref_model", name, partial(weight_files, reference_options(options, name).model, downloads=True)
+    if teacher := options.distillation.teacher_model:
+        yield "teacher_model", teacher, partial(weight_files, teacher_options(options).model, downloads=True)
+    if teacher_adapter := options.distillation.teacher_adapter:
+        yield "teacher_adapter", teacher_adapter, partial(_adapter_files, teacher_adapter)
 
 
 def _adapter_option(number: int) -> str:

@@ -33,6 +33,9 @@ _SETTINGS = (
     "quantization_bit", "quantization_type", "double_quantization", "quantize_experts", "lr_scheduler_type",
     "rope_scaling", "rope_theta", "loraplus_lr_ratio", "loraplus_lr_embedding",
 )
+_DISTILLATION_SETTINGS = (
+    "teacher_quantization_bit", "teacher_rope_scaling", "distill_beta", "distill_temperature", "distill_cross_entropy",
+)
 # fmt: on
 # These keep a state of their own. The others follow from the step, so a run may change between them.
 _SCHEDULES_BY_METRIC = ("reduce_lr_on_plateau", "greedy")
@@ -82,17 +85,22 @@ def _order(sampler: StepSampler, data: DataOptions, trainer: TrainerOptions) -> 
 
 def _settings(options: Options) -> dict[str, str]:
     values = options.by_name()
-    scaling = options.model.rope_scaling
-    if isinstance(scaling, dict):
-        values["rope_scaling"] = json.dumps(scaling, sort_keys=True)
-    has_own_factor = isinstance(scaling, dict) and "factor" in scaling
-    if scaling and not has_own_factor:
-        values["rope_scaling"] = f"{values['rope_scaling']} to cutoff_len={options.data.cutoff_len}"
+    for name in ("rope_scaling", "teacher_rope_scaling"):
+        scaling = values[name]
+        if isinstance(scaling, dict):
+            values[name] = json.dumps(scaling, sort_keys=True)
+        has_own_factor = isinstance(scaling, dict) and "factor" in scaling
+        if scaling and not has_own_factor:
+            values[name] = f"{values[name]} to cutoff_len={options.data.cutoff_len}"
     if _as_text(values["lr_scheduler_type"]) not in _SCHEDULES_BY_METRIC:
         values["lr_scheduler_type"] = "one that follows the step"
     if not options.loraplus_rates:
         values |= {"loraplus_lr_ratio": None, "loraplus_lr_embedding": None}
     settings = {name: _as_text(values[name]) for name in _SETTINGS}
+    settings["teacher_model"] = "unset"
+    if options.distillation.teacher_model:
+        settings["teacher_model"] = "set"  # its weights are known by their checksum, wherever they lie
+        settings |= {name: _as_text(values[name]) for name in _DISTILLATION_SETTINGS}
 
     deepspeed_config = read_deepspeed_config(options.trainer.deepspeed) or {}
     optimizer = deepspeed_config.get("optimizer")

@@ -13,6 +13,8 @@ from llamafactory_sp.config.options import Options
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.models.checks.support import is_quantised
+from llamafactory_sp.models.checks.teacher import teacher_options
+from llamafactory_sp.models.support import Teacher
 from llamafactory_sp.training.engines.ddp import Ddp
 from llamafactory_sp.training.engines.deepspeed import Zero, Zero3, read_deepspeed_config
 from llamafactory_sp.training.engines.engine import Engine
@@ -44,7 +46,9 @@ def choose_engine(options: Options, world: World) -> Engine:
     return Ddp()
 
 
-def engine_problems(engine: Engine, config: PreTrainedConfig, options: Options) -> Iterator[str]:
+def engine_problems(
+    engine: Engine, config: PreTrainedConfig, options: Options, teacher: Teacher | None
+) -> Iterator[str]:
     """Yield each option that cannot work under this engine."""
     run = options.run
     lora = options.lora
@@ -53,7 +57,10 @@ def engine_problems(engine: Engine, config: PreTrainedConfig, options: Options) 
         yield f"{engine.name} keeps float32 master weights, which pure_bf16 rules out. Use bf16."
     if engine.keeps_master_weights and run.save_dtype == "float32" and is_16_bit:
         yield f"{engine.name} gathers 16-bit weights for saving, which save_dtype: float32 would only widen. Remove it."
-    yield from engine.model_problems(config)
+    sharded = [config]
+    if teacher and not is_quantised(teacher.config, teacher_options(options).lora):  # which stays whole
+        sharded.append(teacher.config)
+    yield from engine.model_problems(sharded)
     yield from optimizer_problems(engine, options.trainer)
     yield from loraplus_problems(engine, options)
     if engine.shards_weights and is_quantised(config, lora):

@@ -1,6 +1,6 @@
 """What the rest of a run may ask of an engine. The defaults are those of one that shards nothing."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
@@ -53,8 +53,8 @@ class Engine:
 
     # Before the model is wrapped.
 
-    def model_problems(self, config: PreTrainedConfig) -> Iterable[str]:
-        """Return why the engine cannot spread this model as the options ask."""
+    def model_problems(self, configs: Sequence[PreTrainedConfig]) -> Iterable[str]:
+        """Return why the engine cannot spread these models of one run as the options ask."""
         return ()
 
     def check_arguments(self, arguments: TrainingArguments) -> None:
@@ -104,7 +104,8 @@ class Engine:
 
     def shard_frozen(self, model: Model, world: World) -> nn.Module:
         """Shard a second model that is only evaluated and was loaded like the first. Return the module to call."""
-        return model.to(world.device)
+        _move_to_device(model, world.device)
+        return model
 
     def release(self, frozen: nn.Module) -> None:
         """Free what `shard_frozen` returned."""

@@ -4,7 +4,7 @@ Routers, shared experts and adapters stay ordinary weights.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -41,6 +41,13 @@ class ExpertSharing(NamedTuple):
         layers = routed_experts(model)
         counts = sorted({layer.num_experts for layer in layers})
         return cls(model.config.model_type, tuple(counts), all(map(_has_only_stacks, layers)))
+
+    @classmethod
+    def together(cls, models: Sequence["ExpertSharing"]) -> Self:
+        """Describe the models of one run. It is enough that one of them has experts."""
+        counts = sorted({count for model in models for count in model.counts})
+        odd_models = [model for model in models if not model.has_only_stacks]
+        return cls((odd_models or models)[0].model_type, tuple(counts), not odd_models)
 
     def sizes(self, replica_ranks: int) -> list[int]:
         """Return the values of `expert_parallel_size` that work, in rising order."""

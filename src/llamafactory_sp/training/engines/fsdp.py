@@ -1,6 +1,6 @@
 """FSDP2, set up from `fsdp_config` and from the options of expert parallelism and hybrid sharding."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -67,15 +67,16 @@ class Fsdp(Engine):
         # With that key on, transformers would leave the buffers empty on all ranks but a machine's first.
         self.arguments = {"fsdp_config": config | {"cpu_ram_efficient_loading": False}}
 
-    def model_problems(self, config: PreTrainedConfig) -> Iterator[str]:
+    def model_problems(self, configs: Sequence[PreTrainedConfig]) -> Iterator[str]:
         sharding = self._options.sharding
         if sharding.expert_parallel_size == 1:
             return
         if not has_mesh_for_each_weight():
             yield f"expert_parallel_size needs a later torch than {torch.__version__}. Install 2.14 or later."
-        model = load_weights(config, self._options.model, torch.float32, on_meta=True)
+        models = [load_weights(config, self._options.model, torch.float32, on_meta=True) for config in configs]
+        sharing = ExpertSharing.together([ExpertSharing.of(model) for model in models])
         replica_ranks = self._world.size // sharding.dp_replicate_size
-        yield from ExpertSharing.of(model).problems(sharding.expert_parallel_size, replica_ranks)
+        yield from sharing.problems(sharding.expert_parallel_size, replica_ranks)
 
     def add_gradients_in(self, dtype: torch.dtype) -> None:
         self._gradient_dtype = dtype
@@ -125,7 +126,7 @@ class Fsdp(Engine):
 
     @cached_property
     def _meshes(self) -> WeightMeshes:
-        """A policy and its reference share them, since each NCCL communicator takes GPU memory."""
+        """A second model shares them, since each NCCL communicator takes GPU memory."""
         sharding = self._options.sharding
         return form_weight_meshes(self._world, sharding.dp_replicate_size, sharding.expert_parallel_size)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from llamafactory_sp.models.head import CHUNK_TOKENS, FUSED_CHUNK_TOKENS
+from llamafactory_sp.models.head import CHUNK_TOKENS, FUSED_CHUNK_TOKENS, PLAIN_BLOCK_TOKENS
 from llamafactory_sp.models.memory.activation_budget import Footprint
 from llamafactory_sp.models.memory.kept_products import Product
 from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Job
@@ -17,6 +17,7 @@ from llamafactory_sp.training.estimate.usage import Usage
 
 _INDEX_BYTES = 64
 """The bytes for each token of a shard that hold its id, its position, its target and the like."""
+_COPIES_IN_DIVERGENCE = 6
 
 
 class LayerBytes(NamedTuple):
@@ -132,15 +133,17 @@ class Activations:
             return self._load.tokens * (size + 3 * FLOAT32_BYTES)
         if not job.model.has_plain_head:
             return min(labelled, CHUNK_TOKENS) * 3 * FLOAT32_BYTES
-        if size == FLOAT32_BYTES:
-            return min(labelled, CHUNK_TOKENS) * size
-        chunk = min(labelled, FUSED_CHUNK_TOKENS if job.is_fused else CHUNK_TOKENS)
-        upcast_logits = 0 if job.is_fused else chunk * FLOAT32_BYTES
+        is_float32 = size == FLOAT32_BYTES
+        chunk = min(labelled, FUSED_CHUNK_TOKENS if job.is_fused and not is_float32 else CHUNK_TOKENS)
+        in_loss = 0 if job.is_fused or is_float32 else chunk * FLOAT32_BYTES  # the upcast logits
+        if job.teacher:  # its logits, and the copies of a block that plain torch makes
+            copies = 0 if job.is_fused else _COPIES_IN_DIVERGENCE * min(labelled, PLAIN_BLOCK_TOKENS)
+            in_loss = chunk * size + copies * FLOAT32_BYTES
         # Only the fused head on a GPU adds its product straight into the weight's gradient. The CPU upcasts it first.
         product = 0
-        if job.model.trains_head and not (job.is_fused and job.uses_gpu):
+        if job.model.trains_head and not is_float32 and not (job.is_fused and job.uses_gpu):
             product = job.model.hidden * (size if job.uses_gpu else size + FLOAT32_BYTES)
-        return chunk * size + max(upcast_logits, product)
+        return chunk * size + max(in_loss, product)
 
     def _weight_copies(self, layer: Layer) -> float:
         """Stock products save autocast's copy of their weight, and grouped products a copy of their adapter."""

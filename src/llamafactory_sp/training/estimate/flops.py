@@ -18,6 +18,11 @@ def model_flops(model: Skeleton, load: Load) -> float:
     return flops
 
 
+def teacher_flops(teacher: Skeleton, load: Load) -> float:
+    """Return the same for a frozen model, whose head has no backward pass either."""
+    return model_flops(teacher, load) - 2 * teacher.head_values * load.labelled
+
+
 def _of_layer(layer: Layer, load: Load) -> float:
     # The backward pass takes one product for the input's gradient, and one more for that of a trained weight.
     passes = layer.passes

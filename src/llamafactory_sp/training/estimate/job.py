@@ -11,11 +11,13 @@ from transformers import PreTrainedConfig
 
 from llamafactory_sp.config.options import SECTIONS, LoraOptions, Options
 from llamafactory_sp.devices.hardware import CPU, Card, Cluster
+from llamafactory_sp.models.checks.teacher import teacher_options
 from llamafactory_sp.models.cost import balancer_for, planner_for, rings_for
 from llamafactory_sp.models.loading.pretrained import load_config
 from llamafactory_sp.models.memory.tiled_mlp import GPU_TILE_TOKENS, TILE_TOKENS
 from llamafactory_sp.models.support import Support
 from llamafactory_sp.training.engines.deepspeed import read_deepspeed_config
+from llamafactory_sp.training.engines.expert_parallel import ExpertSharing
 from llamafactory_sp.training.estimate.layers import Attention
 from llamafactory_sp.training.estimate.load import PartLoad
 from llamafactory_sp.training.estimate.skeleton import Skeleton, Vocabulary, skeleton_of
@@ -74,6 +76,7 @@ class Job:
     support: Support
     reference: Skeleton | None = None
     """The reference model of preference training, if the loss needs one."""
+    teacher: Skeleton | None = None
     expert_load: float = EXPERT_LOAD_ALLOWANCE
 
     @classmethod
@@ -92,9 +95,40 @@ class Job:
         if STAGES[options.run.stage].takes_pairs and options.preference.needs_reference:
             name = options.preference.ref_model
             reference = _reference_model(name, options) if name else model
+        teacher = None
+        if support.teacher:
+            teacher = skeleton_of(support.teacher.config, teacher_options(options), Vocabulary(), is_frozen=True)
         return cls(
-            options=options, model=model, workload=workload, cluster=cluster, support=support, reference=reference
+            options=options,
+            model=model,
+            workload=workload,
+            cluster=cluster,
+            support=support,
+            reference=reference,
+            teacher=teacher,
         )
+
+    @cached_property
+    def teacher_job(self) -> "Job | None":
+        """The job with the teacher in the model's place, from which the sizes and times of its pass follow."""
+        if self.teacher is None:
+            return None
+        changes: dict[str, object] = {
+            "tiled_mlp": self.options.model.tiled_mlp and self.teacher.has_mlps,
+            "ulysses_size": self.batching.rings.ulysses_size,
+        }
+        if self.teacher.quantised_bytes:  # it stays whole
+            changes |= {"fsdp": False, "deepspeed": None, "expert_parallel_size": 1, "dp_replicate_size": 1}
+        options = with_changes(teacher_options(self.options), changes)
+        return replace(self, options=options, model=self.teacher, teacher=None)
+
+    @property
+    def expert_sharing(self) -> ExpertSharing:
+        """What decides how many ranks can share the experts of the models that are sharded."""
+        models = [self.model]
+        if self.teacher and not self.teacher.quantised_bytes:
+            models.append(self.teacher)
+        return ExpertSharing.together([model.expert_sharing for model in models])
 
     def changed(self, changes: Changes) -> Self:
         """Return the job with other options. The model is not built again, so they must not change its weights."""
@@ -159,13 +193,22 @@ class Job:
         parallel = self.options.parallel
         dtype = compute_dtype(self.options)
         expert_size = self.expert_parallel_size
+        teacher = self.support.teacher
         return Batching(
-            planner=planner_for(config, parallel, is_shardable=self.is_shardable, expert_parallel_size=expert_size),
+            planner=planner_for(
+                config, parallel, is_shardable=self.is_shardable, expert_parallel_size=expert_size, teacher=teacher
+            ),
             batch_size=self.options.trainer.per_device_train_batch_size,
             accumulation=self.options.trainer.gradient_accumulation_steps,
             groups=self.cluster.ranks // parallel.sequence_parallel_size,
             rings=rings_for(
-                config, parallel, self.cluster, dtype, is_shardable=self.is_shardable, expert_parallel_size=expert_size
+                config,
+                parallel,
+                self.cluster,
+                dtype,
+                is_shardable=self.is_shardable,
+                expert_parallel_size=expert_size,
+                teacher=teacher,
             ),
             balancer=balancer_for(
                 config, parallel, self.support, self.cluster, dtype, expert_parallel_size=expert_size

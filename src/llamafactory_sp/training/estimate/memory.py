@@ -1,9 +1,9 @@
 """Estimate a step's peak memory, as the largest usage among the moments at which the peak can lie.
 
-Those moments are the handing out of the weights, the vision tower's passes, the head, several points in a layer's
-backward pass, the embedding's backward pass, and the optimizer's step. An automatic activation budget is left out,
-since it takes only memory that is free. The attention kernels' workspace is counted from their source, and the traced
-card of the tests cannot confirm it.
+Those moments are the handing out of the weights, a teacher's pass, the vision tower's passes, the head, several points
+in a layer's backward pass, the embedding's backward pass, and the optimizer's step. An automatic activation budget is
+left out, since it takes only memory that is free. The attention kernels' workspace is counted from their source, and
+the traced card of the tests cannot confirm it.
 """
 
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ from llamafactory_sp.training.estimate.engines.ddp import Position
 from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Job
 from llamafactory_sp.training.estimate.layers import Layer
 from llamafactory_sp.training.estimate.load import Load
+from llamafactory_sp.training.estimate.teacher import TeacherBytes
 from llamafactory_sp.training.estimate.tower_bytes import TowerBytes
 from llamafactory_sp.training.estimate.usage import Usage
 from llamafactory_sp.training.estimate.weights import Weights
@@ -37,6 +38,7 @@ class Memory:
         load = load or job.workload.fullest(job.batching)
         self._activations = Activations(job, load)
         self._tower = TowerBytes(job, load)
+        self.teacher = TeacherBytes(job.teacher_job, load) if job.teacher_job else None
         self._distinct_layers = set(job.model.layers)
         bytes_of = {layer: self._activations.of_layer(layer) for layer in self._distinct_layers}
         self._last_forward = bytes_of[job.model.layers[-1]].forward
@@ -49,6 +51,10 @@ class Memory:
         if not self.job.uses_gpu:
             persistent = persistent.plus(self.engine.on_host())
         moments = {"the start": self.engine.at_start()}
+        if self.teacher:
+            weights = self.teacher.on_card if self.job.uses_gpu else self.teacher.on_card.plus(self.teacher.on_host)
+            moments["the start"] = moments["the start"].plus(weights)
+            persistent = persistent.plus(weights)
         reference = self.job.reference
         if reference:
             weights = Usage(weights=self.engine.frozen_model_bytes(reference.weights))
@@ -81,12 +87,18 @@ class Memory:
         if not job.uses_gpu:
             return 0
         checkpoints = self.checkpointed if job.offloads_checkpoints and job.checkpoints else 0
-        return job.cluster.local_ranks * (checkpoints + self.engine.on_host().total)
+        teacher = self.teacher.on_host.total if self.teacher else 0
+        return job.cluster.local_ranks * (checkpoints + self.engine.on_host().total + teacher)
 
     @property
     def host(self) -> float:
         """The most bytes on one host: what is offloaded, or what loading the weights takes before that."""
-        return max(self.offloaded, self.engine.loading_bytes()) if self.job.uses_gpu else 0
+        return max(self.offloaded, self.loading) if self.job.uses_gpu else 0
+
+    @property
+    def loading(self) -> float:
+        """The bytes that loading takes on the fullest host. A teacher has left it before the student loads."""
+        return max(self.engine.loading_bytes(), self.teacher.engine.loading_bytes() if self.teacher else 0)
 
     @property
     def fits_host(self) -> bool:
@@ -134,21 +146,26 @@ class Memory:
         # saved_before[i] is all that is held when layer i starts. The last entry is for the head.
         saved_before = list(accumulate(saved, Usage.plus, initial=self._key_buffers().plus(outside_layers)))
 
+        soft_targets = Usage()
+        if self.teacher:
+            soft_targets = self.teacher.soft_targets
+            accumulated = Usage(gradients=self.engine.in_head().gradients)
+            yield "the teacher's pass", max(self.teacher.in_pass(), key=lambda usage: usage.total).plus(accumulated)
         in_tower = self._tower.in_forward()
         if in_tower:
-            yield "the vision tower", self.engine.in_tower(_NOTHING).plus(Usage(activations=in_tower))
-        images = Usage(activations=self._tower.inputs())
-        yield "gathering the last layer", saved_before[-2].plus(self.engine.before_last_forward(), images)
-        in_last_layer = saved_before[-2].plus(self.engine.in_last_forward(), self._last_forward, images)
+            yield "the vision tower", self.engine.in_tower(_NOTHING).plus(Usage(activations=in_tower), soft_targets)
+        inputs = Usage(activations=self._tower.inputs()).plus(soft_targets)
+        yield "gathering the last layer", saved_before[-2].plus(self.engine.before_last_forward(), inputs)
+        in_last_layer = saved_before[-2].plus(self.engine.in_last_forward(), self._last_forward, inputs)
         yield "the last layer's forward pass", in_last_layer
-        yield from self._in_head(saved_before[-1], images)
+        yield from self._in_head(saved_before[-1], inputs)
         yield from self._in_backward(saved_before, keeping)
 
-    def _in_head(self, saved: Usage, images: Usage) -> Iterator[tuple[str, Usage]]:
+    def _in_head(self, saved: Usage, inputs: Usage) -> Iterator[tuple[str, Usage]]:
         model = self.job.model
         engine = self.engine
         in_head, in_norm = self._activations.of_head()
-        yield "the head", saved.plus(engine.in_head(), in_head, images)
+        yield "the head", saved.plus(engine.in_head(), in_head, inputs)
 
         position = Position(model.head, following=model.layers[-1].weights, done=_NOTHING)
         computing = saved.plus(engine.while_computing(position))

@@ -246,7 +246,7 @@ def _engines(job: Job) -> Iterator[Changes]:
         others += [{**ddp, "deepspeed": deepspeed | {"zero_optimization": zero}} for zero in _ZEROS]
     for changes in others:
         other = job.changed(changes)
-        if not any(engine_problems(engine_model(other), job.model.config, other.options)):
+        if not any(engine_problems(engine_model(other), job.model.config, other.options, job.support.teacher)):
             yield changes
 
 
@@ -257,7 +257,7 @@ def _shardings(job: Job) -> Iterator[Changes]:
     experts go to as many ranks as can share them within a machine, or within the replica.
     """
     cluster = job.cluster
-    sharing = job.model.expert_sharing
+    sharing = job.expert_sharing
     replica_sizes = [size for size in (cluster.ranks, cluster.local_ranks) if size > 1 and cluster.ranks % size == 0]
     for replica_ranks in dict.fromkeys(replica_sizes):
         in_machine = max(sharing.sizes(math.gcd(replica_ranks, cluster.local_ranks)))

@@ -17,6 +17,7 @@ from llamafactory_sp.models.loading.dequantising import forget_quantisation, sto
 from llamafactory_sp.models.loading.description import ModelDescription
 from llamafactory_sp.models.loading.pretrained import model_class
 from llamafactory_sp.models.loading.tokenizer import grow_vocabulary
+from llamafactory_sp.models.memory.tiled_mlp import has_mlps
 from llamafactory_sp.models.tuning.methods import add_adapter, choose_layers
 from llamafactory_sp.training.engines.expert_parallel import ExpertSharing
 from llamafactory_sp.training.estimate.layer_sizes import count_weights, describe_layer
@@ -124,7 +125,7 @@ def skeleton_of(
         head=Weights.of(head),
         is_tied=bool(embedding & head),
         has_plain_head=is_plain_head(model.get_output_embeddings()),
-        has_mlps=all(hasattr(layer, decoder_of(config).mlp) for layer in decoder_layers(model)),
+        has_mlps=has_mlps(model),
         has_sdpa=model.config.get_text_config()._attn_implementation != "eager",
         activation=_activation_name(decoder_of(config).text),
         tower=tower,

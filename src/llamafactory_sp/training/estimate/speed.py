@@ -53,6 +53,8 @@ def seconds_per_step(memory: Memory) -> float:
     job = memory.job
     cluster = job.cluster
     traffic = memory.engine.traffic()
+    if memory.teacher:
+        traffic = traffic.plus(memory.teacher.engine.frozen_traffic())
     bandwidth = cluster.bandwidth(job.replica_ranks, uses_all_ports=True)
     expert_bandwidth = cluster.bandwidth(job.replica_ranks, uses_all_ports=True, stride=job.expert_parallel_size)
     replica_bandwidth = cluster.bandwidth(cluster.ranks, uses_all_ports=True, stride=job.replica_ranks)
@@ -118,6 +120,8 @@ def _compute_micro_batch(job: Job, load: Load, budget: float) -> tuple[float, fl
         seconds += count * speeds.of_layer(layer, is_whole, saved_multiplications)
     if job.reference and job.options.data.streaming:
         seconds += speeds.without_gradients(job.reference)
+    if job.teacher_job:
+        seconds += _Speeds(job.teacher_job, load).without_gradients(job.teacher_job.model)
 
     if not job.offloads_checkpoints:
         return seconds, 0

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from transformers import TrainerState
 
+from llamafactory_sp.config.validation import DISTILLATION_FIGURES
 from llamafactory_sp.training.reporting.positions import Bucket, by_step
 
 if TYPE_CHECKING:
@@ -46,7 +47,11 @@ def _evaluated_names(state: TrainerState) -> list[str]:
     names = []
     for entry in state.log_history:
         for name in entry:
-            if name.startswith("eval_") and name.endswith(("_loss", "_accuracy")) and name not in names:
+            if (
+                name.startswith("eval_")
+                and name.endswith(("_loss", "_accuracy", *DISTILLATION_FIGURES))
+                and name not in names
+            ):
                 names.append(name)
     return names
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from transformers.trainer_utils import speed_metrics
@@ -26,7 +26,6 @@ from llamafactory_sp.training.reporting.stream_log import StreamLog
 from llamafactory_sp.training.reporting.throughput import ThroughputMeter
 from llamafactory_sp.training.reporting.waiting import WaitMeter
 from llamafactory_sp.training.setup.layout import Layout
-from llamafactory_sp.training.stages import STAGES
 
 logger = logging.getLogger(__name__)
 
@@ -43,15 +42,16 @@ class Reporter:
         sharding: ShardingOptions,
         layout: Layout,
         callbacks: Callbacks,
+        charted: Mapping[str, str],
     ) -> None:
-        """`packs` is the training data, if the run trains."""
+        """`packs` is the training data, if the run trains. `charted` is the objective's."""
         world = layout.world
         folder = trainer.folder
         self._layout = layout
         self._arguments = layout.arguments
         self._callbacks = callbacks
         self._state = callbacks.state
-        self._charted = STAGES[run.stage].charted
+        self._charted = charted
         self._stream = packs if isinstance(packs, Stream) else None
         self._shows_lines = world.local_rank == 0 if trainer.log_on_each_node else world.rank == 0
 

@@ -12,7 +12,7 @@ import torch
 from llamafactory_sp.data.batching.shards import Shard
 from llamafactory_sp.devices.hardware import card_here
 from llamafactory_sp.distributed.world import World
-from llamafactory_sp.training.estimate.flops import model_flops
+from llamafactory_sp.training.estimate.flops import model_flops, teacher_flops
 from llamafactory_sp.training.estimate.job import Job
 from llamafactory_sp.training.estimate.load import Load
 
@@ -54,6 +54,8 @@ class ThroughputMeter:
         if self.job:
             self._loads = [Load.of_shard(shard) for shard in shards]
             self._flops += sum(model_flops(self.job.model, load) for load in self._loads)
+            if self.job.teacher:
+                self._flops += sum(teacher_flops(self.job.teacher, load) for load in self._loads)
 
     def restart_clock(self) -> None:
         """Leave out the time since the last step ended."""

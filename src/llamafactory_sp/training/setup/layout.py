@@ -18,6 +18,7 @@ from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, refuse
 from llamafactory_sp.library.sequence_parallel import SequenceParallel, set_up_sequence_parallel
 from llamafactory_sp.models.checks.support import check_model
+from llamafactory_sp.models.checks.teacher import with_teacher
 from llamafactory_sp.models.head import LossRule
 from llamafactory_sp.models.loading.description import ModelDescription
 from llamafactory_sp.sharding.balancing import Balancer
@@ -80,13 +81,14 @@ def lay_out(description: ModelDescription, options: Options, world: World, *, sa
     is_shared = is_folder_shared(options.trainer.folder, world)
     with world.together():
         support = check_model(config, options, description.vocabulary_size, takes_pairs=tokenisation.stage.takes_pairs)
+        support = with_teacher(support, options)
     with world.together():
         engine = choose_engine(options, world)
         if engine.needs_shared_folder and saves and options.trainer.do_train and not is_shared:
             raise UserError(
                 f"{engine.name} checkpoints need an output_dir that all machines share. Choose one, or use DeepSpeed."
             )
-        refuse(engine_problems(engine, config, options))
+        refuse(engine_problems(engine, config, options, support.teacher))
         if options.trainer.bf16:
             engine.add_gradients_in(getattr(torch, options.run.gradient_dtype))
         arguments = training_arguments(options, world, engine, is_shared)

@@ -37,9 +37,9 @@ class Dpo(Stage):
         "label_smoothing_factor",
         "use_dft_loss",
         "moe_aux_loss_coef",
+        "teacher_model",
     )
     own_sections = ("preference",)
-    charted: ClassVar = {"rewards/accuracies": "accuracy"}
 
     def read(self, cells: Cells) -> Pair:
         return Pair.of(*map(cells.conversation, SIDES))
@@ -77,6 +77,8 @@ class Dpo(Stage):
 
 
 class Preferences(Objective):
+    charted: ClassVar = {"rewards/accuracies": "accuracy"}
+
     def __init__(self, options: PreferenceOptions, group: CpGroup, reference: Reference | None) -> None:
         self._options = options
         self._group = group

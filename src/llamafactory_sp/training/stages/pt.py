@@ -2,10 +2,10 @@
 
 from llamafactory_sp.data.reading.layouts import Cells
 from llamafactory_sp.data.reading.stage import Content
-from llamafactory_sp.training.stages.stage import Stage
+from llamafactory_sp.training.stages.distillation import DistillableStage
 
 
-class Pretraining(Stage):
+class Pretraining(DistillableStage):
     name = "pt"
     takes_chats = False
     refused_options = (

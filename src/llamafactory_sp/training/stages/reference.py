@@ -6,7 +6,7 @@ Those of a stream cannot be, and are computed for each micro-batch. The default 
 import gc
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,12 +30,9 @@ from llamafactory_sp.models.checks.support import check_model, is_quantised
 from llamafactory_sp.models.loading.description import ModelDescription
 from llamafactory_sp.models.loading.pretrained import load_config
 from llamafactory_sp.models.loading.tokenizer import load_tokenizer
-from llamafactory_sp.models.tuning.adapters import merge_adapters
-from llamafactory_sp.training.engines.ddp import Ddp
-from llamafactory_sp.training.engines.engine import Engine
-from llamafactory_sp.training.setup.arguments import compute_dtype
-from llamafactory_sp.training.setup.assembly import assemble_model, connect_model, grow_under_engine, load_under_engine
+from llamafactory_sp.training.setup.assembly import assemble_model, connect_model
 from llamafactory_sp.training.setup.layout import Layout
+from llamafactory_sp.training.stages.frozen import FrozenModel, autocast_for, load_frozen
 from llamafactory_sp.training.stages.stage import Forward, StoredReference
 
 logger = logging.getLogger(__name__)
@@ -112,7 +109,7 @@ class Reference:
         if shard.split in self._log_probs:
             return upload(self._log_probs[shard.split][list(shard.members)], shard.targets.device)
         if self._held is not None:
-            with self._autocast():
+            with autocast_for(self._options, layout.world.device):
                 return answer_log_probs(shard, partial(layout.run_model, self._held, shard), layout.group)
         was_training = self._policy.training
         try:
@@ -147,10 +144,6 @@ class Reference:
             for weight, data in trained.items():
                 weight.data = data
 
-    def _autocast(self) -> torch.autocast:
-        dtype = compute_dtype(self._options)
-        return torch.autocast(self._layout.world.device.type, dtype, enabled=dtype != torch.float32)
-
     def _missing(self) -> list[str]:
         return [split for split in self._splits if split not in self._log_probs]
 
@@ -175,47 +168,35 @@ class Reference:
             self._log_probs[split] = world.add_up(log_probs)
 
     def _use_second_model(self, *, keeps_it: bool) -> None:
-        model, engine = self._load_with_adapter() if self._has_adapter else self._load()
-        with self._autocast():
-            self._compute(model)
+        model = self._load_with_adapter() if self._has_adapter else self._load()
+        with autocast_for(self._options, self._layout.world.device):
+            self._compute(model.module)
         if not keeps_it:
-            engine.release(model)
+            model.engine.release(model.module)
             return
-        self._held = model
-        size = sum(engine.local_part(weight).nbytes for weight in model.parameters())
-        logger.info("Under streaming the reference model stays, and takes %.1f GiB on each rank.", size / 2**30)
+        self._held = model.module
+        logger.info("Under streaming the reference model stays, and takes %.1f GiB on each rank.", model.local_gib)
 
-    def _load_with_adapter(self) -> tuple[nn.Module, Engine]:
+    def _load_with_adapter(self) -> FrozenModel:
         """Load the policy a second time. Its adapter is not merged, as that would round it."""
         layout = self._layout
         with layout.world.together():
             model = assemble_model(layout.description, self._options, layout.engine, layout.world)
             model.requires_grad_(False)
             connect_model(model, layout)
-        return layout.engine.shard_frozen(model, layout.world), layout.engine
+        return FrozenModel(layout.engine.shard_frozen(model, layout.world), layout.engine)
 
-    def _load(self) -> tuple[nn.Module, Engine]:
-        """Return the reference model, sharded like the policy, and the engine that holds it."""
+    def _load(self) -> FrozenModel:
         options = self._options
         layout = self._layout
-        world = layout.world
         if name := options.preference.ref_model:
             options = reference_options(options, name)
             logger.info("Loading the reference model %s.", name)
-        with world.together():
+        with layout.world.together():
             config = load_config(options.model, options.lora.adapter_name_or_path, options.data.cutoff_len)
-        torch.manual_seed(options.trainer.seed)
-        with world.together(), ExitStack() as stack:
-            engine = layout.engine
-            if is_quantised(config, options.lora):  # which no engine can shard
-                stack.enter_context(engine.loading_whole(layout.arguments))
-                engine = Ddp()
-            refuse(f"In the reference model, {problem}" for problem in engine.model_problems(config))
-            model = load_under_engine(config, options.model, compute_dtype(options), engine, world)
-            grow_under_engine(model, layout.description.vocabulary_size, world)
-            model = merge_adapters(model, options.lora.adapters_to_merge).requires_grad_(False)
-            connect_model(model, layout)
-        return engine.shard_frozen(model, world), engine
+            if not is_quantised(config, options.lora):  # which stays whole
+                refuse(f"In the reference model, {problem}" for problem in layout.engine.model_problems([config]))
+        return load_frozen(config, options, layout, layout.description.vocabulary_size)
 
 
 def includes_adapter(options: Options) -> bool:

@@ -2,10 +2,10 @@
 
 from llamafactory_sp.data.reading.layouts import Cells
 from llamafactory_sp.data.reading.stage import Content
-from llamafactory_sp.training.stages.stage import Stage
+from llamafactory_sp.training.stages.distillation import DistillableStage
 
 
-class Sft(Stage):
+class Sft(DistillableStage):
     name = "sft"
 
     def read(self, cells: Cells) -> Content:

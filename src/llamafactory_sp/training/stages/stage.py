@@ -18,7 +18,10 @@ from llamafactory_sp.models.loading.description import ModelDescription
 from llamafactory_sp.training.setup.layout import Layout
 
 Forward = Callable[..., Tensor]
-"""Runs the model on the shard, giving its labels' summed loss, or each target's with `per_token=True`."""
+"""Runs the model on the shard, giving its labels' summed loss, or each target's with `per_token=True`.
+
+With `soft_targets`, the loss is that of distillation.
+"""
 
 
 class StoredReference(NamedTuple):
@@ -31,6 +34,9 @@ class StoredReference(NamedTuple):
 
 class Objective:
     """Turns a shard into this rank's sums, which add up over the ranks of a step."""
+
+    charted: ClassVar[Mapping[str, str]] = {}
+    """Those of its figures that are shown and plotted, with their names in trainer_log.jsonl."""
 
     def connect(self, model: Model) -> None:
         """Take note of the model. Called once it has loaded, and before a checkpoint replaces its weights."""
@@ -58,8 +64,6 @@ class Stage(DataStage):
     refused_options: tuple[str, ...] = ()
     own_sections: tuple[str, ...] = ()
     """The sections of `Options` that only this stage reads. Under another, a warning names what they set."""
-    charted: ClassVar[Mapping[str, str]] = {}
-    """Figures of the objective to plot, with their names in trainer_log.jsonl."""
 
     def problems(self, options: Options) -> Iterator[str]:
         values = options.by_name()

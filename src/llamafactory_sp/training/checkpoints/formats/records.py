@@ -6,7 +6,7 @@ from typing import Any
 
 logger = logging.getLogger(__name__)
 
-_SETTINGS_ADDED_LATER = ("rope_theta", "loraplus_lr_ratio")
+_SETTINGS_ADDED_LATER = ("rope_theta", "loraplus_lr_ratio", "teacher_model")
 """A release that did not record these did not offer them either."""
 _ENCODED_ANEW = (
     "thoughts and loss flags are read, more orders of roles train, named templates give LLaMA-Factory's tokens, "

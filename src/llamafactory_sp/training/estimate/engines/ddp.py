@@ -27,6 +27,9 @@ class Traffic(NamedTuple):
     between_replicas: float = 0
     """Sent in each step under hybrid sharding, most of it while the last micro-batch is computed."""
 
+    def plus(self, other: "Traffic") -> "Traffic":
+        return Traffic._make(map(sum, zip(self, other, strict=True)))
+
 
 class Position(NamedTuple):
     """How far the backward pass has come, in terms of the weights of the model's parts."""
@@ -87,6 +90,22 @@ class EngineModel(Engine):
         """Return a card's bytes for a second model, which is only evaluated."""
         whole = weights.total * self._types.compute
         return whole / self._ranks if self.shards_weights else whole
+
+    def in_frozen_pass(self) -> tuple[Usage, Usage]:
+        """Return what a model that is only evaluated has gathered: at most in its layers, and in its head."""
+        return Usage(), Usage()
+
+    def frozen_traffic(self) -> Traffic:
+        """Return what each rank sends and copies for one pass of a model that is only evaluated."""
+        if not self.shards_weights:
+            return Traffic()
+        size = self._job.expert_parallel_size
+        common, own = self._weights.split(size)
+        return Traffic(
+            overlapped=self._remote_share * common.total * self._types.compute,
+            for_experts=max(1 - size / self._ranks, 0) * own.total * self._types.compute,
+            host_each_pass=self.on_host().weights,
+        )
 
     def while_computing(self, position: Position) -> Usage:
         """Return what is held while the current part computes, without that part's own gradients."""

@@ -1,6 +1,6 @@
 """What FSDP2 holds and sends."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from transformers import PreTrainedConfig
@@ -67,8 +67,8 @@ class FsdpModel(EngineModel):
             return 0
         return self._weights.trained * self._types.trained
 
-    def model_problems(self, config: PreTrainedConfig) -> Iterator[str]:
-        return self._job.model.expert_sharing.problems(self._expert_size, self._ranks)
+    def model_problems(self, configs: Sequence[PreTrainedConfig]) -> Iterator[str]:
+        return self._job.expert_sharing.problems(self._expert_size, self._ranks)
 
     def persistent(self) -> Usage:
         return Usage() if self.steps_on_host else self._shards()
@@ -77,6 +77,17 @@ class FsdpModel(EngineModel):
         if not self.steps_on_host:
             return Usage()
         return self._shards().plus(self._gradient_shards(self._weights))
+
+    def in_frozen_pass(self) -> tuple[Usage, Usage]:
+        """All that lies outside the layers stays gathered. The buffer of a gather lives until the next has arrived."""
+        model = self._job.model
+        size = self._types.compute
+        in_tower = model.tower.layers.total if model.tower else 0
+        outside = self._weights.total - in_tower - sum(layer.weights.total for layer in model.layers)
+        layer = max(layer.weights.on_one_rank(self._expert_size).total for layer in model.layers)
+        if self._ranks == 1:
+            return Usage(weights=(outside + layer) * size), Usage(weights=outside * size)
+        return Usage(weights=(outside + 2 * layer) * size), Usage(weights=(outside + layer) * size)
 
     def while_computing(self, position: Position) -> Usage:
         """The next part is gathered meanwhile, and the previous part's gradients are still being reduced."""

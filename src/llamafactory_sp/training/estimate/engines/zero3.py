@@ -33,6 +33,14 @@ class Zero3Model(ZeroModel):
             usage = usage.plus(self._gradient_partition())
         return usage
 
+    def in_frozen_pass(self) -> tuple[Usage, Usage]:
+        """Nothing is kept for a backward pass, but the prefetcher runs ahead until it meets its limit."""
+        model = self._job.model
+        live_limit = self._setting("stage3_max_live_parameters", 1e9)
+        in_layers = min(max(live_limit, model.head.total), self._weights.total - model.embedding.total)
+        size = self._types.compute
+        return Usage(weights=in_layers * size), Usage(weights=model.head.total * size)
+
     def while_computing(self, position: Position) -> Usage:
         size = self._types.compute
         return Usage(weights=self._gathered_values(position) * size, gradients=self._waiting_values(position) * size)
