@@ -19,6 +19,7 @@ from llamafactory_sp.families import TEXT_FAMILIES
 from llamafactory_sp.library import api
 from tests.support.models import tiny_config, token_rows, with_lasting_states
 from tests.support.ranks import run_ranks
+from tests.support.sweep import swept, with_own_code
 from tests.support.training import assert_gradients_equal, load_stock, step_in_float64, stock_outputs
 
 PROMPT = token_rows((150, 0))[0]["input_ids"]
@@ -240,7 +241,7 @@ QUICK_FAMILIES = ("llama", "llama4_text", "granitemoehybrid")
 @pytest.mark.parametrize("fused_kernels", [False, True], ids=["plain", "fused"])
 @pytest.mark.parametrize(
     "model_type",
-    [name if name in QUICK_FAMILIES else pytest.param(name, marks=pytest.mark.sweep) for name in TEXT_FAMILIES],
+    [name if name in QUICK_FAMILIES else swept(name) for name in with_own_code(TEXT_FAMILIES)],
 )
 def test_the_ordinary_forward_and_generate_still_work(uncompiled, model_type, fused_kernels):
     stock = tiny(model_type)

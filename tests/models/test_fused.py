@@ -26,8 +26,15 @@ from llamafactory_sp.models.head import LossRule
 from llamafactory_sp.models.loading.pretrained import quantisation
 from tests.support.attention import make_plan, random_problem, relative_errors, ring_in_process, textbook
 from tests.support.engines import AT_SCALE
-from tests.support.models import VOCABULARY_SIZE, tiny_config, token_rows, with_lasting_states
-from tests.support.sweep import swept, swept_if_akin
+from tests.support.models import (
+    IDLE_TOWERS,
+    VOCABULARY_SIZE,
+    random_model,
+    tiny_config,
+    token_rows,
+    with_lasting_states,
+)
+from tests.support.sweep import swept, swept_if_akin, with_own_code
 from tests.support.training import (
     ONE_REVEALING_STEP,
     assert_adapter_step_matches_stock,
@@ -73,7 +80,7 @@ def _compiled_once():
 
 def stock_model(model_type, **config):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(tiny_config(model_type, **config), attn_implementation="eager")
+    model = random_model(tiny_config(model_type, **config), attn_implementation="eager")
     for name, weight in model.named_parameters():
         if "norm" in name or "bias" in name:
             weight.data += 0.3 * torch.randn_like(weight)  # they start at 0 or 1, which would hide a mix-up
@@ -100,7 +107,7 @@ def assert_matches(ours, stock):
     assert_gradients_equal(gradients_of(ours, loss), gradients_of(stock, expected), 1e-5, other_stock)
 
 
-@pytest.mark.parametrize("model_type", swept_if_akin([*TEXT_FAMILIES, "cohere"]))
+@pytest.mark.parametrize("model_type", swept_if_akin([*with_own_code([*TEXT_FAMILIES, *IDLE_TOWERS]), "cohere"]))
 def test_every_family_keeps_its_loss_and_gradients(model_type):
     stock = stock_model(model_type, attn_pdrop=0.0)
     ours, in_use = fused_copy(stock)

@@ -1,9 +1,11 @@
 """Tiny random models with a tokenizer of single bytes, and rows for them."""
 
+import copy
+
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -35,7 +37,10 @@ _LATENT |= {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_no
 _INDEXED = _LATENT | {"index_topk": 8, "index_n_heads": 24, "index_head_dim": 16, "v_head_dim": 12}
 _INDEXED |= {"kv_lora_rank": 24, "mlp_layer_types": ["dense", "sparse"]}
 _POOLED = {"layer_types": ["linear_attention", "indexed_attention"], "indexer_n_heads": 24, "indexer_head_dim": 8}
-_POOLED |= {"indexer_budget": 9, "indexer_compress_ratio": 3}
+_POOLED |= {"indexer_budget": 9, "indexer_compress_ratio": 3, "indexer_kv_heads": 1, "hc_lowrank": 8}
+# EOS is a token that the rows hold, since n-grams end at it.
+_NGRAMS = {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "heads_per_ngram": 2, "eos_token_id": 9}
+_NGRAMS |= {"split_ngram_parts": 2}
 _SHARED_PICKS = {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}
 _SHARED_PICKS |= {"mlp_layer_types": ["dense", "sparse", "dense"]}
 _KIMI = (
@@ -43,6 +48,13 @@ _KIMI = (
     | {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1}
     | {"num_key_value_heads": 4, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 )
+# Two rotary layers are sources, so that a recomputation could take one's keys for the other's.
+_SHARED_KEYS = {"num_hidden_layers": 6, "kv_source_layers": [0, 0, 2, 3, 3, 2], "no_rope_layers": [1, 1, 0, 1, 1, 0]}
+_SHARED_KEYS |= {"indexer_types": ["full", "shared", "full", "shared", "full", "shared"]}
+_SHARED_KEYS |= {"mlp_layer_types": ["dense"] * 5 + ["sparse"]}
+_KIMI_AND_POOLS = {"layer_types": ["indexed_attention", "indexed_attention", "linear_attention"], "index_kpool": 4}
+_KIMI_AND_POOLS |= {"qk_rope_head_dim": 0, "linear_num_heads": 3, "linear_head_dim": 8, "hc_sinkhorn_iters": 2}
+_KIMI_AND_POOLS |= {"swiglu_limit": 1.0}
 # Each family with everything turned on that sharding could lose.
 FAMILY_SETTINGS = {
     "mistral": {"sliding_window": 8},
@@ -64,7 +76,10 @@ FAMILY_SETTINGS = {
     "dots3_note_text": _INDEXED
     | {"layer_types": ["sliding_attention", "indexed_attention"], "sliding_window": 8}
     | {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_q_lora_rank": 16, "swa_kv_lora_rank": 16}
-    | {"swa_head_dim": 16, "swa_qk_nope_head_dim": 12, "swa_v_head_dim": 8},
+    | {"swa_head_dim": 16, "swa_qk_nope_head_dim": 12, "swa_v_head_dim": 8, "shared_experts_intermediate_size": 16},
+    "hy_v4_vl_text": _INDEXED | _SHARED_PICKS | {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
+    "mistral_large4_text": _INDEXED | _SHARED_KEYS | {"final_logit_softcapping": 3.0},
+    "glm5_next_text": _INDEXED | _SHARED_PICKS | _KIMI_AND_POOLS,
     "glm": {"partial_rotary_factor": 0.5},
     "glm4": {"partial_rotary_factor": 0.5},
     "glm4_moe": _EXPERTS | {"n_routed_experts": 4, "first_k_dense_replace": 1, "use_qk_norm": True},
@@ -105,11 +120,28 @@ FAMILY_SETTINGS = {
     | {"final_logit_softcapping": 3.0, "output_multiplier": 0.6, "qk_scale_factor": 1.5},
     "qwen3_5_text": _DELTA_NET,
     "qwen4_text": _DELTA_NET | _POOLED,
+    "qwen4_moe_text": _DELTA_NET | _POOLED | _EXPERTS | _NGRAMS | {"num_experts": 4},
+    "qwen4_exp_text": _DELTA_NET | _POOLED | _EXPERTS | _NGRAMS | {"num_experts": 4, "ngram_size": 2},
     "qwen3_5_moe_text": _DELTA_NET | _EXPERTS | {"num_experts": 4},
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_DOTS_TOWER = _TOWER | {"adapter_out_dim": 32}
+# The tested families that hold towers, and train on text alone.
+IDLE_TOWERS = {
+    "mistral_large4": {"vision_config": _TOWER | {"model_type": "pixtral", "image_size": 28, "head_dim": 8}},
+    "glm5_next": {"vision_config": _TOWER | {"out_hidden_size": 32, "projection_intermediate_size": 16}},
+    "hy_v4_vl": {"vision_config": _TOWER | {"out_hidden_size": 32, "max_image_size": 32}},
+    "dots3_note": {
+        "vision_config": _DOTS_TOWER | {"adapter_in_dim": 16, "mlp_layer_types": ["dense"]},
+        "audio_config": _DOTS_TOWER | {"adapter_input_size": 16, "downsample_hidden_size": 4, "feature_size": 8},
+    },
 }
 
 
 def tiny_config(model_type, **settings):
+    if model_type in IDLE_TOWERS:
+        text_config = tiny_config(f"{model_type}_text", **settings).to_dict()
+        return AutoConfig.for_model(model_type, text_config=text_config, **copy.deepcopy(IDLE_TOWERS[model_type]))
     shape = {
         "vocab_size": VOCABULARY_SIZE,
         "hidden_size": 32,
@@ -130,22 +162,30 @@ def tiny_config(model_type, **settings):
 
 def with_lasting_states(model):
     """A new DeltaNet or Mamba-2 forgets within a token, which would hide a lost state and magnifies rounding."""
+    has_sigmoid_gate = model.config.model_type in ("bailing_hybrid", "glm5_next")
     for name, weight in model.named_parameters():
-        if name.endswith("forget_gate.dt_bias") and model.config.model_type == "bailing_hybrid":
+        if name.endswith("forget_gate.dt_bias") and has_sigmoid_gate:
             weight.data.uniform_(-8, -2)  # its gate is a sigmoid, which a low rate would hold at one half
-        elif name.endswith("A_log") and model.config.model_type == "bailing_hybrid":
+        elif name.endswith("A_log") and has_sigmoid_gate:
             weight.data.uniform_(-0.2, 0.2)
         elif name.endswith("A_log"):
             weight.data -= 4
+        elif name.endswith(("ple.conv1d.weight", "softmax_scaling.scale", "index_kpool_compress_ape")):
+            weight.data.normal_(std=0.2)  # these may start as constants, which would hide them
         elif name.endswith("q_norm.weight") and model.config.model_type.startswith(("gemma4_", "gemma3n")):
             weight.data /= len(weight) ** 0.5  # its scores have no other scale, and sharp ones magnify rounding too
     return model
 
 
+def random_model(config, **settings):
+    auto_class = AutoModelForImageTextToText if config.model_type in IDLE_TOWERS else AutoModelForCausalLM
+    return auto_class.from_config(config, **settings)
+
+
 def save_tiny_model(folder, model_type, *, weights=True, **settings):
     config = tiny_config(model_type, **settings)
     torch.manual_seed(0)
-    (with_lasting_states(AutoModelForCausalLM.from_config(config)) if weights else config).save_pretrained(folder)
+    (with_lasting_states(random_model(config)) if weights else config).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
 

@@ -34,7 +34,7 @@ def _text(image, *tokens, **named):
 
 
 def _qwen(model_type):
-    is_third = model_type.startswith("qwen3")
+    is_third = model_type.startswith(("qwen3", "qwen4"))
     prefix = "Qwen3VL" if is_third else "Qwen2_5_VL" if model_type == "qwen2_5_vl" else "Qwen2VL"
     videos = transformers.Qwen3VLVideoProcessor if is_third else transformers.Qwen2VLVideoProcessor
     patches = {"patch_size": 16 if is_third else 14, "size": dict(_AREAS)}

@@ -7,9 +7,12 @@ import pytest
 # Each is close to a family that `make test` runs.
 _AKIN = ("glm", "mixtral", "qwen2", "granite", "seed_oss", "olmo3", "lfm2", "qwen3_5_text", "gemma4_unified_text")
 _AKIN += ("mistral", "qwen3", "qwen2_moe", "olmo2", "glm4", "glm4_moe", "smollm3", "gemma3_text", "qwen3_5_moe_text")
-_AKIN += ("axk2", "glm_moe_dsa", "hy_v4", "dots3_note_text")
 _AKIN += ("lfm3", "olmo_hybrid", "bailing_hybrid")
 _AKIN += ("glm4v", "gemma4_unified", "qwen3_vl_moe", "smolvlm", "qwen2_vl", "qwen3_5_moe")
+# These run the code of another indexed type, so only the sweep's test of exactness has them.
+_ONLY_EXACTNESS = ("axk2", "glm_moe_dsa", "hy_v4", "hy_v4_vl", "dots3_note_text", "dots3_note")
+_ONLY_EXACTNESS += ("qwen4_exp_text", "qwen4", "qwen4_moe", "qwen4_exp")
+_AKIN += (*_ONLY_EXACTNESS, "mistral_large4", "glm5_next", "qwen4_moe_text")
 
 
 def swept(*values):
@@ -22,6 +25,10 @@ def swept_if_akin(model_types):
 
 def without_akin(model_types):
     return [name for name in model_types if name not in _AKIN]
+
+
+def with_own_code(model_types):
+    return [name for name in model_types if name not in _ONLY_EXACTNESS]
 
 
 def swept_except(cases, *quick):

@@ -22,6 +22,7 @@ _M_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _QWEN_TEXT = {"rope_parameters": _M_ROPE}
 _QWEN_MOE_TEXT = _QWEN_TEXT | _EXPERTS | {"num_experts": 4}
+_QWEN4_TEXT = _QWEN_TEXT | {"head_dim": 16}
 _GLM_TEXT = {"rope_parameters": _M_ROPE | {"partial_rotary_factor": 0.5}, "num_attention_heads": 2, "head_dim": 16}
 _IDEFICS = "llama", {}, _VIT | {"image_size": 32, "patch_size": 8}, {"pad_token_id": 0}
 # The decoder, and the settings of the decoder, the tower and the whole. Gemma's images are longer than its window.
@@ -37,6 +38,7 @@ _FAMILIES = {
     "qwen3_vl_moe": ("qwen3_vl_moe_text", _QWEN_MOE_TEXT, _QWEN3_VIT, {}),
     "qwen3_5": ("qwen3_5_text", _QWEN_TEXT | {"head_dim": 16}, _QWEN3_VIT, {}),
     "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_MOE_TEXT | {"head_dim": 16}, _QWEN3_VIT, {}),
+    **{name: (f"{name}_text", _QWEN4_TEXT, _QWEN3_VIT, {}) for name in ("qwen4", "qwen4_moe", "qwen4_exp")},
     "idefics3": _IDEFICS,
     "smolvlm": _IDEFICS,
     "gemma3": (

@@ -3,7 +3,7 @@
 import pytest
 
 from llamafactory_sp.families import TEXT_FAMILIES, VISION_FAMILIES
-from tests.support.sweep import in_turns, swept_except
+from tests.support.sweep import in_turns, swept_except, with_own_code
 from tests.support.traced import image_rows, save_model, text_rows
 from tests.support.traced.checks import assert_fit_for_a_gpu, assert_peak_is_planned, trace_two_steps
 
@@ -24,13 +24,13 @@ WITH_FROZEN_TOWER = ("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "glm4v_moe", "smo
 def text_cases():
     """Return each family under one method. Each kind of experts and of recurrent layers also trains in full."""
     quick = dict(QUICK_TEXT)
-    cases = in_turns([name for name in TEXT_FAMILIES if name not in quick], METHODS)
+    cases = in_turns([name for name in with_own_code(TEXT_FAMILIES) if name not in quick], METHODS)
     cases += [(name, "full") for name in ("gpt_oss", "qwen3_next", "nemotron_h", "deepseek_v3", "llama4_text")]
     return swept_except(cases, *QUICK_TEXT)
 
 
 def vision_cases():
-    cases = [(name, "lora" if name in WITH_FROZEN_TOWER else "full") for name in VISION_FAMILIES]
+    cases = [(name, "lora" if name in WITH_FROZEN_TOWER else "full") for name in with_own_code(VISION_FAMILIES)]
     return swept_except(cases, *QUICK_VISION)
 
 

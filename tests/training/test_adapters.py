@@ -24,7 +24,7 @@ from llamafactory_sp.models.tuning.methods import add_adapter
 from llamafactory_sp.training.setup import assembly
 from tests.support.engines import ENGINES
 from tests.support.models import FAMILY_SETTINGS, VOCABULARY_SIZE, tiny_config, token_rows
-from tests.support.sweep import swept, without_akin
+from tests.support.sweep import swept, with_own_code, without_akin
 from tests.support.training import (
     ONE_REVEALING_STEP,
     PLAIN_SGD,
@@ -44,6 +44,7 @@ WITH_NEW_TOKEN = [*ROWS[:1], {"input_ids": [5, NEW, 6, NEW, 7], "labels": [-100,
 IDS = torch.tensor([ROWS[0]["input_ids"]])
 SHARDING = ("zero3", "fsdp2")
 WITH_EXPERTS = [family for family, settings in FAMILY_SETTINGS.items() if any("experts" in name for name in settings)]
+WITH_EXPERTS = [family for family in with_own_code(WITH_EXPERTS) if family in TEXT_FAMILIES]
 
 
 @pytest.fixture

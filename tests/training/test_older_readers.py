@@ -21,7 +21,7 @@ from llamafactory_sp.cli.main import main
 from llamafactory_sp.families import TEXT_FAMILIES, VISION_FAMILIES
 from tests.support import older_reader
 from tests.support.models import SMOLLM2, token_rows
-from tests.support.sweep import swept
+from tests.support.sweep import swept, with_own_code
 
 LONGER = ("rope_theta=500", "rope_scaling=yarn", "cutoff_len=1024")
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 512}
@@ -67,7 +67,7 @@ def test_a_base_that_version_4_cannot_express_is_pointed_out(tiny_model, tmp_pat
     assert "Serve this model with transformers 5" in caplog.text
 
 
-@pytest.mark.parametrize("family", [swept(family) for family in TEXT_FAMILIES + VISION_FAMILIES])
+@pytest.mark.parametrize("family", [swept(family) for family in with_own_code(TEXT_FAMILIES + VISION_FAMILIES)])
 def test_the_old_words_change_nothing_for_transformers_5(tiny_model, tmp_path, family):
     folder = export(base := tiny_model(family), tmp_path / "merged")
     assert older_reader.load(folder)(older_reader.IDS).logits.equal(older_reader.load(base)(older_reader.IDS).logits)

@@ -30,7 +30,7 @@ from tests.support.engines import ENGINES
 from tests.support.memory_cases import TOLERANCE, options_of
 from tests.support.models import token_rows
 from tests.support.ranks import run_ranks
-from tests.support.sweep import swept
+from tests.support.sweep import swept, with_own_code
 from tests.support.tensor_memory import measured_peak, planned_peak
 from tests.support.traced import save_model
 from tests.support.training import load_stock
@@ -51,7 +51,7 @@ def test_the_peak_is_that_of_a_real_run(case, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", [one if one == "qwen3_moe" else swept(one) for one in TEXT_FAMILIES + VISION_FAMILIES]
+    "family", [one if one == "qwen3_moe" else swept(one) for one in with_own_code(TEXT_FAMILIES + VISION_FAMILIES)]
 )
 def test_every_layer_of_a_family_is_understood(family, tiny_model):
     options = parse_options({"model_name_or_path": str(tiny_model(family)), "cutoff_len": 256, "bf16": True})

@@ -40,7 +40,7 @@ def _index(
 
 
 class DeepseekV32(LatentIndexed):
-    model_types = ("deepseek_v32", "axk2", "glm_moe_dsa", "dots3_note_text", "hy_v4")
+    model_types = ("deepseek_v32", "axk2", "glm_moe_dsa", "dots3_note_text", "dots3_note", "hy_v4", "hy_v4_vl")
     indexers: ClassVar = {
         "DeepseekV32Indexer": partial(_index, rotation=rotate_halves),
         "AXK2Indexer": partial(_index, rotation=rotate_halves),

@@ -145,6 +145,11 @@ class Family:
         return {number: spec for number in numbers if (spec := self.indexed_spec(number))}
 
     @property
+    def inexact_features(self) -> list[str]:
+        """What this config turns on that the family cannot shard exactly. Each entry follows the words "it has"."""
+        return []
+
+    @property
     def tower_heads(self) -> HeadShape | None:
         """The heads of a vision tower to which `encode_images` gives our attention."""
         return None
@@ -173,7 +178,7 @@ class Family:
         return max(candidates, key=lambda layers: len(list(layers.modules())))
 
     def adapt(self, layers: nn.ModuleList) -> None:
-        """Change whatever in the layers would go by a token's index in the shard, and not by its position."""
+        """Change whatever in the layers would be wrong on a shard, such as going by a token's index in it."""
 
     def _setting(self, *names: str) -> Any:
         """Return the first of these settings that the config has, or None. A zero counts as missing."""

@@ -1,7 +1,7 @@
 """What the families with indexed attention have in common."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,10 @@ from llamafactory_sp.families.family import Family
 
 Rotation = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Rotates heads [T, H, R] by the tables cos and sin [T, 1, R / 2]."""
+TINY_INDEX_HEADS = 24
+"""With fewer heads, the relu leaves scores of exactly zero, and stock transformers breaks ties in no fixed way."""
+_TINY_BUDGET = 8
+_TINY_POOL_SIZE = 4
 
 
 def rotate_halves(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -41,11 +45,27 @@ def head_weights(indexer: Any, hidden_states: Tensor) -> Tensor:
     return indexer.weights_proj(hidden_states.to(indexer.weights_proj.weight.dtype)).squeeze(0)
 
 
+def tiny_rule(pool_size: int) -> PickRule:
+    """Return the rule of a shrunk model, under which even a short sample sees more tokens than it may pick."""
+    pool_size = min(pool_size, _TINY_POOL_SIZE)
+    return PickRule(_TINY_BUDGET - _TINY_BUDGET % pool_size, pool_size)
+
+
 class LatentIndexed(Family):
     """A decoder whose indexed layers have DeepSeek's latent attention."""
 
-    model_types = ()
+    model_types: ClassVar[tuple[str, ...]] = ()
     is_tested = True
+
+    @property
+    def pool_size(self) -> int:
+        return self._setting("index_kpool") or 1
+
+    @property
+    def inexact_features(self) -> list[str]:
+        if self.indexed_layers and self.text.index_topk < self.pool_size:
+            return [f"an indexer that picks nothing (index_topk={self.text.index_topk})"]
+        return []
 
     def indexed_spec(self, number: int) -> IndexedSpec:
         text = self.config_of_layer(number)
@@ -53,11 +73,21 @@ class LatentIndexed(Family):
         indexer_types = self._setting("indexer_types")
         return IndexedSpec(
             heads=SparseHeads(shape, is_latent=True),
-            rule=PickRule(text.index_topk, self._setting("index_kpool") or 1),
+            rule=PickRule(text.index_topk, self.pool_size),
             num_index_heads=text.index_n_heads,
             index_dim=text.index_head_dim,
             has_indexer=not indexer_types or indexer_types[number] != "shared",
         )
+
+    def shrink(self) -> None:
+        super().shrink()
+        text = self.text
+        rule = tiny_rule(self.pool_size)
+        text.index_topk = rule.budget
+        if rule.pool_size > 1:
+            text.index_kpool = rule.pool_size
+        text.index_n_heads = TINY_INDEX_HEADS
+        text.num_key_value_heads = text.num_attention_heads
 
     def rotated_dim(self, number: int) -> int:
         """Return how many values of a layer's keys are rotated."""

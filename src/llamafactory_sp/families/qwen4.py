@@ -3,12 +3,13 @@
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from llamafactory_sp.attention.indexed.interface import IndexedSpec, PickRule, SparseHeads
 from llamafactory_sp.attention.indexed.shard import Index
 from llamafactory_sp.families.gated_delta_net import GatedDeltaNet, gated_delta_net_forward
-from llamafactory_sp.families.indexers import rotate_halves, rotated
+from llamafactory_sp.families.indexers import TINY_INDEX_HEADS, rotate_halves, rotated, tiny_rule
+from llamafactory_sp.families.ngram_embeddings import connect_ngram_embeddings
 
 _CLASS_PREFIXES = ("Qwen4Text", "Qwen4MoeText", "Qwen4ExpText")
 
@@ -35,9 +36,16 @@ def _index(indexer: Any, hidden_states: Tensor, position_embeddings: tuple[Tenso
 
 
 class Qwen4(GatedDeltaNet):
-    model_types = ("qwen4_text",)
+    model_types = ("qwen4_text", "qwen4_moe_text", "qwen4_exp_text")
     indexers: ClassVar = {f"{prefix}QSAIndexer": _index for prefix in _CLASS_PREFIXES}
     recurrent_forwards: ClassVar = {f"{prefix}GatedDeltaNet": gated_delta_net_forward for prefix in _CLASS_PREFIXES}
+
+    @property
+    def inexact_features(self) -> list[str]:
+        # transformers checks these settings itself, unless all of them are missing.
+        if self.indexed_layers and self.text.indexer_budget is None:
+            return ["indexed layers without an indexer_budget"]
+        return []
 
     def indexed_spec(self, number: int) -> IndexedSpec:
         text = self.text
@@ -47,3 +55,17 @@ class Qwen4(GatedDeltaNet):
             num_index_heads=text.indexer_n_heads,
             index_dim=text.indexer_head_dim,
         )
+
+    def shrink(self) -> None:
+        text = self.text
+        if text.indexer_budget is None:
+            return
+        rule = tiny_rule(text.indexer_compress_ratio)
+        text.indexer_budget = rule.budget
+        text.indexer_compress_ratio = rule.pool_size
+        text.indexer_n_heads = TINY_INDEX_HEADS
+
+    def adapt(self, layers: nn.ModuleList) -> None:
+        for layer in layers:
+            if getattr(layer, "ple", None) is not None:
+                connect_ngram_embeddings(layer.ple)

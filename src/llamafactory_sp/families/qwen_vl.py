@@ -31,6 +31,7 @@ from llamafactory_sp.families.qwen_tower import QwenTowerFamily
 _MIN_SIDE = 28
 _MAX_ASPECT_RATIO = 200
 _REDUCED_ASPECT_RATIO = 180
+_QWEN4 = ("qwen4", "qwen4_moe", "qwen4_exp")
 
 
 class QwenMedia(MediaProcessor):
@@ -162,7 +163,7 @@ class QwenMedia(MediaProcessor):
 
 
 class QwenVl(QwenTowerFamily):
-    model_types = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+    model_types = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", *_QWEN4)
     is_tested = True
     media = QwenMedia
 

@@ -27,20 +27,24 @@ def plain_convolution(inputs: ConvolutionInputs, runs: Runs, silu: bool) -> Tens
     *earlier_taps, own_tap = filters.to(accumulator_dtype(tokens.dtype)).T.contiguous()
     reach = len(earlier_taps)
 
-    # A gap before each run holds its halo, so that no shift reaches into the run before.
-    spacing = runs.spaced(reach)
-    spaced = tokens.new_zeros((len(tokens) + reach * len(runs.lengths), tokens.shape[1]))
-    spaced[reach:].index_put_((spacing.tokens,), tokens)
-    if halo is not None:
-        spaced.index_put_((spacing.gaps,), halo)
-
+    spaced = with_halos(tokens, halo, runs, reach)
     total = spaced[reach:] * own_tap
     for shift, tap in enumerate(earlier_taps):
         total.addcmul_(spaced[shift : shift + len(total)], tap)
     if bias is not None:
         total.add_(bias)
-    output = total.to(tokens.dtype).index_select(0, spacing.tokens)
+    output = total.to(tokens.dtype).index_select(0, runs.spaced(reach).tokens)
     return functional.silu(output) if silu else output
+
+
+def with_halos(tokens: Tensor, halo: Tensor | None, runs: Runs, reach: int) -> Tensor:
+    """Return the tokens with each run's halo in a gap before it, so that no shift reaches into the run before."""
+    spacing = runs.spaced(reach)
+    spaced = tokens.new_zeros((len(tokens) + reach * len(runs.lengths), tokens.shape[1]))
+    spaced[reach:].index_put_((spacing.tokens,), tokens)
+    if halo is not None:
+        spaced.index_put_((spacing.gaps,), halo)
+    return spaced
 
 
 def fla_convolution(inputs: ConvolutionInputs, runs: Runs, silu: bool) -> Tensor:

@@ -25,6 +25,10 @@ class Recurrence:
         outputs = [part.convolve(channels, filters, bias, silu=silu) for part, channels in self._by_part(parts)]
         return [cat_tokens(list(pieces)) for pieces in zip(*outputs, strict=True)]
 
+    def shifted(self, tokens: Tensor, shifts: Sequence[int]) -> list[Tensor]:
+        outputs = [part.shifted(own, shifts) for part, (own,) in self._by_part([tokens])]
+        return [cat_tokens(list(pieces)) for pieces in zip(*outputs, strict=True)]
+
     def mamba2(self, inputs: MambaInputs) -> Tensor:
         outputs = []
         for part, (query, key, value, step) in self._by_part([inputs.query, inputs.key, inputs.value, inputs.step]):

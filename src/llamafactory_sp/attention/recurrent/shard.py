@@ -15,7 +15,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from llamafactory_sp.attention.recurrent.affine import Decay, Summary
-from llamafactory_sp.attention.recurrent.convolution import ConvolutionInputs, ConvolutionKernel, plain_convolution
+from llamafactory_sp.attention.recurrent.convolution import (
+    ConvolutionInputs,
+    ConvolutionKernel,
+    plain_convolution,
+    with_halos,
+)
 from llamafactory_sp.attention.recurrent.delta_rule import DeltaInputs, DeltaKernel, plain_delta_rule
 from llamafactory_sp.attention.recurrent.halo import Halo
 from llamafactory_sp.attention.recurrent.handover import Exchange, states_before
@@ -65,11 +70,20 @@ class ShardRecurrence:
         halos: Sequence[Tensor | None] = [None] * len(parts)
         reach = filters.shape[1] - 1
         if reach and self._plan.ring_length:
-            if reach not in self._halos:
-                self._halos[reach] = Halo(self._plan, self._rank, self._all_runs, reach)
-            parts, halos = self._halos[reach].fetch(parts, self._exchange)
+            parts, halos = self._halo(reach).fetch(parts, self._exchange)
         inputs_by_part = map(ConvolutionInputs, parts, filters.split(channels), biases, halos)
         return [self._kernels.convolution(inputs, self._all_runs, silu) for inputs in inputs_by_part]
+
+    def shifted(self, tokens: Tensor, shifts: Sequence[int]) -> list[Tensor]:
+        """For each shift, return the rows [T/P, C] that lie so far back in their samples, or zeros before the start."""
+        if not shifts:
+            return []
+        reach = max(shifts)
+        halo = None
+        if self._plan.ring_length:
+            (tokens,), (halo,) = self._halo(reach).fetch([tokens], self._exchange)
+        spaced = with_halos(tokens, halo, self._all_runs, reach)
+        return [spaced[reach - shift :].index_select(0, self._all_runs.spaced(reach).tokens) for shift in shifts]
 
     def mamba2(self, inputs: MambaInputs) -> Tensor:
         """Return the output [T/P, H, V] of Mamba-2's scan."""
@@ -140,6 +154,11 @@ class ShardRecurrence:
         pieces = split_tokens(tensor, lengths)
         split_samples = [piece.unflatten(0, (2, -1)) for piece in pieces[:num_split]]
         return split_samples, pieces[num_split:]
+
+    def _halo(self, reach: int) -> Halo:
+        if reach not in self._halos:
+            self._halos[reach] = Halo(self._plan, self._rank, self._all_runs, reach)
+        return self._halos[reach]
 
     def _states_before(self, summary: Summary) -> Tensor:
         return states_before(summary, self._rank, self._plan.size, self._exchange)

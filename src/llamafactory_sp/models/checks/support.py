@@ -156,7 +156,9 @@ def _inexact_features(config: PreTrainedConfig, *, is_decoder_known: bool) -> It
             yield feature
     if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         yield _TWO_WAY
-    if not is_decoder_known:
+    if is_decoder_known:
+        yield from decoder_of(config).inexact_features
+    else:
         others = set(family.layer_types) - {"full_attention", "sliding_attention", "chunked_attention", "attention"}
         for kind in sorted(others):
             yield f"{kind} layers"

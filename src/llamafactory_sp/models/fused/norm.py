@@ -34,6 +34,8 @@ def fused_norm_forward(norm: nn.Module, *, feeds_projections: bool) -> Callable[
     epsilon = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
     if not type(norm).__name__.endswith("RMSNorm") or not isinstance(epsilon, float):
         return None
+    if getattr(norm, "group_size", None):  # it norms parts of the width, which the small trial below might not show
+        return None
     weight = torch.randn(24)
     hidden = torch.randn(2, 3, 24) * epsilon**0.5  # so small that the place of epsilon shows
     stock = stand_in(norm, weight=nn.Parameter(weight))

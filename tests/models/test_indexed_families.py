@@ -1,0 +1,68 @@
+"""What only some of the types with indexed attention have. test_families.py takes one step with the others."""
+
+import pytest
+from transformers import AutoConfig
+
+from llamafactory_sp import UserError
+from llamafactory_sp.families import decoder_of
+from llamafactory_sp.models.checks.probe import obstacle
+from llamafactory_sp.models.checks.shrinking import shrunk
+from llamafactory_sp.models.checks.support import check_model
+from llamafactory_sp.models.memory import tiled_mlp
+from llamafactory_sp.training.options import parse_options
+from tests.support.engines import AT_SCALE
+from tests.support.models import token_rows
+from tests.support.steps import check, stored_names
+
+pytestmark = pytest.mark.sweep
+
+ROWS = token_rows((1, 1), (21, 9), (30, 30), (101, 60), (13, 2))
+SPLIT = {"sequence_parallel_split": "all"}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "size", "settings"),
+    [
+        ("mistral_large4", 3, SPLIT),
+        ("glm5_next", 2, SPLIT | AT_SCALE["zero3"] | {"moe_aux_loss_coef": 0.5}),
+        ("hy_v4_vl", 2, {"tiled_mlp": True}),
+    ],
+)
+def test_a_decoder_that_comes_only_with_towers_takes_the_stock_step(step_of, monkeypatch, model_type, size, settings):
+    monkeypatch.setattr(tiled_mlp, "TILE_TOKENS", 50)
+    options = step_of(model_type, size) | settings
+    check(options, rows=ROWS)
+    assert stored_names(options["output_dir"]) == stored_names(options["model_name_or_path"])
+
+
+def test_ngrams_end_at_eos_and_at_each_samples_start(step_of):
+    """The short rows have chunks of a token or two, so a halo spans several ranks."""
+    eos = 9
+    rows = token_rows((101, 100), (7, 6), (12, 11))
+    for row in rows:
+        for position in {2, 5, 6, 24, 25, 50} & set(range(len(row["input_ids"]))):
+            row["input_ids"][position] = eos
+    options = step_of("qwen4_moe_text", 2, eos_token_id=eos) | SPLIT | AT_SCALE["fsdp2"]
+    check(options | {"moe_aux_loss_coef": 0.5}, rows=rows)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "cause"),
+    [
+        ("glm5_next", {"index_kpool_always_select_tail": False}, "first tokens that attend to later ones"),
+        ("glm5_next", {"index_topk": 0}, "an indexer that picks nothing"),
+        ("qwen4_exp", {}, "indexed layers without an indexer_budget"),
+    ],
+)
+def test_picks_that_cannot_be_exact_are_refused_by_the_config(model_type, settings, cause):
+    options = parse_options({"model_name_or_path": "a model", "sequence_parallel_size": 2})
+    with pytest.raises(UserError, match=f"cannot be sharded exactly: it has {cause}"):
+        check_model(AutoConfig.for_model(model_type, text_config=settings), options, 100)
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v32", "mistral_large4", "glm5_next", "qwen4_moe_text"])
+def test_a_shrunk_model_must_choose_its_picks_and_passes_the_probe(model_type):
+    config = AutoConfig.for_model(model_type)
+    rules = {spec.rule for spec in decoder_of(shrunk(config, 128)).indexed_layers.values()}
+    assert [rule.most_picks < 12 for rule in rules] == [True]  # the probe's shorter sample has 12 tokens
+    assert obstacle(config, trust_remote_code=False) is None
