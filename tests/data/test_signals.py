@@ -46,6 +46,7 @@ def test_every_flag_on_a_message_leaves_it_unlabelled():
         (EXCHANGE | {"kto_tag": "maybe"}, "must be true or false"),
         *((EXCHANGE | {"weight": value}, "ignored_columns: weight") for value in ("70 kg", [1], [], "nan", 1e39)),
         *((EXCHANGE | {"weight": value}, f"`weight` is {value}") for value in (math.nan, math.inf, -math.inf)),
+        *((EXCHANGE | {"weight": value}, "`weight` is empty") for value in (None, "")),
         ({"input_ids": [11, 12, 13], "response_mask": [1]}, "1 values for 3"),
         ({"input_ids": [11, 12, 13], "loss_mask": [0, 0.5, 1]}, "list of 0 and 1"),
         ({"input_ids": [11, 12, 13], "seq_lengths": [1, 1]}, "does not add up"),
@@ -68,7 +69,7 @@ def test_a_row_that_is_marked_as_bad_is_left_out_and_counted():
 
 
 def test_other_names_for_a_row_s_signals():
-    marks = [{"training": False}, {"trainable": 0}, {"sample_weight": 0}, {"loss_weight": 2}, {"weight": None}]
+    marks = [{"training": False}, {"trainable": 0}, {"sample_weight": 0}, {"loss_weight": 2}, {}]
     report = encode(*(EXCHANGE | mark for mark in marks)).report
     assert (report.skipped_count, report.weighted, report.samples) == (2, 2, 3)
 

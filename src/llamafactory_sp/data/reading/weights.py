@@ -33,23 +33,23 @@ def refuse_if_unwanted(cells: Mapping[str, object], keys: Mapping[str, object], 
 def row_weight(row: Mapping[object, object], keys: Mapping[str, object], declared: str | None) -> float | None:
     """Return the row's weight, if it has one.
 
-    `declared` is the column that the user has named, which every row needs. Elsewhere NaN is an empty cell, but here
-    it is refused: it is what normalising equal rewards gives.
+    `declared` is the column that the user has named, which every row needs. An empty cell is refused like NaN, since
+    pandas writes NaN that way, and normalising equal rewards gives NaN.
     """
-    value = row[keys["weight"]] if "weight" in keys else None
-    if value is None or value == "":
+    if "weight" not in keys:
         if declared:
             raise InvalidRow(f"the row has no `{declared}` to weigh it by; check weight_column, or `columns`")
         return None
+    name = keys["weight"]
+    value = row[name]
     weight = _as_number(value)
-    if weight is None or not abs(weight) <= MAX_WEIGHT:
-        problem = (
-            f"`{keys['weight']}` is {value!r:.40}, but a weight is a number such as 0.5, within ±{MAX_WEIGHT:,.0f}"
-        )
-        if not declared:
-            problem += f"; if it means something else, set ignored_columns: {keys['weight']}"
-        raise InvalidRow(problem)
-    return weight
+    if weight is not None and abs(weight) <= MAX_WEIGHT:
+        return weight
+    shown = "empty" if value is None or value == "" else f"{value!r:.40}"
+    problem = f"`{name}` is {shown}, but a weight is a number such as 1 or -0.5, within ±{MAX_WEIGHT:,.0f}"
+    if not declared:
+        problem += f"; if it means something else, set ignored_columns: {name}"
+    raise InvalidRow(problem)
 
 
 def score_signs(cells: Mapping[str, object], keys: Mapping[str, object]) -> dict[str, bool]:
