@@ -1,5 +1,6 @@
 """`score`, against stock transformers on one sample at a time."""
 
+import fcntl
 import json
 import logging
 import math
@@ -7,7 +8,6 @@ import os
 import re
 import shutil
 import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -21,7 +21,8 @@ from llamafactory_sp.tools.score import output as output_module
 from llamafactory_sp.tools.score import windows
 from llamafactory_sp.tools.score.output import holding_output
 from llamafactory_sp.tools.score.rows import Position
-from tests.support.data import Prepared, chat, json_lines
+from tests.support.data import Prepared, chat, json_lines, save
+from tests.support.distillation import plain_figures
 from tests.support.engines import AT_SCALE, ENGINES
 from tests.support.models import token_rows
 from tests.support.ranks import RankDied, run_ranks
@@ -248,6 +249,33 @@ def test_models_that_cannot_share_or_shard(job, tiny_model, model_type, settings
     assert_lines_are_stocks(job.run(ranks=2), job.stock(), ROWS)
 
 
+@pytest.mark.sweep
+def test_a_teacher_adds_each_rows_divergence(job, tiny_model):
+    job.options |= {"teacher_model": tiny_model("gemma2"), "distill_beta": 0.5, "distill_cross_entropy": 0.25}
+    job.data.write_text(json_lines(written | {"weight": 3} for written in ROWS))
+    lines = job.run("--per_token", ranks=2, sequence_parallel_size=2, **ENGINES["fsdp2"])
+    model = job.stock()
+    teacher = load_stock(job.options["teacher_model"])
+    assert_lines_are_stocks(lines, model, ROWS)
+    for line, written in zip(lines, ROWS, strict=True):
+        _, expected, _ = plain_figures(job.options, [written], teacher)(model).tolist()
+        assert line["divergence"] == pytest.approx(expected, rel=1e-4)
+        assert sum(line["token_divergences"]) == pytest.approx(expected * line["tokens"], rel=1e-4)
+
+
+@pytest.mark.sweep
+def test_a_file_that_breaks_off_stops_all_ranks_and_keeps_the_earlier_lines(job, tmp_path):
+    later = tmp_path / "parts" / "later.jsonl.gz"
+    save(later.with_name("first.jsonl"), json_lines(ROWS))
+    save(later, json_lines(ROWS[:1]))
+    later.write_bytes(later.read_bytes()[:-20])
+    job.options |= {"dataset": later.parent, "preprocessing_batch_size": 1, "preprocessing_num_workers": 1}
+    assert "later.jsonl.gz" in job.run(ranks=2, status=2)
+    lines = job.lines()
+    assert lines
+    assert_lines_are_stocks(lines, job.stock(), ROWS[: len(lines)])
+
+
 def test_a_killed_job_continues_on_other_ranks_unless_something_has_changed(job, tiny_model, tmp_path, monkeypatch):
     job.data.write_text(json_lines(ROWS))
     write_durably = output_module._write_durably
@@ -264,7 +292,8 @@ def test_a_killed_job_continues_on_other_ranks_unless_something_has_changed(job,
         job.run()
     torn = job.output.read_text()
     assert not torn.endswith("\n")
-    time.sleep(0.6)  # until the reading process has followed its rank, and so left the lock
+    with job.output.open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # this waits until the reading process has followed its rank
 
     other = shutil.copytree(job.options["model_name_or_path"], tmp_path / "other")
     model = job.stock()
@@ -273,6 +302,7 @@ def test_a_killed_job_continues_on_other_ranks_unless_something_has_changed(job,
     refusal = job.run("--per_token", status=2, model_name_or_path=other, cutoff_len=64)
     for cause in ("cutoff_len is 128, and this job's is 64", "--per_token is false", "other weights under model_name"):
         assert cause in refusal
+    assert refusal.count("It was made with") == 1  # the model's other files have only moved
     job.data.write_text(json_lines([ROWS[1], *ROWS[1:]]))
     assert "rows, or the datasets' names or entries, have changed" in job.run(status=2)
     assert job.output.read_text() == torn

@@ -15,6 +15,7 @@ from tests.support.training import (
     ONE_REVEALING_STEP,
     assert_step_matches_stock,
     load_stock,
+    logged,
     stock_outputs,
     train_on_ranks,
 )
@@ -71,6 +72,20 @@ def test_a_step_and_an_evaluation_match_stock(one_step, tmp_path, ranks, setting
     assert_step_matches_stock(options, ROWS, loss_of=lambda model: weighted_loss(model, ROWS))
     expected = weighted_loss(load_stock(options["output_dir"]), ROWS).item()
     assert metrics["eval_loss"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.sweep
+def test_a_run_resumes_with_its_weights_and_refuses_others(one_step):
+    options = one_step | {"sequence_parallel_size": 1, "learning_rate": 0.1, "save_strategy": "steps", "save_steps": 1}
+    write(options, ROWS)
+    train_on_ranks(1, options)
+    expected = weighted_loss(load_stock(options["output_dir"]), ROWS).item()
+    write(options, [ROWS[0] | {"weight": 0}, *ROWS[1:]])
+    with pytest.raises(pytest.fail.Exception, match="The training data has changed"):
+        train_on_ranks(1, options | {"max_steps": 2})
+    write(options, ROWS)
+    train_on_ranks(1, options | {"max_steps": 2})
+    assert logged(options, "loss")[1] == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.sweep

@@ -45,7 +45,7 @@ _TRIALS = Annotated[int, Field(ge=1, le=10_000)]
 _PERCENT = Annotated[float, Field(ge=0, le=100)]
 _QUANTISING = ("quantization_bit", "quantize_experts")
 _NEEDLE_OPTIONS = ("cutoff_len", "template", "default_system", "enable_thinking", "flash_attn", "tiled_mlp")
-_SCORE_OPTIONS = ("flash_attn", "tiled_mlp", "parallel", "sharding", "data", "vision")
+_SCORE_OPTIONS = ("flash_attn", "tiled_mlp", "parallel", "sharding", "data", "vision", "distillation")
 _METHODS = ("lora", "freeze", "vision", "preference", "distillation")
 _TRAINING_SECTIONS = ("parallel", "sharding", "model", "data", *_METHODS, "trainer")
 

@@ -33,7 +33,7 @@ class LabelScores(NamedTuple):
     hits: np.ndarray
     """Whether the model found the token the most likely."""
     figures: dict[str, np.ndarray]
-    """The cross-entropy, under `loss`."""
+    """The cross-entropy as `loss`, and under distillation the `divergence` from the teacher."""
 
 
 class ScoredShard(NamedTuple):
@@ -51,12 +51,15 @@ class ScoredShard(NamedTuple):
         def of_labels(chunks: list[Tensor]) -> np.ndarray:
             return torch.cat(chunks).cpu().numpy()[targets] if chunks else np.zeros(0)
 
+        figures = {"loss": of_labels(self.scores.losses)}
+        if self.scores.divergences:
+            figures["divergence"] = of_labels(self.scores.divergences)
         return LabelScores(
             sequences=shard.label_sequences.numpy(),
             positions=shard.label_positions,
             token_ids=shard.targets.numpy()[targets],
             hits=of_labels(self.scores.hits),
-            figures={"loss": of_labels(self.scores.losses)},
+            figures=figures,
         )
 
 

@@ -12,7 +12,7 @@ from llamafactory_sp.tools.score.windows import RowFacts
 from llamafactory_sp.training.evaluation import LabelScores
 
 _DECIMALS = 7
-_PLURALS = {"loss": "losses"}
+_PLURALS = {"loss": "losses", "divergence": "divergences"}
 _LINE = TypeAdapter(dict[str, Any])
 """It writes long lists of numbers several times as fast as the standard library, and NaN as null."""
 

@@ -7,21 +7,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from transformers import set_seed
-
 from llamafactory_sp.config.options import ExportOptions, Options
 from llamafactory_sp.data.prepare import PreparedData
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.models.anatomy import Model
-from llamafactory_sp.models.loading.pretrained import quantisation
 from llamafactory_sp.training.engines.prepared import PreparedModel
 from llamafactory_sp.training.reporting.overview import show_overview
 from llamafactory_sp.training.run import job
-from llamafactory_sp.training.setup.arguments import compute_dtype
-from llamafactory_sp.training.setup.assembly import assemble_model, connect_model, grow_under_engine, load_under_engine
+from llamafactory_sp.training.setup.assembly import assemble_model, connect_model
 from llamafactory_sp.training.setup.layout import Layout
 from llamafactory_sp.training.setup.wrapping import prepare_for_evaluation
 from llamafactory_sp.training.stages import STAGES
+from llamafactory_sp.training.stages.frozen import load_frozen_weights
 from llamafactory_sp.training.stages.stage import Objective
 
 logger = logging.getLogger(__name__)
@@ -84,12 +81,7 @@ def _load(options: Options, layout: Layout) -> Model:
     world = layout.world
     if options.lora.adapter_name_or_path:
         return assemble_model(description, options, layout.engine, world)
-    dtype = compute_dtype(options)
-    set_seed(options.trainer.seed)  # the embeddings of new tokens must be the same on every rank
-    placement = quantisation(options.lora, dtype, world.device)
-    model = load_under_engine(description.config, options.model, dtype, layout.engine, world, **placement)
-    grow_under_engine(model, description.vocabulary_size, world)
-    return model.requires_grad_(False)
+    return load_frozen_weights(description.config, options, layout.engine, world, description.vocabulary_size, None)
 
 
 def point_out_trained_weights(options: Options) -> None:

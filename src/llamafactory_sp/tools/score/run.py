@@ -97,7 +97,7 @@ class _ScoringJob:
         with self._world.together():
             if self._world.rank == 0:
                 line_format = LineFormat(
-                    ["loss"],
+                    ["loss", "divergence"] if layout.support.teacher else ["loss"],
                     tokenisation.tokenizer,
                     takes_pairs=tokenisation.stage.takes_pairs,
                     per_token=self._per_token,

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 
 import xxhash
 from peft.utils import CONFIG_NAME
+from transformers import PreTrainedConfig
 
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.distributed.world import World
+from llamafactory_sp.models.checks.teacher import load_teacher_config
 from llamafactory_sp.models.loading.description import ModelDescription
 from llamafactory_sp.models.tuning.adapter_files import adapter_file
 from llamafactory_sp.training.checkpoints.base import identify_base
@@ -21,6 +23,7 @@ _OPTIONS = (
     "rope_scaling", "rope_theta", "quantization_bit", "quantization_type", "double_quantization", "quantize_experts",
     "media_dir", "image_max_pixels", "image_min_pixels", "image_do_pan_and_scan", "crop_to_patches",
     "video_max_pixels", "video_min_pixels", "video_fps", "video_maxlen",
+    "teacher_quantization_bit", "teacher_rope_scaling", "distill_beta", "distill_temperature",
 )
 # fmt: on
 
@@ -53,21 +56,28 @@ def settings_of(options: Options, description: ModelDescription, world: World, *
     if not tokenisation.stage.takes_chats:  # it decides whether a long text is cut short, or into pieces
         values["packing"] = tokenisation.stage.packs(options.data)
 
-    adapter_configs = [adapter_file(adapter, CONFIG_NAME) for adapter in options.lora.adapter_name_or_path]
-    config = description.config.to_diff_dict()
-    config.pop("transformers_version", None)
+    adapters = filter(None, (*options.lora.adapter_name_or_path, options.distillation.teacher_adapter))
+    adapter_configs = [adapter_file(adapter, CONFIG_NAME) for adapter in adapters]
     digests = {
-        "settings in config.json": _digest(config),
+        "settings in config.json": _config_digest(description.config),
         "settings in adapter_config.json": _digest([path and path.read_text() for path in adapter_configs]),
         "tokenizer files or added tokens": _digest(
             [tokenizer.backend_tokenizer.to_str(), tokenisation.own_chat_template, tokenizer.special_tokens_map]
         ),
     }
+    if options.distillation.teacher_model:
+        digests["settings in the teacher's config.json"] = _config_digest(load_teacher_config(options))
     if tokenisation.vision:
         digests["settings of the processor"] = _digest(tokenisation.vision.processor.to_json_string())
     for option, weights in identify_base(options, None, "", world).items():
         digests[f"weights under {option}"] = weights.checksum
     return Settings({name: _as_text(value) for name, value in values.items()}, digests)
+
+
+def _config_digest(config: PreTrainedConfig) -> str:
+    settings = config.to_diff_dict()
+    settings.pop("transformers_version", None)
+    return _digest(settings)
 
 
 def _as_text(value: object) -> str:
