@@ -7,10 +7,10 @@ import sys
 
 import torch
 
-from benchmarks.gpu import attention, length, race
+from benchmarks.gpu import attention, indexed, length, race
 from benchmarks.gpu.setting import CARD, REHEARSAL
 
-PARTS = attention.PARTS | race.PARTS | length.PARTS
+PARTS = attention.PARTS | indexed.PARTS | race.PARTS | length.PARTS
 
 if __name__ == "__main__":
     starts = tuple(argument for argument in sys.argv[1:] if argument not in ("--list", "--rehearse")) or ("",)

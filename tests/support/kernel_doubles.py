@@ -300,11 +300,16 @@ _MODULES = {
 PACKAGES = tuple(_MODULES)
 
 
+def write_record(folder, package):
+    """The package counts as installed once the folder is on the path."""
+    record = folder / f"{package.replace('-', '_')}-1.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text(f"Name: {package}\nVersion: 1\n")
+
+
 def install(monkeypatch, folder, *packages):
     for package in packages:
-        record = folder / f"{package.replace('-', '_')}-1.dist-info"
-        record.mkdir()
-        (record / "METADATA").write_text(f"Name: {package}\nVersion: 1\n")
+        write_record(folder, package)
         top, *below = _MODULES[package]
         monkeypatch.setitem(sys.modules, top, ModuleType(top))
         for name in below:

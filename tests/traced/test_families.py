@@ -17,6 +17,8 @@ SELF_CHECKED = ("gemma2", "gemma4_text", "gpt_oss", "deepseek_v3", "gpt2", "lfm2
 QUICK_TEXT = [(name, "lora") for name in ("llama", "gemma4_text", "gpt_oss", "qwen3_moe", "qwen3_next", "nemotron_h")]
 QUICK_TEXT += [("gemma2", "full")]  # its layers hold the config, and once lost their checkpoints under FSDP2
 QUICK_VISION = [(name, "lora") for name in ("gemma3", "qwen3_vl", "internvl")]
+# The indexed layers of each have the kernels' shapes of deepseek_v32, glm5_next or qwen4_text.
+INDEXED_ALIKE = ("mistral_large4", "qwen4_moe_text")
 # Each of these trains the same tower as another family.
 WITH_FROZEN_TOWER = ("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "glm4v_moe", "smolvlm")
 
@@ -25,6 +27,7 @@ def text_cases():
     """Return each family under one method. Each kind of experts and of recurrent layers also trains in full."""
     quick = dict(QUICK_TEXT)
     cases = in_turns([name for name in with_own_code(TEXT_FAMILIES) if name not in quick], METHODS)
+    cases = [(name, method) for name, method in cases if name not in INDEXED_ALIKE]
     cases += [(name, "full") for name in ("gpt_oss", "qwen3_next", "nemotron_h", "deepseek_v3", "llama4_text")]
     return swept_except(cases, *QUICK_TEXT)
 
@@ -44,7 +47,7 @@ def test_a_text_family(tmp_path, family, method):
         lengths = [512, 1024]
     elif family == "glm4_moe":  # so that the ring's held parts stay under their cap in both steps, and merge alike
         lengths = [4096 * ranks, 8192 * ranks]
-    elif family == "deepseek_v3":
+    elif family in ("deepseek_v3", "deepseek_v32"):
         options["tiled_mlp"] = False  # which the run would turn on, and whose launches grow with the tokens
         if method == "full":  # with all 256, the host must find room for a tensor of 28 GiB
             save_model(tmp_path, family, n_routed_experts=32)

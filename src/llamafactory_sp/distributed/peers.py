@@ -17,6 +17,10 @@ from llamafactory_sp.distributed.stopwatch import waiting_for_others
 Wait = Callable[[], None]
 """Waits for a transfer. Its tensors may be used again afterwards."""
 
+# Older releases of torch have only the second names. NCCL would make a flat copy for the forms that take a list.
+_all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
 
 @dataclass(frozen=True)
 class Peers:
@@ -68,7 +72,7 @@ class Peers:
         by_peer = own.new_empty(self.size, *own.shape)
         if self.fill_their_process_group():
             with waiting_for_others():
-                dist.all_gather(list(by_peer.unbind()), own, group=self.process_group)
+                _all_gather_single(by_peer.view(-1), own.view(-1), group=self.process_group)
             return by_peer
         receives = dict(enumerate(by_peer.unbind()))
         receives.pop(self.rank).copy_(own)
@@ -83,7 +87,7 @@ class Peers:
         if self.fill_their_process_group():
             total = by_peer.new_empty(by_peer.shape[1:])
             with waiting_for_others():
-                dist.reduce_scatter(total, list(by_peer.contiguous().unbind()), group=self.process_group)
+                _reduce_scatter_single(total.view(-1), by_peer.reshape(-1), group=self.process_group)
             return total
         one_each = [1] * self.size
         return self.all_to_all(by_peer, one_each, one_each).sum(0)

@@ -20,6 +20,7 @@ _BLOCK_BYTES = 512
 _MOST_KNOWN_VALUES = 2**22
 _MOST_GUESSED_VALUES = 16
 _PLUMBING = (str(Path(__file__).parent), "/torch/_", "/torch/utils/", "/torch/nn/", "/torch/overrides", "compiling.py")
+_PLUMBING += ("/triton/runtime/",)
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 
 

@@ -13,8 +13,8 @@ from llamafactory_sp.training.options import parse_options
 from tests.support.traced.runs import DEFAULTS, trace
 
 PEAK_TOLERANCE = 0.05
-# The head's chunks and the plain kernel's tiles are meant to grow in number.
-_TILES_AND_CHUNKS = ("head/", "kernels/tiled.py", "zero/linear.py")  # ZeRO-3 multiplies for the head
+# The head's chunks and these tiles are meant to grow in number. test_indexed_attention.py bounds its own.
+_TILES_AND_CHUNKS = ("head/", "kernels/tiled.py", "indexed/", "zero/linear.py")  # ZeRO-3 multiplies for the head
 # The first step also makes the optimizer's state, and shows ZeRO-3 what to prefetch from then on.
 _AFTER_THE_FIRST_STEP = ("optim/", "utils/nvtx.py")
 

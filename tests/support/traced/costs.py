@@ -5,6 +5,7 @@ from tests.support.traced.private import tensors_in
 
 FUSED_IN_TWO_PASSES = ("_score_in_place",)
 """Compiled functions that loop twice over their first input, whose rows are too long to stay in the cache."""
+_CACHED_ROW = 1024
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_grouped_mm")
 _GATHERS = ("embedding", "index", "index_select", "gather")
 _SCATTERS = ("index_add_", "index_copy_", "index_put_", "_index_put_impl_", "scatter_add_", "scatter_")
@@ -23,6 +24,12 @@ _SOFTCAP_PRODUCTS = {
     "softcap_attention_forward": ("flash forward", 2),
     "softcap_attention_query_gradient": ("flash backward", 3),
     "softcap_attention_key_gradients": ("flash backward", 4),
+}
+# The kind of each program of sparse attention, and how many products it makes with the keys and with the values.
+_SPARSE_PRODUCTS = {
+    "sparse_attention_forward": ("sparse forward", 1, 1),
+    "sparse_attention_query_gradient": ("sparse backward", 2, 1),
+    "sparse_attention_table_gradient": ("sparse backward", 2, 2),
 }
 
 
@@ -46,6 +53,8 @@ def memory_traffic(operator, named, fresh):
     if operator.namespace == "fsdp":  # it copies into, or out of, one part of a collective's buffer
         source = bytes_of(tensors_in(next(iter(named.values()))))
         return source + min(bytes_of(written), 2 * source)
+    if name == "topk" and read[0].shape[-1] > _CACHED_ROW:  # a pass for each byte of a value, and one to collect
+        return (read[0].element_size() + 1) * bytes_of(read) + bytes_of(fresh)
     if name in _GATHERS:
         return 2 * bytes_of(fresh)
     if name in _SCATTERS:
@@ -123,7 +132,26 @@ def triton_arithmetic(name, arguments, values_of):
         blocks = zip(*lengths, strict=True)
         pairs = sum(_pairs(*block, arguments["ahead"] == 0, arguments["behind"] + 1) for block in blocks)
         return kind, 2 * products * pairs * arguments["num_heads"] * arguments["head_dim"]
+    if name in _SPARSE_PRODUCTS:  # the picks are unknown, so every query counts as having the most
+        kind, with_keys, with_values = _SPARSE_PRODUCTS[name]
+        tokens, heads, key_dim = arguments["query"].shape
+        widths = with_keys * key_dim + with_values * arguments["value_dim"]
+        rows = -(-arguments["group_size"] // arguments["tile_heads"]) * arguments["tile_heads"]  # with the padding
+        return kind, 2 * tokens * arguments["most_picks"] * (heads // arguments["group_size"]) * rows * widths
+    if name == "index_scores":
+        return "index scores", 2 * arguments["query"].numel() * arguments["num_keys"]
     return "memory", 0
+
+
+def picked_traffic(name, arguments):
+    """Return the bytes that a program of sparse attention moves of each table, if no picked row is in the cache."""
+    if name not in _SPARSE_PRODUCTS:
+        return {}
+    passes = {"table": 1, "grad_table": 2}
+    picks = arguments["picks"].numel()
+    return {
+        one: passes[one] * picks * arguments[one].nbytes // len(arguments[one]) for one in passes.keys() & arguments
+    }
 
 
 def bytes_sent(name, tensors, ranks):

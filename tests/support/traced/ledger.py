@@ -13,6 +13,10 @@ FLOP_RATES = {
     "flash backward": 330e12,
     "efficient forward": 180e12,
     "efficient backward": 130e12,
+    # Those of indexed attention are assumed: flash attention's, as they are ours and in Triton.
+    "sparse forward": 365e12,
+    "sparse backward": 330e12,
+    "index scores": 365e12,
 }
 FLOAT32_FLOP_RATE = 50e12
 # Bytes a second.

@@ -35,6 +35,8 @@ _DECODERS = {
     "seed_oss": {"hidden_size": 5120},
     "smollm3": {"no_rope_layers": [1, 0]},
     "deepseek_v3": {"first_k_dense_replace": 1},
+    "deepseek_v32": {"first_k_dense_replace": 1},
+    "qwen4_text": {"layer_types": ["linear_attention", "indexed_attention"]},
     "glm4_moe": _GLM_EXPERTS,
     "llama4_text": {"no_rope_layers": [1, 0]},
     "gpt2": {"hidden_size": 1600, "num_attention_heads": 25},

@@ -1,4 +1,4 @@
-"""Triton's kernels on the traced card: those of flash-linear-attention, Liger and TRL.
+"""Triton's kernels on the traced card: ours, and those of flash-linear-attention, Liger and TRL.
 
 The libraries' own Python runs, and allocates what it would on a GPU. Each launch counts as one kernel that reads or
 writes each of its tensors once, or does both. Only the arithmetic of attention and of experts' products is counted.
@@ -16,7 +16,7 @@ import torch
 
 from tests.support.traced import mamba_ssm_double, private_triton
 from tests.support.traced.card import values_of
-from tests.support.traced.costs import bytes_of, triton_arithmetic
+from tests.support.traced.costs import bytes_of, picked_traffic, triton_arithmetic
 
 _BARELY_TOUCHED = {"compute_dh0_kernel": ("dy", "y")}
 """Arguments of which a kernel reads only a few rows."""
@@ -37,7 +37,9 @@ def _launch(card, function, arguments):
     ignored = _BARELY_TOUCHED.get(function.__name__, ())
     tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value) and name not in ignored}
     updated = [tensor for name, tensor in tensors.items() if name in _updated_in_place(function)]
-    traffic = bytes_of([*tensors.values(), *updated])
+    picked = picked_traffic(function.__name__, arguments)
+    whole = [tensor for name, tensor in tensors.items() if name not in picked]
+    traffic = bytes_of([*whole, *updated]) + sum(picked.values())
     kind, flops = triton_arithmetic(function.__name__, arguments, values_of)
     card.launch(function.__name__, traffic, list(tensors.values()), kind=kind, flops=flops)
 

@@ -11,7 +11,7 @@ Read the modules in this order:
     picking.py     from the indexer's scores to the picks, a tile of queries at a time
     attending.py   attention over the picks, a tile of queries at a time, and its backward pass
     plain.py       the kernels in plain torch, which run anywhere
-    selection.py   choosing faster ones, by the self-check
+    selection.py   choosing faster ones by the self-check: those of cudnn.py and triton_kernels.py
 
 In shapes, N counts the table's rows, W is their width, and S is the most picks that a query has.
 """

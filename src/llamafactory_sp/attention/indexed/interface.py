@@ -10,6 +10,14 @@ from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSha
 
 NO_PICK = -1
 """Fills the places of a query that has fewer picks than others. All real picks come before it."""
+TIE_BREAK = torch.finfo(torch.float32).tiny
+"""An indexer's score grows by this times its key's number, which is too little to change any score but zero.
+
+The relu leaves many scores at exactly zero, and `topk` would choose among those by the tile's width. This lets the
+later key win under every layout.
+"""
+SCORE_TILE_QUERIES = 64
+"""A GPU scores this many queries at a time, and takes as long for fewer."""
 
 
 class SparseHeads(NamedTuple):
@@ -79,6 +87,10 @@ class SparseInputs(NamedTuple):
     heads: SparseHeads
     scale: float
 
+    def count_picks(self) -> Tensor:
+        """Return how many real picks each query has, as int32."""
+        return (self.picks != NO_PICK).sum(1, dtype=torch.int32)
+
 
 class _IndexedKernel(ABC):
     name: str
@@ -111,7 +123,7 @@ class ScoreKernel(_IndexedKernel):
 
     @abstractmethod
     def scores(self, query: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
-        """Return [T, n] for contiguous queries [T, H, D], weights [T, H] and keys [n, D].
+        """Return [T, n] for contiguous queries [T, H, D], weights [T, H] and keys [n, D], with `TIE_BREAK`.
 
         The weights and the result have at least float32. It must not hold the scores of all heads at once.
         """

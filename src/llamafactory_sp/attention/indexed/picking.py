@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llamafactory_sp.attention.indexed.interface import NO_PICK, PickRule, ScoreKernel
+from llamafactory_sp.attention.indexed.interface import NO_PICK, SCORE_TILE_QUERIES, PickRule, ScoreKernel
 from llamafactory_sp.devices.upload import upload
 from llamafactory_sp.sharding.blocks import Chunk
 from llamafactory_sp.sharding.key_table import KeyTable, Path
@@ -40,11 +40,10 @@ class Picker:
         # A spare pool keeps the model's own modules from getting an empty tensor.
         self.pool_members = upload(torch.from_numpy(np.pad(members, ((0, 1), (0, 0)))), device)
         """The rows [pools, pool size] of each pool."""
-        tile_scores = CPU_TILE_SCORES if device.type == "cpu" else GPU_TILE_SCORES
         last_rows = np.ascontiguousarray(members[:, -1])
         self._contests = []
         for path in layout.paths:
-            tiles = [tile for chunk in path.chunks for tile in _tiles_to_score(chunk, rule, tile_scores)]
+            tiles = [tile for chunk in path.chunks for tile in _tiles_to_score(chunk, rule, device)]
             if tiles:
                 pools = [slice(*last_rows.searchsorted([run.start, run.stop])) for run in path.runs]
                 self._contests.append(_Contest(pools, tiles))
@@ -69,12 +68,9 @@ class Picker:
         pool_size = self._rule.pool_size
         positions = self._positions[tile.tokens.start : tile.tokens.stop, None]
         num_complete = (positions + 1) // pool_size
-        pools = torch.arange(scores.shape[1], device=scores.device)
         seen_by_all = (tile.position + 1) // pool_size
-        scores[:, seen_by_all:].masked_fill_(pools[seen_by_all:] >= num_complete, -torch.inf)
-        # The relu leaves many scores at exactly zero, and `topk` would choose among those by the tile's width. This
-        # is too small to change any other score, and lets the later pool win under every layout.
-        scores.add_(pools.to(scores.dtype), alpha=torch.finfo(torch.float32).tiny)
+        later_pools = torch.arange(seen_by_all, scores.shape[1], device=scores.device)
+        scores[:, seen_by_all:].masked_fill_(later_pools >= num_complete, -torch.inf)
         best = scores.topk(self._rule.num_pools, sorted=False).indices
         if pool_size == 1:
             return best
@@ -84,12 +80,16 @@ class Picker:
         return torch.cat([in_pools, tail.masked_fill(tail > positions, NO_PICK)], dim=1)
 
 
-def _tiles_to_score(chunk: Chunk, rule: PickRule, tile_scores: int) -> Iterator[Chunk]:
+def _tiles_to_score(chunk: Chunk, rule: PickRule, device: torch.device) -> Iterator[Chunk]:
     """Cut those queries of a chunk into tiles that see more than they may pick."""
     first = max(rule.most_picks - chunk.position, 0)
     if first >= len(chunk.tokens):
         return
-    length = max(tile_scores // (chunk.end // rule.pool_size), 1)
+    num_pools = chunk.end // rule.pool_size
+    if device.type == "cpu":
+        length = max(CPU_TILE_SCORES // num_pools, 1)
+    else:
+        length = max(GPU_TILE_SCORES // num_pools // SCORE_TILE_QUERIES, 1) * SCORE_TILE_QUERIES
     for start in range(first, len(chunk.tokens), length):
         yield Chunk(chunk.tokens[start : start + length], chunk.position + start)
 

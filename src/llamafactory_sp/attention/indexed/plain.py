@@ -5,7 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from llamafactory_sp.attention.indexed.interface import NO_PICK, IndexedSpec, ScoreKernel, SparseInputs, SparseKernel
+from llamafactory_sp.attention.indexed.interface import (
+    NO_PICK,
+    TIE_BREAK,
+    IndexedSpec,
+    ScoreKernel,
+    SparseInputs,
+    SparseKernel,
+)
 from llamafactory_sp.attention.kernels.interface import AttentionResult, accumulator_dtype
 
 CPU_TILE_VALUES = 2**20
@@ -34,7 +41,7 @@ class PlainScoreKernel(ScoreKernel):
             tile = slice(start, start + keys_per_tile)
             by_head = (query @ keys[tile].to(weights.dtype).T).relu_()  # [T, H, keys]
             scores[:, tile] = torch.bmm(weights[:, None], by_head).squeeze(1)
-        return scores
+        return scores.add_(torch.arange(len(keys), dtype=scores.dtype, device=scores.device), alpha=TIE_BREAK)
 
 
 class PlainSparseKernel(SparseKernel):

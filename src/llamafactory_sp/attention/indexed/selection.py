@@ -6,8 +6,10 @@ from typing import TypeVar
 
 import torch
 
+from llamafactory_sp.attention.indexed.cudnn import CudnnSparseKernel
 from llamafactory_sp.attention.indexed.interface import NO_PICK, IndexedSpec, ScoreKernel, SparseInputs, SparseKernel
 from llamafactory_sp.attention.indexed.shard import PLAIN_SCORES, PLAIN_SPARSE, IndexedKernels
+from llamafactory_sp.attention.indexed.triton_kernels import TritonScoreKernel, TritonSparseKernel
 from llamafactory_sp.attention.kernels.interface import AttentionResult, accumulator_dtype
 from llamafactory_sp.attention.kernels.selection import is_installed
 from llamafactory_sp.devices.self_check import passing, require_agreement
@@ -15,9 +17,9 @@ from llamafactory_sp.distributed.world import World
 
 KernelT = TypeVar("KernelT", ScoreKernel, SparseKernel)
 
-SCORE_KERNELS: tuple[ScoreKernel, ...] = ()
+SCORE_KERNELS: tuple[ScoreKernel, ...] = (TritonScoreKernel(),)
+SPARSE_KERNELS: tuple[SparseKernel, ...] = (CudnnSparseKernel(), TritonSparseKernel())
 """The fastest comes first."""
-SPARSE_KERNELS: tuple[SparseKernel, ...] = ()
 
 
 def choose_indexed_kernels(
@@ -29,6 +31,8 @@ def choose_indexed_kernels(
         if preference == "disabled":
             return None
         for kernel in kernels:
+            if preference == "sdpa" and kernel.package:
+                continue
             fits_every_rank = all(world.gather(is_installed(kernel.package) and kernel.fits(spec, world.device, dtype)))
             if fits_every_rank and passing({kernel.name: partial(check, kernel, spec, world.device, dtype)}, world):
                 return kernel
