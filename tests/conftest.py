@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -40,6 +41,13 @@ def pytest_report_header(config):
 
 def pytest_unconfigure():
     _cache.cleanup()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _spare_the_collector():
+    """accelerate collects garbage as each run starts, and would walk the libraries' objects for 0.3 s each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

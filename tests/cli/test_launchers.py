@@ -29,8 +29,8 @@ def loopback():
     return "--master_addr", "127.0.0.1", "--master_port", free_port()
 
 
-def test_torchrun_with_three_ranks_and_a_flag_over_the_file(job):
-    run_command("torchrun", "--nproc_per_node", 3, *loopback(), TRAIN_SCRIPT, "--sequence_parallel_size", 3, job.config)
+def test_three_ranks_with_a_flag_over_the_file(job):
+    assert run_ranks(3, lambda: main(["train", "--sequence_parallel_size", "3", str(job.config)])) == [0, 0, 0]
     job.check()
 
 

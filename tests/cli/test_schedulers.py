@@ -28,7 +28,7 @@ from tests.support.commands import ROOT, TRAIN_SCRIPT, finish, started
 from tests.support.engines import ENGINES
 from tests.support.jobs import ZERO2, Job, wait_for_a_step
 from tests.support.ranks import free_port, run_ranks
-from tests.support.sweep import swept
+from tests.support.sweep import in_turns, swept, swept_except
 
 NO_LAUNCHER = dict.fromkeys(("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
 MEETING = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29511}
@@ -82,16 +82,12 @@ def run_tasks(scheduler, function, count=2):
     return run_ranks(count, function, variables=lambda task: NO_LAUNCHER | scheduler(task))
 
 
-USUAL = {("srun's least", "ddp"), ("no LOCAL_RANK", "zero2")}
+# DeepSpeed and accelerate each look for a scheduler in their own way, so every scheduler meets both.
+SCHEDULED = in_turns(ONE_TASK_A_RANK, ("zero2", "zero3")) + in_turns(ONE_TASK_A_RANK, ("fsdp2", "ddp"))
 
 
 @pytest.mark.parametrize(
-    ("scheduler", "engine"),
-    [
-        pytest.param(scheduler, engine, marks=[pytest.mark.sweep] * ((scheduler, engine) not in USUAL))
-        for scheduler in ONE_TASK_A_RANK
-        for engine in ("ddp", "zero2", "zero3", "fsdp2")
-    ],
+    ("scheduler", "engine"), swept_except(SCHEDULED, ("srun's least", "ddp"), ("no LOCAL_RANK", "zero2"))
 )
 def test_a_task_for_each_rank_trains_one_job(job, capfd, scheduler, engine):
     arguments = ["train", str(job.config), *(f"{name}={value}" for name, value in ENGINES[engine].items())]
@@ -273,11 +269,11 @@ def test_ddp_timeout_reaches_every_group(job, engine):
 @pytest.mark.parametrize(
     ("command", "tasks"),
     [
-        (("llamafactory-sp", "train"), [pytorch_job(pod, 2, 1) for pod in range(2)]),
-        (("llamafactory-sp", "train"), [srun(task, nodes=2) for task in range(2)]),
+        # Each machine reads only its own variables, so one job serves for two schedulers.
+        (("llamafactory-sp", "train"), [pytorch_job(0, pods=2, ranks=1), srun(1, nodes=2)]),
         (("python", TRAIN_SCRIPT), [ONE_TASK_A_RANK["srun's least"](task) for task in range(2)]),
     ],
-    ids=["two pods", "a task a node", "a task a rank"],
+    ids=["a pod and a node", "a task a rank"],
 )
 def test_real_processes(job, command, tasks):
     meeting = MEETING | {"MASTER_PORT": free_port()}

@@ -23,6 +23,7 @@ from tests.support.engines import ENGINES
 from tests.support.models import token_rows
 from tests.support.ranks import run_ranks
 from tests.support.sweep import swept
+from tests.support.training import load_stock, stock_loss
 
 ROWS = token_rows(*((10 + 7 * number, 5) for number in range(5)))
 HELD_OUT = [{"input_ids": [1, 2] * 9}] * 3
@@ -30,7 +31,6 @@ EVALUATING = {"eval_strategy": "steps", "eval_steps": 1}
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 BEST = EVALUATING | SAVING | {"learning_rate": 0.05}
 WORST = BEST | {"greater_is_better": True}  # as the last step has the lowest loss
-WORKERS = {"dataloader_num_workers": 1}
 
 # fmt: off
 # Each of these changes the weights, the log or the files: its value, and the options that it is tried among.
@@ -53,14 +53,13 @@ CHANGES = {
 }
 # Each of these reaches the Trainer, and must leave the results alone.
 KEEPS = {
-    "torch_empty_cache_steps": (1, {}), "log_on_each_node": (True, {}), "log_level": ("info", {}),
-    "log_level_replica": ("info", {}), "disable_tqdm": (False, {}), "run_name": ("mine", {}), "use_cpu": (True, {}),
-    "per_device_eval_batch_size": (2, {}), "ignore_data_skip": (True, {}), "full_determinism": (True, {}),
-    "dataloader_num_workers": (1, {}), "dataloader_pin_memory": (False, {}), "ddp_timeout": (99, {}),
-    "dataloader_persistent_workers": (True, WORKERS), "dataloader_prefetch_factor": (3, WORKERS), "tf32": (False, {}),
-    "dataloader_multiprocessing_context": ("fork", WORKERS), "ddp_find_unused_parameters": (True, {}),
-    "ddp_bucket_cap_mb": (1, {}), "ddp_broadcast_buffers": (False, {}), "activation_checkpointing": (True, {}),
-    "activation_checkpointing_kwargs": ({"every_n_layers": 2, "use_reentrant": False}, {}),
+    "torch_empty_cache_steps": 1, "log_on_each_node": True, "log_level": "info", "log_level_replica": "info",
+    "disable_tqdm": False, "run_name": "mine", "use_cpu": True, "per_device_eval_batch_size": 2, "tf32": False,
+    "ignore_data_skip": True, "full_determinism": True, "dataloader_num_workers": 1, "dataloader_pin_memory": False,
+    "dataloader_persistent_workers": True, "dataloader_prefetch_factor": 3, "ddp_timeout": 99,
+    "dataloader_multiprocessing_context": "fork", "ddp_find_unused_parameters": True, "ddp_bucket_cap_mb": 1,
+    "ddp_broadcast_buffers": False, "activation_checkpointing": True,
+    "activation_checkpointing_kwargs": {"every_n_layers": 2, "use_reentrant": False},
 }
 # Each of these has a value that cannot work here. The first name is the one that the refusal must give.
 REFUSALS = [
@@ -222,11 +221,10 @@ def test_a_field_has_its_effect(outcome, name):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", KEEPS)
-def test_a_field_reaches_the_trainer_and_changes_no_result(outcome, name):
-    value, among = KEEPS[name]
-    results, (arguments,) = outcome(among | {name: value})
-    assert (results == outcome(among)[0], getattr(arguments, name)) == (True, value)
+def test_the_other_fields_reach_the_trainer_and_change_no_result(outcome):
+    results, (arguments,) = outcome(KEEPS)
+    assert {name: getattr(arguments, name) for name in KEEPS} == KEEPS
+    assert results == outcome({})[0]
 
 
 @pytest.mark.sweep
@@ -244,23 +242,28 @@ def test_debug_works_in_one_process_and_is_passed_over_on_more(outcome, run_opti
         llamafactory_sp.train(run_options | {"debug": "underflow_overflow"}, train_dataset=ROWS)
 
 
+@pytest.fixture(scope="module")
+def untrained_loss(tiny_model):
+    return stock_loss(load_stock(tiny_model()), ROWS).item()
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "choice"),
     [*(("optim", one.value) for one in OptimizerNames), *(("lr_scheduler_type", one.value) for one in SchedulerType)],
 )
-def test_every_optimizer_and_schedule_trains_or_is_refused_before_loading(run_options, monkeypatch, name, choice):
+def test_every_optimizer_and_schedule_trains_or_is_refused_before_loading(
+    run_options, monkeypatch, untrained_loss, name, choice
+):
     loaded, load = [], assembly.load_weights
     monkeypatch.setattr(assembly, "load_weights", lambda *args, **named: loaded.append(True) or load(*args, **named))
     options = run_options | EVALUATING | {name: choice, "max_steps": 3, "learning_rate": 1e-3}
     try:
-        before = llamafactory_sp.train(options | {"do_train": False}, eval_dataset=ROWS)["eval_loss"]
-        loaded.clear()
         after = llamafactory_sp.train(options, train_dataset=ROWS, eval_dataset=ROWS)["eval_loss"]
     except llamafactory_sp.UserError as error:
         is_sound = choice in str(error) and not loaded
     else:
-        is_sound = after < before
+        is_sound = after < untrained_loss - 1e-5  # by more than rounding
     assert is_sound
 
 

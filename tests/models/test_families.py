@@ -15,7 +15,7 @@ from tests.support.engines import ENGINES
 from tests.support.models import tiny_config
 from tests.support.ranks import run_ranks
 from tests.support.steps import ROWS, check, stored_names
-from tests.support.sweep import swept, swept_if_akin
+from tests.support.sweep import in_turns, swept, swept_except, swept_if_akin
 from tests.support.training import (
     assert_adapter_step_matches_stock,
     logged,
@@ -23,8 +23,8 @@ from tests.support.training import (
     train_on_ranks,
 )
 
-ONE_OF_EACH_PATTERN = ["gpt_oss", "qwen3_5_text"]
-ONE_OF_EACH_PATTERN += map(swept, ["gemma2", "deepseek_v3", "qwen2_moe", "llama4_text", "gemma4_text"])
+ONE_OF_EACH_PATTERN = ["gpt_oss", "qwen3_5_text", "gemma2", "deepseek_v3", "qwen2_moe", "llama4_text", "gemma4_text"]
+RANKS_OF_MODE = {"ulysses": 3, "hybrid": 4}
 
 
 @pytest.mark.parametrize("model_type", swept_if_akin(TEXT_FAMILIES))
@@ -40,9 +40,16 @@ def test_the_zigzag_ring_beside_whole_samples(step_of, model_type):
     check(step_of(model_type, 2) | {"sequence_parallel_split": "auto"})
 
 
-@pytest.mark.parametrize(("mode", "size"), [swept("ulysses", 3), ("hybrid", 4)])
-@pytest.mark.parametrize("model_type", ONE_OF_EACH_PATTERN)
-def test_the_other_modes(step_of, model_type, mode, size):
+@pytest.mark.parametrize(
+    ("model_type", "mode"),
+    swept_except(
+        [*in_turns(ONE_OF_EACH_PATTERN, RANKS_OF_MODE), ("qwen3_5_text", "ulysses")],
+        ("gpt_oss", "hybrid"),
+        ("qwen3_5_text", "hybrid"),
+    ),
+)
+def test_the_other_modes(step_of, model_type, mode):
+    size = RANKS_OF_MODE[mode]
     check(step_of(model_type, size) | {"sequence_parallel_mode": mode, "ulysses_size": 2 if mode == "hybrid" else None})
 
 

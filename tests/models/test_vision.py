@@ -39,6 +39,7 @@ from tests.support.vision import noise, save_images, save_video, stock_row
 
 SIZES = [(200, 170), (60, 90), (64, 40), (100, 33), (56, 56)]
 LATER = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "glm4v", "glm4v_moe", "internvl")
+LATER_TOWERS = [name for name in LATER if name != "glm4v_moe"]  # which has that of glm4v
 ULYSSES = {"sequence_parallel_mode": "ulysses"}
 HYBRID = {"sequence_parallel_mode": "hybrid", "ulysses_size": 2}
 UNFROZEN = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
@@ -105,7 +106,7 @@ def test_videos_give_the_stock_step(step_of, tmp_path, model_type):
         swept("qwen2_5_vl", "zero3", True),
         swept("idefics3", "zero3", False),
         swept("qwen3_5", "fsdp2", False),
-        *(swept(name, engine, False) for name, engine in in_turns(LATER, ("zero3", "fsdp2"))),
+        *(swept(name, engine, False) for name, engine in in_turns(LATER_TOWERS, ("zero3", "fsdp2"))),
         swept("mistral3", "zero3", False),
     ],
 )
@@ -187,7 +188,7 @@ def test_other_decoders_give_the_stock_step(step_of, tiny_model, tmp_path, model
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("model_type", LATER)
+@pytest.mark.parametrize("model_type", LATER_TOWERS)
 def test_two_steps_leave_no_trained_weight_unused_and_no_other_changed(step_of, tmp_path, model_type):
     options = step_of(model_type) | {"max_steps": 2, "learning_rate": 0.1, "weight_decay": 0.1, "optim": "adamw_torch"}
     train_on_ranks(2, options, train_dataset=image_rows(options, tmp_path, [2])[0])

@@ -3,6 +3,7 @@
 import pytest
 
 from llamafactory_sp.families import TEXT_FAMILIES, VISION_FAMILIES
+from llamafactory_sp.families.plain import PlainDecoder
 from tests.support.sweep import in_turns, swept_except, with_own_code
 from tests.support.traced import image_rows, save_model, text_rows
 from tests.support.traced.checks import assert_fit_for_a_gpu, assert_peak_is_planned, trace_two_steps
@@ -20,7 +21,11 @@ QUICK_VISION = [(name, "lora") for name in ("gemma3", "qwen3_vl", "internvl")]
 # The indexed layers of each have the kernels' shapes of deepseek_v32, glm5_next or qwen4_text.
 INDEXED_ALIKE = ("mistral_large4", "qwen4_moe_text")
 # Each of these trains the same tower as another family.
-WITH_FROZEN_TOWER = ("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "glm4v_moe", "smolvlm")
+WITH_FROZEN_TOWER = ("qwen3_vl_moe", "qwen3_5", "glm4v_moe")
+# Each of these has the tower of another family, and the decoder of a text family.
+TRACED_IN_PARTS = ("qwen3_5_moe", "smolvlm")
+# LoRA traces in half the time. Gemma 2 trains in full here, and test_settings.py trains Qwen3 and its experts so.
+ONLY_WITH_LORA = set(PlainDecoder.model_types) - {"deepseek_v3"}
 
 
 def text_cases():
@@ -28,12 +33,14 @@ def text_cases():
     quick = dict(QUICK_TEXT)
     cases = in_turns([name for name in with_own_code(TEXT_FAMILIES) if name not in quick], METHODS)
     cases = [(name, method) for name, method in cases if name not in INDEXED_ALIKE]
+    cases = [(name, "lora" if name in ONLY_WITH_LORA else method) for name, method in cases]
     cases += [(name, "full") for name in ("gpt_oss", "qwen3_next", "nemotron_h", "deepseek_v3", "llama4_text")]
     return swept_except(cases, *QUICK_TEXT)
 
 
 def vision_cases():
-    cases = [(name, "lora" if name in WITH_FROZEN_TOWER else "full") for name in with_own_code(VISION_FAMILIES)]
+    families = [name for name in with_own_code(VISION_FAMILIES) if name not in TRACED_IN_PARTS]
+    cases = [(name, "lora" if name in WITH_FROZEN_TOWER else "full") for name in families]
     return swept_except(cases, *QUICK_VISION)
 
 

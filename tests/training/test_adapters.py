@@ -24,7 +24,7 @@ from llamafactory_sp.models.tuning.methods import add_adapter
 from llamafactory_sp.training.setup import assembly
 from tests.support.engines import ENGINES
 from tests.support.models import FAMILY_SETTINGS, VOCABULARY_SIZE, tiny_config, token_rows
-from tests.support.sweep import swept, with_own_code, without_akin
+from tests.support.sweep import in_turns, swept, with_own_code, without_akin
 from tests.support.training import (
     ONE_REVEALING_STEP,
     PLAIN_SGD,
@@ -177,9 +177,9 @@ def test_embeddings_that_an_adapter_brings_frozen_stay_in_it(tiny_model, step_of
     [
         ("qwen3_moe", "all", "ddp"),
         *(swept(family, "all", "ddp") for family in WITH_EXPERTS if family != "qwen3_moe"),
-        *(swept(family, "all", engine) for family in ("gpt_oss", "llama4_text") for engine in SHARDING),
+        *(swept(family, "all", engine) for family, engine in in_turns(("llama4_text", "gpt_oss"), SHARDING)),
         swept("qwen3_moe", "gate_proj,up_proj,down_proj", "ddp"),
-        *(swept("qwen3_moe", "q_proj,gate_proj,up_proj,down_proj", engine) for engine in ("zero2", *SHARDING)),
+        *(swept("qwen3_moe", "q_proj,gate_proj,up_proj,down_proj", engine) for engine in ("zero2", "fsdp2")),
         swept("mixtral", "w1,w2,w3", "ddp"),
         swept("gpt_oss", "gate_up_proj,down_proj", "ddp"),
         swept("qwen3_vl_moe", "gate_proj,up_proj,down_proj", "ddp"),

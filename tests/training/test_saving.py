@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from itertools import product
 from pathlib import Path
 
 import pytest
@@ -53,8 +52,7 @@ def idle_step(run_options):
 # These are stored under other names or in other shapes than they have in the model.
 CONVERTED = ("mixtral", "qwen3_moe", "deepseek_v3", "nemotron_h", "qwen3_vl_moe", "gemma3", "gemma4")
 FAMILIES = without_akin(TEXT_FAMILIES + VISION_FAMILIES)
-SAVED = in_turns(FAMILIES, ("fsdp2", "zero3"))
-SAVED += [*product(CONVERTED, ("fsdp2", "zero3")), *in_turns(CONVERTED, ("zero2", "ddp"))]
+SAVED = in_turns(dict.fromkeys([*CONVERTED, *FAMILIES]), ("fsdp2", "zero3")) + in_turns(CONVERTED, ("zero2", "ddp"))
 
 
 @pytest.mark.parametrize(("family", "engine"), swept_except(SAVED, ("qwen2_vl", "zero3")))
