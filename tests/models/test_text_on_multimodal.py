@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 import llamafactory_sp
 from llamafactory_sp.families import VISION_FAMILIES
+from llamafactory_sp.models.checks.shrinking import shrunk
 from tests.support.engines import ENGINES
 from tests.support.models import byte_tokenizer, tiny_config
 from tests.support.steps import ROWS, check
@@ -74,6 +75,11 @@ def test_weight_decay_and_lora_leave_a_module_called_vision_tower_alone(checkpoi
     adapted = load_file(tmp_path / "lora" / "adapter_model.safetensors")
     assert len(adapted) == 2 * 7 * 2
     assert not any(map(is_tower, adapted))
+
+
+def test_a_tower_that_names_its_kinds_of_layers_can_be_saved_once_shrunk(tmp_path):
+    shrunk(AutoConfig.for_model("muse_glimmer"), 128).save_pretrained(tmp_path)
+    assert len(AutoConfig.from_pretrained(tmp_path).vision_config.layer_types) == 2
 
 
 def test_an_image_is_refused_where_we_train_only_text(checkpoint, step_of):

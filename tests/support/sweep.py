@@ -7,7 +7,7 @@ import pytest
 # Each is close to a family that `make test` runs.
 _AKIN = ("glm", "mixtral", "qwen2", "granite", "seed_oss", "olmo3", "lfm2", "qwen3_5_text", "gemma4_unified_text")
 _AKIN += ("mistral", "qwen3", "qwen2_moe", "olmo2", "glm4", "glm4_moe", "smollm3", "gemma3_text", "qwen3_5_moe_text")
-_AKIN += ("lfm3", "olmo_hybrid", "bailing_hybrid")
+_AKIN += ("lfm3", "olmo_hybrid", "bailing_hybrid", "falcon_h1")
 _AKIN += ("glm4v", "gemma4_unified", "qwen3_vl_moe", "smolvlm", "qwen2_vl", "qwen3_5_moe")
 # These run the code of another indexed type, so only the sweep's test of exactness has them.
 _ONLY_EXACTNESS = ("axk2", "glm_moe_dsa", "hy_v4", "hy_v4_vl", "dots3_note_text", "dots3_note")

@@ -1,6 +1,6 @@
 """Falcon-H1, which has Mamba-2 beside attention in every layer."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from torch import Tensor
 from torch.nn import functional
@@ -18,7 +18,7 @@ def _forward(
     layer: "FalconH1Mixer", hidden_states: Tensor, *, shard_attention: MicroBatchAttention, **unused: object
 ) -> Tensor:
     """Replace the layer's forward, for one shard: [1, T/P, hidden] -> [1, T/P, hidden]."""
-    projected = layer.in_proj(hidden_states * layer.ssm_in_multiplier)
+    projected = layer.in_proj(hidden_states * cast(float, layer.ssm_in_multiplier))
     # Under autocast the multipliers may be in float32, and would take the scan there with them.
     projected = projected * layer.get_buffer("mup_vector").to(projected.dtype)
     output, gate = scan(layer, projected, shard_attention)

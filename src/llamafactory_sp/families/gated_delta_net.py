@@ -70,12 +70,12 @@ def mix(
         write=2 * write if doubles_writes else write,
         log_decay=-layer.A_log.float().exp() * functional.softplus(projected.decay.float() + layer.dt_bias),
     )
-    output = norm(recurrence.delta_rule(inputs).flatten(0, 1), projected.gate.reshape(-1, layer.head_v_dim))
+    output = norm(recurrence.delta_rule(inputs).flatten(0, 1), projected.gate.reshape(-1, inputs.value.shape[2]))
     return output.reshape(1, len(value), -1)
 
 
 class GatedDeltaNet(Family):
-    model_types = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
     is_tested = True
     recurrent_forwards: ClassVar = {
         "Qwen3_5GatedDeltaNet": gated_delta_net_forward,

@@ -58,7 +58,7 @@ def _mix(
 
 
 class KimiDelta(Family):
-    model_types = ("kimi_linear", "bailing_hybrid")
+    model_types: ClassVar[tuple[str, ...]] = ("kimi_linear", "bailing_hybrid")
     is_tested = True
     recurrent_forwards: ClassVar = {
         "KimiLinearDeltaAttention": kimi_delta_forward,

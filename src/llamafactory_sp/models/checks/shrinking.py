@@ -215,3 +215,5 @@ def _shrink_tower(tower: PreTrainedConfig, text_width: int) -> None:
     for name, value in settings.items():
         if type(getattr(tower, name, None)) is type(value):  # each family has only some of them
             setattr(tower, name, value)
+    if getattr(tower, "layer_types", None) and hasattr(tower, "num_hidden_layers"):
+        tower.layer_types = tower.layer_types[: tower.num_hidden_layers]

@@ -189,9 +189,11 @@ class MixerBytes:
         values = spec.heads * spec.value_width
         keys = spec.heads * spec.key_width
         if not self._job.uses_gpu:
-            # The plain kernel holds many float32 tensors, over as many heads at a time as its limit allows.
+            # The plain kernel holds about 20 float32 tensors, over as many heads at a time as its limit allows.
             widest = max(values * spec.key_width / TILE_TOKENS, values, keys, spec.heads * TILE_TOKENS)
-            tensors = 40 if spec.rule == Mixing.KIMI_DELTA_RULE else 20
+            tensors = 20.0
+            if spec.rule == Mixing.KIMI_DELTA_RULE:  # halving the tiles takes as many again, each like the keys
+                tensors += 20 * keys / widest
             return tensors * FLOAT32_BYTES * min(self._load.tokens * widest, PLAIN_ELEMENTS)
         if spec.rule == Mixing.MAMBA2:
             # A quarter of the heads runs at a time, with each tile's state and its gradient, and copies of the keys.
