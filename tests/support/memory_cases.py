@@ -19,6 +19,8 @@ def shape(hidden, **settings):
 _WINDOWS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 256}
 _DELTA_NET = {"layer_types": ["linear_attention"] * 3 + ["full_attention"], "linear_num_value_heads": 8}
 _DELTA_NET |= {"linear_num_key_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+_INDEXED = {"mlp_layer_types": ["dense"] * 4, "num_key_value_heads": 8, "q_lora_rank": 48, "kv_lora_rank": 64}
+_INDEXED |= {"qk_nope_head_dim": 32, "v_head_dim": 32, "index_topk": 128, "index_n_heads": 4}
 # Activations fill the first kind of run, and weights the second.
 MODELS = {
     "long": ("llama", shape(128), 3072),
@@ -27,6 +29,7 @@ MODELS = {
     "qwen3": ("qwen3", shape(128, head_dim=32), 3072),
     "windows": ("gemma3_text", shape(128, **_WINDOWS), 3072),
     "experts": ("qwen3_moe", shape(128, num_experts=16, num_experts_per_tok=4, moe_intermediate_size=64), 2048),
+    "indexed": ("deepseek_v32", shape(128, **_INDEXED), 4096),
     "recurrent": ("qwen3_5_text", shape(128, **_DELTA_NET), 2048),
 }
 SETTINGS = ENGINES | {
@@ -94,6 +97,8 @@ windows 2 P2
 experts 2 P2
 experts 2 P2 fsdp2 bf16
 recurrent 2 P2
+indexed 2 P2
+indexed 1 bf16 lora
 long 2 P2 fused bf16
 qwen3 2 P2 fused fsdp2 bf16 tiled
 qwen3 2 P2 fused bf16 lora

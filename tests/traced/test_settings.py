@@ -83,10 +83,12 @@ def test_the_peak_where_the_tower_holds_it(tmp_path, model_type, settings):
 
 
 @pytest.mark.sweep
-def test_the_peak_of_an_indexer_on_stock_attention(tmp_path):
-    sizes = {"n_routed_experts": 16, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
-    options = {"model_name_or_path": save_model(tmp_path, "deepseek_v32", **sizes)}
-    assert_peak_is_planned(*trace_two_steps(tmp_path, options, text_rows([4096, 8192]), 1), 1)
+def test_the_peak_where_indexed_attention_holds_it(tmp_path):
+    """The MLPs are tiled and the group is wide, so the gathered keys count. The second layer shares its picks."""
+    sizes = {"mlp_layer_types": ["dense", "dense"], "indexer_types": ["full", "shared"]}
+    options = {"model_name_or_path": save_model(tmp_path, "glm_moe_dsa", **sizes), "cutoff_len": 2**20}
+    options |= FULL | ENGINES["fsdp2"] | SETTINGS["tiled_mlp"] | SETTINGS["offloading"]
+    assert_peak_is_planned(*trace_two_steps(tmp_path, options, text_rows([2**17, 2**20]), 32, self_checks=False), 32)
 
 
 @pytest.mark.sweep

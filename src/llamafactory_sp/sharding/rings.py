@@ -35,6 +35,8 @@ class TransferCosts(NamedTuple):
     """The layers with a sliding window, for each layer with full attention. The costs above are those of the latter."""
     recurrence: float = 0
     """What splitting adds to a token's cost in the recurrent layers."""
+    gathered_share: float = 0
+    """The share of a hop's bytes that indexed layers gather. They wait for those before they compute."""
 
 
 class Ring(NamedTuple):
@@ -50,6 +52,7 @@ class Ring(NamedTuple):
     trades_across_machines: bool
     other_layers_cost: float
     """What splitting costs for each token in the windowed and recurrent layers, which have no compute to hide it."""
+    gathered_share: float
 
     def tokens_held(self, tokens: int) -> int:
         """Return how many tokens of a sample each rank holds, with padding."""
@@ -72,7 +75,7 @@ class Ring(NamedTuple):
             cost += tokens * self.trade_cost + 2 * HOP_LATENCY
         if steps > 1:
             hop = tokens * self.hop_cost
-            exposed = max(hop - attention / steps, 0)
+            exposed = max(hop - attention / steps, self.gathered_share * hop)
             cost += (steps - 1) * (exposed + HOP_LATENCY) + _LAST_HOP_SHARE * (hop - exposed)
         return cost
 
@@ -144,4 +147,6 @@ class Rings:
         hop_cost *= copies_of_heads
         window_hops = min(len(ranks) // ulysses_size - 1, 2)  # a window reaches only the neighbours on both sides
         other_layers_cost = costs.windowed_layers * (trade_cost + window_hops * hop_cost) + costs.recurrence
-        return Ring(ranks, ulysses_size, crosses, hop_cost, trade_cost, trades_across, other_layers_cost)
+        return Ring(
+            ranks, ulysses_size, crosses, hop_cost, trade_cost, trades_across, other_layers_cost, costs.gathered_share
+        )

@@ -105,13 +105,37 @@ def _outer_products(left: Tensor, right: Tensor) -> Tensor:
     return left.permute(1, 2, 0) @ right.transpose(0, 1)
 
 
-def _tiles(
-    call: SparseCall, folding: _Folded | _Unfolded, query: Tensor, table: Tensor, picks: Tensor
-) -> Iterator[tuple[slice, SparseInputs]]:
-    for start in range(0, len(query), TILE_TOKENS):
-        tile = slice(start, start + TILE_TOKENS)
-        longest = min(int(call.positions[tile].max()) + 1, picks.shape[1])
-        yield tile, SparseInputs(folding.query(query[tile]), table, picks[tile], longest, call.heads, call.scale)
+class _Tiles:
+    """One pass over a shard's queries. It holds the gathered table, and one tile's tensors at a time."""
+
+    def __init__(
+        self, call: SparseCall, folding: _Folded | _Unfolded, query: Tensor, rows: Tensor, picks: Tensor
+    ) -> None:
+        self._call = call
+        self._folding = folding
+        self._query = query
+        self._picks = picks
+        self.table = call.exchange.gather(rows)
+
+    def __iter__(self) -> Iterator[slice]:
+        for start in range(0, len(self._query), TILE_TOKENS):
+            yield slice(start, start + TILE_TOKENS)
+
+    def forward(self, tile: slice, sinks: Tensor | None) -> AttentionResult:
+        result = self._call.kernel.forward(self._inputs(tile))
+        return result if sinks is None else with_sinks(result, sinks)
+
+    def backward(self, tile: slice, grad_output: Tensor, merged: AttentionResult, grad_table: Tensor) -> Tensor:
+        """Return the gradient of the tile's queries, and add to the table's."""
+        dout = self._folding.backward_through_output(grad_output, merged.output)
+        grad_folded = self._call.kernel.backward(dout, self._inputs(tile), merged, grad_table)
+        return self._folding.backward_through_query(grad_folded, self._query[tile])
+
+    def _inputs(self, tile: slice) -> SparseInputs:
+        call = self._call
+        longest = min(int(call.positions[tile].max()) + 1, self._picks.shape[1])
+        query = self._folding.query(self._query[tile])
+        return SparseInputs(query, self.table, self._picks[tile], longest, call.heads, call.scale)
 
 
 class SparseAttention(torch.autograd.Function):
@@ -134,35 +158,32 @@ class SparseAttention(torch.autograd.Function):
         attended = query.new_empty(*query.shape[:2], call.heads.shape.value_dim)
         lse = query.new_empty(query.shape[:2], dtype=accumulator_dtype(query.dtype))
         with torch.autocast(query.device.type, enabled=False):
-            table = call.exchange.gather(rows)
-            for tile, inputs in _tiles(call, folding, query, table, picks):
-                result = call.kernel.forward(inputs)
-                attended[tile], lse[tile] = result if sinks is None else with_sinks(result, sinks)
+            tiles = _Tiles(call, folding, query, rows, picks)
+            for tile in tiles:
+                attended[tile], lse[tile] = tiles.forward(tile, sinks)
             output = folding.output(attended)
         saved_sinks = None if sinks is None else sinks.clone()  # ZeRO-3 frees the weight itself
-        ctx.save_for_backward(query, rows, expansion, saved_sinks, picks, attended, lse)
+        output_for_sinks = None if sinks is None else output
+        ctx.save_for_backward(query, rows, expansion, saved_sinks, picks, attended, lse, output_for_sinks)
         ctx.call = call
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, rows, expansion, sinks, picks, attended, lse = ctx.saved_tensors
+        query, rows, expansion, sinks, picks, attended, lse, output = ctx.saved_tensors
         call: SparseCall = ctx.call
         folding: _Folded | _Unfolded = _Unfolded()
         if expansion is not None:
             folding = _Folded(query, call.heads, expansion, wants_grad=ctx.needs_input_grad[2])
         grad_query = torch.empty_like(query)
-        grad_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=lse.dtype)
         with torch.autocast(query.device.type, enabled=False):
-            table = call.exchange.gather(rows)
-            grad_table = torch.zeros_like(table, dtype=lse.dtype)
-            for tile, inputs in _tiles(call, folding, query, table, picks):
+            grad_sinks = None if sinks is None else sinks_gradient(sinks, grad_output, AttentionResult(output, lse))
+            tiles = _Tiles(call, folding, query, rows, picks)
+            grad_table = torch.zeros_like(tiles.table, dtype=lse.dtype)
+            for tile in tiles:
                 merged = AttentionResult(attended[tile], lse[tile])
-                dout = folding.backward_through_output(grad_output[tile], merged.output)
-                grad_folded = call.kernel.backward(dout, inputs, merged, grad_table)
-                grad_query[tile] = folding.backward_through_query(grad_folded, query[tile])
-                if grad_sinks is not None:
-                    grad_sinks += sinks_gradient(sinks, dout, merged)
+                grad_query[tile] = tiles.backward(tile, grad_output[tile], merged, grad_table)
+            del tiles
             grad_rows = call.exchange.reduce_scatter(grad_table)
         return grad_query, grad_rows, folding.grad, grad_sinks, None, None

@@ -35,6 +35,11 @@ class SparseHeads(NamedTuple):
     def row_width(self) -> int:
         return max(self.shape.key_dim, self.value_start + self.shape.value_dim)
 
+    @property
+    def token_width(self) -> int:
+        """The values that the table holds for one token."""
+        return self.shape.num_kv_heads * self.row_width
+
     def keys(self, rows: Tensor) -> Tensor:
         """Return the view of the keys in rows [..., W]."""
         return rows[..., : self.shape.key_dim]
@@ -74,6 +79,17 @@ class IndexedSpec(NamedTuple):
     index_dim: int
     has_indexer: bool = True
     """Whether it finds its own picks. Otherwise it takes those of the layer before."""
+
+    @property
+    def flops_per_pick(self) -> int:
+        """The operations of attention's forward pass, for a query and one of its picks."""
+        shape = self.heads.shape
+        return 2 * shape.num_heads * (shape.key_dim + shape.value_dim)
+
+    @property
+    def index_flops_per_pair(self) -> float:
+        """The operations of the indexer, for a query and an earlier token."""
+        return 2 * self.num_index_heads * self.index_dim / self.rule.pool_size if self.has_indexer else 0
 
 
 class SparseInputs(NamedTuple):

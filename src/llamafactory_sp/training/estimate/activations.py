@@ -60,9 +60,10 @@ class Activations:
         return self._load.tokens * (tables + _INDEX_BYTES)
 
     def without_gradients(self, model: Skeleton) -> Usage:
-        """Return the peak of a forward pass that saves nothing, which lies in the widest MLP."""
+        """Return the peak of a forward pass that saves nothing, which lies in the widest MLP or an indexed layer."""
         hidden_states = 4 * self._load.tokens * model.hidden * self._sizes.compute
-        return Usage(activations=hidden_states + max(map(self._mlps.in_forward, set(model.layers))))
+        in_layers = [max(self._mlps.in_forward(layer), self.mixers.in_forward(layer)) for layer in set(model.layers)]
+        return Usage(activations=hidden_states + max(in_layers))
 
     def of_layer(self, layer: Layer) -> LayerBytes:
         job = self._job
@@ -75,13 +76,14 @@ class Activations:
         before_mlp = up_to_mixer + (layer.norms - mixer_norms) * norm
 
         results = self.mixers.attention_results(layer)
-        kept_results = results if job.options.parallel.keep_attention_results else 0
+        kept_results = results if job.options.parallel.keep_attention_results or layer.indexing else 0
+        in_forward = max(results + self._mlps.in_forward(layer), self.mixers.in_forward(layer))
         return LayerBytes(
             checkpoint=self.hidden_state + kept_results,
             whole=before_mlp + self._mlps.saved(layer),
             copies=self._weight_copies(layer),
             products=self._products(layer),
-            forward=Usage(activations=3 * self.hidden_state + results + self._mlps.in_forward(layer)),
+            forward=Usage(activations=3 * self.hidden_state + in_forward),
             backward=tuple(self._backward(layer, up_to_mixer, before_mlp)),
         )
 

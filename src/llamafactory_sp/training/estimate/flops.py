@@ -33,7 +33,12 @@ def _of_layer(layer: Layer, load: Load) -> float:
     mixing_passes = 3 if layer.has_backward else 1
     multiplications += mixing_passes * layer.state_multiplications
     flops = 2 * multiplications * load.real_tokens
-    if layer.attention:
+    if layer.indexing:
+        spec = layer.indexing.spec
+        flops += 2 * layer.indexing.multiplications(passes) * load.real_tokens
+        flops += mixing_passes * spec.flops_per_pick * load.pairs(spec.rule.budget)
+        flops += spec.index_flops_per_pair * sum(part.scored_pairs(spec.rule.most_picks) for part in load.parts)
+    elif layer.attention:
         flops += mixing_passes * layer.attention.flops_per_pair * load.pairs(layer.attention.window)
     return flops
 

@@ -1,15 +1,17 @@
 """Read the sizes of a decoder layer off its modules, without knowing the model's family."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
+from llamafactory_sp.attention.indexed.interface import IndexedSpec
 from llamafactory_sp.families import Family, decoder_of, recurrent_forward
+from llamafactory_sp.models.anatomy import is_transformers_code
 from llamafactory_sp.models.expert_stacks import is_stock_experts
-from llamafactory_sp.training.estimate.layers import Attention, Experts, Layer, Projection
+from llamafactory_sp.training.estimate.layers import Attention, Experts, Indexing, Layer, Projection
 from llamafactory_sp.training.estimate.weights import Weights
 
 
@@ -28,9 +30,14 @@ def describe_layer(layer: nn.Module, index: int, config: PreTrainedConfig, *, ha
     mlps = [part for part in parts if part not in mixers and list(part.parameters())]
 
     attention = None
+    apart: list[nn.Module] = []
     if attentions:
         layer_type = decoder.layer_types[index] if index < len(decoder.layer_types) else None
-        attention = _attention(attentions[0], layer_family, _window(layer_family.text, layer_type))
+        spec = decoder.indexed_layers.get(index) if is_transformers_code(layer) else None
+        indexing = _indexing(attentions[0], spec) if spec else None
+        attention = _attention(attentions[0], layer_family, _window(layer_family.text, layer_type), indexing)
+        if indexing:
+            apart = [child for name, child in attentions[0].named_children() if name in ("indexer", "kv_b_proj")]
     mlp_dropouts = [name for mlp in mlps for name, module in mlp.named_modules() if _drops_out(module)]
     has_gated_parts = any(name.endswith((".down_proj", "feed_forward.w2")) for name, _ in layer.named_modules())
     return Layer(
@@ -39,7 +46,7 @@ def describe_layer(layer: nn.Module, index: int, config: PreTrainedConfig, *, ha
         trains_norms=any(weight.requires_grad for norm in norms.values() for weight in norm.parameters()),
         attention=attention,
         recurrence=decoder.recurrence if recurrences else None,
-        mixer=_projections(mixers, hidden),
+        mixer=_projections(mixers, hidden, without=apart),
         mlp=_projections(mlps, hidden),
         experts=_experts(mlps, layer_family.text),
         has_fusable_mlp=has_gated_parts and all("lora_dropout" in name for name in mlp_dropouts),
@@ -55,7 +62,7 @@ def count_weights(module: nn.Module) -> Weights:
     return Weights.of(module.parameters(), of_experts=[weight for part in experts for weight in part.parameters()])
 
 
-def _attention(module: nn.Module, family: Family, window: int | None) -> Attention:
+def _attention(module: nn.Module, family: Family, window: int | None, indexing: Indexing | None) -> Attention:
     heads = family.text.num_attention_heads
     norms = [name for name, child in module.named_children() if _is_norm(child)]
     latents = [weight.numel() for name, weight in module.named_parameters() if name.endswith("_a_layernorm.weight")]
@@ -79,8 +86,15 @@ def _attention(module: nn.Module, family: Family, window: int | None) -> Attenti
         norms_values="v_norm" in norms,
         stores_kv=getattr(module, "store_full_length_kv", False),
         is_gated=hasattr(module, "q_proj") and widest_output == gated_width and gated_width > family.text.hidden_size,
-        index_heads=getattr(indexer, "n_heads", 0),
+        index_heads=0 if indexing else getattr(indexer, "n_heads", getattr(indexer, "num_heads", 0)),
+        indexing=indexing,
     )
+
+
+def _indexing(module: nn.Module, spec: IndexedSpec) -> Indexing:
+    indexer = tuple(_linear_layers(module.get_submodule("indexer"))) if spec.has_indexer else ()
+    folded = next(_linear_layers(module.get_submodule("kv_b_proj"))) if spec.heads.is_latent else None
+    return Indexing(spec, indexer, folded)
 
 
 def _drops_out(module: nn.Module) -> bool:
@@ -103,11 +117,11 @@ def _window(text: PreTrainedConfig, layer_type: str | None) -> int | None:
     return None
 
 
-def _projections(parts: list[nn.Module], hidden: int) -> tuple[Projection, ...]:
+def _projections(parts: list[nn.Module], hidden: int, without: Container[nn.Module] = ()) -> tuple[Projection, ...]:
     """Return the parts' linear layers. In each part, the last with `hidden` outputs leads to the residual stream."""
     projections = []
     for part in parts:
-        found = list(_linear_layers(part))
+        found = list(_linear_layers(part, without))
         back_to_hidden = [index for index, projection in enumerate(found) if projection.outputs == hidden]
         if back_to_hidden:
             last = back_to_hidden[-1]
@@ -116,7 +130,9 @@ def _projections(parts: list[nn.Module], hidden: int) -> tuple[Projection, ...]:
     return tuple(projections)
 
 
-def _linear_layers(module: nn.Module) -> Iterator[Projection]:
+def _linear_layers(module: nn.Module, without: Container[nn.Module] = ()) -> Iterator[Projection]:
+    if module in without:
+        return
     base = module
     rank = 0
     if isinstance(module, LoraLayer):
@@ -128,7 +144,7 @@ def _linear_layers(module: nn.Module) -> Iterator[Projection]:
         inputs, outputs = base.weight.shape
     else:
         for child in base.children():
-            yield from _linear_layers(child)
+            yield from _linear_layers(child, without)
         return
     has_dropout = rank > 0 and any(isinstance(part, nn.Dropout) for part in module.modules())
     yield Projection(inputs, outputs, base.weight.requires_grad, rank, is_last=False, has_dropout=has_dropout)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from llamafactory_sp.attention.indexed.interface import IndexedSpec
 from llamafactory_sp.attention.recurrent.selection import RecurrentSpec
 from llamafactory_sp.training.estimate.weights import Weights
 
@@ -31,6 +32,25 @@ class Projection(NamedTuple):
         return self.inputs * self.outputs * weight_passes + adapter_values * (passes + 1)
 
 
+class Indexing(NamedTuple):
+    """What indexed attention has beside the layer's ordinary projections."""
+
+    spec: IndexedSpec
+    indexer: tuple[Projection, ...]
+    """These run in the first forward pass alone."""
+    folded: Projection | None
+    """The expansion of latent keys and values. It multiplies queries and outputs instead, at the same cost."""
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        return (*self.indexer, self.folded) if self.folded else self.indexer
+
+    def multiplications(self, passes: int) -> int:
+        """Return the multiplications of these projections for one token."""
+        in_indexer = sum(projection.inputs * projection.outputs for projection in self.indexer)
+        return in_indexer + (self.folded.multiplications(passes) if self.folded else 0)
+
+
 class Attention(NamedTuple):
     heads: int
     kv_heads: int
@@ -45,7 +65,8 @@ class Attention(NamedTuple):
     is_gated: bool
     """Whether the queries' projection also gives a gate for the output."""
     index_heads: int
-    """The heads of an indexer, which scores every pair of tokens to choose the keys."""
+    """The heads of an indexer that runs on its stock code, and so scores all pairs of tokens at once."""
+    indexing: Indexing | None
 
     @property
     def query_width(self) -> int:
@@ -126,6 +147,10 @@ class Layer(NamedTuple):
         if experts:
             experts = experts._replace(weights=Weights(frozen=experts.matrices), adapter=0)
         return self._replace(mixer=mixer, mlp=mlp, experts=experts, has_backward=False)
+
+    @property
+    def indexing(self) -> Indexing | None:
+        return self.attention.indexing if self.attention else None
 
     @property
     def passes(self) -> int:

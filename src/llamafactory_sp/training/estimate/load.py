@@ -64,6 +64,12 @@ class PartLoad:
 
         return float((before(self.stops) - before(self.starts)) @ self.shares)
 
+    def scored_pairs(self, most_picks: int) -> float:
+        """Return how many pairs an indexer scores. A query that sees no more than it may pick needs no scores."""
+        starts = self.starts.clip(min=most_picks)
+        stops = self.stops.clip(min=most_picks)
+        return float((stops**2 - starts**2) / 2 @ self.shares)
+
 
 @dataclass(frozen=True)
 class Load:
@@ -122,6 +128,11 @@ class Load:
     def is_split(self) -> bool:
         """Whether any of its samples is split over several ranks."""
         return any(part.ring_tokens for part in self.parts)
+
+    @property
+    def table_rows(self) -> int:
+        """The tokens whose keys an indexed layer needs: all of its split samples', and its own."""
+        return self.tokens + sum((part.ranks - 1) * part.ring_tokens for part in self.parts)
 
     @property
     def real_tokens(self) -> float:

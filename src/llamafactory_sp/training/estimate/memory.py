@@ -141,6 +141,8 @@ class Memory:
         job = self.job
         keeping = self.keeping((job.options.model.activation_budget_gib or 0) * GIB)
         stored_keys = self._activations.mixers.stored_keys(self._distinct_layers)
+        if job.offloads_checkpoints:
+            stored_keys += self._activations.mixers.shared_picks(job.model.layers)
         outside_layers = Usage(activations=self._activations.positions() + stored_keys + self._tower.saved())
         saved = [self._saved(layer, kept) for layer, kept in zip(self._layer_bytes, keeping, strict=True)]
         # saved_before[i] is all that is held when layer i starts. The last entry is for the head.

@@ -1,13 +1,15 @@
 """What a layer's attention or recurrence holds."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 
 from llamafactory_sp.attention.merge import MAX_PARTS
 from llamafactory_sp.attention.recurrent.head_slices import PLAIN_ELEMENTS
 from llamafactory_sp.attention.recurrent.runs import TILE_TOKENS
 from llamafactory_sp.attention.recurrent.selection import Mixing, RecurrentSpec
 from llamafactory_sp.attention.running_total import MAX_HELD_BYTES
+from llamafactory_sp.training.estimate.indexed import IndexedBytes
 from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Job
 from llamafactory_sp.training.estimate.layers import Attention, Layer
 from llamafactory_sp.training.estimate.load import Load, PartLoad
@@ -29,15 +31,28 @@ class MixerBytes:
         """The bytes of one value for each token."""
 
     def attention_results(self, layer: Layer) -> float:
-        """Return the bytes of the attention's output and log-sum-exp."""
+        """Return the bytes of the attention's output and log-sum-exp, or of an indexed layer's picks."""
         if not (layer.attention and self._job.is_shardable):
             return 0
+        indexed = self._indexed(layer.attention)
+        if indexed:
+            return indexed.picks()
         return self._column * layer.attention.output_width + self._load.tokens * layer.attention.heads * FLOAT32_BYTES
+
+    def in_forward(self, layer: Layer) -> float:
+        """Return the peak of a forward pass that saves nothing, for the one mixer that may need more than an MLP."""
+        indexed = self._indexed(layer.attention) if layer.attention else None
+        return indexed.in_forward() if indexed else 0
+
+    def shared_picks(self, layers: Sequence[Layer]) -> float:
+        """Return the bytes of the picks that later layers take. They stay on the card even if checkpoints do not."""
+        takes_picks = [bool(layer.indexing and not layer.indexing.spec.has_indexer) for layer in layers]
+        return sum(self.attention_results(layer) for layer in compress(layers, takes_picks[1:]))
 
     def ring_values(self, layers: Iterable[Layer]) -> float:
         """Return the values of one ring buffer, which is as large as the widest of these layers has needed."""
         parts = [part for part in self._load.parts if self._job.ring_size(part) > 1]  # they take turns with it
-        attentions = [layer.attention for layer in layers if layer.attention]
+        attentions = [layer.attention for layer in layers if layer.attention and not layer.indexing]
         values = (part.ring_tokens * self._kv_width(attention, part) for part in parts for attention in attentions)
         return max(values, default=0)
 
@@ -66,6 +81,11 @@ class MixerBytes:
         elif layer.attention:
             yield Moment("attention", Usage(activations=self._stock_temporaries(layer.attention)))
 
+    def _indexed(self, attention: Attention) -> IndexedBytes | None:
+        if not attention.indexing:
+            return None
+        return IndexedBytes(self._job, self._load, self._sizes, attention, attention.indexing)
+
     def _kv_width(self, attention: Attention, part: PartLoad) -> int:
         """Return the width of keys and values together. Under Ulysses each rank that needs a KV head gets a copy."""
         return max(attention.kv_heads, self._job.ulysses_size(part)) * (attention.head_dim + attention.value_dim)
@@ -75,7 +95,8 @@ class MixerBytes:
         sizes = self._sizes
         inputs = attention.query_width + attention.key_width + attention.value_width
         log_sum_exp = tokens * attention.heads * FLOAT32_BYTES
-        saved: float = self._column * (inputs + attention.output_width) + log_sum_exp
+        indexed = self._indexed(attention)
+        saved = indexed.saved() if indexed else self._column * (inputs + attention.output_width) + log_sum_exp
         saved += tokens * sizes.saved_by_norm(attention.normed_width, sizes.compute, is_trained=trains_norms)
         if attention.norms_values:
             saved += tokens * sizes.saved_by_norm(attention.value_width, sizes.compute, is_trained=False)
@@ -87,6 +108,10 @@ class MixerBytes:
 
     def _attention_backward(self, attention: Attention) -> Iterator[Usage]:
         """Yield the usage at each point of our attention's backward pass at which its peak can lie."""
+        indexed = self._indexed(attention)
+        if indexed:
+            yield from indexed.backward()
+            return
         finished = 0.0  # the gradients of the parts that have had their turn
         for part in self._load.parts:
             for usage in self._part_backward(attention, part):
@@ -153,7 +178,7 @@ class MixerBytes:
         pairs = self._load.longest_chain**2
         gradients = self._column * (attention.query_width + attention.key_width + attention.value_width)
         scores = 0 if self._job.model.has_sdpa else 2 * pairs * attention.heads * FLOAT32_BYTES
-        # DeepSeek's indexer scores every pair, scales the scores and rectifies them, under autocast in 16 bits.
+        # A stock indexer scores every pair, scales the scores and rectifies them, under autocast in 16 bits.
         index_size = self._sizes.compute if self._job.uses_autocast else FLOAT32_BYTES
         return max(gradients + scores, 3 * pairs * attention.index_heads * index_size)
 

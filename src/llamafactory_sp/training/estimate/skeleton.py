@@ -70,6 +70,7 @@ class Skeleton:
     def quantisable(self) -> int:
         """The number of values in the layers' projections, and in their experts if those are quantised too."""
         projections = [projection for layer in self.layers for projection in (*layer.mixer, *layer.mlp)]
+        projections += [one for layer in self.layers if layer.indexing for one in layer.indexing.projections]
         values = sum(projection.inputs * projection.outputs for projection in projections)
         if self.quantises_experts:
             values += sum(layer.experts.matrices for layer in self.layers if layer.experts)

@@ -9,7 +9,7 @@ from llamafactory_sp.devices.hardware import GIB
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.memory.activation_budget import SPARE_SHARE_OF_CARD
 from llamafactory_sp.training.estimate.job import FLOAT32_BYTES, Job
-from llamafactory_sp.training.estimate.layers import Attention, Layer
+from llamafactory_sp.training.estimate.layers import Attention, Indexing, Layer
 from llamafactory_sp.training.estimate.load import Load, PartLoad
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.estimate.skeleton import Skeleton
@@ -23,11 +23,16 @@ _STOCK_EXPERT_SHARE = 0.3
 _TOWER_SHARE = 0.35
 _LARGE_HEAD_SHARE = 0.15
 _PLAIN_ATTENTION_SHARE = 0.1
+_SPARSE_ATTENTION_SHARE = 0.35
+_INDEXER_SHARE = 0.35
+_PLAIN_INDEXED_SHARE = 0.03
 
 _OPTIMIZER_BYTES = 40
 """The memory traffic of clipping and of a fused AdamW, for each float32 weight."""
 _KIMI_DECAY_BYTES = 160
 """The memory traffic that a decay for each channel adds to each run of a layer, for each token and channel."""
+_SCORE_PASSES = 6
+"""An indexer's scores are written or read this often, mostly to find the best."""
 _OUTSIDE_TORCH_BYTES = 2 * GIB
 """About what CUDA's context and NCCL's buffers take of a card."""
 _EXPOSED_SHARE = 0.2
@@ -46,6 +51,8 @@ _HOST_ADAM_VALUES = 4e9
 """The weights that Adam steps in a second on the CPUs of one machine."""
 _ATTENTION_BACKWARD_COST = 2.5
 """Attention's backward pass takes this many times the operations of its forward pass."""
+_SPARSE_BACKWARD_COST = 3.5
+"""Our sparse kernel computes the scores twice, for the queries' gradient and for the rows'."""
 
 
 def seconds_per_step(memory: Memory) -> float:
@@ -228,6 +235,8 @@ class _Speeds:
         on_host = _LAYER_SECONDS * runs * (1 + (tiles - 1) / 4)
         seconds = max(on_device, on_host) + self._exchange(layer, is_whole=is_whole)
 
+        if layer.indexing:
+            return seconds + self._indexed(layer, layer.indexing, recomputes=recomputes)
         if not layer.attention:
             return seconds
         for part in self._load.parts:
@@ -237,6 +246,39 @@ class _Speeds:
                 seconds += forward
             if layer.has_backward:
                 seconds += backward
+        return seconds
+
+    def _indexed(self, layer: Layer, indexing: Indexing, *, recomputes: bool) -> float:
+        """Return the seconds of indexed attention. A recomputation repeats all of it but the indexer."""
+        job = self._job
+        load = self._load
+        spec = indexing.spec
+        is_plain = job.uses_gpu and job.options.model.flash_attn == "disabled"
+        memory_bandwidth = job.cluster.memory_bandwidth
+        forwards = 2 if recomputes else 1
+        backwards = 1 if layer.has_backward else 0
+        seconds = 2 * indexing.multiplications(forwards + backwards) * load.tokens / (self._layer_share * self._flops)
+
+        if spec.has_indexer:
+            pairs = sum(part.scored_pairs(spec.rule.most_picks) for part in load.parts)
+            share = _PLAIN_INDEXED_SHARE if is_plain else _INDEXER_SHARE
+            seconds += pairs * spec.index_flops_per_pair / (share * self._flops)
+            seconds += pairs / spec.rule.pool_size * _SCORE_PASSES * FLOAT32_BYTES / memory_bandwidth
+
+        # Each query reads its own rows, and adds to their gradient. With few heads that takes longer than the products.
+        row_bytes = spec.heads.token_width * job.types.compute
+        grad_row_bytes = spec.heads.token_width * FLOAT32_BYTES
+        per_pick = spec.flops_per_pick / ((_PLAIN_INDEXED_SHARE if is_plain else _SPARSE_ATTENTION_SHARE) * self._flops)
+        forward = max(per_pick, row_bytes / memory_bandwidth)
+        backward = max(_SPARSE_BACKWARD_COST * per_pick, (2 * row_bytes + 2 * grad_row_bytes) / memory_bandwidth)
+        seconds += load.pairs(spec.rule.budget) * (forwards * forward + backwards * backward)
+
+        # Nothing is computed while the rows travel.
+        token_bytes = (forwards + backwards) * row_bytes + backwards * grad_row_bytes
+        if spec.has_indexer:
+            token_bytes += spec.index_dim * job.types.compute
+        for part in load.parts:
+            seconds += (part.ranks - 1) * part.ring_tokens * token_bytes / job.cluster.bandwidth(part.ranks)
         return seconds
 
     def _exchange(self, layer: Layer, *, is_whole: bool) -> float:
