@@ -28,6 +28,8 @@ QWEN_72B = {
     "num_attention_heads": 64,
     "num_key_value_heads": 8,
 }
+NARROW_QWEN4 = {"hidden_size": 128, "ple_layer_ids": [2], "eos_token_id": 0, "split_ngram_parts": 2}
+NARROW_QWEN4 |= dict.fromkeys(("head_dim", "indexer_head_dim", "linear_key_head_dim", "linear_value_head_dim"), 16)
 
 
 @pytest.fixture
@@ -83,6 +85,13 @@ def test_the_rows_weights_are_checked(verify, tiny_model, monkeypatch):
     status, output = verify(tiny_model(), rows=rows, weight_column="reward")
     assert status == 2
     assert "Verdict: MISMATCH" in output
+
+
+@pytest.mark.parametrize(("model_type", "settings"), [swept("hy_v4", {}), swept("qwen4_moe_text", NARROW_QWEN4)])
+def test_a_tiny_model_with_indexed_attention_matches(verify, tmp_path, model_type, settings):
+    AutoConfig.for_model(model_type, **settings).save_pretrained(tmp_path / "large")
+    byte_tokenizer().save_pretrained(tmp_path / "large")
+    assert_matches(verify(tmp_path / "large", "--tiny"))
 
 
 @pytest.mark.sweep

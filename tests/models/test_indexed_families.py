@@ -1,18 +1,30 @@
 """What only some of the types with indexed attention have. test_families.py takes one step with the others."""
 
+from collections import Counter
+
 import pytest
+import torch
 from transformers import AutoConfig
 
-from llamafactory_sp import UserError
+from llamafactory_sp import UserError, train
+from llamafactory_sp.config.options import LoraOptions, VisionOptions
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.checks.probe import obstacle
 from llamafactory_sp.models.checks.shrinking import shrunk
 from llamafactory_sp.models.checks.support import check_model
 from llamafactory_sp.models.memory import tiled_mlp
+from llamafactory_sp.models.tuning.methods import add_adapter
 from llamafactory_sp.training.options import parse_options
 from tests.support.engines import AT_SCALE
 from tests.support.models import token_rows
 from tests.support.steps import check, stored_names
+from tests.support.training import (
+    assert_adapter_step_matches_stock,
+    load_stock,
+    load_with_adapter,
+    save_adapter,
+    train_on_ranks,
+)
 
 pytestmark = pytest.mark.sweep
 
@@ -66,3 +78,44 @@ def test_a_shrunk_model_must_choose_its_picks_and_passes_the_probe(model_type):
     rules = {spec.rule for spec in decoder_of(shrunk(config, 128)).indexed_layers.values()}
     assert [rule.most_picks < 12 for rule in rules] == [True]  # the probe's shorter sample has 12 tokens
     assert obstacle(config, trust_remote_code=False) is None
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"finetuning_type": "lora", "lora_target": "o_proj,wq_b"},
+        {"finetuning_type": "lora", "additional_target": "indexer"},
+        {"finetuning_type": "freeze", "freeze_trainable_modules": "mlp,k_norm"},
+    ],
+    ids=str,
+)
+def test_naming_an_indexers_layer_is_refused_without_the_weights(step_of, settings):
+    with pytest.raises(UserError, match=f"{list(settings)[1]}=\\w+ names only the indexer of deepseek_v32"):
+        train(step_of("deepseek_v32", 1, weights=False) | settings, train_dataset=ROWS)
+
+
+def test_a_name_that_an_indexer_shares_means_only_the_other_modules(tiny_model, tmp_path):
+    """No linear layer of today's types has such a name, so each attention module gets one here."""
+
+    def load(folder):
+        model = load_stock(folder)
+        for layer in model.get_decoder().layers:
+            layer.self_attn.wk = torch.nn.Linear(2, 2)
+        return model
+
+    base = tiny_model("mistral_large4")
+    lora = LoraOptions(lora_target=("wk", "o_proj"), additional_target=("softmax_scaling",))
+    add_adapter(load(base), lora, VisionOptions(), has_new_tokens=False).save_pretrained(tmp_path)
+    reloaded = load_with_adapter(base, tmp_path, load)
+    trained = [name for name, weight in reloaded.named_parameters() if weight.requires_grad]
+    modules = Counter(name.partition(".self_attn.")[2].partition(".")[0] for name in trained)
+    assert modules == dict.fromkeys(("wk", "o_proj", "softmax_scaling"), 2 * 6)
+
+
+def test_an_attention_module_trains_in_full_beside_an_adapter(step_of, tmp_path):
+    """PEFT's copy of it holds an indexer too."""
+    options = step_of("deepseek_v32") | {"finetuning_type": "lora"}
+    settings = {"target_modules": ["shared_experts.up_proj"], "modules_to_save": ["self_attn"]}
+    options["adapter_name_or_path"] = str(save_adapter(options["model_name_or_path"], tmp_path / "a", **settings))
+    train_on_ranks(2, options, train_dataset=ROWS)
+    assert_adapter_step_matches_stock(options, ROWS)

@@ -282,7 +282,7 @@ def test_all_reaches_a_projector_that_is_not_frozen(tiny_model):
 def test_a_checkpoint_from_when_all_meant_less_resumes(
     tiny_model, step_of, tmp_path, monkeypatch, family, engine, settings
 ):
-    def as_it_once_was(model, lora, vision):
+    def as_it_once_was(model, lora, vision, with_indexers):
         return choose_targets(model, lora, VisionOptions())._replace(stacks=[])
 
     options = step_of(tiny_model(family), engine) | settings | {"optim": "adamw_torch", "learning_rate": 0.01}

@@ -40,12 +40,21 @@ def _index(
 
 
 class DeepseekV32(LatentIndexed):
-    model_types = ("deepseek_v32", "axk2", "glm_moe_dsa", "dots3_note_text", "dots3_note", "hy_v4", "hy_v4_vl")
+    model_types = ("deepseek_v32", "axk2", "glm_moe_dsa", "dots3_note_text", "dots3_note")
     indexers: ClassVar = {
         "DeepseekV32Indexer": partial(_index, rotation=rotate_halves),
         "AXK2Indexer": partial(_index, rotation=rotate_halves),
         "GlmMoeDsaIndexer": partial(_index, rotation=rotate_neighbours),
         "Dots3NoteTextIndexer": partial(_index, rotation=rotate_neighbours),
+    }
+
+
+class Hy4(LatentIndexed):
+    """Hy4, whose indexed attention has sinks."""
+
+    model_types = ("hy_v4", "hy_v4_vl")
+    has_exact_sdpa = False  # SDPA has no sinks
+    indexers: ClassVar = {
         "HYV4VLIndexer": partial(_index, rotation=rotate_neighbours, rotates_end=True),
         "HYV4Indexer": partial(_index, rotation=rotate_neighbours, rotates_end=True),
     }

@@ -20,7 +20,8 @@ _TINY_POOL_SIZE = 4
 
 def rotate_halves(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate each value of the first half together with its counterpart in the second."""
-    return _rotate_pairs(*heads.chunk(2, dim=-1), cos, sin)
+    first, second = heads.chunk(2, dim=-1)
+    return _rotate_pairs(first, second, cos, sin)
 
 
 def rotate_neighbours(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -58,6 +58,9 @@ class Qwen4(GatedDeltaNet):
 
     def shrink(self) -> None:
         text = self.text
+        if getattr(text, "ple_layer_ids", None):
+            # Their gate is a square root, which near zero magnifies the rounding of all layers before it.
+            text.ple_layer_ids = [text.layer_types.index("linear_attention") + 1]
         if text.indexer_budget is None:
             return
         rule = tiny_rule(text.indexer_compress_ratio)

@@ -28,6 +28,7 @@ from llamafactory_sp.library.loaded_model import (
 from llamafactory_sp.library.sequence_parallel import SequenceParallel, set_up_sequence_parallel
 from llamafactory_sp.models.checks.support import sharing_obstacle
 from llamafactory_sp.models.memory.recomputation import Recomputation
+from llamafactory_sp.models.parts import indexers_of
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -103,6 +104,8 @@ def parallelize(
             recomputation=Recomputation(keeps_attention=True, host=None, budget=None),
         )
         parallel.prepare_model(base)
+    for indexer in indexers_of(base).values():
+        indexer.requires_grad_(False)  # the loss gives it no gradient, and DDP would wait for one
     vars(base)[_ATTRIBUTE] = _Prepared({dtype: parallel}, model_options.flash_attn)
     return model
 

@@ -17,7 +17,7 @@ class Part(Enum):
     TOWER = auto()
     PROJECTOR = auto()
     INDEXER = auto()
-    """This picks the keys of sparse attention. The loss gives it no gradient, so it is always frozen."""
+    """This picks the keys of sparse attention. The loss gives it no gradient, so it is frozen."""
     IDLE = auto()
     """This serves media that we do not train on, and is always frozen."""
 
@@ -38,9 +38,10 @@ class Part(Enum):
 class Parts:
     """Tells which part of a model a name belongs to. The language model is found by place, as towers have any name."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, *, with_indexers: bool = False) -> None:
+        """Under `with_indexers`, the indexers count as part of the language model."""
         self._family = family_of(model.config)
-        self._indexer_prefixes = tuple(f"{name}." for name, module in model.named_modules() if index_function(module))
+        self._indexer_prefixes = () if with_indexers else tuple(f"{name}." for name in indexers_of(model))
         self._language_prefixes: tuple[str, ...] = ("",)
         self._inner_tower_prefixes: tuple[str, ...] = ()
         if not self._family.is_multimodal:
@@ -66,6 +67,11 @@ class Parts:
         if components.intersection(self._family.towers):
             return Part.TOWER
         return Part.IDLE
+
+
+def indexers_of(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the indexers of sparse attention, by their names."""
+    return {name: module for name, module in model.named_modules() if index_function(module)}
 
 
 def _towers_inside(body: nn.Module, config: PreTrainedConfig) -> list[nn.Module]:

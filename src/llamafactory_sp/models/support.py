@@ -29,5 +29,7 @@ class Support(NamedTuple):
     """The weight of the experts' balancing loss."""
     trains_tower: bool = False
     """Whether it has a vision tower that is trained."""
+    unfreezes_indexers: bool = False
+    """Whether the indexers count as trained, like the rest of the language model. Only an old run resumes so."""
     teacher: Teacher | None = None
     """The model that it is distilled from. What is said above about sharing then holds for both."""

@@ -52,7 +52,14 @@ def build_loop(
     logger.info("Loading the weights of %s.", options.model.model_name_or_path)
     with world.together():
         rule = token_layer_rule_of(resumed)
-        model = assemble_model(layout.description, options, layout.engine, world, token_layer_rule=rule)
+        model = assemble_model(
+            layout.description,
+            options,
+            layout.engine,
+            world,
+            token_layer_rule=rule,
+            with_indexers=layout.support.unfreezes_indexers,
+        )
         fused = connect_model(model, layout)
         fit_arguments(arguments, model, layout.support)
         check_module_names(arguments, model)

@@ -27,6 +27,7 @@ from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.training.building import build_loop
 from llamafactory_sp.training.checkpoints.base import identify_base
 from llamafactory_sp.training.checkpoints.formats.changed_rows import upgraded_record
+from llamafactory_sp.training.checkpoints.formats.indexers import with_indexers_of, with_towers_of
 from llamafactory_sp.training.checkpoints.formats.trained_weights import with_experts_of, with_targets_of
 from llamafactory_sp.training.checkpoints.identity import check_resumable, first_day, identify, stream_start
 from llamafactory_sp.training.checkpoints.lock import holding_folder
@@ -40,7 +41,7 @@ from llamafactory_sp.training.reporting.noise import quiet_libraries
 from llamafactory_sp.training.reporting.out_of_memory import advising_on_memory
 from llamafactory_sp.training.reporting.summary import introduce
 from llamafactory_sp.training.results import conclude, evaluate_and_record, train_and_record
-from llamafactory_sp.training.setup.assembly import check_lora_targets, check_stored_experts
+from llamafactory_sp.training.setup.assembly import check_named_modules, check_stored_experts
 from llamafactory_sp.training.setup.check_arguments import check_schedule
 from llamafactory_sp.training.setup.layout import Layout, lay_out
 from llamafactory_sp.training.stages import STAGES
@@ -97,7 +98,8 @@ def run(
 
         logger.info("Checking the model, the options and the kernels.")
         layout = lay_out(description._replace(tokenisation=tokenisation), options, world)
-        check_lora_targets(with_targets_of(resumed, options, description.config), layout)
+        layout = with_indexers_of(resumed, layout)
+        check_named_modules(with_targets_of(resumed, options, description.config), layout)
         check_stored_experts(options, layout)
 
         logger.info("Preparing the data.")
@@ -109,6 +111,7 @@ def run(
             if world.rank == 0:
                 introduce(data, tokenisation, folder)
         options = with_targets_of(resumed, options, description.config)
+        options = with_towers_of(resumed, options, description.config)
         options, layout, estimated_job = fit_into_memory(options, layout, data, resumed)
         if identity:  # last of the checks, as it may have to download the weights
             identity = identity._replace(weights=identify_base(options, resumed, identity.base, world))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
@@ -30,6 +31,7 @@ class AttentionSwitch:
     def __init__(self, model: PreTrainedModel) -> None:
         AttentionInterface.register(_ATTENTION_NAME, _attend)
         AttentionMaskInterface.register(_ATTENTION_NAME, StockMask)
+        _share_configs_with_copies(model)
         self._configs = _configs_to_switch(model)
         self._is_on = False
         # Replacing `forward`, rather than wrapping the module, keeps the hooks of ZeRO-3 and FSDP2 around our code.
@@ -74,6 +76,17 @@ class AttentionSwitch:
         if self._is_on or "shard_attention" in kwargs:
             return ours(*args, **kwargs)
         return stock(*args, **kwargs)
+
+
+def _share_configs_with_copies(model: nn.Module) -> None:
+    """Give PEFT's trained copy of a module the original's config. A copy of the config would never be switched."""
+    for wrapper in model.modules():
+        if not isinstance(wrapper, ModulesToSaveWrapper):
+            continue
+        for trained in wrapper.modules_to_save.values():
+            for name, copied in trained.named_modules():
+                if "config" in vars(copied):
+                    copied.config = wrapper.original_module.get_submodule(name).config
 
 
 def _configs_to_switch(model: PreTrainedModel) -> list[PreTrainedConfig]:

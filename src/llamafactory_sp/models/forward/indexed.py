@@ -30,17 +30,11 @@ IsOnShard = Callable[[], bool]
 
 def connect_indexed_layer(layer: nn.Module, rule: PickRule, is_on_shard: IsOnShard) -> None:
     """Give the attention module of a decoder layer our indexer, and keep it from building what we do not need."""
-    (attention,) = (module for module in layer.modules() if hasattr(module, "indexer"))
-    _replace_mask_builder(attention, is_on_shard)
-    _replace_expansion(attention, is_on_shard)
-    indexer = attention.indexer
-    if isinstance(indexer, nn.Module):  # otherwise the layer takes the picks of an earlier one
-        index = index_function(indexer)
-        if index is None:
-            raise Unshardable("an indexer of its own")
-        ours = partial(_pick, attention, partial(index, indexer), rule)
-        indexer.forward = partial(_either, is_on_shard, ours, indexer.forward)
-        indexer.requires_grad_(False)  # the loss gives it no gradient, and DDP would wait for one
+    # Of a module that PEFT trains in full there are two copies, in a wrapper that passes their attributes on.
+    for attention in [module for module in layer.modules() if "indexer" in dir(module)]:
+        _replace_mask_builder(attention, is_on_shard)
+        _replace_expansion(attention, is_on_shard)
+        _replace_indexer(attention, rule, is_on_shard)
 
 
 def attend_to_picks(
@@ -70,6 +64,17 @@ def _either(
 ) -> object:
     chosen = ours if is_on_shard() else stock
     return chosen(*args, **kwargs)
+
+
+def _replace_indexer(attention: Any, rule: PickRule, is_on_shard: IsOnShard) -> None:
+    if attention.indexer is None:  # the layer takes the picks of an earlier one
+        return
+    copies = {module: index for module in attention.indexer.modules() if (index := index_function(module))}
+    if not copies:
+        raise Unshardable("an indexer of its own")
+    for indexer, index in copies.items():
+        ours = partial(_pick, attention, partial(index, indexer), rule)
+        indexer.forward = partial(_either, is_on_shard, ours, indexer.forward)
 
 
 def _replace_mask_builder(attention: nn.Module, is_on_shard: IsOnShard) -> None:

@@ -27,13 +27,17 @@ class Targets(NamedTuple):
     """Whether the stack of gate and up stands for two layers. As in PEFT, it then gets the rank of both."""
 
 
-def choose_targets(model: PreTrainedModel, lora: LoraOptions, vision: VisionOptions) -> Targets:
+def choose_targets(
+    model: PreTrainedModel, lora: LoraOptions, vision: VisionOptions, *, with_indexers: bool = False
+) -> Targets:
     """Find what `lora_target` names outside the frozen parts of the model."""
     barred = decoder_of(model.config).barred_from_lora
     for name in lora.lora_target:
         if _last_component(name) in barred:
             raise UserError(f"PEFT puts no adapter on {name} in {model.config.model_type}. Remove it from lora_target.")
-    parts = Parts(model)
+    parts = Parts(model, with_indexers=with_indexers)
+    refuse_indexers(model, parts, lora.lora_target, "lora_target")
+    refuse_indexers(model, parts, lora.additional_target, "additional_target")
     layers: dict[str, nn.Module] = {
         name: module
         for name, module in model.named_modules()
@@ -125,6 +129,28 @@ def _check_expert_settings(model: PreTrainedModel, targets: Targets, lora: LoraO
         f"lora_target={','.join(lora.lora_target)} adapts the routed experts, "
         f"on which PEFT takes no {' or '.join(refused)}. {remedy}."
     )
+
+
+def refuse_indexers(model: PreTrainedModel, parts: Parts, wanted: Sequence[str], option: str) -> None:
+    """Refuse a wanted name that only indexers have. One that other modules have too means just those."""
+    names = [name for name, _ in model.named_modules()]
+    for end in wanted:
+        if {parts.of(name) for name in _ending_in(names, end)} == {Part.INDEXER}:
+            raise UserError(
+                f"{option}={end} names only the indexer of {model.config.model_type}'s sparse attention. "
+                f"The loss gives that no gradient, so it is frozen. Remove {end} from {option}."
+            )
+
+
+def without_indexers(model: PreTrainedModel, parts: Parts, wanted: Sequence[str]) -> list[str]:
+    """Return the wanted names. One that indexers have too gives way to the whole names of the other modules."""
+    names = [name for name, _ in model.named_modules()]
+    kept = []
+    for end in wanted:
+        matches = _ending_in(names, end)
+        others = [name for name in matches if parts.of(name) != Part.INDEXER]
+        kept += [end] if others == matches else others
+    return kept
 
 
 def modules_named(names: Iterable[str], wanted: Sequence[str], option: str) -> list[str]:

@@ -17,7 +17,7 @@ from llamafactory_sp.models.parts import Part, Parts
 from llamafactory_sp.models.tuning.adapters import can_tie, load_adapter, merge_adapters
 from llamafactory_sp.models.tuning.dropout import set_dropout
 from llamafactory_sp.models.tuning.expert_adapters import GATE_UP_PATTERN
-from llamafactory_sp.models.tuning.lora_targets import choose_targets, modules_named
+from llamafactory_sp.models.tuning.lora_targets import choose_targets, modules_named, refuse_indexers, without_indexers
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +25,14 @@ _NEW_ADAPTER_ONLY = ("lora_", "use_", "additional_target")
 """Options whose names start like this have no effect on an adapter that is continued."""
 
 
-def choose_layers(model: PreTrainedModel, freeze: FreezeOptions | None, vision: VisionOptions) -> PreTrainedModel:
+def choose_layers(
+    model: PreTrainedModel, freeze: FreezeOptions | None, vision: VisionOptions, *, with_indexers: bool = False
+) -> PreTrainedModel:
     """Freeze the weights that do not train. Without `freeze`, the whole language model trains."""
+    parts = Parts(model, with_indexers=with_indexers)
     if freeze:
+        refuse_indexers(model, parts, freeze.freeze_trainable_modules, "freeze_trainable_modules")
         _freeze(model, freeze)
-    parts = Parts(model)
     for name, parameter in model.named_parameters():
         part = parts.of(name)
         if part.is_frozen(vision):
@@ -40,7 +43,13 @@ def choose_layers(model: PreTrainedModel, freeze: FreezeOptions | None, vision: 
 
 
 def add_adapter(
-    model: PreTrainedModel, lora: LoraOptions, vision: VisionOptions, *, has_new_tokens: bool, may_tie: bool = True
+    model: PreTrainedModel,
+    lora: LoraOptions,
+    vision: VisionOptions,
+    *,
+    has_new_tokens: bool,
+    may_tie: bool = True,
+    with_indexers: bool = False,
 ) -> Model:
     """Merge the adapters that are to be merged, then continue the last one or add a new one."""
     model = merge_adapters(model, lora.adapters_to_merge)
@@ -50,8 +59,9 @@ def add_adapter(
             logger.warning("The adapter keeps the settings that it was made with, whatever %s say.", ", ".join(ignored))
         return load_adapter(model, lora.continued_adapter, is_trainable=True, has_new_tokens=has_new_tokens)
 
-    in_full, is_tied = _trained_in_full(model, lora.additional_target, has_new_tokens, may_tie and can_tie(model))
-    targets = choose_targets(model, lora, vision)
+    additional = without_indexers(model, Parts(model, with_indexers=with_indexers), lora.additional_target)
+    in_full, is_tied = _trained_in_full(model, additional, has_new_tokens, may_tie and can_tie(model))
+    targets = choose_targets(model, lora, vision, with_indexers=with_indexers)
     alpha = 2 * lora.lora_rank if lora.lora_alpha is None else lora.lora_alpha
     is_doubled = targets.has_double_rank and any(name.endswith(".gate_up_proj") for name in targets.stacks)
     settings = LoraConfig(

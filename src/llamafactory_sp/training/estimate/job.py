@@ -90,7 +90,7 @@ class Job:
         cluster: Cluster,
     ) -> Self:
         """Build the model without weights, to learn its sizes."""
-        model = skeleton_of(config, options, vocabulary)
+        model = skeleton_of(config, options, vocabulary, with_indexers=support.unfreezes_indexers)
         reference = None
         if STAGES[options.run.stage].takes_pairs and options.preference.needs_reference:
             name = options.preference.ref_model

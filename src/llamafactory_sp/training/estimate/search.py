@@ -162,7 +162,8 @@ def _lighter_methods(job: Job) -> Iterator[tuple[Changes, Job]]:
     for changes in methods:
         other = job.changed(changes)
         vocabulary = Vocabulary(job.model.vocabulary, job.model.has_new_tokens)
-        yield changes, replace(other, model=skeleton_of(job.model.config, other.options, vocabulary))
+        model = skeleton_of(job.model.config, other.options, vocabulary, with_indexers=job.support.unfreezes_indexers)
+        yield changes, replace(other, model=model)
 
 
 def _can_fit_somehow(job: Job) -> bool:

@@ -88,7 +88,12 @@ class Skeleton:
 
 
 def skeleton_of(
-    config: PreTrainedConfig, options: Options, vocabulary: Vocabulary, *, is_frozen: bool = False
+    config: PreTrainedConfig,
+    options: Options,
+    vocabulary: Vocabulary,
+    *,
+    is_frozen: bool = False,
+    with_indexers: bool = False,
 ) -> Skeleton:
     """Build the model on the meta device, tune it as the options say unless `is_frozen`, and read its sizes."""
     bare = copy.deepcopy(config)
@@ -101,7 +106,7 @@ def skeleton_of(
         if is_frozen:
             model.requires_grad_(False)
         else:
-            _tune(model, options, has_new_tokens=vocabulary.has_new_tokens)
+            _tune(model, options, has_new_tokens=vocabulary.has_new_tokens, with_indexers=with_indexers)
     embedding_layer, head_layer = token_layers(model)
     embedding = set(embedding_layer.parameters())
     head = set(head_layer.parameters())
@@ -137,18 +142,21 @@ def skeleton_of(
     )
 
 
-def _tune(model: PreTrainedModel, options: Options, *, has_new_tokens: bool) -> None:
+def _tune(model: PreTrainedModel, options: Options, *, has_new_tokens: bool, with_indexers: bool) -> None:
     """Choose the trained weights in place. Merged adapters change no size, and a continued one needs no weights."""
     lora = options.lora
     method = options.run.finetuning_type
     if method != "lora":
-        choose_layers(model, options.freeze if method == "freeze" else None, options.vision)
+        choose_layers(
+            model, options.freeze if method == "freeze" else None, options.vision, with_indexers=with_indexers
+        )
         if has_new_tokens:
             token_layers(model).requires_grad_()
     elif lora.continued_adapter:
         get_peft_model(model, replace(PeftConfig.from_pretrained(lora.continued_adapter), inference_mode=False))
     else:
-        add_adapter(model, replace(lora, adapter_name_or_path=()), options.vision, has_new_tokens=has_new_tokens)
+        lora = replace(lora, adapter_name_or_path=())
+        add_adapter(model, lora, options.vision, has_new_tokens=has_new_tokens, with_indexers=with_indexers)
 
 
 def _activation_name(text: PreTrainedConfig) -> str:

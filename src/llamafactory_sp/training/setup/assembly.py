@@ -36,15 +36,23 @@ from llamafactory_sp.training.setup.layout import Layout
 logger = logging.getLogger(__name__)
 
 
-def check_lora_targets(options: Options, layout: Layout) -> None:
-    """Try `lora_target` on a model without weights, since tokenising and loading can take hours."""
-    if options.run.finetuning_type != "lora" or options.lora.continued_adapter:
+def check_named_modules(options: Options, layout: Layout) -> None:
+    """Try the options that name modules on a model without weights, since tokenising and loading can take hours."""
+    method = options.run.finetuning_type
+    is_new_adapter = method == "lora" and not options.lora.continued_adapter
+    names_modules = method == "freeze" and "all" not in options.freeze.freeze_trainable_modules
+    if not (is_new_adapter or names_modules):
         return
     if has_foreign_code(layout.description.config, options.model.trust_remote_code):
         return  # such code may not work without its weights
+    vision = _vision_options(layout.description, options.vision)
+    with_indexers = layout.support.unfreezes_indexers
     with layout.world.together(), layout.engine.loading_whole(layout.arguments):
         model = load_weights(layout.description.config, options.model, compute_dtype(options), on_meta=True)
-        choose_targets(model, options.lora, _vision_options(layout.description, options.vision))
+        if is_new_adapter:
+            choose_targets(model, options.lora, vision, with_indexers=with_indexers)
+        else:
+            choose_layers(model, options.freeze, vision, with_indexers=with_indexers)
 
 
 def check_stored_experts(options: Options, layout: Layout) -> None:
@@ -87,6 +95,7 @@ def assemble_model(
     world: World,
     *,
     token_layer_rule: TokenLayerRule | None = None,
+    with_indexers: bool = False,
 ) -> Model:
     """Load the weights, and choose or add the ones to train."""
     rule = token_layer_rule or TokenLayerRule()
@@ -117,9 +126,16 @@ def assemble_model(
     vision = _vision_options(description, options.vision)
     if method == "lora":
         with engine.changing(token_layers(base).parameters()):
-            model = add_adapter(base, options.lora, vision, has_new_tokens=trains_token_layers, may_tie=rule.may_tie)
+            model = add_adapter(
+                base,
+                options.lora,
+                vision,
+                has_new_tokens=trains_token_layers,
+                may_tie=rule.may_tie,
+                with_indexers=with_indexers,
+            )
     else:
-        model = choose_layers(base, options.freeze if method == "freeze" else None, vision)
+        model = choose_layers(base, options.freeze if method == "freeze" else None, vision, with_indexers=with_indexers)
         if trains_token_layers and not all(weight.requires_grad for weight in token_layers(base).parameters()):
             logger.info("There are new tokens, so the embeddings and the head are trained.")
             token_layers(base).requires_grad_()

@@ -12,6 +12,7 @@ from transformers.utils.logging import set_verbosity
 
 from llamafactory_sp.distributed.joining import take_share_of_cores
 from llamafactory_sp.models.anatomy import Model, language_body, without_adapter
+from llamafactory_sp.models.parts import indexers_of
 from llamafactory_sp.models.support import Support
 from llamafactory_sp.training.engines.prepared import PreparedModel
 from llamafactory_sp.training.setup.layout import Layout
@@ -23,7 +24,9 @@ logger = logging.getLogger(__name__)
 def fit_arguments(arguments: TrainingArguments, model: Model, support: Support) -> None:
     """Settle the arguments that depend on the loaded model."""
     model = without_adapter(model)
-    if not support.is_tested:
+    # An adapter or an old checkpoint may hold weights of an indexer, which then go on with the others.
+    indexer_weights = [weight for indexer in indexers_of(model).values() for weight in indexer.parameters()]
+    if any(weight.requires_grad for weight in indexer_weights) or not support.is_tested:
         # DDP would wait in vain for a weight without a gradient, such as a router's bias, and sum nothing beside it.
         arguments.ddp_find_unused_parameters = True
     if getattr(language_body(model), "supports_gradient_checkpointing", False):
