@@ -18,8 +18,6 @@ SELF_CHECKED = ("gemma2", "gemma4_text", "gpt_oss", "deepseek_v3", "gpt2", "lfm2
 QUICK_TEXT = [(name, "lora") for name in ("llama", "gemma4_text", "gpt_oss", "qwen3_moe", "qwen3_next", "nemotron_h")]
 QUICK_TEXT += [("gemma2", "full")]  # its layers hold the config, and once lost their checkpoints under FSDP2
 QUICK_VISION = [(name, "lora") for name in ("gemma3", "qwen3_vl", "internvl")]
-# The indexed layers of each have the kernels' shapes of deepseek_v32, glm5_next or qwen4_text.
-INDEXED_ALIKE = ("mistral_large4", "qwen4_moe_text")
 # Each of these trains the same tower as another family.
 WITH_FROZEN_TOWER = ("qwen3_vl_moe", "qwen3_5", "glm4v_moe")
 # Each of these has the tower of another family, and the decoder of a text family.
@@ -32,7 +30,8 @@ def text_cases():
     """Return each family under one method. Each kind of experts and of recurrent layers also trains in full."""
     quick = dict(QUICK_TEXT)
     cases = in_turns([name for name in with_own_code(TEXT_FAMILIES) if name not in quick], METHODS)
-    cases = [(name, method) for name, method in cases if name not in INDEXED_ALIKE]
+    cases = [(name, method) for name, method in cases if name != "qwen4_moe_text"]  # its attention is qwen4_text's
+    cases.append(("glm5_next", "lora"))  # its latent keys have no rotated part, and it is no text family
     cases = [(name, "lora" if name in ONLY_WITH_LORA else method) for name, method in cases]
     cases += [(name, "full") for name in ("gpt_oss", "qwen3_next", "nemotron_h", "deepseek_v3", "llama4_text")]
     return swept_except(cases, *QUICK_TEXT)

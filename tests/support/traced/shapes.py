@@ -7,6 +7,7 @@ import numpy as np
 
 _SLIDING = ["sliding_attention", "full_attention"]
 _LINEAR = ["linear_attention", "full_attention"]
+_INDEXED = ["linear_attention", "indexed_attention"]
 _CONVOLVING = ["conv", "full_attention"]
 _QWEN3_8B = {"intermediate_size": 12288, "num_key_value_heads": 8}
 _QWEN25_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
@@ -36,7 +37,8 @@ _DECODERS = {
     "smollm3": {"no_rope_layers": [1, 0]},
     "deepseek_v3": {"first_k_dense_replace": 1},
     "deepseek_v32": {"first_k_dense_replace": 1},
-    "qwen4_text": {"layer_types": ["linear_attention", "indexed_attention"]},
+    "qwen4_text": {"layer_types": _INDEXED},
+    "glm5_next_text": {"layer_types": _INDEXED},
     "glm4_moe": _GLM_EXPERTS,
     "llama4_text": {"no_rope_layers": [1, 0]},
     "gpt2": {"hidden_size": 1600, "num_attention_heads": 25},
@@ -104,6 +106,11 @@ def save_model(folder, model_type, *, tower=(), **settings):
 
     from tests.support.models import byte_tokenizer
 
+    if model_type == "glm5_next":  # which has only a checkpoint with a tower, though we train it on text alone
+        parts = {"text_config": decoder_config("glm5_next_text", **settings).to_dict(), "vision_config": {"depth": 2}}
+        AutoConfig.for_model(model_type, **parts, dtype="bfloat16").save_pretrained(folder)
+        byte_tokenizer().save_pretrained(folder)
+        return str(folder)
     if model_type not in _TOWERS:
         decoder_config(model_type, **settings).save_pretrained(folder)
         byte_tokenizer().save_pretrained(folder)
