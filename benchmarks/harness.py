@@ -44,6 +44,8 @@ class Result(NamedTuple):
     peak: float
     """Of the fullest rank's device, in MiB."""
     host_peak: float
+    host_growth: float
+    """The peak of the steps, less what the process held once the model had loaded."""
 
 
 class Failed(Exception):
@@ -99,7 +101,7 @@ def run(contender, steps, allocator=FOR_TIME, model=None, *, timeout=None, on_gp
         if process.returncode:
             raise Failed(f"{contender.script} failed:\n{process.stderr[-6000:]}")
         ranks = [Result(**json.loads(path.read_text())) for path in sorted(Path(folder).glob("result-*.json"))]
-    return ranks[0]._replace(peak=max(rank.peak for rank in ranks))
+    return ranks[0]._replace(peak=max(rank.peak for rank in ranks), host_growth=max(rank.host_growth for rank in ranks))
 
 
 def check_losses(results):

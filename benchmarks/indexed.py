@@ -1,7 +1,7 @@
 """One step of a small DeepSeek-V3.2 on ever longer samples: ours on two ranks, and stock transformers under TRL.
 
 The model has two layers, and the published top-k of 2,048. Memory is the fullest process's peak resident size. What
-lies beyond the weights is that, less the peak of a step on 64 tokens. Arguments choose `ours` or `stock`.
+lies beyond the weights is that, less what the process held before its step. Arguments choose `ours` or `stock`.
 """
 
 import resource
@@ -20,7 +20,7 @@ LIMIT_GIB = 16
 
 
 def step(name, length):
-    # Without Adam's state, the peak of a short step holds the weights and their gradients, and little else.
+    # Adam's state would count as memory beyond the weights that does not grow, and so flatter the ratio.
     contender = CONTENDERS[name].with_settings(optim="sgd")
     return run(
         contender, [[sample(length, length // 16, seed=length)]], FOR_MEMORY, random_model("deepseek_v32", **SHAPE)
@@ -29,7 +29,6 @@ def step(name, length):
 
 def measure(name):
     """Print a line for each length up to the first that fails, and return the results."""
-    weights = step(name, 64).peak
     results = {}
     for length in LENGTHS:
         try:
@@ -40,10 +39,10 @@ def measure(name):
             print(f"{name}, {length:,} tokens: runs out of {LIMIT_GIB} GiB", flush=True)
             break
         results[length] = result
-        memory = f"{result.peak:,.0f} MiB, {result.peak - weights:,.0f} beyond the weights"
+        memory = f"{result.peak:,.0f} MiB, {result.host_growth:,.0f} beyond the weights"
         print(f"{name}, {length:,} tokens: {memory}, {result.seconds[0]:.1f} s", flush=True)
     if {8192, 32768} <= results.keys():
-        growth = (results[32768].peak - weights) / (results[8192].peak - weights)
+        growth = results[32768].host_growth / results[8192].host_growth
         print(f"{name}: {growth:.2f} times the memory beyond the weights for 4 times the length")
     return results
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-import resource
+import re
 import sys
 import time
 from pathlib import Path
@@ -31,10 +31,31 @@ SETTINGS = {
 METHOD = {"finetuning_type": "lora", "lora_rank": LORA["r"]} if JOB["lora"] else {"finetuning_type": "full"}
 
 
+def _mib(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+class HostMemory(TrainerCallback):
+    """Tells the peak of the steps from that of loading, which can hide it."""
+
+    def __init__(self):
+        self.loaded = 0
+        self.peak_while_loading = 0
+
+    def on_train_begin(self, *args, **unused):
+        self.loaded = _mib("VmRSS")
+        self.peak_while_loading = _mib("VmHWM")
+        Path("/proc/self/clear_refs").write_text("5")  # the peak starts anew
+
+
+HOST_MEMORY = HostMemory()
+
+
 def report(losses, seconds):
-    host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    host_peak = max(HOST_MEMORY.peak_while_loading, _mib("VmHWM"))
     peak = torch.cuda.max_memory_allocated() / 2**20 if JOB["on_gpu"] else host_peak
     result = {"losses": losses, "seconds": seconds, "peak": peak, "host_peak": host_peak}
+    result["host_growth"] = _mib("VmHWM") - HOST_MEMORY.loaded
     (FOLDER / f"result-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(result))
 
 
@@ -45,10 +66,14 @@ class Recorder(TrainerCallback):
         self._seconds = []
 
     def on_train_begin(self, *args, **unused):
+        HOST_MEMORY.on_train_begin()
+        self._restart()
+
+    def _restart(self, *args, **unused):
         self._start = time.perf_counter()
 
     # Evaluation and saving come between two steps, and count towards neither.
-    on_evaluate = on_save = on_train_begin
+    on_evaluate = on_save = _restart
 
     def on_step_end(self, *args, **unused):
         if JOB["on_gpu"]:

@@ -1,7 +1,7 @@
 import json
 import os
 
-from recording import FOLDER, JOB, METHOD, ROWS, SETTINGS, STEPS, report
+from recording import FOLDER, HOST_MEMORY, JOB, METHOD, ROWS, SETTINGS, STEPS, report
 
 import llamafactory_sp
 
@@ -10,7 +10,7 @@ options = SETTINGS | {"model_name_or_path": JOB["model"], "do_train": True} | ME
 options |= {"template": "empty", "cutoff_len": 2**19, "disable_shuffling": True, "cache_dir": str(FOLDER / "cache")}
 options |= {"sequence_parallel_size": ranks} | JOB["settings"]
 options["per_device_train_batch_size"] = len(STEPS[0]) * options["sequence_parallel_size"] // ranks
-llamafactory_sp.train(options, train_dataset=ROWS)
+llamafactory_sp.train(options, train_dataset=ROWS, callbacks=[HOST_MEMORY])
 
 lines = [json.loads(line) for line in (FOLDER / "out" / "trainer_log.jsonl").read_text().splitlines()]
 lines = [line for line in lines if "loss" in line]

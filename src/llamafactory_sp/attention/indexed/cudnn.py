@@ -26,6 +26,7 @@ _PICKS_MULTIPLE = 128  # to which the library's own autograd function pads them
 class CudnnSparseKernel(SparseKernel):
     name = "cuDNN"
     package = "nvidia-cudnn-frontend"
+    fallback: SparseKernel = TritonSparseKernel()
 
     def fits(self, spec: IndexedSpec, device: torch.device, dtype: torch.dtype) -> bool:
         heads = HeadSpec.of(spec.heads.shape, device, dtype)
@@ -46,7 +47,7 @@ class CudnnSparseKernel(SparseKernel):
     def backward(self, dout: Tensor, inputs: SparseInputs, merged: AttentionResult, grad_table: Tensor) -> Tensor:
         # Its own deterministic mode holds between 4 and 128 float32 copies of the table.
         if inputs.table.numel() > MAX_TABLE_VALUES or torch.are_deterministic_algorithms_enabled():
-            return TritonSparseKernel().backward(dout, inputs, merged, grad_table)
+            return self.fallback.backward(dout, inputs, merged, grad_table)
         # It would add the sinks to the log-sum-exp, which has them already.
         no_sinks = merged.lse.new_full(merged.lse.shape[1:], -torch.inf)
         grads = import_module(LIBRARY).sparse_attention_backward_wrapper(

@@ -122,6 +122,9 @@ class _IndexedKernel(ABC):
 class SparseKernel(_IndexedKernel):
     """Computes each query's attention over its own picks."""
 
+    fallback: "SparseKernel | None" = None
+    """A kernel to which it hands the calls that are too large for it. The self-check covers that one too."""
+
     @abstractmethod
     def forward(self, inputs: SparseInputs) -> AttentionResult:
         """Return the output in the type of the queries, and the log-sum-exp."""

@@ -88,3 +88,5 @@ def check_sparse_kernel(kernel: SparseKernel, spec: IndexedSpec, device: torch.d
         return [grad_query, grad_table - from_earlier_tiles]
 
     require_agreement(gradients(kernel), gradients(PLAIN_SPARSE), dtype)
+    if kernel.fallback:
+        check_sparse_kernel(kernel.fallback, spec, device, dtype)
