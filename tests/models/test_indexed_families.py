@@ -5,13 +5,16 @@ from collections import Counter
 import pytest
 import torch
 from transformers import AutoConfig
+from transformers.models.qwen4.modeling_qwen4 import Qwen4TextRMSNorm
 
-from llamafactory_sp import UserError, train
+from llamafactory_sp import UserError, parallelize, train
 from llamafactory_sp.config.options import LoraOptions, VisionOptions
 from llamafactory_sp.families import decoder_of
+from llamafactory_sp.models.bridge import connect
 from llamafactory_sp.models.checks.probe import obstacle
 from llamafactory_sp.models.checks.shrinking import shrunk
 from llamafactory_sp.models.checks.support import check_model
+from llamafactory_sp.models.fused.norm import fused_norm_forward
 from llamafactory_sp.models.memory import tiled_mlp
 from llamafactory_sp.models.tuning.methods import add_adapter
 from llamafactory_sp.training.options import parse_options
@@ -20,9 +23,13 @@ from tests.support.models import token_rows
 from tests.support.steps import check, stored_names
 from tests.support.training import (
     assert_adapter_step_matches_stock,
+    flattened,
+    gradients_of,
     load_stock,
     load_with_adapter,
     save_adapter,
+    shard_loss,
+    stock_loss,
     train_on_ranks,
 )
 
@@ -119,3 +126,25 @@ def test_an_attention_module_trains_in_full_beside_an_adapter(step_of, tmp_path)
     options["adapter_name_or_path"] = str(save_adapter(options["model_name_or_path"], tmp_path / "a", **settings))
     train_on_ranks(2, options, train_dataset=ROWS)
     assert_adapter_step_matches_stock(options, ROWS)
+
+
+def test_the_library_freezes_the_indexer_alone(tiny_model):
+    model = parallelize(load_stock(tiny_model("deepseek_v32")))
+    assert all(weight.requires_grad != (".indexer." in name) for name, weight in model.named_parameters())
+
+
+@pytest.mark.parametrize("model_type", ["mistral_large4", "glm5_next", "qwen4_moe_text"])
+def test_weights_in_bf16_give_the_stock_loss(tiny_model, model_type):
+    """transformers keeps some of these weights in float32. A pick may fall the other way, so the check is loose."""
+    folder = tiny_model(model_type)
+    model = type(load_stock(folder)).from_pretrained(folder, dtype=torch.bfloat16)
+    connect(model)
+    loss = shard_loss(model, ROWS)
+    assert loss.item() == pytest.approx(stock_loss(load_stock(folder), ROWS).item(), rel=0.02)
+    assert flattened(gradients_of(model, loss)).isfinite().all()
+
+
+def test_a_norm_over_groups_keeps_its_own_code():
+    """Each group is as wide as the trial by which norms are matched."""
+    assert fused_norm_forward(Qwen4TextRMSNorm(48, group_size=24), feeds_projections=False) is None
+    assert fused_norm_forward(Qwen4TextRMSNorm(48), feeds_projections=False)

@@ -79,7 +79,7 @@ def check_step_with_images(options, folder):
     assert_step_matches_stock(options, stock)
 
 
-@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", swept("qwen4_moe")])
 def test_videos_give_the_stock_step(step_of, tmp_path, model_type):
     options, frames = step_of(model_type, 3), [noise(150, 100, seed) for seed in range(14)]
     listed, (image,) = save_images(tmp_path, *[(64, 64)] * 3), save_images(tmp_path, (70, 50))

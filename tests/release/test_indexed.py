@@ -6,8 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from llamafactory_sp.cli.main import main
+from llamafactory_sp.training.checkpoints.formats.indexers import with_towers_of
+from llamafactory_sp.training.options import parse_options
 from tests.release.stored import TOLERANCE, assert_has_resumed, config, put_checkpoint_in_place, read
 from tests.support.models import token_rows
 from tests.support.sweep import swept
@@ -45,7 +48,7 @@ def indexed(release, monkeypatch):
 def test_a_checkpoint_resumes_to_the_uninterrupted_curve(indexed, run, changes):
     checkpoint = put_checkpoint_in_place(indexed, run)
     options = config(run) | changes
-    if run == "full":  # the checkpoints that we then write must resume too
+    if run == "freeze":  # the checkpoints that we then write must resume too
         train_on_ranks(2, options | {"save_steps": 5})
         shutil.rmtree("out/checkpoint-6")
     train_on_ranks(2, options)
@@ -78,3 +81,10 @@ def test_an_adapter_on_the_indexer_goes_on_and_exports_whole(indexed):
     assert main(["export", "model_name_or_path=model", "adapter_name_or_path=adapter", "export_dir=merged"]) == 0
     expected = load_with_adapter("model", adapter).merge_and_unload()
     torch.testing.assert_close(load_stock("merged").state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize(("model_type", "is_frozen"), [("qwen4", True), ("qwen3_5", False)])
+def test_a_run_that_began_without_images_keeps_its_tower_frozen(indexed, model_type, is_frozen):
+    options = parse_options({"freeze_vision_tower": False, "freeze_multi_modal_projector": False})
+    vision = with_towers_of(indexed / "full/checkpoint-4", options, AutoConfig.for_model(model_type)).vision
+    assert vision.freeze_vision_tower == vision.freeze_multi_modal_projector == is_frozen
