@@ -23,6 +23,7 @@ from accelerate.utils import recursively_apply, send_to_device
 from torch import Tensor
 
 from llamafactory_sp.data.batching.merging import Merged, merge_samples
+from llamafactory_sp.data.media.features import placeholders_of
 from llamafactory_sp.data.media.processor import MediaProcessor
 from llamafactory_sp.data.media.routing import Route, route_media
 from llamafactory_sp.data.samples.sample import Sample
@@ -171,7 +172,8 @@ class ShardBuilder:
         input_ids = keys[index]
         media_route = None
         if self.vision:
-            input_ids[input_ids < 0] = self.vision.config.image_token_id  # the slices of a video pass as images
+            is_feature = input_ids < 0
+            input_ids[is_feature] = placeholders_of(self.vision, merged.media)[-1 - input_ids[is_feature]]
             keys_by_rank = [keys[of_rank] for of_rank in indices]
             features_by_rank = [-1 - held[held < 0] for held in keys_by_rank]
             media_route = route_media(self.vision, merged.media, features_by_rank, rank)

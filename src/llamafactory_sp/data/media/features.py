@@ -45,3 +45,10 @@ class FeatureNumbers:
             self._numbers[identity] = range(first, self._count)
             self.items[first] = item
         return self._numbers[identity]
+
+
+def placeholders_of(vision: MediaProcessor, items: Sequence[MediaItem]) -> np.ndarray:
+    """Return the token id of each of the items' features. Qwen4's n-grams tell a video's from an image's."""
+    ids = [getattr(vision.config, f"{item.kind}_token_id") for item in items]
+    counts = [item.grid[0] * vision.tokens_per_slice(item) for item in items]
+    return np.array(ids, np.int64).repeat(np.array(counts, np.int64))

@@ -59,6 +59,9 @@ def placing_features(model: PreTrainedModel, shard: Shard, features: list[Tensor
     # Even a shard without images takes its zero features, so that a dummy image's zero gradient reaches the tower.
     first, *deeper = features
     is_image = shard.input_ids == model.config.image_token_id
+    media = family_of(model.config).media
+    if media and "video" in media.kinds:  # the slices of a video pass as images
+        is_image |= shard.input_ids == model.config.video_token_id
     torch._assert_async(is_image.sum() == len(first), "the shard's image tokens and features differ in number")
     places = torch.nonzero_static(is_image[0], size=len(first))[:, 0]
     placed = []
