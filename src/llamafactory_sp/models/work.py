@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from transformers import PreTrainedConfig
 
@@ -50,8 +50,8 @@ class Work(NamedTuple):
         """The length of a sample whose quadratic work equals its linear work."""
         return self.per_token / self.per_squared_length
 
-    def plus(self, other: Self) -> Self:
-        return self._make(map(sum, zip(self, other, strict=True)))
+    def plus(self, other: "Work") -> "Work":
+        return Work(*(own + added for own, added in zip(self, other, strict=True)))
 
 
 def work_of(config: PreTrainedConfig, expert_parallel_size: int, *, is_frozen: bool = False) -> Work:
