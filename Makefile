@@ -46,7 +46,7 @@ PEER_unsloth := unsloth
 
 bench: $(INSTALLED) .venv-llama-factory/.installed
 	for name in roofline steps trees tree_plans preferences memory checkpoint_memory precision balance widths \
-		expert_parallel sharded_loading indexed ring_efficiency data_scale stream_memory planned_memory; do \
+		expert_parallel distillation sharded_loading indexed ring_efficiency data_scale stream_memory planned_memory; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 
