@@ -47,7 +47,9 @@ def memory():
     sft = run(OURS, steps, FOR_MEMORY).peak
     distilling = run(OURS.with_settings(teacher_model=teacher()), steps, FOR_MEMORY).peak
     ratio = (distilling - weights) / sft
-    print(f"{LONG:,} labelled tokens on {OURS.ranks} ranks: SFT takes {sft:,.0f} MiB, and distilling {distilling:,.0f}.")
+    print(
+        f"{LONG:,} labelled tokens on {OURS.ranks} ranks: SFT takes {sft:,.0f} MiB, and distilling {distilling:,.0f}."
+    )
     print(f"Beyond the teacher's {weights:,.0f} MiB of weights, that is {ratio:.2f}x.")
     if ratio > MOST_MEMORY:
         sys.exit(f"That is more than {MOST_MEMORY}x.")
@@ -62,11 +64,11 @@ def trl_memory():
 
 
 def trl_time():
-    steps = [[all_labelled(SHORT)] for _ in range(3)]
+    steps = [[all_labelled(SHORT)] for _ in range(2)]  # the first warms up
     results = {name: run(contender, steps) for name, contender in contenders().items()}
     check_losses(results)
     for name, result in results.items():
-        print(f"{SHORT:,} labelled tokens, {name}: {min(result.seconds[1:]):.2f} s for a step")
+        print(f"{SHORT:,} labelled tokens, {name}: {result.seconds[-1]:.2f} s for a step")
 
 
 def save_student(folder):

@@ -91,6 +91,12 @@ def test_a_checkpoint_of_a_later_format_is_refused(release):
         train("full")
 
 
+def test_a_checkpoint_is_not_resumed_with_a_teacher(release):
+    put_checkpoint_in_place(release, "full")
+    with pytest.raises(llamafactory_sp.UserError, match="Its teacher_model is unset, and this run's is set"):
+        train("full", teacher_model="model")
+
+
 def test_a_dpo_checkpoints_reference_is_read_and_not_computed_again(release):
     checkpoint = put_checkpoint_in_place(release, "dpo")
     # The checkpoint replaces these weights, so only a new reference could come from them.

@@ -25,7 +25,7 @@ LENGTHS = [16384, 511, 20001, 65536]
 # A function is one kernel that reads its inputs once, as the traced card counts it, unless it is listed here.
 KERNELS = {"models.fused.rope._rotate_each": 2}  # one for the queries, and one for the keys
 READS = {"models.head.cross_entropy._score_in_place": 2}  # for a row's sum, and then for its gradient
-READS["models.head.divergence._compare_in_place"] = 3  # the gradient of a reverse KL needs its value
+READS["models.head.divergence._compare_in_place"] = 3  # and between those, for the divergence
 CACHED_ROW_BYTES = 64 * 2**10
 """A row of this size is still in the cache when its kernel comes back to it."""
 
@@ -34,8 +34,7 @@ def run_of(folder, family):
     settings, ranks = RUNS[family]
     options = {"model_name_or_path": save_model(folder / family, family), "cutoff_len": max(LENGTHS)}
     if family == "qwen3":
-        teacher = save_model(folder / "teacher", family, vocab_size=152064)
-        options |= {"teacher_model": teacher, "distill_beta": 0.5, "distill_cross_entropy": 0.1}
+        options["teacher_model"] = save_model(folder / "teacher", family, vocab_size=152064)
     return options | settings | {"sequence_parallel_size": ranks}, text_rows(LENGTHS), ranks
 
 
@@ -61,5 +60,7 @@ def check_variants(variants):
             assert ".target sm_90a" in kernel.ptx, call
             assert kernel.cubin.startswith(b"\x7fELF"), call
         assert traffic <= 1.1 * variant.one_pass_bytes, call
+        if variant.function.startswith("models.head."):  # a copy of the logits would take gigabytes
+            assert variant.stored_tensors <= variant.outputs, call
         reads_from_memory = 1 if variant.row_bytes <= CACHED_ROW_BYTES else variant.most_reads
         assert reads_from_memory <= READS.get(variant.function, 1), call

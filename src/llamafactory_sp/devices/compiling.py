@@ -12,6 +12,13 @@ R = TypeVar("R")
 
 _MAX_VARIANTS = 64
 """Each width and dtype is one variant. Past its own limit of 8, which Gemma 4's norms exceed, torch would give up."""
+_OPTIONS: dict[str, str | int | bool] = {
+    "compile_threads": 1,  # with more, every rank would start a pool of workers
+    # Past these, the compiler stores an expression in float32 rather than repeat it. Ours are bound by memory.
+    "realize_opcount_threshold": 1000,
+    "realize_reads_threshold": 100,
+    "realize_acc_reads_threshold": 100,
+}
 
 
 def compiled(function: Callable[P, R]) -> Callable[P, R]:
@@ -41,6 +48,5 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
 @cache
 def _optimised(function: Callable[P, R]) -> Callable[P, R]:
     """Return the compiled function. It is made on first use, since importing the compiler takes seconds."""
-    # With more threads, every rank would start a pool of workers.
-    optimised = torch.compile(function, dynamic=False, options={"compile_threads": 1})
+    optimised = torch.compile(function, dynamic=False, options=_OPTIONS)
     return torch._dynamo.config.patch(recompile_limit=_MAX_VARIANTS)(optimised)

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import os
 import pkgutil
+import re
 import tempfile
 from collections import Counter
 from dataclasses import dataclass, field
@@ -32,12 +33,19 @@ class Variant(NamedTuple):
     row_bytes: int
     """The size of the last dimension of its widest input."""
     most_elements: int
+    outputs: int
+    """The number of its results and of the inputs that it writes into."""
     compilation: private_triton.Compilation
 
     @property
     def most_reads(self):
         """How often a kernel loops over one of its tensors, as it must if a row is too long for the registers."""
         return max(map(_most_reads, self.compilation.kernels))
+
+    @property
+    def stored_tensors(self):
+        """How many tensors its kernels write. The compiler's count of traffic leaves out a kernel's own scratch."""
+        return sum(len(set(re.findall(r"tl\.store\((\w+)", kernel.source))) for kernel in self.compilation.kernels)
 
 
 def fused_functions():
@@ -156,8 +164,9 @@ def _compile_calls(card, cache, options, rows, ranks):
             one_pass_bytes = bytes_of(inputs + written + private.tensors_in(result))
             row_bytes = max(tensor.shape[-1] * tensor.itemsize for tensor in inputs if tensor.ndim > 1)
             most_elements = max(tensor.numel() for tensor in inputs)
+            outputs = len(written + private.tensors_in(result))
             noted = (_name(call.function), repr(call.arguments), call.step, one_pass_bytes, row_bytes, most_elements)
-            variants += [Variant(*noted, compilation) for compilation in compilations[len(variants) :]]
+            variants += [Variant(*noted, outputs, compilation) for compilation in compilations[len(variants) :]]
     return variants
 
 

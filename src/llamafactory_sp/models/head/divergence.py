@@ -54,12 +54,15 @@ def score_chunk(
 ) -> Scored:
     """Compare `logits` [N, V] with the teacher's, whose V may differ. `targets` [N, 1] are for the cross-entropy."""
     settings = (rule, teacher_rule, divergence, wants_gradient)
+    target_logits = logits.gather(1, targets)
     if divergence.is_fused:
-        return Scored(*_compare_in_one_kernel(logits, teacher_logits, targets, *settings))
+        return Scored(*_compare_in_one_kernel(logits, teacher_logits, targets, target_logits, *settings))
     by_block = []
     for start in range(0, max(len(logits), 1), PLAIN_BLOCK_TOKENS):
         block = slice(start, start + PLAIN_BLOCK_TOKENS)
-        by_block.append(_compare_in_place(logits[block], teacher_logits[block], targets[block], *settings))
+        by_block.append(
+            _compare_in_place(logits[block], teacher_logits[block], targets[block], target_logits[block], *settings)
+        )
     return Scored(*map(torch.cat, zip(*by_block, strict=True)))
 
 
@@ -67,6 +70,7 @@ def _compare_in_place(
     logits: Tensor,
     teacher_logits: Tensor,
     targets: Tensor,
+    target_logits: Tensor,
     rule: LossRule,
     teacher_rule: LossRule,
     divergence: Divergence,
@@ -82,22 +86,21 @@ def _compare_in_place(
     divergences, gradient = _divergences_and_gradient(student, teacher, divergence.beta)
 
     # The cross-entropy is that of plain fine-tuning: over the whole head, and without the temperature.
-    log_probs = student
-    if divergence.temperature != 1 or divergence.num_tokens < width:
-        log_probs = capped.log_softmax(-1)
-    is_target = torch.arange(width, device=logits.device) == targets
-    cross_entropies = -log_probs.where(is_target, 0).sum(-1)
+    maximum = capped.amax(-1, keepdim=True)
+    log_total = (capped - maximum).exp().sum(-1, keepdim=True).log()
+    cross_entropies = log_total + (maximum - rule.scale_and_cap(target_logits.to(dtype)))
 
     if wants_gradient:
         share = divergence.cross_entropy_share
         if share or divergence.temperature != 1:
             gradient = gradient * ((1 - share) / divergence.temperature)
         if share:
-            gradient = gradient + share * (log_probs.exp() - is_target.to(dtype))
+            is_target = torch.arange(width, device=logits.device) == targets
+            gradient = gradient + share * ((capped - maximum - log_total).exp() - is_target.to(dtype))
         if rule.softcap is not None:
             gradient = gradient * (1 - (capped / rule.softcap).square())
         logits.copy_(gradient)
-    return divergences, cross_entropies
+    return divergences, cross_entropies[:, 0]
 
 
 _compare_in_one_kernel = compiled(_compare_in_place)
@@ -118,7 +121,10 @@ def _divergences_and_gradient(student: Tensor, teacher: Tensor, beta: float) -> 
     """Take log-probabilities [N, V], and return the divergences [N] and their gradient for the student's logits."""
     if beta == 0:
         teacher_probs = teacher.exp()
-        return (teacher_probs * (teacher - student)).sum(-1), student.exp() - teacher_probs
+        divergences = (teacher_probs * (teacher - student)).sum(-1)
+        # This is 1. It makes the kernel finish its sums before it writes, and so need no copy of the gradient.
+        total = teacher_probs.sum(-1, keepdim=True)
+        return divergences, student.exp() * total - teacher_probs
     if beta == 1:
         return _kl_from_student(student, teacher)
     mixture = torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
