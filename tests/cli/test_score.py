@@ -1,6 +1,5 @@
 """`score`, against stock transformers on one sample at a time."""
 
-import fcntl
 import json
 import logging
 import math
@@ -292,8 +291,6 @@ def test_a_killed_job_continues_on_other_ranks_unless_something_has_changed(job,
         job.run()
     torn = job.output.read_text()
     assert not torn.endswith("\n")
-    with job.output.open() as file:
-        fcntl.flock(file, fcntl.LOCK_EX)  # this waits until the reading process has followed its rank
 
     other = shutil.copytree(job.options["model_name_or_path"], tmp_path / "other")
     model = job.stock()
@@ -337,6 +334,26 @@ def test_the_output_is_found_whole_after_a_kill_at_any_byte(tmp_path):
     with pytest.raises(UserError, match="shows that `score` wrote it"), holding_output(path):
         pass
     assert path.read_bytes() == foreign
+
+
+def test_an_output_that_is_moved_while_it_is_written_does_not_go_on_in_a_new_file(tmp_path):
+    path = tmp_path / "scores.jsonl"
+    with holding_output(path) as output:
+        output = output.append(b"{}\n", Position(1, 11))
+        moved = path.rename(tmp_path / "moved.jsonl")
+        with pytest.raises(UserError, match="was moved or changed"):
+            output.append(b"{}\n", Position(2, 22))
+    moved.rename(path)
+    with holding_output(path) as output:
+        assert output.position == (1, 11)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["scores.jsonl", "scores.jsonl.progress"]
+
+
+def test_an_output_that_promises_another_format_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe.jsonl")
+    for name in ("-", "scores.jsonl.gz", "scores.parquet", "scores.csv", "pipe.jsonl"):
+        with pytest.raises(UserError, match="must be a plain file of JSON lines"), holding_output(tmp_path / name):
+            pass
 
 
 def test_mistakes_are_found_before_the_weights_load(job, tiny_model, tmp_path):

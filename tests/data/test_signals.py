@@ -47,6 +47,7 @@ def test_every_flag_on_a_message_leaves_it_unlabelled():
         *((EXCHANGE | {"weight": value}, "ignored_columns: weight") for value in ("70 kg", [1], [], "nan", 1e39)),
         *((EXCHANGE | {"weight": value}, f"`weight` is {value}") for value in (math.nan, math.inf, -math.inf)),
         *((EXCHANGE | {"weight": value}, "`weight` is empty") for value in (None, "")),
+        (EXCHANGE | {"weight": 1, "loss_weight": -2}, "`weight` and `loss_weight` are two different weights"),
         ({"input_ids": [11, 12, 13], "response_mask": [1]}, "1 values for 3"),
         ({"input_ids": [11, 12, 13], "loss_mask": [0, 0.5, 1]}, "list of 0 and 1"),
         ({"input_ids": [11, 12, 13], "seq_lengths": [1, 1]}, "does not add up"),
@@ -72,6 +73,12 @@ def test_other_names_for_a_row_s_signals():
     marks = [{"training": False}, {"trainable": 0}, {"sample_weight": 0}, {"loss_weight": 2}, {}]
     report = encode(*(EXCHANGE | mark for mark in marks)).report
     assert (report.skipped_count, report.weighted, report.samples) == (2, 2, 3)
+
+
+def test_two_weights_are_taken_if_they_agree_or_one_is_chosen(prepare):
+    rows = [EXCHANGE | {"weight": 2, "sample_weight": other} for other in ("2.0", None)]
+    assert weights_of(prepare(rows)) == [2, 2]
+    assert weights_of(prepare([EXCHANGE | {"weight": 2, "sample_weight": 3}], weight_column="sample_weight")) == [3]
 
 
 def test_a_label_that_is_a_class_changes_nothing():

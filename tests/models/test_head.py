@@ -77,3 +77,15 @@ def test_logits_never_exist_for_more_than_a_chunk(is_fused, chunk):
     with Watch():
         head.summed_loss(*tensors, targets, head.LossRule(is_fused=is_fused)).backward()
     assert max(rows) == chunk
+
+
+@pytest.mark.parametrize("tokens", [0, 20])
+def test_large_weights_do_not_overflow_float16(tokens):
+    """The loss scale comes only in the backward pass, so lowering it could not mend an overflow in the head."""
+    tensors, targets = random_inputs(tokens, torch.float32)
+    weights = torch.linspace(-1e5, 1e5, tokens)
+    with torch.autocast("cpu", torch.float16):
+        ours = head.summed_loss(*tensors, targets, head.LossRule(), weights)
+    theirs = functional.cross_entropy(functional.linear(*tensors), targets, reduction="none") @ weights
+    gradients = [torch.autograd.grad(loss / 1e5, tensors) for loss in (ours, theirs)]
+    torch.testing.assert_close(*gradients, rtol=0.01, atol=0.01)

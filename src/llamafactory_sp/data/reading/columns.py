@@ -18,6 +18,7 @@ TOKEN_MASKS = (
     *("completion_mask", "response_mask", "assistant_mask", "assistant_masks", "action_mask"),
     *("loss_mask", "loss_masks", "label_mask", "train_mask", "loss_weights"),
 )
+WEIGHTS = ("weight", "sample_weight", "loss_weight")
 SCORES = ("reward", "rewards", "advantage", "advantages")
 
 
@@ -46,7 +47,7 @@ _OF_CONVERSATIONS: Candidates = {
     **_by_own_name("history", "tools", "functions", "audios", "chat_template_kwargs"),
 }
 _OF_ANY_ROW: Candidates = {
-    "weight": ("weight", "sample_weight", "loss_weight"),
+    "weight": WEIGHTS,
     "train": ("train", "training", "trainable"),
     **_by_own_name("kto_tag", "label", *SCORES, *TOKEN_MASKS),
 }
@@ -71,6 +72,8 @@ class Keys(NamedTuple):
     """Unused keys that look as if they should be trained on, each with the purpose that it may have."""
     unknown: list[object]
     """Unused keys whose names do not mark them as metadata."""
+    other_weights: list[object]
+    """Unused keys that are named like a weight too, unless the user has chosen the column."""
     may_be_agent_format: bool
     has_signals: bool
     """Whether any says how much the row, or a part of it, is to be learned."""
@@ -113,10 +116,12 @@ class Columns:
             possible_purpose = maybe_trained.get(_normalised(key))
             if possible_purpose and possible_purpose not in ruled_out:
                 doubtful[key] = possible_purpose
+        weight_names = () if "weight" in self.declared else WEIGHTS
         return Keys(
             used=used,
             doubtful=doubtful,
             unknown=[key for key in unused if not _METADATA.fullmatch(_normalised(key))],
+            other_weights=[key for key in unused if _normalised(key) in weight_names],
             may_be_agent_format="messages" in self.candidates and not ROW_KEYS.isdisjoint(keys),
             has_signals=not used.keys().isdisjoint(_OF_ANY_ROW) or bool(self.declared.get("weight")),
         )

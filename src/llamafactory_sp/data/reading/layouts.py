@@ -84,7 +84,7 @@ class Cells:
             return None
         is_judged = self._record.columns.holds_chats and not self._cells.get("chosen")
         weights.refuse_if_unwanted(self._cells, self._record.keys.used, is_judged=is_judged)
-        return weights.row_weight(self._record.row, self._record.keys.used, self._record.columns.declared.get("weight"))
+        return weights.row_weight(self._record.row, self._record.keys, self._record.columns.declared.get("weight"))
 
     def score_signs(self) -> dict[str, bool]:
         """Return whether its reward and the like are positive. A pair already says which answer is good."""

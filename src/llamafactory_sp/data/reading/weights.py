@@ -5,7 +5,7 @@ from numbers import Real
 
 from llamafactory_sp.data.conversations.conversation import InvalidRow, UnusableRow
 from llamafactory_sp.data.reading.cells import is_empty, is_missing
-from llamafactory_sp.data.reading.columns import SCORES
+from llamafactory_sp.data.reading.columns import SCORES, Keys
 from llamafactory_sp.data.reading.flags import as_flag
 
 MAX_WEIGHT = 1e6
@@ -30,26 +30,34 @@ def refuse_if_unwanted(cells: Mapping[str, object], keys: Mapping[str, object], 
             raise UnusableRow(f"its `{name}` is false, so it is not to be learned, unless ignored_columns names that")
 
 
-def row_weight(row: Mapping[object, object], keys: Mapping[str, object], declared: str | None) -> float | None:
+def row_weight(row: Mapping[object, object], keys: Keys, declared: str | None) -> float | None:
     """Return the row's weight, if it has one.
 
     `declared` is the column that the user has named, which every row needs. An empty cell is refused like NaN, since
     pandas writes NaN that way, and normalising equal rewards gives NaN.
     """
-    if "weight" not in keys:
+    if "weight" not in keys.used:
         if declared:
-            raise InvalidRow(f"the row has no `{declared}` to weigh it by; check weight_column, or `columns`")
+            raise InvalidRow(
+                f"the row has no `{declared}` to weigh it by; check weight_column, or set `weight` under `columns` in "
+                "dataset_info.json, to null if this dataset has no weights"
+            )
         return None
-    name = keys["weight"]
-    value = row[name]
-    weight = _as_number(value)
-    if weight is not None and abs(weight) <= MAX_WEIGHT:
-        return weight
-    shown = "empty" if value is None or value == "" else f"{value!r:.40}"
-    problem = f"`{name}` is {shown}, but a weight is a number such as 1 or -0.5, within ±{MAX_WEIGHT:,.0f}"
-    if not declared:
-        problem += f"; if it means something else, set ignored_columns: {name}"
-    raise InvalidRow(problem)
+    name = keys.used["weight"]
+    weight = _as_number(row[name])
+    for other in keys.other_weights:
+        if not is_empty(row[other]) and _as_number(row[other]) != weight:
+            raise InvalidRow(f"`{name}` and `{other}` are two different weights; name the one to use in weight_column")
+    if weight is None or not abs(weight) <= MAX_WEIGHT:  # which also holds for NaN
+        remedy = "" if declared else f"; if it means something else, set ignored_columns: {name}"
+        raise InvalidRow(f"`{name}` is {_describe_bad_weight(row[name])}{remedy}")
+    return weight
+
+
+def _describe_bad_weight(value: object) -> str:
+    if value is None or value == "":
+        return "empty, but needs a number, which is 1 for a row that counts as usual"
+    return f"{value!r:.40}, but a weight is a number such as 1 or -0.5, within ±{MAX_WEIGHT:,.0f}"
 
 
 def score_signs(cells: Mapping[str, object], keys: Mapping[str, object]) -> dict[str, bool]:

@@ -29,6 +29,8 @@ _OWN_OPTIONS = {
 }
 _TOWER_GEOMETRY = ("patch_size", "temporal_patch_size", "spatial_merge_size", "pooling_kernel_size", "image_size")
 """These settings of a tower decide which pixels it takes, and how many features it makes of them."""
+_SPARE_TOKEN = re.compile(r"reserved|unused|place.?holder|dummy|(extra|extra_id|special|control)_\d|\bpad(_token)?\b")
+"""How vendors name the added tokens that no text holds. A later model of the family often gives some of them a use."""
 
 
 def teacher_options(options: Options) -> Options:
@@ -61,14 +63,29 @@ def teacher_options(options: Options) -> Options:
 
 @contextmanager
 def naming_the_teacher() -> Iterator[None]:
-    """Make the errors of code that got `teacher_options` name the options that the user wrote."""
+    """Make the errors and warnings of code that got `teacher_options` name the options that the user wrote."""
+    stock_factory = logging.getLogRecordFactory()
+
+    def make_record(*args: object, **kwargs: object) -> logging.LogRecord:
+        record = stock_factory(*args, **kwargs)
+        if str(record.name).startswith("llamafactory_sp") and record.levelno >= logging.WARNING:
+            record.msg = _about_the_teacher(record.getMessage())
+            record.args = ()
+        return record
+
+    logging.setLogRecordFactory(make_record)
     try:
         yield
     except UserError as error:
-        names = rf"\b({'|'.join(_OWN_OPTIONS)})\b"
-        message = re.sub(names, lambda name: _OWN_OPTIONS[name[0]], str(error))
-        error.args = (f"In the teacher: {message}",)
+        error.args = (_about_the_teacher(str(error)),)
         raise
+    finally:
+        logging.setLogRecordFactory(stock_factory)
+
+
+def _about_the_teacher(message: str) -> str:
+    names = rf"\b({'|'.join(_OWN_OPTIONS)})\b"
+    return f"In the teacher: {re.sub(names, lambda name: _OWN_OPTIONS[name[0]], message)}"
 
 
 def load_teacher_config(options: Options) -> PreTrainedConfig:
@@ -82,11 +99,11 @@ def with_teacher(support: Support, options: Options) -> Support:
     if not options.distillation.teacher_model:
         return support
     own_options = teacher_options(options)
-    # Sharing is settled below, for both models.
-    unshared = replace(own_options, parallel=replace(options.parallel, share_prefixes=False))
+    # Sharding and sharing are settled below, for both models.
+    alone = replace(own_options, parallel=replace(options.parallel, sequence_parallel_size=1, share_prefixes=False))
     config = load_teacher_config(options)
     with naming_the_teacher():
-        own_support = check_model(config, unshared, 0)
+        own_support = check_model(config, alone, 0)
     for model, is_shardable in ((options.model, support.is_shardable), (own_options.model, own_support.is_shardable)):
         if not is_shardable:
             raise UserError(
@@ -135,15 +152,26 @@ def count_tokens(student: ModelDescription) -> int:
 
 
 def _check_tokens(student: ModelDescription, tokenizer: PreTrainedTokenizerFast, rows: int, name: str) -> None:
-    """Refuse a teacher unless it has each of the student's tokens, under the same id. It may have more."""
+    """Refuse a teacher unless it has each token that the student uses, under the same id. Warn if it has more."""
     num_tokens = count_tokens(student)
+    student_tokenizer = student.tokenisation.tokenizer
+    student_ids = student_tokenizer.get_vocab()
     own_ids = {token: token_id for token, token_id in tokenizer.get_vocab().items() if token_id < rows}
+    spare = {token for token in _spare_tokens(student_tokenizer) if student_ids[token] < rows}
     differing = sorted(
         (token_id, token)
-        for token, token_id in student.tokenisation.tokenizer.get_vocab().items()
-        if token_id < num_tokens and own_ids.get(token) != token_id
+        for token, token_id in student_ids.items()
+        if token_id < num_tokens and own_ids.get(token) != token_id and token not in spare
     )
     if not differing:
+        unknown = own_ids.keys() - student_ids.keys() - _spare_tokens(tokenizer)
+        if unknown:
+            logger.warning(
+                "The student lacks %s of the teacher, such as %r, and cannot learn to write them. If it should, "
+                "put the teacher's tokenizer files in its folder.",
+                counted(len(unknown), "token"),
+                min(unknown, key=own_ids.__getitem__),
+            )
         return
     token_id, token = differing[0]
     if token_id <= max(own_ids.values()):
@@ -157,6 +185,13 @@ def _check_tokens(student: ModelDescription, tokenizer: PreTrainedTokenizerFast,
         "teach it never to write them. Choose a teacher that was trained with them, or leave out what adds them: "
         "add_tokens, add_special_tokens or the template."
     )
+
+
+def _spare_tokens(tokenizer: PreTrainedTokenizerFast) -> set[str]:
+    """Return the added tokens that only fill a place. Some templates write such a token without renaming it."""
+    in_use = f"{tokenizer.chat_template} {tokenizer.bos_token} {tokenizer.eos_token}"
+    named_as_spare = [token for token in tokenizer.get_added_vocab() if _SPARE_TOKEN.search(token.lower())]
+    return {token for token in named_as_spare if token not in in_use}
 
 
 def _media_settings(vision: MediaProcessor) -> object:

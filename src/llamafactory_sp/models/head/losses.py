@@ -123,8 +123,14 @@ class _SummedLoss(torch.autograd.Function):
     ) -> Tensor:
         wanted = ctx.needs_input_grad[:3] if is_grad_enabled else _NO_GRADIENTS
         dtype = matmul_dtype(weight.device, weight.dtype)
+        token_weights = counts
+        ctx.largest_weight = None
+        if counts is not None and dtype == torch.float16:
+            # A large weight would overflow in these products, which no loss scale reaches.
+            ctx.largest_weight = functional.pad(counts.abs(), (0, 1), value=1).max()
+            token_weights = counts / ctx.largest_weight
         losses, ctx.grads = _run_chunks(
-            hidden, weight, bias, targets, rule, dtype, wanted, counts, scores, soft_targets
+            hidden, weight, bias, targets, rule, dtype, wanted, token_weights, scores, soft_targets
         )
         if counts is None:
             return losses.sum()
@@ -136,6 +142,8 @@ class _SummedLoss(torch.autograd.Function):
         # They are scaled in place and released, since the weight's gradient is as large as the embedding.
         grads = ctx.grads
         del ctx.grads
+        if ctx.largest_weight is not None:
+            grad_loss = grad_loss * ctx.largest_weight
         for grad in grads:
             if grad is not None:
                 grad.mul_(grad_loss)

@@ -140,7 +140,7 @@ def _from_files(
     name = options.model_name_or_path
     reading: AbstractContextManager[object] = nullcontext()
     if quantised_as:
-        logger.info("%s holds %s weights. They are trained and saved dequantised to bfloat16.", name, quantised_as)
+        logger.info("%s holds %s weights. They are dequantised to bfloat16, also for any save.", name, quantised_as)
         if dtype == "auto":
             dtype = torch.bfloat16
         quantises = "quantization_config" in placement

@@ -5,11 +5,9 @@ at any moment the output either has all of those lines, or a start of them that 
 been written by someone else, and is left alone.
 """
 
-import fcntl
-import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
@@ -21,11 +19,11 @@ from llamafactory_sp.config.files import read_json_object
 from llamafactory_sp.errors import UserError
 from llamafactory_sp.tools.score.rows import Position
 from llamafactory_sp.tools.score.settings import Settings
-
-logger = logging.getLogger(__name__)
+from llamafactory_sp.training.checkpoints.lock import take_lock
 
 FORMAT_VERSION = 1
 _EXCERPT_BYTES = 512
+_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
 @dataclass(frozen=True)
@@ -103,6 +101,10 @@ class Output:
         progress_path = _progress_path(self.path)
         draft = progress_path.with_name(f".{progress_path.name}.unfinished")
         with _writing(self.path):
+            if not self.path.exists() or self.path.stat().st_size != self.mark.size:
+                raise UserError(
+                    f"{self.path} was moved or changed while `score` wrote it. Put it back, and run the command again."
+                )
             _write_durably(draft, "wb", TypeAdapter(_Progress).dump_json(progress, indent=2))
             draft.replace(progress_path)
             _write_durably(self.path, "ab", lines)
@@ -112,29 +114,26 @@ class Output:
 @contextmanager
 def holding_output(path: Path) -> Iterator[Output]:
     """Lock the file against other jobs, and find how far it is whole. Nothing in it is changed yet."""
-    if path.exists() and not path.is_file():
-        raise UserError(f"--output {path} is not a plain file. Give a name such as scores.jsonl.")
-    is_new = not path.exists()
-    with _writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("a+b")
-    with file:
-        _lock(file, path)
-        try:
-            yield _found_output(file, path)
-        finally:
-            if is_new and os.fstat(file.fileno()).st_size == 0:
-                path.unlink(missing_ok=True)
+    if path.suffix.lower() not in _SUFFIXES or (path.exists() and not path.is_file()):
+        raise UserError(
+            f"--output {path} must be a plain file of JSON lines, since a killed job reads it again to continue. "
+            "Give a name such as scores.jsonl."
+        )
+    with ExitStack() as stack:
+        with _writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not take_lock(path.with_name(f".{path.name}.lock"), stack):
+                raise UserError(f"Another job is writing {path}. Choose another --output, or stop that job.")
+            if not path.exists():
+                stack.callback(_remove_if_empty, path)
+            with path.open("a+b") as file:
+                output = _found_output(file, path)
+        yield output
 
 
-def _lock(file: BinaryIO, path: Path) -> None:
-    """Take a lock that the system drops when the job ends, in whatever way."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise UserError(f"Another job is writing {path}. Choose another --output, or stop that job.") from None
-    except OSError as error:  # some cluster file systems have no locks
-        logger.warning("%s cannot be locked (%s), so a second job on it would not be noticed.", path, error)
+def _remove_if_empty(path: Path) -> None:
+    if path.exists() and path.stat().st_size == 0:
+        path.unlink()
 
 
 def _found_output(file: BinaryIO, path: Path) -> Output:
@@ -142,10 +141,10 @@ def _found_output(file: BinaryIO, path: Path) -> Output:
     progress = _read_progress(progress_path) if progress_path.exists() else None
     if file.seek(0, os.SEEK_END) == 0:
         return Output(path)
-    if progress is None:
+    if progress is None:  # it may be the user's data, so deleting it is no advice to give
         raise UserError(
             f"{path} exists, and no {progress_path.name} beside it shows that `score` wrote it. "
-            "Choose another --output, or delete the file."
+            "Choose another --output."
         )
     mark = progress.mark_in(file)
     if mark is None:

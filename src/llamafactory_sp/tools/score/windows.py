@@ -152,7 +152,7 @@ class WindowDealer:
     def _capacity(self, filling: _Filling) -> int:
         """Return the tokens in a pack. It follows the data, since `cutoff_len` may be far more than a group can hold.
 
-        A pass without gradients has room for twice the longest sample, which lets others share that sample's start.
+        Up to `cutoff_len`, it is twice the longest sample, which lets others share that sample's start.
         """
         return max(self._least_capacity, min(self._cutoff_len, 2 * filling.longest))
 

@@ -39,17 +39,24 @@ def holding_folder(folder: Path, world: World) -> Iterator[None]:
         yield
 
 
+def take_lock(path: Path, stack: ExitStack) -> bool:
+    """Hold a lock file until the stack closes. Return False if another process has it."""
+    try:
+        stack.enter_context(FileLock(path, blocking=False, fallback_to_soft=False))  # a soft lock could outlive a kill
+    except Timeout:
+        return False
+    except OSError as error:
+        logger.warning("%s cannot be locked (%s), so a second job there would not be noticed.", path.parent, error)
+    stack.callback(_remove, path)
+    return True
+
+
 def _take(folder: Path, job: str, stack: ExitStack) -> None:
-    lock = FileLock(folder / LOCK, blocking=False, fallback_to_soft=False)  # a soft lock could outlive a kill
     with writing_to(folder, "output_dir"):
-        try:
-            stack.enter_context(lock)
-        except Timeout:
+        if not take_lock(folder / LOCK, stack):
             _refuse_unless_ours(folder, job)
             return
-        except OSError as error:
-            logger.warning("%s cannot be locked (%s), so a second job there would not be noticed.", folder, error)
-        stack.callback(_remove_files, folder)
+        stack.callback(_remove, folder / _HOLDER)
         (folder / _HOLDER).write_text(job)
 
 
@@ -62,7 +69,6 @@ def _refuse_unless_ours(folder: Path, job: str) -> None:
         raise UserError(f"Another job ({name}) is running in output_dir {folder}. Choose another, or stop that job.")
 
 
-def _remove_files(folder: Path) -> None:
-    for name in (_HOLDER, LOCK):
-        with suppress(OSError):
-            (folder / name).unlink()
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
