@@ -48,6 +48,9 @@ def test_advice_about_the_teacher_names_its_own_options(check, caplog):
     check(max_position_embeddings=64)
     assert "In the teacher: cutoff_len=128 exceeds the 64 positions" in caplog.text
     assert "Consider teacher_rope_scaling." in caplog.text
+    with caplog.at_level("INFO", "llamafactory_sp"):
+        check(options={"teacher_rope_scaling": "yarn"}, max_position_embeddings=64)
+    assert "In the teacher: Scaling the rotary positions by 2" in caplog.text
 
 
 def test_one_rank_is_not_advised_for_a_teacher_that_cannot_be_sharded(check):

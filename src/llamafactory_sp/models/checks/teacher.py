@@ -63,12 +63,12 @@ def teacher_options(options: Options) -> Options:
 
 @contextmanager
 def naming_the_teacher() -> Iterator[None]:
-    """Make the errors and warnings of code that got `teacher_options` name the options that the user wrote."""
+    """Make the errors and log lines of code that got `teacher_options` name the teacher and its own options."""
     stock_factory = logging.getLogRecordFactory()
 
     def make_record(*args: object, **kwargs: object) -> logging.LogRecord:
         record = stock_factory(*args, **kwargs)
-        if str(record.name).startswith("llamafactory_sp") and record.levelno >= logging.WARNING:
+        if str(record.name).startswith("llamafactory_sp"):
             record.msg = _about_the_teacher(record.getMessage())
             record.args = ()
         return record
