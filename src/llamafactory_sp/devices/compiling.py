@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ R = TypeVar("R")
 
 _MAX_VARIANTS = 64
 """Each width and dtype is one variant. Past its own limit of 8, which Gemma 4's norms exceed, torch would give up."""
-_OPTIONS: dict[str, str | int | bool] = {
+_OPTIONS: dict[str, Any] = {
     "compile_threads": 1,  # with more, every rank would start a pool of workers
     # Past these, the compiler stores an expression in float32 rather than repeat it. Ours are bound by memory.
     "realize_opcount_threshold": 1000,
