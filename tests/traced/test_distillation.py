@@ -28,16 +28,16 @@ def models(folder, **teacher):
 @pytest.mark.parametrize(
     ("settings", "tokens"),
     [
-        ({"finetuning_type": "lora"}, 2048),
+        ({"finetuning_type": "lora", "tiled_mlp": True, "sequence_parallel_mode": "ulysses"}, 32768),
         ({"finetuning_type": "full", "fsdp": True, "distill_beta": 0.5}, 32768),
         ({"finetuning_type": "lora"} | ENGINES["zero3"], 4096),
     ],
-    ids=["ddp", "fsdp2", "zero3"],
+    ids=["tiles under ulysses", "fsdp2", "zero3"],
 )
 def test_a_step_is_fit_for_a_gpu_and_its_peak_is_planned(tmp_path, settings, tokens):
     rows = text_rows([2 * tokens, 4 * tokens])
     options, run = trace_two_steps(tmp_path, models(tmp_path) | settings, rows, 2, self_checks="fsdp" in settings)
-    assert_fit_for_a_gpu(run)
+    assert_fit_for_a_gpu(run, has_tiles="tiled_mlp" in settings)
     assert "fused _compare_in_place" in {kernel.name for kernel in run.steps[-1].kernels}
     assert_peak_is_planned(options, run, 2)
 

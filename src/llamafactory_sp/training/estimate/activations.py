@@ -61,7 +61,8 @@ class Activations:
 
     def without_gradients(self, model: Skeleton) -> Usage:
         """Return the peak of a forward pass that saves nothing, which lies in the widest MLP or an indexed layer."""
-        hidden_states = 4 * self._load.tokens * model.hidden * self._sizes.compute
+        copies = 4 if self._job.tiles(self._load.tokens) == 1 else 5  # the tiles' results wait to be joined
+        hidden_states = copies * self._load.tokens * model.hidden * self._sizes.compute
         in_layers = [max(self._mlps.in_forward(layer), self.mixers.in_forward(layer)) for layer in set(model.layers)]
         return Usage(activations=hidden_states + max(in_layers))
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from llamafactory_sp.training.estimate.activations import Activations
 from llamafactory_sp.training.estimate.engines import engine_model
 from llamafactory_sp.training.estimate.job import Job
+from llamafactory_sp.training.estimate.layers import Layer
 from llamafactory_sp.training.estimate.load import Load
 from llamafactory_sp.training.estimate.tower_bytes import TowerBytes
 from llamafactory_sp.training.estimate.usage import Usage
@@ -36,4 +37,22 @@ class TeacherBytes:
         in_layers, in_head = self.engine.in_frozen_pass()
         yield in_layers.plus(Usage(activations=tower.in_forward()))
         yield in_layers.plus(activations.without_gradients(job.model), around)
+        # The embeddings, the layer's input and its normalised form stay throughout a mixer.
+        in_mixer = 3 * activations.hidden_state + max(self._in_mixer(layer, activations) for layer in layers)
+        yield in_layers.plus(Usage(activations=in_mixer), around)
         yield in_head.plus(self.soft_targets, Usage(activations=activations.hidden_state), around)
+
+    def _in_mixer(self, layer: Layer, activations: Activations) -> float:
+        """Return the peak of a layer's attention or recurrence, which exceeds that of a tiled MLP."""
+        job = self._job
+        attention = layer.attention
+        if attention is None:
+            return activations.mixers.saved(layer)
+        inputs = attention.query_width + attention.key_width + attention.value_width
+        values = self._load.tokens * (inputs + attention.output_width)
+        for part in self._load.parts:
+            if job.ulysses_size(part) > 1:  # the inputs arrive as copies, and the output goes back through three
+                values += part.ring_tokens * (inputs + 3 * attention.output_width)
+            else:  # the ring's partial results wait to be merged
+                values += part.ring_tokens * attention.output_width * min(job.ring_steps(attention, part), 3)
+        return values * job.types.compute
