@@ -209,6 +209,8 @@ def test_mistakes_are_refused_before_any_weights_load(run_options, tmp_path):
         ({"stage": "dpo"}, "teacher_model has no meaning under stage: dpo"),
         ({"teacher_model": None, "distill_beta": 1}, "teacher_model is missing beside distill_beta"),
         ({"use_dft_loss": True}, "teacher_model and use_dft_loss are two losses"),
+        ({"output_dir": teacher, "overwrite_output_dir": True}, "lies where this run saves"),
+        ({"teacher_adapter": f"{run_options['output_dir']}/checkpoint-9"}, "teacher_adapter=.* lies where this run"),
         ({"distill_beta": 1.5}, "distill_beta"),
         ({"teacher_model": tmp_path}, "(?s)In the teacher: The config.*Check teacher_model, teacher_model_revision"),
         ({"teacher_adapter": tmp_path}, "teacher_adapter=.* is not an adapter"),

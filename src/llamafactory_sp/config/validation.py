@@ -98,6 +98,14 @@ def _distillation_problems(options: Options) -> Iterator[str]:
     for name in ("use_dft_loss", "label_smoothing_factor"):
         if options.by_name()[name]:
             yield f"teacher_model and {name} are two losses. Choose one."
+    if not (options.trainer.do_train and options.trainer.output_dir):
+        return
+    output = options.trainer.folder.resolve()
+    for name in ("teacher_model", "teacher_adapter"):
+        teacher = options.by_name()[name]
+        folder = Path(teacher or "").expanduser().resolve()
+        if teacher and (folder == output or (folder.parent == output and folder.match("checkpoint-*"))):
+            yield f"{name}={teacher} lies where this run saves, and would be replaced. Choose another output_dir."
 
 
 def _environment_problems(options: Options) -> Iterator[str]:

@@ -13,7 +13,10 @@ from llamafactory_sp.errors import UserError
 
 T = TypeVar("T")
 
-_DIED = "The process that reads the stream has died. If it printed no error, it ran out of memory: lower buffer_size."
+_DIED = (
+    "The process that reads the data has died. If it printed no error, it ran out of memory. "
+    "For a stream, lower buffer_size."
+)
 
 
 @contextmanager
