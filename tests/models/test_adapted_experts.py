@@ -187,8 +187,9 @@ def test_an_adapter_with_dropout_loads_in_peft_and_keeps_its_dropout_when_it_is_
 
 def load_quantised(folder, **options):
     source = ModelOptions(model_name_or_path=str(folder))
-    placement = quantisation(LoraOptions(**options), torch.float32, torch.device("cpu"))
-    return load_weights(load_config(source, (), 64), source, torch.float32, **placement)
+    config = load_config(source, (), 64)
+    placement = quantisation(config, LoraOptions(**options), torch.float32, torch.device("cpu"))
+    return load_weights(config, source, torch.float32, **placement)
 
 
 def round_trip(values, bits):

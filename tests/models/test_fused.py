@@ -8,7 +8,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from llamafactory_sp.attention.kernels.cpu import CpuFlashKernel
 from llamafactory_sp.attention.kernels.interface import HeadSpec
@@ -169,7 +169,8 @@ def test_lora_keeps_its_loss_and_gradients(settings, is_fused):
 
 def test_qlora_keeps_its_loss_and_gradients(tiny_model):
     def load():
-        placement = quantisation(LoraOptions(quantization_bit=4), torch.float32, torch.device("cpu"))
+        config = AutoConfig.from_pretrained(tiny_model())
+        placement = quantisation(config, LoraOptions(quantization_bit=4), torch.float32, torch.device("cpu"))
         return with_adapter(AutoModelForCausalLM.from_pretrained(tiny_model(), **placement)).train()
 
     ours, stock = load(), load()

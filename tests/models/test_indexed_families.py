@@ -1,9 +1,11 @@
 """What only some of the types with indexed attention have. test_families.py takes one step with the others."""
 
+import copy
 from collections import Counter
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig
 from transformers.models.qwen4.modeling_qwen4 import Qwen4TextRMSNorm
 
@@ -23,6 +25,7 @@ from tests.support.models import token_rows
 from tests.support.steps import check, stored_names
 from tests.support.training import (
     assert_adapter_step_matches_stock,
+    assert_gradients_equal,
     flattened,
     gradients_of,
     load_stock,
@@ -148,3 +151,23 @@ def test_a_norm_over_groups_keeps_its_own_code():
     """Each group is as wide as the trial by which norms are matched."""
     assert fused_norm_forward(Qwen4TextRMSNorm(48, group_size=24), feeds_projections=False) is None
     assert fused_norm_forward(Qwen4TextRMSNorm(48), feeds_projections=False)
+
+
+def test_ngram_embeddings_that_train_in_full_beside_an_adapter_look_back_along_samples(tiny_model):
+    settings = LoraConfig(target_modules=["o_proj"], modules_to_save=["ple"])
+    stock = get_peft_model(load_stock(tiny_model("qwen4_moe_text")), settings)
+    model = copy.deepcopy(stock)
+    connect(model)
+    torch.testing.assert_close(shard_loss(model, ROWS), stock_loss(stock, ROWS))
+
+
+def test_dynamic_rope_keeps_the_frequencies_that_mistral_learns(tiny_model):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    stock = load_stock(tiny_model("mistral_large4", rope_parameters=rope, max_position_embeddings=24))
+    stock.get_decoder().rotary_emb.alpha.data.normal_()
+    model = copy.deepcopy(stock)
+    connect(model)
+    input_ids = torch.tensor([ROWS[3]["input_ids"]])
+    row = {"input_ids": ROWS[3]["input_ids"], "labels": ROWS[3]["input_ids"]}
+    expected = gradients_of(stock, stock(input_ids=input_ids, labels=input_ids).loss)
+    assert_gradients_equal(gradients_of(model, shard_loss(model, [row])), expected, 1e-5, None)

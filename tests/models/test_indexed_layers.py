@@ -1,15 +1,24 @@
 """Models with indexed attention, beyond the one step that tests/models/test_families.py takes with each."""
 
 import copy
+import pickle
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
+from bitsandbytes.functional import dequantize_4bit
+from bitsandbytes.nn import Linear4bit
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
 import llamafactory_sp as sp
 from llamafactory_sp.attention.indexed.picking import Picker
+from llamafactory_sp.config.options import LoraOptions, ModelOptions
+from llamafactory_sp.devices.offload import HostStore
+from llamafactory_sp.families.indexers import head_weights
 from llamafactory_sp.models.bridge import connect
+from llamafactory_sp.models.loading.pretrained import load_config, load_weights, quantisation
 from llamafactory_sp.models.memory.recomputation import Recomputation
 from tests.support.engines import AT_SCALE
 from tests.support.models import token_rows
@@ -68,8 +77,9 @@ def test_a_bias_in_the_folded_projection_is_refused(tiny_model):
     settings = LoraConfig(target_modules=["kv_b_proj"], lora_bias=True)
     with pytest.warns(UserWarning, match="lora_bias"):
         model = get_peft_model(load_stock(tiny_model("deepseek_v32")), settings)
-    with pytest.raises(sp.UserError, match="lora_bias"):
-        connect(model)
+    connect(model)
+    with pytest.raises(sp.UserError, match="without lora_bias"):
+        shard_loss(model, SHORT_ROWS)
 
 
 @pytest.mark.parametrize("keeps_attention", [True, False])
@@ -102,3 +112,58 @@ def test_bf16_rounds_no_more_than_stock_does(tiny_model, model_type, every_key):
         losses = {model: shard_loss(model, SHORT_ROWS), stock: stock_loss(stock, SHORT_ROWS)}
     errors = {one: (flattened(gradients_of(one, loss)) - exact).norm() for one, loss in losses.items()}
     assert 0 < errors[model] <= 2 * errors[stock]
+
+
+def test_offloading_leaves_only_the_picks_that_are_shared_on_the_device(tiny_model, monkeypatch):
+    """The third layer takes the picks of the second. Stock also hands the second those of the first."""
+    model = load_stock(tiny_model("glm_moe_dsa", indexer_types=["full", "full", "shared"])).train()
+    model.activation_checkpointing_enable()
+    connect(model)
+    recomputation = Recomputation(keeps_attention=False, host=HostStore(torch.device("cpu")), budget=None)
+    recomputation.connect(model)
+    storages = []
+    pick = Picker.pick
+
+    def noting(*arguments):
+        picks = pick(*arguments)
+        storages.append(weakref.ref(picks.untyped_storage()))
+        return picks
+
+    monkeypatch.setattr(Picker, "pick", noting)
+    loss = shard_loss(model, SHORT_ROWS, recomputation)
+    assert [storage() is not None for storage in storages] == [False, True]
+    loss.backward()
+
+
+@pytest.mark.parametrize(
+    "copied", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["deep", "pickled"]
+)
+def test_a_copy_runs_on_a_shard_and_as_stock_does(tiny_model, copied):
+    """Programs make their frozen reference so."""
+    stock = load_stock(tiny_model("deepseek_v32"))
+    model = copy.deepcopy(stock)
+    connect(model)
+    reference = copied(model)
+    expected = stock_loss(stock, SHORT_ROWS)
+    torch.testing.assert_close(shard_loss(reference, SHORT_ROWS), expected)
+    torch.testing.assert_close(stock_loss(reference, SHORT_ROWS), expected)
+
+
+def test_qlora_picks_by_the_true_weights_of_the_indexers_heads(tiny_model):
+    """Left to itself, transformers quantises Hy4's `weights_proj`, and then casts that layer's input to integers."""
+    source = ModelOptions(model_name_or_path=str(tiny_model("hy_v4")))
+    config = load_config(source, (), 64)
+    lora = LoraOptions(quantization_bit=4, quantize_experts=False)
+    placement = quantisation(config, lora, torch.float32, torch.device("cpu"))
+    model = load_weights(config, source, torch.float32, **placement)
+    unquantised = {name.rpartition(".")[2] for name, module in model.named_modules() if type(module) is torch.nn.Linear}
+    assert unquantised == {"weights_proj", "lm_head"}
+    connect(model)
+    torch.testing.assert_close(shard_loss(model, SHORT_ROWS), stock_loss(model, SHORT_ROWS))
+
+
+def test_weights_of_heads_that_a_program_has_quantised_get_floats():
+    projection = Linear4bit(64, 4, bias=False).to("cpu")
+    hidden_states = torch.randn(1, 3, 64)
+    expected = hidden_states[0] @ dequantize_4bit(projection.weight, projection.weight.quant_state).T
+    torch.testing.assert_close(head_weights(SimpleNamespace(weights_proj=projection), hidden_states), expected)

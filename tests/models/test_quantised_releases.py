@@ -148,8 +148,9 @@ def test_transformers_reads_these_files_alike(release, name, settings):
 def test_qlora_packs_each_stack_before_it_reads_the_next(release, monkeypatch):
     def load(folder):
         options = ModelOptions(model_name_or_path=str(folder))
-        placement = quantisation(LoraOptions(quantization_bit=4), torch.bfloat16, torch.device("cpu"))
-        return load_weights(load_config(options, (), 8), options, torch.bfloat16, **placement).state_dict()
+        config = load_config(options, (), 8)
+        placement = quantisation(config, LoraOptions(quantization_bit=4), torch.bfloat16, torch.device("cpu"))
+        return load_weights(config, options, torch.bfloat16, **placement).state_dict()
 
     def noting(event, function):
         return lambda *arguments: events.append(event) or function(*arguments)

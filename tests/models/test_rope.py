@@ -1,7 +1,9 @@
 """Context extension, against stock transformers with settings that are written out by hand."""
 
 import pytest
+import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.dots3_note.modeling_dots3_note import Dots3NoteTextRotaryEmbedding
 
 from llamafactory_sp import UserError
 from llamafactory_sp.cli.main import main
@@ -69,6 +71,17 @@ def test_an_adapter_carries_the_settings_to_its_export(step_of, tmp_path):
 def extended(config, cutoff_len=2048, **asked):
     extend_context(config, parse_options(asked).model, cutoff_len)
     return config
+
+
+def test_indexed_layers_with_settings_of_their_own_are_extended():
+    def frequencies(config):
+        rotary = Dots3NoteTextRotaryEmbedding(config)
+        return rotary.indexed_attention_inv_freq, rotary.sliding_attention_inv_freq
+
+    config = tiny_config("dots3_note_text", max_position_embeddings=512)
+    indexed, sliding = frequencies(config)
+    torch.testing.assert_close(frequencies(extended(config, rope_scaling="linear")), (indexed / 4, sliding))
+    assert config.max_position_embeddings == 2048
 
 
 def test_linear_scaling_of_a_scaled_model_counts_from_its_original_length():

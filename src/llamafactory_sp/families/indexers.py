@@ -42,8 +42,12 @@ def rotated(heads: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, start: 
 
 
 def head_weights(indexer: Any, hidden_states: Tensor) -> Tensor:
-    """Return the weight [T, H] of each head in a token's scores. Its projection may be held in float32."""
-    return indexer.weights_proj(hidden_states.to(indexer.weights_proj.weight.dtype)).squeeze(0)
+    """Return the weight [T, H] of each head in a token's scores."""
+    stored = indexer.weights_proj.weight
+    # It may be held in float32. If it is quantised, stock transformers casts its input to the integers of the codes.
+    if stored.is_floating_point():
+        hidden_states = hidden_states.to(stored.dtype)
+    return indexer.weights_proj(hidden_states).squeeze(0)
 
 
 def tiny_rule(pool_size: int) -> PickRule:

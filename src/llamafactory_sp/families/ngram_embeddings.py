@@ -18,11 +18,12 @@ from llamafactory_sp.attention.micro_batch import MicroBatchAttention
 
 def connect_ngram_embeddings(ple: Any) -> None:
     """Make one layer's n-gram embeddings look back along each sample, and not along the shard."""
-    embedding = ple.ple_embedding
-    embedding._shift_right_ignore_eos = partial(
-        _either, partial(_earlier_ids, embedding), embedding._shift_right_ignore_eos
-    )
-    ple._short_conv = partial(_either, partial(_convolve, ple), ple._short_conv)
+    replacements: dict[str, Callable[..., Tensor]] = {"_shift_right_ignore_eos": _earlier_ids, "_short_conv": _convolve}
+    # Of a module that PEFT trains in full there are two copies, in a wrapper that only passes their attributes on.
+    for module in ple.modules():
+        for name, ours in replacements.items():
+            if hasattr(type(module), name):
+                setattr(module, name, partial(_either, partial(ours, module), getattr(module, name)))
 
 
 def _either(ours: Callable[..., Tensor], stock: Callable[..., Tensor], /, *args: object, **kwargs: object) -> Tensor:

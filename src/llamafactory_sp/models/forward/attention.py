@@ -15,22 +15,20 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from llamafactory_sp.attention.kernels.interface import Qkv, Softmax
 from llamafactory_sp.attention.micro_batch import MicroBatchAttention
-from llamafactory_sp.families import decoder_of, recurrent_forward
-from llamafactory_sp.models.anatomy import decoder_layers, language_body
-from llamafactory_sp.models.forward.indexed import attend_to_picks, connect_indexed_layer
-from llamafactory_sp.models.forward.masks import StockMask
+from llamafactory_sp.families import recurrent_forward
+from llamafactory_sp.models.anatomy import language_body
+from llamafactory_sp.models.forward.indexed import attend_to_picks, connect_indexed_layers
+from llamafactory_sp.models.forward.masks import ATTENTION_NAME, StockMask
 from llamafactory_sp.models.forward.reach import Unshardable
 from llamafactory_sp.sharding.mask import Mask
-
-_ATTENTION_NAME = "llamafactory_sp"
 
 
 class AttentionSwitch:
     """Gives a model's attention layers and recurrent layers our code, for passes on a shard only."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        AttentionInterface.register(_ATTENTION_NAME, _attend)
-        AttentionMaskInterface.register(_ATTENTION_NAME, StockMask)
+        AttentionInterface.register(ATTENTION_NAME, _attend)
+        AttentionMaskInterface.register(ATTENTION_NAME, StockMask)
         _share_configs_with_copies(model)
         self._configs = _configs_to_switch(model)
         self._is_on = False
@@ -40,8 +38,7 @@ class AttentionSwitch:
             if ours:
                 module.forward = partial(self._run_recurrent_layer, partial(ours, module), module.forward)
                 module.register_forward_pre_hook(partial(_check_still_ours, module.forward))
-        for number, spec in decoder_of(model.config).indexed_layers.items():
-            connect_indexed_layer(decoder_layers(model)[number], spec.rule, self._is_on_shard)
+        connect_indexed_layers(model)
         for module in language_body(model).modules():
             if _may_call_attention(module):
                 forward = vars(module).get("forward") or partial(_forward_of_class, module)
@@ -52,16 +49,13 @@ class AttentionSwitch:
         """Make the model's layers call our attention in here."""
         was_on = self._is_on
         earlier_names = [config._attn_implementation for config in self._configs]
-        _set_attention_names(self._configs, [_ATTENTION_NAME] * len(self._configs))
+        _set_attention_names(self._configs, [ATTENTION_NAME] * len(self._configs))
         self._is_on = True
         try:
             yield
         finally:
             self._is_on = was_on
             _set_attention_names(self._configs, earlier_names)
-
-    def _is_on_shard(self) -> bool:
-        return self._is_on
 
     def _run_attention_layer(self, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         """Switch over again if activation checkpointing is recomputing the layer, long after the forward pass."""
@@ -97,7 +91,7 @@ def _configs_to_switch(model: PreTrainedModel) -> list[PreTrainedConfig]:
     configs = list({id(config): config for config in configs}.values())  # configs cannot be hashed
     stock_names = [config._attn_implementation for config in configs]
     model.set_attn_implementation(_for_text_alone(model.config, text_config))
-    changed = [config for config in configs if config._attn_implementation == _ATTENTION_NAME]
+    changed = [config for config in configs if config._attn_implementation == ATTENTION_NAME]
     _set_attention_names(configs, stock_names)
     return changed
 
@@ -117,8 +111,8 @@ def _for_text_alone(config: PreTrainedConfig, text_config: PreTrainedConfig) -> 
     if config is not text_config:
         return nested
     if not nested:
-        return _ATTENTION_NAME
-    return nested | {"": _ATTENTION_NAME}
+        return ATTENTION_NAME
+    return nested | {"": ATTENTION_NAME}
 
 
 def _may_call_attention(module: nn.Module) -> bool:

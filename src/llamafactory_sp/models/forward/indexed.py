@@ -7,34 +7,39 @@ length or with the expanded keys: the indexer's `forward`, the mask that is buil
 import inspect
 from collections.abc import Callable
 from functools import partial
-from types import MethodType
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from llamafactory_sp.attention.indexed.interface import PickRule
 from llamafactory_sp.attention.indexed.shard import Index
 from llamafactory_sp.attention.kernels.interface import Qkv
 from llamafactory_sp.attention.micro_batch import MicroBatchAttention
-from llamafactory_sp.families import index_function
+from llamafactory_sp.errors import UserError
+from llamafactory_sp.families import decoder_of, index_function
+from llamafactory_sp.models.anatomy import decoder_layers
+from llamafactory_sp.models.forward.masks import ATTENTION_NAME
 from llamafactory_sp.models.forward.reach import Unshardable
-from llamafactory_sp.models.internals import global_used_by, with_global_replaced
+from llamafactory_sp.models.internals import with_global_replaced
 from llamafactory_sp.models.memory.kept_products import keeping_nothing
 
 _MASK_BUILDER = "build_attention_mask_from_topk"
 
-IsOnShard = Callable[[], bool]
-"""Tells whether the model is running on a shard, and not in its ordinary `forward`."""
 
-
-def connect_indexed_layer(layer: nn.Module, rule: PickRule, is_on_shard: IsOnShard) -> None:
-    """Give the attention module of a decoder layer our indexer, and keep it from building what we do not need."""
-    # Of a module that PEFT trains in full there are two copies, in a wrapper that passes their attributes on.
-    for attention in [module for module in layer.modules() if "indexer" in dir(module)]:
-        _replace_mask_builder(attention, is_on_shard)
-        _replace_expansion(attention, is_on_shard)
-        _replace_indexer(attention, rule, is_on_shard)
+def connect_indexed_layers(model: PreTrainedModel) -> None:
+    """Give the attention of each indexed layer our indexer, and keep it from building what we do not need."""
+    specs = decoder_of(model.config).indexed_layers
+    sources_of_shared_picks = {number for number, later in pairwise(specs) if not specs[later].has_indexer}
+    for number, spec in specs.items():
+        # Of a module that PEFT trains in full there are two copies, in a wrapper that passes their attributes on.
+        attentions = [module for module in decoder_layers(model)[number].modules() if "indexer" in dir(module)]
+        for attention in attentions:
+            _connect_attention(attention, spec.rule)
+            if number not in sources_of_shared_picks:
+                attention.register_forward_hook(_without_picks)
 
 
 def attend_to_picks(
@@ -52,21 +57,26 @@ def attend_to_picks(
     indexing = shard_attention.indexing(query.device)
     if not hasattr(attention, "expand_kv"):
         return indexing.attend(query, torch.cat([key.to(value.dtype), value], dim=-1), picks, scale, sinks=sinks)
-    # The projection of the identity is the matrix itself, whatever adapter, quantisation or sharding the module has.
-    identity = torch.eye(value.shape[-1], dtype=value.dtype, device=value.device)
-    with keeping_nothing():
-        expansion = attention.kv_b_proj(identity).T.unflatten(0, (query.shape[1], -1))
+    expansion = _expansion_matrix(attention.kv_b_proj, value).unflatten(0, (query.shape[1], -1))
     return indexing.attend(query, key, picks, scale, expansion=expansion, sinks=sinks)
 
 
+def _is_on_shard(config: PreTrainedConfig) -> bool:
+    """Return whether the model is running on a shard, and not in its ordinary `forward`."""
+    return config._attn_implementation == ATTENTION_NAME
+
+
 def _either(
-    is_on_shard: IsOnShard, ours: Callable[..., object], stock: Callable[..., object], /, *args: Any, **kwargs: Any
+    attention: Any, ours: Callable[..., object], stock: Callable[..., object], /, *args: Any, **kwargs: Any
 ) -> object:
-    chosen = ours if is_on_shard() else stock
+    chosen = ours if _is_on_shard(attention.config) else stock
     return chosen(*args, **kwargs)
 
 
-def _replace_indexer(attention: Any, rule: PickRule, is_on_shard: IsOnShard) -> None:
+def _connect_attention(attention: Any, rule: PickRule) -> None:
+    attention.forward = partial(_either, attention, partial(_without_mask, attention.forward), attention.forward)
+    if hasattr(attention, "expand_kv"):
+        attention.expand_kv = partial(_either, attention, _unexpanded, attention.expand_kv)
     if attention.indexer is None:  # the layer takes the picks of an earlier one
         return
     copies = {module: index for module in attention.indexer.modules() if (index := index_function(module))}
@@ -74,27 +84,40 @@ def _replace_indexer(attention: Any, rule: PickRule, is_on_shard: IsOnShard) -> 
         raise Unshardable("an indexer of its own")
     for indexer, index in copies.items():
         ours = partial(_pick, attention, partial(index, indexer), rule)
-        indexer.forward = partial(_either, is_on_shard, ours, indexer.forward)
+        indexer.forward = partial(_either, attention, ours, indexer.forward)
 
 
-def _replace_mask_builder(attention: nn.Module, is_on_shard: IsOnShard) -> None:
-    """Give the module a copy of its code that builds no mask on a shard. It may have a copy with fused RoPE already."""
-    forward: Any = attention.forward
+def _without_picks(attention: Any, inputs: object, outputs: tuple[object, ...]) -> tuple[object, ...]:
+    """Drop the picks that some types return as a third value, whether or not the next layer takes them.
+
+    That layer's checkpoint would hold them on the device, even if checkpoints are offloaded. This is a forward hook.
+    """
+    if _is_on_shard(attention.config) and len(outputs) == 3:
+        return (*outputs[:2], None)
+    return outputs
+
+
+def _without_mask(forward: Any, /, *args: object, **kwargs: object) -> object:
+    """Run a copy of an attention module's `forward` that builds no mask. Our attention reads the picks themselves.
+
+    The copy is made for each call, in microseconds, since one that was kept would not survive pickling.
+    """
     code = inspect.unwrap(forward.__func__)  # the wrappers only accept old names of arguments
-    builder = partial(_either, is_on_shard, _no_mask, global_used_by(code, _MASK_BUILDER))
-    attention.forward = MethodType(with_global_replaced(code, _MASK_BUILDER, builder), attention)
+    copy = with_global_replaced(code, _MASK_BUILDER, lambda *_, **__: None)
+    return copy(forward.__self__, *args, **kwargs)
 
 
-def _no_mask(*unused: object, **more_unused: object) -> None:
-    """Stand in for the mask, as our attention reads the picks themselves."""
-
-
-def _replace_expansion(attention: Any, is_on_shard: IsOnShard) -> None:
-    if not hasattr(attention, "expand_kv"):
-        return
-    if any(name.endswith("bias") for name, _ in attention.kv_b_proj.named_parameters()):
-        raise Unshardable("a bias in kv_b_proj, such as that of lora_bias")
-    attention.expand_kv = partial(_either, is_on_shard, _unexpanded, attention.expand_kv)
+def _expansion_matrix(projection: nn.Module, latent: Tensor) -> Tensor:
+    """Return the matrix [outputs, C] of `kv_b_proj`, whatever adapter, quantisation or sharding the module has."""
+    # A program may add an adapter at any time, so this is checked on every call.
+    if any(name.endswith("bias") for name, _ in projection.named_parameters()):
+        raise UserError(
+            "The adapter gives kv_b_proj a bias, which indexed attention cannot fold into its queries. "
+            "Make the adapter without lora_bias, or leave kv_b_proj out of its targets."
+        )
+    identity = torch.eye(latent.shape[-1], dtype=latent.dtype, device=latent.device)
+    with keeping_nothing():
+        return projection(identity).T
 
 
 def _unexpanded(latent: Tensor, rotated_key: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,9 @@ from llamafactory_sp.models.forward.reach import Unshardable
 from llamafactory_sp.models.internals import captured_variable, has_same_definition
 from llamafactory_sp.sharding.mask import CAUSAL, Mask
 
+ATTENTION_NAME = "llamafactory_sp"
+"""The name under which transformers finds our attention and our masks."""
+
 Rule = Callable[..., object]
 """Takes the indices of a batch row, a head, a query and a key, and says whether the query sees the key."""
 

@@ -45,6 +45,14 @@ def stretched_by_sample(model: PreTrainedModel, spans: np.ndarray) -> Iterator[N
             del module.forward
 
 
+def without_history(module: nn.Module, device: torch.device) -> nn.Module:
+    """Return a rotary module like this one that has seen no input. It shares any learned frequencies with it."""
+    fresh_module = type(module)(module.config).to(device)
+    for name, weight in module.named_parameters(recurse=False):
+        fresh_module.register_parameter(name, weight)
+    return fresh_module
+
+
 def _tables_by_span(
     module: nn.Module, spans: np.ndarray, x: Tensor, position_ids: Tensor, *args: object, **kwargs: object
 ) -> tuple[Tensor, ...]:
@@ -55,7 +63,7 @@ def _tables_by_span(
         tokens = np.flatnonzero(spans == span)
         # This rank may not hold the sample's last position, from which the module takes the length. So we append it.
         last_position = torch.full_like(position_ids[..., :1], int(span) - 1)
-        fresh_module = type(module)(module.config).to(x.device)
+        fresh_module = without_history(module, x.device)
         tables = fresh_module(x, torch.cat([position_ids[..., tokens], last_position], -1), *args, **kwargs)
         tokens_by_span.append(tokens)
         tables_by_span.append([table[:, :-1] for table in tables])

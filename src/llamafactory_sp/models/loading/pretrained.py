@@ -17,7 +17,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 
 from llamafactory_sp.config.options import LoraOptions, ModelOptions
 from llamafactory_sp.errors import UserError, counted
-from llamafactory_sp.families import family_of
+from llamafactory_sp.families import decoder_of, family_of
 from llamafactory_sp.models.anatomy import with_head_exposed
 from llamafactory_sp.models.internals import patched
 from llamafactory_sp.models.loading.conversions import converting_by_whole_shapes, forget_unused_conversions
@@ -212,7 +212,9 @@ def _check_whole(model: PreTrainedModel, report: LoadingReport, name: str) -> No
         )
 
 
-def quantisation(options: LoraOptions, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+def quantisation(
+    config: PreTrainedConfig, options: LoraOptions, dtype: torch.dtype, device: torch.device
+) -> dict[str, Any]:
     """Return the `placement` for `load_weights` that quantises a QLoRA base model, or nothing without QLoRA."""
     if options.quantization_bit is None:
         return {}
@@ -223,6 +225,10 @@ def quantisation(options: LoraOptions, dtype: torch.dtype, device: torch.device)
         bnb_4bit_quant_type=options.quantization_type,
         bnb_4bit_use_double_quant=options.double_quantization,
     )
+    if decoder_of(config).indexed_layers:
+        # Some types forget to leave out the indexer's layer, whose stock code needs floats. A list replaces the
+        # default, which is the head.
+        settings.llm_int8_skip_modules = ["lm_head", "indexer.weights_proj"]
     if options.quantize_experts:
         quantise_experts_too(settings)
     return {"quantization_config": settings, "device_map": {"": device}}

@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 Rope = dict[str, Any]
 """The settings that config.json holds under `rope_parameters`."""
 
+_FAR_LOOKING_LAYERS = ("full_attention", "indexed_attention")
+"""Where each kind of layer has settings of its own, only these change. Sliding layers never look far."""
 _ORIGINAL = "original_max_position_embeddings"
 _FACTOR = Annotated[float, Field(ge=1)]
 _POSITIVE = Annotated[float, Field(gt=0)]
@@ -50,11 +52,21 @@ _LLAMA3_DEFAULTS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 def extend_context(config: PreTrainedConfig, options: ModelOptions, cutoff_len: int) -> None:
     """Apply `rope_scaling` and `rope_theta` to the language model's config, in place."""
-    scaling = options.rope_scaling
-    if not scaling and not options.rope_theta:
+    if not options.rope_scaling and not options.rope_theta:
         return
-    by_layer_type = getattr(config, "rope_parameters", None) or {}
-    old = by_layer_type.get("full_attention", by_layer_type)  # sliding layers never look far
+    settings = getattr(config, "rope_parameters", None) or {}
+    kinds = [kind for kind in _FAR_LOOKING_LAYERS if kind in settings]
+    if not kinds:  # all layers have the same settings
+        config.rope_parameters, config.max_position_embeddings = _extended(config, settings, options, cutoff_len)
+        return
+    extended = {kind: _extended(config, settings[kind], options, cutoff_len) for kind in kinds}
+    config.rope_parameters = settings | {kind: rope for kind, (rope, _) in extended.items()}
+    config.max_position_embeddings = min(length for _, length in extended.values())
+
+
+def _extended(config: PreTrainedConfig, old: Rope, options: ModelOptions, cutoff_len: int) -> tuple[Rope, int]:
+    """Return what the options make of one set of rotary settings, and the length that the model reaches with it."""
+    scaling = options.rope_scaling
     if "rope_theta" not in old or getattr(config, "position_embedding_type", "rope") not in ("rope", "rotary"):
         option = "rope_scaling" if scaling else "rope_theta"
         raise UserError(f"{option} needs rotary positions, which {config.model_type} lacks. Remove it.")
@@ -79,11 +91,7 @@ def extend_context(config: PreTrainedConfig, options: ModelOptions, cutoff_len: 
         rope["rope_theta"] = theta
         if rope["rope_type"] not in ("dynamic", "longrope"):  # these two compute their frequencies from the length
             length = max(length, cutoff_len)  # servers refuse longer prompts
-    if old is by_layer_type:
-        config.rope_parameters = rope
-    else:
-        config.rope_parameters = by_layer_type | {"full_attention": rope}
-    config.max_position_embeddings = length
+    return rope, length
 
 
 def _read(mapping: Mapping[str, object], old: Rope) -> Rope:

@@ -14,6 +14,7 @@ from llamafactory_sp.config.options import DistillationOptions, Options
 from llamafactory_sp.data.media.processor import MediaProcessor
 from llamafactory_sp.data.samples.sample import IGNORED, Sample
 from llamafactory_sp.models.anatomy import Model
+from llamafactory_sp.models.forward.rope import stretching_starts_at, without_history
 from llamafactory_sp.tools.verify.comparison import Step
 from llamafactory_sp.training.setup.arguments import compute_dtype
 from llamafactory_sp.training.stages import STAGES
@@ -124,7 +125,9 @@ def _summed_loss(
 
 def _reset_dynamic_rope(model: Model) -> None:
     """Make dynamic RoPE forget the longest input so far, so that a sample does not depend on those before it."""
-    for module in model.modules():
-        if getattr(module, "rope_type", None) == "dynamic":
-            type(module).__init__(module, module.config)
-            module.to(model.device)
+    if not stretching_starts_at(model.config):
+        return
+    decoder = model.get_decoder()
+    for name, module in list(decoder.named_modules()):
+        if hasattr(module, "rope_type"):
+            decoder.set_submodule(name, without_history(module, model.device))

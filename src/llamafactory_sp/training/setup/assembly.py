@@ -114,7 +114,7 @@ def assemble_model(
         _loaded_dtype(description.config, options, trained_dtype),
         engine,
         world,
-        **quantisation(options.lora, compute_dtype(options), world.device),
+        **quantisation(description.config, options.lora, compute_dtype(options), world.device),
     )
     has_grown = grow_under_engine(base, description.vocabulary_size, world)
     trains_token_layers = rule.trains_token_layers(

@@ -58,7 +58,7 @@ def load_frozen_weights(
     """Load the weights in the compute type. `adapter` stays unmerged, so it also fits sharded or quantised ones."""
     dtype = compute_dtype(options)
     torch.manual_seed(options.trainer.seed)
-    placement = quantisation(options.lora, dtype, world.device)
+    placement = quantisation(config, options.lora, dtype, world.device)
     base = load_under_engine(config, options.model, dtype, engine, world, **placement)
     if adapter:  # it may have been trained with new tokens
         vocabulary_size = max(vocabulary_size, read_base_changes([adapter]).get("vocab_size", 0))
