@@ -11,6 +11,7 @@ from bitsandbytes.functional import dequantize_4bit
 from bitsandbytes.nn import Linear4bit
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
+from transformers.models.mistral_large4.modeling_mistral_large4 import MistralLarge4TextRotaryEmbedding
 
 import llamafactory_sp as sp
 from llamafactory_sp.attention.indexed.picking import Picker
@@ -20,8 +21,9 @@ from llamafactory_sp.families.indexers import head_weights
 from llamafactory_sp.models.bridge import connect
 from llamafactory_sp.models.loading.pretrained import load_config, load_weights, quantisation
 from llamafactory_sp.models.memory.recomputation import Recomputation
-from tests.support.engines import AT_SCALE
+from tests.support.engines import AT_SCALE, ENGINES
 from tests.support.models import token_rows
+from tests.support.ranks import run_ranks
 from tests.support.steps import ROWS, check
 from tests.support.sweep import swept
 from tests.support.training import (
@@ -167,3 +169,47 @@ def test_weights_of_heads_that_a_program_has_quantised_get_floats():
     hidden_states = torch.randn(1, 3, 64)
     expected = hidden_states[0] @ dequantize_4bit(projection.weight, projection.weight.quant_state).T
     torch.testing.assert_close(head_weights(SimpleNamespace(weights_proj=projection), hidden_states), expected)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ENGINES["fsdp2"] | {"bf16": True},
+        ENGINES["fsdp2"] | {"bf16": True, "finetuning_type": "lora"},
+        ENGINES["zero3"] | {"bf16": True},
+        {"pure_bf16": True},
+    ],
+    ids=["fsdp2", "lora under fsdp2", "zero3", "pure_bf16"],
+)
+def test_learned_rotary_frequencies_stay_in_float32(step_of, settings):
+    options = step_of("mistral_large4") | settings
+
+    def dtypes_in_forward():
+        seen = set()
+        forward = MistralLarge4TextRotaryEmbedding.forward
+
+        def noting(module, *args, **kwargs):
+            seen.add((module.alpha.dtype, module.inv_freq.dtype))
+            return forward(module, *args, **kwargs)
+
+        MistralLarge4TextRotaryEmbedding.forward = noting
+        sp.train(options, train_dataset=SHORT_ROWS)
+        return seen
+
+    assert run_ranks(2, dtypes_in_forward)[0] == {(torch.float32, torch.float32)}
+
+
+@pytest.mark.sweep
+def test_their_own_unit_under_fsdp2_gives_them_the_stock_gradient(step_of):
+    check(step_of("mistral_large4") | AT_SCALE["fsdp2"], rows=SHORT_ROWS)
+
+
+@pytest.mark.parametrize("engine", ["zero2", swept("zero3_offload")])
+def test_an_engine_that_would_round_them_is_refused(step_of, engine):
+    def refusal():
+        with pytest.raises(sp.UserError, match="would round the learned rotary frequencies"):
+            sp.train(step_of("mistral_large4", 1) | ENGINES[engine] | {"bf16": True}, train_dataset=SHORT_ROWS)
+
+    step_of("mistral_large4")  # so that the rank finds the model saved
+    run_ranks(1, refusal)

@@ -30,6 +30,8 @@ class Family:
     """Whether our tests compare it with stock transformers. If not, each run probes it first."""
     has_learned_positions = False
     """Whether its positions come from a table, and so end at the length that it was trained on."""
+    has_learned_frequencies = False
+    """Whether its rotary embedding has weights, which no engine may round to 16 bits."""
     mlp = "mlp"
     """The name of a layer's MLP."""
     recurrent_forwards: ClassVar[dict[str, Callable[..., Tensor]]] = {}

@@ -59,6 +59,7 @@ def _with_slot_of(
 class MistralLarge4(LatentIndexed):
     model_types = ("mistral_large4",)
     keeps_logit_rule = True
+    has_learned_frequencies = True
     indexers: ClassVar = {"MistralLarge4TextIndexer": _index}
 
     def rotated_dim(self, number: int) -> int:

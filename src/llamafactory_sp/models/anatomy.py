@@ -77,6 +77,15 @@ def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
     return decoder_of(model.config).layers(language_body(model))
 
 
+def learned_rotations(model: nn.Module) -> list[nn.Module]:
+    """Return the rotary embeddings that have weights. Those must stay in float32.
+
+    A frequency is multiplied by the distance, so its rounding would turn a far key by a wholly wrong angle.
+    """
+    rotations = [module for module in model.modules() if hasattr(module, "rope_type")]
+    return [module for module in rotations if list(module.parameters())]
+
+
 def token_layers(model: PreTrainedModel) -> nn.ModuleList:
     """Return the input embeddings and the head."""
     return nn.ModuleList([model.get_input_embeddings(), model.get_output_embeddings()])

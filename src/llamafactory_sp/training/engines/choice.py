@@ -12,6 +12,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from llamafactory_sp.config.options import Options
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError
+from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.checks.support import is_quantised
 from llamafactory_sp.models.checks.teacher import teacher_options
 from llamafactory_sp.models.support import Teacher
@@ -57,6 +58,11 @@ def engine_problems(
         yield f"{engine.name} keeps float32 master weights, which pure_bf16 rules out. Use bf16."
     if engine.keeps_master_weights and run.save_dtype == "float32" and is_16_bit:
         yield f"{engine.name} gathers 16-bit weights for saving, which save_dtype: float32 would only widen. Remove it."
+    if engine.downcasts_every_weight and is_16_bit and decoder_of(config).has_learned_frequencies:
+        yield (
+            f"{engine.name} would round the learned rotary frequencies of {config.model_type} to 16 bits, and so "
+            "misplace distant tokens. Use fsdp: true, or ZeRO-3 without offload_param."
+        )
     sharded = [config]
     if teacher and not is_quantised(teacher.config, teacher_options(options).lora):  # which stays whole
         sharded.append(teacher.config)

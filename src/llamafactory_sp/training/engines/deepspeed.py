@@ -72,6 +72,8 @@ class ZeroTraits(Engine):
         self.sets_learning_rate = "optimizer" in config or "scheduler" in config
         self.accepts_any_optimizer = bool(config.get(_ANY_OPTIMIZER))
         self.offloads_optimizer = _offloads_optimizer(config["zero_optimization"])
+        weights_device = (config["zero_optimization"].get("offload_param") or {}).get("device", "none")
+        self.downcasts_every_weight = stage < 3 or weights_device != "none"
 
 
 class Zero(ZeroTraits):

@@ -43,6 +43,8 @@ class Engine:
     """Whether its config brings an optimizer or a schedule."""
     offloads_optimizer = False
     """Whether the optimizer takes its step on the host."""
+    downcasts_every_weight = False
+    """Whether it computes in 16 bits even with the weights that transformers keeps in float32."""
     loads_collectively = False
     """Whether the ranks wait for each other while the weights load."""
     loads_slices = False

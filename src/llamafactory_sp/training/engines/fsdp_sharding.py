@@ -4,7 +4,7 @@ accelerate can do this too, but only with one mesh for all weights.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from llamafactory_sp.distributed.weight_meshes import WeightMeshes
-from llamafactory_sp.models.anatomy import Model, language_body, without_adapter
+from llamafactory_sp.models.anatomy import Model, language_body, learned_rotations, without_adapter
 from llamafactory_sp.training.engines.expert_parallel import distribute_experts
 
 
@@ -40,6 +40,7 @@ class _Unit(NamedTuple):
 
     modules: list[nn.Module]
     reshards: bool | None
+    keeps_dtype: bool = False
 
 
 def shard_model(model: Model, sharding: Sharding) -> None:
@@ -50,13 +51,14 @@ def shard_model(model: Model, sharding: Sharding) -> None:
     if expert_meshes:
         distribute_experts(model, expert_meshes)
         placement = _placing_experts_on(expert_meshes.within_experts)
+    without_casts = replace(sharding.precision, param_dtype=None, cast_forward_inputs=False)
     for unit in units:
         fully_shard(
             unit.modules,
             mesh=sharding.meshes.dense,
             reshard_after_forward=unit.reshards,
             shard_placement_fn=placement,
-            mp_policy=sharding.precision,
+            mp_policy=without_casts if unit.keeps_dtype else sharding.precision,
             offload_policy=sharding.offload,
         )
     if expert_meshes:
@@ -83,6 +85,7 @@ def _units(model: Model, sharding: Sharding) -> list[_Unit]:
     inner_first = list(model.modules())[:0:-1]
     layers = [module for module in inner_first if sharding.is_layer(module)]
     units = [_Unit([layer], sharding.reshards_layers) for layer in layers]
+    units += [_Unit([module], reshards=False, keeps_dtype=True) for module in learned_rotations(model)]
     if sharding.is_frozen:
         return [*units, _Unit([model], reshards=True)]
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, set_seed
 from llamafactory_sp.config.options import ModelOptions, Options, VisionOptions
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import RankError, UserError
-from llamafactory_sp.models.anatomy import Model, token_layers, without_adapter
+from llamafactory_sp.models.anatomy import Model, learned_rotations, token_layers, without_adapter
 from llamafactory_sp.models.checks.support import is_quantised
 from llamafactory_sp.models.expert_stacks import expert_stacks, unknown_experts
 from llamafactory_sp.models.fused.adapted_experts import outermost_wrappers
@@ -143,8 +143,9 @@ def assemble_model(
     trained_weights = [weight for weight in model.parameters() if weight.requires_grad]
     if not trained_weights:
         raise UserError(f"finetuning_type={method} leaves no weight to train with these options.")
+    frequencies = {weight for module in learned_rotations(model) for weight in module.parameters()}
     for weight in trained_weights:
-        if weight.dtype != trained_dtype:
+        if weight.dtype != trained_dtype and weight not in frequencies:
             weight.data = weight.data.to(trained_dtype)
     return model
 
