@@ -2,7 +2,7 @@
 
 import copy
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -22,6 +22,7 @@ from llamafactory_sp.models.anatomy import without_adapter
 from llamafactory_sp.models.bridge import connect
 from llamafactory_sp.models.fused import norm
 from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused, fuse_layers
+from llamafactory_sp.models.fused.hyper_connections import ConnectionKind
 from llamafactory_sp.models.head import LossRule
 from llamafactory_sp.models.loading.pretrained import quantisation
 from tests.support.attention import make_plan, random_problem, relative_errors, ring_in_process, textbook
@@ -47,6 +48,7 @@ from tests.support.training import (
     run_training,
     save_adapter,
     shard_loss,
+    step_in_float64,
     stock_loss,
 )
 
@@ -104,7 +106,8 @@ def assert_matches(ours, stock):
     torch.testing.assert_close(loss, expected, rtol=1e-5, atol=0)
     has_sdpa = decoder_of(stock.config).has_exact_sdpa
     other_stock = (lambda: gradients_under_sdpa(stock, lambda model: stock_loss(model, ROWS))) if has_sdpa else None
-    assert_gradients_equal(gradients_of(ours, loss), gradients_of(stock, expected), 1e-5, other_stock)
+    exact = cache(lambda: step_in_float64(stock, lambda model: stock_loss(model, ROWS))[1])
+    assert_gradients_equal(gradients_of(ours, loss), gradients_of(stock, expected), 1e-5, other_stock, exact)
 
 
 @pytest.mark.parametrize("model_type", swept_if_akin([*with_own_code([*TEXT_FAMILIES, *IDLE_TOWERS]), "cohere"]))
@@ -113,6 +116,7 @@ def test_every_family_keeps_its_loss_and_gradients(model_type):
     ours, in_use = fused_copy(stock)
     if model_type in LEFT_ALONE:
         assert LAYER_WORK - in_use == LEFT_ALONE[model_type]
+    assert (Fused.CONNECTIONS in in_use) == any(map(ConnectionKind.of, stock.modules()))
     with nullcontext() if model_type in COMPILED else torch.compiler.set_stance("force_eager"):
         assert_matches(ours, stock)
     assert not any("forward" in vars(module) for module in stock.modules())

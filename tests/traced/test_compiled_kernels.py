@@ -16,7 +16,7 @@ pytestmark = [
 # The options of each family's run, and its ranks. A new fused function may need a new run that reaches it.
 RUNS = {
     "qwen3": ({"finetuning_type": "lora"}, 2),
-    "qwen3_5_text": ({"finetuning_type": "full", "fsdp": True}, 2),
+    "qwen4_text": ({"finetuning_type": "full", "fsdp": True}, 2),
     "gemma4_text": ({"finetuning_type": "lora"}, 1),
     "granitemoehybrid": ({"finetuning_type": "full"}, 1),
     "nemotron_h": ({"finetuning_type": "lora"}, 1),

@@ -32,6 +32,7 @@ def text_cases():
     cases = in_turns([name for name in with_own_code(TEXT_FAMILIES) if name not in quick], METHODS)
     cases = [(name, method) for name, method in cases if name != "qwen4_moe_text"]  # its attention is qwen4_text's
     cases.append(("glm5_next", "lora"))  # its latent keys have no rotated part, and it is no text family
+    cases.append(("hy_v4", "full"))  # it has sinks, a gate, and hyper-connections that write in float32
     cases = [(name, "lora" if name in ONLY_WITH_LORA else method) for name, method in cases]
     cases += [(name, "full") for name in ("gpt_oss", "qwen3_next", "nemotron_h", "deepseek_v3", "llama4_text")]
     return swept_except(cases, *QUICK_TEXT)

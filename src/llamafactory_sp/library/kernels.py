@@ -18,6 +18,7 @@ from llamafactory_sp.errors import UserError
 from llamafactory_sp.families import Family, decoder_of, family_of
 from llamafactory_sp.models.fused.choice import Fused, Sizes, choose_fused
 from llamafactory_sp.models.fused.expert_activation import Gate
+from llamafactory_sp.models.fused.hyper_connections import StreamSpec
 from llamafactory_sp.models.head import LossRule
 
 
@@ -30,8 +31,10 @@ def choose_fused_work(
     decoder = decoder_of(config)
     text = decoder.text
     has_experts = decoder.has_experts
+    streams = StreamSpec.of(text)
     is_wanted = {  # every model wants the rest
         Fused.GATED_NORM: decoder.has_recurrent_layers,
+        Fused.CONNECTIONS: streams is not None,
         Fused.SQUARED_RELU: getattr(text, "mlp_hidden_act", None) == "relu2",
         Fused.EXPERTS: has_experts,
         Fused.SONIC_MOE: has_experts and world.uses_gpu and dtype != torch.float32 and is_sonicmoe_loadable(),
@@ -52,6 +55,7 @@ def choose_fused_work(
         rule=LossRule(smoothing=label_smoothing).for_decoder(decoder),
         recurrence=decoder.recurrence,
         expert_gate=expert_gate,
+        streams=streams,
     )
     return choose_fused([work for work in Fused if is_wanted.get(work, True)], sizes, world)
 

@@ -38,6 +38,9 @@ _DECODERS = {
     "deepseek_v3": {"first_k_dense_replace": 1},
     "deepseek_v32": {"first_k_dense_replace": 1},
     "qwen4_text": {"layer_types": _INDEXED},
+    "qwen4_moe_text": {"layer_types": _INDEXED, "ple_layer_ids": [1], "eos_token_id": 0, "num_experts": 64}
+    | {"ngram_vocab_size_base": 200_000},
+    "hy_v4": {"n_routed_experts": 16},
     "glm5_next_text": {"layer_types": _INDEXED},
     "glm4_moe": _GLM_EXPERTS,
     "llama4_text": {"no_rope_layers": [1, 0]},
@@ -104,10 +107,11 @@ def save_model(folder, model_type, *, tower=(), **settings):
     """Returns the folder's name. `settings` change the decoder's config, and `tower` the tower's."""
     from transformers import AutoConfig
 
-    from tests.support.models import byte_tokenizer
+    from tests.support.models import IDLE_TOWERS, byte_tokenizer
 
-    if model_type == "glm5_next":  # which has only a checkpoint with a tower, though we train it on text alone
-        parts = {"text_config": decoder_config("glm5_next_text", **settings).to_dict(), "vision_config": {"depth": 2}}
+    if model_type in IDLE_TOWERS:  # they stay tiny
+        parts = {"text_config": decoder_config(f"{model_type}_text", **settings).to_dict()}
+        parts |= copy.deepcopy(IDLE_TOWERS[model_type])
         AutoConfig.for_model(model_type, **parts, dtype="bfloat16").save_pretrained(folder)
         byte_tokenizer().save_pretrained(folder)
         return str(folder)

@@ -121,9 +121,8 @@ class _Tiles:
         for start in range(0, len(self._query), TILE_TOKENS):
             yield slice(start, start + TILE_TOKENS)
 
-    def forward(self, tile: slice, sinks: Tensor | None) -> AttentionResult:
-        result = self._call.kernel.forward(self._inputs(tile))
-        return result if sinks is None else with_sinks(result, sinks)
+    def forward(self, tile: slice) -> AttentionResult:
+        return self._call.kernel.forward(self._inputs(tile))
 
     def backward(self, tile: slice, grad_output: Tensor, merged: AttentionResult, grad_table: Tensor) -> Tensor:
         """Return the gradient of the tile's queries, and add to the table's."""
@@ -160,7 +159,9 @@ class SparseAttention(torch.autograd.Function):
         with torch.autocast(query.device.type, enabled=False):
             tiles = _Tiles(call, folding, query, rows, picks)
             for tile in tiles:
-                attended[tile], lse[tile] = tiles.forward(tile, sinks)
+                attended[tile], lse[tile] = tiles.forward(tile)
+            if sinks is not None:
+                attended, lse = with_sinks(AttentionResult(attended, lse), sinks)
             output = folding.output(attended)
         saved_sinks = None if sinks is None else sinks.clone()  # ZeRO-3 frees the weight itself
         output_for_sinks = None if sinks is None else output

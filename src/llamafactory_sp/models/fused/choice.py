@@ -21,6 +21,7 @@ from llamafactory_sp.models.fused.adapted_experts import group_adapted_experts
 from llamafactory_sp.models.fused.expert_activation import Gate
 from llamafactory_sp.models.fused.experts import check_experts, fused_experts_forward
 from llamafactory_sp.models.fused.gated_norm import check_gated_norm, fused_gated_norm_forward
+from llamafactory_sp.models.fused.hyper_connections import StreamSpec, check_connections, fused_connection_forward
 from llamafactory_sp.models.fused.llama4_experts import fused_llama4_forward
 from llamafactory_sp.models.fused.norm import check_norm, fused_norm_forward
 from llamafactory_sp.models.fused.projection import check_projection, fused_projection_forward
@@ -36,6 +37,7 @@ class Fused(StrEnum):
     HEAD = "head"
     NORM = "norms"
     GATED_NORM = "gated norms"
+    CONNECTIONS = "hyper-connections"
     ROPE = "RoPE"
     ACTIVATION = "activation"
     SQUARED_RELU = "squared ReLU"
@@ -55,6 +57,7 @@ class Sizes(NamedTuple):
     rule: LossRule = LossRule()
     recurrence: RecurrentSpec | None = None
     expert_gate: Gate = Gate.SILU
+    streams: StreamSpec | None = None
 
 
 def choose_fused(wanted: Iterable[Fused], sizes: Sizes, world: World) -> tuple[Fused, ...]:
@@ -69,6 +72,7 @@ def choose_fused(wanted: Iterable[Fused], sizes: Sizes, world: World) -> tuple[F
         Fused.HEAD: lambda: check_fused_head(hidden(), sizes.vocabulary, sizes.rule),
         Fused.NORM: lambda: check_norm(hidden()),
         Fused.GATED_NORM: partial(check_gated_norm, sizes.recurrence, heads, tokens),
+        Fused.CONNECTIONS: lambda: check_connections(hidden(), sizes.streams) if sizes.streams else None,
         Fused.ROPE: partial(check_rope, heads, tokens),
         Fused.ACTIVATION: lambda: check_activation(hidden(), sizes.is_gelu),
         Fused.SQUARED_RELU: lambda: check_squared_relu(hidden()),
@@ -118,5 +122,6 @@ def _finders(name: str, *, is_known: bool) -> Iterator[tuple[Fused, Callable[...
     if is_known:
         yield Fused.ROPE, fused_attention_forward
         yield Fused.GATED_NORM, fused_gated_norm_forward
+        yield Fused.CONNECTIONS, fused_connection_forward
         yield Fused.SQUARED_RELU, fused_squared_relu_forward
         yield Fused.EXPERTS, fused_llama4_forward

@@ -26,7 +26,7 @@ def stand_in(module: nn.Module, **parts: nn.Module | nn.Parameter) -> Callable[.
     return type(module).forward.__get__(twin)
 
 
-def is_same(stock: Callable[[], Tensor], expected: Tensor) -> bool:
+def is_same(stock: Callable[[], Tensor], expected: Tensor | tuple[Tensor, ...]) -> bool:
     """Return whether calling `stock` succeeds and gives `expected`."""
     try:
         torch.testing.assert_close(stock(), expected, rtol=1e-5, atol=1e-5)

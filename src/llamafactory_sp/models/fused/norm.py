@@ -24,6 +24,8 @@ class NormForm(NamedTuple):
     """Added to the weight. Gemma's is 1."""
     keeps_type: bool
     """Whether the result has the input's type even if the weight's has more bits."""
+    group_width: int | None = None
+    """How many channels are normalised together, if not all."""
 
 
 def fused_norm_forward(norm: nn.Module, *, feeds_projections: bool) -> Callable[[Tensor], Tensor] | None:
@@ -34,18 +36,18 @@ def fused_norm_forward(norm: nn.Module, *, feeds_projections: bool) -> Callable[
     epsilon = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
     if not type(norm).__name__.endswith("RMSNorm") or not isinstance(epsilon, float):
         return None
-    if getattr(norm, "group_size", None):  # it norms parts of the width, which the small trial below might not show
-        return None
-    weight = torch.randn(24)
-    hidden = torch.randn(2, 3, 24) * epsilon**0.5  # so small that the place of epsilon shows
+    group_width = getattr(norm, "group_size", None)
+    shape = (2, group_width) if group_width else (24,)
+    weight = torch.randn(shape).flatten()
+    hidden = torch.randn(2, 3, len(weight)) * epsilon**0.5  # so small that the place of epsilon shows
     stock = stand_in(norm, weight=nn.Parameter(weight))
     if not hasattr(norm, "weight"):  # as for Gemma 4's values
-        weight = torch.ones(24)
+        weight = torch.ones_like(weight)
     for offset in (0.0, 1.0):
-        expected = _normalise(hidden, weight, epsilon, offset, hidden.dtype)
+        expected = _normalise(hidden.unflatten(-1, shape), weight.view(shape), epsilon, offset, hidden.dtype).flatten(2)
         if is_same(lambda: stock(hidden), expected):
-            form = NormForm(epsilon, offset, keeps_type=stock(hidden.bfloat16()).dtype == torch.bfloat16)
-            return partial(_forward, norm, form, feeds_projections)
+            keeps_type = stock(hidden.bfloat16()).dtype == torch.bfloat16
+            return partial(_forward, norm, NormForm(epsilon, offset, keeps_type, group_width), feeds_projections)
     return None
 
 
@@ -54,17 +56,22 @@ def _forward(norm: nn.Module, form: NormForm, feeds_projections: bool, hidden_st
     if weight is None:
         weight = hidden_states.new_ones(hidden_states.shape[-1])
     dtype = hidden_states.dtype if form.keeps_type else torch.promote_types(hidden_states.dtype, weight.dtype)
+    if form.group_width:
+        groups = (-1, form.group_width)
+        return _Norm.apply(hidden_states.unflatten(-1, groups), weight.view(groups), form, dtype).flatten(-2)
     if feeds_projections:
         return shared_input(_Norm.apply(hidden_states, weight, form, matmul_dtype(weight.device, dtype)))
     return _Norm.apply(hidden_states, weight, form, dtype)
 
 
 class _Norm(torch.autograd.Function):
+    """The weight is [channels] or [groups, channels], and the input ends in the same dimensions."""
+
     @staticmethod
     def forward(ctx: Context, hidden: Tensor, weight: Tensor, form: NormForm, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(hidden, weight)
         ctx.form = form
-        tokens = _fused_normalise(hidden.flatten(0, -2), weight, form.epsilon, form.offset, dtype)
+        tokens = _fused_normalise(hidden.reshape(-1, *weight.shape), weight, form.epsilon, form.offset, dtype)
         return tokens.view(hidden.shape).detach()  # a view could not be written to
 
     @staticmethod
@@ -72,8 +79,8 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight = ctx.saved_tensors
         grad_hidden, terms = _fused_gradients(
-            grad.flatten(0, -2),
-            hidden.flatten(0, -2),
+            grad.reshape(-1, *weight.shape),
+            hidden.reshape(-1, *weight.shape),
             weight,
             ctx.form.epsilon,
             ctx.form.offset,

@@ -26,7 +26,7 @@ def teacher_flops(teacher: Skeleton, load: Load) -> float:
 def _of_layer(layer: Layer, load: Load) -> float:
     # The backward pass takes one product for the input's gradient, and one more for that of a trained weight.
     passes = layer.passes
-    multiplications: float = sum(projection.multiplications(passes) for projection in (*layer.mixer, *layer.mlp))
+    multiplications: float = sum(projection.multiplications(passes) for projection in layer.projections)
     if layer.experts:
         multiplications += layer.experts.multiplications(passes)
     # Both factors of these products need a gradient.

@@ -265,6 +265,11 @@ class Job:
         return (trainer.bf16 or trainer.fp16) and not self.deepspeed
 
     @property
+    def has_autocast(self) -> bool:
+        """Whether the layers run under autocast. FSDP2 hands them their weights in 16 bits instead."""
+        return self.uses_autocast and not self.options.trainer.fsdp
+
+    @property
     def checkpoints(self) -> bool:
         """Whether activation checkpointing is on."""
         return (

@@ -11,19 +11,31 @@ from llamafactory_sp.attention.indexed.interface import IndexedSpec
 from llamafactory_sp.families import Family, decoder_of, recurrent_forward
 from llamafactory_sp.models.anatomy import is_transformers_code
 from llamafactory_sp.models.expert_stacks import is_stock_experts
-from llamafactory_sp.training.estimate.layers import Attention, Experts, Indexing, Layer, Projection
+from llamafactory_sp.models.fused.hyper_connections import ConnectionKind
+from llamafactory_sp.training.estimate.layers import (
+    Attention,
+    Connection,
+    Experts,
+    Indexing,
+    Layer,
+    NgramEmbedding,
+    Projection,
+)
 from llamafactory_sp.training.estimate.weights import Weights
 
 
 def describe_layer(layer: nn.Module, index: int, config: PreTrainedConfig, *, has_backward: bool) -> Layer:
-    """Sort the layer's children into norms, mixers and MLPs, and return their sizes."""
+    """Sort the layer's children into norms, the work on its streams, mixers and MLPs, and return their sizes."""
     decoder = decoder_of(config)
     text = config.get_text_config()
     hidden = decoder.text.hidden_size
     layer_family = Family(text.per_layer_config[index]) if text.is_heterogeneous else decoder
 
     norms = {name: child for name, child in layer.named_children() if _is_norm(child)}
-    parts = [child for child in layer.children() if not _is_norm(child)]
+    connections = [child for child in layer.children() if ConnectionKind.of(child)]
+    ngrams = getattr(layer, "ple", None)
+    parts = [child for child in layer.children() if child not in (*norms.values(), *connections, ngrams)]
+    connection = describe_connection(connections[0]) if connections else None
     recurrences = [part for part in parts if recurrent_forward(part)]
     attentions = [part for part in parts if part not in recurrences and "Attention" in type(part).__name__]
     mixers = recurrences + attentions
@@ -43,17 +55,37 @@ def describe_layer(layer: nn.Module, index: int, config: PreTrainedConfig, *, ha
     return Layer(
         weights=count_weights(layer),
         norms=len(norms),
-        trains_norms=any(weight.requires_grad for norm in norms.values() for weight in norm.parameters()),
+        gated_norms=sum(any(_linear_layers(norm)) for norm in norms.values()),
+        trains_norms=any(map(_trains_own_weights, [*norms.values(), *connections])),
+        connection=connection,
+        ngrams=_ngram_embedding(ngrams) if ngrams else None,
         attention=attention,
         recurrence=decoder.recurrence if recurrences else None,
+        has_bounded_decay=any(map(_has_bounded_decay, recurrences)),
         mixer=_projections(mixers, hidden, without=apart),
         mlp=_projections(mlps, hidden),
         experts=_experts(mlps, layer_family.text),
         has_fusable_mlp=has_gated_parts and all("lora_dropout" in name for name in mlp_dropouts),
+        has_clamped_mlp=any(hasattr(part, "gate_proj") and _clamps(part) for mlp in mlps for part in mlp.modules()),
         has_mlp_dropout=bool(mlp_dropouts),
-        ends_in_norm=any(name.startswith(("post_feedforward", "post_mlp")) for name in norms),
+        saves_mlp_result=bool(connections) or any(name.startswith(("post_feedforward", "post_mlp")) for name in norms),
         has_backward=has_backward,
     )
+
+
+def describe_connection(module: nn.Module) -> Connection | None:
+    """Return the sizes of a hyper-connection, or None if the module is none."""
+    kind = ConnectionKind.of(module)
+    return Connection(kind, tuple(_linear_layers(module)), _trains_own_weights(module)) if kind else None
+
+
+def _ngram_embedding(module: nn.Module) -> NgramEmbedding:
+    taps = next(part.kernel_size[0] for part in module.modules() if isinstance(part, nn.Conv1d))
+    return NgramEmbedding(count_weights(module), tuple(_linear_layers(module)), taps, _trains_own_weights(module))
+
+
+def _trains_own_weights(module: nn.Module) -> bool:
+    return any(weight.requires_grad and "lora_" not in name for name, weight in module.named_parameters())
 
 
 def count_weights(module: nn.Module) -> Weights:
@@ -75,6 +107,10 @@ def _attention(module: nn.Module, family: Family, window: int | None, indexing: 
     # The queries' projection is twice as wide if it also gives a gate.
     gated_width = 2 * heads * family.head_dim
     widest_output = max((projection.outputs for projection in _linear_layers(module)), default=0)
+    has_wide_queries = widest_output == gated_width and gated_width > family.text.hidden_size
+    gates_with_queries = hasattr(module, "q_gate_proj") or (hasattr(module, "q_proj") and has_wide_queries)
+    own_gates = [child for name, child in module.named_children() if name in ("gate_proj", "g_proj")]
+    gate_width = sum(projection.outputs for gate in own_gates for projection in _linear_layers(gate))
     indexer = getattr(module, "indexer", None)
     return Attention(
         heads=heads,
@@ -85,7 +121,8 @@ def _attention(module: nn.Module, family: Family, window: int | None, indexing: 
         normed_width=normed_width,
         norms_values="v_norm" in norms,
         stores_kv=getattr(module, "store_full_length_kv", False),
-        is_gated=hasattr(module, "q_proj") and widest_output == gated_width and gated_width > family.text.hidden_size,
+        gate_width=heads * family.value_dim if gates_with_queries else gate_width,
+        gates_with_queries=gates_with_queries,
         index_heads=0 if indexing else getattr(indexer, "n_heads", getattr(indexer, "num_heads", 0)),
         indexing=indexing,
     )
@@ -102,6 +139,15 @@ def _drops_out(module: nn.Module) -> bool:
     if isinstance(module, nn.Dropout):
         return module.p > 0
     return any("dropout" in name and isinstance(rate, float) and rate > 0 for name, rate in vars(module).items())
+
+
+def _clamps(module: nn.Module) -> bool:
+    return hasattr(module, "swiglu_limit")
+
+
+def _has_bounded_decay(recurrence: nn.Module) -> bool:
+    gate = getattr(recurrence, "forget_gate", None)
+    return bool(getattr(gate, "safe_gate", None) or getattr(gate, "safe_gate_lower_bound", None))
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -169,6 +215,7 @@ def _experts(parts: list[nn.Module], text: PreTrainedConfig) -> Experts | None:
         matrices=sum(sizes),
         weights=Weights.of(own_weights),
         has_biases=len(own_weights) > len(sizes),
+        is_clamped=any(map(_clamps, owners)),
         adapter=sum(
             weight.numel() for layer in adapters for weight in (*layer.lora_A.parameters(), *layer.lora_B.parameters())
         ),

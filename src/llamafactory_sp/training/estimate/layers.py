@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from llamafactory_sp.attention.indexed.interface import IndexedSpec
 from llamafactory_sp.attention.recurrent.selection import RecurrentSpec
+from llamafactory_sp.models.fused.hyper_connections import ConnectionKind
 from llamafactory_sp.training.estimate.weights import Weights
 
 
@@ -30,6 +31,10 @@ class Projection(NamedTuple):
         weight_passes = passes + 1 if self.is_trained else passes
         adapter_values = self.rank * (self.inputs + self.outputs)
         return self.inputs * self.outputs * weight_passes + adapter_values * (passes + 1)
+
+
+def _frozen(projections: tuple[Projection, ...]) -> tuple[Projection, ...]:
+    return tuple(projection._replace(is_trained=False, rank=0) for projection in projections)
 
 
 class Indexing(NamedTuple):
@@ -62,8 +67,10 @@ class Attention(NamedTuple):
     norms_values: bool
     stores_kv: bool
     """Whether it leaves its keys and values where later layers could reuse them, as Gemma 4 does."""
-    is_gated: bool
-    """Whether the queries' projection also gives a gate for the output."""
+    gate_width: int
+    """The number of gates for its output: one for each value, one for each head, or none."""
+    gates_with_queries: bool
+    """Whether the queries' projection gives those gates."""
     index_heads: int
     """The heads of an indexer that runs on its stock code, and so scores all pairs of tokens at once."""
     indexing: Indexing | None
@@ -79,6 +86,11 @@ class Attention(NamedTuple):
     @property
     def value_width(self) -> int:
         return self.kv_heads * self.value_dim
+
+    @property
+    def stored_width(self) -> int:
+        """The width of what `stores_kv` leaves. A latent indexed layer never expands its keys and values."""
+        return self.indexing.spec.heads.token_width if self.indexing else self.key_width + self.value_width
 
     @property
     def output_width(self) -> int:
@@ -102,6 +114,8 @@ class Experts(NamedTuple):
     """The number of values in both matrices of all experts."""
     weights: Weights
     has_biases: bool
+    is_clamped: bool
+    """Whether they clamp both halves of a SwiGLU, which no fused activation does."""
     adapter: int
     """The number of values in the LoRA adapter of all experts, or 0."""
     has_dropout: bool
@@ -118,35 +132,84 @@ class Experts(NamedTuple):
         return (matrix_passes * self.matrices + (passes + 1) * self.adapter) * self.top_k / self.total
 
 
+class Connection(NamedTuple):
+    """A hyper-connection, which mixes several residual streams into the input of a mixer, an MLP or the head."""
+
+    kind: ConnectionKind
+    projections: tuple[Projection, ...]
+    is_trained: bool
+    """Whether any weight of its own is trained, rather than only adapters."""
+
+
+class NgramEmbedding(NamedTuple):
+    """The embeddings of the last few tokens, which a layer gates, convolves and adds to the streams before all else."""
+
+    weights: Weights
+    projections: tuple[Projection, ...]
+    taps: int
+    is_trained: bool
+    """Whether its norms and its convolution are trained."""
+
+
 class Layer(NamedTuple):
     """A decoder layer. Its mixer is the part that mixes tokens: attention, a recurrence or both."""
 
     weights: Weights
     norms: int
+    gated_norms: int
+    """How many of the norms multiply their result by a gate that they compute from it."""
     trains_norms: bool
+    connection: Connection | None
+    """The hyper-connection before its mixer. Its MLP has one of the same sizes."""
+    ngrams: NgramEmbedding | None
     attention: Attention | None
     recurrence: RecurrentSpec | None
+    has_bounded_decay: bool
+    """Whether its Kimi delta attention computes the decay with a sigmoid."""
     mixer: tuple[Projection, ...]
     """The projections of the attention or the recurrence."""
     mlp: tuple[Projection, ...]
     experts: Experts | None
     has_fusable_mlp: bool
     """Whether its MLP has the parts that the fused activation looks for, and nothing else."""
+    has_clamped_mlp: bool
     has_mlp_dropout: bool
     """Whether its MLP has dropout, either the model's own or an adapter's."""
-    ends_in_norm: bool
-    """Whether a norm follows its MLP, so that a recomputation must run all of that."""
+    saves_mlp_result: bool
+    """Whether a norm or a hyper-connection saves its MLP's result, so that a recomputation must run all of that."""
     has_backward: bool
     """Whether it or anything before it is trained."""
 
     def frozen(self) -> "Layer":
         """Return the layer as a reference model runs it: without adapters, and without a backward pass."""
-        mixer = tuple(projection._replace(is_trained=False, rank=0) for projection in self.mixer)
-        mlp = tuple(projection._replace(is_trained=False, rank=0) for projection in self.mlp)
         experts = self.experts
         if experts:
             experts = experts._replace(weights=Weights(frozen=experts.matrices), adapter=0)
-        return self._replace(mixer=mixer, mlp=mlp, experts=experts, has_backward=False)
+        connection = self.connection
+        if connection:
+            connection = connection._replace(projections=_frozen(connection.projections))
+        ngrams = self.ngrams
+        if ngrams:
+            ngrams = ngrams._replace(projections=_frozen(ngrams.projections))
+        return self._replace(
+            mixer=_frozen(self.mixer),
+            mlp=_frozen(self.mlp),
+            experts=experts,
+            connection=connection,
+            ngrams=ngrams,
+            has_backward=False,
+        )
+
+    @property
+    def stream_projections(self) -> tuple[Projection, ...]:
+        """The projections of its n-gram embeddings and of both hyper-connections."""
+        in_ngrams = self.ngrams.projections if self.ngrams else ()
+        return in_ngrams + (2 * self.connection.projections if self.connection else ())
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        """All but those of an indexed layer's `Indexing`."""
+        return (*self.stream_projections, *self.mixer, *self.mlp)
 
     @property
     def indexing(self) -> Indexing | None:
@@ -169,20 +232,20 @@ class Layer(NamedTuple):
     def recomputed_products(self, *, with_mlp: bool = True) -> list[tuple[int, int]]:
         """Return the output width and the inner dimension of each product that a recomputation reaches.
 
-        It stops before the layer's last projection, unless a norm follows that.
+        It stops before the layer's last projection, unless its result is saved.
         """
-        projections = [*self.mixer, *self.mlp]
-        if projections and not self.ends_in_norm and (self.mlp or not self.experts):
+        projections = list(self.projections)
+        if projections and not self.saves_mlp_result and (self.mlp or not self.experts):
             last = max((index for index, projection in enumerate(projections) if projection.is_last), default=-1)
             del projections[last]
         if not with_mlp:
-            projections = projections[: len(self.mixer)]
+            projections = projections[: len(self.projections) - len(self.mlp)]
         products = [(projection.outputs, projection.inputs) for projection in projections]
         experts = self.experts
         if with_mlp and experts:
             hidden = experts.matrices // experts.total // (experts.first_width + experts.width)
             products.append((experts.top_k * experts.first_width, hidden))
-            if self.mlp or self.ends_in_norm:
+            if self.mlp or self.saves_mlp_result:
                 products.append((hidden, experts.top_k * experts.width))
         return products
 

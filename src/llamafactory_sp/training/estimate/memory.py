@@ -140,7 +140,7 @@ class Memory:
         """Yield the moments of a step in their order, without the engine's persistent memory."""
         job = self.job
         keeping = self.keeping((job.options.model.activation_budget_gib or 0) * GIB)
-        stored_keys = self._activations.mixers.stored_keys(self._distinct_layers)
+        stored_keys = self._activations.mixers.stored_keys(job.model.layers)
         if job.offloads_checkpoints:
             stored_keys += self._activations.mixers.shared_picks(job.model.layers)
         outside_layers = Usage(activations=self._activations.positions() + stored_keys + self._tower.saved())
@@ -240,7 +240,7 @@ class Memory:
             buffers = from_attention if moment.name == "attention" else before_attention
             gradients = Usage(gradients=engine.gradient_bytes(position, moment.gradients))
             yield moment.name, computing.plus(moment.usage, buffers, gradients)
-        grad_input = Usage(activations=self._activations.hidden_state)
+        grad_input = Usage(activations=self._activations.streams)
         yield "gradients", engine.while_reducing(position).plus(from_attention, grad_input)
 
     def _layers_that_can_peak(self, keeping: list[Keeping]) -> set[int]:

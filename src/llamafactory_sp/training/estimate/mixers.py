@@ -18,6 +18,8 @@ from llamafactory_sp.training.estimate.usage import Usage
 
 _KIMI_DECAY_TENSORS = 4.5
 """The float32 tensors like the keys that Kimi's decay leaves: the steps of its formula, and its running sum."""
+_BOUNDED_DECAY_TENSORS = 3
+"""The same where a sigmoid computes it. A trained rate saves one more."""
 
 
 class MixerBytes:
@@ -59,7 +61,7 @@ class MixerBytes:
     def stored_keys(self, layers: Iterable[Layer]) -> float:
         """Return the bytes of the keys and values that these layers leave for later ones."""
         storing = [layer.attention for layer in layers if layer.attention and layer.attention.stores_kv]
-        return self._column * sum(attention.key_width + attention.value_width for attention in storing)
+        return self._column * sum(attention.stored_width for attention in storing)
 
     def saved(self, layer: Layer) -> float:
         """Return what the mixer saves for the backward pass."""
@@ -100,17 +102,25 @@ class MixerBytes:
         saved += tokens * sizes.saved_by_norm(attention.normed_width, sizes.compute, is_trained=trains_norms)
         if attention.norms_values:
             saved += tokens * sizes.saved_by_norm(attention.value_width, sizes.compute, is_trained=False)
-        if attention.is_gated:  # the gate itself, its sigmoid and the gated output
-            saved += 3 * self._column * attention.output_width
+        saved += self._saved_by_gates(attention)
         if not self._job.is_shardable:
             saved += self._stock_saved(attention)
         return saved
+
+    def _saved_by_gates(self, attention: Attention) -> float:
+        """Return the bytes of the gated output and of the sigmoid. Gates that come with the queries stay as well."""
+        if not attention.gate_width:
+            return 0
+        copies = 2 if attention.gates_with_queries else 1
+        return self._column * (attention.output_width + copies * attention.gate_width)
 
     def _attention_backward(self, attention: Attention) -> Iterator[Usage]:
         """Yield the usage at each point of our attention's backward pass at which its peak can lie."""
         indexed = self._indexed(attention)
         if indexed:
-            yield from indexed.backward()
+            # The gates have had their turn, and have left their gradient.
+            gates = Usage(activations=self._column * attention.gate_width - self._saved_by_gates(attention))
+            yield from (usage.plus(gates) for usage in indexed.backward())
             return
         finished = 0.0  # the gradients of the parts that have had their turn
         for part in self._load.parts:
@@ -189,7 +199,8 @@ class MixerBytes:
         decays = 0.0
         if spec.rule == Mixing.KIMI_DELTA_RULE:
             projected -= keys  # the decay's projection is saved only once it is upcast
-            decays = self._load.tokens * keys * _KIMI_DECAY_TENSORS * FLOAT32_BYTES
+            tensors = _BOUNDED_DECAY_TENSORS + layer.trains_norms if layer.has_bounded_decay else _KIMI_DECAY_TENSORS
+            decays = self._load.tokens * keys * tensors * FLOAT32_BYTES
         if not self._job.uses_gpu:
             # The projections, the convolution's input and output, and a gated norm that works in float32.
             gated_norm = self._load.tokens * values * (3 * FLOAT32_BYTES + self._sizes.compute) if spec.rule else 0

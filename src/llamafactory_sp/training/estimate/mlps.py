@@ -33,7 +33,8 @@ class MlpBytes:
 
     def trained_values(self, layer: Layer) -> int:
         """Return the number of gradient values that a rank has once the MLP's backward pass is over."""
-        return layer.weights.on_one_rank(self._job.expert_parallel_size).trained - layer.trained_in_mixer
+        later = layer.trained_in_mixer + (layer.ngrams.weights.trained if layer.ngrams else 0)
+        return layer.weights.on_one_rank(self._job.expert_parallel_size).trained - later
 
     def saved(self, layer: Layer) -> float:
         if self._is_tiled:  # each tile is a checkpoint, which holds its input alone
@@ -182,6 +183,9 @@ class MlpBytes:
         if is_routed and layer.experts and layer.experts.has_biases and not job.is_fused:
             # Stock gpt-oss saves both halves, and then each factor of its clamped gate.
             return _ActivationBytes(7 * size, 3 * size)
+        is_clamped = layer.experts.is_clamped if is_routed and layer.experts else layer.has_clamped_mlp
+        if is_clamped:  # both halves before and after the clamp, and the activated gate
+            return _ActivationBytes(5 * size + routing, 3 * size)
         if not is_routed and not layer.has_gated_mlp:
             return _ActivationBytes(size, 2 * size)
         if not (job.is_fused and (is_routed or layer.has_fusable_mlp)):

@@ -13,6 +13,7 @@ from llamafactory_sp.config.options import LoraOptions, Options
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.anatomy import decoder_layers, is_plain_head, token_layers
 from llamafactory_sp.models.checks.support import is_quantised
+from llamafactory_sp.models.fused.hyper_connections import StreamSpec
 from llamafactory_sp.models.loading.dequantising import forget_quantisation, stored_quantisation
 from llamafactory_sp.models.loading.description import ModelDescription
 from llamafactory_sp.models.loading.pretrained import model_class
@@ -20,8 +21,8 @@ from llamafactory_sp.models.loading.tokenizer import grow_vocabulary
 from llamafactory_sp.models.memory.tiled_mlp import has_mlps
 from llamafactory_sp.models.tuning.methods import add_adapter, choose_layers
 from llamafactory_sp.training.engines.expert_parallel import ExpertSharing
-from llamafactory_sp.training.estimate.layer_sizes import count_weights, describe_layer
-from llamafactory_sp.training.estimate.layers import Layer
+from llamafactory_sp.training.estimate.layer_sizes import count_weights, describe_connection, describe_layer
+from llamafactory_sp.training.estimate.layers import Connection, Layer
 from llamafactory_sp.training.estimate.tower import Tower
 from llamafactory_sp.training.estimate.weights import Weights
 
@@ -45,6 +46,10 @@ class Skeleton:
 
     config: PreTrainedConfig
     hidden: int
+    streams: int
+    """The number of residual streams, which is 1 without hyper-connections."""
+    last_connection: Connection | None
+    """What mixes the streams for the head, unless that is their plain mean."""
     vocabulary: int
     has_new_tokens: bool
     layers: tuple[Layer, ...]
@@ -61,6 +66,9 @@ class Skeleton:
     tower: Tower | None
     weights: Weights
     """The weights of the whole model, towers included."""
+    frozen_in_float32: int
+    """The number of frozen values that transformers keeps in float32 in a model of 16 bits."""
+    has_float32_head: bool
     quantised_bytes: float | None
     """The bytes of one value in the layers' projections, or None if they are not quantised."""
     quantises_experts: bool
@@ -69,12 +77,16 @@ class Skeleton:
     @cached_property
     def quantisable(self) -> int:
         """The number of values in the layers' projections, and in their experts if those are quantised too."""
-        projections = [projection for layer in self.layers for projection in (*layer.mixer, *layer.mlp)]
+        projections = [projection for layer in self.layers for projection in layer.projections]
         projections += [one for layer in self.layers if layer.indexing for one in layer.indexing.projections]
         values = sum(projection.inputs * projection.outputs for projection in projections)
         if self.quantises_experts:
             values += sum(layer.experts.matrices for layer in self.layers if layer.experts)
         return values
+
+    @property
+    def stream_width(self) -> int:
+        return self.streams * self.hidden
 
     @property
     def head_values(self) -> int:
@@ -99,10 +111,13 @@ def skeleton_of(
     bare = copy.deepcopy(config)
     forget_quantisation(bare)
     with torch.device("meta"):
-        model = model_class(bare).from_config(bare, trust_remote_code=options.model.trust_remote_code)
+        model = model_class(bare).from_config(
+            bare, dtype=torch.bfloat16, trust_remote_code=options.model.trust_remote_code
+        )
         model.tie_weights()
         grow_vocabulary(model, vocabulary.size)
-        shape = model.get_output_embeddings().weight.shape
+        head_weight = model.get_output_embeddings().weight
+        in_float32 = [weight for weight in model.parameters() if weight.dtype == torch.float32]
         if is_frozen:
             model.requires_grad_(False)
         else:
@@ -121,10 +136,13 @@ def skeleton_of(
         if any(weight.requires_grad for weight in module.parameters()):
             has_backward = True
         layers.append(describe_layer(module, index, config, has_backward=has_backward))
+    stream_spec = StreamSpec.of(decoder_of(config).text)
     return Skeleton(
         config=config,
         hidden=decoder_of(config).text.hidden_size,
-        vocabulary=shape[0],
+        streams=stream_spec.size if stream_spec and layers[0].connection else 1,
+        last_connection=next(filter(None, map(describe_connection, model.get_decoder().children())), None),
+        vocabulary=len(head_weight),
         has_new_tokens=vocabulary.has_new_tokens,
         layers=tuple(layers),
         embedding=Weights.of(embedding),
@@ -136,6 +154,8 @@ def skeleton_of(
         activation=_activation_name(decoder_of(config).text),
         tower=tower,
         weights=count_weights(model),
+        frozen_in_float32=Weights.of(in_float32).frozen,
+        has_float32_head=head_weight.dtype == torch.float32,
         quantised_bytes=_quantised_bytes(config, options.lora),
         quantises_experts=bool(options.lora.quantization_bit and options.lora.quantize_experts),
         expert_sharing=ExpertSharing.of(model),

@@ -13,6 +13,7 @@ from llamafactory_sp.training.estimate.layers import Attention, Indexing, Layer
 from llamafactory_sp.training.estimate.load import Load, PartLoad
 from llamafactory_sp.training.estimate.memory import Memory
 from llamafactory_sp.training.estimate.skeleton import Skeleton
+from llamafactory_sp.training.estimate.streams import layer_traffic
 
 # The shares of the card's peak FLOPS that each kind of work reaches.
 _PRODUCT_SHARE = 0.7  # a large matrix product alone
@@ -27,6 +28,8 @@ _SPARSE_ATTENTION_SHARE = 0.35
 _INDEXER_SHARE = 0.35
 _PLAIN_INDEXED_SHARE = 0.03
 
+_MEMORY_SHARE = 0.85
+"""The share of the card's memory bandwidth that indexed attention and the work on the streams reach."""
 _OPTIMIZER_BYTES = 40
 """The memory traffic of clipping and of a fused AdamW, for each float32 weight."""
 _KIMI_DECAY_BYTES = 160
@@ -98,7 +101,7 @@ def _exchanges(job: Job, layer: Layer, tokens: int, *, is_whole: bool) -> int:
     is_tiled = job.tiles(tokens) > 1
     if layer.has_backward and (is_tiled or not is_whole):
         # A recomputation stops at the last saved tensor. Mostly the results need not come back for that.
-        stops_early = not layer.mlp and (is_tiled or not layer.ends_in_norm)
+        stops_early = not layer.mlp and (is_tiled or not layer.saves_mlp_result)
         count += 1 if stops_early else 2
     return count
 
@@ -215,8 +218,7 @@ class _Speeds:
         runs = layer.passes + 1 if recomputes else layer.passes
 
         # `work` counts multiplications for each token, divided by the share of the peak at which they run.
-        projections = (*layer.mixer, *layer.mlp)
-        work = sum(projection.multiplications(layer.passes) for projection in projections) / self._layer_share
+        work = sum(projection.multiplications(layer.passes) for projection in layer.projections) / self._layer_share
         if layer.experts:
             work += self._expert_load * layer.experts.multiplications(layer.passes) / self._expert_share
         work += (runs + 1) * layer.state_multiplications / _PLAIN_ATTENTION_SHARE
@@ -224,14 +226,17 @@ class _Speeds:
         in_mlp = in_layer - _multiplications(layer.recomputed_products(with_mlp=False))
         if recomputes:
             work += in_layer / self._layer_share
-        # Each tile is a checkpoint. A recomputation of the layer leaves the MLP to those, unless a norm follows it.
-        if tiles > 1 and layer.has_backward and (is_whole or layer.ends_in_norm):
+        # Each tile is a checkpoint. Recomputing the layer leaves the MLP to those, unless its result is saved.
+        if tiles > 1 and layer.has_backward and (is_whole or layer.saves_mlp_result):
             work += in_mlp / self._layer_share
 
         on_device = 2 * (work * tokens - saved_multiplications / _PRODUCT_SHARE) / self._flops
         spec = layer.recurrence
         if spec and spec.rule == Mixing.KIMI_DELTA_RULE:
             on_device += runs * tokens * spec.heads * spec.key_width * _KIMI_DECAY_BYTES / job.cluster.memory_bandwidth
+        forwards = 2 if recomputes else 1
+        on_streams = layer_traffic(job, layer, forwards=forwards, backwards=layer.passes - 1)
+        on_device += tokens * on_streams / (_MEMORY_SHARE * job.cluster.memory_bandwidth)
         on_host = _LAYER_SECONDS * runs * (1 + (tiles - 1) / 4)
         seconds = max(on_device, on_host) + self._exchange(layer, is_whole=is_whole)
 
@@ -254,7 +259,7 @@ class _Speeds:
         load = self._load
         spec = indexing.spec
         is_plain = job.uses_gpu and job.options.model.flash_attn == "disabled"
-        memory_bandwidth = job.cluster.memory_bandwidth
+        memory_bandwidth = _MEMORY_SHARE * job.cluster.memory_bandwidth
         forwards = 2 if recomputes else 1
         backwards = 1 if layer.has_backward else 0
         seconds = 2 * indexing.multiplications(forwards + backwards) * load.tokens / (self._layer_share * self._flops)

@@ -34,6 +34,8 @@ class TensorSizes:
         if types.has_autocast_copies:
             embedding = job.model.embedding
             self.residual = types.trained if embedding.trained >= embedding.frozen else types.frozen
+        if job.uses_gpu and job.has_autocast and any(layer.ngrams for layer in job.model.layers):
+            self.residual = FLOAT32_BYTES  # CUDA's autocast sums their gate in float32, and the streams follow it
         self.mask = 1 if job.uses_gpu else FLOAT32_BYTES
         """The bytes of one value in a dropout mask."""
         self.casts_residual = self.residual != self.compute
@@ -41,7 +43,9 @@ class TensorSizes:
 
         values = load.tokens * job.model.hidden
         self.hidden_state = values * self.residual
-        """The bytes of the residual stream for the whole shard."""
+        """The bytes of one residual stream for the whole shard."""
+        self.streams = job.model.streams * self.hidden_state
+        """The bytes of all that one layer hands the next."""
         self.norm_backward = values * (2 * self.residual if job.is_fused else 4 * FLOAT32_BYTES)
         """What the backward pass of a norm allocates for the whole shard."""
 

@@ -171,6 +171,8 @@ class EngineModel(Engine):
         """Return the bytes of the whole model, in the dtypes that it loads in."""
         model = self._job.model
         loaded: float = self._weights.trained * self._types.trained + self._weights.frozen * self._types.frozen
+        if not self._job.deepspeed:  # which casts them all
+            loaded += model.frozen_in_float32 * (FLOAT32_BYTES - self._types.frozen)
         if model.quantised_bytes:
             loaded -= model.quantisable * (self._types.frozen - model.quantised_bytes)
         return loaded
