@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from llamafactory_sp.attention.kernels.interface import HeadSpec
-from llamafactory_sp.attention.recurrent import head_slices, mamba2, runs
+from llamafactory_sp.attention.recurrent import head_slices, mamba2, roles, runs
 from llamafactory_sp.attention.recurrent.convolution import fla_convolution
 from llamafactory_sp.attention.recurrent.delta_rule import fla_delta_rule, fla_kimi_delta_rule
 from llamafactory_sp.attention.recurrent.selection import (
@@ -20,9 +20,11 @@ from llamafactory_sp.attention.recurrent.selection import (
 )
 from llamafactory_sp.attention.recurrent.shard import RecurrentKernels, ShardRecurrence
 from llamafactory_sp.distributed.world import World
+from llamafactory_sp.sharding.plan import ShardingPlan
 from tests.support import recurrent_doubles
-from tests.support.attention import make_plan, relative_errors
+from tests.support.attention import make_plan, random_forest, relative_errors
 from tests.support.recurrent import PLAIN, Problem
+from tests.support.sweep import swept
 
 LIBRARIES = RecurrentKernels(fla_convolution, fla_delta_rule, mamba2.mamba_ssm_mamba2)
 FLA_ALONE = LIBRARIES._replace(mamba2=mamba2.fla_mamba2)
@@ -47,7 +49,7 @@ def kernels_for(kind, kernels=LIBRARIES):
 
 
 def check(problem, size, split_all=False, kernels=PLAIN):
-    results = problem.in_threads(make_plan(problem.lengths, size, split_all), kernels)
+    results = problem.in_threads(make_plan(problem.lengths, size, split_all, problem.parents), kernels)
     torch.testing.assert_close(results, problem.textbook(), rtol=1e-10, atol=1e-10)
 
 
@@ -56,6 +58,49 @@ def check(problem, size, split_all=False, kernels=PLAIN):
 @pytest.mark.parametrize(("size", "split_all"), [(1, False), (2, False), (3, True), (5, False)])
 def test_outputs_and_gradients(kind, size, split_all):
     check(Problem(kind, LENGTHS, heads=4, groups=2), size, split_all)
+
+
+@each_kind
+@pytest.mark.usefixtures("_small_tiles")
+@pytest.mark.parametrize("seed", [0, 1, 2, *map(swept, range(3, 15))])
+def test_random_forests(monkeypatch, kind, seed):
+    monkeypatch.setattr(roles, "TILE_TOKENS", 2)
+    lengths, parents = random_forest(seed, longest=9)
+    size, split_all = [(1, False), (3, False), (2, True), (7, True), (4, False)][seed % 5]
+    check(Problem(kind, lengths, heads=4, groups=2, width=6, parents=parents), size, split_all)
+
+
+MIXED_FOREST = {
+    "lengths": [20, 9, 2, 6, 3, 1, 2, 1, 2, 3, 4, 1, 1, 2],
+    "parents": [None, 0, 0, None, None, 4, 4, 5, 5, None, None, 10, 10, 10],
+}
+
+
+@each_kind
+def test_split_and_whole_trees_beside_samples_without_forks_by_the_libraries(installed, kind):
+    installed()
+    problem = Problem(kind, **MIXED_FOREST)
+    owners = [None, None, 0, 0, 1]  # for each tree
+    strands = []
+    for strand in make_plan(problem.lengths, 1, parents=problem.parents).strands:
+        if not strand.chains[0].depth:
+            owner = owners.pop(0)
+        strands.append(strand._replace(owner=owner))
+    results = problem.in_threads(ShardingPlan(3, tuple(strands)), kernels_for(kind))
+    torch.testing.assert_close(results, problem.textbook(), rtol=1e-10, atol=1e-10)
+
+
+def test_only_runs_between_two_forks_of_a_whole_tree_compute_a_summary():
+    calls = []
+
+    def noting(inputs, own_runs, initial):
+        calls.append((sorted(own_runs.lengths), inputs.value.shape[2], initial is not None))
+        return PLAIN.delta_rule(inputs, own_runs, initial)
+
+    problem = Problem("delta rule", [5, 2, 4, 6, 3, 7], parents=[None, 0, 0, 2, 2, None])
+    check(problem, 1, kernels=PLAIN._replace(delta_rule=noting))
+    assert calls == [([4], 6, True), ([5], 2, True), ([2, 3, 6], 2, True), ([7], 2, False)]
+    assert problem.traffic == [[]]
 
 
 @each_kind
@@ -245,7 +290,7 @@ def _without_the_last_states_gradient(real, *args, **settings):
     return output, None if final is None else final.detach() + 0 * final
 
 
-def _without_the_halos_gradient(real, *args, initial_state, **settings):
+def _without_the_first_states_gradient(real, *args, initial_state, **settings):
     state = None if initial_state is None else initial_state.detach() + 0 * initial_state
     return real(*args, initial_state=state, **settings)
 
@@ -263,9 +308,10 @@ def _raising(real, *args, **settings):
     [
         (Mixing.MAMBA2, "mamba_chunk_scan_combined", _leaking, "mamba2", FLA_ALONE),
         (Mixing.DELTA_RULE, "chunk_gated_delta_rule", _without_the_last_states_gradient, "delta_rule", PLAIN),
+        (Mixing.DELTA_RULE, "chunk_gated_delta_rule", _without_the_first_states_gradient, "delta_rule", PLAIN),
         (Mixing.KIMI_DELTA_RULE, "chunk_kda", _with_one_decay_for_each_head, "delta_rule", PLAIN),
         (Mixing.MAMBA2, "causal_conv1d", _raising, "convolution", PLAIN),
-        (Mixing.MAMBA2, "causal_conv1d", _without_the_halos_gradient, "convolution", PLAIN),
+        (Mixing.MAMBA2, "causal_conv1d", _without_the_first_states_gradient, "convolution", PLAIN),
     ],
 )
 def test_a_faulty_kernel_is_dropped_alone(

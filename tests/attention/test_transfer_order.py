@@ -5,6 +5,7 @@ starts does not depend on the values that it receives. The notes of all ranks ar
 """
 
 from collections import namedtuple
+from dataclasses import replace
 from itertools import product
 from types import SimpleNamespace
 
@@ -113,21 +114,31 @@ def models(tiny_model):
     connect(recurrent.train(), aux_loss_coef=0.1)
     indexed = load_stock(tiny_model("dots3_note_text"))
     connect(indexed)
-    return {"windows": windows, "recurrent": recurrent, "indexed": indexed}
+    branching = load_stock(tiny_model("qwen3_5_text"))  # the balancing loss rules out shared starts
+    connect(branching)
+    return {"windows": windows, "recurrent": recurrent, "indexed": indexed, "recurrent trees": branching}
 
 
-@pytest.mark.parametrize("name", ["windows", "recurrent", "indexed"])
+@pytest.mark.parametrize("name", ["windows", "recurrent", "indexed", "recurrent trees"])
 @settings(max_examples=5)
 @given(job=st.sampled_from(JOBS), seed=st.integers(0, 999))
 def test_every_transfer_meets_its_counterpart(models, job, name, seed):
     ranks, size, machine, ulysses = job
     random = np.random.default_rng(seed)
+    shares = name == "recurrent trees"
     samples = []
     for length in random.lognormal(3.3, 1, 2 * ranks // size).clip(2, 200).astype(int):
         ids = random.integers(3, 250, length)
-        samples.append(Sample(ids, np.where(np.arange(length) >= random.integers(length), ids, -100)))
+        labels = np.where(np.arange(length) >= random.integers(length), ids, -100)
+        if shares:  # a pair, which stays together on its ring
+            rejected = np.append(ids[: length // 2], 2)
+            samples.append(Sample(np.append(ids, rejected), np.append(labels, rejected), rejected_from=length))
+        else:
+            samples.append(Sample(ids, labels))
     costs = COSTS._replace(hop_across_machines=0.03)
-    dealer = dealer_for(ranks, size, machine, ulysses, costs, shares=False, crossover=30)
+    dealer = dealer_for(ranks, size, machine, ulysses, costs, shares=shares, crossover=30)
+    planner = replace(dealer.builder.planner, shares_all=True)
+    dealer = replace(dealer, builder=replace(dealer.builder, planner=planner))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rings, "HOP_LATENCY", 0)  # so that these short samples are split as long ones would be
@@ -135,6 +146,7 @@ def test_every_transfer_meets_its_counterpart(models, job, name, seed):
         widths = {len(placement.ranks) for assignment in assignments for placement in assignment.placements}
         assume(len(widths - {1}) > 1)
         batches_by_rank = [[] for _ in range(ranks)]
+        has_forks = False
         for assignment, rank in product(assignments, range(ranks)):
             if rank not in assignment.ranks:
                 continue
@@ -142,9 +154,11 @@ def test_every_transfer_meets_its_counterpart(models, job, name, seed):
             own_samples = [samples[member] for member in assignment.members]
             shard = dealer.builder.build(own_samples, assignment.ranks.index(rank), assignment.placements)
             group = fixed_group(rank, ranks, size, ulysses)
+            has_forks |= any(chain.depth for strand in shard.plan.strands for chain in strand.chains)
             attention = MicroBatchAttention(shard.plan, group, AttentionSettings(), assignment.ranks)
             models[name](input_ids=shard.input_ids, shard_task=ShardTask(shard, attention)).backward()
 
+    assert has_forks == shares
     assert any(batches_by_rank)
     assert unfinished_ranks(batches_by_rank) == []
 

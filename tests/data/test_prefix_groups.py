@@ -9,6 +9,7 @@ from PIL import Image
 from llamafactory_sp import UserError
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.samples.sample import Sample
+from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.training.options import parse_options
 from tests.support.data import Prepared, chat, json_lines
 from tests.support.templates import A, S, U, row, thinking
@@ -52,6 +53,20 @@ def test_the_questions_about_a_document_stay_together_under_a_long_system_prompt
     packs = Packs.grouped(Listed(rows), 1000 + 2 * (100 + 5 * 40) + 150, None)
     assert packs.lengths.tolist() == [1600] * 3
     assert [len({member % 6 for member in members}) for members in members_of(packs)] == [2] * 3
+
+
+@pytest.mark.parametrize("start", [100, 1000])
+def test_short_branches_of_a_recurrent_model_take_the_room_of_their_states_or_copies(start):
+    draws = random.Random(0)
+    document = tokens(draws, start)
+    packs = Packs.grouped(Listed([document + tokens(draws, 3) for _ in range(200)]), 4000, None, state_cost=200)
+    planner = Planner(size=1, crossover=10**6, state_cost=200)
+    for count in map(len, members_of(packs)):
+        plan = planner.plan([start] + [3] * count, [None] + [0] * count)
+        num_branches = sum(chain.depth for strand in plan.strands for chain in strand.chains)
+        assert num_branches == (count - 1 if start > 200 else 0)
+        assert sum(plan.lengths) + 200 * num_branches <= 4000
+    assert len(packs) == {100: 6, 1000: 14}[start]
 
 
 def test_samples_that_share_only_a_header_pack_as_they_would_without_it():

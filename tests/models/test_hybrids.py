@@ -213,7 +213,7 @@ def test_granite_by_its_layers():
         return check_model(config, parse_options({"sequence_parallel_size": 2} | options), 100)
 
     # The published configs use these older names, and the dense Granite 4 has attention only.
-    assert not support(["mamba", "attention"]).shares_prefixes
+    assert support(["mamba", "attention"]).shares_prefixes
     assert support(["attention", "attention"]).shares_prefixes
     with pytest.raises(llamafactory_sp.UserError, match="needs a balancing loss"):
         support(["mamba", "attention"], moe_aux_loss_coef=0.1)

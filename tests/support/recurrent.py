@@ -3,6 +3,7 @@
 import queue
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import zip_longest
 
 import torch
 from torch.nn import functional
@@ -45,8 +46,9 @@ def textbook_mamba2(query, key, value, step, rate, skip):
 class Problem:
     """`by_token` is sharded, and every rank has the `weights`. States last for dozens of tokens."""
 
-    def __init__(self, kind, lengths, heads=2, groups=1, key_width=4, value_width=2, width=4):
+    def __init__(self, kind, lengths, heads=2, groups=1, key_width=4, value_width=2, width=4, parents=()):
         generator, self.lengths = torch.Generator().manual_seed(0), lengths
+        self.parents = parents
         self.kind = kind.removeprefix("kimi ")
         draw, tokens = {"generator": generator, "dtype": torch.float64}, sum(lengths)
         normal, uniform = partial(torch.randn, **draw), partial(torch.rand, **draw)
@@ -61,15 +63,18 @@ class Problem:
         self.grad_output = normal(tokens, heads) if kind == "convolution" else normal(tokens, heads, value_width)
 
     def textbook(self):
-        """The output and the gradients, one sample at a time."""
+        """The output and the gradients, with each segment as the end of a sample of its own."""
         solve = {
             "convolution": textbook_convolution,
             "delta rule": lambda *inputs: textbook_delta_rule(*inputs)[0],
             "mamba2": textbook_mamba2,
         }[self.kind]
         by_token, weights = ([one.clone().requires_grad_() for one in part] for part in (self.by_token, self.weights))
-        samples = zip(*(tensor.split(self.lengths) for tensor in by_token), strict=True)
-        output = torch.cat([solve(*sample, *weights) for sample in samples])
+        paths, outputs = [], []
+        for own, parent in zip_longest(torch.arange(sum(self.lengths)).split(self.lengths), self.parents):
+            paths.append(own if parent is None else torch.cat([paths[parent], own]))
+            outputs.append(solve(*(tensor[paths[-1]] for tensor in by_token), *weights)[-len(own) :])
+        output = torch.cat(outputs)
         return [output.detach(), *torch.autograd.grad(output, by_token + weights, self.grad_output)]
 
     def run(self, recurrence, *inputs):

@@ -13,7 +13,7 @@ from llamafactory_sp.models.checks.stock_kernels import stock_without_libraries
 from tests.support.attention import make_plan
 from tests.support.sweep import swept
 from tests.support.traced import mamba_ssm_double, on_the_card, runs, save_model, text_rows
-from tests.support.traced.checks import assert_fit_for_a_gpu
+from tests.support.traced.checks import assert_fit_for_a_gpu, assert_peak_is_planned, trace_two_steps
 from tests.support.traced.shapes import decoder_config
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="this build of torch has no Triton")
@@ -102,6 +102,24 @@ def test_mamba2_is_fit_for_a_gpu_in_the_default_installation(tmp_path, family):
     assert "Mamba-2's scan by flash-linear-attention" in run.log
     assert_fit_for_a_gpu(run, may_wait=("utils/index.py",))
     assert [sum(wait.place.startswith("utils/index.py") for wait in step.waits) for step in run.steps] == [1, 1]
+
+
+def trajectory_rows(turns, first_token):
+    """Each turn adds 500 tokens to the history, and has an answer of 300 that later turns do not see."""
+    history, *answers = (row["input_ids"] for row in text_rows([2000 + 500 * turns] + [300] * turns))
+    history[0] = first_token
+    return [{"input_ids": history[: 2000 + 500 * turn] + answer} for turn, answer in enumerate(answers)]
+
+
+@pytest.mark.sweep
+def test_a_tree_is_fit_for_a_gpu(tmp_path):
+    options = {"model_name_or_path": save_model(tmp_path, "qwen3_5_text"), "finetuning_type": "lora"}
+    options |= {"group_by_prefix": True, "cutoff_len": 36000}  # a pack holds one trajectory
+    rows = trajectory_rows(32, first_token=3) + trajectory_rows(32, first_token=4)
+    options, run = trace_two_steps(tmp_path, options, rows, ranks=1, self_checks=False)
+    assert any("recurrent/forest_scan.py" in kernel.place for kernel in run.steps[0].kernels)
+    assert_fit_for_a_gpu(run)
+    assert_peak_is_planned(options, run, ranks=1)
 
 
 def stock_kernels(card):

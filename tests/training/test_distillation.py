@@ -74,7 +74,6 @@ def test_weighted_trees_with_a_teacher_that_is_sharded_like_the_student(step, mo
 
 
 def test_a_recurrent_teacher_with_other_kv_heads_under_ulysses(step, tiny_model):
-    """It cannot share the start that the student could."""
     options = step | {"teacher_model": tiny_model("granitemoehybrid", num_key_value_heads=1), "distill_beta": 1}
     options |= {"model_name_or_path": tiny_model("gemma2", **LARGER), "sequence_parallel_mode": "ulysses"}
     check(options | {"cutoff_len": 256, "sequence_parallel_split": "all"}, with_shared_start(ROWS))

@@ -41,11 +41,11 @@ def dpo_step(run_options):
     return run_options | ONE_REVEALING_STEP | layout | {"stage": "dpo", "template": "empty"}
 
 
-def encoded_pairs(options):
+def encoded_pairs(options, texts=TEXTS):
     encode = AutoTokenizer.from_pretrained(options["model_name_or_path"]).encode
     return [
         [{"input_ids": encode(prompt + answer), "labels": [-100] * len(prompt) + encode(answer)} for answer in answers]
-        for prompt, *answers in TEXTS
+        for prompt, *answers in texts
     ]
 
 
@@ -146,9 +146,16 @@ def test_a_continued_adapter_stays_the_reference_as_it_started(dpo_step, tmp_pat
     assert [*later, held_out] == pytest.approx(expected, abs=0.02 if bf16 else 1e-5)
 
 
-@pytest.mark.parametrize(("model_type", "size"), [("qwen3_5_text", 2), ("bloom", 1)])
-def test_layers_that_cannot_share_a_prompt_get_two_samples(dpo_step, tiny_model, model_type, size):
-    check(dpo_step | {"model_name_or_path": tiny_model(model_type), "sequence_parallel_size": size})
+def test_stock_attention_cannot_share_a_prompt_and_gets_two_samples(dpo_step, tiny_model):
+    check(dpo_step | {"model_name_or_path": tiny_model("bloom"), "sequence_parallel_size": 1})
+
+
+def test_recurrent_layers_share_a_prompt(dpo_step, tiny_model):
+    texts = [(2 * prompt, *answers) for prompt, *answers in TEXTS]  # long enough to repay a state
+    rows = [dict(zip(PAIRS[0], row, strict=True)) for row in texts]
+    options = dpo_step | {"model_name_or_path": tiny_model("qwen3_5_text"), "cutoff_len": 256}
+    check(options, rows=rows, pairs=encoded_pairs(options, texts))
+    assert logged(options, "computed_tokens")[0] < 0.7 * logged(options, "trained_tokens")[0]
 
 
 @pytest.mark.parametrize(("model_type", "engine"), [swept("qwen2_5_vl", "zero3"), ("qwen3_5", "ddp")])

@@ -31,6 +31,7 @@ from tests.support.data import chat
 from tests.support.engines import AT_SCALE, ENGINES
 from tests.support.models import VOCABULARY_SIZE
 from tests.support.ranks import run_group
+from tests.support.sweep import swept
 from tests.support.templates import vendor_tokenizer
 from tests.support.training import (
     ONE_REVEALING_STEP,
@@ -119,13 +120,13 @@ def test_a_tree_is_never_unfolded_where_the_model_can_share(tmp_path, monkeypatc
     [
         *[(1, 1, "gpt_oss"), (2, 2, "qwen2"), (3, 1, "gpt_oss"), (8, 1, "qwen2"), (6, 2, "gpt_oss")],
         (2, 1, "deepseek_v32"),
-        pytest.param(3, 1, "qwen4_text", marks=pytest.mark.sweep),
+        (2, 1, "qwen4_text"),
+        *[swept(3, 1, "qwen4_moe_text"), swept(2, 2, "granitemoehybrid"), swept(3, 1, "kimi_linear")],
     ],
 )
 def test_random_forests_give_the_stock_losses_and_gradients(tiny_model, size, ulysses_size, model_type):
-    """The models have windows, sinks, or picks of tokens or of pools. Half of the paths come as a stored tree."""
-    without_recurrence = {"layer_types": ["indexed_attention"] * 2} if model_type == "qwen4_text" else {}
-    stock, ours = (load_stock(tiny_model(model_type, **without_recurrence)) for _ in range(2))
+    """The models have windows, sinks, picks, states or n-grams. Half of the paths come as a stored tree."""
+    stock, ours = (load_stock(tiny_model(model_type)) for _ in range(2))
     connect(ours)
     planner, cases = Planner(size=size, crossover=100), []
     for seed, (shares_all, split_all) in enumerate([(True, True), (True, False), (False, False)], 3 * size):
@@ -161,8 +162,8 @@ def test_random_forests_give_the_stock_losses_and_gradients(tiny_model, size, ul
         assert by_sequence[0].tolist() == pytest.approx(sums, rel=1e-5)
 
 
-def rows_after_one_document():
-    document = random.Random(0).choices(range(3, VOCABULARY_SIZE), k=60)
+def rows_after_one_document(length=60):
+    document = random.Random(0).choices(range(3, VOCABULARY_SIZE), k=length)
     return [{name: document + values for name, values in row.items()} for row in random_paths(2)]
 
 
@@ -188,9 +189,21 @@ def test_rows_that_start_alike_give_the_stock_step_and_the_log_counts_their_toke
 
 
 @pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("qwen3_5_text", {}), swept("nemotron_h", ENGINES["fsdp2"] | {"sequence_parallel_split": "all"})],
+)
+def test_recurrent_layers_share_the_start_of_stored_trees(one_step, tiny_model, tmp_path, model_type, settings):
+    rows = rows_after_one_document(130)[:4]
+    options = one_step | settings | {"model_name_or_path": tiny_model(model_type)}
+    options = with_stored_trees(options, tmp_path, rows[:3], rows[3:])
+    train_on_ranks(2, options)
+    assert_step_matches_stock(options, rows)
+    assert logged(options, "computed_tokens")[0] < 0.7 * logged(options, "trained_tokens")[0]
+
+
+@pytest.mark.parametrize(
     ("model_type", "config", "settings", "cause"),
     [
-        ("qwen3_5_text", {}, {"sequence_parallel_size": 2}, "recurrent layers"),
         ("mixtral", {}, {"moe_aux_loss_coef": 0.5}, "balancing loss"),
         (
             "llama",
@@ -227,7 +240,8 @@ def test_grouping_counts_every_token_where_the_model_cannot_share(one_step, tiny
 
 @pytest.mark.parametrize("settings", [{}, {"packing": True, "streaming": True}], ids=["whole", "stream"])
 def test_cutoff_len_bounds_a_micro_batch_of_turns_where_the_model_cannot_share(one_step, tiny_model, settings):
-    options = one_step | {"model_name_or_path": tiny_model("qwen3_5_text"), "split_turns": True, "cutoff_len": 128}
+    options = one_step | {"model_name_or_path": tiny_model("mixtral"), "moe_aux_loss_coef": 0.5}
+    options |= {"split_turns": True, "cutoff_len": 128}
     options |= {"sequence_parallel_size": 1, "per_device_train_batch_size": 1, "max_steps": 3, "learning_rate": 0.0}
     (log,) = run_training(1, partial(log_of_training, options | settings, train_dataset=[chat(*"abcdef")]))
     assert log.count("cannot share") == 1

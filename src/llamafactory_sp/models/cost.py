@@ -5,7 +5,9 @@ import math
 import torch
 from transformers import PreTrainedConfig
 
+from llamafactory_sp.attention.recurrent.runs import TILE_TOKENS
 from llamafactory_sp.config.options import ParallelOptions
+from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.devices.hardware import Cluster
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.support import Support, Teacher
@@ -43,7 +45,16 @@ def planner_for(
         return Planner(size=1, crossover=math.inf)  # it has nothing to balance, and may have no attention at all
     size = options.sequence_parallel_size
     work = _work_with_teacher(config, teacher, expert_parallel_size)
-    return Planner(size=size, crossover=work.crossover, split_all=_splits_all(options))
+    return Planner(
+        size=size, crossover=work.crossover, split_all=_splits_all(options), state_cost=_state_cost(config, teacher)
+    )
+
+
+def for_packing(tokenisation: Tokenisation, config: PreTrainedConfig, support: Support) -> Tokenisation:
+    """Return the tokenisation with what the packing of common starts needs to know about this model."""
+    if not support.can_share:
+        return tokenisation._replace(can_share=False)
+    return tokenisation._replace(can_share=True, state_cost=_state_cost(config, support.teacher))
 
 
 def balancer_for(
@@ -120,6 +131,20 @@ def rings_for(
             gathered_share=gathered_bytes / hop_bytes,
         ),
     )
+
+
+def _state_cost(config: PreTrainedConfig, teacher: Teacher | None = None) -> int:
+    """Return how many tokens cost as much as one more branch does in the recurrent layers of a model or its teacher.
+
+    The branch leaves a tile partly empty, and a layer holds several copies of its summary. That is set against the
+    few dozen times `hidden_size` values that a layer holds for a token.
+    """
+    decoder = decoder_of(config)
+    spec = decoder.recurrence if decoder.has_recurrent_layers else None
+    cost = 0
+    if spec and spec.rule:
+        cost = TILE_TOKENS + spec.summary_size // (2 * decoder.text.hidden_size)
+    return max(cost, _state_cost(teacher.config)) if teacher else cost
 
 
 def _splits_all(options: ParallelOptions) -> bool:

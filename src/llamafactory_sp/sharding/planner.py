@@ -43,6 +43,8 @@ class Planner:
     """Whether to split even the samples that could stay whole."""
     shares_all: bool = False
     """Whether to share even the prefixes that are so short that a copy in each branch would cost less."""
+    state_cost: int = 0
+    """What it costs the model's recurrent layers to hand a state to one more branch."""
 
     def cost(self, length: int) -> float:
         """Return the cost of a sequence's first `length` tokens: 1 for each token, plus the quadratic attention."""
@@ -105,7 +107,7 @@ class Planner:
 
     def _shared_plan(self, forest: Forest, leaves: list[int], slack: float) -> ShardingPlan:
         """Return the plan that computes common prefixes once. `slack` is the cost by which ranks may differ."""
-        all_trees = Subforest(forest, leaves, shares_all=self.shares_all)
+        all_trees = self._subforest(forest, leaves)
         subtrees = all_trees.subtrees_to_place(self.size, self.cost)
         owners = self._owners(list(subtrees.values()))
         leaves_by_owner: dict[int | None, list[int]] = defaultdict(list)
@@ -115,12 +117,15 @@ class Planner:
         strands = []
         for owner, owned_leaves in leaves_by_owner.items():
             # Subtrees that have come to the same owner share their prefixes again.
-            chains = Subforest(forest, owned_leaves, shares_all=self.shares_all).chains()
+            chains = self._subforest(forest, owned_leaves).chains()
             if owner is None:
                 strands += [Strand(tuple(group), None) for group in self._group_for_zigzag(chains, slack)]
             else:
                 strands += [Strand((chain,), owner) for chain in chains]
         return ShardingPlan(self.size, tuple(strands))
+
+    def _subforest(self, forest: Forest, leaves: list[int]) -> Subforest:
+        return Subforest(forest, leaves, shares_all=self.shares_all, state_cost=self.state_cost)
 
     def _owners(self, samples: list[Work]) -> Owners:
         """Return, for each sample, the rank that holds it whole, or None if it is split."""

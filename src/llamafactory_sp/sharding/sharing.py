@@ -2,7 +2,8 @@
 
 Sharing a start saves its tokens, but has two costs. A fork adds blocks, and results to merge. And a shared start ties
 its branches together, so a tree that is too large for one rank has to go through the ring. `Subforest.chains` weighs
-the first cost, and `Subforest.subtrees_to_place` the second.
+the first cost, and `Subforest.subtrees_to_place` the second. In recurrent layers a fork also adds states, whose cost
+depends on the model.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -40,10 +41,13 @@ class _Branch(NamedTuple):
 class Subforest:
     """Some of a forest's segments, and all their ancestors."""
 
-    def __init__(self, forest: Forest, segments: Iterable[int], *, shares_all: bool = False) -> None:
-        """With `shares_all`, even the starts that are too short to repay a fork are shared."""
+    def __init__(
+        self, forest: Forest, segments: Iterable[int], *, shares_all: bool = False, state_cost: int = 0
+    ) -> None:
+        """`shares_all` and `state_cost` are as in `Planner`."""
         self._forest = forest
         self._shares_all = shares_all
+        self._state_cost = state_cost
 
         members: set[int] = set()
         for first in segments:
@@ -117,9 +121,13 @@ class Subforest:
         if self._shares_all:
             return True
         branch_tokens = [self._subtree_tokens[child] for child in self._children[segment]]
-        saved_tokens = shared_tokens * (len(branch_tokens) - 1)
+        num_side_branches = len(branch_tokens) - 1
+        saved_tokens = shared_tokens * num_side_branches
         side_branch_tokens = sum(branch_tokens) - max(branch_tokens)
-        return saved_tokens >= FORK_COST + BRANCH_COST * side_branch_tokens
+        # Below an earlier fork each branch takes a state either way, so this fork only cuts one more run.
+        is_first_fork = shared_tokens == self._forest.ends[segment]
+        num_new_states = num_side_branches if is_first_fork else 1
+        return saved_tokens >= FORK_COST + BRANCH_COST * side_branch_tokens + self._state_cost * num_new_states
 
     def subtrees_to_place(self, size: int, cost: Cost) -> dict[int, Work]:
         """Return the subtrees that are each placed as one sample, by their top segment.

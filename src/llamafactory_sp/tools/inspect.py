@@ -17,19 +17,19 @@ from llamafactory_sp.data.batching.dealer import Dealer
 from llamafactory_sp.data.batching.packing import Packs
 from llamafactory_sp.data.batching.sampler import StepSampler, training_sampler
 from llamafactory_sp.data.batching.shards import ShardBuilder
-from llamafactory_sp.data.media.processor import MediaProcessor
 from llamafactory_sp.data.prepare import prepare_data
 from llamafactory_sp.data.reading.report import LISTED_PROBLEMS, Report
 from llamafactory_sp.data.samples.sample import Sample, Samples
 from llamafactory_sp.data.stream.buffers import Buffer
 from llamafactory_sp.data.stream.dealing import Stream
+from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.devices.hardware import Cluster, card_to_expect
 from llamafactory_sp.distributed.placement import machines, may_start_ranks, number, ranks_to_expect
 from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, counted
 from llamafactory_sp.models.checks.support import check_model
 from llamafactory_sp.models.checks.teacher import fit_to_teacher, with_teacher
-from llamafactory_sp.models.cost import balancer_for, planner_for, rings_for
+from llamafactory_sp.models.cost import balancer_for, for_packing, planner_for, rings_for
 from llamafactory_sp.models.loading.description import ModelDescription, describe_model
 from llamafactory_sp.models.support import Support
 from llamafactory_sp.tools.busy import Busy
@@ -57,8 +57,10 @@ def inspect(options: Options, dump_path: Path | None) -> None:
     group_size = options.parallel.sequence_parallel_size
     gpus = 0 if options.trainer.use_cpu else torch.cuda.device_count()
     ranks = ranks_to_expect(gpus, group_size)
-    can_share = support is None or support.can_share
-    data = prepare_data(options, tokenisation._replace(can_share=can_share), World())
+    if support:
+        tokenisation = for_packing(tokenisation, config, support)
+        description = description._replace(tokenisation=tokenisation)
+    data = prepare_data(options, tokenisation, World())
 
     train = data.train
     train_title = "Training"
@@ -218,7 +220,7 @@ def _describe_training(
         )
         yield from _describe_load(Busy.of(train, sampler, dealer, rings), cluster)
     if shares_prefixes and "group_by_prefix" not in STAGES[options.run.stage].refused_options:
-        yield from _describe_grouping(train, options.data, vision)
+        yield from _describe_grouping(train, options.data, description.tokenisation)
 
 
 def _describe_steps(
@@ -254,8 +256,10 @@ def _describe_load(busy: Busy, cluster: Cluster) -> Iterator[str]:
     yield busy.sentence()
 
 
-def _describe_grouping(packs: Packs, options: DataOptions, vision: MediaProcessor | None) -> Iterator[str]:
-    grouped = packs if options.group_by_prefix else Packs.grouped(packs.samples, options.cutoff_len, vision)
+def _describe_grouping(packs: Packs, options: DataOptions, tokenisation: Tokenisation) -> Iterator[str]:
+    grouped = packs
+    if not options.group_by_prefix:
+        grouped = Packs.grouped(packs.samples, options.cutoff_len, tokenisation.vision, tokenisation.state_cost)
     apart = packs.samples.lengths.sum()
     together = grouped.lengths.sum()
     verb = "saves" if options.group_by_prefix else "would save"

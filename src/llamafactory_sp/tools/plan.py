@@ -20,7 +20,7 @@ from llamafactory_sp.distributed.world import World
 from llamafactory_sp.errors import UserError, counted, first_line, refuse
 from llamafactory_sp.models.checks.support import check_model
 from llamafactory_sp.models.checks.teacher import fit_to_teacher, with_teacher
-from llamafactory_sp.models.cost import planner_for
+from llamafactory_sp.models.cost import for_packing, planner_for
 from llamafactory_sp.models.loading.description import describe_model
 from llamafactory_sp.models.loading.pretrained import load_config
 from llamafactory_sp.models.support import Support
@@ -81,7 +81,7 @@ def _workload(options: Options, support: Support) -> Workload:
     try:
         description = describe_model(options.model, options.data, options.lora, STAGES[options.run.stage])
         config, tokenisation, _ = fit_to_teacher(description, options)
-        packs = prepare_data(options, tokenisation._replace(can_share=support.can_share), World()).train
+        packs = prepare_data(options, for_packing(tokenisation, config, support), World()).train
     except UserError as error:
         logger.warning("Samples of cutoff_len are assumed, as the data cannot be read here: %s", first_line(error))
         return assumed

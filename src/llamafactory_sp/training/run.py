@@ -28,6 +28,7 @@ from llamafactory_sp.training.building import build_loop
 from llamafactory_sp.training.checkpoints.base import identify_base
 from llamafactory_sp.training.checkpoints.formats.changed_rows import upgraded_record
 from llamafactory_sp.training.checkpoints.formats.indexers import with_indexers_of, with_towers_of
+from llamafactory_sp.training.checkpoints.formats.packs import with_packing_of
 from llamafactory_sp.training.checkpoints.formats.trained_weights import with_experts_of, with_targets_of
 from llamafactory_sp.training.checkpoints.identity import check_resumable, first_day, identify, stream_start
 from llamafactory_sp.training.checkpoints.lock import holding_folder
@@ -103,7 +104,7 @@ def run(
         check_stored_experts(options, layout)
 
         logger.info("Preparing the data.")
-        data = prepare_data(options, tokenisation._replace(can_share=layout.support.can_share), world, in_memory)
+        data = prepare_data(options, with_packing_of(resumed, layout), world, in_memory)
         with world.together():
             _check_splits(data, options, layout)
         identity = stack.enter_context(_training_data_in_place(data, options, layout, resumed, in_memory or {}))

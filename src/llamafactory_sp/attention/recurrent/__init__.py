@@ -1,13 +1,15 @@
-"""Layers that mix tokens through a state or a short convolution, over samples that are split in zigzag order.
+"""Layers that mix tokens through a state or a short convolution, over samples that are split or share their starts.
 
-The tokens stay where they are. Only a small summary of each chunk, and the few tokens at its edge, travel.
+The tokens stay where they are. Only a small summary of each run of tokens, and the few tokens at its edge, travel.
 
-    parts.py       what a layer calls
-    shard.py       how the pieces below fit together, for the samples of one ring
-    affine.py      the summary: what a stretch of tokens does to the state
-    handover.py    from the summaries of all ranks to the state that each chunk starts from
-    halo.py        the tokens before a chunk that its convolution needs
-    runs.py        the shard as runs of tokens, in the forms that kernels take
+    parts.py        what a layer calls
+    shard.py        how the pieces below fit together, for the samples of one ring
+    run_forest.py   how the tokens are cut into runs, and which run continues which
+    affine.py       the summary: what a stretch of tokens does to the state
+    handover.py     from the summaries of all ranks to the state that each run starts from, with forest_scan.py
+    halo.py         the tokens before a run that its convolution needs
+    roles.py        which runs go into one call, with arrangement.py
+    runs.py         runs in the forms that kernels take
 
 convolution.py, delta_rule.py and mamba2.py hold the kernels, and selection.py chooses among them.
 

@@ -1,7 +1,7 @@
 """What a stretch of tokens does to a linear recurrence's state: S becomes transition @ S + offset.
 
 Two such maps in a row are again one. So stretches can be computed side by side, and chained afterwards. That serves
-twice: for the tiles of a kernel in plain torch, and for the chunks of a split sample.
+twice: for the tiles of a kernel in plain torch, and for the runs of a split sample or a tree.
 
 In shapes, n counts stretches, and L a stretch's tokens.
 """
@@ -16,14 +16,14 @@ from llamafactory_sp.attention.recurrent.runs import Tiles
 
 
 class Summary(NamedTuple):
-    """The map of each of n consecutive stretches."""
+    """The map of each of n stretches."""
 
     transition: Tensor  # [n, H, K, K], or [n, H, 1, 1] if it only scales
     offset: Tensor  # [n, H, K, V]
 
 
 def states_after(summary: Summary) -> Tensor:
-    """Return the state [n, H, K, V] after each stretch, if the first starts from zero.
+    """Return the state [n, H, K, V] after each of some consecutive stretches, if the first starts from zero.
 
     It is a parallel scan: joining neighbours in pairs takes log n rounds rather than n.
     """
@@ -33,12 +33,12 @@ def states_after(summary: Summary) -> Tensor:
     paired = len(offset) // 2 * 2
     even = Summary(transition[0:paired:2], offset[0:paired:2])
     odd = Summary(transition[1:paired:2], offset[1:paired:2])
-    after_odd = states_after(_composed(even, odd))
+    after_odd = states_after(composed(even, odd))
 
     states = offset.clone()  # which is already right for the first stretch
     states[1::2] = after_odd
     later_even = Summary(transition[2::2], offset[2::2])
-    states[2::2] = _applied(later_even, after_odd[: len(later_even.offset)])
+    states[2::2] = applied(later_even, after_odd[: len(later_even.offset)])
     return states
 
 
@@ -130,12 +130,13 @@ def decayed_scores(readers: Tensor, keys: Tensor, log_decay: Tensor) -> Tensor:
     return torch.cat([functional.pad(early, (0, half)), torch.cat([across, late], -1)], -2)
 
 
-def _composed(first: Summary, second: Summary) -> Summary:
+def composed(first: Summary, second: Summary) -> Summary:
     """Return the map of `first` followed by `second`."""
-    return Summary(_times(second.transition, first.transition), _applied(second, first.offset))
+    return Summary(_times(second.transition, first.transition), applied(second, first.offset))
 
 
-def _applied(summary: Summary, state: Tensor) -> Tensor:
+def applied(summary: Summary, state: Tensor) -> Tensor:
+    """Return the state after each stretch, given the one before it."""
     return _times(summary.transition, state) + summary.offset
 
 

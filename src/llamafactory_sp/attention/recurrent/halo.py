@@ -1,4 +1,4 @@
-"""The halo of a chunk: the few tokens before it, which its convolution sees and other ranks may hold."""
+"""The halo of a run: the few tokens before it on its path, which its convolution sees and other ranks may hold."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,26 +9,27 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from llamafactory_sp.attention.recurrent.handover import Exchange
-from llamafactory_sp.attention.recurrent.runs import Runs
+from llamafactory_sp.attention.recurrent.run_forest import NO_RUN, RunForest
 from llamafactory_sp.devices.upload import upload
-from llamafactory_sp.sharding.plan import ShardingPlan
 
 
 class Halo:
-    """Fetches the halos of a convolution that sees `reach` earlier tokens. A halo may span several short chunks."""
+    """Fetches the halos of a convolution that sees `reach` earlier tokens. A halo may span several short runs."""
 
-    def __init__(self, plan: ShardingPlan, rank: int, runs: Runs, reach: int) -> None:
-        moves = _moves(plan, reach)
+    def __init__(self, forest: RunForest, reach: int, *, rank: int, size: int, device: torch.device) -> None:
+        moves = _moves(forest, reach)
+        own_runs = np.flatnonzero(forest.holder == rank)
         # The all-to-all needs what we send in the order of its targets, and delivers in the order of the sources.
         outgoing = np.flatnonzero(moves.source_rank == rank)
         outgoing = outgoing[moves.target_rank[outgoing].argsort(kind="stable")]
         incoming = np.flatnonzero(moves.target_rank == rank)
         incoming = incoming[moves.source_rank[incoming].argsort(kind="stable")]
-        self._sent = np.bincount(moves.target_rank[outgoing], minlength=plan.size).tolist()
-        self._received = np.bincount(moves.source_rank[incoming], minlength=plan.size).tolist()
-        self._rows = upload(torch.from_numpy(moves.source_row[outgoing]), runs.device)
-        self._slots = upload(torch.from_numpy(moves.target_slot[incoming]), runs.device)
-        self._num_runs = len(runs.lengths)
+        self._sent = np.bincount(moves.target_rank[outgoing], minlength=size).tolist()
+        self._received = np.bincount(moves.source_rank[incoming], minlength=size).tolist()
+        slots = reach * own_runs.searchsorted(moves.target_run[incoming]) + moves.index_in_halo[incoming]
+        self._rows = upload(torch.from_numpy(moves.source_row[outgoing]), device)
+        self._slots = upload(torch.from_numpy(slots), device)
+        self._num_runs = len(own_runs)
         self._reach = reach
 
     def fetch(self, parts: Sequence[Tensor], exchange: Exchange) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
@@ -63,32 +64,39 @@ class _TakeRows(torch.autograd.Function):
 
 
 class _Moves(NamedTuple):
-    """Each array has an entry for every token of every halo in the whole group."""
+    """Each array has an entry for every token of every halo in the forest."""
 
     source_rank: np.ndarray
     source_row: np.ndarray
     """The token's local index in the source's shard."""
     target_rank: np.ndarray
-    target_slot: np.ndarray
-    """The token's index in the target's halos, flattened to [runs x reach]."""
+    target_run: np.ndarray
+    index_in_halo: np.ndarray
 
 
-def _moves(plan: ShardingPlan, reach: int) -> _Moves:
-    size = plan.size
-    local_starts = np.array([tokens.start for tokens in plan.split_ranges], int)
-    chunk_lengths = np.array([len(tokens) // 2 for tokens in plan.split_ranges], int)
+def _moves(forest: RunForest, reach: int) -> _Moves:
+    """Walk back from the start of every run, one token at a time."""
+    target = np.arange(len(forest.length))
+    source = target
+    offset = np.zeros_like(target)
+    steps = []
+    for index_in_halo in reversed(range(reach)):
+        leaves_run = offset == 0
+        source = np.where(leaves_run, forest.predecessor[source], source)
+        offset = np.where(leaves_run, forest.length[source], offset) - 1
 
-    # These positions are global. Those before a sample's start are dropped, so their slots stay zero.
-    chunk_starts = chunk_lengths[:, None] * np.arange(2 * size)  # [samples, 2P]
-    positions = chunk_starts[..., None] + np.arange(-reach, 0)  # [samples, 2P, reach]
-    sample, target_chunk, index_in_halo = np.nonzero(positions >= 0)
-    source_chunk, offset = np.divmod(positions[sample, target_chunk, index_in_halo], chunk_lengths[sample])
-
-    # `chunk // size` is 0 for an early chunk, and 1 for a late one, which follows it in the shard.
-    target_run = 2 * sample + target_chunk // size
-    return _Moves(
-        source_rank=np.minimum(source_chunk, 2 * size - 1 - source_chunk),
-        source_row=local_starts[sample] + source_chunk // size * chunk_lengths[sample] + offset,
-        target_rank=np.minimum(target_chunk, 2 * size - 1 - target_chunk),
-        target_slot=reach * target_run + index_in_halo,
-    )
+        # A walk ends at its sample's start, so the rest of that halo stays zero.
+        goes_on = source != NO_RUN
+        target = target[goes_on]
+        source = source[goes_on]
+        offset = offset[goes_on]
+        steps.append(
+            _Moves(
+                source_rank=forest.holder[source],
+                source_row=forest.start[source] + offset,
+                target_rank=forest.holder[target],
+                target_run=target,
+                index_in_halo=np.full_like(target, index_in_halo),
+            )
+        )
+    return _Moves(*map(np.concatenate, zip(*steps, strict=True)))

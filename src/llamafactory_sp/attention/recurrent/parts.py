@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from llamafactory_sp.attention.recurrent.arrangement import cat_tokens, split_tokens
 from llamafactory_sp.attention.recurrent.delta_rule import DeltaInputs
 from llamafactory_sp.attention.recurrent.mamba2 import MambaInputs
-from llamafactory_sp.attention.recurrent.shard import ShardRecurrence, cat_tokens, split_tokens
+from llamafactory_sp.attention.recurrent.shard import ShardRecurrence
 
 
 class Recurrence:

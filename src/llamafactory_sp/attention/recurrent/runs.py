@@ -1,4 +1,4 @@
-"""A shard as runs of consecutive tokens: whole samples, and chunks of split ones. No kernel looks past a run's edge."""
+"""Runs of consecutive tokens, such as whole samples, chunks or branches. No kernel looks past a run's edge."""
 
 from collections.abc import Sequence
 from functools import cached_property

@@ -54,6 +54,17 @@ class RecurrentSpec(NamedTuple):
     value_width: int = 64
 
     @property
+    def state_size(self) -> int:
+        """The values of one run's state."""
+        return self.heads * self.key_width * self.value_width
+
+    @property
+    def summary_size(self) -> int:
+        """The values of one run's summary. Mamba-2's transition only scales, and counts for nothing."""
+        transition_size = 0 if self.rule is Mixing.MAMBA2 else self.heads * self.key_width**2
+        return transition_size + self.state_size
+
+    @property
     def operations(self) -> list[Mixing]:
         """The operations that need a kernel."""
         return [Mixing.CONVOLUTION, self.rule] if self.rule else [Mixing.CONVOLUTION]
@@ -155,10 +166,10 @@ def _check_convolution(kernel: _Kernel, spec: RecurrentSpec, heads: HeadSpec) ->
 
 
 def _check_delta(kernel: _Kernel, spec: RecurrentSpec, heads: HeadSpec) -> None:
-    """Check it as whole samples call it, and as chunks do: with K more value columns, and states in and out."""
+    """Check it without states, with states in and out, and also with the K more value columns of a summary."""
     runs = Runs(_CHECKED_LENGTHS, heads.device)
-    for as_chunks in (False, True):
-        value_dim = spec.value_width + spec.key_width if as_chunks else spec.value_width
+    for has_states, more_columns in ((False, 0), (True, 0), (True, spec.key_width)):
+        value_dim = spec.value_width + more_columns
         query, key, value, gate = _random_inputs(spec._replace(value_width=value_dim), heads)
         log_decay = -gate
         if spec.rule is Mixing.KIMI_DELTA_RULE:
@@ -166,9 +177,11 @@ def _check_delta(kernel: _Kernel, spec: RecurrentSpec, heads: HeadSpec) -> None:
             log_decay = log_decay[..., None] * torch.logspace(0, 2, spec.key_width, device=heads.device)
         inputs = DeltaInputs(query, key, value, torch.rand_like(gate, dtype=heads.dtype), log_decay)
         initial = None
-        if as_chunks:
+        leaves = list(inputs)
+        if has_states:
             initial = gate.new_empty((len(runs.lengths), spec.heads, spec.key_width, value_dim)).normal_()
-        _compare(kernel, plain_delta_rule, (inputs, runs, initial), inputs, heads.dtype)
+            leaves.append(initial)
+        _compare(kernel, plain_delta_rule, (inputs, runs, initial), leaves, heads.dtype)
 
 
 def _check_mamba2(kernel: _Kernel, spec: RecurrentSpec, heads: HeadSpec) -> None:

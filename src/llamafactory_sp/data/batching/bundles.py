@@ -32,13 +32,13 @@ def bundle(members: list[int], samples: Sequence[Sample], builder: ShardBuilder)
     cost = builder.planner.cost
     bundles: list[Bundle] = []
     for index, common in _with_common_starts(samples, builder):
-        segments = _segments(samples[index], shares=builder.shares_prefixes)
+        segments = _segments(samples[index], builder)
         tokens = sum(map(len, segments))
         own_cost = sum(cost(segment.stop) - cost(segment.start) for segment in segments)
         if not bundles or common <= _COPY_SHARE * max(bundles[-1].work.tokens, tokens):
             bundles.append(Bundle([members[index]], Work(tokens, own_cost)))
             continue
-        saved = _surely_shared(common, tokens)
+        saved = _surely_shared(common, tokens, builder)
         earlier, work = bundles[-1]
         earlier.append(members[index])
         bundles[-1] = Bundle(earlier, Work(work.tokens + tokens - saved, work.cost + own_cost - cost(saved)))
@@ -65,9 +65,10 @@ def _start(sample: Sample, features: FeatureNumbers) -> np.ndarray:
     return keys.astype(np.int32, copy=False)
 
 
-def _segments(sample: Sample, *, shares: bool) -> list[range]:
+def _segments(sample: Sample, builder: ShardBuilder) -> list[range]:
     """Return the positions of each run of tokens that the sample makes the model compute."""
     tree = sample.tree
+    shares = builder.shares_prefixes
     if tree and shares:
         ends = Forest(tree.lengths, tree.parents).ends
         return [range(end - length, end) for end, length in zip(ends, tree.lengths, strict=True)]
@@ -76,10 +77,10 @@ def _segments(sample: Sample, *, shares: bool) -> list[range]:
     if not sample.rejected_from:
         return [range(len(sample.input_ids))]
     chosen, rejected = np.split(sample.input_ids, [sample.rejected_from])
-    common = _surely_shared(common_length(chosen, rejected), len(rejected)) if shares else 0
+    common = _surely_shared(common_length(chosen, rejected), len(rejected), builder) if shares else 0
     return [range(len(chosen)), range(common, len(rejected))]
 
 
-def _surely_shared(common: int, length: int) -> int:
+def _surely_shared(common: int, length: int, builder: ShardBuilder) -> int:
     """Return the length of a common start, or 0 if it is so short that the planner may rather copy it."""
-    return common if common >= FORK_COST + BRANCH_COST * length else 0
+    return common if common >= FORK_COST + builder.planner.state_cost + BRANCH_COST * length else 0

@@ -42,8 +42,8 @@ class Packs:
         return cls(samples, best_fit_decreasing(samples.lengths, capacity), samples.lengths)
 
     @classmethod
-    def grouped(cls, samples: Samples, capacity: int, vision: MediaProcessor | None) -> Self:
-        return cls(samples, *group_by_prefix(samples, capacity, vision))
+    def grouped(cls, samples: Samples, capacity: int, vision: MediaProcessor | None, state_cost: int = 0) -> Self:
+        return cls(samples, *group_by_prefix(samples, capacity, vision, state_cost))
 
     @classmethod
     def apart(cls, datasets: Mapping[str, Self]) -> Self:
@@ -88,7 +88,7 @@ def pack_samples(samples: Samples, tokenisation: Tokenisation, options: DataOpti
     if not tokenisation.can_share and (options.split_turns or options.tokenized_path):
         samples = Paths(samples)
     if options.group_by_prefix and tokenisation.can_share:
-        return Packs.grouped(samples, options.cutoff_len, tokenisation.vision)
+        return Packs.grouped(samples, options.cutoff_len, tokenisation.vision, tokenisation.state_cost)
     if tokenisation.stage.packs(options):
         return Packs.fitted(samples, options.cutoff_len)
     return Packs.one_sample_each(samples)

@@ -34,9 +34,12 @@ class _Bundle(NamedTuple):
     leader: int
 
 
-def group_by_prefix(samples: Samples, capacity: int, vision: MediaProcessor | None) -> Grouped:
-    """Assign the samples to packs, so that those with the longest common starts stay together."""
-    grouping = _Grouping(samples, capacity, vision)
+def group_by_prefix(samples: Samples, capacity: int, vision: MediaProcessor | None, state_cost: int) -> Grouped:
+    """Assign the samples to packs, so that those with the longest common starts stay together.
+
+    Each branch also takes the room of `state_cost` tokens, so that thousands of short ones cannot fill the memory.
+    """
+    grouping = _Grouping(samples, capacity, vision, state_cost)
     grouping.bundles(np.arange(len(samples.lengths)))
     # A bundle's leader may since have joined another bundle, so each chain of leaders is followed to its end.
     leaders = grouping.leaders
@@ -52,10 +55,11 @@ class _Grouping:
     times, mostly once or twice, and no more than two samples are held at a time.
     """
 
-    def __init__(self, samples: Samples, capacity: int, vision: MediaProcessor | None) -> None:
+    def __init__(self, samples: Samples, capacity: int, vision: MediaProcessor | None, state_cost: int) -> None:
         self._samples = samples
         self._capacity = capacity
         self._vision = vision
+        self._state_cost = state_cost
         self.leaders = np.arange(len(samples.lengths))
         self.added_lengths = np.array(samples.lengths, np.int64)
 
@@ -68,7 +72,8 @@ class _Grouping:
         branch = branch[order]
         starts_branch = (np.diff(common) != 0) | (np.diff(branch) != 0)
         edges = np.flatnonzero(np.r_[True, starts_branch, True])
-        shared = np.where(common < _MIN_SHARED, 0, common)[edges[:-1]]
+        saved = common[edges[:-1]] - self._state_cost
+        shared = np.where(saved < _MIN_SHARED, 0, saved)
         heap: list[_Bundle] = []
         for length, places in groupby(range(len(shared)), shared.item):
             arrived = []

@@ -46,6 +46,8 @@ class Tokenisation(NamedTuple):
     """How the format differs from the model's own, for `inspect`."""
     can_share: bool = True
     """Whether the model could compute a common start once."""
+    state_cost: int = 0
+    """The tokens that cost as much as one more branch does in its recurrent layers."""
     processor: ProcessorMixin | None = None
     """A multimodal checkpoint's processor, which is saved again even if no media was trained on."""
     has_new_tokens: bool = False

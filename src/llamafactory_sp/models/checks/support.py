@@ -138,7 +138,6 @@ def sharing_obstacle(
     """Return what keeps sequences from sharing their starts, if anything does. `coef` weighs the balancing loss."""
     obstacles = {
         "its own attention": not is_shardable,
-        "its recurrent layers": family_of(config).has_recurrent_layers,
         "rotary positions that depend on a sequence's length": (
             (stretching_starts_at(config) or math.inf) < longest_sample
         ),

@@ -164,7 +164,8 @@ class WindowDealer:
 
         filling.lengths = np.array([len(sample.input_ids) for sample in filling.samples])
         if self._builder.shares_prefixes:
-            packs = Packs.grouped(filling, self._capacity(filling), self._builder.vision)
+            state_cost = self._builder.planner.state_cost
+            packs = Packs.grouped(filling, self._capacity(filling), self._builder.vision, state_cost)
         else:
             packs = Packs.fitted(filling, self._capacity(filling))
         num_micro_batches = math.ceil(len(packs) / self._num_groups)

@@ -2,17 +2,39 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from llamafactory_sp.attention.recurrent.roles import Role, roles_of
+from llamafactory_sp.attention.recurrent.run_forest import cut_into_runs
 from llamafactory_sp.data.batching.shards import Placement, Shard, ShardBuilder
 from llamafactory_sp.data.media.processor import MediaProcessor
 from llamafactory_sp.data.samples.sample import Sample
 from llamafactory_sp.sharding.nesting import GroupPlan, Part
-from llamafactory_sp.sharding.plan import Chain
+from llamafactory_sp.sharding.plan import Chain, ShardingPlan
 
 _ROUND_LENGTH = 1024
+
+
+class ForkedRuns(NamedTuple):
+    """What a rank's recurrent layers have of the trees with forks."""
+
+    runs: int = 0
+    inner_runs: int = 0
+    """How many of those compute a summary."""
+    tokens: int = 0
+    inner_tokens: int = 0
+
+    @classmethod
+    def of(cls, plan: ShardingPlan, rank: int) -> Self:
+        if not any(strand.chains[-1].depth for strand in plan.strands):
+            return cls()
+        forest = cut_into_runs(plan, rank)
+        is_counted = forest.is_forked & (forest.holder == rank)
+        lengths = forest.length[is_counted]
+        inner_lengths = forest.length[is_counted & (roles_of(forest) == Role.INNER)]
+        return cls(len(lengths), len(inner_lengths), int(lengths.sum()), int(inner_lengths.sum()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +51,7 @@ class PartLoad:
     stops: np.ndarray
     shares: np.ndarray
     """For each chain that the rank works on: the positions at which it starts and stops, and the rank's share of it."""
+    forked_runs: ForkedRuns
 
     @classmethod
     def of(cls, part: Part, rank: int) -> Self:
@@ -48,6 +71,7 @@ class PartLoad:
             starts=np.array([chain.position for chain in chains], float),
             stops=np.array([chain.position + chain.length for chain in chains], float),
             shares=np.array(shares, float),
+            forked_runs=ForkedRuns.of(part.plan, part.ranks.index(rank)),
         )
 
     @property
@@ -128,6 +152,10 @@ class Load:
     def is_split(self) -> bool:
         """Whether any of its samples is split over several ranks."""
         return any(part.ring_tokens for part in self.parts)
+
+    @property
+    def forked_runs(self) -> ForkedRuns:
+        return ForkedRuns(*map(sum, zip(*(part.forked_runs for part in self.parts), strict=True)))
 
     @property
     def table_rows(self) -> int:

@@ -20,6 +20,11 @@ _KIMI_DECAY_TENSORS = 4.5
 """The float32 tensors like the keys that Kimi's decay leaves: the steps of its formula, and its running sum."""
 _BOUNDED_DECAY_TENSORS = 3
 """The same where a sigmoid computes it. A trained rate saves one more."""
+_SAVED_STATES = 1
+_SAVED_SUMMARIES = 3
+"""The float32 copies that the forward pass leaves: of every forked run's state, and of an inner run's summary."""
+_BACKWARD_STATES = 3
+"""The copies of a forked run's state in the backward pass: gradients, and those of its partly filled tile."""
 
 
 class MixerBytes:
@@ -69,13 +74,14 @@ class MixerBytes:
         if layer.attention:
             saved += self._attention_saved(layer.attention, trains_norms=layer.trains_norms)
         if layer.recurrence:
-            saved += self._recurrence_saved(layer, layer.recurrence)
+            saved += self._recurrence_saved(layer, layer.recurrence) + self._states_saved(layer.recurrence)
         return saved
 
     def backward(self, layer: Layer) -> Iterator[Moment]:
         """Yield what the mixer's backward pass holds, beside what was saved."""
         if layer.recurrence and layer.recurrence.rule:
-            yield Moment("recurrence", Usage(activations=self._recurrence_backward(layer.recurrence)))
+            states = _BACKWARD_STATES * self._load.forked_runs.runs * layer.recurrence.state_size * FLOAT32_BYTES
+            yield Moment("recurrence", Usage(activations=self._recurrence_backward(layer.recurrence) + states))
         if layer.attention and self._job.is_shardable:
             grad_output = Usage(activations=self._column * layer.attention.output_width)
             for usage in self._attention_backward(layer.attention):
@@ -192,6 +198,21 @@ class MixerBytes:
         index_size = self._sizes.compute if self._job.uses_autocast else FLOAT32_BYTES
         return max(gradients + scores, 3 * pairs * attention.index_heads * index_size)
 
+    def _states_saved(self, spec: RecurrentSpec) -> float:
+        if not spec.rule:
+            return 0
+        forked = self._load.forked_runs
+        states = _SAVED_STATES * forked.runs * spec.state_size
+        summaries = _SAVED_SUMMARIES * forked.inner_runs * spec.summary_size
+        return (states + summaries) * FLOAT32_BYTES
+
+    def _summarised_share(self, spec: RecurrentSpec) -> float:
+        """Return the share of the tokens that do more than an ordinary call of the kernel."""
+        if self._load.is_split:
+            return 1
+        forked = self._load.forked_runs
+        return (forked.tokens if spec.rule == Mixing.MAMBA2 else forked.inner_tokens) / max(self._load.tokens, 1)
+
     def _recurrence_saved(self, layer: Layer, spec: RecurrentSpec) -> float:
         projected = sum(projection.outputs for projection in layer.mixer if not projection.is_last)
         values = spec.heads * spec.value_width
@@ -207,15 +228,15 @@ class MixerBytes:
             return self._column * 3 * projected + gated_norm + decays
         if not spec.rule:  # the convolution's input and output
             return self._column * (projected + 2 * self._job.model.hidden)
-        is_split = self._load.is_split
+        share = self._summarised_share(spec)
         # The convolved queries, keys and values, and the gated norm's input.
-        width = projected + 2 * keys + 2 * values
+        width: float = projected + 2 * keys + 2 * values
         if spec.rule != Mixing.MAMBA2:
             width += spec.heads * TILE_TOKENS  # each tile's solved system
-            if is_split:  # the values get more columns, and so does the output that is saved
-                width += 2 * spec.heads * spec.key_width + values
-        elif is_split:  # the weighted values of the sample's summary, and what it reads of the first state
-            width += 2 * values
+            # For a summary the values get more columns, and so does the output that is saved.
+            width += share * (2 * spec.heads * spec.key_width + values)
+        else:  # the weighted values of a run's summary, and what it reads of the first state
+            width += share * 2 * values
         if spec.rule == Mixing.KIMI_DELTA_RULE:
             width += spec.heads * TILE_TOKENS  # each tile's scores
         stock_norm = 0 if self._job.is_fused else self._load.tokens * values * 3 * FLOAT32_BYTES
@@ -234,13 +255,11 @@ class MixerBytes:
         if spec.rule == Mixing.MAMBA2:
             # A quarter of the heads runs at a time, with each tile's state and its gradient, and copies of the keys.
             return self._column * (2 * values + (2 * values * spec.key_width / TILE_TOKENS + 4 * keys) / 4)
-        is_split = self._load.is_split
-        columns = values + keys if is_split else values
+        share = self._summarised_share(spec)
+        columns = values + share * keys
         # Each tile's state and its gradient, five tensors like the values, and three like the keys.
         width = 2 * columns * spec.key_width / TILE_TOKENS + 5 * columns + 3 * keys + spec.heads * TILE_TOKENS
-        freed = 2 * values  # what the gated norm and the projection had saved
-        if is_split:
-            freed += columns
+        freed = 2 * values + share * (values + keys)  # what the gated norm, the projection and the readout had saved
         in_float32 = 0
         if spec.rule == Mixing.KIMI_DELTA_RULE:  # the gradients of queries, keys, decays and both kinds of scores
             in_float32 = 3 * keys + 2 * spec.heads * TILE_TOKENS

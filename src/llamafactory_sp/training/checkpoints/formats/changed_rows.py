@@ -25,6 +25,7 @@ from llamafactory_sp.data.stream.opening import stream_fingerprint
 from llamafactory_sp.data.stream.position import Cursor, Progress
 from llamafactory_sp.data.stream.steps import digest_of
 from llamafactory_sp.training.checkpoints.formats.delicate_rows import DelicateRows
+from llamafactory_sp.training.checkpoints.formats.packs import with_packing_of
 from llamafactory_sp.training.checkpoints.record import STATE_FILE, Record, RunIdentity, read_record
 from llamafactory_sp.training.setup.layout import Layout
 
@@ -61,7 +62,7 @@ class _Upgrade:
         self._options = options
         self._layout = layout
         self._in_memory = in_memory
-        self._tokenisation = layout.description.tokenisation._replace(can_share=layout.support.can_share)
+        self._tokenisation = with_packing_of(checkpoint, layout)
         # Texts used to end with the template's token. That changes each of them, but not its length.
         self._has_other_end = not self._tokenisation.stage.takes_chats and options.data.template is not None
 
