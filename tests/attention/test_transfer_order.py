@@ -21,6 +21,7 @@ from llamafactory_sp.distributed.mesh import CpGroup
 from llamafactory_sp.models.bridge import ShardTask, connect
 from llamafactory_sp.sharding import rings
 from tests.support.balancing import COSTS, dealer_for, one_step
+from tests.support.sweep import swept
 from tests.support.training import load_stock
 
 Communicator = namedtuple("Communicator", "name ranks")
@@ -119,7 +120,7 @@ def models(tiny_model):
     return {"windows": windows, "recurrent": recurrent, "indexed": indexed, "recurrent trees": branching}
 
 
-@pytest.mark.parametrize("name", ["windows", "recurrent", "indexed", "recurrent trees"])
+@pytest.mark.parametrize("name", ["windows", "recurrent", "indexed", swept("recurrent trees")])
 @settings(max_examples=5)
 @given(job=st.sampled_from(JOBS), seed=st.integers(0, 999))
 def test_every_transfer_meets_its_counterpart(models, job, name, seed):

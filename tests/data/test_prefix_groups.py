@@ -7,10 +7,15 @@ import pytest
 from PIL import Image
 
 from llamafactory_sp import UserError
-from llamafactory_sp.data.batching.packing import Packs
-from llamafactory_sp.data.samples.sample import Sample
+from llamafactory_sp.data.batching.packing import Packs, pack_samples
+from llamafactory_sp.data.batching.shards import ShardBuilder
+from llamafactory_sp.data.samples.sample import Labelled, Sample
+from llamafactory_sp.data.samples.trees import join_paths
+from llamafactory_sp.data.templates.setup import Tokenisation
 from llamafactory_sp.sharding.planner import Planner
 from llamafactory_sp.training.options import parse_options
+from llamafactory_sp.training.stages import STAGES
+from tests.support.balancing import InMemory
 from tests.support.data import Prepared, chat, json_lines
 from tests.support.templates import A, S, U, row, thinking
 
@@ -67,6 +72,22 @@ def test_short_branches_of_a_recurrent_model_take_the_room_of_their_states_or_co
         assert num_branches == (count - 1 if start > 200 else 0)
         assert sum(plan.lengths) + 200 * num_branches <= 4000
     assert len(packs) == {100: 6, 1000: 14}[start]
+
+
+@pytest.mark.parametrize("option", ["packing", "group_by_prefix"])
+def test_packs_of_trees_leave_room_for_the_short_starts_that_a_recurrent_model_copies(option):
+    draws = random.Random(0)
+    trees = InMemory()
+    for _ in range(20):
+        history = tokens(draws, 120)
+        paths = [[*history[:end], 50_000] for end in range(20, 121, 20)]
+        tree = join_paths((Labelled(path, path, len(path)) for path in paths), None)
+        trees.append(Sample(np.array(tree.input_ids), np.array(tree.labels), tree=tree.tree))
+    options = parse_options({"split_turns": True, "cutoff_len": 1000, option: True}).data
+    packs = pack_samples(trees, Tokenisation(None, None, STAGES["sft"], None, state_cost=200), options)
+    builder = ShardBuilder(planner=Planner(size=1, crossover=10**6, state_cost=200))
+    computed = [builder.plan([trees[member] for member in members]).computed_tokens for members in members_of(packs)]
+    assert computed == [2 * sum(map(len, paths))] * 10
 
 
 def test_samples_that_share_only_a_header_pack_as_they_would_without_it():

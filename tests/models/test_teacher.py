@@ -28,7 +28,7 @@ def check(run_options, tmp_path):
         }
         options = parse_options(run_options | models | (options or {}))
         student = fit_to_teacher(describe_model(options.model, options.data, options.lora, STAGES["sft"]), options)
-        with_teacher(check_model(student.config, options, student.vocabulary_size), options)
+        return with_teacher(check_model(student.config, options, student.vocabulary_size), options)
 
     return check
 
@@ -51,6 +51,13 @@ def test_advice_about_the_teacher_names_its_own_options(check, caplog):
     with caplog.at_level("INFO", "llamafactory_sp"):
         check(options={"teacher_rope_scaling": "yarn"}, max_position_embeddings=64)
     assert "In the teacher: Scaling the rotary positions by 2" in caplog.text
+
+
+def test_starts_are_shared_only_if_the_teacher_can_share_them_too(check):
+    assert check(model_type="qwen3_5_text").shares_prefixes
+    support = check(max_position_embeddings=64, rope_parameters={"rope_type": "dynamic", "factor": 4.0})
+    assert not support.can_share
+    assert "The teacher cannot share the starts of sequences, because of rotary positions" in support.sharing_notice
 
 
 def test_one_rank_is_not_advised_for_a_teacher_that_cannot_be_sharded(check):

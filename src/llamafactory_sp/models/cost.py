@@ -137,7 +137,8 @@ def _state_cost(config: PreTrainedConfig, teacher: Teacher | None = None) -> int
     """Return how many tokens cost as much as one more branch does in the recurrent layers of a model or its teacher.
 
     The branch leaves a tile partly empty, and a layer holds several copies of its summary. That is set against the
-    few dozen times `hidden_size` values that a layer holds for a token.
+    few dozen times `hidden_size` values that a layer holds for a token. Packs depend on the result, so changing it
+    would keep checkpoints from resuming.
     """
     decoder = decoder_of(config)
     spec = decoder.recurrence if decoder.has_recurrent_layers else None

@@ -38,12 +38,20 @@ class Packs:
         return cls(samples, np.arange(len(samples.lengths)), samples.lengths)
 
     @classmethod
-    def fitted(cls, samples: Samples, capacity: int) -> Self:
-        return cls(samples, best_fit_decreasing(samples.lengths, capacity), samples.lengths)
+    def fitted(cls, samples: Samples, capacity: int, extra_room: np.ndarray | int = 0) -> Self:
+        """`extra_room` is what each sample takes of the capacity beyond its length."""
+        return cls(samples, best_fit_decreasing(samples.lengths + extra_room, capacity), samples.lengths)
 
     @classmethod
-    def grouped(cls, samples: Samples, capacity: int, vision: MediaProcessor | None, state_cost: int = 0) -> Self:
-        return cls(samples, *group_by_prefix(samples, capacity, vision, state_cost))
+    def grouped(
+        cls,
+        samples: Samples,
+        capacity: int,
+        vision: MediaProcessor | None,
+        state_cost: int = 0,
+        extra_room: np.ndarray | int = 0,
+    ) -> Self:
+        return cls(samples, *group_by_prefix(samples, capacity, vision, state_cost, extra_room))
 
     @classmethod
     def apart(cls, datasets: Mapping[str, Self]) -> Self:
@@ -85,13 +93,28 @@ def cut_for_evaluation(samples: Samples, stage: DataStage, options: DataOptions)
 
 def pack_samples(samples: Samples, tokenisation: Tokenisation, options: DataOptions) -> Packs:
     """Pack the samples as the options say. If the model cannot share, every token of every path takes room."""
-    if not tokenisation.can_share and (options.split_turns or options.tokenized_path):
-        samples = Paths(samples)
+    extra_room: np.ndarray | int = 0
+    if options.split_turns or options.tokenized_path:  # only these give trees
+        if not tokenisation.can_share:
+            samples = Paths(samples)
+        elif tokenisation.state_cost:
+            extra_room = _room_for_branches(samples, tokenisation.state_cost)
     if options.group_by_prefix and tokenisation.can_share:
-        return Packs.grouped(samples, options.cutoff_len, tokenisation.vision, tokenisation.state_cost)
+        return Packs.grouped(samples, options.cutoff_len, tokenisation.vision, tokenisation.state_cost, extra_room)
     if tokenisation.stage.packs(options):
-        return Packs.fitted(samples, options.cutoff_len)
+        return Packs.fitted(samples, options.cutoff_len, extra_room)
     return Packs.one_sample_each(samples)
+
+
+def _room_for_branches(samples: Samples, state_cost: int) -> np.ndarray:
+    """Return the tokens that each tree costs beyond its own. A branch takes a state, or else copies a short start."""
+    room = np.zeros(len(samples.lengths), np.int64)
+    for index, length in enumerate(samples.lengths):
+        tree = samples[index].tree
+        if tree:
+            paths = tree.path_lengths()
+            room[index] = min(state_cost * (len(paths) - 1), sum(paths) - length)
+    return room
 
 
 def pack_for_evaluation(samples: Samples, tokenisation: Tokenisation, options: DataOptions) -> Packs:

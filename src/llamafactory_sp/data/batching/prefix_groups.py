@@ -34,12 +34,15 @@ class _Bundle(NamedTuple):
     leader: int
 
 
-def group_by_prefix(samples: Samples, capacity: int, vision: MediaProcessor | None, state_cost: int) -> Grouped:
+def group_by_prefix(
+    samples: Samples, capacity: int, vision: MediaProcessor | None, state_cost: int, extra_room: np.ndarray | int
+) -> Grouped:
     """Assign the samples to packs, so that those with the longest common starts stay together.
 
     Each branch also takes the room of `state_cost` tokens, so that thousands of short ones cannot fill the memory.
+    `extra_room` is what each sample takes of the capacity beyond its length.
     """
-    grouping = _Grouping(samples, capacity, vision, state_cost)
+    grouping = _Grouping(samples, capacity, vision, state_cost, extra_room)
     grouping.bundles(np.arange(len(samples.lengths)))
     # A bundle's leader may since have joined another bundle, so each chain of leaders is followed to its end.
     leaders = grouping.leaders
@@ -55,11 +58,19 @@ class _Grouping:
     times, mostly once or twice, and no more than two samples are held at a time.
     """
 
-    def __init__(self, samples: Samples, capacity: int, vision: MediaProcessor | None, state_cost: int) -> None:
+    def __init__(
+        self,
+        samples: Samples,
+        capacity: int,
+        vision: MediaProcessor | None,
+        state_cost: int,
+        extra_room: np.ndarray | int,
+    ) -> None:
         self._samples = samples
         self._capacity = capacity
         self._vision = vision
         self._state_cost = state_cost
+        self._rooms = samples.lengths + extra_room
         self.leaders = np.arange(len(samples.lengths))
         self.added_lengths = np.array(samples.lengths, np.int64)
 
@@ -90,7 +101,7 @@ class _Grouping:
         return heap
 
     def _alone(self, index: int) -> _Bundle:
-        return _Bundle(self._samples.lengths.item(index), index)
+        return _Bundle(self._rooms.item(index), index)
 
     def _joined(self, bundles: list[_Bundle], shared: int) -> list[_Bundle]:
         """Join as many of the bundles as fit together, given that they all share their first `shared` tokens."""
