@@ -20,7 +20,8 @@ pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU; run `make test-gpu` on one"),
 ]
 WORLD = World(uses_gpu=True)
-LENGTHS = [1100, 1, 333, 40, 7]
+LENGTHS = [1100, 1, 333, 40, 7, 90, 70, 2, 30, 65]
+PARENTS = [None] * 6 + [5, 5, 6, 6]
 
 
 @pytest.mark.parametrize(("size", "split_all"), [(1, False), (2, False), (5, True)])
@@ -44,6 +45,6 @@ def test_the_libraries_pass_the_self_check_and_are_right_in_shards(
     spec, heads = RecurrentSpec(4, rule, 16, 2, 64, 64), HeadSpec(WORLD.device, torch.bfloat16, 32, 8, 128)
     kernels = choose_recurrent_kernels(spec, heads, WORLD)
     assert kernel in kernels
-    problem = Problem(kind, LENGTHS, *spec[2:])
-    results = problem.in_threads(make_plan(LENGTHS, size, split_all), kernels, heads.dtype, WORLD.device)
+    problem = Problem(kind, LENGTHS, *spec[2:], parents=PARENTS)
+    results = problem.in_threads(make_plan(LENGTHS, size, split_all, PARENTS), kernels, heads.dtype, WORLD.device)
     assert max(relative_errors(results, problem.textbook())) < 2 * torch.finfo(heads.dtype).eps

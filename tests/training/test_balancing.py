@@ -91,10 +91,13 @@ def test_a_ring_across_machines_trades_heads_within_each(options, settings):
     assert_step_matches_stock(options, ROWS)
 
 
-def test_trees_give_the_stock_step(options):
+@pytest.mark.parametrize("model_type", ["llama", swept("qwen3_5_text")])
+def test_trees_give_the_stock_step(options, tiny_model, model_type):
     start, *endings = token_rows((330, 0), (150, 150), (70, 20), (40, 40))
     rows = [{name: start[name] + ending[name] for name in start} for ending in endings] + ROWS[2:]
     options |= {"group_by_prefix": True, "cutoff_len": 600, "gradient_accumulation_steps": 1}
+    if model_type != "llama":  # a pack needs room for the branches' states
+        options |= {"model_name_or_path": str(tiny_model(model_type)), "cutoff_len": 750}
     train(options, 3, train_dataset=rows)
     assert logged(options, "computed_tokens") == [sum(len(row["input_ids"]) for row in rows) - 2 * 330]
     assert_step_matches_stock(options, rows)
