@@ -101,8 +101,8 @@ def _distillation_problems(options: Options) -> Iterator[str]:
     if not (options.trainer.do_train and options.trainer.output_dir):
         return
     output = options.trainer.folder.resolve()
-    for name in ("teacher_model", "teacher_adapter"):
-        teacher = options.by_name()[name]
+    teachers = {"teacher_model": distillation.teacher_model, "teacher_adapter": distillation.teacher_adapter}
+    for name, teacher in teachers.items():
         folder = Path(teacher or "").expanduser().resolve()
         if teacher and (folder == output or (folder.parent == output and folder.match("checkpoint-*"))):
             yield f"{name}={teacher} lies where this run saves, and would be replaced. Choose another output_dir."
