@@ -49,7 +49,7 @@ def assert_peak_is_planned(options, run, ranks):
     Its experts are loaded evenly.
     """
     job = as_run(job_of(parse_options(options), Cluster(card=CARDS["h100"], ranks=ranks)))
-    in_steps = [usage for name, usage in Memory(job.with_even_experts()).moments.items() if name != "the start"]
+    in_steps = [usage for name, usage in Memory(job.with_even_experts()).points if name != "the start"]
     planned = max(usage.total - usage.workspace for usage in in_steps)
     fullest = max(run.steps, key=lambda step: step.peak_bytes)
     assert planned == pytest.approx(fullest.peak_bytes, rel=PEAK_TOLERANCE), fullest.report()

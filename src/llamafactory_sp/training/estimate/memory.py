@@ -46,7 +46,16 @@ class Memory:
 
     @cached_property
     def moments(self) -> dict[str, Usage]:
-        """The usage at each moment, by a name that `plan` prints."""
+        """The usage at each moment, by a name that `plan` prints. It is the highest of the points with that name."""
+        moments: dict[str, Usage] = {}
+        for name, usage in self.points:
+            if name not in moments or usage.total > moments[name].total:
+                moments[name] = usage
+        return moments
+
+    @cached_property
+    def points(self) -> list[tuple[str, Usage]]:
+        """Each point at which the peak can lie. A part such as attention has several, under one name."""
         persistent = self.engine.persistent()
         if not self.job.uses_gpu:
             persistent = persistent.plus(self.engine.on_host())
@@ -63,9 +72,7 @@ class Memory:
                 persistent = persistent.plus(weights)
             elif self.job.options.preference.ref_model:  # it is freed before the trained model loads
                 moments["the reference model's pass"] = weights.plus(self._activations.without_gradients(reference))
-        for name, usage in self._in_step():
-            moments[name] = persistent.plus(usage)
-        return moments
+        return [*moments.items(), *((name, persistent.plus(usage)) for name, usage in self._in_step())]
 
     @cached_property
     def peak_moment(self) -> str:
