@@ -5,8 +5,8 @@ import pytest
 from benchmarks import expert_parallel as benchmark
 from llamafactory_sp.devices.hardware import CARDS, Cluster
 from llamafactory_sp.tools.plan import job_of
+from llamafactory_sp.training.estimate.durations import exchanged_bytes
 from llamafactory_sp.training.estimate.engines import engine_model
-from llamafactory_sp.training.estimate.speed import exchanged_bytes
 from llamafactory_sp.training.options import parse_options
 from tests.support.traced import save_model, text_rows
 from tests.support.traced.checks import assert_fit_for_a_gpu, assert_peak_is_planned, trace_two_steps

@@ -186,6 +186,9 @@ def _select_gpu(index: int, num_gpus: int) -> None:
     if index < num_gpus:
         torch.cuda.set_device(index)
         _use_expandable_segments()
+        # flash-linear-attention makes the host wait for the tile indices of each new set of runs, and remembers four
+        # sets. A balanced step with trees has more, and would wait in every layer. It reads this as it is imported.
+        os.environ.setdefault("FLA_TENSOR_CACHE_SIZE", "32")
 
 
 def _use_expandable_segments() -> None:

@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from llamafactory_sp.attention.micro_batch import MicroBatchAttention
-from llamafactory_sp.attention.recurrent.selection import Mixing, RecurrentSpec
+from llamafactory_sp.attention.recurrent.selection import RecurrentSpec
 from llamafactory_sp.families.family import Family
-from llamafactory_sp.families.mamba2 import scan
+from llamafactory_sp.families.mamba2 import mamba2_spec, scan
 
 if TYPE_CHECKING:
     from transformers.models.falcon_h1.modeling_falcon_h1 import FalconH1Mixer
@@ -39,15 +39,7 @@ class FalconH1(Family):
 
     @property
     def recurrence(self) -> RecurrentSpec:
-        text = self.text
-        return RecurrentSpec(
-            convolution_width=text.mamba_d_conv,
-            rule=Mixing.MAMBA2,
-            heads=text.mamba_n_heads,
-            groups=text.mamba_n_groups,
-            key_width=text.mamba_d_state,
-            value_width=text.mamba_d_head,
-        )
+        return mamba2_spec(self.text)
 
     def shrink(self) -> None:
         text = self.text

@@ -2,9 +2,9 @@
 
 from math import gcd
 
-from llamafactory_sp.attention.recurrent.selection import Mixing, RecurrentSpec
+from llamafactory_sp.attention.recurrent.selection import RecurrentSpec
 from llamafactory_sp.families.family import Family
-from llamafactory_sp.families.mamba2 import mamba2_forward
+from llamafactory_sp.families.mamba2 import mamba2_forward, mamba2_spec
 
 
 class GraniteHybrid(Family):
@@ -15,15 +15,7 @@ class GraniteHybrid(Family):
 
     @property
     def recurrence(self) -> RecurrentSpec:
-        text = self.text
-        return RecurrentSpec(
-            convolution_width=text.mamba_d_conv,
-            rule=Mixing.MAMBA2,
-            heads=text.mamba_n_heads,
-            groups=text.mamba_n_groups,
-            key_width=text.mamba_d_state,
-            value_width=text.mamba_d_head,
-        )
+        return mamba2_spec(self.text)
 
     def shrink(self) -> None:
         """Fit the Mamba heads to the new hidden size, a multiple of which they must fill exactly."""

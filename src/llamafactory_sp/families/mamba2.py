@@ -4,9 +4,11 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.nn import functional
+from transformers import PreTrainedConfig
 
 from llamafactory_sp.attention.micro_batch import MicroBatchAttention
 from llamafactory_sp.attention.recurrent.mamba2 import MambaInputs
+from llamafactory_sp.attention.recurrent.selection import Mixing, RecurrentSpec
 from llamafactory_sp.families.convolution import convolve
 
 if TYPE_CHECKING:
@@ -48,3 +50,15 @@ def scan(
         skip=layer.D.float()[None],
     )
     return recurrence.mamba2(inputs).flatten(1).contiguous(), gate
+
+
+def mamba2_spec(text: PreTrainedConfig) -> RecurrentSpec:
+    """Return the sizes from a config that names them as Granite's and Falcon's do."""
+    return RecurrentSpec(
+        convolution_width=text.mamba_d_conv,
+        rule=Mixing.MAMBA2,
+        heads=text.mamba_n_heads,
+        groups=text.mamba_n_groups,
+        key_width=text.mamba_d_state,
+        value_width=text.mamba_d_head,
+    )

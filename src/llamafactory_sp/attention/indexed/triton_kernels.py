@@ -20,26 +20,14 @@ from llamafactory_sp.attention.indexed.interface import (
     SparseKernel,
 )
 from llamafactory_sp.attention.indexed.plain import PlainSparseKernel
-from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadShape, HeadSpec
+from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadShape, HeadSpec, Tiling
 
 PROGRAMS = "llamafactory_sp.attention.indexed.triton_programs"  # imported on first use, as it needs Triton
 _MIN_TILE = 16  # as Triton's products require
 
 
-class Tiling(NamedTuple):
-    """How a program is launched: the queries and keys of a tile, and Triton's `num_warps` and `num_stages`.
-
-    In attention, the queries are the heads of one token, and the keys are its picks.
-    """
-
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
-
 class Tilings(NamedTuple):
-    """The tiling of each of the three programs of attention."""
+    """The tiling of each of the three programs of attention, whose queries are a token's heads, and keys its picks."""
 
     forward: Tiling
     query_gradient: Tiling

@@ -104,6 +104,15 @@ class HeadSpec(NamedTuple):
         return self.dtype in (torch.float16, torch.bfloat16) and self.are_aligned
 
 
+class Tiling(NamedTuple):
+    """How a Triton program is launched: the queries and keys of a tile, `num_warps` and `num_stages`."""
+
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
 class Kernel(ABC):
     """Computes attention for a batch of blocks.
 

@@ -8,20 +8,11 @@ import torch
 from torch import Tensor
 
 from llamafactory_sp.attention.block_batch import BlockBatch
-from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpec, Kernel, Qkv, Softmax
+from llamafactory_sp.attention.kernels.interface import AttentionResult, HeadSpec, Kernel, Qkv, Softmax, Tiling
 from llamafactory_sp.attention.kernels.padding import pads_backward, pads_forward
 
 PROGRAMS = "llamafactory_sp.attention.kernels.softcap_programs"  # imported on first use, as it needs Triton
 _UNLIMITED = 2**30  # a distance that hides no key, and still cannot overflow 32 bits
-
-
-class Tiling(NamedTuple):
-    """How a program is launched: the queries and keys of a tile, and Triton's `num_warps` and `num_stages`."""
-
-    queries: int
-    keys: int
-    warps: int
-    stages: int
 
 
 class Tilings(NamedTuple):
