@@ -53,10 +53,9 @@ def noting_distributed(rank, batches):
         copies = values.expand(len(one_each), *values.shape).contiguous()
         all_to_all_single(copies.clone(), copies, one_each, one_each, group)
 
-    def all_gather(by_rank, own, group):
+    def all_gather_single(by_rank, own, group):
         all_reduce(own, group)
-        for received in by_rank:
-            received.zero_()
+        by_rank.zero_()
 
     return SimpleNamespace(
         isend=True,
@@ -65,8 +64,8 @@ def noting_distributed(rank, batches):
         batch_isend_irecv=lambda batch: batches.append(batch) or [],
         all_to_all_single=all_to_all_single,
         all_reduce=all_reduce,
-        all_gather=all_gather,
-        reduce_scatter=lambda total, by_rank, group: all_reduce(total.zero_(), group),
+        all_gather_single=all_gather_single,
+        reduce_scatter_single=lambda total, by_rank, group: all_reduce(total.zero_(), group),
         get_world_size=lambda communicator: len(communicator.ranks),
     )
 
@@ -151,7 +150,10 @@ def test_every_transfer_meets_its_counterpart(models, job, name, seed):
         for assignment, rank in product(assignments, range(ranks)):
             if rank not in assignment.ranks:
                 continue
-            patch.setattr(peers, "dist", noting_distributed(rank, batches_by_rank[rank]))
+            noting = noting_distributed(rank, batches_by_rank[rank])
+            patch.setattr(peers, "dist", noting)
+            patch.setattr(peers, "_all_gather_single", noting.all_gather_single)
+            patch.setattr(peers, "_reduce_scatter_single", noting.reduce_scatter_single)
             own_samples = [samples[member] for member in assignment.members]
             shard = dealer.builder.build(own_samples, assignment.ranks.index(rank), assignment.placements)
             group = fixed_group(rank, ranks, size, ulysses)

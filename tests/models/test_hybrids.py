@@ -106,11 +106,11 @@ def test_lora(step_of, tmp_path, model_type, engine):
 
 
 @pytest.mark.parametrize(("model_type", "engine"), grid(["ddp", "zero3"], ("lfm2", "ddp")))
-def test_dpo_runs_each_answer_with_its_own_prompt(step_of, model_type, engine):
+def test_dpo(step_of, model_type, engine):
     options = step_of(model_type) | AT_SCALE[engine] | {"stage": "dpo", "template": "empty", "packing": False}
     options["per_device_train_batch_size"] = len(PAIRS)
     log = run_training(2, partial(log_of_training, options, train_dataset=PAIRS))[0]
-    assert "because of its recurrent layers" in log
+    assert "cannot share" not in log
     assert "Recurrent layers: the short convolution by plain torch" in log
     loss_of = plain_loss(options, encoded_pairs(options), load_stock(options["model_name_or_path"]))
     assert_step_matches_stock(options, None, loss_of=loss_of)

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 import llamafactory_sp
-from llamafactory_sp.sharding.plan import ShardingPlan
+from llamafactory_sp.sharding.ring_blocks import RankBlocks
 from tests.support.models import token_rows
 from tests.support.ranks import run_ranks
 from tests.support.steps import ROWS, check
@@ -122,15 +122,15 @@ def test_the_comparison_allows_for_stocks_own_rounding(repository):
 
 @pytest.mark.parametrize("forward", [SOUND, swept(ILL_CONDITIONED)], ids=["sound", "ill-conditioned"])
 def test_a_dropped_block_still_fails_the_comparison(repository, monkeypatch, forward):
-    all_blocks = ShardingPlan.blocks
+    all_blocks = RankBlocks.against
 
-    def without_the_smallest(plan, rank, source, mask):
-        blocks = all_blocks(plan, rank, source, mask)
-        if (rank, source) != (1, 0):
+    def without_the_smallest(own, source, mask):
+        blocks = all_blocks(own, source, mask)
+        if (own._rank, source) != (1, 0):
             return blocks
         return tuple(sorted(blocks, key=lambda block: len(block.queries) * len(block.keys))[1:])
 
-    monkeypatch.setattr(ShardingPlan, "blocks", without_the_smallest)
+    monkeypatch.setattr(RankBlocks, "against", without_the_smallest)
     options = repository(forward)
     rows = token_rows((301, 100), (21, 9))
     train_on_ranks(2, options, train_dataset=rows)

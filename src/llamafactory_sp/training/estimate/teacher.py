@@ -38,7 +38,7 @@ class TeacherBytes:
         yield in_layers.plus(Usage(activations=tower.in_forward()))
         yield in_layers.plus(activations.without_gradients(job.model), around)
         # The embeddings, the layer's input and its normalised form stay throughout a mixer.
-        in_mixer = 2 * activations.hidden_state + activations.streams
+        in_mixer: float = 2 * activations.hidden_state + activations.streams
         in_mixer += max(self._in_mixer(layer, activations) for layer in layers)
         yield in_layers.plus(Usage(activations=in_mixer), around)
         yield in_head.plus(self.soft_targets, Usage(activations=activations.hidden_state), around)
