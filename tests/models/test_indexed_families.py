@@ -11,6 +11,7 @@ from transformers.models.qwen4.modeling_qwen4 import Qwen4TextRMSNorm
 
 from llamafactory_sp import UserError, parallelize, train
 from llamafactory_sp.config.options import LoraOptions, VisionOptions
+from llamafactory_sp.devices import compiling
 from llamafactory_sp.families import decoder_of
 from llamafactory_sp.models.bridge import connect
 from llamafactory_sp.models.checks.probe import obstacle
@@ -147,10 +148,13 @@ def test_weights_in_bf16_give_the_stock_loss(tiny_model, model_type):
     assert flattened(gradients_of(model, loss)).isfinite().all()
 
 
-def test_a_norm_over_groups_keeps_its_own_code():
+@pytest.mark.parametrize("group_size", [24, None])
+def test_a_norm_over_groups_is_not_taken_for_one_over_all_values(monkeypatch, group_size):
     """Each group is as wide as the trial by which norms are matched."""
-    assert fused_norm_forward(Qwen4TextRMSNorm(48, group_size=24), feeds_projections=False) is None
-    assert fused_norm_forward(Qwen4TextRMSNorm(48), feeds_projections=False)
+    monkeypatch.setattr(compiling, "_optimised", lambda function: function)
+    norm = Qwen4TextRMSNorm(48, group_size=group_size)
+    hidden = torch.randn(1, 5, 48) * torch.arange(48)
+    torch.testing.assert_close(fused_norm_forward(norm, feeds_projections=False)(hidden), norm(hidden))
 
 
 def test_ngram_embeddings_that_train_in_full_beside_an_adapter_look_back_along_samples(tiny_model):

@@ -56,7 +56,10 @@ def kinds_in(config):
 
 def with_every_kind(config):
     """Return a config like this one, whose language model has every kind of layer that its type offers."""
-    text = config.get_text_config()
+    try:
+        text = config.get_text_config()
+    except ValueError:  # it has several, and is refused for that
+        return config
     changes = settings_for_every_kind(text)
     return _replacing(config, text, _changed(text, changes)) if changes else config
 
